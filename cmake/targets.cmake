@@ -1,0 +1,30 @@
+# Settings and helpers that every target shares.
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
+set(CMAKE_LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/lib)
+
+add_compile_options(-Wall -Wextra -fno-semantic-interposition)
+if(TENSORWAY_WERROR)
+  add_compile_options(-Werror)
+endif()
+if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU" AND CMAKE_CXX_COMPILER_VERSION VERSION_LESS 13)
+  # GCC 12 reports overlapping copies inside std::string's own operator+.
+  add_compile_options(-Wno-restrict)
+endif()
+if(TENSORWAY_SANITIZE)
+  add_compile_options(-fsanitize=${TENSORWAY_SANITIZE} -fno-sanitize-recover=all -fno-omit-frame-pointer)
+  add_link_options(-fsanitize=${TENSORWAY_SANITIZE})
+endif()
+
+# One layer of libtensorway. It sees its own include/ and src/, and only the include/ of the layers that it
+# links, which is what keeps the layers apart.
+function(tensorway_add_layer name)
+  add_library(${name} OBJECT ${ARGN})
+  target_include_directories(${name}
+    PUBLIC $<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/include>
+    PRIVATE ${CMAKE_CURRENT_SOURCE_DIR}/src)
+endfunction()

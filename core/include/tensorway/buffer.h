@@ -1,0 +1,48 @@
+#pragma once
+
+#include <compare>
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <span>
+#include <string>
+
+namespace tensorway {
+
+/// The values travel on the wire.
+enum class DeviceType : std::uint8_t { kCpu = 0, kCuda = 1 };
+
+struct Device {
+  DeviceType type = DeviceType::kCpu;
+  std::uint8_t index = 0;
+
+  [[nodiscard]] bool is_cpu() const { return type == DeviceType::kCpu; }
+  auto operator<=>(const Device&) const = default;
+};
+
+/// "cpu" or "cuda:1".
+std::string to_string(Device device);
+
+/// A device's own handle for a queue of work, such as a `CUstream`. Unused on the CPU.
+struct Stream {
+  void* handle = nullptr;
+};
+
+/// Memory to send from or to receive into.
+///
+/// An operation keeps a copy of `owner` until its release, so the caller may drop the buffer at once.
+/// Without an owner the caller must keep the memory alive until the release.
+struct Buffer {
+  void* data = nullptr;
+  std::size_t size = 0;
+  std::shared_ptr<void> owner{};
+  Device device{};
+  Stream stream{};
+  /// When sending: the receiver's device. Empty means the same as `device`.
+  std::optional<Device> target{};
+
+  [[nodiscard]] std::span<std::byte> bytes() const { return {static_cast<std::byte*>(data), size}; }
+};
+
+}  // namespace tensorway

@@ -1,0 +1,70 @@
+#pragma once
+
+#include <chrono>
+#include <cstddef>
+#include <filesystem>
+#include <string>
+#include <string_view>
+#include <vector>
+
+namespace tensorway {
+
+class Registry;
+
+enum class LogLevel { kDebug, kInfo, kWarning, kError, kOff };
+
+/// Settings of a `Context`; docs/configuration.md describes each key. A plain value.
+///
+/// Start from `load()` and assign to the fields: code then wins over the environment, and the environment
+/// over the file.
+class Config {
+ public:
+  /// The defaults, then the TOML file that `TENSORWAY_CONFIG` names, then the `TENSORWAY_*` variables.
+  /// Throws `InvalidArgument`.
+  static Config load();
+  /// The same, with `file` in place of `TENSORWAY_CONFIG`.
+  static Config load(const std::filesystem::path& file);
+  /// Ignores the environment.
+  static Config defaults() { return {}; }
+
+  /// Sets one key from text, as its environment variable would. Throws `InvalidArgument`.
+  void set(std::string_view key, std::string_view text);
+
+  /// Throws `InvalidArgument` for a value out of range, or an unknown backend or interface.
+  void validate(const Registry& registry) const;
+
+  /// Every key with its value, as a JSON object. The secret's value is withheld.
+  [[nodiscard]] std::string to_json() const;
+
+  std::vector<std::string> transports{"shm", "tcp"};
+  std::vector<std::string> channels{"local", "cma", "shm", "basic"};
+  /// Network interface to listen on. Empty: the one that reaches the rendezvous host, else loopback.
+  std::string interface;
+  /// Both ends must prove it. Required for listening beyond loopback.
+  std::string secret;
+  LogLevel log = LogLevel::kWarning;
+  /// How long a thread polls for traffic before it sleeps; 0 to 1 s.
+  std::chrono::microseconds spin{200};
+  /// Limit on dialling, the handshake and setting up a channel; positive.
+  std::chrono::milliseconds connect_timeout{30'000};
+  /// Bytes per peer that an agent receives ahead of its handlers; positive.
+  std::size_t receive_window = std::size_t{64} << 20;
+  /// Messages per pipe that were sent but not yet taken by the receiver; 1 to `kMaxQueuedMessages`.
+  std::size_t max_queued_messages = 65'536;
+  /// Bytes copied for those messages; 1 to `kMaxQueuedBytes`.
+  std::size_t max_queued_bytes = std::size_t{64} << 20;
+  /// Freed receive buffers kept for reuse while traffic lasts; 0 keeps none.
+  std::size_t buffer_cache = std::size_t{1} << 30;
+  /// Threads that share one large same-host copy; 1 to 64.
+  std::size_t copy_threads = 2;
+  /// Let any process of this user read ours, which `cma` needs between siblings under Yama scope 1.
+  bool cma_allow_ptrace = false;
+
+  static constexpr std::size_t kMaxQueuedMessages = std::size_t{1} << 20;
+  static constexpr std::size_t kMaxQueuedBytes = std::size_t{1} << 30;
+
+ private:
+  Config() = default;
+};
+
+}  // namespace tensorway

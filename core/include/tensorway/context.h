@@ -1,0 +1,78 @@
+#pragma once
+
+#include <memory>
+#include <string>
+#include <string_view>
+
+#include "tensorway/config.h"
+#include "tensorway/pipe.h"
+#include "tensorway/registry.h"
+
+namespace tensorway {
+
+namespace detail {
+class Backlog;
+class ContextCore;
+}  // namespace detail
+
+/// Accepts the pipes of peers that have proved the secret. Any thread may use it.
+class Listener {
+ public:
+  Listener(Listener&& other) noexcept;
+  Listener& operator=(Listener&& other) noexcept;
+  /// Closes the listener.
+  ~Listener();
+
+  /// What peers pass to `Context::connect`, with the real port.
+  [[nodiscard]] const std::string& url() const;
+
+  [[nodiscard]] Future<Pipe> accept(Timeout timeout = {});
+
+  /// Refuses new pipes. Accepted ones live on, and keep the port bound for their side connections.
+  void close();
+
+ private:
+  friend class Context;
+  explicit Listener(std::shared_ptr<detail::Backlog> backlog);
+
+  std::shared_ptr<detail::Backlog> backlog_;
+};
+
+/// Owns the threads, backends and buffer cache that its listeners and pipes share. Any thread may use it.
+///
+/// In a forked child, every call on an inherited context, listener, pipe or unfinished future throws
+/// `Closed`, and their destructors do nothing. The child may make a context of its own.
+class Context {
+ public:
+  /// Throws `InvalidArgument` if `config` does not suit `registry`.
+  explicit Context(Registry registry, Config config = Config::load());
+  Context(Context&& other) noexcept;
+  Context& operator=(Context&& other) noexcept;
+  /// Closes the context.
+  ~Context();
+
+  /// Listens on `url`, such as "tcp://127.0.0.1:0", "tcp://[::1]:9000" or "tcp://node3:9000". Without one:
+  /// a free port on the configured interface, or on loopback. Throws `InvalidArgument` if that cannot be
+  /// bound, or lies beyond loopback while no secret is configured.
+  [[nodiscard]] Listener listen(std::string_view url = {});
+
+  /// Returns at once. Throws `InvalidArgument` for a malformed URL; a peer that cannot be reached fails
+  /// `Pipe::connected()` and every operation with `PeerLost`, and one with another secret or protocol
+  /// version with `InvalidArgument`.
+  [[nodiscard]] Pipe connect(std::string_view url);
+
+  /// Uninitialised CPU memory, aligned to 64 bytes, that is quick to receive into: large buffers use huge
+  /// pages and return to a cache when their last owner goes. It may outlive the context. Throws `Overloaded`
+  /// when memory runs out.
+  [[nodiscard]] Buffer allocate(std::size_t size);
+
+  [[nodiscard]] const Config& config() const;
+
+  /// Closes every listener and pipe, then waits for running callbacks and ends the threads. Repeatable.
+  void close();
+
+ private:
+  std::shared_ptr<detail::ContextCore> core_;
+};
+
+}  // namespace tensorway

@@ -1,0 +1,45 @@
+#pragma once
+
+#include <memory>
+#include <string>
+#include <string_view>
+#include <vector>
+
+namespace tensorway {
+
+class ChannelFactory;
+class Config;
+class Transport;
+
+enum class BackendKind { kTransport, kChannel };
+
+struct BackendStatus {
+  std::string name;
+  BackendKind kind = BackendKind::kTransport;
+  bool usable = false;
+  /// Why it is not usable, or what limits its use. May be empty.
+  std::string reason;
+};
+
+/// The backends that a context can choose from. A plain value; backends themselves hold no state.
+class Registry {
+ public:
+  /// Throws `InvalidArgument` if the name is taken.
+  void add(std::shared_ptr<const Transport> transport);
+  void add(std::shared_ptr<const ChannelFactory> channel);
+
+  [[nodiscard]] std::vector<std::string> names(BackendKind kind) const;
+
+  /// These throw `InvalidArgument`, listing the valid names.
+  [[nodiscard]] const Transport& transport(std::string_view name) const;
+  [[nodiscard]] const ChannelFactory& channel(std::string_view name) const;
+
+  /// Tries every backend on this machine, configured or not.
+  [[nodiscard]] std::vector<BackendStatus> diagnose(const Config& config) const;
+
+ private:
+  std::vector<std::shared_ptr<const Transport>> transports_;
+  std::vector<std::shared_ptr<const ChannelFactory>> channels_;
+};
+
+}  // namespace tensorway

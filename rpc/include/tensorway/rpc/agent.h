@@ -1,0 +1,125 @@
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "tensorway/context.h"
+#include "tensorway/rpc/message.h"
+
+namespace tensorway::rpc {
+
+namespace detail {
+class AgentCore;
+struct Request;
+}  // namespace detail
+
+using WorkerId = std::uint32_t;
+
+struct WorkerInfo {
+  std::string name;
+  WorkerId id = 0;
+  std::string url;
+};
+
+struct AgentOptions {
+  /// As for `Context::listen`.
+  std::string url{};
+  /// Handlers that run at once. One that waits for a call of its own does not count, so calls nest freely.
+  std::size_t handler_threads = 16;
+};
+
+/// The right to answer one request, from any thread and at any later time. Dropping it unused answers
+/// `EXCEPTION`, so that no caller is left waiting.
+class Responder {
+ public:
+  Responder(Responder&& other) noexcept;
+  Responder& operator=(Responder&& other) noexcept;
+  ~Responder();
+
+  [[nodiscard]] const WorkerInfo& caller() const;
+
+  /// Never blocks. `response` has the request's response type or is an `EXCEPTION`; if it has not, or cannot
+  /// be sent, the caller gets an `EXCEPTION` that says why. Returns the release of its tensors.
+  Future<void> respond(Message response);
+
+ private:
+  friend class detail::AgentCore;
+  explicit Responder(std::shared_ptr<detail::Request> request);
+
+  std::shared_ptr<detail::Request> request_;
+};
+
+/// Handlers run on the agent's threads. One that throws before the request is answered answers `EXCEPTION`.
+using Handler = std::function<Message(Message request, const WorkerInfo& caller)>;
+/// May move from `responder` to answer after it has returned.
+using AsyncHandler = std::function<void(Message request, Responder& responder)>;
+/// What it throws is logged.
+using OneWayHandler = std::function<void(Message message, const WorkerInfo& sender)>;
+
+/// One worker of a group: sends typed messages to the others and runs a handler for each that it gets.
+/// Any thread may use it. In a forked child it behaves as an inherited `Context` does.
+///
+/// Construct it, share `url()`, register handlers, then `start`. Messages that come early are held.
+class Agent {
+ public:
+  /// Listens at once. `name` is 1 to 127 of the characters A-Z, a-z, 0-9, '-', '_' and ':'.
+  Agent(std::string name, Registry registry, Config config = Config::load(),
+        const AgentOptions& options = {});
+  Agent(Agent&& other) noexcept;
+  Agent& operator=(Agent&& other) noexcept;
+  /// Calls `shutdown`.
+  ~Agent();
+
+  [[nodiscard]] const std::string& url() const;
+
+  /// One handler per type, before `start`.
+  void handle(MessageType request, Handler handler);
+  void handle_async(MessageType request, AsyncHandler handler);
+  void handle_one_way(MessageType type, OneWayHandler handler);
+
+  /// Gives the whole group, this worker included, with unique names and ids. Dials nobody yet.
+  void start(std::vector<WorkerInfo> workers);
+
+  /// After `start`; the references last as long as the agent. An unknown worker is an `InvalidArgument`.
+  [[nodiscard]] const WorkerInfo& self() const;
+  [[nodiscard]] const WorkerInfo& worker(std::string_view name) const;
+  [[nodiscard]] const WorkerInfo& worker(WorkerId id) const;
+  [[nodiscard]] const std::vector<WorkerInfo>& workers() const;
+
+  /// Sends a request, to this worker itself too. The result is the response; an `EXCEPTION` response fails it
+  /// with `RemoteError`. Throws and waits for room as `Pipe::send` does. The handlers of one sender's lane
+  /// run one at a time, in order.
+  Operation<Message> call(WorkerId to, Message request, const SendOptions& options = {});
+
+  /// Sends a one-way message. The result is that of `Pipe::send`: it does not tell whether the handler ran.
+  Operation<void> post(WorkerId to, Message message, const SendOptions& options = {});
+
+  /// Returns once every worker has reached it, and every message sent before that has been handled and
+  /// answered, with all that its handler sent. Throws `PeerLost` if a worker is gone, or `TimedOut`.
+  /// For one thread at a time, and not for a handler or callback.
+  void sync(Timeout timeout = {}, InterruptCheck check = nullptr);
+
+  /// Serves until every worker has reached it and no call or callback is left anywhere, then calls
+  /// `shutdown`, also when it throws as `sync` does. If `check` throws, the agent stays up. Repeatable.
+  void join(Timeout timeout = {}, InterruptCheck check = nullptr);
+
+  /// Stops without the others: pending and later calls fail with `Closed`, and queued handlers never run.
+  /// Waits for running handlers and callbacks, ends the threads and drops the handlers. Repeatable.
+  void shutdown();
+
+  /// The pipe on which this worker calls `to`, if it has one.
+  [[nodiscard]] std::optional<PipeInfo> pipe_info(WorkerId to) const;
+
+  /// As `Context::allocate`. The tensors of incoming messages come from there, and may outlive the agent.
+  [[nodiscard]] Buffer allocate(std::size_t size);
+
+ private:
+  std::shared_ptr<detail::AgentCore> core_;
+};
+
+}  // namespace tensorway::rpc
