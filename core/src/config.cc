@@ -1,0 +1,196 @@
+#include "tensorway/config.h"
+
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+#include <toml++/toml.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <cerrno>
+#include <cstdlib>
+#include <fstream>
+#include <nlohmann/json.hpp>
+#include <sstream>
+#include <system_error>
+
+#include "config_keys.h"
+#include "tensorway/error.h"
+
+namespace tensorway {
+namespace {
+
+using config_keys::Key;
+using config_keys::quote;
+using config_keys::Shape;
+
+constexpr std::string_view kFileVariable = "TENSORWAY_CONFIG";
+constexpr std::size_t kMaxFileBytes = std::size_t{1} << 20;
+
+/// A value that a user gave, not yet checked.
+struct Setting {
+  const Key* key = nullptr;
+  std::string text;
+  /// "FILE:LINE", or the variable.
+  std::string origin;
+};
+
+template <typename Body>
+auto blaming(std::string_view origin, const Body& body) {
+  try {
+    return body();
+  } catch (const InvalidArgument& error) {
+    if (origin.empty()) throw;
+    throw InvalidArgument(fmt::format("{}: {}", origin, error.what()));
+  }
+}
+
+std::string read_file(const std::filesystem::path& file) {
+  std::string text(kMaxFileBytes + 1, '\0');
+  std::ifstream stream(file, std::ios::binary);
+  stream.read(text.data(), static_cast<std::streamsize>(text.size()));
+  if (!stream.eof()) {
+    const std::string cause = stream ? "it is larger than 1 MiB" : std::generic_category().message(errno);
+    throw InvalidArgument(fmt::format("cannot read the configuration file \"{}\": {}", file.string(), cause));
+  }
+  text.resize(stream.gcount());
+  return text;
+}
+
+/// Whether `line`, counted from 1, may hold a part of the secret: no other key has begun since its name.
+bool is_in_secret(const std::string& text, std::size_t line) {
+  std::istringstream lines(config_keys::lower(text));
+  bool inside = false;
+  for (std::string current; line > 0 && std::getline(lines, current); --line) {
+    if (current.find('=') != std::string::npos) inside = false;
+    if (current.substr(0, current.find('#')).find("secret") != std::string::npos) inside = true;
+  }
+  return inside;
+}
+
+toml::table parse_toml(const std::filesystem::path& file, const std::string& text) {
+  try {
+    return toml::parse(text);
+  } catch (const toml::parse_error& error) {
+    const std::size_t line = error.source().begin.line;
+    // The parser's own words quote the text at fault.
+    const std::string_view cause = is_in_secret(text, line)
+                                       ? "details are withheld near the secret; write it as secret = '...'"
+                                       : error.description();
+    throw InvalidArgument(
+        fmt::format("{}:{}: not valid TOML (UTF-8 lines of key = value, strings in quotes): {}",
+                    file.string(), line, cause));
+  }
+}
+
+std::string describe(const toml::node& node) {
+  std::ostringstream words;
+  words << "a TOML " << node.type();
+  return words.str();
+}
+
+/// The value as its environment variable would spell it.
+std::string to_text(const Key& key, const toml::node& node) {
+  const Shape shape = key.shape();
+  if (const auto* string = node.as_string()) return string->get();
+  if (const auto* integer = node.as_integer();
+      integer && (shape == Shape::kNumber || shape == Shape::kFlag)) {
+    return fmt::to_string(integer->get());
+  }
+  if (const auto* real = node.as_floating_point(); real && shape == Shape::kNumber) {
+    return fmt::to_string(real->get());
+  }
+  if (const auto* flag = node.as_boolean(); flag && shape == Shape::kFlag) return fmt::to_string(flag->get());
+  if (const auto* array = node.as_array(); array && shape == Shape::kList) {
+    std::string text;
+    for (const toml::node& item : *array) {
+      if (!item.is_string()) key.refuse("a list that holds " + describe(item));
+      text += item.as_string()->get() + ',';
+    }
+    return text;
+  }
+  key.refuse(describe(node));
+}
+
+std::vector<Setting> file_settings(const std::filesystem::path& file, const std::string& text) {
+  const toml::table table = parse_toml(file, text);
+  std::vector<Setting> settings;
+  for (const auto& entry : table) {
+    const std::string origin = fmt::format("{}:{}", file.string(), entry.first.source().begin.line);
+    blaming(origin, [&] {
+      const Key& key = config_keys::find(entry.first.str());
+      for (const Setting& other : settings) {
+        if (other.key == &key)
+          throw InvalidArgument(fmt::format("{} is also set at {}", key.name(), other.origin));
+      }
+      settings.push_back({&key, to_text(key, entry.second), origin});
+    });
+  }
+  return settings;
+}
+
+const Key& key_of_variable(std::string_view variable) {
+  std::vector<std::string> valid{std::string(kFileVariable)};
+  for (const Key* key : config_keys::all()) {
+    if (key->variable() == variable) return *key;
+    valid.push_back(key->variable());
+  }
+  throw InvalidArgument(fmt::format("unknown environment variable {}; valid ones: {}", quote(variable),
+                                    fmt::join(valid, ", ")));
+}
+
+std::vector<Setting> environment_settings() {
+  std::vector<Setting> settings;
+  for (char** entry = environ; entry != nullptr && *entry != nullptr; ++entry) {
+    const std::string_view assignment = *entry;
+    const std::size_t equals = assignment.find('=');
+    if (!assignment.starts_with(config_keys::kVariablePrefix) || equals == std::string_view::npos) continue;
+    const std::string_view variable = assignment.substr(0, equals);
+    const std::string_view text = assignment.substr(equals + 1);
+    if (variable == kFileVariable || config_keys::trim(text).empty()) continue;
+    settings.push_back({&key_of_variable(variable), std::string(text), std::string(variable)});
+  }
+  return settings;
+}
+
+void adopt(Config& config, const std::vector<Setting>& settings) {
+  for (const Setting& setting : settings) {
+    blaming(setting.origin, [&] { setting.key->set(config, setting.text); });
+  }
+}
+
+std::string dump(const nlohmann::ordered_json& value) {
+  return value.dump(-1, ' ', /*ensure_ascii=*/false, nlohmann::ordered_json::error_handler_t::replace);
+}
+
+}  // namespace
+
+Config Config::load() {
+  Config config;
+  const char* variable = std::getenv(std::string(kFileVariable).c_str());
+  const std::filesystem::path file = config_keys::trim(variable != nullptr ? variable : "");
+  if (!file.empty())
+    adopt(config, file_settings(file, blaming(kFileVariable, [&] { return read_file(file); })));
+  adopt(config, environment_settings());
+  return config;
+}
+
+Config Config::load(const std::filesystem::path& file) {
+  Config config;
+  adopt(config, file_settings(file, read_file(file)));
+  adopt(config, environment_settings());
+  return config;
+}
+
+void Config::set(std::string_view key, std::string_view text) { config_keys::find(key).set(*this, text); }
+
+void Config::validate(const Registry& registry) const {
+  for (const Key* key : config_keys::all()) key->validate(*this, registry);
+}
+
+std::string Config::to_json() const {
+  nlohmann::ordered_json object;
+  for (const Key* key : config_keys::all()) object[std::string(key->name())] = key->value(*this);
+  return dump(object);
+}
+
+}  // namespace tensorway
