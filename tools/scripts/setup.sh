@@ -1,0 +1,156 @@
+# shellcheck shell=bash
+# The set-up behind ./run: system packages, the virtual environment and the build trees. Every step is
+# cheap when it has nothing to do, and records its success last, so an interrupted one is simply redone.
+
+: "${root:?the top of the source tree}"
+venv=$root/.venv
+torch_requirement='torch==2.11.*'
+
+fail() {
+  echo "run: $*" >&2
+  exit 1
+}
+
+# prepare STEP...: runs a step alone in this checkout, leaving stdin and stdout to the task.
+prepare() {
+  mkdir -p "$root/build"
+  (
+    cd "$root" || exit
+    if ! flock --nonblock 9 && ! flock --timeout 2 9; then
+      echo "run: waiting for another ./run to finish its set-up"
+      flock 9
+    fi
+    "$@"
+  ) 9>"$root/build/.lock" </dev/null >&2
+}
+
+is_recorded() { [[ -f $1 && $(<"$1") == "$2" ]]; }
+
+# One job per core, as far as memory allows: a file that includes libtorch takes about 2 GiB.
+job_count() {
+  if [[ -n ${CMAKE_BUILD_PARALLEL_LEVEL:-} ]]; then
+    echo "$CMAKE_BUILD_PARALLEL_LEVEL"
+    return
+  fi
+  local cores bytes limit jobs
+  # nproc would obey OpenMP's variables, which launchers set to 1.
+  cores=$(env -u OMP_NUM_THREADS -u OMP_THREAD_LIMIT nproc)
+  bytes=$(($(awk '/^MemAvailable:/ { print $2 }' /proc/meminfo) * 1024))
+  limit=$(cat /sys/fs/cgroup/memory.max 2>/dev/null || true)
+  if [[ $limit =~ ^[0-9]+$ ]] && ((limit < bytes)); then bytes=$limit; fi
+  jobs=$((bytes >> 31))
+  echo $((jobs < 1 ? 1 : jobs < cores ? jobs : cores))
+}
+
+install_packages() {
+  (($# > 0)) || return 0
+  local as_root=()
+  command -v apt-get >/dev/null ||
+    fail "please install your system's equivalents of these Debian packages, then run this again: $*"
+  if ((EUID != 0)); then
+    command -v sudo >/dev/null || fail "please run this as root, then try again: apt-get install $*"
+    as_root=(sudo)
+  fi
+  echo "run: installing $*"
+  # One unreachable source need not stop the installation.
+  "${as_root[@]}" apt-get update -qq || true
+  "${as_root[@]}" env DEBIAN_FRONTEND=noninteractive \
+    apt-get install -y -qq --no-install-recommends -o DPkg::Lock::Timeout=300 "$@" ||
+    fail "could not install: $*. Debian 12, Ubuntu 24.04 and later releases have them all."
+}
+
+# need_commands COMMAND:PACKAGE...
+need_commands() {
+  local pair missing=()
+  for pair; do command -v "${pair%:*}" >/dev/null || missing+=("${pair##*:}"); done
+  install_packages "${missing[@]}"
+}
+
+# need_headers HEADER:PACKAGE... Asks the compiler, so a library counts however it was installed.
+need_headers() {
+  local pair found missing=() compiler
+  read -ra compiler <<<"${CXX:-c++} ${CXXFLAGS:-}"
+  found=$(
+    for pair; do printf '#if __has_include(<%s>)\n"%s"\n#endif\n' "${pair%:*}" "$pair"; done |
+      "${compiler[@]}" -E -P -x c++ -
+  )
+  for pair; do [[ $found == *"\"$pair\""* ]] || missing+=("${pair##*:}"); done
+  install_packages "${missing[@]}"
+}
+
+need_toolchain() {
+  local cxx=${CXX:-c++}
+  need_commands "${cxx%% *}:g++" cmake:cmake ninja:ninja-build ccache:ccache pkg-config:pkg-config
+  need_headers uv.h:libuv1-dev openssl/evp.h:libssl-dev toml++/toml.h:libtomlplusplus-dev \
+    fmt/core.h:libfmt-dev spdlog/spdlog.h:libspdlog-dev CLI/CLI.hpp:libcli11-dev \
+    nlohmann/json.hpp:nlohmann-json3-dev gtest/gtest.h:libgtest-dev gmock/gmock.h:libgmock-dev
+}
+
+has_module() { "$1" -c 'import importlib.util as u, sys; sys.exit(not u.find_spec(sys.argv[1]))' "$2"; }
+
+can_build_extensions() {
+  "$1" -c 'import os, sys, sysconfig; sys.exit(not os.path.exists(sysconfig.get_path("include") + "/Python.h"))' &&
+    has_module "$1" ensurepip
+}
+
+make_venv() {
+  local python=${PYTHON:-python3} version
+  [[ -n ${PYTHON:-} ]] || need_commands python3:python3
+  version=$("$python" -c 'import sys; print("%d.%d" % sys.version_info[:2])') || fail "cannot run $python"
+  ((${version%.*} == 3 && ${version#*.} >= 10)) ||
+    fail "$python is version $version; set PYTHON to an interpreter of version 3.10 or later"
+  can_build_extensions "$python" || install_packages "python$version-dev" "python$version-venv"
+  echo "run: making $venv from $python"
+  "$python" -m venv --without-pip "$venv"
+  if has_module "$python" torch; then "$python" "$root/tools/scripts/share_torch.py" "$venv"; fi
+  "$venv/bin/python" -m ensurepip --default-pip >/dev/null
+}
+
+need_venv() {
+  local python=$venv/bin/python requirements=$root/tools/scripts/requirements.txt wanted
+  wanted=$(<"$requirements")
+  if [[ -x $python ]] && is_recorded "$venv/.installed" "$wanted"; then return; fi
+  if ! "$python" -m pip --version &>/dev/null; then make_venv; fi
+
+  echo "run: installing Python packages into $venv"
+  local pip=("$python" -m pip --disable-pip-version-check)
+  if has_module "$python" torch; then
+    # Unlike uv, pip sees the packages that came with the user's torch, and leaves their versions alone.
+    "${pip[@]}" install --quiet -r "$requirements"
+  elif [[ $("${pip[@]}" config list) == *index* ]]; then
+    # uv would ignore the index that the user chose.
+    "${pip[@]}" install -r "$requirements" "$torch_requirement"
+  else
+    # Several times faster than pip for the gigabytes of torch.
+    "${pip[@]}" install --quiet uv
+    "$python" -m uv pip install --python "$python" --requirements - "$torch_requirement" <"$requirements"
+    # Without bytecode, every worker that cannot write it would compile torch's Python again.
+    "$python" -W ignore -c 'import torch'
+  fi
+  echo "$wanted" >"$venv/.installed"
+}
+
+# configure PRESET
+configure() {
+  local tree=$root/build/$1 extra wanted
+  need_toolchain
+  if [[ $1 == release ]]; then need_venv; fi
+  wanted="$root ${CMAKE_ARGS:-} $(cat CMakePresets.json; [[ $1 != release ]] || cat "$venv/pyvenv.cfg")"
+  if [[ -f $tree/build.ninja ]] && is_recorded "$tree/.configured" "$wanted"; then return; fi
+  read -ra extra <<<"${CMAKE_ARGS:-}"
+  rm -f "$tree/.configured" "$tree/CMakeCache.txt"
+  cmake --preset "$1" -DCMAKE_CXX_COMPILER_LAUNCHER=ccache "${extra[@]}"
+  echo "$wanted" >"$tree/.configured"
+}
+
+# build PRESET TARGET...
+build() {
+  configure "$1"
+  ninja -C "build/$1" -j "$(job_count)" "${@:2}" |
+    sed -uE '/^ninja: (Entering directory|no work to do)|Re-checking globbed directories/d'
+}
+
+export_product() {
+  export PATH=$root/build/release/bin:$venv/bin:$PATH
+  export PYTHONPATH=$root/build/release/python${PYTHONPATH:+:$PYTHONPATH}
+}

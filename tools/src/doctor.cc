@@ -1,0 +1,68 @@
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <nlohmann/json.hpp>
+
+#include "commands.h"
+#include "tensorway/tensorway.h"
+
+namespace tensorway::tools {
+namespace {
+
+using Json = nlohmann::ordered_json;
+
+std::string_view kind_name(BackendKind kind) {
+  return kind == BackendKind::kTransport ? "transport" : "channel";
+}
+
+void print_json(const Json& settings, const std::vector<BackendStatus>& backends) {
+  Json report{{"settings", settings}, {"backends", Json::array()}};
+  for (const BackendStatus& backend : backends) {
+    report["backends"].push_back({{"name", backend.name},
+                                  {"kind", kind_name(backend.kind)},
+                                  {"usable", backend.usable},
+                                  {"reason", backend.reason}});
+  }
+  fmt::print("{}\n", report.dump(2, ' ', /*ensure_ascii=*/false, Json::error_handler_t::replace));
+}
+
+/// The backend's place in the configured order of preference.
+std::string rank(const Config& config, const BackendStatus& backend) {
+  const auto& names = backend.kind == BackendKind::kTransport ? config.transports : config.channels;
+  const auto found = std::ranges::find(names, backend.name);
+  return found == names.end() ? "no" : fmt::format("#{}", found - names.begin() + 1);
+}
+
+void print_tables(const Config& config, const Json& settings, const std::vector<BackendStatus>& backends) {
+  constexpr std::string_view kSetting = "{:<21}{}\n";
+  fmt::print(kSetting, "setting", "value");
+  for (const auto& setting : settings.items()) fmt::print(kSetting, setting.key(), setting.value().dump());
+
+  const auto print_row = [](const auto&... cells) {
+    const std::string row = fmt::format("{:<10} {:<10} {:<11} {:<7} {}", cells...);
+    fmt::print("{}\n", row.substr(0, row.find_last_not_of(' ') + 1));
+  };
+  fmt::print("\n");
+  print_row("kind", "backend", "configured", "usable", "reason");
+  for (const BackendStatus& backend : backends) {
+    print_row(kind_name(backend.kind), backend.name, rank(config, backend), backend.usable ? "yes" : "no",
+              backend.reason);
+  }
+}
+
+}  // namespace
+
+void doctor(const DoctorOptions& options) {
+  const Config config = options.config_file ? Config::load(*options.config_file) : Config::load();
+  const Registry registry = builtin_registry();
+  config.validate(registry);
+  const Json settings = Json::parse(config.to_json());
+  const std::vector<BackendStatus> backends = registry.diagnose(config);
+  if (options.json) {
+    print_json(settings, backends);
+  } else {
+    print_tables(config, settings, backends);
+  }
+}
+
+}  // namespace tensorway::tools

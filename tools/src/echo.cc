@@ -1,0 +1,135 @@
+#include "echo.h"
+
+#include <fmt/core.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <cstring>
+#include <span>
+#include <string_view>
+
+namespace tensorway::tools {
+namespace {
+
+/// Allows for a link as slow as 1 MB/s.
+Clock::duration patience_for(const Context& context, std::size_t size) {
+  return context.config().connect_timeout + std::chrono::microseconds(size);
+}
+
+// Limits the wait and not the operation, whose timer would be a part of what is measured.
+template <typename T>
+Future<T> await(Future<T> future, Clock::duration patience) {
+  if (!future.wait_for(patience)) {
+    throw TimedOut(
+        fmt::format("the peer has not answered for {:.1f} s; if it is only slow, raise "
+                    "TENSORWAY_CONNECT_TIMEOUT_S",
+                    std::chrono::duration<double>(patience).count()));
+  }
+  return future;
+}
+
+void echo_until_closed(Context& context, Pipe& pipe) {
+  Buffer buffer = context.allocate(0);
+  // Between two requests the peer may be filling a buffer whose size we cannot know yet.
+  constexpr std::size_t kAllowance = 64 << 20;
+  for (;;) {
+    Future<Descriptor> next = await(pipe.next(), patience_for(context, std::max(buffer.size, kAllowance)));
+    if (next.failure() && next.failure()->kind() == ErrorKind::kClosed) return;
+    Descriptor request = std::move(next).get();
+    if (request.buffers().size() != 1) throw InvalidMessage("the peer is not `tensorway bench --connect`");
+    if (const std::size_t size = request.buffers()[0].size; size != buffer.size) {
+      check_fits_memory(size);
+      buffer = context.allocate(size);
+    }
+    const Clock::duration patience = patience_for(context, buffer.size);
+    const Operation<void> received = pipe.receive(std::move(request), {&buffer, 1});
+    await(received.result, patience).get();
+    const Operation<void> sent = pipe.send({}, {&buffer, 1});
+    await(sent.result, patience).get();
+    await(received.released, patience).get();
+    await(sent.released, patience).get();
+  }
+}
+
+}  // namespace
+
+void check_fits_memory(std::size_t size) {
+  // Three buffers when both ends share the machine, and room for the system.
+  const auto limit = static_cast<std::size_t>(sysconf(_SC_PHYS_PAGES) / 4 * sysconf(_SC_PAGESIZE));
+  if (size > limit) {
+    throw InvalidArgument(fmt::format(
+        "a size of {} bytes is over the limit of {}, a quarter of this machine's memory", size, limit));
+  }
+}
+
+void serve_echoes(Context& context, Pipe& pipe) {
+  try {
+    echo_until_closed(context, pipe);
+  } catch (const Error& error) {
+    const auto text = std::as_bytes(std::span(std::string_view(error.what())));
+    pipe.send(text.first(std::min(text.size(), kMaxMetadataBytes)), {}, {.timeout = std::chrono::seconds(1)})
+        .result.wait();
+    throw;
+  }
+}
+
+EchoClient::EchoClient(Context& context, Pipe& pipe, std::size_t size)
+    : pipe_(pipe),
+      patience_(patience_for(context, size)),
+      source_(context.allocate(size)),
+      target_(context.allocate(size)) {}
+
+Clock::duration EchoClient::timed_round() {
+  ++round_;
+  const std::size_t count = std::min(sizeof round_, source_.size);
+  const std::size_t tail = source_.size - count;
+  const auto stamp = std::as_bytes(std::span(&round_, 1)).first(count);
+  std::ranges::copy(stamp, source_.bytes().begin());
+  std::ranges::copy(stamp, source_.bytes().subspan(tail).begin());
+  const Clock::duration elapsed = echo();
+  compare(0, count);
+  compare(tail, count);
+  return elapsed;
+}
+
+void EchoClient::checked_round() {
+  // No word repeats within a buffer, so a misplaced piece shows as well as a stale one.
+  constexpr std::uint64_t kOddStep = 0x9e3779b97f4a7c15;
+  std::uint64_t word = ++round_;
+  std::byte* const bytes = source_.bytes().data();
+  std::size_t offset = 0;
+  for (; offset + sizeof word <= source_.size; offset += sizeof word, word += kOddStep) {
+    std::memcpy(bytes + offset, &word, sizeof word);
+  }
+  for (; offset < source_.size; ++offset) bytes[offset] = static_cast<std::byte>(++word);
+  echo();
+  compare(0, source_.size);
+}
+
+Clock::duration EchoClient::echo() {
+  const Clock::time_point start = Clock::now();
+  const Operation<void> sent = pipe_.send({}, {&source_, 1});
+  await(sent.result, patience_).get();
+  Descriptor reply = await(pipe_.next(), patience_).get();
+  if (reply.buffers().empty()) {
+    const std::span<const std::byte> text = reply.metadata();
+    throw RemoteError("the peer failed: " +
+                      std::string(reinterpret_cast<const char*>(text.data()), text.size()));
+  }
+  const Operation<void> received = pipe_.receive(std::move(reply), {&target_, 1});
+  await(received.result, patience_).get();
+  await(sent.released, patience_).get();
+  await(received.released, patience_).get();
+  return Clock::now() - start;
+}
+
+void EchoClient::compare(std::size_t offset, std::size_t count) const {
+  const auto sent = source_.bytes().subspan(offset, count);
+  const auto echoed = target_.bytes().subspan(offset, count);
+  if (count == 0 || std::memcmp(sent.data(), echoed.data(), count) == 0) return;
+  const auto difference = std::ranges::mismatch(sent, echoed).in1 - sent.begin();
+  throw InvalidMessage(fmt::format("the echo of {} bytes differs from what was sent at byte {}", source_.size,
+                                   offset + difference));
+}
+
+}  // namespace tensorway::tools
