@@ -59,31 +59,38 @@ install_packages() {
     fail "could not install: $*. Debian 12, Ubuntu 24.04 and later releases have them all."
 }
 
-# need_commands COMMAND:PACKAGE...
-need_commands() {
-  local pair missing=()
-  for pair; do command -v "${pair%:*}" >/dev/null || missing+=("${pair##*:}"); done
-  install_packages "${missing[@]}"
+# missing_commands COMMAND:PACKAGE...: prints the packages to install.
+missing_commands() {
+  local pair
+  for pair; do command -v "${pair%:*}" >/dev/null || echo "${pair##*:}"; done
 }
 
-# need_headers HEADER:PACKAGE... Asks the compiler, so a library counts however it was installed.
-need_headers() {
-  local pair found missing=() compiler
+# missing_headers HEADER:PACKAGE...: likewise. Asks the compiler, so a library counts wherever it lives.
+missing_headers() {
+  local pair found compiler
   read -ra compiler <<<"${CXX:-c++} ${CXXFLAGS:-}"
   found=$(
     for pair; do printf '#if __has_include(<%s>)\n"%s"\n#endif\n' "${pair%:*}" "$pair"; done |
-      "${compiler[@]}" -E -P -x c++ -
-  )
-  for pair; do [[ $found == *"\"$pair\""* ]] || missing+=("${pair##*:}"); done
+      "${compiler[@]}" -E -P -x c++ - 2>/dev/null
+  ) || true
+  for pair; do [[ $found == *"\"$pair\""* ]] || echo "${pair##*:}"; done
+}
+
+need_commands() {
+  local missing
+  mapfile -t missing < <(missing_commands "$@")
   install_packages "${missing[@]}"
 }
 
 need_toolchain() {
-  local cxx=${CXX:-c++}
-  need_commands "${cxx%% *}:g++" cmake:cmake ninja:ninja-build ccache:ccache pkg-config:pkg-config
-  need_headers uv.h:libuv1-dev openssl/evp.h:libssl-dev toml++/toml.h:libtomlplusplus-dev \
-    fmt/core.h:libfmt-dev spdlog/spdlog.h:libspdlog-dev CLI/CLI.hpp:libcli11-dev \
-    nlohmann/json.hpp:nlohmann-json3-dev gtest/gtest.h:libgtest-dev gmock/gmock.h:libgmock-dev
+  local cxx=${CXX:-c++} missing
+  mapfile -t missing < <(
+    missing_commands "${cxx%% *}:g++" cmake:cmake ninja:ninja-build ccache:ccache pkg-config:pkg-config
+    missing_headers uv.h:libuv1-dev openssl/evp.h:libssl-dev toml++/toml.h:libtomlplusplus-dev \
+      fmt/core.h:libfmt-dev spdlog/spdlog.h:libspdlog-dev CLI/CLI.hpp:libcli11-dev \
+      nlohmann/json.hpp:nlohmann-json3-dev gtest/gtest.h:libgtest-dev gmock/gmock.h:libgmock-dev
+  )
+  install_packages "${missing[@]}"
 }
 
 has_module() { "$1" -c 'import importlib.util as u, sys; sys.exit(not u.find_spec(sys.argv[1]))' "$2"; }
