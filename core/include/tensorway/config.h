@@ -3,6 +3,7 @@
 #include <chrono>
 #include <cstddef>
 #include <filesystem>
+#include <map>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -65,6 +66,9 @@ class Config {
 
  private:
   Config() = default;
+
+  /// Where `load` found each value, by key and value, so that `validate` can point there.
+  std::map<std::string, std::string> origins_;
 };
 
 }  // namespace tensorway

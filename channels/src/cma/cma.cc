@@ -1,0 +1,144 @@
+#include <linux/capability.h>
+#include <sys/prctl.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+#include <atomic>
+#include <cerrno>
+#include <fstream>
+
+#include "pull_channel.h"
+#include "tensorway/backend/process.h"
+#include "tensorway/channels.h"
+
+namespace tensorway::channels {
+namespace {
+
+/// Returns 0, or the `errno` of the failure.
+int read_process(pid_t pid, std::span<iovec> remote, std::span<iovec> local) {
+  while (!local.empty()) {
+    const ssize_t copied = process_vm_readv(pid, local.data(), local.size(), remote.data(), remote.size(), 0);
+    if (copied <= 0) return copied == 0 ? EFAULT : errno;
+    consume(remote, static_cast<std::size_t>(copied));
+    consume(local, static_cast<std::size_t>(copied));
+  }
+  return 0;
+}
+
+int read_word(pid_t pid, void* address, std::uint64_t& word) {
+  std::array remote{iovec{address, sizeof word}};
+  std::array local{iovec{&word, sizeof word}};
+  return read_process(pid, remote, local);
+}
+
+Error forbidden(int code) {
+  return InvalidArgument(
+      "process_vm_readv is not allowed (" + describe_errno(code) +
+      "); a container needs CAP_SYS_PTRACE for it, and Yama scope 1 needs cma_allow_ptrace");
+}
+
+/// Cross-memory attach: the kernel copies from the sender's address space into ours.
+///
+/// Each receiver chooses a random generation, which the sender keeps in a word of its memory for as long as
+/// its offers stand. Reading it back proves at first that we may read the right process, and after each copy
+/// that the sender had not revoked its buffers, died, or passed its process id on.
+class CmaChannel final : public PullChannel {
+ public:
+  CmaChannel(ChannelHost& host, std::string_view transport) : PullChannel(host), transport_(transport) {}
+
+  void open() override {
+    if (host_.config().cma_allow_ptrace) prctl(PR_SET_PTRACER, PR_SET_PTRACER_ANY);
+    // A process id that the peer merely claimed could be anybody's, so a Unix socket has to vouch for it.
+    host_.open_side(transport_, Transport::Load::kNone, [this](std::unique_ptr<Connection> side) {
+      side_ = std::move(side);
+      side_->close();
+      const std::optional<pid_t> pid = side_->peer_process();
+      if (!pid) return host_.opened(InvalidArgument("the two ends are in different PID namespaces"));
+      peer_ = *pid;
+      peer_generation_ = WireReader(random_nonce()).get<std::uint64_t>() | 1U;
+      send_setup(WireWriter().put(Step::kKeep).put(peer_generation_).bytes());
+    });
+  }
+
+ private:
+  enum class Step : std::uint8_t { kKeep = 1, kKeptAt = 2 };
+
+  void on_setup(WireReader& message) override {
+    if (message.get<Step>() == Step::kKeep) {
+      generation_ = message.get<std::uint64_t>();
+      return send_setup(WireWriter().put(Step::kKeptAt).put(&generation_).bytes());
+    }
+    if (peer_ == 0 || peer_word_ != nullptr) throw InvalidMessage("it answers a probe that was not made");
+    peer_word_ = message.get<void*>();
+    std::uint64_t seen = 0;
+    if (const int code = read_word(peer_, peer_word_, seen); code != 0) return host_.opened(forbidden(code));
+    host_.opened(seen == peer_generation_ ? Failure() : InvalidArgument("the probe read another process"));
+  }
+
+  void pull(std::span<iovec> remote, std::span<iovec> local) const override {
+    const int code = read_process(peer_, remote, local);
+    std::uint64_t seen = 0;
+    const int word_code = read_word(peer_, peer_word_, seen);
+    if (word_code == EPERM) forbidden(word_code).raise();
+    if (word_code == ESRCH) throw PeerLost("the sender's process ended during the transfer");
+    if (word_code != 0 || seen != peer_generation_)
+      throw Closed("the sender closed the pipe during the transfer");
+    if (code != 0) throw InvalidArgument("cannot copy from the sender's buffer: " + describe_errno(code));
+  }
+
+  void revoke() override { generation_ = 0; }
+
+  const std::string transport_;
+  /// Kept open until the end, so that the peer's handshake can finish.
+  std::unique_ptr<Connection> side_;
+  std::atomic<std::uint64_t> generation_ = 0;
+
+  // Constant once the channel has opened.
+  pid_t peer_ = 0;
+  void* peer_word_ = nullptr;
+  std::uint64_t peer_generation_ = 0;
+};
+
+class Cma final : public ChannelFactory {
+ public:
+  explicit Cma(std::shared_ptr<const Transport> transport) : transport_(std::move(transport)) {}
+
+  [[nodiscard]] std::string_view name() const override { return "cma"; }
+  [[nodiscard]] Reach reach() const override { return Reach::kHost; }
+
+  [[nodiscard]] Failure diagnose(const Config& config) const override {
+    std::uint64_t word = 0;
+    std::uint64_t seen = 0;
+    if (const int code = read_word(getpid(), &word, seen); code != 0) return forbidden(code);
+    int scope = 0;
+    std::ifstream("/proc/sys/kernel/yama/ptrace_scope") >> scope;
+    const bool allowed =
+        scope == 0 || (scope == 1 && config.cma_allow_ptrace) || (scope < 3 && may_trace_anyone());
+    if (allowed) return transport_->diagnose(config);
+    return InvalidArgument("Yama's ptrace_scope is " + std::to_string(scope) +
+                           ", so processes cannot read each other" +
+                           (scope == 1 ? "; cma_allow_ptrace lifts that" : ""));
+  }
+
+  [[nodiscard]] std::shared_ptr<Channel> create(ChannelHost& host) const override {
+    return std::make_shared<CmaChannel>(host, transport_->name());
+  }
+
+ private:
+  static bool may_trace_anyone() {
+    __user_cap_header_struct header{_LINUX_CAPABILITY_VERSION_3, 0};
+    std::array<__user_cap_data_struct, _LINUX_CAPABILITY_U32S_3> data{};
+    return syscall(SYS_capget, &header, data.data()) == 0 &&
+           (data[0].effective & CAP_TO_MASK(CAP_SYS_PTRACE)) != 0;
+  }
+
+  std::shared_ptr<const Transport> transport_;
+};
+
+}  // namespace
+
+std::shared_ptr<const ChannelFactory> cma(std::shared_ptr<const Transport> transport) {
+  return std::make_shared<Cma>(std::move(transport));
+}
+
+}  // namespace tensorway::channels

@@ -1,0 +1,107 @@
+#include <atomic>
+#include <cstring>
+#include <map>
+#include <mutex>
+#include <shared_mutex>
+
+#include "pull_channel.h"
+#include "tensorway/backend/process.h"
+#include "tensorway/channels.h"
+
+namespace tensorway::channels {
+namespace {
+
+/// One end's leave to read its buffers. The two ends may belong to different contexts, so it has a lock of
+/// its own, which a reader holds for one step.
+struct Access {
+  std::shared_mutex mutex;
+  std::atomic<bool> revoked = false;
+};
+
+/// Where the two ends of a channel find each other: in the one process that they share.
+class Directory {
+ public:
+  static Directory& instance() {
+    // Never destroyed, since channels may close during exit; held across a fork, so the child can use it.
+    static Directory& directory = []() -> Directory& {
+      pthread_atfork([] { instance().mutex_.lock(); }, [] { instance().mutex_.unlock(); },
+                     [] { instance().mutex_.unlock(); });
+      return *new Directory;
+    }();
+    return directory;
+  }
+
+  void put(const Nonce& key, std::shared_ptr<Access> access) {
+    const std::lock_guard lock(mutex_);
+    entries_.emplace(key, std::move(access));
+  }
+
+  std::shared_ptr<Access> take(const Nonce& key) {
+    const std::lock_guard lock(mutex_);
+    const auto entry = entries_.extract(key);
+    return entry.empty() ? nullptr : entry.mapped();
+  }
+
+ private:
+  std::mutex mutex_;
+  std::map<Nonce, std::shared_ptr<Access>> entries_;
+};
+
+/// Both ends are in one process, so the receiver simply copies.
+class LocalChannel final : public PullChannel {
+ public:
+  explicit LocalChannel(ChannelHost& host) : PullChannel(host) {}
+
+  void open() override {
+    Directory::instance().put(key_, own_);
+    send_setup(key_);
+  }
+
+ private:
+  void on_setup(WireReader& message) override {
+    if (peer_) throw InvalidMessage("it opens the channel twice");
+    peer_ = Directory::instance().take(message.get<Nonce>());
+    host_.opened(peer_ ? Failure() : Closed("the other end has closed"));
+  }
+
+  void pull(std::span<iovec> remote, std::span<iovec> local) const override {
+    // Asked before locking too, or a stream of readers could keep `revoke` waiting.
+    refuse_if_revoked();
+    const std::shared_lock reading(peer_->mutex);
+    refuse_if_revoked();
+    for (std::size_t i = 0; i < local.size(); ++i)
+      std::memmove(local[i].iov_base, remote[i].iov_base, local[i].iov_len);
+  }
+
+  void refuse_if_revoked() const {
+    if (peer_->revoked) throw Closed("the sender closed the pipe during the transfer");
+  }
+
+  void revoke() override {
+    Directory::instance().take(key_);
+    own_->revoked = true;
+    // Waits out the steps under way, which are short and take no other lock: the memory may be freed next.
+    const std::lock_guard no_readers(own_->mutex);
+  }
+
+  const Nonce key_ = random_nonce();
+  const std::shared_ptr<Access> own_ = std::make_shared<Access>();
+  /// Constant once the channel has opened.
+  std::shared_ptr<Access> peer_;
+};
+
+class Local final : public ChannelFactory {
+ public:
+  [[nodiscard]] std::string_view name() const override { return "local"; }
+  [[nodiscard]] Reach reach() const override { return Reach::kProcess; }
+  [[nodiscard]] Failure diagnose(const Config& /*config*/) const override { return std::nullopt; }
+  [[nodiscard]] std::shared_ptr<Channel> create(ChannelHost& host) const override {
+    return std::make_shared<LocalChannel>(host);
+  }
+};
+
+}  // namespace
+
+std::shared_ptr<const ChannelFactory> local() { return std::make_shared<Local>(); }
+
+}  // namespace tensorway::channels

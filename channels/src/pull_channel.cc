@@ -1,0 +1,128 @@
+#include "pull_channel.h"
+
+namespace tensorway::channels {
+namespace {
+
+/// Below this, waking a helper takes about as long as it saves.
+constexpr std::size_t kBytesPerThread = 2 * kStepBytes;
+
+}  // namespace
+
+void PullChannel::send_setup(Bytes message) {
+  host_.send_control(WireWriter().put(Word::kSetup).append(message).bytes());
+}
+
+void PullChannel::send(TransferId id, Ranges source, Completion done) {
+  WireWriter offer;
+  offer.put(Word::kOffer).put(id);
+  for (const Range& range : source) offer.put(range.data).put(range.size);
+  sends_.emplace(id, std::move(done));
+  host_.send_control(offer.bytes());
+}
+
+void PullChannel::on_control(Bytes message) {
+  WireReader reader(message);
+  const auto word = reader.get<Word>();
+  if (word == Word::kSetup) return on_setup(reader);
+  const auto id = reader.get<TransferId>();
+  if (word == Word::kOffer) return on_offer(id, reader);
+
+  const Failure outcome =
+      word == Word::kDone ? Failure() : InvalidArgument("the receiver failed: " + reader.get_text());
+  const auto sent = sends_.extract(id);
+  if (sent.empty()) throw InvalidMessage("it answers a transfer that is not under way");
+  sent.mapped()(outcome);
+}
+
+void PullChannel::on_offer(TransferId id, WireReader& reader) {
+  auto transfer = detail::make_pooled<Pull>();
+  transfer->id = id;
+  while (!reader.rest().empty())
+    transfer->offered.push_back({reader.get<std::byte*>(), reader.get<std::size_t>(), {}, {}});
+  if (!pulls_.emplace(id, std::move(transfer)).second) throw InvalidMessage("it offers a transfer twice");
+}
+
+void PullChannel::discard(TransferId id) {
+  pulls_.erase(id);
+  host_.send_control(WireWriter().put(Word::kDone).put(id).bytes());
+}
+
+void PullChannel::recv(TransferId id, Ranges target, Completion done) {
+  const auto found = pulls_.find(id);
+  const auto same_size = [](const Range& left, const Range& right) { return left.size == right.size; };
+  if (found == pulls_.end() || !std::ranges::equal(found->second->offered, target, same_size)) {
+    const InvalidMessage error("its offer does not match its descriptor");
+    done(error);
+    return host_.fail(error);
+  }
+  const std::shared_ptr<Pull> transfer = found->second;
+  transfer->remote = Cursor(transfer->offered);
+  transfer->local = Cursor(target);
+  transfer->done = std::move(done);
+
+  const std::size_t threads =
+      std::min(host_.config().copy_threads, transfer->local.remaining() / kBytesPerThread);
+  for (std::size_t helper = 1; helper < threads; ++helper) {
+    engine_.post(Engine::Queue::kCopies, [self = shared_from_this(), transfer] {
+      while (self->copy_some(*transfer)) {
+      }
+    });
+  }
+  step(transfer);
+}
+
+void PullChannel::step(std::shared_ptr<Pull> transfer) {
+  // One piece per step, so that the poller sees to other transfers and small messages in between.
+  engine_.post_step([self = shared_from_this(), transfer = std::move(transfer)] {
+    if (!self->copy_some(*transfer)) return;
+    const Engine::Lock lock(self->engine_);
+    self->step(transfer);
+  });
+}
+
+bool PullChannel::copy_some(Pull& transfer) {
+  detail::Vector<iovec> remote;
+  detail::Vector<iovec> local;
+  {
+    const Engine::Lock lock(engine_);
+    if (transfer.failure || transfer.local.remaining() == 0) return false;
+    transfer.remote.take(kStepBytes, IOV_MAX, remote);
+    transfer.local.take(kStepBytes, IOV_MAX, local);
+    ++transfer.copiers;
+  }
+  Failure failure;
+  try {
+    pull(remote, local);
+  } catch (const Error& error) {
+    failure = error;
+  }
+  const Engine::Lock lock(engine_);
+  --transfer.copiers;
+  if (!transfer.failure) transfer.failure = failure;
+  finish_if_over(transfer);
+  return !transfer.failure && transfer.local.remaining() > 0;
+}
+
+void PullChannel::finish_if_over(Pull& transfer) {
+  if (transfer.copiers > 0 || (!transfer.failure && transfer.local.remaining() > 0)) return;
+  if (!aborted_) {
+    WireWriter answer;
+    answer.put(transfer.failure ? Word::kFailed : Word::kDone).put(transfer.id);
+    if (transfer.failure) answer.put_text(transfer.failure->what());
+    host_.send_control(answer.bytes());
+  }
+  pulls_.erase(transfer.id);
+  if (const Completion done = std::move(transfer.done)) done(transfer.failure);
+}
+
+void PullChannel::abort(const Error& reason) {
+  aborted_ = reason;
+  revoke();
+  for (const auto& [id, done] : std::exchange(sends_, {})) done(reason);
+  for (const auto& [id, transfer] : std::exchange(pulls_, {})) {
+    transfer->failure = reason;
+    finish_if_over(*transfer);
+  }
+}
+
+}  // namespace tensorway::channels

@@ -1,0 +1,63 @@
+#pragma once
+
+#include <memory>
+
+#include "cursor.h"
+
+namespace tensorway::channels {
+
+/// The receiver copies straight out of the sender's memory, and then says so. Called under the progress
+/// lock; the copies run outside it, on several threads if the transfer is large.
+///
+/// A subclass supplies the way into that memory, and the way to take it back.
+class PullChannel : public Channel, public std::enable_shared_from_this<PullChannel> {
+ public:
+  void send(TransferId id, Ranges source, Completion done) final;
+  void recv(TransferId id, Ranges target, Completion done) final;
+  void discard(TransferId id) final;
+  void on_control(Bytes message) final;
+  void abort(const Error& reason) final;
+
+ protected:
+  explicit PullChannel(ChannelHost& host) : host_(host), engine_(host.engine()) {}
+
+  /// Reaches the other end's `on_setup`.
+  void send_setup(Bytes message);
+  virtual void on_setup(WireReader& message) = 0;
+
+  /// Without the lock, on several threads at once. The two lists have the same sizes, and at most `IOV_MAX`
+  /// pieces. Throws unless all that it copied is what the sender offered.
+  virtual void pull(std::span<iovec> remote, std::span<iovec> local) const = 0;
+  /// From its return on, no `pull` of the peer's succeeds, whatever it has read.
+  virtual void revoke() = 0;
+
+  ChannelHost& host_;
+
+ private:
+  enum class Word : std::uint8_t { kSetup = 1, kOffer = 2, kDone = 3, kFailed = 4 };
+
+  struct Pull {
+    TransferId id = 0;
+    detail::Vector<Range> offered;
+    Cursor remote;
+    Cursor local;
+    Completion done;
+    Failure failure;
+    /// Steps and helpers that are copying now.
+    std::size_t copiers = 0;
+  };
+
+  void on_offer(TransferId id, WireReader& reader);
+  /// Copies one piece of the transfer; returns whether more is left.
+  bool copy_some(Pull& transfer);
+  void step(std::shared_ptr<Pull> transfer);
+  void finish_if_over(Pull& transfer);
+
+  Engine& engine_;
+  Failure aborted_;
+  detail::Map<TransferId, Completion> sends_;
+  /// From the offer until the transfer is over.
+  detail::Map<TransferId, std::shared_ptr<Pull>> pulls_;
+};
+
+}  // namespace tensorway::channels

@@ -1,0 +1,78 @@
+#pragma once
+
+#include <memory>
+#include <string>
+
+#include "cursor.h"
+
+namespace tensorway::channels {
+
+/// Moves payloads over a side connection. Called under the progress lock; the copies run outside it.
+///
+/// The receiver says "go" once it has the memory, so every byte on the stream has a place waiting for it and
+/// no transfer can block another. The sender cuts transfers into segments and takes them in turn.
+class StreamChannel final : public Channel,
+                            public std::enable_shared_from_this<StreamChannel>,
+                            Connection::Observer {
+ public:
+  /// `transport` as for `ChannelHost::open_side`.
+  StreamChannel(ChannelHost& host, std::string transport)
+      : host_(host), engine_(host.engine()), transport_(std::move(transport)) {}
+
+  void open() override;
+  void send(TransferId id, Ranges source, Completion done) override;
+  void recv(TransferId id, Ranges target, Completion done) override;
+  void discard(TransferId id) override { tell(id, Word::kDone); }
+  void on_control(Bytes message) override;
+  void abort(const Error& reason) override;
+
+ private:
+  enum class Word : std::uint64_t { kGo = 1, kDone = 2 };
+
+  struct SegmentHeader {
+    TransferId id;
+    std::uint64_t size;
+  };
+
+  struct Transfer {
+    Cursor cursor;
+    Completion done;
+    bool started = false;
+    bool acknowledged = false;
+  };
+
+  /// One direction of the stream. While it is `copying`, a step owns `header` and the pieces.
+  struct Flow {
+    detail::Map<TransferId, Transfer> transfers;
+    SegmentHeader header{};
+    /// The segment under way, if any, and what is left of it.
+    Transfer* current = nullptr;
+    detail::Vector<iovec> pieces;
+    std::span<iovec> rest;
+    bool copying = false;
+    bool blocked = false;
+  };
+
+  void tell(TransferId id, Word word);
+  void on_ready(Readiness ready) override;
+  void advance();
+  void update_wants();
+  void begin_outgoing_segment();
+  void begin_incoming_segment();
+  void copy(Flow& flow);
+  void end_segment(Flow& flow);
+  static void fail_transfers(Flow& flow, const Error& reason);
+
+  ChannelHost& host_;
+  Engine& engine_;
+  const std::string transport_;
+  std::unique_ptr<Connection> side_;
+  Failure aborted_;
+  Flow out_;
+  Flow in_;
+  /// Started transfers with bytes left, whose turn comes in this order.
+  detail::Deque<TransferId> turns_;
+  std::size_t header_filled_ = 0;
+};
+
+}  // namespace tensorway::channels

@@ -1,0 +1,14 @@
+find_package(PkgConfig REQUIRED)
+pkg_check_modules(libuv REQUIRED IMPORTED_TARGET GLOBAL libuv)
+find_package(OpenSSL REQUIRED COMPONENTS Crypto GLOBAL)
+find_package(Threads REQUIRED GLOBAL)
+find_package(fmt REQUIRED GLOBAL)
+find_package(spdlog REQUIRED GLOBAL)
+find_package(tomlplusplus REQUIRED GLOBAL)
+find_package(nlohmann_json REQUIRED GLOBAL)
+
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS src/*.cc)
+tensorway_add_layer(tensorway_core ${sources})
+target_link_libraries(tensorway_core PRIVATE
+  PkgConfig::libuv OpenSSL::Crypto Threads::Threads fmt::fmt spdlog::spdlog tomlplusplus::tomlplusplus
+  nlohmann_json::nlohmann_json)

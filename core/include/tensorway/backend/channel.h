@@ -1,0 +1,97 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <span>
+#include <string>
+#include <string_view>
+
+#include "tensorway/backend/transport.h"
+#include "tensorway/backend/wire.h"
+#include "tensorway/buffer.h"
+
+namespace tensorway {
+
+/// Unique per pipe and direction.
+using TransferId = std::uint64_t;
+
+/// Never empty.
+struct Range {
+  std::byte* data = nullptr;
+  std::size_t size = 0;
+  Device device;
+  Stream stream;
+};
+
+/// Valid until the transfer's completion. Both ends of a transfer have the same sizes, range by range.
+using Ranges = std::span<const Range>;
+
+/// Called exactly once, under the lock, when nothing can touch the transfer's memory any more.
+using Completion = Callback<void(const Failure&)>;
+
+/// What a pipe lends to each of its channels. Used under the progress lock, and not after `Channel::abort`.
+class ChannelHost {
+ public:
+  virtual Engine& engine() = 0;
+  [[nodiscard]] virtual const Config& config() const = 0;
+
+  /// Reaches `on_control` of the other end, in order.
+  virtual void send_control(Bytes message) = 0;
+
+  /// Asks for an authenticated connection of the channel's own; both ends ask, once, in `open`. An empty
+  /// `transport` means the one that carries control. If none can be had the channel is aborted.
+  virtual void open_side(std::string_view transport, Transport::Load load,
+                         Callback<void(std::unique_ptr<Connection>)> on_open) = 0;
+
+  /// Ends `open`. Each direction stands alone: this end may be unable to receive, and still send.
+  virtual void opened(const Failure& cannot_receive) = 0;
+
+  /// Ends the whole pipe. The channel is aborted before this returns.
+  virtual void fail(const Error& reason) = 0;
+
+ protected:
+  ~ChannelHost() = default;
+};
+
+/// One end of a way to move payloads. Called under the progress lock; copies run outside it.
+///
+/// `open` and `on_control` may throw. That makes the channel unusable if it has not opened yet, and ends the
+/// pipe if it has. The others must not throw.
+class Channel {
+ public:
+  /// Runs without the lock, after `abort`.
+  virtual ~Channel() = default;
+
+  /// Called on both ends when either first needs the channel.
+  virtual void open() = 0;
+
+  /// Succeeds when the receiver has received or discarded the transfer. Control messages sent in here arrive
+  /// before the other end's `recv` or `discard`.
+  virtual void send(TransferId id, Ranges source, Completion done) = 0;
+  /// The receiver calls one of these two per transfer, in any order of transfers, and possibly much later.
+  virtual void recv(TransferId id, Ranges target, Completion done) = 0;
+  virtual void discard(TransferId id) = 0;
+
+  virtual void on_control(Bytes message) = 0;
+
+  /// Completes every transfer with `reason` as soon as its memory is safe, without the peer's help.
+  virtual void abort(const Error& reason) = 0;
+};
+
+/// Declares what a kind of channel can do, and makes one end per pipe. Holds no state.
+class ChannelFactory {
+ public:
+  virtual ~ChannelFactory() = default;
+
+  [[nodiscard]] virtual std::string_view name() const = 0;
+  [[nodiscard]] virtual Reach reach() const = 0;
+  [[nodiscard]] virtual bool carries(DeviceType source, DeviceType target) const {
+    return source == DeviceType::kCpu && target == DeviceType::kCpu;
+  }
+  /// Why it cannot work on this machine, if it cannot.
+  [[nodiscard]] virtual Failure diagnose(const Config& config) const = 0;
+
+  [[nodiscard]] virtual std::shared_ptr<Channel> create(ChannelHost& host) const = 0;
+};
+
+}  // namespace tensorway

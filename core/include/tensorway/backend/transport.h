@@ -1,0 +1,115 @@
+#pragma once
+
+#include <sys/types.h>
+#include <sys/uio.h>
+
+#include <memory>
+#include <optional>
+#include <span>
+#include <string>
+#include <string_view>
+
+#include "tensorway/backend/io.h"
+
+namespace tensorway {
+
+/// How far apart two ends may be.
+enum class Reach { kProcess, kHost, kNetwork };
+
+/// An ordered, reliable stream of bytes that never blocks.
+///
+/// Owned by the progress lock, except that one reader and one writer may each work without it; they may
+/// still be at it during and after `close`.
+class Connection {
+ public:
+  class Observer {
+   public:
+    /// Comes again and again while the connection is ready for something that is wanted. A failure counts as
+    /// readiness. Never called from inside one of the connection's own methods.
+    virtual void on_ready(Readiness ready) = 0;
+
+   protected:
+    ~Observer() = default;
+  };
+
+  /// Gives the stream's end to the peer. Needs no lock, but `close` must have been called.
+  virtual ~Connection() = default;
+
+  void observe(Observer& observer) { observer_ = &observer; }
+  virtual void want(Readiness events) = 0;
+
+  /// These return the bytes moved, which may be none, and throw `PeerLost` at the end of the stream.
+  virtual std::size_t read(std::span<const iovec> into) = 0;
+  virtual std::size_t write(std::span<const iovec> from) = 0;
+
+  /// Ends all calls to the observer. Repeatable.
+  virtual void close() = 0;
+
+  /// The other end, for messages.
+  [[nodiscard]] virtual std::string peer_address() const = 0;
+  /// The peer's process id, if the kernel vouches for one that means something here.
+  [[nodiscard]] virtual std::optional<pid_t> peer_process() const { return std::nullopt; }
+
+ protected:
+  Observer* observer_ = nullptr;
+};
+
+/// A listening address. Owned by the progress lock from `start` on.
+class Acceptor {
+ public:
+  /// Needs no lock, but a started acceptor must have been closed.
+  virtual ~Acceptor() = default;
+
+  /// What `Transport::connect` takes.
+  [[nodiscard]] virtual std::string address() const = 0;
+
+  /// `on_ready` comes again and again while a connection waits, unless paused.
+  virtual void start(Engine& engine, Task on_ready) = 0;
+  virtual void pause(bool paused) = 0;
+  /// May give nothing. Throws `Overloaded` when the process is out of descriptors.
+  virtual std::unique_ptr<Connection> accept() = 0;
+  virtual void close() = 0;
+};
+
+/// Makes the connections that carry control frames, and the side connections of channels. Holds no state.
+class Transport {
+ public:
+  /// What a connection will carry; a hint for sizing its buffers.
+  enum class Load { kNone, kControl, kBulk };
+
+  virtual ~Transport() = default;
+
+  /// Also the scheme of its URLs.
+  [[nodiscard]] virtual std::string_view name() const = 0;
+  [[nodiscard]] virtual Reach reach() const = 0;
+  /// Why it cannot work on this machine, if it cannot.
+  [[nodiscard]] virtual Failure diagnose(const Config& config) const = 0;
+
+  /// `address` is a URL less its scheme. Empty means any free one on this host; only then is the lock held,
+  /// so only a given address may block. Throws `InvalidArgument`, also for an address that other hosts can
+  /// reach while `config` has no secret.
+  [[nodiscard]] virtual std::unique_ptr<Acceptor> listen(std::string_view address,
+                                                         const Config& config) const = 0;
+
+  /// Under the lock. The connection turns writable once it is up. Throws `InvalidArgument` for a malformed
+  /// address, and `PeerLost` if it fails at once.
+  [[nodiscard]] virtual std::unique_ptr<Connection> connect(Engine& engine, std::string_view address,
+                                                            Load load) const = 0;
+};
+
+/// Drops the first `bytes` from a list of pieces.
+inline void consume(std::span<iovec>& pieces, std::size_t bytes) {
+  while (!pieces.empty() && bytes >= pieces.front().iov_len) {
+    bytes -= pieces.front().iov_len;
+    pieces = pieces.subspan(1);
+  }
+  if (bytes == 0) return;
+  pieces.front().iov_base = static_cast<std::byte*>(pieces.front().iov_base) + bytes;
+  pieces.front().iov_len -= bytes;
+}
+
+inline iovec piece_of(std::span<const std::byte> bytes) {
+  return {const_cast<std::byte*>(bytes.data()), bytes.size()};
+}
+
+}  // namespace tensorway

@@ -1,0 +1,96 @@
+#pragma once
+
+#include <map>
+#include <memory>
+#include <set>
+#include <string>
+
+#include "tensorway/backend/process.h"
+#include "tensorway/detail/pipe_end.h"
+#include "tensorway/registry.h"
+
+namespace tensorway::detail {
+
+class BufferCache;
+class Gate;
+class PipeCore;
+
+/// Admits pipes at one address. Owned by the progress lock, and by its context until `close`.
+class ListenerEnd {
+ public:
+  class Sink {
+   public:
+    virtual ~Sink() = default;
+    /// Gives the sink of a pipe that has got through the handshake and begins its set-up.
+    virtual std::shared_ptr<PipeEnd::Sink> on_pipe(std::shared_ptr<PipeEnd> pipe) = 0;
+    virtual void on_listener_closed() = 0;
+  };
+
+  virtual ~ListenerEnd() = default;
+  /// Constant.
+  [[nodiscard]] virtual const std::string& url() const = 0;
+  virtual void close() = 0;
+};
+
+/// What a `Context` is a handle to. Owned by the progress lock; it keeps itself alive until `close`.
+class ContextCore : public std::enable_shared_from_this<ContextCore> {
+ public:
+  /// Peers see `name` as `PipeEnd::peer_name`.
+  static std::shared_ptr<ContextCore> create(std::string name, Registry registry, Config config);
+  ContextCore(std::string name, Registry registry, Config config);
+
+  // Constant, or safe without the lock.
+
+  [[nodiscard]] Engine& engine() const { return *engine_; }
+  [[nodiscard]] const Config& config() const { return config_; }
+  [[nodiscard]] const Registry& registry() const { return registry_; }
+  [[nodiscard]] const std::string& name() const { return name_; }
+  /// Equal for processes that share a kernel.
+  [[nodiscard]] const std::string& host_id() const { return host_id_; }
+  /// A future that has succeeded.
+  [[nodiscard]] const Future<void>& ready() const { return ready_; }
+
+  // Without the lock.
+
+  Buffer allocate(std::size_t size);
+  std::shared_ptr<ListenerEnd> listen(std::string_view url, std::shared_ptr<ListenerEnd::Sink> sink);
+  void close();
+
+  // Under the lock.
+
+  /// `peer` is how errors should call it; empty means by its URL. The sink hears nothing before this returns.
+  std::shared_ptr<PipeEnd> connect(std::string_view url, std::string peer,
+                                   std::shared_ptr<PipeEnd::Sink> sink);
+
+  /// Where this context takes side connections over `transport`.
+  std::shared_ptr<Gate> side_gate(const Transport& transport);
+  /// Logs `text` unless it has logged something under `key` before.
+  void log_once(LogLevel level, std::string key, std::string_view text);
+  void forget(PipeCore& pipe);
+
+ private:
+  class Listener;
+
+  void refuse_if_closed() const;
+  void keep_trimming();
+
+  const std::string name_;
+  const Registry registry_;
+  const Config config_;
+  const std::string host_id_;
+  const std::shared_ptr<Engine> engine_;
+  const std::shared_ptr<BufferCache> cache_;
+  Future<void> ready_;
+
+  std::map<const PipeCore*, std::shared_ptr<PipeCore>> pipes_;
+  std::set<std::shared_ptr<ListenerEnd>> listeners_;
+  std::map<const Transport*, std::shared_ptr<Gate>> side_gates_;
+  std::set<std::string> logged_;
+  Engine::TimerId trim_timer_;
+
+  /// Valid from `close` on; done when the last pipe has finished saying goodbye.
+  Future<void> drained_;
+  Promise<void> drained_promise_;
+};
+
+}  // namespace tensorway::detail

@@ -1,0 +1,101 @@
+#pragma once
+
+#include <memory>
+#include <span>
+#include <string>
+
+#include "tensorway/backend/channel.h"
+#include "tensorway/detail/promise.h"
+#include "tensorway/pipe.h"
+
+namespace tensorway::detail {
+
+// A pipe as the layers inside the library see it: under the progress lock, with no queue or future between
+// a frame and whoever acts on it. `Pipe` and `rpc::Agent` are its two users.
+
+/// Replies have credit of their own, and are never held back by the sender's cap.
+enum class Traffic : std::uint8_t { kOrdinary = 0, kReply = 1 };
+
+/// Only borrowed for the length of `PipeEnd::send`.
+struct Envelope {
+  Bytes metadata;
+  std::span<const Buffer> buffers;
+  Lane lane = kNoLane;
+  Traffic traffic = Traffic::kOrdinary;
+
+  /// Throws `InvalidMessage` or `InvalidArgument`. Needs no lock.
+  void check() const;
+};
+
+/// A message as announced. All that is declared here is constant, so it may be read without the lock.
+struct Incoming {
+  Bytes metadata;
+  Vector<BufferInfo> buffers;
+  Lane lane = kNoLane;
+  Traffic traffic = Traffic::kOrdinary;
+  /// Of the buffers that did not come with the descriptor.
+  std::size_t bulk_bytes = 0;
+
+  /// Per buffer, its bytes if they came with the descriptor, else null.
+  Vector<const std::byte*> inline_data;
+
+  void copy_inline(std::span<const Buffer> targets) const;
+};
+
+class PipeEnd {
+ public:
+  /// Hears of everything that comes in, in order. The pipe keeps it until `on_closed`.
+  class Sink {
+   public:
+    virtual ~Sink() = default;
+    virtual void on_open(PipeEnd& pipe) = 0;
+    /// What it throws ends the pipe.
+    virtual void on_message(PipeEnd& pipe, std::shared_ptr<Incoming> message) = 0;
+    virtual void on_closed(PipeEnd& pipe, const Error& reason) = 0;
+  };
+
+  virtual ~PipeEnd() = default;
+
+  /// The name that the peer's context goes by; known from `on_open` on.
+  [[nodiscard]] virtual const std::string& peer_name() const = 0;
+  [[nodiscard]] virtual PipeInfo info() const = 0;
+
+  /// Gives no future if an ordinary message may be sent now. Else one that succeeds when it is worth asking
+  /// again, or fails: with `TimedOut`, or at once with `Overloaded` on one of the engine's own threads.
+  virtual Future<void> room(Timeout timeout) = 0;
+  /// Sends whether there is room or not. `on_failure` is called under the lock, perhaps at once, if the
+  /// result is an error.
+  virtual Operation<void> send(const Envelope& envelope, Timeout timeout,
+                               Callback<void(const Error&)> on_failure) = 0;
+
+  /// For every message, once, one of these two. `receive` fills the targets that `copy_inline` does not,
+  /// calls `on_result` under the lock, perhaps at once, and returns the release.
+  virtual Future<void> receive(const std::shared_ptr<Incoming>& message, std::span<const Buffer> targets,
+                               Completion on_result) = 0;
+  virtual void discard(const std::shared_ptr<Incoming>& message) = 0;
+  /// For every message, once, when it no longer lies in a queue.
+  virtual void return_credit(const Incoming& message) = 0;
+
+  virtual void close(const Error& reason) = 0;
+};
+
+/// The sender's side of back-pressure. Calls `attempt`, under the lock, until that has sent its message or
+/// cannot: it returns `PipeEnd::room()` if there is none, and else no future. The wait is taken off
+/// `options.timeout`. Returns why it gave up, if it did.
+template <typename Attempt>
+Failure with_room(Engine& engine, SendOptions& options, Attempt attempt) {
+  for (;;) {
+    Future<void> room;
+    {
+      const Engine::Lock lock(engine);
+      room = attempt();
+    }
+    if (!room.valid()) return std::nullopt;
+    const Clock::time_point began = Clock::now();
+    options.wait_for_room != nullptr ? options.wait_for_room(room) : room.wait();
+    if (room.failure()) return room.failure();
+    if (options.timeout) *options.timeout -= Clock::now() - began;
+  }
+}
+
+}  // namespace tensorway::detail

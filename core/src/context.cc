@@ -1,0 +1,125 @@
+#include "tensorway/context.h"
+
+#include <set>
+
+#include "pipe/inbox.h"
+#include "tensorway/detail/handle.h"
+
+namespace tensorway {
+
+/// What a `Listener` is a handle to: the pipes that wait to be accepted. Owned by the progress lock.
+class detail::Backlog final : public ListenerEnd::Sink, public std::enable_shared_from_this<Backlog> {
+ public:
+  explicit Backlog(std::shared_ptr<ContextCore> context) : context_(std::move(context)), waiting_(engine()) {}
+
+  [[nodiscard]] Engine& engine() const { return context_->engine(); }
+
+  Future<Pipe> accept(Timeout timeout) {
+    const Engine::Lock lock(engine());
+    if (closed_) return Promise<Pipe>::failed(engine(), *closed_);
+    Future<Pipe> pipe =
+        waiting_.join(timeout, [this] { return "timed out waiting for a peer on " + end->url(); });
+    hand_out();
+    return pipe;
+  }
+
+  /// Set before the listener is handed to its user.
+  std::shared_ptr<ListenerEnd> end;
+
+ private:
+  std::shared_ptr<PipeEnd::Sink> on_pipe(std::shared_ptr<PipeEnd> pipe) override {
+    // A pipe that is being set up is closed with the listener, so this outlives the call.
+    auto inbox = std::make_shared<Inbox>(context_, [this](Inbox& which, bool open) {
+      setting_up_.erase(which.shared_from_this());
+      if (open) ready_.push_back(which.shared_from_this());
+      hand_out();
+    });
+    inbox->attach(std::move(pipe));
+    return *setting_up_.insert(std::move(inbox)).first;
+  }
+
+  void on_listener_closed() override {
+    closed_ = Closed("the listener was closed");
+    waiting_.fail_all(*closed_);
+    for (const auto& inbox : std::exchange(setting_up_, {})) inbox->close_locked();
+    for (const auto& inbox : std::exchange(ready_, {})) inbox->close_locked();
+  }
+
+  void hand_out() {
+    for (; !ready_.empty() && !waiting_.empty(); ready_.pop_front())
+      waiting_.take_first().succeed(ready_.front()->handle());
+  }
+
+  const std::shared_ptr<ContextCore> context_;
+  WaitingLine<Pipe> waiting_;
+  std::set<std::shared_ptr<Inbox>> setting_up_;
+  Deque<std::shared_ptr<Inbox>> ready_;
+  Failure closed_;
+};
+
+using detail::alive;
+
+Listener::Listener(std::shared_ptr<detail::Backlog> backlog) : backlog_(std::move(backlog)) {}
+
+Listener::Listener(Listener&& other) noexcept = default;
+
+Listener& Listener::operator=(Listener&& other) noexcept {
+  Listener taken(std::move(other));
+  std::swap(backlog_, taken.backlog_);
+  return *this;
+}
+
+Listener::~Listener() {
+  if (backlog_ && !backlog_->engine().inherited()) close();
+}
+
+const std::string& Listener::url() const { return alive(backlog_).end->url(); }
+
+Future<Pipe> Listener::accept(Timeout timeout) { return alive(backlog_).accept(timeout); }
+
+void Listener::close() {
+  if (!backlog_) return;
+  const Engine::Lock lock(backlog_->engine());
+  backlog_->end->close();
+}
+
+Context::Context(Registry registry, Config config)
+    : core_(detail::ContextCore::create("", std::move(registry), std::move(config))) {}
+
+Context::Context(Context&& other) noexcept = default;
+
+Context& Context::operator=(Context&& other) noexcept {
+  Context taken(std::move(other));
+  std::swap(core_, taken.core_);
+  return *this;
+}
+
+Context::~Context() {
+  if (core_ && !core_->engine().inherited()) close();
+}
+
+Listener Context::listen(std::string_view url) {
+  auto backlog = std::make_shared<detail::Backlog>(alive(core_).shared_from_this());
+  backlog->end = core_->listen(url, backlog);
+  return Listener(std::move(backlog));
+}
+
+Pipe Context::connect(std::string_view url) {
+  std::shared_ptr<detail::Inbox> inbox;
+  {
+    const Engine::Lock lock(alive(core_).engine());
+    inbox = std::make_shared<detail::Inbox>(core_);
+    inbox->attach(core_->connect(url, "", inbox));
+  }
+  return inbox->handle();
+}
+
+Buffer Context::allocate(std::size_t size) { return alive(core_).allocate(size); }
+
+const Config& Context::config() const { return alive(core_).config(); }
+
+void Context::close() {
+  if (core_) std::shared_ptr(core_)->close();
+}
+
+}  // namespace tensorway

@@ -1,0 +1,169 @@
+#include "tensorway/detail/context_core.h"
+
+#include <fmt/format.h>
+
+#include <fstream>
+
+#include "buffer_cache.h"
+#include "pipe/pipe_core.h"
+#include "tensorway/network.h"
+
+namespace tensorway::detail {
+namespace {
+
+constexpr Clock::duration kTrimInterval = std::chrono::seconds(2);
+
+struct Url {
+  const Transport& transport;
+  std::string_view address;
+};
+
+Url parse_url(const Registry& registry, std::string_view url) {
+  const std::size_t split = url.find("://");
+  if (split == std::string_view::npos || split + 3 == url.size()) {
+    throw InvalidArgument(fmt::format("\"{}\" is not a URL; one looks like tcp://127.0.0.1:9000", url));
+  }
+  return {registry.transport(url.substr(0, split)), url.substr(split + 3)};
+}
+
+std::string read_host_id() {
+  std::string id;
+  std::ifstream("/proc/sys/kernel/random/boot_id") >> id;
+  return id;
+}
+
+}  // namespace
+
+class ContextCore::Listener final : public ListenerEnd, public std::enable_shared_from_this<Listener> {
+ public:
+  Listener(std::shared_ptr<ContextCore> context, std::shared_ptr<Gate> gate, std::shared_ptr<Sink> sink)
+      : context_(std::move(context)),
+        gate_(std::move(gate)),
+        sink_(std::move(sink)),
+        url_(fmt::format("{}://{}", gate_->transport().name(), gate_->address())) {
+    gate_->on_pipe([this](std::shared_ptr<Dialogue> dialogue) {
+      auto pipe = std::make_shared<PipeCore>(context_, "");
+      context_->pipes_.emplace(pipe.get(), pipe);
+      pipe->accept(gate_, std::move(dialogue), sink_->on_pipe(pipe));
+    });
+  }
+
+  [[nodiscard]] const std::string& url() const override { return url_; }
+
+  void close() override {
+    if (!sink_) return;
+    std::shared_ptr<Sink> sink = std::move(sink_);
+    gate_->on_pipe({});
+    gate_->remove_user();
+    context_->engine().dispose(shared_from_this());
+    context_->listeners_.erase(shared_from_this());
+    sink->on_listener_closed();
+    context_->engine().dispose(std::move(sink));
+  }
+
+ private:
+  const std::shared_ptr<ContextCore> context_;
+  const std::shared_ptr<Gate> gate_;
+  std::shared_ptr<Sink> sink_;
+  const std::string url_;
+};
+
+std::shared_ptr<ContextCore> ContextCore::create(std::string name, Registry registry, Config config) {
+  config.validate(registry);
+  auto self = std::make_shared<ContextCore>(std::move(name), std::move(registry), std::move(config));
+  const Engine::Lock lock(self->engine());
+  Promise<void> ready(self->engine());
+  self->ready_ = ready.future();
+  ready.succeed();
+  self->keep_trimming();
+  return self;
+}
+
+ContextCore::ContextCore(std::string name, Registry registry, Config config)
+    : name_(std::move(name)),
+      registry_(std::move(registry)),
+      config_(std::move(config)),
+      host_id_(read_host_id()),
+      engine_(std::make_shared<Engine>(config_)),
+      cache_(std::make_shared<BufferCache>(config_.buffer_cache)) {}
+
+void ContextCore::keep_trimming() {
+  trim_timer_ = engine_->start_timer(kTrimInterval, [self = shared_from_this()] {
+    self->engine_->defer([cache = self->cache_] { cache->trim(); });
+    self->keep_trimming();
+  });
+}
+
+Buffer ContextCore::allocate(std::size_t size) {
+  engine_->refuse_if_inherited();
+  return cache_->allocate(size);
+}
+
+void ContextCore::refuse_if_closed() const {
+  if (drained_.valid()) throw Closed("the context is closed");
+}
+
+std::shared_ptr<ListenerEnd> ContextCore::listen(std::string_view url,
+                                                 std::shared_ptr<ListenerEnd::Sink> sink) {
+  engine_->refuse_if_inherited();
+  std::string chosen(url);
+  if (url.empty())
+    chosen = tcp_url(config_.interface.empty() ? "127.0.0.1" : interface_address(config_.interface));
+  const Url parsed = parse_url(registry_, chosen);
+  std::unique_ptr<Acceptor> acceptor = parsed.transport.listen(parsed.address, config_);
+
+  const Engine::Lock lock(*engine_);
+  refuse_if_closed();
+  auto gate = std::make_shared<Gate>(*engine_, config_, parsed.transport, std::move(acceptor));
+  return *listeners_.insert(std::make_shared<Listener>(shared_from_this(), std::move(gate), std::move(sink)))
+              .first;
+}
+
+std::shared_ptr<PipeEnd> ContextCore::connect(std::string_view url, std::string peer,
+                                              std::shared_ptr<PipeEnd::Sink> sink) {
+  refuse_if_closed();
+  const Url parsed = parse_url(registry_, url);
+  auto pipe = std::make_shared<PipeCore>(
+      shared_from_this(), peer.empty() ? std::string(url) : fmt::format("{} at {}", peer, url));
+  pipe->dial(parsed.transport, parsed.address, std::move(sink));
+  pipes_.emplace(pipe.get(), pipe);
+  return pipe;
+}
+
+std::shared_ptr<Gate> ContextCore::side_gate(const Transport& transport) {
+  const auto found = side_gates_.find(&transport);
+  if (found != side_gates_.end()) return found->second;
+  refuse_if_closed();
+  auto gate = std::make_shared<Gate>(*engine_, config_, transport, transport.listen({}, config_));
+  return side_gates_[&transport] = std::move(gate);
+}
+
+void ContextCore::log_once(LogLevel level, std::string key, std::string_view text) {
+  if (logged_.insert(std::move(key)).second) engine_->log(level, text);
+}
+
+void ContextCore::forget(PipeCore& pipe) {
+  engine_->dispose(std::move(pipes_.extract(&pipe).mapped()));
+  if (pipes_.empty()) drained_promise_.succeed();
+}
+
+void ContextCore::close() {
+  {
+    const Engine::Lock lock(*engine_);
+    if (!drained_.valid()) {
+      drained_promise_ = Promise<void>(*engine_);
+      drained_ = drained_promise_.future();
+      engine_->cancel_timer(trim_timer_);
+      // Each of these takes itself off its list, so walk copies.
+      for (const auto& listener : std::set(listeners_)) listener->close();
+      for (const auto& [key, pipe] : std::map(pipes_)) pipe->close(Closed("the context was closed"));
+      for (const auto& [transport, gate] : std::exchange(side_gates_, {})) gate->remove_user();
+      if (pipes_.empty()) drained_promise_.succeed();
+    }
+  }
+  drained_.wait();
+  engine_->stop();
+  cache_->close();
+}
+
+}  // namespace tensorway::detail

@@ -1,0 +1,202 @@
+#include "tensorway/backend/engine.h"
+
+#include <spdlog/logger.h>
+#include <spdlog/sinks/stdout_sinks.h>
+
+#include <cassert>
+#include <system_error>
+
+#include "engine/reactor.h"
+#include "engine/threads.h"
+
+namespace tensorway {
+namespace {
+
+constexpr std::size_t kCallbackThreads = 16;
+constexpr int kLockSpins = 200;
+
+#ifndef NDEBUG
+thread_local bool holds_a_progress_lock = false;
+#endif
+
+spdlog::level::level_enum spdlog_level(LogLevel level) {
+  using namespace spdlog::level;
+  return std::array{debug, info, warn, err, off}[static_cast<std::size_t>(level)];
+}
+
+std::unique_ptr<spdlog::logger> make_logger(LogLevel level) {
+  auto logger =
+      std::make_unique<spdlog::logger>("tensorway", std::make_shared<spdlog::sinks::stderr_sink_mt>());
+  logger->set_pattern("[%H:%M:%S.%e %n %P] %l: %v");
+  logger->set_level(spdlog_level(level));
+  return logger;
+}
+
+}  // namespace
+
+Engine::Lock::Lock(Engine& engine) : engine_(engine) {
+  engine.refuse_if_inherited();
+  assert(!std::exchange(holds_a_progress_lock, true) &&
+         "users' code, or a deleter, ran under the progress lock");
+  if (engine.mutex_.try_lock()) return;
+  // The holder is most likely a poller, which lets go within a microsecond.
+  engine.contenders_.fetch_add(1, std::memory_order_relaxed);
+  for (int spins = 0; !engine.mutex_.try_lock(); ++spins) {
+    if (spins == kLockSpins) {
+      engine.mutex_.lock();
+      break;
+    }
+    detail::relax_cpu();
+  }
+  engine.contenders_.fetch_sub(1, std::memory_order_relaxed);
+}
+
+Engine::Lock::~Lock() {
+  engine_.settle();
+  const detail::Vector<std::shared_ptr<void>> disposed = std::move(engine_.disposed_);
+  detail::Vector<Task> deferred = std::move(engine_.deferred_);
+  engine_.mutex_.unlock();
+  assert(std::exchange(holds_a_progress_lock, false));
+  for (Task& task : deferred) engine_.run(task);
+}
+
+Engine::Engine(const Config& config)
+    : generation_(fork_generation()),
+      spin_(config.spin),
+      logger_(make_logger(config.log)),
+      reactor_(std::make_unique<detail::Reactor>()) {
+  set_limit(Queue::kCopies, config.copy_threads - 1);
+  set_limit(Queue::kCallbacks, kCallbackThreads);
+}
+
+Engine::~Engine() {
+  // Left only if `stop` was called from one of them. Each has let go of the engine, so it is about to end.
+  for (const auto& worker : workers_) {
+    if (worker->thread.joinable()) worker->thread.detach();
+  }
+}
+
+void Engine::run(Task& task) const noexcept {
+  assert(!holds_a_progress_lock);
+  try {
+    task();
+  } catch (const std::exception& error) {
+    log(LogLevel::kError, std::string("a callback threw: ") + error.what());
+  }
+  task = {};
+}
+
+void Engine::settle() {
+  if (stopped_) return;
+  reactor_->flush();
+
+  bool needed = watch_ == Watch::kVacant || queue(Queue::kCopies).runnable();
+  if (poller_ != nullptr || lessee_ != nullptr) {
+    reactor_->mute();
+  } else {
+    needed |= !reactor_->unmute() || !steps_.empty();
+  }
+  if (lessee_ != nullptr) {
+    needed |= !ticking_;
+  } else if (poller_ == nullptr || !poller_is_worker_) {
+    needed |= runnable_queue() != nullptr;
+  }
+  needed |= !timers_.empty() && timers_.begin()->first.when < watch_until_;
+  needed |= stopping_ && busy_ == 0;
+  if (needed) summon();
+}
+
+void Engine::summon() {
+  if (watch_ == Watch::kVacant) return promote();
+  if (watch_ != Watch::kAsleep) return;
+  watch_ = Watch::kSignalled;
+  reactor_->wake();
+}
+
+void Engine::promote() {
+  if (!idle_.empty()) {
+    // The one that ran last has the warmest caches.
+    detail::Worker& worker = *idle_.back();
+    idle_.pop_back();
+    worker.idle = false;
+    worker.promised = true;
+    worker.parker.unpark();
+  } else {
+    detail::Worker& worker = *workers_.emplace_back(std::make_unique<detail::Worker>(*this));
+    try {
+      worker.thread = std::thread([self = shared_from_this(), &worker] { self->work(worker); });
+    } catch (const std::system_error& error) {
+      // The watch stays vacant until a busy thread is free or a later attempt succeeds.
+      workers_.pop_back();
+      if (!std::exchange(out_of_threads_, true))
+        log(LogLevel::kError, std::string("cannot start a thread: ") + error.what());
+      return;
+    }
+  }
+  watch_ = Watch::kPromised;
+}
+
+Engine::TaskQueue* Engine::runnable_queue() {
+  for (TaskQueue& candidate : queues_) {
+    if (candidate.runnable()) return &candidate;
+  }
+  return nullptr;
+}
+
+void Engine::post_step(Task step) {
+  if (stopped_) return defer(std::move(step));
+  steps_.push_back(std::move(step));
+}
+
+void Engine::post(Queue which, Task task) {
+  if (stopped_) return defer(std::move(task));
+  queue(which).tasks.push_back(std::move(task));
+}
+
+void Engine::set_limit(Queue which, std::size_t running) { queue(which).limit = running; }
+
+bool Engine::idle(Queue which) const {
+  const TaskQueue& asked = queues_[static_cast<std::size_t>(which)];
+  return asked.tasks.empty() && asked.running == 0;
+}
+
+Engine::TimerId Engine::start_timer(Clock::duration delay, Task action) {
+  const TimerId id{detail::after(Clock::now(), delay), ++last_timer_};
+  timers_.emplace_hint(timers_.end(), id, std::move(action));
+  return id;
+}
+
+void Engine::cancel_timer(TimerId& timer) {
+  if (timer.serial != 0) timers_.erase(std::exchange(timer, {}));
+}
+
+void Engine::stop() {
+  {
+    const Lock lock(*this);
+    stopping_ = true;
+  }
+  if (on_own_thread()) return;
+  const std::lock_guard joining(join_mutex_);
+  // A thread that has not ended may start another, so look again after each.
+  for (std::size_t index = 0;; ++index) {
+    std::thread thread;
+    {
+      const Lock lock(*this);
+      if (index == workers_.size()) return;
+      thread = std::move(workers_[index]->thread);
+    }
+    if (thread.joinable()) thread.join();
+  }
+}
+
+bool Engine::inherited() const noexcept { return generation_ != fork_generation(); }
+
+void Engine::refuse_if_inherited() const {
+  if (inherited()) throw Closed("this object was inherited through fork(); make a new context in the child");
+}
+
+void Engine::log(LogLevel level, std::string_view text) const {
+  logger_->log(spdlog_level(level), "{}", text);
+}
+
+}  // namespace tensorway

@@ -1,0 +1,127 @@
+// Whoever waits, works: a thread that waits for a future polls for a while, then parks.
+
+#include <algorithm>
+
+#include "engine/reactor.h"
+#include "engine/threads.h"
+
+namespace tensorway {
+namespace {
+
+constexpr Clock::duration kCheckInterval = std::chrono::milliseconds(50);
+
+}  // namespace
+
+bool Engine::wait(detail::FutureState& future, Timeout timeout, InterruptCheck check) {
+  refuse_if_inherited();
+  const Clock::time_point began = Clock::now();
+  const Clock::time_point deadline = timeout ? detail::after(began, *timeout) : Clock::time_point::max();
+
+  struct LoanGuard {
+    ~LoanGuard() {
+      if (loan.worker == nullptr) return;
+      const Lock lock(engine);
+      engine.end_loan(loan);
+    }
+    Engine& engine;
+    Loan loan{};
+  } guard{*this};
+  if (on_own_thread()) {
+    const Lock lock(*this);
+    guard.loan = lend();
+  }
+
+  // Copies can keep a waiter polling for seconds, so even polling goes in slices.
+  const auto slice_end = [&](Clock::time_point now) {
+    return check != nullptr ? std::min(deadline, now + kCheckInterval) : deadline;
+  };
+  bool polling = true;
+  for (Clock::time_point now = began;;) {
+    if (polling) {
+      polling = poll_for(future, now, slice_end(now));
+    } else {
+      park_for(future, slice_end(now));
+    }
+    if (future.done.load(std::memory_order_acquire)) return true;
+    const Clock::time_point ended = std::exchange(now, Clock::now());
+    if (now >= deadline) return false;
+    if (check != nullptr && now >= slice_end(ended)) check();
+  }
+}
+
+bool Engine::poll_for(const detail::FutureState& future, Clock::time_point now, Clock::time_point until) {
+  detail::Backoff backoff(*this);
+  backoff.renew(now);
+  for (bool first = true, stepped = false;; first = false) {
+    Task step;
+    {
+      const Lock lock(*this);
+      if (stepped) --busy_;
+      if (stopped_) return false;
+      // The newest waiter takes over: its answer is the likeliest to come next.
+      if (!first && poller_ != &backoff) return false;
+      poller_ = nullptr;
+      if (!future.done.load(std::memory_order_relaxed)) reactor_->poll_hot();
+      if (future.done.load(std::memory_order_relaxed) || now >= until) return true;
+      if (!steps_.empty()) {
+        step = take_step();
+      } else if (deferred_.empty() && backoff.spent(now)) {
+        return false;
+      }
+      poller_ = &backoff;
+      poller_is_worker_ = false;
+      poller_seen_ = now;
+    }
+    stepped = static_cast<bool>(step);
+    if (stepped) {
+      run(step);
+    } else if (!future.done.load(std::memory_order_relaxed)) {
+      backoff.pause(now);
+    }
+    now = Clock::now();
+    if (stepped) backoff.renew(now);
+  }
+}
+
+void Engine::park_for(detail::FutureState& future, Clock::time_point until) {
+  detail::Waiter self;
+  {
+    const Lock lock(*this);
+    if (future.done.load(std::memory_order_relaxed)) return;
+    future.waiters.push_back(&self);
+  }
+  self.parker.park(until);
+  const Lock lock(*this);
+  std::erase(future.waiters, &self);
+}
+
+Task Engine::take_step() {
+  Task step = std::move(steps_.front());
+  steps_.pop_front();
+  ++busy_;
+  return step;
+}
+
+namespace detail {
+
+bool FutureState::wait(Timeout timeout, InterruptCheck check) { return engine->wait(*this, timeout, check); }
+
+void FutureState::on_done(Callback<void()> callback) {
+  // The callback may own the last reference to this state, and may have run before the lock is gone.
+  const std::shared_ptr<Engine> owner = engine;
+  const Engine::Lock lock(*owner);
+  if (done.load(std::memory_order_relaxed))
+    return owner->post(Engine::Queue::kCallbacks, std::move(callback));
+  callbacks.push_back(std::move(callback));
+}
+
+void FutureState::finish(Failure outcome) {
+  failure = std::move(outcome);
+  done.store(true, std::memory_order_release);
+  for (Waiter* waiter : waiters) waiter->parker.unpark();
+  for (Callback<void()>& callback : callbacks) engine->post(Engine::Queue::kCallbacks, std::move(callback));
+  callbacks.clear();
+}
+
+}  // namespace detail
+}  // namespace tensorway

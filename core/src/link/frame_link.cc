@@ -1,0 +1,119 @@
+#include "link/frame_link.h"
+
+#include <fmt/format.h>
+
+#include <cstring>
+
+namespace tensorway::detail {
+namespace {
+
+constexpr std::size_t kUsualBufferBytes = std::size_t{256} << 10;
+
+}  // namespace
+
+FrameLink::Cork::~Cork() {
+  if (--link_.corks_ > 0) return;
+  link_.flush();
+  link_.update_wants();
+}
+
+void FrameLink::attach(std::unique_ptr<Connection> connection) {
+  connection_ = std::move(connection);
+  connection_->observe(*this);
+  input_.resize(kUsualBufferBytes);
+  update_wants();
+}
+
+void FrameLink::close() {
+  accepting_ = false;
+  if (!connection_) return;
+  connection_->close();
+  engine_.dispose(std::move(connection_));
+}
+
+void FrameLink::send(FrameType type, std::uint16_t slot, Bytes body) {
+  std::array pieces{iovec{}, piece_of(body)};
+  send_pieces(type, slot, pieces);
+}
+
+void FrameLink::send_pieces(FrameType type, std::uint16_t slot, std::span<iovec> pieces) {
+  FrameHeader header{0, type, slot};
+  for (const iovec& piece : pieces.subspan(1)) header.size += piece.iov_len;
+  pieces[0] = piece_of(bytes_of(header));
+  queued_ += sizeof header + header.size;
+
+  if (output_.empty() && corks_ == 0) write(pieces);
+  if (pieces.empty() || !accepting_) return;
+  for (const iovec& piece : pieces) {
+    const std::size_t size = output_.size();
+    output_.resize(size + piece.iov_len);
+    if (piece.iov_len > 0) std::memcpy(output_.data() + size, piece.iov_base, piece.iov_len);
+  }
+  if (corks_ == 0) update_wants();
+}
+
+void FrameLink::write(std::span<iovec>& pieces) {
+  if (!connection_ || !accepting_) return;
+  try {
+    const std::size_t written = connection_->write(pieces);
+    flushed_ += written;
+    consume(pieces, written);
+  } catch (const Error&) {
+    accepting_ = false;
+  }
+}
+
+void FrameLink::flush() {
+  if (output_.empty()) return;
+  std::array rest{piece_of(Bytes(output_).subspan(output_begin_))};
+  std::span<iovec> pieces = rest;
+  const std::uint64_t before = flushed_;
+  write(pieces);
+  output_begin_ += flushed_ - before;
+  if (output_begin_ < output_.size() / 2) return;
+  output_.erase(output_.begin(), output_.begin() + static_cast<std::ptrdiff_t>(output_begin_));
+  output_begin_ = 0;
+  if (output_.empty() && output_.capacity() > kUsualBufferBytes) output_ = {};
+}
+
+void FrameLink::update_wants() {
+  if (connection_) connection_->want({.read = true, .write = accepting_ && !output_.empty()});
+}
+
+void FrameLink::on_ready(Readiness ready) {
+  try {
+    if (ready.write) {
+      flush();
+      update_wants();
+      handler_.on_flushed();
+    }
+    if (ready.read && connection_) receive();
+  } catch (const Error& error) {
+    handler_.on_broken(error);
+  }
+}
+
+void FrameLink::receive() {
+  filled_ += connection_->read(std::array{piece_of(Bytes(input_).subspan(filled_))});
+  Bytes rest = Bytes(input_).first(filled_);
+  std::size_t needed = kUsualBufferBytes;
+  while (connection_ && rest.size() >= sizeof(FrameHeader)) {
+    const auto header = WireReader(rest).get<FrameHeader>();
+    if (header.size > kMaxFrameBytes) {
+      throw InvalidMessage(
+          fmt::format("a frame of {} bytes is over the limit of {}", header.size, kMaxFrameBytes));
+    }
+    const std::size_t whole = sizeof header + header.size;
+    if (rest.size() < whole) {
+      needed = std::max(needed, whole);
+      break;
+    }
+    handler_.on_frame(header, rest.subspan(sizeof header, header.size));
+    rest = rest.subspan(whole);
+  }
+  if (!rest.empty() && rest.size() < filled_) std::memmove(input_.data(), rest.data(), rest.size());
+  filled_ = rest.size();
+  if (needed > input_.size()) input_.resize(needed);
+}
+
+}  // namespace tensorway::detail

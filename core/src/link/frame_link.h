@@ -1,0 +1,98 @@
+#pragma once
+
+#include <memory>
+#include <span>
+#include <vector>
+
+#include "tensorway/backend/transport.h"
+#include "tensorway/backend/wire.h"
+
+namespace tensorway::detail {
+
+/// The values travel on the wire.
+enum class FrameType : std::uint16_t {
+  kMessage = 1,       ///< A descriptor, with its small buffers.
+  kStart = 2,         ///< A transfer is on its way through the channel in `slot`.
+  kCancel = 3,        ///< A transfer has no way to go.
+  kCredit = 4,        ///< The receiver has taken messages off its queue.
+  kChannelOpen = 5,   ///< Make your end of the channel.
+  kChannelState = 6,  ///< How making it went.
+  kSideInvite = 7,    ///< Where to dial the channel's side connection.
+  kChannelControl = 8,
+  kGoodbye = 9,
+};
+
+struct FrameHeader {
+  std::uint32_t size;
+  FrameType type;
+  /// The channel that the frame concerns.
+  std::uint16_t slot;
+};
+
+inline constexpr std::size_t kMaxFrameBytes = std::size_t{8} << 20;
+
+/// Frames over a pipe's control connection, which it always drains. Owned by the progress lock.
+class FrameLink final : Connection::Observer {
+ public:
+  /// Never called from inside `send`.
+  class Handler {
+   public:
+    /// What it throws comes back as `on_broken`.
+    virtual void on_frame(const FrameHeader& header, Bytes body) = 0;
+    /// `flushed()` has grown.
+    virtual void on_flushed() = 0;
+    virtual void on_broken(const Error& error) = 0;
+
+   protected:
+    ~Handler() = default;
+  };
+
+  /// Gathers the frames sent during its life into one write. Its user looks at `flushed()` afterwards.
+  class Cork {
+   public:
+    explicit Cork(FrameLink& link) : link_(link) { ++link.corks_; }
+    Cork(const Cork&) = delete;
+    Cork& operator=(const Cork&) = delete;
+    ~Cork();
+
+   private:
+    FrameLink& link_;
+  };
+
+  FrameLink(Engine& engine, Handler& handler) : engine_(engine), handler_(handler) {}
+
+  /// Frames sent before this are queued.
+  void attach(std::unique_ptr<Connection> connection);
+  void close();
+
+  /// Writes at once what the connection takes, and copies the rest. `pieces[0]` is left for the header.
+  void send_pieces(FrameType type, std::uint16_t slot, std::span<iovec> pieces);
+  void send(FrameType type, std::uint16_t slot = 0, Bytes body = {});
+
+  /// Totals of the bytes sent, and of those that the connection has taken.
+  [[nodiscard]] std::uint64_t queued() const { return queued_; }
+  [[nodiscard]] std::uint64_t flushed() const { return flushed_; }
+
+ private:
+  void on_ready(Readiness ready) override;
+  void receive();
+  void write(std::span<iovec>& pieces);
+  void flush();
+  void update_wants();
+
+  Engine& engine_;
+  Handler& handler_;
+  std::unique_ptr<Connection> connection_;
+  /// False once closed, or once a write has failed; reading then finds out why, after what had arrived.
+  bool accepting_ = true;
+  int corks_ = 0;
+
+  Vector<std::byte> input_;
+  std::size_t filled_ = 0;
+  Vector<std::byte> output_;
+  std::size_t output_begin_ = 0;
+  std::uint64_t queued_ = 0;
+  std::uint64_t flushed_ = 0;
+};
+
+}  // namespace tensorway::detail

@@ -1,0 +1,64 @@
+#pragma once
+
+#include <memory>
+#include <vector>
+
+#include "link/frame_link.h"
+#include "pipe/setup.h"
+
+namespace tensorway::detail {
+
+/// The channels of one pipe, and its route table. A channel is opened on both ends when either first wants
+/// it; each end then tells the other, exactly once, whether it can receive. Owned by the progress lock.
+class ChannelSet {
+ public:
+  class Owner {
+   public:
+    /// A channel has finished opening, one way or the other: `choose` may now have an answer.
+    virtual void on_routes_changed() = 0;
+    virtual void on_channel_failed(const Error& reason) = 0;
+    [[nodiscard]] virtual const std::string& label() const = 0;
+
+   protected:
+    ~Owner() = default;
+  };
+
+  /// One channel of the pipe.
+  class Slot;
+
+  ChannelSet(ContextCore& context, const Terms& terms, FrameLink& link, Owner& owner);
+  ~ChannelSet();
+
+  /// Once the terms are agreed.
+  void start();
+  void abort(const Error& reason);
+  /// After `abort`: drops the channels, and with them their side connections.
+  void release();
+
+  /// The slot of the best channel that works, or nothing while that is being found out. Throws
+  /// `InvalidArgument` if none does.
+  std::optional<std::uint16_t> choose(Device source, Device target);
+
+  void send(std::uint16_t slot, TransferId id, Ranges source, Completion done);
+  /// Throws `InvalidMessage` unless this end told the peer that it can receive through `slot`.
+  void check_receiving(std::uint16_t slot, Device source, Device target) const;
+  void recv(std::uint16_t slot, TransferId id, Ranges target, Completion done);
+  void discard(std::uint16_t slot, TransferId id);
+
+  void on_frame(const FrameHeader& header, Bytes body);
+  void describe(PipeInfo& info) const;
+
+ private:
+  [[nodiscard]] Slot& at(std::uint16_t slot) const;
+
+  ContextCore& context_;
+  const Terms& terms_;
+  FrameLink& link_;
+  Owner& owner_;
+  bool started_ = false;
+  std::vector<std::unique_ptr<Slot>> slots_;
+  /// Those that reach the peer, in the order of this end's configuration.
+  std::vector<Slot*> preferred_;
+};
+
+}  // namespace tensorway::detail

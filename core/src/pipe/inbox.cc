@@ -1,0 +1,163 @@
+#include "pipe/inbox.h"
+
+#include <fmt/format.h>
+
+namespace tensorway::detail {
+namespace {
+
+void check_targets(std::span<const BufferInfo> wanted, std::span<const Buffer> targets) {
+  if (targets.size() != wanted.size()) {
+    throw InvalidArgument(
+        fmt::format("the message has {} buffers, but {} targets were given", wanted.size(), targets.size()));
+  }
+  for (std::size_t i = 0; i < targets.size(); ++i) {
+    const Buffer& target = targets[i];
+    if (target.size != wanted[i].size || target.device != wanted[i].target) {
+      throw InvalidArgument(fmt::format("buffer {} is {} bytes for {}, but its target is {} bytes on {}", i,
+                                        wanted[i].size, to_string(wanted[i].target), target.size,
+                                        to_string(target.device)));
+    }
+    if (target.data == nullptr && target.size > 0)
+      throw InvalidArgument(fmt::format("target {} has no memory", i));
+  }
+}
+
+}  // namespace
+
+Inbox::Inbox(std::shared_ptr<ContextCore> context, Callback<void(Inbox&, bool)> on_set_up)
+    : context_(std::move(context)),
+      engine_(context_->engine()),
+      on_set_up_(std::move(on_set_up)),
+      connecting_(engine_),
+      connected_(connecting_.future()),
+      waiting_(engine_) {}
+
+void Inbox::on_open(PipeEnd& /*pipe*/) {
+  connecting_.succeed();
+  if (on_set_up_) on_set_up_(*this, true);
+}
+
+void Inbox::on_message(PipeEnd& /*pipe*/, std::shared_ptr<Incoming> message) {
+  if (message->lane != kNoLane)
+    turns_[message.get()] = lanes_[message->lane].emplace_back(make_pooled<Turn>());
+  if (waiting_.empty()) return arrived_.push_back(std::move(message));
+  waiting_.take_first().succeed(Descriptor(shared_from_this(), std::move(message)));
+}
+
+void Inbox::on_closed(PipeEnd& /*pipe*/, const Error& reason) {
+  closed_ = reason;
+  if (connecting_.pending() && on_set_up_) on_set_up_(*this, false);
+  connecting_.fail(reason);
+  waiting_.fail_all(reason);
+  // A receive that waits only for its turn is pending too, and no timer may outlast the context.
+  for (const auto& [lane, turns] : lanes_) {
+    for (const auto& turn : turns) {
+      engine_.cancel_timer(turn->deadline);
+      turn->result.fail(reason);
+    }
+  }
+}
+
+void Inbox::close_locked() {
+  const Closed reason("the pipe was closed");
+  end_->close(reason);
+  closed_ = reason;
+  for (const auto& message : arrived_) turns_.erase(message.get());
+  arrived_.clear();
+}
+
+Operation<void> Inbox::send(const Envelope& envelope, SendOptions options) {
+  envelope.check();
+  Operation<void> operation;
+  const Failure refused = with_room(engine_, options, [&] {
+    Future<void> room = end_->room(options.timeout);
+    if (!room.valid()) operation = end_->send(envelope, options.timeout, {});
+    return room;
+  });
+  if (!refused) return operation;
+  const Engine::Lock lock(engine_);
+  return {Promise<void>::failed(engine_, *refused), context_->ready()};
+}
+
+Future<Descriptor> Inbox::next(Timeout timeout) {
+  const Engine::Lock lock(engine_);
+  if (arrived_.empty()) {
+    if (closed_) return Promise<Descriptor>::failed(engine_, *closed_);
+    return waiting_.join(timeout,
+                         [this] { return "timed out waiting for a message from " + end_->info().peer; });
+  }
+  Promise<Descriptor> promise(engine_);
+  Future<Descriptor> future = promise.future();
+  promise.succeed(Descriptor(shared_from_this(), std::move(arrived_.front())));
+  arrived_.pop_front();
+  return future;
+}
+
+Operation<void> Inbox::receive(Descriptor& descriptor, std::span<const Buffer> targets, Timeout timeout) {
+  engine_.refuse_if_inherited();
+  if (descriptor.inbox_.get() != this)
+    throw InvalidArgument("the descriptor was used already, or is another pipe's");
+  check_targets(descriptor.buffers(), targets);
+  descriptor.inbox_.reset();
+  const std::shared_ptr<Incoming> message = std::move(descriptor.incoming_);
+  message->copy_inline(targets);
+
+  const Engine::Lock lock(engine_);
+  end_->return_credit(*message);
+  if (message->bulk_bytes == 0 && message->lane == kNoLane) return {context_->ready(), context_->ready()};
+
+  const std::shared_ptr<Turn> turn = take_turn(*message);
+  turn->result = Promise<void>(engine_);
+  Future<void> result = turn->result.future();
+  if (timeout) {
+    turn->deadline = engine_.start_timer(*timeout, [this, &turn = *turn] {
+      turn.result.fail(TimedOut("timed out receiving from " + end_->info().peer));
+    });
+  }
+  auto on_result = [self = shared_from_this(), turn, lane = message->lane](const Failure& failure) mutable {
+    self->finish(lane, *turn, failure);
+    self->engine_.dispose(std::move(self));
+  };
+  return {std::move(result), end_->receive(message, targets, std::move(on_result))};
+}
+
+void Inbox::discard(const std::shared_ptr<Incoming>& message) {
+  const Engine::Lock lock(engine_);
+  end_->return_credit(*message);
+  end_->discard(message);
+  if (message->lane != kNoLane) finish(message->lane, *take_turn(*message), std::nullopt);
+}
+
+std::shared_ptr<Inbox::Turn> Inbox::take_turn(const Incoming& message) {
+  auto node = turns_.extract(&message);
+  return node.empty() ? make_pooled<Turn>() : std::move(node.mapped());
+}
+
+void Inbox::finish(Lane lane, Turn& turn, const Failure& failure) {
+  turn.over = true;
+  turn.failure = failure;
+  const auto found = lanes_.find(lane);
+  // An error has no order to keep, and must not wait for a descriptor that is never taken.
+  if (failure || found == lanes_.end()) deliver(turn);
+  if (found == lanes_.end()) return;
+  Deque<std::shared_ptr<Turn>>& turns = found->second;
+  for (; !turns.empty() && turns.front()->over; turns.pop_front()) deliver(*turns.front());
+  if (turns.empty()) {
+    lanes_.erase(found);
+  } else if (closed_ && turn.result.pending()) {
+    turn.failure = closed_;
+    deliver(turn);
+  }
+}
+
+void Inbox::deliver(Turn& turn) {
+  engine_.cancel_timer(turn.deadline);
+  turn.result.settle(turn.failure);
+}
+
+PipeInfo Inbox::info() {
+  const Engine::Lock lock(engine_);
+  return end_->info();
+}
+
+}  // namespace tensorway::detail

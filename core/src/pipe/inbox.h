@@ -1,0 +1,61 @@
+#pragma once
+
+#include "tensorway/detail/context_core.h"
+#include "tensorway/detail/waiting_line.h"
+
+namespace tensorway::detail {
+
+/// What a `Pipe` is a handle to: turns a pipe end's events into descriptors and futures, and keeps lanes in
+/// order. Owned by the progress lock.
+class Inbox final : public PipeEnd::Sink, public std::enable_shared_from_this<Inbox> {
+ public:
+  /// Under the lock. `on_set_up` tells a listener whether the pipe is ready to be accepted.
+  explicit Inbox(std::shared_ptr<ContextCore> context, Callback<void(Inbox&, bool open)> on_set_up = {});
+  void attach(std::shared_ptr<PipeEnd> end) { end_ = std::move(end); }
+  void close_locked();
+  /// There is one handle, whose end closes the pipe; so it must not be dropped under the lock.
+  Pipe handle() { return Pipe(shared_from_this()); }
+
+  // The rest take the lock themselves.
+
+  [[nodiscard]] Engine& engine() const { return engine_; }
+  [[nodiscard]] const Future<void>& connected() const { return connected_; }
+  Operation<void> send(const Envelope& envelope, SendOptions options);
+  Future<Descriptor> next(Timeout timeout);
+  Operation<void> receive(Descriptor& descriptor, std::span<const Buffer> targets, Timeout timeout);
+  void discard(const std::shared_ptr<Incoming>& message);
+  PipeInfo info();
+
+ private:
+  /// A receive's result. On a lane it exists from the descriptor on, and waits for those before it.
+  struct Turn {
+    Promise<void> result;
+    Engine::TimerId deadline;
+    bool over = false;
+    Failure failure;
+  };
+
+  void on_open(PipeEnd& pipe) override;
+  void on_message(PipeEnd& pipe, std::shared_ptr<Incoming> message) override;
+  void on_closed(PipeEnd& pipe, const Error& reason) override;
+
+  std::shared_ptr<Turn> take_turn(const Incoming& message);
+  void finish(Lane lane, Turn& turn, const Failure& failure);
+  void deliver(Turn& turn);
+
+  const std::shared_ptr<ContextCore> context_;
+  Engine& engine_;
+  std::shared_ptr<PipeEnd> end_;
+  Callback<void(Inbox&, bool)> on_set_up_;
+  Promise<void> connecting_;
+  const Future<void> connected_;
+  Failure closed_;
+
+  Deque<std::shared_ptr<Incoming>> arrived_;
+  WaitingLine<Descriptor> waiting_;
+  Map<Lane, Deque<std::shared_ptr<Turn>>> lanes_;
+  /// Of messages on lanes that are neither received nor discarded yet.
+  Map<const Incoming*, std::shared_ptr<Turn>> turns_;
+};
+
+}  // namespace tensorway::detail

@@ -1,0 +1,157 @@
+#include "pipe/pipe_core.h"
+
+#include <fmt/format.h>
+
+namespace tensorway::detail {
+namespace {
+
+/// How long a closed pipe waits for a peer that takes none of its bytes.
+constexpr Clock::duration kLinger = std::chrono::seconds(2);
+
+}  // namespace
+
+PipeCore::PipeCore(std::shared_ptr<ContextCore> context, std::string label)
+    : context_(std::move(context)),
+      engine_(context_->engine()),
+      label_(std::move(label)),
+      link_(engine_, *this),
+      channels_(*context_, terms_, link_, *this),
+      sender_(*context_, link_, channels_, label_),
+      receiver_(*context_, link_, channels_) {}
+
+void PipeCore::dial(const Transport& transport, std::string_view address, std::shared_ptr<Sink> sink) {
+  terms_.dialled = &transport;
+  terms_.dialled_address = address;
+  std::unique_ptr<Connection> connection;
+  try {
+    connection = transport.connect(engine_, address, Transport::Load::kControl);
+  } catch (const Error& error) {
+    if (error.kind() == ErrorKind::kInvalidArgument) throw;
+    timer_ = engine_.start_timer({}, [this, error] { on_setup_failed(error); });
+  }
+  sink_ = std::move(sink);
+  if (!connection) return;
+  auto dialogue = std::make_shared<Dialogue>(
+      engine_, std::move(connection), context_->config().connect_timeout, Callback<void(const Error&)>());
+  set_up(dialogue);
+  dial_handshake(*dialogue, context_->config().secret, Token{}, [this] { setup_->greet(); });
+}
+
+void PipeCore::accept(std::shared_ptr<Gate> gate, std::shared_ptr<Dialogue> dialogue,
+                      std::shared_ptr<Sink> sink) {
+  gate->add_user();
+  terms_.dialled = &gate->transport();
+  terms_.gate = std::move(gate);
+  label_ = "the peer at " + dialogue->peer_address();
+  sink_ = std::move(sink);
+  set_up(std::move(dialogue));
+  setup_->greet();
+}
+
+void PipeCore::set_up(std::shared_ptr<Dialogue> dialogue) {
+  dialogue->on_failure([this](const Error& error) { on_setup_failed(error); });
+  setup_ =
+      std::make_shared<Setup>(*context_, terms_, std::move(dialogue),
+                              [this](std::unique_ptr<Connection> control) { on_open(std::move(control)); });
+}
+
+void PipeCore::on_open(std::unique_ptr<Connection> control) {
+  engine_.dispose(std::move(setup_));
+  state_ = State::kOpen;
+  was_open_ = true;
+  if (!terms_.dialling() && !terms_.peer_name.empty())
+    label_ = fmt::format("worker \"{}\"", terms_.peer_name);
+  engine_.log(LogLevel::kInfo, fmt::format("connected to {} over {}", label_, terms_.transport->name()));
+  link_.attach(std::move(control));
+  channels_.start();
+  sink_->on_open(*this);
+  sender_.route();
+}
+
+void PipeCore::on_setup_failed(const Error& error) {
+  const Error reason(error.kind(), fmt::format("cannot reach {}: {}", label_, error.what()));
+  // Nobody is waiting for a pipe that was never accepted, so only the log can tell.
+  if (!terms_.dialling())
+    engine_.log(error.kind() == ErrorKind::kPeerLost ? LogLevel::kDebug : LogLevel::kWarning, reason.what());
+  end(reason);
+}
+
+void PipeCore::on_frame(const FrameHeader& header, Bytes body) {
+  if (header.type == FrameType::kGoodbye) return end(Closed(label_ + " closed the pipe"));
+  if (state_ != State::kOpen) return;
+  switch (header.type) {
+    case FrameType::kMessage:
+      return sink_->on_message(*this, receiver_.on_message(body));
+    case FrameType::kStart:
+      return receiver_.on_start(header.slot, body);
+    case FrameType::kCancel:
+      return receiver_.on_cancel(body);
+    case FrameType::kCredit:
+      return sender_.on_credit(body);
+    case FrameType::kChannelOpen:
+    case FrameType::kChannelState:
+    case FrameType::kSideInvite:
+    case FrameType::kChannelControl:
+      return channels_.on_frame(header, body);
+    default:
+      throw InvalidMessage(
+          fmt::format("a frame has the unknown type {}", static_cast<unsigned>(header.type)));
+  }
+}
+
+void PipeCore::on_broken(const Error& error) {
+  const bool invalid = error.kind() == ErrorKind::kInvalidMessage;
+  const Error reason(
+      invalid ? error.kind() : ErrorKind::kPeerLost,
+      fmt::format(fmt::runtime(invalid ? "{} broke the protocol: {}" : "lost {}: {}"), label_, error.what()));
+  if (state_ == State::kOpen) engine_.log(invalid ? LogLevel::kWarning : LogLevel::kInfo, reason.what());
+  end(reason);
+}
+
+void PipeCore::close(const Error& reason) {
+  if (state_ == State::kSettingUp) return end(reason);
+  if (state_ != State::kOpen) return;
+  state_ = State::kLingering;
+  abort(reason);
+  link_.send(FrameType::kGoodbye);
+  linger();
+}
+
+void PipeCore::linger() {
+  timer_ = engine_.start_timer(kLinger, [this, before = link_.flushed()] {
+    link_.flushed() > before ? linger() : end(Closed("the pipe was closed"));
+  });
+}
+
+void PipeCore::abort(const Error& reason) {
+  std::shared_ptr<Sink> sink = std::move(sink_);
+  // The sink first: what it makes of the reason should win over the same news through its operations.
+  sink->on_closed(*this, reason);
+  engine_.dispose(std::move(sink));
+  sender_.abort(reason);
+  receiver_.abort(reason);
+  channels_.abort(reason);
+}
+
+void PipeCore::end(const Error& reason) {
+  const State before = std::exchange(state_, State::kEnded);
+  if (before == State::kEnded) return;
+  if (before != State::kLingering) abort(reason);
+  engine_.cancel_timer(timer_);
+  if (setup_) setup_->close();
+  engine_.dispose(std::move(setup_));
+  link_.close();
+  channels_.release();
+  if (terms_.gate) terms_.gate->remove_user();
+  context_->forget(*this);
+}
+
+PipeInfo PipeCore::info() const {
+  PipeInfo info;
+  info.peer = label_;
+  if (was_open_) info.transport = terms_.transport->name();
+  channels_.describe(info);
+  return info;
+}
+
+}  // namespace tensorway::detail

@@ -1,0 +1,55 @@
+#pragma once
+
+#include <array>
+
+#include "pipe/channel_set.h"
+#include "pipe/message_format.h"
+
+namespace tensorway::detail {
+
+/// The receiving half of a pipe. Nothing outside a control frame moves until the receiver has chosen its
+/// memory, so only frames are ever queued here. Owned by the progress lock.
+class Receiver {
+ public:
+  Receiver(ContextCore& context, FrameLink& link, ChannelSet& channels)
+      : context_(context), engine_(context.engine()), link_(link), channels_(channels) {}
+
+  /// These three throw `InvalidMessage`.
+  std::shared_ptr<Incoming> on_message(Bytes body);
+  void on_start(std::uint16_t slot, Bytes body);
+  void on_cancel(Bytes body);
+
+  Future<void> receive(const std::shared_ptr<Incoming>& incoming, std::span<const Buffer> targets,
+                       Completion on_result);
+  void discard(const std::shared_ptr<Incoming>& incoming);
+  void return_credit(const Incoming& incoming);
+
+  /// Before the channels are aborted.
+  void abort(const Error& reason);
+
+ private:
+  struct Arrival;
+  struct Part;
+
+  /// Takes the transfer off the list of those that the sender has yet to start.
+  std::pair<std::shared_ptr<Arrival>, Part*> take_unstarted(TransferId id);
+  /// Hands a transfer to its channel once both the sender and the receiver are ready for it.
+  void advance(const std::shared_ptr<Arrival>& message, Part& part);
+
+  ContextCore& context_;
+  Engine& engine_;
+  FrameLink& link_;
+  ChannelSet& channels_;
+  Failure closed_;
+
+  /// By kind of traffic: what lies in queues, and what has left them but was not reported yet.
+  std::array<Charge, 2> queued_;
+  std::array<Charge, 2> owed_;
+
+  TransferId next_transfer_ = 0;
+  Map<TransferId, std::shared_ptr<Arrival>> unstarted_;
+  /// Messages that are being received and have no result yet.
+  List<std::shared_ptr<Arrival>> pending_;
+};
+
+}  // namespace tensorway::detail

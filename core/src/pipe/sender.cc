@@ -1,0 +1,240 @@
+#include "pipe/sender.h"
+
+#include <fmt/format.h>
+
+namespace tensorway::detail {
+namespace {
+
+Device target_of(const Buffer& buffer) { return buffer.target.value_or(buffer.device); }
+
+}  // namespace
+
+void Envelope::check() const {
+  if (metadata.size() > kMaxMetadataBytes) {
+    throw InvalidMessage(fmt::format("metadata of {} bytes is over the limit of {}; send it as a buffer",
+                                     metadata.size(), kMaxMetadataBytes));
+  }
+  if (buffers.size() > kMaxBuffers) {
+    throw InvalidMessage(
+        fmt::format("{} buffers in one message are over the limit of {}", buffers.size(), kMaxBuffers));
+  }
+  std::uint64_t total = 0;
+  for (std::size_t i = 0; i < buffers.size(); ++i) {
+    const Buffer& buffer = buffers[i];
+    if (buffer.data == nullptr && buffer.size > 0) {
+      throw InvalidArgument(fmt::format("buffer {} has {} bytes but no memory", i, buffer.size));
+    }
+    if (std::max(buffer.device.type, target_of(buffer).type) > DeviceType::kCuda) {
+      throw InvalidArgument(fmt::format("buffer {} has an unknown type of device", i));
+    }
+    if (buffer.size > kMaxMessageBytes - total) throw InvalidMessage("a message is over the limit of 64 TiB");
+    total += buffer.size;
+  }
+}
+
+/// A message that was not over when `send` returned. Its transfers may outlast its result, and the pipe.
+struct Sender::Outgoing {
+  explicit Outgoing(Engine& owner) : engine(owner) {}
+
+  void finish(const Failure& failure) {
+    if (!result.pending()) return;
+    engine.cancel_timer(deadline);
+    result.settle(failure);
+    // A message has a result by the time its pipe is closed, so the sender is still there.
+    engine.dispose(std::move(*place));
+    sender->pending_.erase(place);
+    if (failure && on_failure) on_failure(*failure);
+  }
+
+  void finish_transfer(const Failure& failure) {
+    if (--transfers == 0) loaned.release(engine);
+    if (failure || (transfers == 0 && flushed)) finish(failure);
+  }
+
+  Engine& engine;
+  Sender* sender = nullptr;
+  List<std::shared_ptr<Outgoing>>::iterator place;
+  Promise<void> result;
+  Callback<void(const Error&)> on_failure;
+  Engine::TimerId deadline;
+  std::uint64_t frame_end = 0;
+  bool flushed = false;
+  Vector<TransferGroup> groups;
+  std::size_t transfers = 0;
+  Loaned loaned;
+};
+
+bool Sender::full() const {
+  const Charge& queued = uncredited_[static_cast<std::size_t>(Traffic::kOrdinary)];
+  return queued.messages >= context_.config().max_queued_messages ||
+         queued.bytes >= context_.config().max_queued_bytes;
+}
+
+Future<void> Sender::room(Timeout timeout) {
+  if (closed_ || !full()) return {};
+  if (engine_.on_own_thread()) {
+    // Waiting here could hold up the very handlers that would make room.
+    return Promise<void>::failed(
+        engine_,
+        Overloaded(fmt::format(
+            "the queue to {} is full (max_queued_messages, max_queued_bytes); try again later", label_)));
+  }
+  return room_waiters_.join(timeout, [this] {
+    return fmt::format("timed out waiting for room in the queue to {}; nothing was sent", label_);
+  });
+}
+
+void Sender::wake_room_waiters() {
+  while (!room_waiters_.empty()) room_waiters_.take_first().succeed();
+}
+
+Operation<void> Sender::send(const Envelope& envelope, Timeout timeout,
+                             Callback<void(const Error&)> on_failure) {
+  if (closed_) {
+    if (on_failure) on_failure(*closed_);
+    return {Promise<void>::failed(engine_, *closed_), context_.ready()};
+  }
+
+  const std::size_t credit =
+      kInlineCredit - uncredited_[static_cast<std::size_t>(envelope.traffic)].inline_bytes;
+  const std::size_t allowance = std::min(credit, kMaxInlineBytes);
+  std::size_t inline_bytes = 0;
+  Vector<BufferEntry> entries;
+  entries.reserve(envelope.buffers.size());
+  std::shared_ptr<Outgoing> message;
+  for (const Buffer& buffer : envelope.buffers) {
+    const Device target = target_of(buffer);
+    const bool fits = buffer.device.is_cpu() && target.is_cpu() && buffer.size <= allowance - inline_bytes;
+    entries.push_back({buffer.size, buffer.device, target, fits || buffer.size == 0});
+    if (entries.back().is_inline != 0) {
+      inline_bytes += buffer.size;
+      continue;
+    }
+    if (!message) message = make_pooled<Outgoing>(engine_);
+    group_for(message->groups, buffer.device, target)
+        .ranges.push_back({buffer.bytes().data(), buffer.size, buffer.device, buffer.stream});
+    message->loaned.keep(buffer);
+  }
+
+  std::optional<FrameLink::Cork> cork;
+  if (message) cork.emplace(link_);
+  announce(envelope, entries, inline_bytes);
+  if (!message && link_.flushed() == link_.queued()) return {context_.ready(), context_.ready()};
+
+  if (!message) message = make_pooled<Outgoing>(engine_);
+  message->on_failure = std::move(on_failure);
+  Operation<void> operation = track(message, timeout);
+  route();
+  cork.reset();
+  on_flushed();
+  return operation;
+}
+
+void Sender::announce(const Envelope& envelope, std::span<const BufferEntry> entries,
+                      std::size_t inline_bytes) {
+  Charge& uncredited = uncredited_[static_cast<std::size_t>(envelope.traffic)];
+  uncredited += {1, sizeof(MessageHeader) + entries.size_bytes() + envelope.metadata.size() + inline_bytes,
+                 inline_bytes};
+  const bool nearly_full = uncredited.messages > context_.config().max_queued_messages / 2 ||
+                           uncredited.bytes > context_.config().max_queued_bytes / 2;
+  const MessageHeader header{static_cast<std::uint32_t>(envelope.metadata.size()),
+                             static_cast<std::uint32_t>(entries.size()),
+                             envelope.lane,
+                             envelope.traffic,
+                             nearly_full,
+                             0};
+
+  Vector<iovec> pieces;
+  pieces.reserve(4 + entries.size());
+  pieces.insert(pieces.end(), {iovec{}, piece_of(bytes_of(header)), piece_of(std::as_bytes(entries)),
+                               piece_of(envelope.metadata)});
+  for (std::size_t i = 0; i < entries.size(); ++i) {
+    if (entries[i].is_inline != 0 && entries[i].size > 0)
+      pieces.push_back(piece_of(envelope.buffers[i].bytes()));
+  }
+  link_.send_pieces(FrameType::kMessage, 0, pieces);
+}
+
+Operation<void> Sender::track(const std::shared_ptr<Outgoing>& message, Timeout timeout) {
+  message->sender = this;
+  message->place = pending_.insert(pending_.end(), message);
+  message->result = Promise<void>(engine_);
+  message->frame_end = link_.queued();
+  unflushed_.push_back(message);
+  message->transfers = message->groups.size();
+  for (std::size_t group = 0; group < message->transfers; ++group)
+    unrouted_.push_back({message, group, next_transfer_++});
+  if (timeout) {
+    message->deadline = engine_.start_timer(*timeout, [this, &message = *message] {
+      message.finish(TimedOut(fmt::format("timed out sending to {}; the message may still arrive", label_)));
+    });
+  }
+  return {message->result.future(),
+          message->transfers > 0 ? message->loaned.start(engine_) : context_.ready()};
+}
+
+void Sender::route() {
+  // Opening a channel can fail at once, which asks for routing from inside it.
+  route_again_ = true;
+  if (std::exchange(routing_, true)) return;
+  while (std::exchange(route_again_, false)) {
+    List<Unrouted> waiting = std::exchange(unrouted_, {});
+    waiting.remove_if([this](const Unrouted& transfer) { return start(transfer); });
+    route_again_ |= closed_ && !waiting.empty();
+    unrouted_.splice(unrouted_.begin(), waiting);
+  }
+  routing_ = false;
+}
+
+bool Sender::start(const Unrouted& transfer) {
+  const TransferGroup& group = transfer.message->groups[transfer.group];
+  std::optional<std::uint16_t> slot;
+  try {
+    if (closed_) closed_->raise();
+    slot = channels_.choose(group.source, group.target);
+  } catch (const Error& error) {
+    if (!closed_)
+      link_.send(FrameType::kCancel, 0, WireWriter().put(transfer.id).put_text(error.what()).bytes());
+    transfer.message->finish_transfer(error);
+    engine_.dispose(transfer.message);
+    return true;
+  }
+  if (!slot) return false;
+  channels_.send(*slot, transfer.id, group.ranges,
+                 [message = transfer.message](const Failure& failure) mutable {
+                   message->finish_transfer(failure);
+                   message->engine.dispose(std::move(message));
+                 });
+  link_.send(FrameType::kStart, *slot, bytes_of(transfer.id));
+  return true;
+}
+
+void Sender::on_flushed() {
+  while (!unflushed_.empty() && unflushed_.front()->frame_end <= link_.flushed()) {
+    std::shared_ptr<Outgoing> message = std::move(unflushed_.front());
+    unflushed_.pop_front();
+    message->flushed = true;
+    if (message->transfers == 0) message->finish(std::nullopt);
+    engine_.dispose(std::move(message));
+  }
+}
+
+void Sender::on_credit(Bytes body) {
+  WireReader reader(body);
+  for (Charge& uncredited : uncredited_) {
+    const auto credit = reader.get<Charge>();
+    if (!credit.within(uncredited)) throw InvalidMessage("it returned more credit than it was owed");
+    uncredited -= credit;
+  }
+  if (!full()) wake_room_waiters();
+}
+
+void Sender::abort(const Error& reason) {
+  closed_ = reason;
+  wake_room_waiters();
+  while (!pending_.empty()) pending_.front()->finish(reason);
+  for (auto& message : std::exchange(unflushed_, {})) engine_.dispose(std::move(message));
+  route();
+}
+
+}  // namespace tensorway::detail

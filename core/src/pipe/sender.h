@@ -1,0 +1,64 @@
+#pragma once
+
+#include <array>
+
+#include "pipe/channel_set.h"
+#include "pipe/message_format.h"
+#include "tensorway/detail/waiting_line.h"
+
+namespace tensorway::detail {
+
+/// The sending half of a pipe. Owned by the progress lock.
+class Sender {
+ public:
+  Sender(ContextCore& context, FrameLink& link, ChannelSet& channels, const std::string& label)
+      : context_(context), engine_(context.engine()), link_(link), channels_(channels), label_(label) {}
+
+  Future<void> room(Timeout timeout);
+  Operation<void> send(const Envelope& envelope, Timeout timeout, Callback<void(const Error&)> on_failure);
+
+  void on_credit(Bytes body);
+  void on_flushed();
+  /// Starts the transfers that have a channel by now.
+  void route();
+  /// Before the channels are aborted.
+  void abort(const Error& reason);
+
+ private:
+  struct Outgoing;
+
+  struct Unrouted {
+    std::shared_ptr<Outgoing> message;
+    std::size_t group;
+    TransferId id;
+  };
+
+  [[nodiscard]] bool full() const;
+  void wake_room_waiters();
+  void announce(const Envelope& envelope, std::span<const BufferEntry> entries, std::size_t inline_bytes);
+  Operation<void> track(const std::shared_ptr<Outgoing>& message, Timeout timeout);
+  /// Returns false if it has to wait for a channel.
+  bool start(const Unrouted& transfer);
+
+  ContextCore& context_;
+  Engine& engine_;
+  FrameLink& link_;
+  ChannelSet& channels_;
+  const std::string& label_;
+  Failure closed_;
+
+  /// By kind of traffic.
+  std::array<Charge, 2> uncredited_;
+  WaitingLine<void> room_waiters_{engine_};
+
+  TransferId next_transfer_ = 0;
+  /// Messages without a result yet.
+  List<std::shared_ptr<Outgoing>> pending_;
+  /// Messages whose frame the connection has not taken whole, in order.
+  Deque<std::shared_ptr<Outgoing>> unflushed_;
+  List<Unrouted> unrouted_;
+  bool routing_ = false;
+  bool route_again_ = false;
+};
+
+}  // namespace tensorway::detail

@@ -1,0 +1,215 @@
+#include "pipe/setup.h"
+
+#include <fmt/format.h>
+#include <unistd.h>
+
+#include <algorithm>
+
+namespace tensorway::detail {
+namespace {
+
+enum class Proposal : std::uint8_t { kStay = 1, kMove = 2, kNone = 3 };
+
+/// Drawn when the library loads, so only this process and its forks know it.
+const Nonce kImageKey = random_nonce();
+
+/// Unlike a process id, this cannot be claimed by another process, which would have us copy from its
+/// addresses.
+Digest prove_same_process(const Dialogue& dialogue, bool dialling) {
+  return prove(dialogue, kImageKey, fmt::format("process {} {} {}", getpid(), fork_generation(), dialling));
+}
+
+void put_names(WireWriter& writer, const std::vector<std::string>& names) {
+  writer.put(static_cast<std::uint32_t>(names.size()));
+  for (const std::string& name : names) writer.put_text(name);
+}
+
+std::vector<std::string> get_names(WireReader& reader) {
+  std::vector<std::string> names;
+  for (auto count = reader.get<std::uint32_t>(); count > 0; --count) names.push_back(reader.get_text());
+  return names;
+}
+
+/// In the dialler's order.
+std::vector<std::string> common(const std::vector<std::string>& own, const std::vector<std::string>& other,
+                                bool dialling) {
+  std::vector<std::string> both;
+  for (const std::string& name : dialling ? own : other) {
+    const auto has = [&](const std::vector<std::string>& list) {
+      return std::count(list.begin(), list.end(), name) > 0;
+    };
+    if (has(own) && has(other) && !has(both)) both.push_back(name);
+  }
+  return both;
+}
+
+}  // namespace
+
+void SideCall::invite(const Transport& transport, WireWriter& invitation, Gate::OnSide on_side) {
+  // The address that was dialled is known to work, whatever translates it on the way.
+  const bool same_gate = &transport == terms_.dialled;
+  gate_ = same_gate ? terms_.gate : context_.side_gate(transport);
+  token_ = gate_->invite(std::move(on_side));
+  invitation.put(token_).put_text(same_gate ? "" : gate_->address());
+}
+
+void SideCall::answer(const Transport& transport, Transport::Load load, WireReader& invitation,
+                      Gate::OnSide on_side, Callback<void(const Error&)> on_failure) {
+  const auto token = invitation.get<Token>();
+  const std::string address = invitation.get_text();
+  close();
+  dialogue_ = dial_side(context_.engine(), context_.config(), transport,
+                        address.empty() ? terms_.dialled_address : address, load, token, std::move(on_side),
+                        std::move(on_failure));
+}
+
+void SideCall::close() {
+  if (gate_) gate_->withdraw(token_);
+  if (dialogue_) dialogue_->close();
+  context_.engine().dispose(std::move(gate_));
+  context_.engine().dispose(std::move(dialogue_));
+}
+
+Setup::Setup(ContextCore& context, Terms& terms, std::shared_ptr<Dialogue> dialogue, OnOpen on_open)
+    : context_(context),
+      terms_(terms),
+      dialogue_(std::move(dialogue)),
+      on_open_(std::move(on_open)),
+      side_(context, terms) {}
+
+void Setup::greet() {
+  WireWriter greeting;
+  greeting.put_text(context_.name()).put_text(context_.host_id());
+  greeting.put(prove_same_process(*dialogue_, terms_.dialling()));
+  put_names(greeting, context_.config().transports);
+  put_names(greeting, context_.config().channels);
+  dialogue_->say_message(greeting);
+  dialogue_->expect_message([this](WireReader& reader) { on_greeting(reader); });
+}
+
+// Later versions may add to a greeting, so what follows the known fields is ignored.
+void Setup::on_greeting(WireReader& greeting) {
+  const Config& config = context_.config();
+  terms_.peer_name = greeting.get_text();
+  const std::string host_id = greeting.get_text();
+  if (!host_id.empty() && host_id == context_.host_id()) terms_.distance = Reach::kHost;
+  if (same_digest(greeting.get<Digest>(), prove_same_process(*dialogue_, !terms_.dialling()))) {
+    terms_.distance = Reach::kProcess;
+  }
+  const std::vector<std::string> transports = get_names(greeting);
+  const std::vector<std::string> channels = get_names(greeting);
+  terms_.channels = common(config.channels, channels, terms_.dialling());
+  if (terms_.channels.empty()) {
+    throw InvalidArgument(
+        fmt::format("no channel in common: this end has {}, the other {}; change TENSORWAY_CHANNELS",
+                    fmt::join(config.channels, ", "), fmt::join(channels, ", ")));
+  }
+  if (terms_.dialling()) return await_proposal();
+
+  obstacles_ = fmt::format("the dialling end has {}, the listening end {}", fmt::join(transports, ", "),
+                           fmt::join(config.transports, ", "));
+  for (const std::string& name : common(config.transports, transports, false)) {
+    const Transport& transport = context_.registry().transport(name);
+    if (transport.reach() >= terms_.distance) {
+      candidates_.insert(candidates_.begin(), &transport);
+    } else {
+      obstacles_ += fmt::format("; {} does not reach another host", name);
+    }
+  }
+  propose();
+}
+
+void Setup::propose() {
+  WireWriter proposal;
+  if (candidates_.empty()) {
+    const std::string text =
+        fmt::format("no usable transport in common: {}; change TENSORWAY_TRANSPORTS", obstacles_);
+    dialogue_->say_message(proposal.put(Proposal::kNone).put_text(text));
+    return dialogue_->expect(0, [text](Bytes) { throw InvalidArgument(text); });
+  }
+  terms_.transport = candidates_.back();
+  candidates_.pop_back();
+  if (terms_.transport == terms_.dialled) {
+    dialogue_->say_message(proposal.put(Proposal::kStay));
+    return dialogue_->expect(0, [this](Bytes) { finish(); });
+  }
+  try {
+    proposal.put(Proposal::kMove).put_text(terms_.transport->name());
+    side_.invite(*terms_.transport, proposal,
+                 [this](std::unique_ptr<Connection> side) { moved_ = std::move(side); });
+  } catch (const Error& error) {
+    return decline(error);
+  }
+  dialogue_->say_message(proposal);
+  dialogue_->expect_message([this](WireReader& answer) { on_answer(answer); });
+}
+
+// The answer is why the dialler could not connect, and empty if it did.
+void Setup::on_answer(WireReader& answer) {
+  const std::string obstacle = answer.get_text();
+  if (!obstacle.empty()) return decline(PeerLost(obstacle));
+  if (!moved_) throw InvalidMessage("it claims a connection that never came");
+  finish();
+}
+
+void Setup::await_proposal() {
+  dialogue_->expect_message([this](WireReader& proposal) { on_proposal(proposal); });
+}
+
+void Setup::on_proposal(WireReader& proposal) {
+  const auto kind = proposal.get<Proposal>();
+  if (kind != Proposal::kStay && kind != Proposal::kMove) throw InvalidArgument(proposal.get_text());
+  terms_.transport =
+      kind == Proposal::kStay ? terms_.dialled : &context_.registry().transport(proposal.get_text());
+  const std::vector<std::string>& configured = context_.config().transports;
+  if (std::count(configured.begin(), configured.end(), terms_.transport->name()) == 0) {
+    throw InvalidMessage("it proposes a transport that this end did not offer");
+  }
+  if (kind == Proposal::kStay) return finish();
+  try {
+    side_.answer(
+        *terms_.transport, Transport::Load::kControl, proposal,
+        [this](std::unique_ptr<Connection> side) {
+          moved_ = std::move(side);
+          dialogue_->say_message(WireWriter().put_text(""));
+          dialogue_->expect(0, [this](Bytes) { finish(); });
+        },
+        [this](const Error& error) { decline(error); });
+  } catch (const Error& error) {
+    decline(error);
+  }
+}
+
+void Setup::decline(const Error& reason) {
+  const std::string_view name = terms_.transport->name();
+  context_.log_once(
+      LogLevel::kWarning, fmt::format("transport {}", name),
+      fmt::format("transport {} is unusable with {}: {}", name, dialogue_->peer_address(), reason.what()));
+  side_.close();
+  drop_moved();
+  if (terms_.dialling()) {
+    dialogue_->say_message(WireWriter().put_text(reason.what()));
+    return await_proposal();
+  }
+  obstacles_ += fmt::format("; {}: {}", name, reason.what());
+  propose();
+}
+
+void Setup::finish() {
+  std::unique_ptr<Connection> control = moved_ ? std::move(moved_) : dialogue_->release();
+  close();
+  on_open_(std::move(control));
+}
+
+void Setup::drop_moved() {
+  if (moved_) moved_->close();
+  context_.engine().dispose(std::move(moved_));
+}
+
+void Setup::close() {
+  side_.close();
+  dialogue_->close();
+  drop_moved();
+}
+
+}  // namespace tensorway::detail

@@ -1,0 +1,85 @@
+#pragma once
+
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "link/gate.h"
+#include "tensorway/detail/context_core.h"
+
+namespace tensorway::detail {
+
+/// What the two ends of a pipe have found out and agreed.
+struct Terms {
+  std::string peer_name;
+  Reach distance = Reach::kNetwork;
+  /// Those that both configured, in the dialler's order. A channel's place here is its slot.
+  std::vector<std::string> channels;
+  /// The one that carries control.
+  const Transport* transport = nullptr;
+
+  /// The first connection's transport, and on the dialling end its address, on the other its gate.
+  const Transport* dialled = nullptr;
+  std::string dialled_address;
+  std::shared_ptr<Gate> gate;
+
+  [[nodiscard]] bool dialling() const { return gate == nullptr; }
+};
+
+/// One more connection between the ends of a pipe: the accepting end invites, and the dialling end dials.
+/// Owned by the progress lock, and to be closed before it is dropped.
+class SideCall {
+ public:
+  SideCall(ContextCore& context, const Terms& terms) : context_(context), terms_(terms) {}
+
+  /// Writes the invitation. These two throw if they fail at once.
+  void invite(const Transport& transport, WireWriter& invitation, Gate::OnSide on_side);
+  void answer(const Transport& transport, Transport::Load load, WireReader& invitation, Gate::OnSide on_side,
+              Callback<void(const Error&)> on_failure);
+  void close();
+
+ private:
+  ContextCore& context_;
+  const Terms& terms_;
+  std::shared_ptr<Gate> gate_;
+  Token token_{};
+  std::shared_ptr<Dialogue> dialogue_;
+};
+
+/// From the handshake to a working control connection: the ends greet each other, then the accepting one
+/// proposes transports, best first, until one connects. Owned by the progress lock.
+class Setup {
+ public:
+  using OnOpen = Callback<void(std::unique_ptr<Connection> control)>;
+
+  /// Fills in `terms`. Failures go to the dialogue's handler.
+  Setup(ContextCore& context, Terms& terms, std::shared_ptr<Dialogue> dialogue, OnOpen on_open);
+
+  /// Once the handshake is through.
+  void greet();
+  void close();
+
+ private:
+  void on_greeting(WireReader& greeting);
+  void propose();
+  void on_answer(WireReader& answer);
+  void await_proposal();
+  void on_proposal(WireReader& proposal);
+  void decline(const Error& reason);
+  void drop_moved();
+  void finish();
+
+  ContextCore& context_;
+  Terms& terms_;
+  std::shared_ptr<Dialogue> dialogue_;
+  OnOpen on_open_;
+  /// Yet to be tried, the best last.
+  std::vector<const Transport*> candidates_;
+  /// Why none has worked so far.
+  std::string obstacles_;
+  SideCall side_;
+  std::unique_ptr<Connection> moved_;
+};
+
+}  // namespace tensorway::detail

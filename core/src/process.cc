@@ -1,0 +1,87 @@
+#include "tensorway/backend/process.h"
+
+#include <openssl/rand.h>
+#include <pthread.h>
+#include <unistd.h>
+
+#include <atomic>
+#include <cerrno>
+#include <mutex>
+#include <system_error>
+#include <vector>
+
+#include "tensorway/error.h"
+
+namespace tensorway {
+namespace {
+
+// A fork is an event of the whole process, so this is the one piece of state that no context owns.
+struct OpenDescriptors {
+  std::mutex mutex;
+  std::vector<bool> open;
+};
+
+std::atomic<std::uint32_t> generation = 0;
+
+OpenDescriptors& descriptors() {
+  // Never destroyed: threads may still close descriptors while the process exits.
+  static OpenDescriptors& instance = *new OpenDescriptors;
+  return instance;
+}
+
+void close_in_child() {
+  ++generation;
+  std::vector<bool>& open = descriptors().open;
+  for (std::size_t fd = 0; fd < open.size(); ++fd) {
+    if (open[fd]) ::close(static_cast<int>(fd));
+  }
+  open.clear();
+  descriptors().mutex.unlock();
+}
+
+[[maybe_unused]] const int kForkHooks =
+    pthread_atfork([] { descriptors().mutex.lock(); }, [] { descriptors().mutex.unlock(); }, close_in_child);
+
+}  // namespace
+
+std::uint32_t fork_generation() noexcept { return generation.load(std::memory_order_relaxed); }
+
+Fd Fd::open(const std::function<int()>& make) {
+  OpenDescriptors& all = descriptors();
+  const std::lock_guard lock(all.mutex);
+  Fd made;
+  made.fd_ = make();
+  made.generation_ = fork_generation();
+  if (made) {
+    const auto index = static_cast<std::size_t>(made.fd_);
+    if (index >= all.open.size()) all.open.resize(index + 1);
+    all.open[index] = true;
+  }
+  return made;
+}
+
+Fd& Fd::operator=(Fd&& other) noexcept {
+  Fd taken(std::move(other));
+  std::swap(fd_, taken.fd_);
+  std::swap(generation_, taken.generation_);
+  return *this;
+}
+
+Fd::~Fd() {
+  if (fd_ < 0 || generation_ != fork_generation()) return;
+  const std::lock_guard lock(descriptors().mutex);
+  descriptors().open[static_cast<std::size_t>(fd_)] = false;
+  ::close(fd_);
+}
+
+std::string describe_errno(int code) { return std::system_category().message(code); }
+
+Nonce random_nonce() {
+  Nonce nonce;
+  if (RAND_bytes(reinterpret_cast<unsigned char*>(nonce.data()), sizeof nonce) != 1) {
+    throw Overloaded("OpenSSL has no random bytes to give");
+  }
+  return nonce;
+}
+
+}  // namespace tensorway

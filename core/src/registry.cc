@@ -1,0 +1,82 @@
+#include "tensorway/registry.h"
+
+#include <fmt/format.h>
+
+#include "tensorway/backend/channel.h"
+
+namespace tensorway {
+namespace {
+
+template <typename Backend>
+using Backends = std::vector<std::shared_ptr<const Backend>>;
+
+template <typename Backend>
+std::vector<std::string> names_of(const Backends<Backend>& backends) {
+  std::vector<std::string> names;
+  for (const auto& backend : backends) names.emplace_back(backend->name());
+  return names;
+}
+
+template <typename Backend>
+void add_to(Backends<Backend>& backends, std::shared_ptr<const Backend> added, std::string_view kind) {
+  if (!added) throw InvalidArgument(fmt::format("cannot register a null {}", kind));
+  for (const auto& backend : backends) {
+    if (backend->name() == added->name()) {
+      throw InvalidArgument(fmt::format("a {} named \"{}\" is already registered", kind, added->name()));
+    }
+  }
+  backends.push_back(std::move(added));
+}
+
+template <typename Backend>
+const Backend& find_in(const Backends<Backend>& backends, std::string_view name, std::string_view kind) {
+  for (const auto& backend : backends) {
+    if (backend->name() == name) return *backend;
+  }
+  throw InvalidArgument(
+      fmt::format("unknown {0} \"{1}\"; valid {0}s: {2}", kind, name, fmt::join(names_of(backends), ", ")));
+}
+
+template <typename Backend>
+BackendStatus status_of(const Backend& backend, BackendKind kind, const Config& config) {
+  BackendStatus status{std::string(backend.name()), kind, true, ""};
+  if (const Failure failure = backend.diagnose(config)) {
+    status.usable = false;
+    status.reason = failure->what();
+  } else if (backend.reach() != Reach::kNetwork) {
+    status.reason = backend.reach() == Reach::kHost ? "within one host" : "within one process";
+  }
+  return status;
+}
+
+}  // namespace
+
+void Registry::add(std::shared_ptr<const Transport> transport) {
+  add_to(transports_, std::move(transport), "transport");
+}
+
+void Registry::add(std::shared_ptr<const ChannelFactory> channel) {
+  add_to(channels_, std::move(channel), "channel");
+}
+
+std::vector<std::string> Registry::names(BackendKind kind) const {
+  return kind == BackendKind::kTransport ? names_of(transports_) : names_of(channels_);
+}
+
+const Transport& Registry::transport(std::string_view name) const {
+  return find_in(transports_, name, "transport");
+}
+
+const ChannelFactory& Registry::channel(std::string_view name) const {
+  return find_in(channels_, name, "channel");
+}
+
+std::vector<BackendStatus> Registry::diagnose(const Config& config) const {
+  std::vector<BackendStatus> all;
+  for (const auto& transport : transports_)
+    all.push_back(status_of(*transport, BackendKind::kTransport, config));
+  for (const auto& channel : channels_) all.push_back(status_of(*channel, BackendKind::kChannel, config));
+  return all;
+}
+
+}  // namespace tensorway

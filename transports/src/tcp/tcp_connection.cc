@@ -1,0 +1,124 @@
+#include "tcp/tcp_connection.h"
+
+#include <netinet/in.h>
+#include <netinet/tcp.h>
+
+#include <algorithm>
+#include <cerrno>
+#include <climits>
+
+#include "socket_acceptor.h"
+#include "tensorway/network.h"
+
+namespace tensorway::transports {
+namespace {
+
+msghdr header_for(std::span<const iovec> pieces) {
+  msghdr header{};
+  header.msg_iov = const_cast<iovec*>(pieces.data());
+  header.msg_iovlen = std::min<std::size_t>(pieces.size(), IOV_MAX);
+  return header;
+}
+
+std::size_t bytes_moved(ssize_t result) {
+  if (result >= 0) return static_cast<std::size_t>(result);
+  if (errno == EAGAIN || errno == EINTR) return 0;
+  throw PeerLost(describe_errno(errno));
+}
+
+}  // namespace
+
+TcpConnection::TcpConnection(Engine& engine, Fd accepted) : engine_(engine), connected_(true) {
+  SocketAddress peer{.size = sizeof peer.storage};
+  getpeername(accepted.get(), reinterpret_cast<sockaddr*>(&peer.storage), &peer.size);
+  peer_ = tcp_url(peer.host(), peer.port());
+  adopt(std::move(accepted));
+}
+
+TcpConnection::TcpConnection(Engine& engine, const std::string& host, int port)
+    : engine_(engine), peer_(tcp_url(host, port)), untried_(parse_address(host, port)) {
+  if (!untried_.empty()) {
+    dial_next();
+    if (failed_) throw PeerLost(problem_);
+    return;
+  }
+  resolver_ = std::make_unique<Resolver>(
+      engine, host, port, [this](std::vector<SocketAddress> found, const std::string& problem) {
+        untried_ = std::move(found);
+        problem_ = "cannot resolve the host name: " + problem;
+        dial_next();
+        if (failed_) observer_->on_ready(wanted_);
+      });
+}
+
+void TcpConnection::adopt(Fd socket) {
+  socket_ = std::move(socket);
+  const int on = 1;
+  setsockopt(socket_.get(), IPPROTO_TCP, TCP_NODELAY, &on, sizeof on);
+  watch_ = std::make_unique<FdWatch>(engine_, socket_.get(), FdWatch::Heat::kHot,
+                                     [this](Readiness ready) { on_ready(ready); });
+}
+
+void TcpConnection::dial_next() {
+  watch_.reset();
+  while (!untried_.empty()) {
+    const SocketAddress address = untried_.front();
+    untried_.erase(untried_.begin());
+    try {
+      Fd socket = stream_socket(address.storage.ss_family);
+      if (!socket || (connect(socket.get(), address.get(), address.size) != 0 && errno != EINPROGRESS)) {
+        throw PeerLost(describe_errno(errno));
+      }
+      adopt(std::move(socket));
+      return watch_->want({.write = true});
+    } catch (const Error& error) {
+      problem_ = error.what();
+    }
+  }
+  failed_ = true;
+}
+
+void TcpConnection::on_ready(Readiness ready) {
+  if (connected_) return observer_->on_ready(ready);
+  int code = 0;
+  socklen_t size = sizeof code;
+  getsockopt(socket_.get(), SOL_SOCKET, SO_ERROR, &code, &size);
+  if (code == 0) {
+    connected_ = true;
+    return watch_->want(wanted_);
+  }
+  problem_ = describe_errno(code);
+  dial_next();
+  if (failed_) observer_->on_ready(wanted_);
+}
+
+void TcpConnection::want(Readiness events) {
+  wanted_ = events;
+  if (connected_ && watch_) watch_->want(events);
+}
+
+bool TcpConnection::usable() const {
+  if (failed_) throw PeerLost(problem_);
+  return connected_;
+}
+
+std::size_t TcpConnection::read(std::span<const iovec> into) {
+  if (!usable()) return 0;
+  msghdr header = header_for(into);
+  const ssize_t result = recvmsg(socket_.get(), &header, 0);
+  if (result == 0) throw PeerLost("the connection ended");
+  return bytes_moved(result);
+}
+
+std::size_t TcpConnection::write(std::span<const iovec> from) {
+  if (!usable()) return 0;
+  const msghdr header = header_for(from);
+  return bytes_moved(sendmsg(socket_.get(), &header, MSG_NOSIGNAL));
+}
+
+void TcpConnection::close() {
+  watch_.reset();
+  resolver_.reset();
+}
+
+}  // namespace tensorway::transports
