@@ -9,6 +9,8 @@
 #include <cerrno>
 #include <cstdlib>
 #include <fstream>
+#include <iterator>
+#include <map>
 #include <nlohmann/json.hpp>
 #include <sstream>
 #include <system_error>
@@ -152,39 +154,50 @@ std::vector<Setting> environment_settings() {
   return settings;
 }
 
-void adopt(Config& config, const std::vector<Setting>& settings) {
-  for (const Setting& setting : settings) {
-    blaming(setting.origin, [&] { setting.key->set(config, setting.text); });
-  }
-}
-
 std::string dump(const nlohmann::ordered_json& value) {
   return value.dump(-1, ' ', /*ensure_ascii=*/false, nlohmann::ordered_json::error_handler_t::replace);
+}
+
+/// Includes the value, so that no source is blamed for what code has since assigned to the field.
+std::string origin_id(const Key& key, const Config& config) {
+  return fmt::format("{}={}", key.name(), dump(key.value(config)));
+}
+
+/// Applies the file's settings and then the environment's. Returns their origins by `origin_id`.
+std::map<std::string, std::string> adopt(Config& config, std::vector<Setting> settings) {
+  std::ranges::move(environment_settings(), std::back_inserter(settings));
+  std::map<std::string, std::string> origins;
+  for (const Setting& setting : settings) {
+    blaming(setting.origin, [&] { setting.key->set(config, setting.text); });
+    origins[origin_id(*setting.key, config)] = setting.origin;
+  }
+  return origins;
 }
 
 }  // namespace
 
 Config Config::load() {
-  Config config;
   const char* variable = std::getenv(std::string(kFileVariable).c_str());
   const std::filesystem::path file = config_keys::trim(variable != nullptr ? variable : "");
-  if (!file.empty())
-    adopt(config, file_settings(file, blaming(kFileVariable, [&] { return read_file(file); })));
-  adopt(config, environment_settings());
+  const std::string text = file.empty() ? "" : blaming(kFileVariable, [&] { return read_file(file); });
+  Config config;
+  config.origins_ = adopt(config, file_settings(file, text));
   return config;
 }
 
 Config Config::load(const std::filesystem::path& file) {
   Config config;
-  adopt(config, file_settings(file, read_file(file)));
-  adopt(config, environment_settings());
+  config.origins_ = adopt(config, file_settings(file, read_file(file)));
   return config;
 }
 
 void Config::set(std::string_view key, std::string_view text) { config_keys::find(key).set(*this, text); }
 
 void Config::validate(const Registry& registry) const {
-  for (const Key* key : config_keys::all()) key->validate(*this, registry);
+  for (const Key* key : config_keys::all()) {
+    const auto origin = origins_.find(origin_id(*key, *this));
+    blaming(origin == origins_.end() ? "" : origin->second, [&] { key->validate(*this, registry); });
+  }
 }
 
 std::string Config::to_json() const {

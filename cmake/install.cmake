@@ -1,0 +1,44 @@
+# Install rules, and the package that find_package(tensorway) reads.
+
+include(CMakePackageConfigHelpers)
+include(GNUInstallDirs)
+
+if(SKBUILD)
+  # A wheel keeps all of this inside the Python package, and puts only a launcher on PATH.
+  set(bin_dir tensorway/bin)
+  set(lib_dir tensorway/lib)
+  set(include_dir tensorway/include)
+  install(PROGRAMS tools/scripts/launcher.py DESTINATION ${SKBUILD_SCRIPTS_DIR} RENAME tensorway)
+else()
+  set(bin_dir ${CMAKE_INSTALL_BINDIR})
+  set(lib_dir ${CMAKE_INSTALL_LIBDIR})
+  set(include_dir ${CMAKE_INSTALL_INCLUDEDIR})
+endif()
+set(package_dir ${lib_dir}/cmake/tensorway)
+
+cmake_path(RELATIVE_PATH lib_dir BASE_DIRECTORY ${bin_dir} OUTPUT_VARIABLE bin_to_lib)
+set_property(TARGET tensorway_command APPEND PROPERTY INSTALL_RPATH "$ORIGIN/${bin_to_lib}")
+install(TARGETS tensorway_command RUNTIME DESTINATION ${bin_dir})
+
+install(TARGETS tensorway EXPORT tensorway-targets
+  LIBRARY DESTINATION ${lib_dir} INCLUDES DESTINATION ${include_dir})
+install(DIRECTORY builtin/include/ core/include/ rpc/include/ DESTINATION ${include_dir})
+install(EXPORT tensorway-targets NAMESPACE tensorway:: DESTINATION ${package_dir})
+
+if(TENSORWAY_BUILD_TORCH)
+  get_target_property(torch_dir tensorway::libtorch TORCH_DIR)
+  install(TARGETS tensorway_torch EXPORT tensorway-torch-targets
+    ARCHIVE DESTINATION ${lib_dir} LIBRARY DESTINATION ${lib_dir})
+  install(DIRECTORY rpc/torch/include/ DESTINATION ${include_dir})
+  install(EXPORT tensorway-torch-targets NAMESPACE tensorway:: DESTINATION ${package_dir})
+  install(FILES rpc/torch/libtorch.cmake DESTINATION ${package_dir})
+  if(SKBUILD)
+    set(torch_dir "\${CMAKE_CURRENT_LIST_DIR}/../../../../torch")
+  endif()
+endif()
+
+set(generated ${PROJECT_BINARY_DIR}/package)
+configure_file(cmake/tensorway-config.cmake.in ${generated}/tensorway-config.cmake @ONLY)
+write_basic_package_version_file(${generated}/tensorway-config-version.cmake COMPATIBILITY SameMinorVersion)
+install(FILES ${generated}/tensorway-config.cmake ${generated}/tensorway-config-version.cmake
+  DESTINATION ${package_dir})

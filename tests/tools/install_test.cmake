@@ -1,0 +1,17 @@
+# Installs the build tree BUILD, moves the result, and uses it as a user would.
+
+function(must)
+  execute_process(COMMAND ${ARGN} COMMAND_ERROR_IS_FATAL ANY)
+endfunction()
+
+set(prefix "${SCRATCH}/moved prefix")
+file(REMOVE_RECURSE ${SCRATCH})
+must(${CMAKE_COMMAND} --install ${BUILD} --prefix ${SCRATCH}/prefix)
+file(RENAME ${SCRATCH}/prefix ${prefix})
+
+must(${prefix}/bin/tensorway doctor)
+must(${CMAKE_COMMAND} -S ${CMAKE_CURRENT_LIST_DIR}/consumer -B ${SCRATCH}/consumer -G ${GENERATOR}
+  -DCMAKE_CXX_COMPILER=${COMPILER} -DCMAKE_PREFIX_PATH=${prefix} -DWITH_TORCH=${WITH_TORCH})
+must(${CMAKE_COMMAND} --build ${SCRATCH}/consumer --parallel 1)
+must(${CMAKE_CTEST_COMMAND} --test-dir ${SCRATCH}/consumer --output-on-failure --no-tests=error)
+file(REMOVE_RECURSE ${SCRATCH})
