@@ -124,8 +124,8 @@ std::shared_ptr<PipeEnd> ContextCore::connect(std::string_view url, std::string 
   refuse_if_closed();
   const Url parsed = parse_url(registry_, url);
   auto pipe = std::make_shared<PipeCore>(
-      shared_from_this(), peer.empty() ? std::string(url) : fmt::format("{} at {}", peer, url));
-  pipe->dial(parsed.transport, parsed.address, std::move(sink));
+      shared_from_this(), peer.empty() ? std::string(url) : fmt::format("worker \"{}\" at {}", peer, url));
+  pipe->dial(parsed.transport, parsed.address, std::move(peer), std::move(sink));
   pipes_.emplace(pipe.get(), pipe);
   return pipe;
 }

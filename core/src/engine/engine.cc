@@ -160,6 +160,8 @@ bool Engine::idle(Queue which) const {
   return asked.tasks.empty() && asked.running == 0;
 }
 
+void Engine::when_idle(Queue which, Task action) { queue(which).on_idle.push_back(std::move(action)); }
+
 Engine::TimerId Engine::start_timer(Clock::duration delay, Task action) {
   const TimerId id{detail::after(Clock::now(), delay), ++last_timer_};
   timers_.emplace_hint(timers_.end(), id, std::move(action));

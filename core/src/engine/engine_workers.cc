@@ -124,6 +124,8 @@ void Engine::finish_task(Worker& self, Clock::time_point now) {
   self.in_task = false;
   if (lessee_ == &self) lessee_ = nullptr;
   if (self.queue != Queue::kCopies) tasks_are_short_ = now - self.task_began < kShortTask;
+  if (from.on_idle.empty() || !idle(self.queue)) return;
+  for (const Task& action : std::exchange(from.on_idle, {})) action();
 }
 
 bool Engine::finish_watch(Clock::time_point now) {

@@ -19,7 +19,9 @@ PipeCore::PipeCore(std::shared_ptr<ContextCore> context, std::string label)
       sender_(*context_, link_, channels_, label_),
       receiver_(*context_, link_, channels_) {}
 
-void PipeCore::dial(const Transport& transport, std::string_view address, std::shared_ptr<Sink> sink) {
+void PipeCore::dial(const Transport& transport, std::string_view address, std::string peer_name,
+                    std::shared_ptr<Sink> sink) {
+  terms_.peer_name = std::move(peer_name);
   terms_.dialled = &transport;
   terms_.dialled_address = address;
   std::unique_ptr<Connection> connection;

@@ -12,7 +12,8 @@ class PipeCore final : public PipeEnd, FrameLink::Handler, ChannelSet::Owner {
   PipeCore(std::shared_ptr<ContextCore> context, std::string label);
 
   /// Throws `InvalidArgument` for a malformed address.
-  void dial(const Transport& transport, std::string_view address, std::shared_ptr<Sink> sink);
+  void dial(const Transport& transport, std::string_view address, std::string peer_name,
+            std::shared_ptr<Sink> sink);
   void accept(std::shared_ptr<Gate> gate, std::shared_ptr<Dialogue> dialogue, std::shared_ptr<Sink> sink);
 
   [[nodiscard]] const std::string& peer_name() const override { return terms_.peer_name; }

@@ -90,7 +90,10 @@ void Setup::greet() {
 // Later versions may add to a greeting, so what follows the known fields is ignored.
 void Setup::on_greeting(WireReader& greeting) {
   const Config& config = context_.config();
-  terms_.peer_name = greeting.get_text();
+  const std::string expected = std::exchange(terms_.peer_name, greeting.get_text());
+  if (!expected.empty() && expected != terms_.peer_name) {
+    throw PeerLost(fmt::format("that address now belongs to \"{}\"", terms_.peer_name));
+  }
   const std::string host_id = greeting.get_text();
   if (!host_id.empty() && host_id == context_.host_id()) terms_.distance = Reach::kHost;
   if (same_digest(greeting.get<Digest>(), prove_same_process(*dialogue_, !terms_.dialling()))) {

@@ -12,6 +12,7 @@ namespace tensorway::detail {
 
 /// What the two ends of a pipe have found out and agreed.
 struct Terms {
+  /// If set beforehand, the name that the peer must have.
   std::string peer_name;
   Reach distance = Reach::kNetwork;
   /// Those that both configured, in the dialler's order. A channel's place here is its slot.

@@ -78,6 +78,8 @@ class Engine : public std::enable_shared_from_this<Engine> {
   void set_limit(Queue queue, std::size_t running);
   /// Whether no task of `queue` is queued or running.
   [[nodiscard]] bool idle(Queue queue) const;
+  /// Runs `action` under the lock when `queue`, which is not idle now, next is.
+  void when_idle(Queue queue, Task action);
 
   /// Has no effect unless the calling thread is in one of this engine's tasks.
   Loan lend();
@@ -109,6 +111,7 @@ class Engine : public std::enable_shared_from_this<Engine> {
     /// Started and not finished; `counted` leaves out those on loan.
     std::size_t running = 0;
     std::size_t counted = 0;
+    std::vector<Task> on_idle;
     [[nodiscard]] bool runnable() const { return !tasks.empty() && counted < limit; }
   };
 

@@ -58,7 +58,8 @@ class ContextCore : public std::enable_shared_from_this<ContextCore> {
 
   // Under the lock.
 
-  /// `peer` is how errors should call it; empty means by its URL. The sink hears nothing before this returns.
+  /// Unless `peer` is empty, the context at `url` must have that name. The sink hears nothing before this
+  /// returns.
   std::shared_ptr<PipeEnd> connect(std::string_view url, std::string peer,
                                    std::shared_ptr<PipeEnd::Sink> sink);
 

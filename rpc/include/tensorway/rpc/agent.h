@@ -15,6 +15,7 @@ namespace tensorway::rpc {
 
 namespace detail {
 class AgentCore;
+class Intake;
 struct Request;
 }  // namespace detail
 
@@ -48,7 +49,7 @@ class Responder {
   Future<void> respond(Message response);
 
  private:
-  friend class detail::AgentCore;
+  friend class detail::Intake;
   explicit Responder(std::shared_ptr<detail::Request> request);
 
   std::shared_ptr<detail::Request> request_;
@@ -100,8 +101,8 @@ class Agent {
   Operation<void> post(WorkerId to, Message message, const SendOptions& options = {});
 
   /// Returns once every worker has reached it, and every message sent before that has been handled and
-  /// answered, with all that its handler sent. Throws `PeerLost` if a worker is gone, or `TimedOut`.
-  /// For one thread at a time, and not for a handler or callback.
+  /// answered, with all that its handler sent. If a worker is gone, the others still wait for each other and
+  /// then throw `PeerLost`. Not for a handler or callback.
   void sync(Timeout timeout = {}, InterruptCheck check = nullptr);
 
   /// Serves until every worker has reached it and no call or callback is left anywhere, then calls

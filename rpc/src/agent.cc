@@ -1,0 +1,132 @@
+#include "tensorway/rpc/agent.h"
+
+#include <fmt/format.h>
+
+#include "agent_core.h"
+#include "tensorway/detail/handle.h"
+
+namespace tensorway::rpc {
+namespace {
+
+using tensorway::detail::alive;
+
+detail::Packed pack_response(const detail::Header& request, Message response) {
+  const auto packed = [&](Message message) {
+    message.id = request.id;
+    return detail::Packed(std::move(message), kNoLane, detail::Traffic::kReply);
+  };
+  try {
+    const MessageType expected = response_type(request.type);
+    if (response.type != expected && response.type != MessageType::EXCEPTION) {
+      throw InvalidMessage(
+          fmt::format("its type is {} instead of {}", to_string(response.type), to_string(expected)));
+    }
+    return packed(std::move(response));
+  } catch (const Error& error) {
+    return packed(Message::exception(
+        fmt::format("cannot send the response to {}: {}", to_string(request.type), error.what())));
+  }
+}
+
+Failure pass_barrier(detail::AgentCore& core, bool joining, Timeout timeout, InterruptCheck check) {
+  if (core.engine().on_own_thread()) {
+    throw InvalidArgument("a handler or callback cannot wait for all calls to end, since it is part of one");
+  }
+  static_cast<void>(core.roster());
+  detail::Barrier barrier(core, joining, timeout, check);
+  Failure failure = barrier.pass();
+  // While the barrier is still ours, or a second thread that joins would start one that nobody else enters.
+  if (joining) core.shutdown();
+  return failure;
+}
+
+}  // namespace
+
+Responder::Responder(std::shared_ptr<detail::Request> request) : request_(std::move(request)) {}
+
+Responder::Responder(Responder&& other) noexcept = default;
+
+Responder& Responder::operator=(Responder&& other) noexcept {
+  Responder taken(std::move(other));
+  std::swap(request_, taken.request_);
+  return *this;
+}
+
+Responder::~Responder() {
+  if (request_ && !request_->link->engine().inherited())
+    respond(Message::exception("the handler dropped the request without an answer"));
+}
+
+const WorkerInfo& Responder::caller() const { return alive(request_).link->peer(); }
+
+Future<void> Responder::respond(Message response) {
+  const detail::Packed packed = pack_response(alive(request_).header, std::move(response));
+  const std::shared_ptr<detail::Request> request = std::move(request_);
+  const Engine::Lock lock(request->link->engine());
+  return request->link->respond(packed);
+}
+
+Agent::Agent(std::string name, Registry registry, Config config, const AgentOptions& options)
+    : core_(detail::AgentCore::create(std::move(name), std::move(registry), std::move(config), options)) {}
+
+Agent::Agent(Agent&& other) noexcept = default;
+
+Agent& Agent::operator=(Agent&& other) noexcept {
+  Agent taken(std::move(other));
+  std::swap(core_, taken.core_);
+  return *this;
+}
+
+Agent::~Agent() {
+  if (core_ && !core_->engine().inherited()) shutdown();
+}
+
+const std::string& Agent::url() const { return alive(core_).url(); }
+
+void Agent::handle(MessageType request, Handler handler) {
+  alive(core_).add_handler(request, detail::AnyHandler(std::in_place_type<Handler>, std::move(handler)));
+}
+
+void Agent::handle_async(MessageType request, AsyncHandler handler) {
+  alive(core_).add_handler(request, detail::AnyHandler(std::in_place_type<AsyncHandler>, std::move(handler)));
+}
+
+void Agent::handle_one_way(MessageType type, OneWayHandler handler) {
+  alive(core_).add_handler(type, detail::AnyHandler(std::in_place_type<OneWayHandler>, std::move(handler)));
+}
+
+void Agent::start(std::vector<WorkerInfo> workers) { alive(core_).start(std::move(workers)); }
+
+const WorkerInfo& Agent::self() const { return alive(core_).roster().self(); }
+const WorkerInfo& Agent::worker(std::string_view name) const { return alive(core_).roster().at(name); }
+const WorkerInfo& Agent::worker(WorkerId id) const { return alive(core_).roster().at(id); }
+const std::vector<WorkerInfo>& Agent::workers() const { return alive(core_).roster().workers(); }
+
+Operation<Message> Agent::call(WorkerId to, Message request, const SendOptions& options) {
+  return alive(core_).call(to, std::move(request), options);
+}
+
+Operation<void> Agent::post(WorkerId to, Message message, const SendOptions& options) {
+  return alive(core_).post(to, std::move(message), options);
+}
+
+void Agent::sync(Timeout timeout, InterruptCheck check) {
+  if (const Failure failure = pass_barrier(alive(core_), false, timeout, check)) failure->raise();
+}
+
+void Agent::join(Timeout timeout, InterruptCheck check) {
+  if (!alive(core_).started()) return shutdown();
+  const Failure failure = pass_barrier(*std::shared_ptr(core_), true, timeout, check);
+  // `Closed` means that this worker had joined or shut down already.
+  if (failure && failure->kind() != ErrorKind::kClosed) failure->raise();
+}
+
+void Agent::shutdown() {
+  if (core_) std::shared_ptr(core_)->shutdown();
+}
+
+std::optional<PipeInfo> Agent::pipe_info(WorkerId to) const { return alive(core_).pipe_info(to); }
+
+Buffer Agent::allocate(std::size_t size) { return alive(core_).context()->allocate(size); }
+
+}  // namespace tensorway::rpc

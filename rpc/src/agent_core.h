@@ -1,0 +1,91 @@
+#pragma once
+
+#include <atomic>
+#include <map>
+#include <set>
+
+#include "activity.h"
+#include "barrier.h"
+#include "coordinator.h"
+#include "link.h"
+#include "roster.h"
+
+namespace tensorway::rpc::detail {
+
+/// What an `Agent` is a handle to: the group, the handlers, and a link per peer. Owned by the progress lock.
+///
+/// A worker sends its requests on the first pipe that it has to a peer, whoever dialled. If two dial each
+/// other at once both pipes stay, each carrying one side's requests, so no message ever changes pipes. A call
+/// to itself goes through a pipe like any other.
+class AgentCore final : public tensorway::detail::ListenerEnd::Sink,
+                        public std::enable_shared_from_this<AgentCore> {
+ public:
+  static std::shared_ptr<AgentCore> create(std::string name, Registry registry, Config config,
+                                           const AgentOptions& options);
+  explicit AgentCore(std::shared_ptr<ContextCore> context) : context_(std::move(context)) {}
+
+  // Safe without the lock.
+
+  [[nodiscard]] const std::shared_ptr<ContextCore>& context() const { return context_; }
+  [[nodiscard]] Engine& engine() const { return context_->engine(); }
+  [[nodiscard]] const std::string& url() const { return url_; }
+  [[nodiscard]] bool started() const { return started_.load(std::memory_order_acquire); }
+  /// Throws `InvalidArgument` before `start`.
+  [[nodiscard]] const Roster& roster() const;
+  [[nodiscard]] Error closed_error() const;
+
+  // These take the lock.
+
+  void add_handler(MessageType type, AnyHandler handler);
+  void start(std::vector<WorkerInfo> workers);
+  Operation<Message> call(WorkerId to, Message request, const SendOptions& options);
+  Operation<void> post(WorkerId to, Message message, const SendOptions& options);
+  std::optional<PipeInfo> pipe_info(WorkerId to);
+  void shutdown();
+
+  // Under the lock.
+
+  [[nodiscard]] bool closed() const { return closed_; }
+  [[nodiscard]] std::shared_ptr<const AnyHandler> handler_for(MessageType type) const;
+  Activity& activity() { return activity_; }
+  Coordinator& coordinator() { return coordinator_; }
+  Barrier::Shared& barrier() { return barrier_; }
+  [[nodiscard]] std::uint8_t phase() const { return phase_; }
+  void switch_phase() { phase_ ^= 1U; }
+
+  /// Dials if need be. Throws `Closed`, or `InvalidArgument` for a malformed URL.
+  Link& link_to(const WorkerInfo& worker);
+  Future<Message> call_own(const WorkerInfo& to, MessageType type, std::uint32_t word);
+  /// Each future succeeds once that peer has counted all that was sent to it.
+  std::vector<Future<Message>> flush_links();
+
+  void on_link_open(Link& link);
+  void on_link_closed(Link& link, const WorkerInfo* peer, const Error& reason);
+
+ private:
+  template <typename T>
+  Operation<T> send(WorkerId to, Message message, SendOptions options,
+                    Operation<T> (Link::*how)(Packed&, Timeout));
+
+  std::shared_ptr<PipeEnd::Sink> on_pipe(std::shared_ptr<PipeEnd> pipe) override;
+  void on_listener_closed() override {}
+
+  const std::shared_ptr<ContextCore> context_;
+  std::string url_;
+  std::unique_ptr<const Roster> roster_;
+  std::atomic<bool> started_ = false;
+  bool closed_ = false;
+  std::map<MessageType, std::shared_ptr<const AnyHandler>> handlers_;
+
+  std::set<std::shared_ptr<Link>> links_;
+  /// By place in the roster: the link that this worker's requests take.
+  std::vector<Link*> outgoing_;
+  MessageId last_id_ = 0;
+
+  Activity activity_;
+  std::uint8_t phase_ = 0;
+  Barrier::Shared barrier_;
+  Coordinator coordinator_{*this};
+};
+
+}  // namespace tensorway::rpc::detail

@@ -1,0 +1,54 @@
+#pragma once
+
+#include "activity.h"
+
+namespace tensorway::rpc::detail {
+
+class AgentCore;
+
+/// One thread's passage through `sync` or `join`. Owned by that thread; it takes the lock as needed.
+///
+/// In each round a worker waits until it is quiet, makes sure that its messages have arrived, and reports
+/// whether anything has begun since its last report. When nothing has, anywhere, there was a moment between
+/// the two rounds at which all were quiet with no message under way.
+class Barrier {
+ public:
+  Barrier(AgentCore& agent, bool joining, Timeout timeout, InterruptCheck check);
+  Barrier(const Barrier&) = delete;
+  Barrier& operator=(const Barrier&) = delete;
+  ~Barrier();
+
+  /// Gives the reason if it fails. Throws only what the interrupt check throws.
+  Failure pass();
+
+  /// What outlasts one passage. Owned by the progress lock.
+  struct Shared {
+    /// Pending while a thread is in a barrier; the others wait for it.
+    Promise<void> occupied;
+    /// This worker has reached a `sync` that it has not seen the end of.
+    bool syncing = false;
+  };
+
+ private:
+  /// These set `failure_` and return false if the barrier cannot go on.
+  bool enter();
+  bool become_quiet();
+  bool report(bool& again);
+  template <typename T>
+  bool await(const Future<T>& future);
+
+  AgentCore& agent_;
+  const bool joining_;
+  const Clock::time_point began_ = Clock::now();
+  const Timeout timeout_;
+  const InterruptCheck check_;
+  bool entered_ = false;
+  Activity::Phases phases_{true, true};
+  std::optional<std::uint64_t> last_begun_;
+  bool restless_ = true;
+  /// Its place in the roster.
+  std::size_t coordinator_ = 0;
+  Failure failure_;
+};
+
+}  // namespace tensorway::rpc::detail

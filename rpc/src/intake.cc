@@ -1,0 +1,157 @@
+#include "intake.h"
+
+#include <fmt/format.h>
+
+#include "agent_core.h"
+
+namespace tensorway::rpc::detail {
+namespace {
+
+constexpr std::size_t kSmallMessage = std::size_t{1} << 20;
+
+struct Running {
+  const AgentCore* agent;
+  std::uint8_t phase;
+};
+thread_local Running running{};
+
+}  // namespace
+
+std::optional<std::uint8_t> Intake::running_phase(const AgentCore& agent) {
+  return running.agent == &agent ? std::optional(running.phase) : std::nullopt;
+}
+
+void Intake::add(std::shared_ptr<Incoming> incoming, const Header& header) {
+  AgentCore& agent = link_.agent();
+  auto request = make_pooled<Request>();
+  request->handler = agent.handler_for(header.type);
+  if (!request->handler) {
+    link_.pipe().discard(incoming);
+    link_.pipe().return_credit(*incoming);
+    return link_.refuse(header, RemoteError("it has no handler for " + to_string(header.type)));
+  }
+  request->link = link_.shared_from_this();
+  request->incoming = std::move(incoming);
+  request->header = header;
+  agent.activity().begin(header.phase);
+
+  const Incoming& message = *request->incoming;
+  if (message.lane != kNoLane) lanes_[message.lane].requests.push_back(request);
+  if (message.bulk_bytes == 0) return on_ready(request);
+  Window& window = window_of(message);
+  window.waiting.push_back(std::move(request));
+  admit(window);
+}
+
+Intake::Window& Intake::window_of(const Incoming& incoming) {
+  if (incoming.lane != kNoLane) return windows_[2];
+  return windows_[incoming.bulk_bytes <= kSmallMessage ? 0 : 1];
+}
+
+// Strictly in order, so that no message of a lane holds the window while an earlier one waits for it.
+void Intake::admit(Window& window) {
+  const std::size_t limit = link_.agent().context()->config().receive_window;
+  for (; !window.waiting.empty(); window.waiting.pop_front()) {
+    const std::shared_ptr<Request>& request = window.waiting.front();
+    const std::size_t size = request->incoming->bulk_bytes;
+    if (window.bytes > 0 && window.bytes + size > limit) return;
+    window.bytes += size;
+    fetch(link_.agent().context(), link_.shared_pipe(), request->incoming, request->header,
+          [this, request](Message* message, const Failure& failure) {
+            if (message != nullptr) request->message = std::move(*message);
+            request->failure = failure;
+            on_ready(request);
+          });
+  }
+}
+
+void Intake::on_ready(const std::shared_ptr<Request>& request) {
+  request->ready = true;
+  const Lane lane = request->incoming->lane;
+  lane == kNoLane ? dispatch(request) : advance_lane(lane);
+}
+
+void Intake::advance_lane(Lane lane) {
+  LaneQueue& queue = lanes_.at(lane);
+  if (queue.running) return;
+  if (queue.requests.empty()) {
+    lanes_.erase(lane);
+  } else if (queue.requests.front()->ready) {
+    queue.running = true;
+    dispatch(std::move(queue.requests.front()));
+    queue.requests.pop_front();
+  }
+}
+
+void Intake::dispatch(std::shared_ptr<Request> request) {
+  link_.engine().post(Engine::Queue::kHandlers, [this, request = std::move(request)] { run(request); });
+}
+
+void Intake::run(const std::shared_ptr<Request>& request) {
+  AgentCore& agent = link_.agent();
+  const Lane lane = request->incoming->lane;
+  bool wanted = false;
+  {
+    const Engine::Lock lock(link_.engine());
+    link_.pipe().return_credit(*request->incoming);
+    if (request->incoming->bulk_bytes > 0) {
+      Window& window = window_of(*request->incoming);
+      window.bytes -= request->incoming->bulk_bytes;
+      admit(window);
+    }
+    wanted = !agent.closed();
+  }
+  {
+    // A responder that is kept for later must not keep the handler, or its captures, alive.
+    const std::shared_ptr<const AnyHandler> handler = std::move(request->handler);
+    running = {&agent, request->header.phase};
+    if (wanted) invoke(request, *handler);
+    running = {};
+  }
+  if (link_.engine().inherited()) return;
+  const Engine::Lock lock(link_.engine());
+  agent.activity().end(request->header.phase);
+  if (lane == kNoLane) return;
+  lanes_.at(lane).running = false;
+  advance_lane(lane);
+}
+
+void Intake::invoke(const std::shared_ptr<Request>& request, const AnyHandler& handler) {
+  Message message;
+  try {
+    if (request->failure) request->failure->raise();
+    message = request->message ? std::move(*request->message)
+                               : unpack(*link_.agent().context(), *request->incoming, request->header);
+  } catch (const Error& error) {
+    const Engine::Lock lock(link_.engine());
+    return link_.refuse(request->header,
+                        error.kind() == ErrorKind::kOverloaded ? error : RemoteError(error.what()));
+  }
+  request->incoming.reset();
+
+  const auto* one_way = std::get_if<OneWayHandler>(&handler);
+  Responder responder(one_way != nullptr ? nullptr : request);
+  std::string problem;
+  try {
+    if (one_way != nullptr) {
+      (*one_way)(std::move(message), link_.peer());
+    } else if (const auto* plain = std::get_if<Handler>(&handler)) {
+      responder.respond((*plain)(std::move(message), link_.peer()));
+    } else {
+      std::get<AsyncHandler>(handler)(std::move(message), responder);
+    }
+    return;
+  } catch (const std::exception& error) {
+    problem = error.what();
+  } catch (...) {
+    problem = "the handler threw something that is no std::exception";
+  }
+  if (responder.request_) {
+    responder.respond(Message::exception(problem));
+  } else {
+    link_.engine().log(LogLevel::kError,
+                       fmt::format("the handler of {} failed: {}", to_string(request->header.type), problem));
+  }
+}
+
+}  // namespace tensorway::rpc::detail

@@ -1,0 +1,68 @@
+#pragma once
+
+#include <array>
+#include <optional>
+#include <variant>
+
+#include "packing.h"
+#include "tensorway/rpc/agent.h"
+
+namespace tensorway::rpc::detail {
+
+class Link;
+
+using AnyHandler = std::variant<Handler, AsyncHandler, OneWayHandler>;
+
+/// A request or one-way message, from its descriptor until its answer. Owned by the progress lock until its
+/// handler starts.
+struct Request {
+  std::shared_ptr<Link> link;
+  std::shared_ptr<Incoming> incoming;
+  Header header;
+  std::shared_ptr<const AnyHandler> handler;
+  /// Filled early only if it has bulk buffers.
+  std::optional<Message> message;
+  Failure failure;
+  bool ready = false;
+};
+
+/// Takes one pipe's requests to their handlers: fetches bulk buffers as far ahead as the receive window
+/// allows, and keeps lanes in order. Owned by the progress lock.
+class Intake {
+ public:
+  explicit Intake(Link& link) : link_(link) {}
+
+  void add(std::shared_ptr<Incoming> incoming, const Header& header);
+
+  /// The phase of the handler that this thread runs for `agent`, if any.
+  static std::optional<std::uint8_t> running_phase(const AgentCore& agent);
+
+ private:
+  struct Window {
+    Deque<std::shared_ptr<Request>> waiting;
+    /// Fetched, or being fetched, but not dispatched.
+    std::size_t bytes = 0;
+  };
+
+  struct LaneQueue {
+    Deque<std::shared_ptr<Request>> requests;
+    bool running = false;
+  };
+
+  Window& window_of(const Incoming& incoming);
+  void admit(Window& window);
+  void on_ready(const std::shared_ptr<Request>& request);
+  void advance_lane(Lane lane);
+  void dispatch(std::shared_ptr<Request> request);
+
+  // On a handler thread, without the lock.
+  void run(const std::shared_ptr<Request>& request);
+  void invoke(const std::shared_ptr<Request>& request, const AnyHandler& handler);
+
+  Link& link_;
+  /// Small messages, large ones, and those on lanes: none of these kinds ever waits for another.
+  std::array<Window, 3> windows_;
+  Map<Lane, LaneQueue> lanes_;
+};
+
+}  // namespace tensorway::rpc::detail
