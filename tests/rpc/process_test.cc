@@ -1,0 +1,90 @@
+// The agent against a worker in another process.
+
+#include <gmock/gmock.h>
+#include <spawn.h>
+#include <sys/wait.h>
+
+#include "rpc/group.h"
+
+namespace tensorway::rpc::test {
+namespace {
+
+using ::testing::AllOf;
+using ::testing::HasSubstr;
+using ::testing::StartsWith;
+
+struct Backends {
+  std::string transport;
+  std::string channel;
+};
+
+class ProcessTest : public ::testing::TestWithParam<Backends> {
+ protected:
+  void SetUp() override {
+    Config config = Config::defaults();
+    config.transports = {GetParam().transport};
+    // Where cma is forbidden, this falls back.
+    config.channels = {GetParam().channel};
+    if (GetParam().channel == "cma") config.channels.emplace_back("basic");
+    agent_.emplace("w0", builtin_registry(), config);
+    agent_->handle_one_way(kNote, [this](const Message&, const WorkerInfo&) { introduced_.add(); });
+    // w1 dials first, and that pipe serves both ways; nothing listens at this address.
+    agent_->start({{"w0", 0, agent_->url()}, {"w1", 1, "shm://nobody-" + std::to_string(getpid())}});
+
+    std::string program = WORKER_PROGRAM;
+    std::string url = agent_->url();
+    const std::array<char*, 3> arguments{program.data(), url.data(), nullptr};
+    ASSERT_EQ(posix_spawn(&worker_, program.c_str(), nullptr, nullptr, arguments.data(), environ), 0);
+    introduced_.await();
+  }
+
+  [[nodiscard]] int exit_status() const {
+    int status = -1;
+    waitpid(worker_, &status, 0);
+    return status;
+  }
+
+  Tally introduced_;
+  std::optional<Agent> agent_;
+  pid_t worker_ = 0;
+};
+
+TEST_P(ProcessTest, EchoesAndJoins) {
+  std::vector<std::pair<std::string, Future<Message>>> calls;
+  for (std::size_t size = 1; size < 20 * kMiB; size *= 5) {
+    const std::string sent = noise(size, size);
+    calls.emplace_back(sent, agent_->call(1, {kEcho, "", {tensor_of(sent)}}).result);
+  }
+  EXPECT_EQ(agent_->pipe_info(1).value().transport, GetParam().transport);
+  agent_->join();
+  for (const auto& [sent, call] : calls) EXPECT_TRUE(contents(call.get().tensors.at(0)) == sent);
+  EXPECT_EQ(exit_status(), 0);
+}
+
+TEST_P(ProcessTest, AKilledWorkerFailsEverythingAndReleasesTensors) {
+  const Buffer tensor = tensor_of(noise(8 * kMiB, 1));
+  std::vector<Operation<Message>> calls(24);
+  for (Operation<Message>& call : calls) call = agent_->call(1, {kEcho, "", {tensor}});
+  const auto lost = AllOf(StartsWith("PeerLost"), HasSubstr("w1"));
+  EXPECT_THAT(outcome(agent_->call(1, {kAsk})), lost);
+  for (const Operation<Message>& call : calls) {
+    if (call.result.failure()) {
+      EXPECT_THAT(outcome(call), lost);
+    } else {
+      EXPECT_TRUE(contents(call.result.get().tensors.at(0)) == contents(tensor));
+    }
+    call.released.wait();
+  }
+  EXPECT_EQ(tensor.owner.use_count(), 1);
+  EXPECT_THAT(outcome(agent_->call(1, {kEcho})), lost);
+  EXPECT_THAT(outcome([&] { agent_->join(); }), lost);
+  EXPECT_EQ(WTERMSIG(exit_status()), SIGKILL);
+}
+
+INSTANTIATE_TEST_SUITE_P(Links, ProcessTest,
+                         ::testing::Values(Backends{"tcp", "basic"}, Backends{"shm", "shm"},
+                                           Backends{"shm", "cma"}),
+                         [](const auto& info) { return info.param.transport + "_" + info.param.channel; });
+
+}  // namespace
+}  // namespace tensorway::rpc::test
