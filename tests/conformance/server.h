@@ -1,0 +1,23 @@
+#pragma once
+
+#include <thread>
+
+#include "tensorway/conformance/suite.h"
+
+namespace tensorway::test {
+
+/// Serves the conformance suite on a thread of this process.
+class Server {
+ public:
+  explicit Server(Context& context)
+      : listener_(context.listen()), thread_([this] { conformance::serve(listener_); }) {}
+  ~Server() { listener_.close(); }
+
+  [[nodiscard]] const std::string& url() const { return listener_.url(); }
+
+ private:
+  Listener listener_;
+  std::jthread thread_;
+};
+
+}  // namespace tensorway::test

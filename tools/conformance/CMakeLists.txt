@@ -1,0 +1,10 @@
+add_library(tensorway_conformance STATIC
+  src/cases_content.cc
+  src/cases_flow.cc
+  src/cases_lifetime.cc
+  src/cases_order.cc
+  src/payload.cc
+  src/side.cc
+  src/suite.cc)
+target_include_directories(tensorway_conformance PUBLIC include)
+target_link_libraries(tensorway_conformance PUBLIC tensorway::tensorway)

@@ -1,0 +1,44 @@
+#pragma once
+
+#include <chrono>
+#include <cstdint>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "tensorway/context.h"
+
+/// The behaviours that every transport and channel must show. One end serves and the other drives. They talk
+/// only through pipes, so they may share a context or run on different hosts.
+namespace tensorway::conformance {
+
+/// The driver's choices; they travel to the serving end.
+struct Options {
+  /// Decides contents, sizes and alignments. The same seed repeats a run on any machine.
+  std::uint64_t seed = 0;
+  /// The largest buffer. Cases that need room to cross a backend's boundaries use a few MiB regardless.
+  std::size_t max_bytes = std::size_t{40} << 20;
+  /// A case that has not ended by then fails.
+  std::chrono::milliseconds deadline{60'000};
+  /// The backends that must be seen to carry the traffic. Empty accepts any configured one.
+  std::string transport{};
+  std::string channel{};
+};
+
+struct Verdict {
+  bool passed = false;
+  /// What each end saw go wrong, and the seed. Empty if the case passed.
+  std::string failure;
+};
+
+std::vector<std::string> case_names();
+
+/// Runs one case against the `serve` at `url`. Cases that need other settings make a second context from
+/// `registry`. Throws `InvalidArgument` for an unknown name; all else is in the verdict.
+Verdict drive(Context& context, const Registry& registry, std::string_view url, std::string_view name,
+              const Options& options);
+
+/// Plays the other end of cases, for one driver at a time, until `listener` is closed.
+void serve(Listener& listener);
+
+}  // namespace tensorway::conformance

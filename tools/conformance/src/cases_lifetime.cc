@@ -1,0 +1,217 @@
+// Result and release: however an operation ends, the receiver has the right bytes or a typed error, and
+// released memory is left alone.
+
+#include "cases.h"
+
+namespace tensorway::conformance {
+namespace {
+
+using namespace std::chrono_literals;
+
+/// Crosses after a mishap, to show that the pipe is still in step.
+Plan sequel() { return {1000, {5, kMiB + 5}}; }
+
+std::vector<Plan> shapes() {
+  return {
+      {0, {8}}, {1, {kMaxInlineBytes}}, {2, {kMaxInlineBytes + 1}}, {3, {5 * kMiB}}, {4, {8, 2 * kMiB, 8}}};
+}
+
+void receive_shapes_late(Side& side) {
+  side.meet();
+  for (const Plan& plan : shapes()) side.receive(plan);
+}
+
+void send_for_discard(Side& side) {
+  for (const Plan& plan : shapes()) {
+    side.finish(side.start_sends({plan, sequel()}));
+  }
+}
+
+void discard(Side& side) {
+  for (const Plan& plan : shapes()) {
+    side.expect(plan);
+    side.receive(sequel());
+  }
+}
+
+void drop_at_once(Side& side) {
+  std::vector<std::pair<Operation<void>, std::weak_ptr<void>>> dropped;
+  for (const Plan& plan : shapes()) {
+    const Transfer transfer = side.start_send(plan);
+    dropped.emplace_back(transfer.operation, transfer.payload.owner());
+  }
+  side.meet();
+  for (const auto& [operation, owner] : dropped) {
+    side.value(operation.released, "the release of a dropped buffer");
+    require(owner.expired(), "a buffer was still owned after its release");
+    side.value(operation.result, "sending a dropped buffer");
+  }
+}
+
+void overwrite_after_release(Side& side) {
+  side.meet();
+  for (const Plan& plan : shapes()) {
+    const Transfer transfer = side.start_send(plan);
+    side.await_release(transfer);
+    transfer.payload.scribble();
+    side.value(transfer.operation.result, transfer.name);
+  }
+}
+
+/// Waits for a receive that may end with one of `allowed`. Scribbles over its memory once that is released.
+bool settle(Side& side, const Transfer& transfer, std::initializer_list<ErrorKind> allowed) {
+  const bool arrived = side.succeeded(transfer.operation.result, transfer.name, allowed);
+  arrived ? side.finish(transfer) : side.await_release(transfer);
+  transfer.payload.scribble();
+  return arrived;
+}
+
+void require_untouched(const Transfer& transfer) {
+  const std::string differences = transfer.payload.differences_from_scribble();
+  require(differences.empty(), "after the release from " + transfer.name + ", " + differences);
+}
+
+Plan late() { return {0, {6 * kMiB}}; }
+
+void send_until_timeout(Side& side) {
+  const Transfer transfer = side.start_send(late(), 50ms);
+  require(!side.succeeded(transfer.operation.result, transfer.name, {ErrorKind::kTimedOut}),
+          "a send succeeded although nobody had received it");
+  // A backend may revoke the buffer now, or keep it until the receiver has acted.
+  if (transfer.operation.released.done()) transfer.payload.scribble();
+  side.meet();
+  side.await_release(transfer);
+  transfer.payload.scribble();
+  side.send(sequel());
+  require(transfer.operation.result.failure().has_value(), "a send that had timed out got a second result");
+}
+
+void receive_after_timeout(Side& side) {
+  Descriptor descriptor = side.expect(late());
+  side.meet();
+  settle(side, side.start_receive(std::move(descriptor), late()), {ErrorKind::kTimedOut});
+  side.receive(sequel());
+}
+
+constexpr std::initializer_list<std::chrono::microseconds> kShortTimeouts = {0us, 100us, 500us, 2ms};
+
+void send_to_impatient(Side& side) {
+  for (std::size_t round = 0; round < kShortTimeouts.size(); ++round) {
+    side.send(late());
+    side.send(sequel());
+  }
+}
+
+void receive_impatiently(Side& side) {
+  for (const auto timeout : kShortTimeouts) {
+    const Transfer transfer = side.start_receive(side.expect(late()), late(), timeout);
+    settle(side, transfer, {ErrorKind::kTimedOut});
+    side.receive(sequel());
+    require_untouched(transfer);
+  }
+}
+
+constexpr std::initializer_list<ErrorKind> kEndings = {ErrorKind::kClosed, ErrorKind::kPeerLost};
+
+std::vector<Plan> in_flight() { return series(6, 3 * kMiB + 1); }
+
+/// How many of `in_flight()` have arrived, at least, when the pipe is closed.
+constexpr std::initializer_list<std::size_t> kHeadStarts = {0, 1, 3};
+
+template <bool Closes>
+void send_into_close(Side& side) {
+  for (std::size_t round = 0; round < kHeadStarts.size(); ++round) {
+    const std::vector<Transfer> transfers = side.start_sends(in_flight());
+    side.meet();
+    if (Closes) side.pipe().close();
+    // Last first: those are the ones that the receiver is most likely still reading.
+    std::uint64_t successes = 0;
+    for (std::size_t i = transfers.size(); i-- > 0;) {
+      side.await_release(transfers[i]);
+      transfers[i].payload.scribble();
+      if (side.succeeded(transfers[i].operation.result, transfers[i].name, kEndings)) successes |= 1U << i;
+    }
+    const std::uint64_t arrivals = side.meet();
+    require(!Closes || (successes & ~arrivals) == 0, "a send succeeded, yet closing kept it from arriving");
+    side.reconnect();
+  }
+}
+
+template <bool Closes>
+void receive_into_close(Side& side) {
+  for (const std::size_t head_start : kHeadStarts) {
+    // Preparing a target takes as long as filling it, so the earlier ones would be over before the last
+    // began.
+    std::vector<std::pair<Descriptor, Transfer>> prepared;
+    for (const Plan& plan : in_flight()) prepared.emplace_back(side.expect(plan), side.prepare_receive(plan));
+    for (std::size_t i = 0; i < prepared.size(); ++i) {
+      auto& [descriptor, transfer] = prepared[i];
+      if (i == head_start) side.meet();
+      transfer.operation = side.pipe().receive(std::move(descriptor), transfer.payload.buffers());
+      if (i < head_start) side.finish(transfer);
+    }
+    if (Closes) side.pipe().close();
+    std::uint64_t arrivals = 0;
+    for (std::size_t i = prepared.size(); i-- > 0;) {
+      if (settle(side, prepared[i].second, kEndings)) arrivals |= 1U << i;
+    }
+    side.meet(arrivals);
+    side.reconnect();
+    for (const auto& each : prepared) require_untouched(each.second);
+  }
+}
+
+void close_then_overwrite(Side& side) {
+  side.send(sequel());
+  const Transfer transfer = side.start_send(late());
+  side.meet();
+  side.pipe().close();
+  require(!side.succeeded(transfer.operation.result, transfer.name, {ErrorKind::kClosed}),
+          "a send succeeded although nobody had received it");
+  side.await_release(transfer);
+  transfer.payload.scribble();
+  side.meet();
+}
+
+void receive_revoked(Side& side) {
+  side.receive(sequel());
+  Descriptor descriptor = side.expect(late());
+  side.meet();
+  side.meet();
+  settle(side, side.start_receive(std::move(descriptor), late()), kEndings);
+}
+
+/// More than a ring or a socket holds, and less than the inline credit.
+std::vector<Plan> last_words() { return series(40, 64 * kKiB + 1); }
+
+void send_then_close(Side& side) {
+  const std::vector<Transfer> transfers = side.start_sends(last_words());
+  for (const Transfer& transfer : transfers) side.value(transfer.operation.result, transfer.name);
+  side.pipe().close();
+  side.meet();
+}
+
+void receive_after_close(Side& side) {
+  // Closing a socket that has unread input resets it, which throws away what it had yet to deliver.
+  for (const Plan& plan : series(200, 64)) side.start_send(plan);
+  side.meet();
+  for (const Plan& plan : last_words()) side.receive(plan);
+  require(!side.succeeded(side.pipe().next(), "waiting on a closed pipe", {ErrorKind::kClosed}),
+          "a descriptor arrived that was never sent");
+}
+
+}  // namespace
+
+std::vector<Case> lifetime_cases() {
+  return {{"discard", send_for_discard, discard},
+          {"drop_at_once", drop_at_once, receive_shapes_late},
+          {"overwrite_after_release", overwrite_after_release, receive_shapes_late},
+          {"send_timeout", send_until_timeout, receive_after_timeout},
+          {"receive_timeout", send_to_impatient, receive_impatiently},
+          {"sender_closes_in_flight", send_into_close<true>, receive_into_close<false>},
+          {"receiver_closes_in_flight", send_into_close<false>, receive_into_close<true>},
+          {"revoked_by_close", close_then_overwrite, receive_revoked},
+          {"delivery_before_close", send_then_close, receive_after_close}};
+}
+
+}  // namespace tensorway::conformance

@@ -1,0 +1,129 @@
+#include "tensorway/conformance/payload.h"
+
+#include <algorithm>
+#include <cstring>
+
+#include "random.h"
+
+namespace tensorway::conformance {
+namespace {
+
+constexpr std::size_t kGuardBytes = 64;
+constexpr int kBlank = 0xFE;
+constexpr int kScribble = 0xFF;
+
+// Contents are a window on a repeating table, so that filling and checking run at the speed of memcpy even
+// under a sanitizer. The period is prime: bytes that are misplaced by whole chunks or rings do not match.
+constexpr std::size_t kPeriod = 262'139;
+
+using Table = std::vector<std::byte>;
+
+const Table& pattern_table() {
+  static const Table table = [] {
+    Table bytes(kPeriod);
+    Random random(kPeriod);
+    for (std::byte& byte : bytes) byte = static_cast<std::byte>(random.below(kBlank));
+    return bytes;
+  }();
+  return table;
+}
+
+std::uint64_t buffer_key(std::uint64_t key, std::size_t index) { return key % kPeriod + index * 7919; }
+
+/// Calls `visit(offset, expected)` for consecutive stretches of `size` bytes of the endless `table`.
+template <typename Visit>
+void walk(const Table& table, std::uint64_t start, std::size_t size, Visit visit) {
+  for (std::size_t offset = 0; offset < size;) {
+    const std::size_t from = (start % table.size() + offset) % table.size();
+    const std::size_t count = std::min(size - offset, table.size() - from);
+    visit(offset, std::span(table).subspan(from, count));
+    offset += count;
+  }
+}
+
+std::string compare(std::span<const std::byte> actual, const Table& table, std::uint64_t start) {
+  std::string result;
+  walk(table, start, actual.size(), [&](std::size_t offset, std::span<const std::byte> expected) {
+    if (!result.empty() || std::memcmp(&actual[offset], expected.data(), expected.size()) == 0) return;
+    const auto [want, got] = std::ranges::mismatch(expected, actual.subspan(offset));
+    if (want == expected.end()) {
+      result = "bytes changed while they were being checked";
+      return;
+    }
+    const int value = std::to_integer<int>(*got);
+    result = "byte " + std::to_string(got - actual.begin()) + " of " + std::to_string(actual.size()) +
+             " is " + std::to_string(value) + ", not " + std::to_string(std::to_integer<int>(*want));
+    if (value == kBlank) result += " (never written)";
+    if (value == kScribble) result += " (read after its release)";
+  });
+  return result;
+}
+
+}  // namespace
+
+void write_pattern(std::span<std::byte> target, std::uint64_t key) {
+  walk(pattern_table(), key, target.size(), [&](std::size_t offset, std::span<const std::byte> bytes) {
+    std::memcpy(&target[offset], bytes.data(), bytes.size());
+  });
+}
+
+Payload::Payload(const std::vector<std::size_t>& sizes, std::uint64_t placement, Layout layout) {
+  Random random(placement);
+  std::vector<std::size_t> offsets;
+  for (const std::size_t size : sizes) {
+    if (layout == Layout::kScattered || offsets.empty()) arena_size_ += kGuardBytes + random.below(64);
+    offsets.push_back(arena_size_);
+    arena_size_ += size;
+  }
+  arena_size_ += kGuardBytes;
+
+  arena_.reset(new std::byte[arena_size_], [size = arena_size_](std::byte* memory) {
+    explicit_bzero(memory, size);
+    delete[] memory;
+  });
+  std::memset(arena_.get(), kBlank, arena_size_);
+  for (std::size_t i = 0; i < sizes.size(); ++i) {
+    buffers_.push_back({.data = arena_.get() + offsets[i], .size = sizes[i], .owner = arena_});
+  }
+}
+
+void Payload::fill(std::uint64_t key) const {
+  for (std::size_t i = 0; i < buffers_.size(); ++i) write_pattern(buffers_[i].bytes(), buffer_key(key, i));
+}
+
+void Payload::scribble() const {
+  for (const Buffer& buffer : buffers_) std::memset(buffer.data, kScribble, buffer.size);
+}
+
+std::string Payload::differences(std::uint64_t key) const {
+  for (std::size_t i = 0; i < buffers_.size(); ++i) {
+    const std::string found = compare(buffers_[i].bytes(), pattern_table(), buffer_key(key, i));
+    if (!found.empty()) return "buffer " + std::to_string(i) + ": " + found;
+  }
+  return damaged_guard();
+}
+
+std::string Payload::differences_from_scribble() const {
+  static const Table scribbled(4096, std::byte{kScribble});
+  for (std::size_t i = 0; i < buffers_.size(); ++i) {
+    const std::string found = compare(buffers_[i].bytes(), scribbled, 0);
+    if (!found.empty()) return "buffer " + std::to_string(i) + ": " + found;
+  }
+  return damaged_guard();
+}
+
+std::string Payload::damaged_guard() const {
+  static const Table blank(2 * kGuardBytes, std::byte{kBlank});
+  const std::byte* from = arena_.get();
+  for (std::size_t i = 0; i <= buffers_.size(); ++i) {
+    const bool last = i == buffers_.size();
+    const std::byte* to = last ? arena_.get() + arena_size_ : buffers_[i].bytes().data();
+    const std::string found = compare({from, to}, blank, 0);
+    if (!found.empty())
+      return (last ? "last guard: " : "guard before buffer " + std::to_string(i) + ": ") + found;
+    if (!last) from = to + buffers_[i].size;
+  }
+  return {};
+}
+
+}  // namespace tensorway::conformance

@@ -1,0 +1,124 @@
+#include "tensorway/conformance/suite.h"
+
+#include <iomanip>
+#include <sstream>
+
+#include "cases.h"
+
+namespace tensorway::conformance {
+namespace {
+
+/// How long a pipe may stay silent before the server turns to the next one.
+constexpr std::chrono::seconds kRequestTimeout{10};
+
+std::vector<Case> all_cases() {
+  std::vector<Case> cases;
+  for (const auto& group : {content_cases(), order_cases(), lifetime_cases(), flow_cases()}) {
+    cases.insert(cases.end(), group.begin(), group.end());
+  }
+  return cases;
+}
+
+Case find_case(std::string_view name) {
+  std::string known;
+  for (const Case& candidate : all_cases()) {
+    if (candidate.name == name) return candidate;
+    known += (known.empty() ? "" : ", ") + std::string(candidate.name);
+  }
+  throw InvalidArgument("unknown conformance case \"" + std::string(name) + "\"; the cases are " + known);
+}
+
+struct Request {
+  std::string name;
+  Options options;
+};
+
+std::string encode(std::string_view name, const Options& options) {
+  std::ostringstream text;
+  text.imbue(std::locale::classic());
+  text << name << ' ' << options.seed << ' ' << options.max_bytes << ' ' << options.deadline.count() << ' '
+       << std::quoted(options.transport) << ' ' << std::quoted(options.channel);
+  return text.str();
+}
+
+std::optional<Request> decode(std::span<const std::byte> bytes) {
+  std::istringstream text(std::string(reinterpret_cast<const char*>(bytes.data()), bytes.size()));
+  text.imbue(std::locale::classic());
+  Request request;
+  Options& options = request.options;
+  std::uint32_t milliseconds = 0;
+  text >> request.name >> options.seed >> options.max_bytes >> milliseconds >>
+      std::quoted(options.transport) >> std::quoted(options.channel);
+  if (!text) return std::nullopt;
+  options.deadline = std::chrono::milliseconds(milliseconds);
+  return request;
+}
+
+/// Returns what went wrong at this end, or nothing.
+std::string play(Side& side, std::string_view name, bool drives) {
+  std::string role;
+  try {
+    const Case chosen = find_case(name);
+    const bool one_turn = chosen.adjust != nullptr || chosen.sender == chosen.receiver;
+    for (const bool sends : {drives, !drives}) {
+      role = sends ? "as sender, " : "as receiver, ";
+      side.reconnect();
+      (sends ? chosen.sender : chosen.receiver)(side);
+      side.meet();
+      if (one_turn) break;
+    }
+    return {};
+  } catch (const std::exception& error) {
+    return role + error.what();
+  }
+}
+
+}  // namespace
+
+std::vector<std::string> case_names() {
+  std::vector<std::string> names;
+  for (const Case& each : all_cases()) names.emplace_back(each.name);
+  return names;
+}
+
+Verdict drive(Context& context, const Registry& registry, std::string_view url, std::string_view name,
+              const Options& options) {
+  std::optional<Context> adjusted;
+  if (const auto adjust = find_case(name).adjust) {
+    Config config = context.config();
+    adjust(config);
+    adjusted.emplace(registry, config);
+  }
+  Context& dialler = adjusted ? *adjusted : context;
+
+  Pipe control = context.connect(url);
+  const std::string request = encode(name, options);
+  control.send(std::as_bytes(std::span(request)));
+  Side side(
+      std::move(control), [&](Side&) { return dialler.connect(url); }, options, true);
+  const std::string here = play(side, name, true);
+  const std::string there = side.conclude(here);
+  if (here.empty() && there.empty()) return {.passed = true, .failure = {}};
+
+  std::string failure = std::string(name) + " failed with seed " + std::to_string(options.seed);
+  if (!here.empty()) failure += "\n  driving end: " + here;
+  if (!there.empty()) failure += "\n  serving end: " + there;
+  return {.passed = false, .failure = failure};
+}
+
+void serve(Listener& listener) {
+  const auto accept = [&](Side& side) { return side.value(listener.accept(side.time_left()), "accepting"); };
+  while (true) {
+    const Future<Pipe> accepted = listener.accept();
+    if (accepted.failure()) return;
+    Pipe control = std::move(accepted.get());
+
+    const Future<Descriptor> first = control.next(kRequestTimeout);
+    const auto request = first.failure() ? std::nullopt : decode(first.get().metadata());
+    if (!request) continue;
+    Side side(std::move(control), accept, request->options, false);
+    side.conclude(play(side, request->name, false));
+  }
+}
+
+}  // namespace tensorway::conformance
