@@ -96,7 +96,7 @@ need_toolchain() {
 has_module() { "$1" -c 'import importlib.util as u, sys; sys.exit(not u.find_spec(sys.argv[1]))' "$2"; }
 
 can_build_extensions() {
-  "$1" -c 'import os, sys, sysconfig; sys.exit(not os.path.exists(sysconfig.get_path("include") + "/Python.h"))' &&
+  [[ -f $("$1" -c 'import sysconfig; print(sysconfig.get_path("include"))')/Python.h ]] &&
     has_module "$1" ensurepip
 }
 
@@ -108,9 +108,8 @@ make_venv() {
     fail "$python is version $version; set PYTHON to an interpreter of version 3.10 or later"
   can_build_extensions "$python" || install_packages "python$version-dev" "python$version-venv"
   echo "run: making $venv from $python"
-  "$python" -m venv --without-pip "$venv"
+  "$python" -m venv "$venv"
   if has_module "$python" torch; then "$python" "$root/tools/scripts/share_torch.py" "$venv"; fi
-  "$venv/bin/python" -m ensurepip --default-pip >/dev/null
 }
 
 need_venv() {
@@ -131,9 +130,11 @@ need_venv() {
     # Several times faster than pip for the gigabytes of torch.
     "${pip[@]}" install --quiet uv
     "$python" -m uv pip install --python "$python" --requirements - "$torch_requirement" <"$requirements"
-    # Without bytecode, every worker that cannot write it would compile torch's Python again.
-    "$python" -W ignore -c 'import torch'
+    # uv writes no bytecode, and without it every worker that may not write any takes seconds longer to start.
+    env -u PYTHONDONTWRITEBYTECODE "$python" -W ignore -c 'import pytest, torch.distributed.rpc'
   fi
+  # The build tree remembers where Python and torch were.
+  rm -f "$root/build/release/.configured"
   echo "$wanted" >"$venv/.installed"
 }
 
@@ -142,7 +143,7 @@ configure() {
   local tree=$root/build/$1 extra wanted
   need_toolchain
   if [[ $1 == release ]]; then need_venv; fi
-  wanted="$root ${CMAKE_ARGS:-} $(cat CMakePresets.json; [[ $1 != release ]] || cat "$venv/pyvenv.cfg")"
+  wanted="$root ${CMAKE_ARGS:-} $(<CMakePresets.json)"
   if [[ -f $tree/build.ninja ]] && is_recorded "$tree/.configured" "$wanted"; then return; fi
   read -ra extra <<<"${CMAKE_ARGS:-}"
   rm -f "$tree/.configured" "$tree/CMakeCache.txt"
