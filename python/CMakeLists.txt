@@ -1,0 +1,31 @@
+# The package is assembled in the build tree, so that PYTHONPATH=<build>/python is enough to use it.
+set(package ${PROJECT_BINARY_DIR}/python/tensorway)
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR}/tensorway
+     tensorway/*.py tensorway/*.pyi tensorway/py.typed)
+file(MAKE_DIRECTORY ${package}/rpc)
+foreach(source IN LISTS sources)
+  file(CREATE_LINK ${CMAKE_CURRENT_SOURCE_DIR}/tensorway/${source} ${package}/${source} SYMBOLIC)
+endforeach()
+
+if(NOT TENSORWAY_BUILD_TORCH)
+  return()
+endif()
+
+find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
+get_target_property(torch_dir tensorway::libtorch TORCH_DIR)
+
+# pybind11 comes from torch's include folder: with any other version the module would not see torch's types.
+Python_add_library(tensorway_python MODULE WITH_SOABI
+  src/calls.cc src/future.cc src/interpreter.cc src/module.cc src/operators.cc src/pickling.cc src/worker.cc)
+target_link_libraries(tensorway_python PRIVATE tensorway::torch ${torch_dir}/lib/libtorch_python.so)
+target_compile_definitions(tensorway_python PRIVATE AT_PER_OPERATOR_HEADERS)
+set_target_properties(tensorway_python PROPERTIES
+  OUTPUT_NAME _native
+  LIBRARY_OUTPUT_DIRECTORY ${package}/rpc
+  CXX_VISIBILITY_PRESET hidden
+  # The package imports torch first, so its libraries are loaded already, wherever they are.
+  INSTALL_RPATH "$ORIGIN/../lib")
+
+if(SKBUILD)
+  install(TARGETS tensorway_python LIBRARY DESTINATION tensorway/rpc)
+endif()

@@ -1,0 +1,235 @@
+#include "future.h"
+
+#include <torch/csrc/jit/python/pybind_utils.h>
+
+#include <chrono>
+#include <future>
+#include <utility>
+#include <vector>
+
+namespace tensorway::python {
+namespace {
+
+using TorchFuture = c10::ivalue::Future;
+
+/// The error of a torch future whose call raised. Each wait makes a new Python exception of it: a kept one
+/// would refer to its future through the traceback, in a cycle that the collector cannot see.
+class Raised : public std::runtime_error {
+ public:
+  explicit Raised(const rpc::Message& response)
+      : std::runtime_error("the remote call raised an exception"),
+        response_(std::make_shared<rpc::Message>(response)) {}
+
+  /// Under the GIL.
+  void raise() const {
+    if (response_->type == rpc::MessageType::EXCEPTION) throw RemoteError(response_->payload);
+    response_value(*response_, {});
+  }
+
+ private:
+  std::shared_ptr<const rpc::Message> response_;
+};
+
+/// The value of a torch future, unpickled at first use, so that completing the future needs no GIL.
+class Value final : public c10::ivalue::PyObjectHolder {
+ public:
+  Value(Future<rpc::Message> response, ResultStyle style) : response_(std::move(response)), style_(style) {}
+  explicit Value(py::object value) : value_(std::move(value)) {}
+
+  PyObject* getPyObject() override {
+    const Gil gil;
+    if (!value_.get()) {
+      py::object value = response_value(response_.get(), style_);
+      // Unpickling may have let another thread in.
+      if (!value_.get()) value_.get() = std::move(value);
+    }
+    return value_.get().ptr();
+  }
+
+  c10::InferredType tryToInferType() override { return c10::InferredType(c10::PyObjectType::get()); }
+
+  c10::IValue toIValue(const c10::TypePtr& type, std::optional<std::int32_t> length) override {
+    const Gil gil;
+    return torch::jit::toIValue(getPyObject(), type, length);
+  }
+
+  std::string toStr() override {
+    const Gil gil;
+    return py::str(getPyObject());
+  }
+
+  /// Asked for only by futures that track devices.
+  std::vector<at::Tensor> extractTensors() override { return {}; }
+
+  /// Under the GIL.
+  void forget() { value_.get() = py::object(); }
+
+ private:
+  Future<rpc::Message> response_;
+  ResultStyle style_;
+  Held value_;
+};
+
+void succeed(TorchFuture& future, c10::intrusive_ptr<Value> value) {
+  future.markCompleted(c10::intrusive_ptr<c10::ivalue::PyObjectHolder>(std::move(value)));
+}
+
+/// A call's future, or one made from it by `then`. Its members are under the GIL.
+///
+/// Python's methods go to the agent's own future, so that the waiter polls. Torch's functions, such as
+/// `collect_all`, see only the base class, whose future an agent thread completes.
+///
+/// pybind11 would reach this class from torch's `enable_shared_from_this` by a `dynamic_cast`, which does not
+/// compile. The second, unused one makes it use the given holder instead.
+class CallFuture : public torch::jit::PythonFutureWrapper, public std::enable_shared_from_this<CallFuture> {
+ public:
+  static std::shared_ptr<CallFuture> make(Operation<rpc::Message> operation) {
+    const std::shared_ptr<PythonFutureWrapper> base(
+        static_cast<PythonFutureWrapper*>(new CallFuture(std::move(operation))),
+        [](PythonFutureWrapper* future) { delete static_cast<CallFuture*>(future); });
+    return std::static_pointer_cast<CallFuture>(base);
+  }
+
+  CallFuture(const CallFuture&) = delete;
+  CallFuture& operator=(const CallFuture&) = delete;
+
+  ~CallFuture() {
+    // Only the pending completion is left, and dropping the value there would make it wait for the GIL.
+    if (value_ && fut.use_count() == 2 && !fut->completed() && PyGILState_Check() != 0) value_->forget();
+  }
+
+  void follow_call(ResultStyle style) {
+    value_ = c10::make_intrusive<Value>(operation_.result, style);
+    operation_.result.on_done([future = fut, value = value_](const Future<rpc::Message>& response) {
+      if (response.failure()) return future->setError(std::make_exception_ptr(*response.failure()));
+      if (response_failed(response.get()))
+        return future->setError(std::make_exception_ptr(Raised(response.get())));
+      succeed(*future, value);
+    });
+  }
+
+  [[nodiscard]] bool is_done() const { return value_ ? operation_.result.done() : fut->completed(); }
+
+  py::object wait_for_value() {
+    if (!is_done()) {
+      const InterruptCheck check = signal_check();
+      const NoGil no_gil;
+      if (value_) {
+        operation_.result.wait(check);
+      } else {
+        while (finished_.wait_for(std::chrono::milliseconds(50)) != std::future_status::ready) {
+          if (check != nullptr) check();
+        }
+      }
+    }
+    return get_value();
+  }
+
+  py::object get_value() {
+    if (!is_done()) throw std::runtime_error("the future has no value yet: call wait()");
+    return py::reinterpret_borrow<py::object>(value_ ? value_->getPyObject() : fut->value().toPyObject());
+  }
+
+  std::shared_ptr<CallFuture> chain(py::function callback) {
+    auto child = CallFuture::make(operation_);
+    auto finished = std::make_shared<std::promise<void>>();
+    child->finished_ = finished->get_future();
+    child->fut->addCallback([finished](TorchFuture& /*done*/) { finished->set_value(); });
+    add(std::move(callback), child);
+    return child;
+  }
+
+  void add(py::function callback, std::shared_ptr<CallFuture> child) {
+    steps_.push_back({Held(std::move(callback)), std::move(child)});
+    if (std::exchange(scheduled_, true)) return;
+    fut->addCallback([self = shared()](TorchFuture& /*done*/) { self->schedule(); });
+  }
+
+ private:
+  struct Step {
+    Held callback;
+    /// Null for `add_done_callback`.
+    std::shared_ptr<CallFuture> child;
+  };
+
+  explicit CallFuture(Operation<rpc::Message> operation)
+      : PythonFutureWrapper(c10::make_intrusive<TorchFuture>(c10::PyObjectType::get())),
+        operation_(std::move(operation)) {}
+
+  std::shared_ptr<CallFuture> shared() {
+    return std::static_pointer_cast<CallFuture>(PythonFutureWrapper::shared_from_this());
+  }
+
+  /// Any finished future of the agent serves to reach its threads. Needs no GIL once `fut` is complete.
+  void schedule() {
+    const auto run = [self = shared()](const auto& /*done*/) { self->run_steps(); };
+    if (operation_.result.valid()) {
+      operation_.result.on_done(run);
+    } else {
+      operation_.released.on_done(run);
+    }
+  }
+
+  /// One thread at a time runs the steps, so they keep their order.
+  void run_steps() {
+    const Gil gil;
+    while (!steps_.empty()) {
+      for (Step& step : std::exchange(steps_, {})) run_user_code([&] { run(step); });
+    }
+    scheduled_ = false;
+  }
+
+  void run(Step& step) {
+    // A chained future should not keep the memory of the call's response.
+    if (step.child && step.child->operation_.released.done()) step.child->operation_.result = {};
+    try {
+      py::object result = call(step.callback.get(), {py::cast(shared())});
+      if (step.child) succeed(*step.child->fut, c10::make_intrusive<Value>(std::move(result)));
+    } catch (py::error_already_set& error) {
+      if (!step.child) return error.discard_as_unraisable(step.callback.get());
+      step.child->fut->setError(std::make_exception_ptr(Raised(callback_failure(error))));
+    }
+  }
+
+  Operation<rpc::Message> operation_;
+  /// Of a call.
+  c10::intrusive_ptr<Value> value_;
+  /// Of a chained future. Torch's own wait cannot be interrupted.
+  std::shared_future<void> finished_;
+  std::vector<Step> steps_;
+  bool scheduled_ = false;
+};
+
+}  // namespace
+
+py::object make_future(Operation<rpc::Message> operation, ResultStyle style) {
+  auto future = CallFuture::make(std::move(operation));
+  future->follow_call(style);
+  return py::cast(std::move(future));
+}
+
+void bind_future(py::module_& module) {
+  // Global, because these errors also come out of torch's functions.
+  py::register_exception_translator([](std::exception_ptr thrown) {
+    try {
+      std::rethrow_exception(std::move(thrown));
+    } catch (const Raised& raised) {
+      raised.raise();
+    }
+  });
+
+  py::class_<CallFuture, torch::jit::PythonFutureWrapper, std::shared_ptr<CallFuture>>(module, "Future")
+      .def("done", &CallFuture::is_done)
+      .def("wait", &CallFuture::wait_for_value)
+      .def("value", &CallFuture::get_value)
+      .def("then", &CallFuture::chain, py::arg("callback"))
+      .def(
+          "add_done_callback",
+          [](CallFuture& self, py::function callback) { self.add(std::move(callback), {}); },
+          py::arg("callback"))
+      .def("set_result", [](const CallFuture& /*self*/, py::handle /*result*/) {
+        throw std::runtime_error("a Future can only be marked completed once, and this one is by its call");
+      });
+}
+
+}  // namespace tensorway::python

@@ -1,0 +1,12 @@
+#pragma once
+
+#include "calls.h"
+
+namespace tensorway::python {
+
+/// The `torch.Future` of a call. Under the GIL.
+py::object make_future(Operation<rpc::Message> operation, ResultStyle style);
+
+void bind_future(py::module_& module);
+
+}  // namespace tensorway::python

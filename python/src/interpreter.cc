@@ -1,0 +1,140 @@
+#include "interpreter.h"
+
+#include <unistd.h>
+
+#include <atomic>
+#include <vector>
+
+namespace tensorway::python {
+namespace {
+
+std::atomic<unsigned long> main_thread = 0;
+std::atomic<bool> locked_out = false;
+thread_local int user_code_depth = 0;
+
+/// The threads inside `UserCode`, under the GIL. Never destroyed, since they may outlast `exit`.
+std::vector<unsigned long>& user_code_threads() {
+  static auto* threads = new std::vector<unsigned long>();
+  return *threads;
+}
+
+[[noreturn]] void park() {
+  for (;;) pause();
+}
+
+/// Runs a C function of the interpreter. Only the forced end of the thread can unwind out of one.
+template <typename Body>
+[[gnu::noinline]] auto or_park(Body body) {
+  struct Trap {
+    bool armed = true;
+    ~Trap() {
+      if (armed) park();
+    }
+  } trap;
+  auto result = body();
+  trap.armed = false;
+  return result;
+}
+
+/// Making and destroying a thread state for each call would cost more than the rest of a small call.
+class KeptThreadState {
+ public:
+  KeptThreadState() = default;
+  KeptThreadState(const KeptThreadState&) = delete;
+  KeptThreadState& operator=(const KeptThreadState&) = delete;
+
+  ~KeptThreadState() {
+    if (!kept_ || locked_out) return;
+    or_park([] { return PyGILState_Ensure(); });
+    PyGILState_Release(PyGILState_LOCKED);
+    PyGILState_Release(PyGILState_UNLOCKED);
+  }
+
+  /// Under the GIL.
+  void keep() {
+    PyGILState_Ensure();
+    kept_ = true;
+  }
+
+  [[nodiscard]] bool kept() const { return kept_; }
+
+ private:
+  bool kept_ = false;
+};
+
+thread_local KeptThreadState kept_state;
+
+PyGILState_STATE acquire() {
+  if (locked_out && PyThread_get_thread_ident() != main_thread && PyGILState_Check() == 0) park();
+  const bool is_new = PyGILState_GetThisThreadState() == nullptr;
+  const PyGILState_STATE state = or_park([] { return PyGILState_Ensure(); });
+  if (is_new) kept_state.keep();
+  return state;
+}
+
+void run_signal_handlers() {
+  const Gil gil;
+  if (PyErr_CheckSignals() != 0) throw py::error_already_set();
+}
+
+}  // namespace
+
+Gil::Gil() : state_(acquire()) {}
+
+Gil::~Gil() { PyGILState_Release(state_); }
+
+NoGil::NoGil() : state_(PyEval_SaveThread()) {}
+
+NoGil::~NoGil() {
+  or_park([this] {
+    PyEval_RestoreThread(state_);
+    return true;
+  });
+}
+
+Held::~Held() {
+  if (!object_) return;
+  const Gil gil;
+  object_.release().dec_ref();
+}
+
+UserCode::UserCode() : context_(checked(PyContext_New())) {
+  if (PyContext_Enter(context_.ptr()) != 0) throw py::error_already_set();
+  user_code_threads().push_back(PyThread_get_thread_ident());
+  ++user_code_depth;
+}
+
+UserCode::~UserCode() {
+  --user_code_depth;
+  std::erase(user_code_threads(), PyThread_get_thread_ident());
+  if (PyContext_Exit(context_.ptr()) != 0) PyErr_Clear();
+  if (user_code_depth == 0 && kept_state.kept()) PyDict_Clear(PyThreadState_GetDict());
+}
+
+bool UserCode::running_here() { return user_code_depth > 0; }
+
+void UserCode::interrupt_all() {
+  for (const unsigned long thread : user_code_threads()) PyThreadState_SetAsyncExc(thread, PyExc_SystemExit);
+}
+
+py::object call(py::handle function, const py::tuple& args, py::handle kwargs) {
+  return checked(or_park([&] { return PyObject_Call(function.ptr(), args.ptr(), kwargs.ptr()); }));
+}
+
+py::object call(py::handle function, std::initializer_list<py::handle> args) {
+  static_assert(sizeof(py::handle) == sizeof(void*));
+  const auto* first = reinterpret_cast<PyObject* const*>(args.begin());
+  return checked(or_park([&] { return PyObject_Vectorcall(function.ptr(), first, args.size(), nullptr); }));
+}
+
+InterruptCheck signal_check() {
+  return PyThread_get_thread_ident() == main_thread ? run_signal_handlers : nullptr;
+}
+
+void find_main_thread() {
+  main_thread = py::module_::import("threading").attr("main_thread")().attr("ident").cast<unsigned long>();
+}
+
+void lock_out_agent_threads() { locked_out = true; }
+
+}  // namespace tensorway::python

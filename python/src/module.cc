@@ -1,0 +1,112 @@
+#include <pybind11/stl.h>
+#include <pybind11/stl/filesystem.h>
+
+#include <tuple>
+
+#include "calls.h"
+#include "future.h"
+#include "pickling.h"
+#include "tensorway/tensorway.h"
+#include "worker.h"
+
+namespace tensorway::python {
+namespace {
+
+const char* class_name(ErrorKind kind) {
+  switch (kind) {
+    case ErrorKind::kTimedOut:
+      return "TimedOut";
+    case ErrorKind::kPeerLost:
+      return "PeerLost";
+    case ErrorKind::kOverloaded:
+      return "Overloaded";
+    case ErrorKind::kInvalidMessage:
+      return "InvalidMessage";
+    case ErrorKind::kClosed:
+      return "Closed";
+    case ErrorKind::kInvalidArgument:
+      return "InvalidArgument";
+    case ErrorKind::kRemote:
+      return "RemoteError";
+  }
+  return "Error";
+}
+
+void translate_error(std::exception_ptr thrown) {
+  static py::handle package;
+  if (!package) package = py::module_::import("tensorway").release();
+  try {
+    std::rethrow_exception(std::move(thrown));
+  } catch (const Error& error) {
+    // The text may quote a file or a peer, in any encoding.
+    const std::string_view text = error.what();
+    py::set_error(package.attr(class_name(error.kind())),
+                  checked(PyUnicode_DecodeUTF8(text.data(), std::ssize(text), "backslashreplace")));
+  }
+}
+
+Config load_config(const std::optional<std::filesystem::path>& file,
+                   const std::map<std::string, std::string>& settings) {
+  Config config = file ? Config::load(*file) : Config::load();
+  for (const auto& [key, text] : settings) config.set(key, text);
+  config.validate(builtin_registry());
+  return config;
+}
+
+void start(Worker& worker, const std::vector<std::pair<std::string, std::string>>& names_and_urls) {
+  std::vector<rpc::WorkerInfo> workers;
+  workers.reserve(names_and_urls.size());
+  for (const auto& [name, url] : names_and_urls) {
+    workers.push_back({.name = name, .id = static_cast<rpc::WorkerId>(workers.size()), .url = url});
+  }
+  worker.agent().start(std::move(workers));
+}
+
+py::object route(Worker& worker, rpc::WorkerId to) {
+  const std::optional<PipeInfo> info = worker.agent().pipe_info(to);
+  if (!info || info->transport.empty()) return py::none();
+  py::list channels;
+  for (const ChannelUse& use : info->channels) {
+    channels.append(py::make_tuple(use.name, use.bytes_sent, use.unusable));
+  }
+  return py::make_tuple(info->transport, channels);
+}
+
+void bind(py::module_& module) {
+  // Global, because these errors also come out of torch's functions. Translators run newest first, so this
+  // one also sees what that of the futures throws.
+  py::register_exception_translator(translate_error);
+  bind_future(module);
+  bind_pickling(module);
+  bind_calls(module);
+
+  py::class_<Config>(module, "Config")
+      .def(py::init(&load_config))
+      .def_readonly("interface", &Config::interface)
+      .def_readwrite("secret", &Config::secret);
+
+  py::class_<Worker>(module, "Worker")
+      .def(py::init<const std::string&, Config, std::string, std::size_t>())
+      .def("url", [](Worker& worker) { return worker.agent().url(); })
+      .def("start", start)
+      .def("call_sync", &Worker::call_sync)
+      .def("call_async", &Worker::call_async)
+      .def("route", route)
+      .def("sync", &Worker::sync)
+      .def("join", &Worker::join)
+      .def("begin_stop", &Worker::begin_stop)
+      .def("wait_stopped", &Worker::wait_stopped);
+
+  module.def("url_towards", [](const std::string& host) {
+    const NoGil no_gil;
+    return tcp_url(address_towards(host));
+  });
+  module.def("in_handler", UserCode::running_here);
+  module.def("interrupt_handlers", UserCode::interrupt_all);
+  module.def("lock_out_agent_threads", lock_out_agent_threads);
+}
+
+}  // namespace
+}  // namespace tensorway::python
+
+PYBIND11_MODULE(_native, module) { tensorway::python::bind(module); }

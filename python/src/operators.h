@@ -1,0 +1,33 @@
+#pragma once
+
+#include <optional>
+
+#include "interpreter.h"
+#include "tensorway/rpc/message.h"
+
+// Python calls that can run as operators in C++. All under the GIL.
+
+namespace tensorway::python {
+
+/// How the Python function that stands for an operator presents the results.
+struct ResultStyle {
+  bool lists_as_tuples = false;
+  /// The class, from `torch.return_types`, for several results. Those classes are never freed.
+  py::handle named_tuple{};
+};
+
+struct OperatorRequest {
+  /// Empty if only Python can make this call.
+  std::optional<rpc::Message> message{};
+  ResultStyle style{};
+  /// The arguments are of the kinds that operators take, but fit no overload.
+  bool mismatch = false;
+};
+
+/// `target` is an `_operators.Operator`, and `kwargs` a dict or null.
+OperatorRequest operator_request(const py::tuple& target, const py::tuple& args, py::handle kwargs);
+
+/// What the local call would have returned or raised.
+py::object operator_result(const rpc::Message& response, ResultStyle style);
+
+}  // namespace tensorway::python

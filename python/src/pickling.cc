@@ -1,0 +1,193 @@
+#include "pickling.h"
+
+#include <torch/csrc/autograd/python_variable.h>
+
+#include <array>
+#include <utility>
+
+#include "tensorway/torch/tensors.h"
+
+namespace tensorway::python {
+namespace {
+
+/// A pickler's memo never shrinks and is wiped after each use, so one that has done a big job is not reused.
+constexpr std::size_t kMaxBytesForReuse = 1024;
+
+/// Set once on import, and never dropped.
+struct Helpers {
+  py::handle new_pickler;
+  py::handle dump_by_value;
+  py::handle special_types;
+  py::handle reduce_special;
+  py::handle loads;
+  py::handle tensor;
+  py::handle parameter;
+} helpers;
+
+/// A pickler's bound methods.
+struct Pickler {
+  py::handle dump;
+  py::handle clear_memo;
+};
+
+Pickler spare_pickler;
+
+struct Output {
+  std::string& pickle;
+  std::vector<at::Tensor> tensors;
+};
+
+/// Pickle calls back without a context, and a `__reduce__` may itself make a call: hence a stack per thread.
+template <typename T>
+class Current {
+ public:
+  explicit Current(T& value) : outer_(std::exchange(slot(), &value)) {}
+  Current(const Current&) = delete;
+  Current& operator=(const Current&) = delete;
+  ~Current() { slot() = outer_; }
+
+  static T* get() {
+    if (slot() == nullptr) PyErr_SetString(PyExc_RuntimeError, "this works only inside a tensorway call");
+    return slot();
+  }
+
+ private:
+  static T*& slot() {
+    thread_local T* value = nullptr;
+    return value;
+  }
+
+  T* outer_;
+};
+
+using Input = const std::vector<at::Tensor>;
+
+/// Shields the C API from C++ exceptions.
+template <PyObject* (*Body)(PyObject*)>
+PyObject* c_function(PyObject* /*module*/, PyObject* argument) {
+  try {
+    return Body(argument);
+  } catch (const std::exception&) {
+    torch::translate_exception_to_python(std::current_exception());
+    return nullptr;
+  }
+}
+
+PyObject* write(PyObject* data) {
+  Output* output = Current<Output>::get();
+  Py_buffer view;
+  if (output == nullptr || PyObject_GetBuffer(data, &view, PyBUF_ANY_CONTIGUOUS) != 0) return nullptr;
+  const std::unique_ptr<Py_buffer, decltype(&PyBuffer_Release)> release(&view, PyBuffer_Release);
+  output->pickle.append(static_cast<const char*>(view.buf), static_cast<std::size_t>(view.len));
+  Py_RETURN_NONE;
+}
+
+bool has_attributes(PyObject* object) {
+  PyObject** dict = _PyObject_GetDictPtr(object);
+  return dict != nullptr && *dict != nullptr && PyDict_GET_SIZE(*dict) != 0;
+}
+
+/// A pickler's `reducer_override`. Unlike `persistent_id` it is not asked about numbers, strings and
+/// containers, and pickle's memo keeps the identity of a tensor that occurs twice.
+PyObject* reduce(PyObject* object) {
+  if (THPVariable_CheckExact(object) && !has_attributes(object)) {
+    Output* output = Current<Output>::get();
+    if (output == nullptr) return nullptr;
+    output->tensors.push_back(THPVariable_Unpack(object));
+    const bool plain = py::type::handle_of(object).ptr() == THPVariableClass;
+    return Py_BuildValue("O(n)", (plain ? helpers.tensor : helpers.parameter).ptr(),
+                         static_cast<Py_ssize_t>(output->tensors.size() - 1));
+  }
+  for (const py::handle type : py::reinterpret_borrow<py::tuple>(helpers.special_types)) {
+    if (PyObject_TypeCheck(object, reinterpret_cast<PyTypeObject*>(type.ptr())) != 0) {
+      return PyObject_CallOneArg(helpers.reduce_special.ptr(), object);
+    }
+  }
+  Py_RETURN_NOTIMPLEMENTED;
+}
+
+template <PyObject** Class>
+PyObject* restore(PyObject* number) {
+  Input* tensors = Current<Input>::get();
+  if (tensors == nullptr) return nullptr;
+  const auto index = py::cast<std::size_t>(number);
+  return THPVariable_Wrap(tensors->at(index), reinterpret_cast<PyTypeObject*>(*Class));
+}
+
+void dump_by_reference(py::handle value, const Output& output) {
+  py::object dump = py::reinterpret_steal<py::object>(std::exchange(spare_pickler.dump, {}));
+  py::object clear_memo = py::reinterpret_steal<py::object>(std::exchange(spare_pickler.clear_memo, {}));
+  if (!dump) {
+    const py::object pickler = call(helpers.new_pickler);
+    dump = pickler.attr("dump");
+    clear_memo = pickler.attr("clear_memo");
+  }
+  call(dump, {value});
+  if (output.pickle.size() > kMaxBytesForReuse) return;
+  call(clear_memo);
+  if (!spare_pickler.dump) spare_pickler = {dump.release(), clear_memo.release()};
+}
+
+std::vector<at::Tensor> append_pickle(py::handle value, std::string& pickle) {
+  Output output{pickle, {}};
+  const Current<Output> current(output);
+  const std::size_t start = pickle.size();
+  try {
+    dump_by_reference(value, output);
+    return std::move(output.tensors);
+  } catch (const py::error_already_set& error) {
+    if (!error.matches(PyExc_Exception)) throw;
+  }
+  pickle.resize(start);
+  output.tensors.clear();
+  call(helpers.dump_by_value, {value});
+  return std::move(output.tensors);
+}
+
+py::object read_pickle(std::string_view pickle, Input& tensors) {
+  const Current<Input> current(tensors);
+  // The view ends with this call: pickle keeps no reference to its input.
+  return call(helpers.loads, {py::memoryview::from_memory(pickle)});
+}
+
+}  // namespace
+
+void dump(py::handle value, rpc::Message& message) {
+  rpc::attach_tensors(message, append_pickle(value, message.payload));
+}
+
+py::object load(const rpc::Message& message, std::size_t offset) {
+  const rpc::Contents contents = rpc::read_contents(message);
+  if (offset > contents.payload.size()) throw InvalidMessage("malformed message: it is cut short");
+  return read_pickle(contents.payload.substr(offset), contents.tensors);
+}
+
+void bind_pickling(py::module_& module) {
+  // Not through pybind11: these run once for each tensor, and pickle must find the last two by name.
+  static std::array<PyMethodDef, 5> functions{
+      {{"write", c_function<write>, METH_O, nullptr},
+       {"reduce", c_function<reduce>, METH_O, nullptr},
+       {"tensor", c_function<restore<&THPVariableClass>>, METH_O, nullptr},
+       {"parameter", c_function<restore<&ParameterClass>>, METH_O, nullptr},
+       {}}};
+  if (PyModule_AddFunctions(module.ptr(), functions.data()) != 0) throw py::error_already_set();
+  helpers.tensor = py::object(module.attr("tensor")).release();
+  helpers.parameter = py::object(module.attr("parameter")).release();
+  helpers.loads = py::object(py::module_::import("pickle").attr("loads")).release();
+
+  module.def("install_pickling", [](py::function new_pickler, py::function dump_by_value,
+                                    py::tuple special_types, py::function reduce_special) {
+    helpers.new_pickler = new_pickler.release();
+    helpers.dump_by_value = dump_by_value.release();
+    helpers.special_types = special_types.release();
+    helpers.reduce_special = reduce_special.release();
+  });
+  module.def("dumps", [](py::handle value) {
+    std::string pickle;
+    std::vector<at::Tensor> tensors = append_pickle(value, pickle);
+    return py::make_tuple(py::bytes(pickle), std::move(tensors));
+  });
+  module.def("loads", [](const py::bytes& pickle, Input& tensors) { return read_pickle(pickle, tensors); });
+}
+
+}  // namespace tensorway::python

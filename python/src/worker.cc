@@ -1,0 +1,96 @@
+#include "worker.h"
+
+#include <chrono>
+#include <thread>
+
+#include "calls.h"
+#include "future.h"
+#include "tensorway/tensorway.h"
+
+namespace tensorway::python {
+namespace {
+
+Timeout to_timeout(double seconds) {
+  // Longer ones, such as infinity, would overflow the clock.
+  constexpr double kForEver = 1e9;
+  if (!(seconds >= 0)) throw py::value_error("a timeout is a number of seconds, or 0 for none");
+  if (seconds == 0 || seconds >= kForEver) return std::nullopt;
+  return std::chrono::round<Clock::duration>(std::chrono::duration<double>(seconds));
+}
+
+void wait_for_room(const Future<void>& room) { room.wait(signal_check()); }
+
+void wait_for_room_without_gil(const Future<void>& room) {
+  const NoGil no_gil;
+  wait_for_room(room);
+}
+
+}  // namespace
+
+Worker::Worker(const std::string& name, Config config, std::string url, std::size_t handler_threads) {
+  find_main_thread();
+  const rpc::AgentOptions options{.url = std::move(url), .handler_threads = handler_threads};
+  agent_ = std::make_shared<rpc::Agent>(name, builtin_registry(), std::move(config), options);
+  serve_calls(*agent_, name);
+}
+
+Worker::~Worker() {
+  const NoGil no_gil;
+  agent_.reset();
+}
+
+py::object Worker::call_sync(rpc::WorkerId to, py::handle function, py::handle args, py::handle kwargs,
+                             double timeout) {
+  const SendOptions options{.timeout = to_timeout(timeout), .wait_for_room = wait_for_room};
+  Request request = make_request(function, args, kwargs);
+  Future<rpc::Message> response;
+  {
+    const NoGil no_gil;
+    response = agent_->call(to, std::move(request.message), options).result;
+    response.wait(signal_check());
+  }
+  return response_value(response.get(), request.style);
+}
+
+py::object Worker::call_async(rpc::WorkerId to, py::handle function, py::handle args, py::handle kwargs,
+                              double timeout) {
+  // The GIL is kept for the send: getting it back from a busy thread takes milliseconds.
+  const SendOptions options{.timeout = to_timeout(timeout), .wait_for_room = wait_for_room_without_gil};
+  Request request = make_request(function, args, kwargs);
+  return make_future(agent_->call(to, std::move(request.message), options), request.style);
+}
+
+void Worker::sync(double timeout) {
+  const Timeout limit = to_timeout(timeout);
+  const NoGil no_gil;
+  agent_->sync(limit, signal_check());
+}
+
+void Worker::join(double timeout) {
+  const Timeout limit = to_timeout(timeout);
+  const NoGil no_gil;
+  agent_->join(limit, signal_check());
+}
+
+void Worker::begin_stop() {
+  if (stopped_.valid()) return;
+  std::packaged_task<void()> stop([agent = agent_] { agent->shutdown(); });
+  stopped_ = stop.get_future();
+  std::thread(std::move(stop)).detach();
+}
+
+bool Worker::wait_stopped(double timeout) {
+  begin_stop();
+  const std::shared_future<void> stopped = stopped_;
+  const Timeout limit = to_timeout(timeout);
+  const Clock::time_point began = Clock::now();
+  const NoGil no_gil;
+  while (stopped.wait_for(std::chrono::milliseconds(50)) != std::future_status::ready) {
+    if (limit && Clock::now() - began >= *limit) return false;
+    if (const InterruptCheck check = signal_check()) check();
+  }
+  stopped.get();
+  return true;
+}
+
+}  // namespace tensorway::python

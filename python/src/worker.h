@@ -1,0 +1,42 @@
+#pragma once
+
+#include <future>
+#include <memory>
+#include <string>
+
+#include "interpreter.h"
+#include "tensorway/rpc/agent.h"
+
+namespace tensorway::python {
+
+/// An agent that serves Python. Used under the GIL, which it lets go of for every wait. Time-outs are in
+/// seconds, and 0 means none.
+class Worker {
+ public:
+  Worker(const std::string& name, Config config, std::string url, std::size_t handler_threads);
+  Worker(const Worker&) = delete;
+  Worker& operator=(const Worker&) = delete;
+  ~Worker();
+
+  [[nodiscard]] rpc::Agent& agent() { return *agent_; }
+
+  py::object call_sync(rpc::WorkerId to, py::handle function, py::handle args, py::handle kwargs,
+                       double timeout);
+  py::object call_async(rpc::WorkerId to, py::handle function, py::handle args, py::handle kwargs,
+                        double timeout);
+
+  void sync(double timeout);
+  void join(double timeout);
+
+  /// Starts a local shutdown. It runs on a thread of its own, since a handler may hold it up for ever.
+  void begin_stop();
+
+  /// Whether that ended in time.
+  bool wait_stopped(double timeout);
+
+ private:
+  std::shared_ptr<rpc::Agent> agent_;
+  std::shared_future<void> stopped_;
+};
+
+}  // namespace tensorway::python

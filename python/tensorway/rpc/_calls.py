@@ -1,0 +1,91 @@
+"""Calls to other workers."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from torch.futures import Future
+
+from ._options import WorkerInfo
+from ._session import current
+
+_DEFAULT_TIMEOUT = -1.0
+
+
+def rpc_sync(
+    to: str | int | WorkerInfo,
+    func: Callable[..., Any] | str,
+    args: Sequence[Any] | None = None,
+    kwargs: Mapping[str, Any] | None = None,
+    timeout: float | None = _DEFAULT_TIMEOUT,
+) -> Any:
+    """Runs `func(*args, **kwargs)` on a worker, and returns its result or raises its exception.
+
+    Args:
+        to: The worker's name, rank or `WorkerInfo`; it may be this one.
+        func: Any callable, or an operator's qualified name such as "aten::add".
+        timeout: Seconds before `TimedOut` is raised; 0 for no limit. By default `get_rpc_timeout()`.
+    """
+    session = current()
+    if timeout == _DEFAULT_TIMEOUT or timeout is None:
+        timeout = session.timeout
+    return session.worker.call_sync(session.ranks[to], func, args, kwargs, timeout)
+
+
+def rpc_async(
+    to: str | int | WorkerInfo,
+    func: Callable[..., Any] | str,
+    args: Sequence[Any] | None = None,
+    kwargs: Mapping[str, Any] | None = None,
+    timeout: float | None = _DEFAULT_TIMEOUT,
+) -> Future[Any]:
+    """Starts a call as `rpc_sync` does, and returns its future.
+
+    Tensors are sent from where they lie, so do not change or resize them until the future is done.
+    """
+    session = current()
+    if timeout == _DEFAULT_TIMEOUT or timeout is None:
+        timeout = session.timeout
+    return session.worker.call_async(session.ranks[to], func, args, kwargs, timeout)
+
+
+def get_worker_info(worker_name: str | int | WorkerInfo | None = None) -> WorkerInfo:
+    """The worker with this name or rank; by default this one."""
+    session = current()
+    return session.own if worker_name is None else session.workers[session.ranks[worker_name]]
+
+
+def get_rpc_timeout() -> float:
+    """The seconds that a call may take unless it says otherwise."""
+    return current().timeout
+
+
+@dataclass(frozen=True)
+class Route:
+    """How this worker's calls reach another.
+
+    Attributes:
+        transport: Carries the messages, and tensors small enough to go inside them.
+        bytes_sent: For each channel that both workers configured, the bytes that it has carried so far.
+        unusable: The channels that were tried and passed over, each with the reason.
+    """
+
+    transport: str
+    bytes_sent: dict[str, int]
+    unusable: dict[str, str]
+
+
+def get_route(to: str | int | WorkerInfo) -> Route | None:
+    """The route to a worker, or None before the first call to it has connected."""
+    session = current()
+    found = session.worker.route(session.ranks[to])
+    if found is None:
+        return None
+    transport, channels = found
+    return Route(
+        transport,
+        bytes_sent={name: sent for name, sent, _ in channels},
+        unusable={name: reason for name, _, reason in channels if reason},
+    )

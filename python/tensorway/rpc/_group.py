@@ -1,0 +1,133 @@
+"""Joining a group, waiting for it and leaving it."""
+
+from __future__ import annotations
+
+import operator
+
+from .. import Closed, Error
+from . import _exceptions, _native, _operators, _pickling, _session
+from ._options import BackendOptions, WorkerInfo, check_name, check_options, settings_as_text
+from ._rendezvous import Meeting, Member
+
+_exceptions.install()
+_operators.install()
+_pickling.install()
+
+
+def init_rpc(
+    name: str,
+    backend: None = None,
+    rank: int = -1,
+    world_size: int | None = None,
+    rpc_backend_options: BackendOptions | None = None,
+) -> None:
+    """Joins a group of workers, and returns once all of them can take calls.
+
+    Args:
+        name: Unique in the group: 1 to 127 letters, digits, `-`, `_` and `:`.
+        backend: Always None; it holds the place of PyTorch's argument.
+        rank, world_size: By default those of the default process group, or of torchrun, Open MPI or Slurm.
+        rpc_backend_options: Where the workers meet, time-outs and configuration.
+    """
+    if backend is not None:
+        raise TypeError(
+            "Argument backend must be a member of BackendType, and tensorway.rpc has none: omit it"
+        )
+    options = BackendOptions() if rpc_backend_options is None else rpc_backend_options
+    if not isinstance(options, BackendOptions):
+        raise TypeError(
+            "Argument rpc_backend_options must be an instance of RpcBackendOptions: use "
+            f"tensorway.rpc.BackendOptions, not {type(options).__name__}"
+        )
+    check_name(name)
+    check_options(options)
+    config = _native.Config(options.config_file, settings_as_text(options))
+    own_rank = None if rank == -1 else operator.index(rank)
+    size = None if world_size in (None, -1) else operator.index(world_size or 0)
+
+    lock = _session.init_lock
+    if _session.active is not None or not lock.acquire(blocking=False):
+        raise RuntimeError("RPC is already initialized. Call tensorway.rpc.shutdown before joining again.")
+    try:
+        _join_group(name, Meeting(options, own_rank, size), config, options)
+    finally:
+        lock.release()
+
+
+def _join_group(name: str, meeting: Meeting, config: _native.Config, options: BackendOptions) -> None:
+    worker = None
+    try:
+        try:
+            has_own_secret = bool(config.secret)
+            config.secret = config.secret or meeting.shared_secret()
+            url = "" if config.interface else meeting.listen_url()
+            worker = _native.Worker(name, config, url, options.num_worker_threads)
+            _session.running.add(worker)
+            members = meeting.exchange(Member(name, meeting.rank, worker.url(), has_own_secret))
+        finally:
+            meeting.close()
+        workers = [WorkerInfo(member.name, member.rank) for member in members]
+        # Before the start, because a handler may run at once and make calls of its own.
+        _session.active = _session.Session(worker, workers[meeting.rank], workers, options.rpc_timeout)
+        worker.start([(member.name, member.url) for member in members])
+        # Past this barrier every worker has let go of the store, so its port or file can be used again.
+        worker.sync(options.init_timeout)
+    except BaseException:
+        if worker is not None:
+            _session.stop(worker)
+        raise
+
+
+def _refuse_in_handler(what: str) -> None:
+    if _native.in_handler():
+        raise RuntimeError(
+            f"{what} waits for all calls to end, so a called function or callback cannot use it"
+        )
+
+
+def sync_rpc(timeout: float = 0) -> None:
+    """Returns once every worker has reached this barrier and all earlier calls have ended.
+
+    Args:
+        timeout: Seconds to wait before raising `TimedOut`; 0 for no limit.
+    """
+    session = _session.current()
+    _refuse_in_handler("sync_rpc")
+    with session.barrier_lock:
+        session.worker.sync(timeout)
+
+
+def shutdown(graceful: bool = True, timeout: float = 0) -> None:
+    """Leaves the group. Afterwards `init_rpc` may join another.
+
+    Args:
+        graceful: Serve calls until every worker has got here and no call is left. Otherwise pending calls
+            fail with `Closed`, and only the functions that are running here are waited for.
+        timeout: Seconds to wait for the others before raising `TimedOut`; 0 for no limit. The worker has
+            shut down after that error, as after `PeerLost`, but not after Ctrl-C.
+    """
+    _leave(_session.current(), graceful, timeout)
+
+
+def join_rpc() -> None:
+    """A graceful `shutdown` that does nothing if this worker is in no group."""
+    session = _session.active
+    if session is not None:
+        _leave(session, True, 0)
+
+
+def _leave(session: _session.Session, graceful: bool, timeout: float) -> None:
+    if graceful:
+        _refuse_in_handler("a graceful shutdown")
+        with session.barrier_lock:
+            try:
+                if _session.active is session:
+                    session.worker.join(timeout)
+            except Error as error:
+                overtaken = isinstance(error, Closed) and _session.active is not session
+                _session.stop(session.worker)
+                if not overtaken:
+                    raise
+            _session.stop(session.worker)
+    else:
+        _session.stop(session.worker)

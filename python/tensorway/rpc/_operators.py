@@ -1,0 +1,104 @@
+"""Which callables stand for operators that the callee can run in C++."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable
+from functools import cache, partial
+from types import BuiltinFunctionType
+from typing import Any, NamedTuple
+
+import torch
+from torch._ops import OpOverload, OpOverloadPacket
+
+from .. import InvalidArgument
+from . import _native
+
+_NAME = re.compile(r"\w+::\w+(\.\w+)?", re.ASCII)
+
+# Their Python bindings do more than pass the arguments on, such as inferring a dtype.
+_BOUND_BY_HAND = re.compile(r"_?sparse_\w*tensor\w*|range|tensor|as_tensor|asarray")
+
+
+class Operator(NamedTuple):
+    name: str
+    is_torch_function: bool = False
+    named_results: type | None = None
+
+
+class ArgumentMismatch(TypeError, RuntimeError):
+    """A local call raises the first base, and `torch.distributed.rpc` the second."""
+
+
+@cache
+def _torch_functions() -> dict[object, Operator]:
+    native: Any = torch._C
+    return {
+        getattr(owner, name): Operator(f"aten::{name}", True, getattr(torch.return_types, name, None))
+        for owner in (native._VariableFunctions, native._nn, native._linalg, native._fft, native._special)
+        for name in dir(owner)
+        if f"aten::{name}" in _dispatcher_names() and not _BOUND_BY_HAND.fullmatch(name)
+    }
+
+
+def qualified_name(op: Any) -> str:
+    if isinstance(op, OpOverloadPacket):
+        return op._qualified_op_name
+    return f"{op._schema.name}.{op._schema.overload_name or 'default'}"
+
+
+def by_name(name: str) -> Any:
+    namespace, _, rest = name.partition("::")
+    found = getattr(torch.ops, namespace)
+    for part in rest.split("."):
+        found = getattr(found, part)
+    return found
+
+
+@cache
+def _aten_operator(op: Any) -> Operator | None:
+    """Other libraries' operators may be written in Python, and then only a Python call keeps their errors."""
+    name = qualified_name(op)
+    in_dispatcher = name.partition(".")[0] in _dispatcher_names() and (
+        isinstance(op, OpOverloadPacket) or torch._C._dispatch_has_kernel(op.name())
+    )
+    return Operator(name) if in_dispatcher and name.startswith("aten::") else None
+
+
+@cache
+def _dispatcher_names() -> frozenset[str]:
+    """`torch.ops` also has operators that exist only in TorchScript."""
+    return frozenset(name.partition(".")[0] for name in torch._C._dispatch_get_all_op_names())
+
+
+def _find(func: object) -> Operator | None:
+    if isinstance(func, BuiltinFunctionType):
+        return _torch_functions().get(func)
+    if isinstance(func, str):
+        if not _NAME.fullmatch(func):
+            raise InvalidArgument(f'{func!r} is not the qualified name of an operator, such as "aten::add"')
+        return Operator(func)
+    return _aten_operator(func) if isinstance(func, OpOverload | OpOverloadPacket) else None
+
+
+def _call_by_name(name: str, /, *args: Any, **kwargs: Any) -> Any:
+    return by_name(name)(*args, **kwargs)
+
+
+def _call_unmatched(func: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    try:
+        return func(*args, **kwargs)
+    except TypeError as error:
+        text = f"Overloaded torch operator invoked from Python failed to match any schema: {error}"
+        raise ArgumentMismatch(text) from None
+
+
+def _fallback(func: Any, mismatch: bool) -> Any:
+    """What to call in Python when the operator cannot take the arguments."""
+    if isinstance(func, str):
+        return partial(_call_by_name, func)
+    return partial(_call_unmatched, func) if mismatch else func
+
+
+def install() -> None:
+    _native.install_operators(_find, _fallback)

@@ -1,0 +1,108 @@
+"""The plain values of the public interface."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from .. import InvalidArgument
+
+Setting = str | int | float | bool | Sequence[str]
+
+
+@dataclass(frozen=True)
+class WorkerInfo:
+    """A worker's name, and its rank as `id`."""
+
+    name: str
+    id: int
+
+    def __post_init__(self) -> None:
+        check_name(self.name)
+
+
+def check_name(name: str) -> None:
+    if not isinstance(name, str):
+        raise TypeError(f"a worker's name is a str, not {type(name).__name__}")
+    if not 0 < len(name) < 128:
+        raise InvalidArgument(
+            f"Worker name must be non-empty and shorter than 128 characters: got {len(name)}"
+        )
+    if not re.fullmatch(r"[A-Za-z0-9_:-]+", name):
+        raise InvalidArgument(f"Worker name must match [A-Za-z0-9_:-]+: got {name!r}")
+
+
+class BackendOptions:
+    """Options for `init_rpc`. Each stays open to change, as an attribute, until then.
+
+    Args:
+        num_worker_threads: Functions that this worker runs at once, not counting those that wait for a call.
+        rpc_timeout: Seconds that a call may take unless it says otherwise; 0 for no limit.
+        init_method: Where the workers meet: `env://`, `tcp://HOST:PORT` or `file:///PATH`.
+        init_timeout: Seconds that `init_rpc` waits for the other workers.
+        device_maps, devices: Must be empty, since this release sends only CPU tensors.
+        config_file: A TOML file to read in place of the one that `TENSORWAY_CONFIG` names.
+        settings: Any configuration key, such as `transports=["tcp"]`. These win over environment and file.
+    """
+
+    __slots__ = (
+        "config_file",
+        "device_maps",
+        "devices",
+        "init_method",
+        "init_timeout",
+        "num_worker_threads",
+        "rpc_timeout",
+        "settings",
+    )
+
+    def __init__(
+        self,
+        *,
+        num_worker_threads: int = 16,
+        rpc_timeout: float = 60.0,
+        init_method: str = "env://",
+        init_timeout: float = 1800.0,
+        device_maps: Mapping[str, object] | None = None,
+        devices: Sequence[object] | None = None,
+        config_file: str | os.PathLike[str] | None = None,
+        **settings: Setting,
+    ) -> None:
+        self.num_worker_threads = num_worker_threads
+        self.rpc_timeout = rpc_timeout
+        self.init_method = init_method
+        self.init_timeout = init_timeout
+        self.device_maps = device_maps
+        self.devices = devices
+        self.config_file = config_file
+        self.settings = settings
+
+
+def check_options(options: BackendOptions) -> None:
+    if not isinstance(options.num_worker_threads, int) or options.num_worker_threads < 1:
+        raise InvalidArgument(f"num_worker_threads must be 1 or more: got {options.num_worker_threads!r}")
+    if not isinstance(options.rpc_timeout, int | float) or not options.rpc_timeout >= 0:
+        raise InvalidArgument(f"rpc_timeout must be seconds, or 0 for no limit: got {options.rpc_timeout!r}")
+    if not isinstance(options.init_timeout, int | float) or not 0 < options.init_timeout < 1e9:
+        raise InvalidArgument(
+            f"init_timeout must be a positive number of seconds: got {options.init_timeout!r}"
+        )
+    if options.device_maps or options.devices:
+        raise InvalidArgument("device_maps and devices must be empty: this release sends only CPU tensors")
+
+
+def settings_as_text(options: BackendOptions) -> dict[str, str]:
+    """Spells each setting as its environment variable would."""
+
+    def text(key: str, value: Setting) -> str:
+        if isinstance(value, bool):
+            return str(value).lower()
+        if isinstance(value, str | int | float):
+            return str(value)
+        if isinstance(value, list | tuple):
+            return ",".join(map(str, value))
+        raise TypeError(f"the setting {key} cannot be a {type(value).__name__}")
+
+    return {key: text(key, value) for key, value in options.settings.items()}

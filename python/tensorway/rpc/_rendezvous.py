@@ -1,0 +1,167 @@
+"""Finds this worker's rank and meets the others through a c10d store."""
+
+from __future__ import annotations
+
+import json
+import os
+import secrets
+import socket
+import threading
+import time
+from collections import Counter
+from concurrent.futures import Future
+from dataclasses import asdict, dataclass
+from datetime import timedelta
+from urllib.parse import parse_qsl, urlparse
+
+import torch.distributed as dist
+from torch._C._distributed_c10d import PrefixStore, Store, TCPStore
+from torch.distributed.rendezvous import rendezvous
+
+from .. import InvalidArgument, TimedOut
+from . import _native
+from ._options import BackendOptions
+
+# Open MPI comes before Slurm, whose variables describe the launcher when mpirun runs inside an allocation.
+_LAUNCHERS = (
+    ("RANK", "WORLD_SIZE"),
+    ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),
+    ("SLURM_PROCID", "SLURM_NTASKS"),
+)
+
+
+@dataclass(frozen=True)
+class Member:
+    name: str
+    rank: int
+    url: str
+    has_own_secret: bool
+
+
+def _number(source: str, text: str) -> int:
+    try:
+        return int(text)
+    except ValueError:
+        raise InvalidArgument(f"{source} must be a whole number: got {text!r}") from None
+
+
+def _rank_and_size(init_method: str, rank: int | None, size: int | None) -> tuple[int, int]:
+    """What the arguments leave open comes from the URL, the default process group or the launcher."""
+    query = dict(parse_qsl(urlparse(init_method).query))
+    sources = [(query, "rank", "world_size")]
+    if dist.is_initialized():
+        sources.append(({"rank": str(dist.get_rank()), "size": str(dist.get_world_size())}, "rank", "size"))
+    sources += [(dict(os.environ), *names) for names in _LAUNCHERS]
+    for values, rank_key, size_key in sources:
+        if rank is None and values.get(rank_key):
+            rank = _number(rank_key, values[rank_key])
+        if size is None and values.get(size_key):
+            size = _number(size_key, values[size_key])
+    ways = "start the workers with torchrun, srun or mpirun, or initialise the default process group first"
+    if size is None:
+        raise InvalidArgument(f"groups without a fixed size are not in this release: pass world_size, {ways}")
+    if rank is None:
+        raise InvalidArgument(f"this worker's rank is unknown: pass rank, {ways}")
+    if not 0 <= rank < size:
+        raise InvalidArgument(f"rank must be from 0 to world_size - 1: got rank {rank} and world_size {size}")
+    return rank, size
+
+
+def _open_store(init_method: str, rank: int, size: int, timeout: float) -> Store:
+    """Torch waits for the other workers without a look at signals, so it does that on another thread."""
+    base, _, query = init_method.partition("?")
+    rest = "&".join(f"{key}={value}" for key, value in parse_qsl(query) if key not in ("rank", "world_size"))
+    opened: Future[Store] = Future()
+
+    def run() -> None:
+        try:
+            stores = rendezvous(f"{base}?{rest}", rank, size, timeout=timedelta(seconds=timeout))
+            opened.set_result(next(stores)[0])
+        except Exception as error:
+            opened.set_exception(error)
+
+    thread = threading.Thread(target=run, name="tensorway-rendezvous", daemon=True)
+    thread.start()
+    thread.join()
+    try:
+        return opened.result()
+    except (dist.DistStoreError, dist.DistNetworkError) as error:
+        if "timed out" not in str(error).lower():
+            raise
+        raise TimedOut(f"not all {size} workers reached {base} within {timeout:g} s: {error}") from None
+
+
+class Meeting:
+    """One round of `init_rpc` on a store, which other rounds and process groups may be using too."""
+
+    def __init__(self, options: BackendOptions, rank: int | None, size: int | None) -> None:
+        self.rank, self.size = _rank_and_size(options.init_method, rank, size)
+        self._timeout = options.init_timeout
+        self._deadline = time.monotonic() + self._timeout
+        if rank is None and size is None and options.init_method == "env://" and dist.is_initialized():
+            self._store = dist.distributed_c10d._get_default_store()
+        else:
+            self._store = _open_store(options.init_method, self.rank, self.size, self._timeout)
+
+        # Counting arrivals in the store tells the rounds apart, whatever each process has been through.
+        # torchrun keeps its store when it restarts the workers.
+        group = f"tensorway/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}"
+        arrival = self._store.add(f"{group}/{self.size}/arrivals", 1) - 1
+        turn, self._seat = divmod(arrival, self.size)
+        self._prefix = f"{group}/{self.size}/{turn}"
+
+    def shared_secret(self) -> str:
+        """The first worker's proposal."""
+        return self._store.compare_set(f"{self._prefix}/secret", "", secrets.token_hex(32)).decode()
+
+    def listen_url(self) -> str:
+        """On the interface that reaches the store's host, or that has this host's name."""
+        store = self._store
+        while isinstance(store, PrefixStore):
+            store = store.underlying_store
+        if isinstance(store, TCPStore):
+            return _native.url_towards(store.host)
+        try:
+            return _native.url_towards(socket.gethostname())
+        except InvalidArgument:
+            return _native.url_towards("127.0.0.1")
+
+    def exchange(self, own: Member) -> list[Member]:
+        """Returns every member, by rank. Afterwards no worker needs the store."""
+        self._store.set(f"{self._prefix}/member/{self._seat}", json.dumps(asdict(own)))
+        members = [Member(**json.loads(self._store.get(key))) for key in self._wait_for("member")]
+        self._store.add(f"{self._prefix}/read/{self._seat}", 1)
+        if self.rank == 0:
+            # It may be the store's host.
+            self._wait_for("read")
+        _check(members)
+        return sorted(members, key=lambda member: member.rank)
+
+    def close(self) -> None:
+        """Frees the port or removes the file, unless something else uses it."""
+        del self._store
+
+    def _wait_for(self, topic: str) -> list[str]:
+        keys = [f"{self._prefix}/{topic}/{seat}" for seat in range(self.size)]
+        # The store's own wait ignores Ctrl-C.
+        pause = 0.001
+        while not self._store.check(keys):
+            if time.monotonic() > self._deadline:
+                came = sum(self._store.check([key]) for key in keys)
+                raise TimedOut(
+                    f"only {came} of {self.size} workers joined within {self._timeout:g} s; check that all "
+                    "are running, with the same init_method and world_size"
+                )
+            time.sleep(pause)
+            pause = min(2 * pause, 0.05)
+        return keys
+
+
+def _check(members: list[Member]) -> None:
+    for field in "name", "rank":
+        value, count = Counter(getattr(member, field) for member in members).most_common(1)[0]
+        if count > 1:
+            raise InvalidArgument(f"the worker {field} {value!r} is not unique: {count} workers have it")
+    without = [member.name for member in members if not member.has_own_secret]
+    if 0 < len(without) < len(members):
+        raise InvalidArgument(f"set TENSORWAY_SECRET on every worker or none: {', '.join(without)} had none")

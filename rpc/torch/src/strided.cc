@@ -1,0 +1,285 @@
+#include "strided.h"
+
+#include <ATen/EmptyTensor.h>
+#include <c10/core/CPUAllocator.h>
+
+#include <algorithm>
+#include <memory>
+#include <tuple>
+#include <utility>
+
+namespace tensorway::rpc::detail {
+namespace {
+
+/// Sending this much of a base is cheaper than packing the view, and lets the view keep its strides.
+constexpr std::int64_t kMaxGapBytes = 4096;
+
+/// In place of a buffer's index.
+constexpr std::int32_t kNoElements = -1;
+constexpr std::int32_t kMeta = -2;
+
+std::int64_t size_of(c10::ScalarType dtype) { return static_cast<std::int64_t>(c10::elementSize(dtype)); }
+
+bool fits(std::int64_t offset, std::optional<std::int64_t> extent, c10::ScalarType dtype, std::size_t bytes) {
+  const auto capacity = static_cast<std::int64_t>(bytes / c10::elementSize(dtype));
+  return extent && offset >= 0 && offset <= capacity && *extent <= capacity - offset;
+}
+
+at::Tensor view_of(c10::Storage storage, c10::ScalarType dtype, std::int64_t offset, c10::IntArrayRef sizes,
+                   c10::IntArrayRef strides) {
+  at::Tensor view = at::detail::make_tensor<c10::TensorImpl>(
+      std::move(storage), c10::DispatchKeySet(c10::DispatchKey::CPU), c10::scalarTypeToTypeMeta(dtype));
+  view.unsafeGetTensorImpl()->set_sizes_and_strides(sizes, strides, offset);
+  return view;
+}
+
+/// The sizes with each expanded dimension cut to its one element.
+c10::DimVector distinct_sizes(const Part& part) {
+  c10::DimVector sizes = part.sizes;
+  for (std::size_t dim = 0; dim < sizes.size(); ++dim) {
+    if (part.strides[dim] == 0) sizes[dim] = 1;
+  }
+  return sizes;
+}
+
+/// A type of the same width that torch can copy bit for bit, which it cannot do for every type.
+c10::ScalarType copyable_type(c10::ScalarType dtype) {
+  for (const auto type : {at::kByte, at::kShort, at::kInt, at::kLong}) {
+    if (size_of(type) == size_of(dtype)) return type;
+  }
+  return dtype;
+}
+
+/// The bytes of its storage that a part spans.
+struct Span {
+  Part* part;
+  std::int32_t* buffer;
+  std::int64_t begin;
+  std::int64_t end;
+
+  [[nodiscard]] const c10::StorageImpl* storage() const { return part->storage.unsafeGetStorageImpl(); }
+
+  [[nodiscard]] std::int64_t element_bytes() const {
+    return std::min(end - begin, c10::multiply_integers(distinct_sizes(*part)) * size_of(part->dtype));
+  }
+
+  [[nodiscard]] bool same_view(const Span& other) const {
+    return begin == other.begin && part->dtype == other.part->dtype && part->sizes == other.part->sizes &&
+           part->strides == other.part->strides;
+  }
+};
+
+/// Whether interleaved views, such as two columns, have no element in common. Marks each view's elements in
+/// a scratch image of the storage, of which only those elements are ever touched.
+bool are_disjoint(std::span<const Span> views, std::int64_t end) {
+  std::int64_t unit = size_of(views.front().part->dtype);
+  for (const Span& view : views) unit = std::min(unit, size_of(view.part->dtype));
+  const std::int64_t begin = views.front().begin;
+  const at::TensorBase image = at::detail::empty_cpu({(end - begin) / unit}, at::kBool);
+
+  std::vector<at::Tensor> marks;
+  for (const Span& view : views) {
+    const std::int64_t width = size_of(view.part->dtype) / unit;
+    c10::DimVector sizes = distinct_sizes(*view.part);
+    c10::DimVector strides = view.part->strides;
+    for (std::int64_t& stride : strides) stride *= width;
+    sizes.push_back(width);
+    strides.push_back(1);
+    marks.push_back(view_of(image.storage(), at::kBool, (view.begin - begin) / unit, sizes, strides).zero_());
+  }
+  return std::ranges::all_of(marks, [](const at::Tensor& mark) {
+    const bool taken = mark.any().item<bool>();
+    mark.fill_(true);
+    return !taken;
+  });
+}
+
+/// Builds the buffers of one message, and rewrites each part's offset and strides to refer to its buffer.
+class Cargo {
+ public:
+  /// `views` are of one storage, in order, and span it without a break up to `end`.
+  void add(std::span<const Span> views, std::int64_t end) {
+    std::int64_t wanted = 0;
+    for (const Span& view : views) wanted += view.element_bytes();
+    if (end - views.front().begin <= wanted + kMaxGapBytes) return add_whole(views, end);
+
+    std::vector<std::span<const Span>> groups;
+    std::vector<Span> distinct;
+    for (auto first = views.begin(); first != views.end();) {
+      const auto last =
+          std::find_if_not(first, views.end(), [&](const Span& v) { return first->same_view(v); });
+      groups.emplace_back(first, last);
+      distinct.push_back(*first);
+      first = last;
+    }
+    if (groups.size() == 1) return add_packed(views);
+    if (!are_disjoint(distinct, end)) return add_whole(views, end);
+    for (const std::span<const Span> group : groups) add(group, group.front().end);
+  }
+
+  std::vector<Buffer> take() { return std::move(buffers_); }
+
+ private:
+  void add_whole(std::span<const Span> views, std::int64_t end) {
+    // Offsets count elements, so the buffer starts on a boundary of the widest type among the views.
+    std::int64_t begin = views.front().begin;
+    for (const Span& view : views) begin -= begin % size_of(view.part->dtype);
+    const std::int32_t buffer = keep(views.front().part->storage, begin, end);
+    for (const Span& view : views) {
+      *view.buffer = buffer;
+      view.part->offset = (view.begin - begin) / size_of(view.part->dtype);
+    }
+  }
+
+  /// `views` are all the same view.
+  void add_packed(std::span<const Span> views) {
+    const Part& part = *views.front().part;
+    const at::Tensor packed =
+        view_of(part.storage, copyable_type(part.dtype), part.offset, distinct_sizes(part), part.strides)
+            .clone(c10::MemoryFormat::Preserve);
+    const std::int32_t buffer = keep(packed.storage(), 0, static_cast<std::int64_t>(packed.nbytes()));
+    for (const Span& view : views) {
+      *view.buffer = buffer;
+      view.part->offset = 0;
+      for (std::size_t dim = 0; dim < view.part->strides.size(); ++dim) {
+        if (view.part->strides[dim] != 0) view.part->strides[dim] = packed.strides()[dim];
+      }
+    }
+  }
+
+  std::int32_t keep(const c10::Storage& storage, std::int64_t begin, std::int64_t end) {
+    if (!owner_) owner_ = std::make_shared<c10::SmallVector<c10::Storage, 4>>();
+    owner_->push_back(storage);
+    // Asking for mutable data would copy a copy-on-write storage, and a buffer being sent is only read.
+    auto* data = const_cast<std::byte*>(static_cast<const std::byte*>(storage.data()));
+    buffers_.push_back(
+        {.data = data + begin, .size = static_cast<std::size_t>(end - begin), .owner = owner_});
+    return static_cast<std::int32_t>(buffers_.size() - 1);
+  }
+
+  std::shared_ptr<c10::SmallVector<c10::Storage, 4>> owner_;
+  std::vector<Buffer> buffers_;
+};
+
+c10::Storage resizable_storage(c10::DataPtr data, std::size_t size) {
+  return {c10::Storage::use_byte_size_t(), size, std::move(data), c10::GetCPUAllocator(), /*resizable=*/true};
+}
+
+c10::Storage adopt(const Buffer& buffer) {
+  using Owner = std::shared_ptr<void>;
+  wire::require(buffer.device.is_cpu(), "one of its buffers is not on the CPU");
+  const auto drop = [](void* owner) { delete static_cast<Owner*>(owner); };
+  return resizable_storage({buffer.data, new Owner(buffer.owner), drop, at::kCPU}, buffer.size);
+}
+
+at::Tensor read_part(wire::Reader& in, std::span<const c10::Storage> storages) {
+  const auto dtype = in.get_below(c10::ScalarType::Undefined);
+  const auto buffer = in.get<std::int32_t>();
+  const auto offset = in.get<std::int64_t>();
+  const c10::DimVector sizes = in.get_ints();
+  const c10::DimVector strides = in.get_ints();
+  const std::optional<std::int64_t> extent = extent_of(sizes, strides);
+  wire::require(extent && !c10::isQIntType(dtype), "a tensor has an impossible shape or type");
+
+  at::Tensor part;
+  if (buffer == kMeta) {
+    part = at::detail::empty_strided_meta(sizes, strides, dtype);
+  } else if (buffer == kNoElements) {
+    wire::require(extent == 0, "a tensor has no buffer");
+    part = view_of(resizable_storage({nullptr, at::kCPU}, 0), dtype, 0, sizes, strides);
+  } else {
+    wire::require(buffer >= 0 && std::cmp_less(buffer, storages.size()), "a tensor's buffer is missing");
+    const c10::Storage& storage = storages[buffer];
+    wire::require(fits(offset, extent, dtype, storage.nbytes()), "a tensor reaches outside its buffer");
+    part = view_of(storage, dtype, offset, sizes, strides);
+  }
+  if (in.get<bool>()) part._set_conj(true);
+  if (in.get<bool>()) part._set_neg(true);
+  return part;
+}
+
+}  // namespace
+
+Part::Part(const at::TensorBase& tensor)
+    : storage(tensor.storage()),
+      dtype(c10::toUnderlying(tensor.scalar_type())),
+      offset(tensor.storage_offset()),
+      sizes(tensor.sizes()),
+      strides(tensor.strides()),
+      conj(tensor.is_conj()),
+      neg(tensor.is_neg()) {}
+
+Part::Part(c10::Storage memory, c10::ScalarType type, std::int64_t first, std::int64_t count)
+    : storage(std::move(memory)), dtype(type), offset(first), sizes{count}, strides{1} {}
+
+std::optional<std::int64_t> extent_of(c10::IntArrayRef sizes, c10::IntArrayRef strides) {
+  const auto negative = [](std::int64_t value) { return value < 0; };
+  if (sizes.size() != strides.size() || std::ranges::any_of(sizes, negative) ||
+      std::ranges::any_of(strides, negative)) {
+    return std::nullopt;
+  }
+  if (std::ranges::count(sizes, 0) != 0) return 0;
+  std::int64_t extent = 1;
+  for (std::size_t dim = 0; dim < sizes.size(); ++dim) {
+    std::int64_t step = 0;
+    if (__builtin_mul_overflow(sizes[dim] - 1, strides[dim], &step) ||
+        __builtin_add_overflow(extent, step, &extent)) {
+      return std::nullopt;
+    }
+  }
+  return extent;
+}
+
+std::vector<Buffer> write_parts(std::span<Part> parts, wire::Writer& out) {
+  std::vector<std::int32_t> buffer_of(parts.size(), kNoElements);
+  c10::SmallVector<Span, 4> spans;
+  for (std::size_t index = 0; index < parts.size(); ++index) {
+    Part& part = parts[index];
+    const std::optional<std::int64_t> extent = extent_of(part.sizes, part.strides);
+    if (part.storage.device_type() == at::kMeta) {
+      buffer_of[index] = kMeta;
+    } else if (extent != 0) {
+      if (!fits(part.offset, extent, part.dtype, part.storage.nbytes()) || part.storage.data() == nullptr) {
+        throw InvalidArgument("cannot send a tensor whose storage was freed or shrunk");
+      }
+      const std::int64_t width = size_of(part.dtype);
+      spans.push_back({&part, &buffer_of[index], part.offset * width, (part.offset + *extent) * width});
+    }
+  }
+  std::ranges::sort(spans, {}, [](const Span& s) { return std::tuple(s.storage(), s.begin, s.end); });
+
+  Cargo cargo;
+  for (auto* first = spans.begin(); first != spans.end();) {
+    std::int64_t end = first->end;
+    auto* last = first + 1;
+    for (; last != spans.end() && last->storage() == first->storage() && last->begin <= end; ++last) {
+      end = std::max(end, last->end);
+    }
+    cargo.add({first, last}, end);
+    first = last;
+  }
+
+  out.put_count(parts.size());
+  for (std::size_t index = 0; index < parts.size(); ++index) {
+    const Part& part = parts[index];
+    out.put(part.dtype);
+    out.put(buffer_of[index]);
+    out.put(part.offset);
+    out.put_ints(part.sizes);
+    out.put_ints(part.strides);
+    out.put(part.conj);
+    out.put(part.neg);
+  }
+  return cargo.take();
+}
+
+std::vector<at::Tensor> read_parts(wire::Reader& in, std::span<const Buffer> buffers) {
+  c10::SmallVector<c10::Storage, 4> storages;
+  storages.reserve(buffers.size());
+  for (const Buffer& buffer : buffers) storages.push_back(adopt(buffer));
+  std::vector<at::Tensor> parts(in.get_count());
+  for (at::Tensor& part : parts) part = read_part(in, storages);
+  return parts;
+}
+
+}  // namespace tensorway::rpc::detail

@@ -1,0 +1,365 @@
+#include "tensorway/torch/tensors.h"
+
+#include <ATen/NamedTensorUtils.h>
+#include <ATen/NestedTensorImpl.h>
+#include <ATen/ops/_sparse_compressed_tensor_unsafe.h>
+#include <ATen/ops/_sparse_coo_tensor_unsafe.h>
+#include <ATen/ops/_validate_sparse_compressed_tensor_args.h>
+#include <ATen/ops/_validate_sparse_coo_tensor_args.h>
+#include <ATen/quantized/QTensorImpl.h>
+#include <ATen/quantized/Quantizer.h>
+
+#include <algorithm>
+#include <limits>
+#include <utility>
+
+#include "strided.h"
+#include "wire.h"
+
+// After the payload come the parts, then for each tensor a record of how to build it from the next few parts,
+// and last the payload's size.
+
+namespace tensorway::rpc {
+namespace {
+
+using detail::extent_of;
+using detail::Part;
+using wire::require;
+
+enum class Kind : std::uint8_t {
+  kUndefined,
+  kStrided,
+  kCoo,
+  kCompressed,
+  kMkldnn,
+  kNested,
+  kQuantized,
+  kEnd
+};
+
+bool has_compressed_rows(c10::Layout layout) { return layout == at::kSparseCsr || layout == at::kSparseBsr; }
+
+std::int64_t elements_per_byte(c10::ScalarType dtype) {
+  if (dtype == at::kQUInt2x4) return 4;
+  return dtype == at::kQUInt4x2 ? 2 : 1;
+}
+
+/// The range of its storage that the components of a nested tensor cover. Throws `InvalidMessage`.
+std::pair<std::int64_t, std::int64_t> nested_range(const at::Tensor& sizes, const at::Tensor& strides,
+                                                   const at::Tensor& offsets) {
+  if (sizes.dim() == 0) return {0, 0};
+  require(sizes.dim() == 2 && sizes.sizes() == strides.sizes() && offsets.numel() == sizes.size(0),
+          "a nested tensor has an impossible shape");
+  const auto rank = static_cast<std::size_t>(sizes.size(1));
+  std::int64_t begin = std::numeric_limits<std::int64_t>::max();
+  std::int64_t end = 0;
+  for (std::size_t index = 0; std::cmp_less(index, sizes.size(0)); ++index) {
+    const std::int64_t offset = offsets.const_data_ptr<std::int64_t>()[index];
+    const auto extent = extent_of({sizes.const_data_ptr<std::int64_t>() + index * rank, rank},
+                                  {strides.const_data_ptr<std::int64_t>() + index * rank, rank});
+    std::int64_t last = 0;
+    require(extent && offset >= 0 && !__builtin_add_overflow(offset, *extent, &last),
+            "a nested tensor has an impossible shape");
+    begin = std::min(begin, offset);
+    end = std::max(end, last);
+  }
+  return {std::min(begin, end), end};
+}
+
+/// Torch's own check also demands sorted indices, which some of its operators do not produce. So it sees the
+/// tensor without its elements, and only their bounds are checked here.
+void check_compressed(const at::Tensor& compressed, const at::Tensor& plain, const at::Tensor& values,
+                      c10::IntArrayRef sizes, c10::Layout layout) {
+  const std::int64_t batch_dims = compressed.dim() - 1;
+  at::_validate_sparse_compressed_tensor_args(compressed.new_zeros(compressed.sizes()),
+                                              plain.narrow(-1, 0, 0).contiguous(),
+                                              values.narrow(batch_dims, 0, 0), sizes, layout);
+  const std::int64_t count = plain.size(-1);
+  const std::int64_t axis = has_compressed_rows(layout) ? 1 : 0;
+  const bool blocked = layout == at::kSparseBsr || layout == at::kSparseBsc;
+  const std::int64_t block = blocked ? std::max<std::int64_t>(values.size(batch_dims + 1 + axis), 1) : 1;
+  const auto all = [](const at::Tensor& condition) { return condition.all().item<bool>(); };
+  require(values.size(batch_dims) == count && all(compressed.select(-1, 0).eq(0)) &&
+              all(compressed.select(-1, -1).eq(count)) && all(compressed.ge(0)) &&
+              all(compressed.diff().ge(0)) && all(plain.ge(0)) &&
+              all(plain.lt(sizes[batch_dims + axis] / block)),
+          "a sparse tensor's indices are out of bounds");
+}
+
+class Encoder {
+ public:
+  explicit Encoder(std::size_t count) {
+    parts_.reserve(count);
+    out_.put_count(count);
+  }
+
+  void add(const at::Tensor& tensor) {
+    if (!tensor.defined()) return out_.put(Kind::kUndefined);
+    check(tensor);
+    if (tensor.is_nested()) {
+      add_nested(tensor.resolve_conj().resolve_neg());
+    } else if (tensor.is_quantized()) {
+      add_quantized(tensor);
+    } else if (tensor.layout() == at::kStrided) {
+      out_.put(Kind::kStrided);
+      parts_.emplace_back(tensor._is_zerotensor() ? tensor.clone() : tensor);
+    } else if (tensor.is_mkldnn()) {
+      out_.put(Kind::kMkldnn);
+      parts_.emplace_back(tensor.detach().to_dense());
+    } else {
+      add_sparse(tensor.detach());
+    }
+    out_.put(tensor.requires_grad());
+    out_.put(tensor.has_names());
+    if (!tensor.has_names()) return;
+    for (const at::Dimname name : tensor.names()) out_.put_text(name.symbol().toUnqualString());
+  }
+
+  void finish(Message& message) {
+    std::string parts;
+    wire::Writer parts_out(parts);
+    message.tensors = detail::write_parts(parts_, parts_out);
+    out_.put_count(message.payload.size());
+    message.payload.append(parts).append(records_);
+  }
+
+ private:
+  static void check(const at::Tensor& tensor) {
+    if (!tensor.is_cpu() && !tensor.is_meta()) {
+      throw InvalidArgument("cannot send a tensor on " + tensor.device().str() +
+                            ": this release sends only CPU tensors; move it with .cpu()");
+    }
+    constexpr c10::DispatchKeySet kWrappers(
+        {c10::DispatchKey::Python, c10::DispatchKey::Functionalize, c10::DispatchKey::FuncTorchBatched,
+         c10::DispatchKey::FuncTorchGradWrapper, c10::DispatchKey::Batched});
+    if (tensor.key_set().has_any(kWrappers)) {
+      throw InvalidArgument(
+          "cannot send a tensor that stands for another one, as those inside vmap, grad or tracing do; "
+          "make the call outside the transform");
+    }
+  }
+
+  void add_sparse(const at::Tensor& tensor) {
+    if (tensor.is_sparse()) {
+      out_.put(Kind::kCoo);
+      out_.put(tensor.is_coalesced());
+      parts_.emplace_back(tensor._indices());
+      parts_.emplace_back(tensor._values());
+    } else {
+      const bool rows = has_compressed_rows(tensor.layout());
+      out_.put(Kind::kCompressed);
+      out_.put(tensor.layout());
+      parts_.emplace_back(rows ? tensor.crow_indices() : tensor.ccol_indices());
+      parts_.emplace_back(rows ? tensor.col_indices() : tensor.row_indices());
+      parts_.emplace_back(tensor.values());
+    }
+    out_.put_ints(tensor.sizes());
+  }
+
+  void add_nested(const at::Tensor& tensor) {
+    const auto* nested = at::native::get_nested_tensor_impl(tensor);
+    const at::Tensor& offsets = nested->get_storage_offsets();
+    const auto [begin, end] = nested_range(nested->get_nested_sizes(), nested->get_nested_strides(), offsets);
+    out_.put(Kind::kNested);
+    parts_.emplace_back(tensor.storage(), tensor.scalar_type(), begin, end - begin);
+    parts_.emplace_back(nested->get_nested_sizes());
+    parts_.emplace_back(nested->get_nested_strides());
+    parts_.emplace_back(offsets.sub(begin));
+  }
+
+  void add_quantized(const at::Tensor& tensor) {
+    out_.put(Kind::kQuantized);
+    out_.put(tensor.scalar_type());
+    if (const std::int64_t per_byte = elements_per_byte(tensor.scalar_type()); per_byte == 1) {
+      parts_.emplace_back(tensor);
+    } else {
+      const std::int64_t extent = extent_of(tensor.sizes(), tensor.strides()).value_or(0);
+      parts_.emplace_back(tensor.storage(), at::kByte, tensor.storage_offset(),
+                          (extent + per_byte - 1) / per_byte);
+      out_.put_ints(tensor.sizes());
+      out_.put_ints(tensor.strides());
+    }
+    const bool per_tensor = tensor.qscheme() == at::kPerTensorAffine;
+    out_.put(per_tensor);
+    if (per_tensor) {
+      out_.put(tensor.q_scale());
+      out_.put(tensor.q_zero_point());
+    } else {
+      out_.put(tensor.q_per_channel_axis());
+      parts_.emplace_back(tensor.q_per_channel_scales());
+      parts_.emplace_back(tensor.q_per_channel_zero_points());
+    }
+  }
+
+  c10::SmallVector<Part, 2> parts_;
+  std::string records_;
+  wire::Writer out_{records_};
+};
+
+class Decoder {
+ public:
+  Decoder(std::string_view description, std::span<const Buffer> buffers)
+      : in_(description), parts_(detail::read_parts(in_, buffers)) {}
+
+  std::vector<at::Tensor> read_all() {
+    std::vector<at::Tensor> tensors(in_.get_count());
+    for (at::Tensor& tensor : tensors) tensor = read();
+    in_.expect_end();
+    return tensors;
+  }
+
+ private:
+  at::Tensor read() {
+    const Kind kind = in_.get_below(Kind::kEnd);
+    if (kind == Kind::kUndefined) return {};
+    at::Tensor tensor = read_body(kind);
+    if (in_.get<bool>()) tensor.requires_grad_();
+    if (in_.get<bool>()) {
+      std::vector<at::Dimname> names;
+      for (std::int64_t dim = 0; dim < tensor.dim(); ++dim) {
+        names.push_back(at::Dimname::fromSymbol(c10::Symbol::dimname(std::string(in_.get_text()))));
+      }
+      at::internal_set_names_inplace(tensor, names);
+    }
+    return tensor;
+  }
+
+  at::Tensor read_body(Kind kind) {
+    switch (kind) {
+      case Kind::kCoo:
+        return read_coo();
+      case Kind::kCompressed:
+        return read_compressed();
+      case Kind::kMkldnn:
+        return next_part().to_mkldnn();
+      case Kind::kNested:
+        return read_nested();
+      case Kind::kQuantized:
+        return read_quantized();
+      default:
+        return next_part();
+    }
+  }
+
+  at::Tensor next_part() {
+    require(used_ < parts_.size(), "a part of a tensor is missing");
+    return std::move(parts_[used_++]);
+  }
+
+  /// For parts whose elements are read here or without checks by torch.
+  at::Tensor next_plain_part() {
+    const at::Tensor part = next_part();
+    require(part.is_cpu() && !part.is_conj() && !part.is_neg(), "a part of a tensor is of the wrong kind");
+    return part;
+  }
+
+  at::Tensor read_coo() {
+    const bool coalesced = in_.get<bool>();
+    const at::Tensor indices = next_part();
+    const at::Tensor values = next_part();
+    const c10::DimVector sizes = in_.get_ints();
+    require(indices.device() == values.device() && !indices.is_neg(), "a sparse tensor's parts do not agree");
+    if (!values.is_meta()) at::_validate_sparse_coo_tensor_args(indices, values, sizes);
+    return at::_sparse_coo_tensor_unsafe(indices, values, sizes, values.options().layout(at::kSparse),
+                                         coalesced);
+  }
+
+  at::Tensor read_compressed() {
+    const auto layout = in_.get_below(c10::Layout::NumOptions);
+    const at::Tensor compressed = next_part();
+    const at::Tensor plain = next_part();
+    const at::Tensor values = next_part();
+    const c10::DimVector sizes = in_.get_ints();
+    require(compressed.device() == values.device() && plain.device() == values.device() &&
+                !compressed.is_neg() && !plain.is_neg(),
+            "a sparse tensor's parts do not agree");
+    if (!values.is_meta()) check_compressed(compressed, plain, values, sizes, layout);
+    return at::_sparse_compressed_tensor_unsafe(compressed, plain, values, sizes,
+                                                values.options().layout(layout));
+  }
+
+  at::Tensor read_nested() {
+    const at::Tensor elements = next_part();
+    const at::Tensor sizes = next_plain_part().contiguous();
+    const at::Tensor strides = next_plain_part().contiguous();
+    const at::Tensor offsets = next_plain_part().contiguous();
+    require(elements.dim() == 1 && elements.is_contiguous() &&
+                nested_range(sizes, strides, offsets).second <= elements.numel(),
+            "a nested tensor reaches outside its buffer");
+    return at::detail::make_tensor<at::native::NestedTensorImpl>(elements, sizes, strides,
+                                                                 offsets.add(elements.storage_offset()));
+  }
+
+  at::Tensor read_quantized() {
+    const auto dtype = in_.get_below(c10::ScalarType::Undefined);
+    const at::Tensor raw = next_plain_part();
+    require(c10::isQIntType(dtype) && c10::toUnderlying(dtype) == raw.scalar_type(),
+            "a quantized tensor has the wrong type");
+    c10::DimVector sizes(raw.sizes());
+    c10::DimVector strides(raw.strides());
+    if (const std::int64_t per_byte = elements_per_byte(dtype); per_byte != 1) {
+      sizes = in_.get_ints();
+      strides = in_.get_ints();
+      const auto extent = extent_of(sizes, strides);
+      require(extent && raw.is_contiguous() && *extent <= raw.numel() * per_byte,
+              "a quantized tensor reaches outside its buffer");
+    }
+    at::Tensor tensor = at::detail::make_tensor<at::QTensorImpl>(
+        c10::Storage(raw.storage()), c10::DispatchKeySet(c10::DispatchKey::QuantizedCPU),
+        c10::scalarTypeToTypeMeta(dtype), read_quantizer(dtype, sizes));
+    tensor.unsafeGetTensorImpl()->set_sizes_and_strides(sizes, strides, raw.storage_offset());
+    return tensor;
+  }
+
+  at::QuantizerPtr read_quantizer(c10::ScalarType dtype, c10::IntArrayRef sizes) {
+    if (in_.get<bool>()) {
+      const auto scale = in_.get<double>();
+      return at::make_per_tensor_affine_quantizer(scale, in_.get<std::int64_t>(), dtype);
+    }
+    const auto axis = in_.get<std::int64_t>();
+    const at::Tensor scales = next_plain_part();
+    const at::Tensor zero_points = next_plain_part();
+    require(axis >= 0 && std::cmp_less(axis, sizes.size()) && scales.numel() == sizes[axis],
+            "a quantized tensor's scales do not fit it");
+    return at::make_per_channel_affine_quantizer(scales, zero_points, axis, dtype);
+  }
+
+  wire::Reader in_;
+  std::vector<at::Tensor> parts_;
+  std::size_t used_ = 0;
+};
+
+}  // namespace
+
+void attach_tensors(Message& message, std::span<const at::Tensor> tensors) {
+  if (!message.tensors.empty()) throw InvalidArgument("cannot attach tensors to a message that has buffers");
+  if (tensors.empty()) return wire::Writer(message.payload).put_count(message.payload.size());
+  try {
+    Encoder encoder(tensors.size());
+    for (const at::Tensor& tensor : tensors) encoder.add(tensor);
+    encoder.finish(message);
+  } catch (const c10::Error& error) {
+    throw InvalidArgument(std::string("cannot send a tensor: ") + error.what_without_backtrace());
+  }
+}
+
+Contents read_contents(const Message& message) {
+  std::string_view rest = message.payload;
+  require(rest.size() >= sizeof(std::uint64_t), "it is cut short");
+  const auto payload_size =
+      wire::Reader(rest.substr(rest.size() - sizeof(std::uint64_t))).get<std::uint64_t>();
+  rest.remove_suffix(sizeof(std::uint64_t));
+  require(payload_size <= rest.size(), "it is cut short");
+
+  Contents contents{.payload = rest.substr(0, payload_size), .tensors = {}};
+  rest.remove_prefix(payload_size);
+  if (rest.empty()) return contents;
+  try {
+    contents.tensors = Decoder(rest, message.tensors).read_all();
+  } catch (const c10::Error& error) {
+    throw InvalidMessage(std::string("malformed message: ") + error.what_without_backtrace());
+  }
+  return contents;
+}
+
+}  // namespace tensorway::rpc

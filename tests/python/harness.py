@@ -1,0 +1,94 @@
+"""Starts real worker processes, on loopback."""
+
+import multiprocessing
+import os
+import subprocess
+import sys
+import textwrap
+import time
+from contextlib import contextmanager
+from multiprocessing.connection import wait
+
+import torch
+
+from tensorway import rpc
+
+PATIENCE = 90
+
+# Workers are forked from a clean process that has paid for the imports once.
+PROCESSES = multiprocessing.get_context("forkserver")
+PROCESSES.set_forkserver_preload(["pytest", "torch", "tensorway.rpc"])
+
+
+def options(folder, **more):
+    return rpc.BackendOptions(**{"init_method": f"file://{folder}/store", "interface": "lo"} | more)
+
+
+def join(rank, size, folder, **more):
+    rpc.init_rpc(f"w{rank}", rank=rank, world_size=size, rpc_backend_options=options(folder, **more))
+
+
+def serve(rank, size, folder, more):
+    join(rank, size, folder, **more)
+    rpc.shutdown()
+
+
+def _main(body, *args):
+    torch.set_num_threads(1)
+    body(*args)
+
+
+@contextmanager
+def started(body, ranks, *args, may_fail=()):
+    """Runs `body(rank, *args)` in a process for each rank. On leaving, all must end well."""
+    processes = {rank: PROCESSES.Process(target=_main, args=(body, rank, *args)) for rank in ranks}
+    for process in processes.values():
+        process.start()
+    try:
+        yield
+        waiting = {process.sentinel: rank for rank, process in processes.items()}
+        while waiting:
+            ended = wait(list(waiting), PATIENCE)
+            assert ended, f"ranks {list(waiting.values())} hang"
+            for rank in map(waiting.pop, ended):
+                processes[rank].join()
+                assert rank in may_fail or processes[rank].exitcode == 0, f"rank {rank} failed"
+    finally:
+        for process in processes.values():
+            process.kill()
+            process.join()
+
+
+def run_workers(body, size, *args, may_fail=()):
+    with started(body, range(size), *args, may_fail=may_fail):
+        pass
+
+
+@contextmanager
+def group(size, folder, **more):
+    """This process is w0, and the others serve."""
+    with started(serve, range(1, size), size, folder, more):
+        join(0, size, folder, **more)
+        try:
+            yield
+        finally:
+            rpc.shutdown(timeout=PATIENCE)
+
+
+def run_script(source, *args, **variables):
+    """For what needs an interpreter's real start or end."""
+    command = [sys.executable, "-c", textwrap.dedent(source), *map(str, args)]
+    return subprocess.run(
+        command, env=os.environ | variables, capture_output=True, text=True, timeout=PATIENCE
+    )
+
+
+def until(condition):
+    deadline = time.monotonic() + PATIENCE
+    while not condition():
+        assert time.monotonic() < deadline, "the condition never came true"
+        time.sleep(0.005)
+
+
+def echo(value):
+    return value

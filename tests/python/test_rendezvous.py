@@ -1,0 +1,173 @@
+"""The ways in which workers meet, and the mistakes that init_rpc must name."""
+
+import os
+import socket
+import subprocess
+import sys
+
+import pytest
+import torch
+import torch.distributed as dist
+from harness import PATIENCE, echo, join, options, run_workers
+
+import tensorway
+from tensorway import rpc
+
+
+def greet_and_leave(rank, size=2):
+    assert rpc.get_worker_info() == rpc.WorkerInfo(f"w{rank}", rank)
+    assert rpc.rpc_sync((rank + 1) % size, rpc.get_worker_info).id == (rank + 1) % size
+    rpc.shutdown()
+
+
+@pytest.fixture
+def port():
+    """Left to itself torch's store would listen on every interface, so the test hosts it as torchrun does."""
+    listener = socket.create_server(("127.0.0.1", 0))
+    number = listener.getsockname()[1]
+    store = dist.TCPStore("127.0.0.1", number, is_master=True, master_listen_fd=listener.detach())
+    yield store.port
+
+
+def use_store_at(port):
+    os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port), TORCHELASTIC_USE_AGENT_STORE="True")
+
+
+def by_variables(rank, port, rank_variable, size_variable):
+    use_store_at(port)
+    os.environ.update({rank_variable: str(rank), size_variable: "2"})
+    for _ in range(3):
+        rpc.init_rpc(f"w{rank}")
+        greet_and_leave(rank)
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        ("RANK", "WORLD_SIZE"),
+        ("SLURM_PROCID", "SLURM_NTASKS"),
+        ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),
+    ],
+)
+def test_launchers_variables_give_the_rank(port, names):
+    run_workers(by_variables, 2, port, *names)
+
+
+def by_url(rank, port):
+    use_store_at(port)
+    url = f"tcp://127.0.0.1:{port}?rank={rank}&world_size=2"
+    rpc.init_rpc(f"w{rank}", rpc_backend_options=rpc.BackendOptions(init_method=url))
+    greet_and_leave(rank)
+
+
+def test_tcp_url(port):
+    run_workers(by_url, 2, port)
+
+
+def by_process_group(rank, folder):
+    os.environ.update(GLOO_SOCKET_IFNAME="lo", TENSORWAY_INTERFACE="lo")
+    dist.init_process_group("gloo", f"file://{folder}/group", rank=rank, world_size=2)
+    for _ in range(2):
+        rpc.init_rpc(f"w{rank}")
+        greet_and_leave(rank)
+    dist.barrier()
+
+
+def test_name_alone_is_enough_after_init_process_group(tmp_path):
+    run_workers(by_process_group, 2, tmp_path)
+
+
+def test_torchrun(tmp_path, port):
+    script = tmp_path / "job.py"
+    script.write_text(
+        "import os\n"
+        "from tensorway import rpc\n"
+        "rank = int(os.environ['RANK'])\n"
+        "rpc.init_rpc(f'w{rank}')\n"
+        "os.write(1, f'{rank} called {rpc.rpc_sync(1 - rank, rpc.get_worker_info).name}\\n'.encode())\n"
+        "rpc.shutdown()\n"
+    )
+    meeting = ["--rdzv-backend=c10d", f"--rdzv-endpoint=127.0.0.1:{port}", "--rdzv-conf=is_host=false"]
+    command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--local-addr=127.0.0.1"]
+    run = subprocess.run([*command, *meeting, script], stdout=subprocess.PIPE, text=True, timeout=PATIENCE)
+    assert run.returncode == 0
+    assert sorted(run.stdout.splitlines()) == ["0 called w1", "1 called w0"]
+
+
+def configured(rank, folder):
+    os.environ["TENSORWAY_CHANNELS"] = "shm"
+    join(
+        rank,
+        2,
+        folder,
+        config_file=folder / "job.toml",
+        channels=["basic"],
+        spin_us=0,
+        cma_allow_ptrace=False,
+    )
+    rpc.rpc_sync(1 - rank, echo, (torch.ones(1 << 20),))
+    route = rpc.get_route(1 - rank)
+    assert route.transport == "tcp" and list(route.bytes_sent) == ["basic"] and not route.unusable
+    rpc.shutdown()
+
+
+def test_code_wins_over_environment_and_file(tmp_path):
+    (tmp_path / "job.toml").write_text('transports = ["tcp"]\nchannels = ["cma"]\nsecret = "ours"\n')
+    run_workers(configured, 2, tmp_path)
+
+
+def disagree(rank, folder, case):
+    name, own_rank, more, text = {
+        "name": ("same", rank, {}, "name 'same' is not unique"),
+        "rank": (f"w{rank}", 0, {}, "rank 0 is not unique"),
+        "secret": (f"w{rank}", rank, {"secret": "s"} if rank else {}, "every worker or none: w0 had none"),
+    }[case]
+    with pytest.raises(tensorway.InvalidArgument, match=text):
+        rpc.init_rpc(name, rank=own_rank, world_size=2, rpc_backend_options=options(folder, **more))
+    join(rank, 2, folder, init_method=f"file://{folder}/again")
+    greet_and_leave(rank)
+
+
+@pytest.mark.parametrize("case", ["name", "rank", "secret"])
+def test_every_worker_hears_of_a_conflict_and_can_try_again(tmp_path, case):
+    run_workers(disagree, 2, tmp_path, case)
+
+
+def with_different_secrets(rank, folder):
+    with pytest.raises(tensorway.Error):
+        join(rank, 2, folder, secret=f"secret{rank}", init_timeout=20)
+
+
+def test_different_secrets_fail_the_start(tmp_path):
+    run_workers(with_different_secrets, 2, tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "settings", "text"),
+    [
+        ({"name": "a b"}, {}, "must match"),
+        ({"name": ""}, {}, "non-empty"),
+        ({"name": "a" * 128}, {}, "shorter than 128"),
+        ({"rank": 2}, {}, "rank must be from 0"),
+        ({"rank": -1}, {}, "rank is unknown"),
+        ({"world_size": None}, {}, "without a fixed size"),
+        ({}, {"interface": "nosuchif0"}, "nosuchif0.*lo"),
+        ({}, {"channels": ["pigeon"]}, "pigeon.*basic"),
+        ({}, {"chanels": ["basic"]}, "chanels.*channels"),
+        ({}, {"config_file": "missing.toml"}, "missing.toml"),
+        ({}, {"num_worker_threads": 0}, "num_worker_threads"),
+        ({}, {"rpc_timeout": -1}, "rpc_timeout"),
+        ({}, {"device_maps": {"w1": {0: 0}}}, "only CPU tensors"),
+    ],
+)
+def test_mistake_is_named_without_waiting_for_the_others(tmp_path, arguments, settings, text):
+    arguments = {"name": "w0", "rank": 0, "world_size": 2} | arguments
+    with pytest.raises(tensorway.InvalidArgument, match=text):
+        rpc.init_rpc(**arguments, rpc_backend_options=options(tmp_path, **settings))
+
+
+def test_absent_worker_times_out(tmp_path):
+    with pytest.raises(tensorway.TimedOut, match="only 1 of 2 workers"):
+        join(0, 2, tmp_path, init_timeout=0.2)
+    with pytest.raises(RuntimeError, match=r"^RPC has not been initialized"):
+        rpc.get_worker_info()

@@ -1,0 +1,7 @@
+if(NOT TENSORWAY_BUILD_TORCH)
+  return()
+endif()
+
+tensorway_add_test(torch_test operators_test.cc tensors_test.cc)
+target_link_libraries(torch_test PRIVATE tensorway::torch)
+target_compile_definitions(torch_test PRIVATE AT_PER_OPERATOR_HEADERS)
