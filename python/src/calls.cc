@@ -107,7 +107,9 @@ py::object response_value(const rpc::Message& response, ResultStyle style) {
   throw py::error_already_set();
 }
 
-rpc::Message callback_failure(const py::error_already_set& error) { return failure(error, {}, "callback"); }
+rpc::Message callback_failure(const py::error_already_set& error, bool passed_on) {
+  return failure(error, {}, passed_on ? "call" : "callback");
+}
 
 void run_user_code(const Callback<void()>& body) {
   // MKL reads its number of threads from a setting of the calling thread.

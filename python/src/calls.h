@@ -23,8 +23,9 @@ bool response_failed(const rpc::Message& response);
 /// Under the GIL.
 py::object response_value(const rpc::Message& response, ResultStyle style);
 
-/// Under the GIL. The response that raises what a callback of `then` raised.
-rpc::Message callback_failure(const py::error_already_set& error);
+/// Under the GIL. The response that raises what a callback of `then` raised, which `passed_on` says may
+/// be the error of its future.
+rpc::Message callback_failure(const py::error_already_set& error, bool passed_on);
 
 /// Runs a handler or callback under the GIL. Afterwards the thread is as before, grad mode and all.
 void run_user_code(const Callback<void()>& body);

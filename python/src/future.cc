@@ -187,7 +187,7 @@ class CallFuture : public torch::jit::PythonFutureWrapper, public std::enable_sh
       if (step.child) succeed(*step.child->fut, c10::make_intrusive<Value>(std::move(result)));
     } catch (py::error_already_set& error) {
       if (!step.child) return error.discard_as_unraisable(step.callback.get());
-      step.child->fut->setError(std::make_exception_ptr(Raised(callback_failure(error))));
+      step.child->fut->setError(std::make_exception_ptr(Raised(callback_failure(error, fut->hasError()))));
     }
   }
 
