@@ -90,12 +90,7 @@ bool PullChannel::copy_some(Pull& transfer) {
     transfer.local.take(kStepBytes, IOV_MAX, local);
     ++transfer.copiers;
   }
-  Failure failure;
-  try {
-    pull(remote, local);
-  } catch (const Error& error) {
-    failure = error;
-  }
+  const Failure failure = attempt([&] { pull(remote, local); });
   const Engine::Lock lock(engine_);
   --transfer.copiers;
   if (!transfer.failure) transfer.failure = failure;

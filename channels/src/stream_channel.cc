@@ -47,17 +47,14 @@ void StreamChannel::on_control(Bytes message) {
   }
   // The answer can overtake the step that wrote the last bytes; then that step completes the transfer.
   transfer.acknowledged = true;
-  if (&transfer != out_.current) out_.transfers.extract(found).mapped().done(std::nullopt);
+  if (&transfer == out_.current) return host_.delivered(found->first);
+  out_.transfers.extract(found).mapped().done(std::nullopt);
 }
 
 void StreamChannel::on_ready(Readiness ready) {
   if (ready.write) out_.blocked = false;
   if (ready.read) in_.blocked = false;
-  try {
-    advance();
-  } catch (const Error& error) {
-    host_.fail(error);
-  }
+  if (const Failure failure = attempt([this] { advance(); })) host_.fail(*failure);
 }
 
 void StreamChannel::advance() {
@@ -100,14 +97,11 @@ void StreamChannel::begin_incoming_segment() {
 }
 
 void StreamChannel::copy(Flow& flow) {
-  Failure failure;
-  try {
+  const Failure failure = attempt([&] {
     for (std::size_t moved = 1; moved > 0 && !flow.rest.empty(); consume(flow.rest, moved)) {
       moved = &flow == &out_ ? side_->write(flow.rest) : side_->read(flow.rest);
     }
-  } catch (const Error& error) {
-    failure = error;
-  }
+  });
 
   const Engine::Lock lock(engine_);
   flow.copying = false;

@@ -71,6 +71,7 @@ class ContextCore::Listener final : public ListenerEnd, public std::enable_share
 std::shared_ptr<ContextCore> ContextCore::create(std::string name, Registry registry, Config config) {
   config.validate(registry);
   auto self = std::make_shared<ContextCore>(std::move(name), std::move(registry), std::move(config));
+  self->engine().start();
   const Engine::Lock lock(self->engine());
   Promise<void> ready(self->engine());
   self->ready_ = ready.future();
@@ -100,7 +101,7 @@ Buffer ContextCore::allocate(std::size_t size) {
 }
 
 void ContextCore::refuse_if_closed() const {
-  if (drained_.valid()) throw Closed("the context is closed");
+  if (closed()) throw Closed("the context is closed");
 }
 
 std::shared_ptr<ListenerEnd> ContextCore::listen(std::string_view url,
@@ -138,8 +139,8 @@ std::shared_ptr<Gate> ContextCore::side_gate(const Transport& transport) {
   return side_gates_[&transport] = std::move(gate);
 }
 
-void ContextCore::log_once(LogLevel level, std::string key, std::string_view text) {
-  if (logged_.insert(std::move(key)).second) engine_->log(level, text);
+void ContextCore::log_once(LogLevel level, std::string key, std::string text) {
+  if (logged_.insert(std::move(key)).second) engine_->log(level, std::move(text));
 }
 
 void ContextCore::forget(PipeCore& pipe) {
@@ -150,7 +151,7 @@ void ContextCore::forget(PipeCore& pipe) {
 void ContextCore::close() {
   {
     const Engine::Lock lock(*engine_);
-    if (!drained_.valid()) {
+    if (!closed()) {
       drained_promise_ = Promise<void>(*engine_);
       drained_ = drained_promise_.future();
       engine_->cancel_timer(trim_timer_);

@@ -1,6 +1,6 @@
 #pragma once
 
-#include <array>
+#include <algorithm>
 
 #include "packing.h"
 
@@ -9,45 +9,42 @@ namespace tensorway::rpc::detail {
 /// Counts one worker's calls, posts and handlers, so that a barrier can tell when they are over. Owned by the
 /// progress lock.
 ///
-/// Each belongs to a phase. Reaching a `sync` switches the worker to the other phase, so that the barrier
-/// does not wait for later calls; what a handler sends stays in the phase of its request. Two phases are
-/// enough, since a barrier empties one before any worker can return to it.
+/// Each belongs to an epoch: its sender's, or for what a handler sends, that of the handler's request. A
+/// `sync` starts a new epoch and waits only for those before a cut, so that later calls do not hold it up.
 class Activity {
  public:
-  /// A set of phases.
-  using Phases = std::array<bool, 2>;
-
-  void begin(std::uint8_t phase) {
-    ++begun_[phase];
-    ++open_[phase];
+  void begin(Epoch epoch) {
+    ++open_[epoch];
+    earliest_begun_ = std::min(earliest_begun_, epoch);
   }
 
-  void end(std::uint8_t phase) {
-    --open_[phase];
+  void end(Epoch epoch) {
+    if (const auto found = open_.find(epoch); --found->second == 0) open_.erase(found);
     if (waiter_.pending() && quiet(awaited_)) waiter_.succeed();
   }
 
-  [[nodiscard]] bool quiet(Phases phases) const { return sum(open_, phases) == 0; }
-  [[nodiscard]] std::uint64_t begun(Phases phases) const { return sum(begun_, phases); }
+  [[nodiscard]] bool quiet(Epoch cut) const { return open_.empty() || open_.begin()->first >= cut; }
+
+  /// Whether anything before the cut has begun since the last time that this was asked.
+  bool take_restless(Epoch cut) { return std::exchange(earliest_begun_, kEveryEpoch) < cut; }
 
   /// For one waiter at a time, while it is not quiet.
-  Future<void> when_quiet(Engine& engine, Phases phases) {
+  Future<void> when_quiet(Engine& engine, Epoch cut) {
     wake();
-    awaited_ = phases;
+    awaited_ = cut;
     waiter_ = Promise<void>(engine);
     return waiter_.future();
   }
 
   void wake() { waiter_.succeed(); }
 
- private:
-  static std::uint64_t sum(const std::array<std::uint64_t, 2>& counts, Phases phases) {
-    return (phases[0] ? counts[0] : 0) + (phases[1] ? counts[1] : 0);
-  }
+  /// Of what this worker's own threads send now.
+  Epoch current = 0;
 
-  std::array<std::uint64_t, 2> begun_{};
-  std::array<std::uint64_t, 2> open_{};
-  Phases awaited_{};
+ private:
+  Map<Epoch, std::size_t> open_;
+  Epoch earliest_begun_ = kEveryEpoch;
+  Epoch awaited_ = 0;
   Promise<void> waiter_;
 };
 

@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include "agent_core.h"
+#include "barrier.h"
 #include "tensorway/detail/handle.h"
 
 namespace tensorway::rpc {

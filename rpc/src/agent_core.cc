@@ -13,7 +13,7 @@ std::shared_ptr<AgentCore> AgentCore::create(std::string name, Registry registry
   auto self = std::make_shared<AgentCore>(
       ContextCore::create(std::move(name), std::move(registry), std::move(config)));
   try {
-    self->url_ = self->context_->listen(options.url, self)->url();
+    self->listener_ = self->context_->listen(options.url, self);
   } catch (...) {
     self->shutdown();
     throw;
@@ -61,6 +61,10 @@ void AgentCore::start(std::vector<WorkerInfo> workers) {
   roster_ = std::move(roster);
   outgoing_.resize(roster_->workers().size());
   started_.store(true, std::memory_order_release);
+  for (auto& link : std::exchange(departed_, {})) {
+    link->identify();
+    engine().dispose(std::move(link));
+  }
   for (const auto& link : std::set(links_)) link->identify();
 }
 
@@ -75,7 +79,8 @@ Operation<T> AgentCore::send(WorkerId to, Message message, SendOptions options,
     Link& link = link_to(worker);
     if (Future<void> room = link.pipe().room(options.timeout); room.valid()) return room;
     packed.header.id = ++last_id_;
-    packed.header.phase = Intake::running_phase(*this).value_or(phase_);
+    packed.header.epoch = Intake::running_epoch(*this).value_or(activity_.current);
+    if (is_request(packed.header.type) && engine().on_own_thread()) packed.header.flags = kNested;
     operation = (link.*how)(packed, options.timeout);
     return {};
   });
@@ -100,10 +105,11 @@ Operation<void> AgentCore::post(WorkerId to, Message message, const SendOptions&
   return send(to, std::move(message), options, &Link::post);
 }
 
-Future<Message> AgentCore::call_own(const WorkerInfo& to, MessageType type, std::uint32_t word) {
+Future<Message> AgentCore::call_own(const WorkerInfo& to, MessageType type, std::uint8_t flags, Epoch epoch) {
   // As a reply would, it passes a full queue.
   Packed request({.type = type, .id = ++last_id_}, kNoLane, Traffic::kReply);
-  request.header.word = word;
+  request.header.flags = flags;
+  request.header.epoch = epoch;
   try {
     return link_to(to).call(request, {}).result;
   } catch (const Error& error) {
@@ -114,7 +120,10 @@ Future<Message> AgentCore::call_own(const WorkerInfo& to, MessageType type, std:
 std::vector<Future<Message>> AgentCore::flush_links() {
   std::vector<Future<Message>> flushes;
   for (Link* link : outgoing_) {
-    if (link != nullptr && link->take_unflushed()) flushes.push_back(call_own(link->peer(), kFlush, 0));
+    if (link == nullptr) continue;
+    if (link->take_unflushed()) link->last_flush = call_own(link->peer(), kFlush);
+    // Also one that an abandoned barrier has left under way.
+    if (link->last_flush.valid() && !link->last_flush.done()) flushes.push_back(link->last_flush);
   }
   return flushes;
 }
@@ -138,17 +147,20 @@ std::shared_ptr<PipeEnd::Sink> AgentCore::on_pipe(std::shared_ptr<PipeEnd> pipe)
 void AgentCore::on_link_open(Link& link) {
   Link*& outgoing = outgoing_[roster_->index(link.peer())];
   if (outgoing == nullptr) outgoing = &link;
-  coordinator_.on_found(link.peer());
+  coordinator_.on_link_open(link.peer());
 }
 
 void AgentCore::on_link_closed(Link& link, const WorkerInfo* peer, const Error& reason) {
   links_.erase(link.shared_from_this());
-  if (peer == nullptr) return;
+  if (peer == nullptr) {
+    if (link.holds_messages() && !started() && !closed_) departed_.push_back(link.shared_from_this());
+    return;
+  }
   const auto other =
       std::ranges::find_if(links_, [peer](const auto& candidate) { return candidate->is_to(*peer); });
   Link*& outgoing = outgoing_[roster_->index(*peer)];
   if (outgoing == &link) outgoing = other == links_.end() ? nullptr : other->get();
-  if (other == links_.end()) coordinator_.on_lost(*peer, reason);
+  coordinator_.on_link_closed(link, other == links_.end(), reason);
 }
 
 std::optional<PipeInfo> AgentCore::pipe_info(WorkerId to) {
@@ -164,7 +176,9 @@ void AgentCore::shutdown() {
     closed_ = true;
     handlers.swap(handlers_);
     activity_.wake();
+    for (auto& link : std::exchange(departed_, {})) engine().dispose(std::move(link));
     // At once, so that nothing comes in to find the handlers gone.
+    if (listener_) listener_->close();
     for (const auto& link : std::set(links_)) link->pipe().close(closed_error());
   }
   context_->close();

@@ -5,7 +5,7 @@
 #include <set>
 
 #include "activity.h"
-#include "barrier.h"
+
 #include "coordinator.h"
 #include "link.h"
 #include "roster.h"
@@ -28,7 +28,7 @@ class AgentCore final : public tensorway::detail::ListenerEnd::Sink,
 
   [[nodiscard]] const std::shared_ptr<ContextCore>& context() const { return context_; }
   [[nodiscard]] Engine& engine() const { return context_->engine(); }
-  [[nodiscard]] const std::string& url() const { return url_; }
+  [[nodiscard]] const std::string& url() const { return listener_->url(); }
   [[nodiscard]] bool started() const { return started_.load(std::memory_order_acquire); }
   /// Throws `InvalidArgument` before `start`.
   [[nodiscard]] const Roster& roster() const;
@@ -49,13 +49,12 @@ class AgentCore final : public tensorway::detail::ListenerEnd::Sink,
   [[nodiscard]] std::shared_ptr<const AnyHandler> handler_for(MessageType type) const;
   Activity& activity() { return activity_; }
   Coordinator& coordinator() { return coordinator_; }
-  Barrier::Shared& barrier() { return barrier_; }
-  [[nodiscard]] std::uint8_t phase() const { return phase_; }
-  void switch_phase() { phase_ ^= 1U; }
+  /// Pending while a thread is in a barrier; the others wait for it.
+  Promise<void>& barrier_turn() { return barrier_turn_; }
 
   /// Dials if need be. Throws `Closed`, or `InvalidArgument` for a malformed URL.
   Link& link_to(const WorkerInfo& worker);
-  Future<Message> call_own(const WorkerInfo& to, MessageType type, std::uint32_t word);
+  Future<Message> call_own(const WorkerInfo& to, MessageType type, std::uint8_t flags = 0, Epoch epoch = 0);
   /// Each future succeeds once that peer has counted all that was sent to it.
   std::vector<Future<Message>> flush_links();
 
@@ -71,20 +70,21 @@ class AgentCore final : public tensorway::detail::ListenerEnd::Sink,
   void on_listener_closed() override {}
 
   const std::shared_ptr<ContextCore> context_;
-  std::string url_;
+  std::shared_ptr<tensorway::detail::ListenerEnd> listener_;
   std::unique_ptr<const Roster> roster_;
   std::atomic<bool> started_ = false;
   bool closed_ = false;
   std::map<MessageType, std::shared_ptr<const AnyHandler>> handlers_;
 
   std::set<std::shared_ptr<Link>> links_;
+  /// Pipes that ended before `start`, with messages still to be handled.
+  std::vector<std::shared_ptr<Link>> departed_;
   /// By place in the roster: the link that this worker's requests take.
   std::vector<Link*> outgoing_;
   MessageId last_id_ = 0;
 
   Activity activity_;
-  std::uint8_t phase_ = 0;
-  Barrier::Shared barrier_;
+  Promise<void> barrier_turn_;
   Coordinator coordinator_{*this};
 };
 

@@ -14,7 +14,8 @@ Barrier::Barrier(AgentCore& agent, bool joining, Timeout timeout, InterruptCheck
 Barrier::~Barrier() {
   if (!entered_) return;
   const Engine::Lock lock(agent_.engine());
-  agent_.barrier().occupied.succeed();
+  if (reported_) agent_.call_own(agent_.roster().workers()[coordinator_], kBarrier, kWithdrawn);
+  agent_.barrier_turn().succeed();
 }
 
 Failure Barrier::pass() {
@@ -39,16 +40,14 @@ bool Barrier::enter() {
     Future<void> turn;
     {
       const Engine::Lock lock(agent_.engine());
-      Shared& shared = agent_.barrier();
-      if (!shared.occupied.pending()) {
-        shared.occupied = Promise<void>(agent_.engine());
+      Promise<void>& occupied = agent_.barrier_turn();
+      if (!occupied.pending()) {
+        occupied = Promise<void>(agent_.engine());
         entered_ = true;
-        if (joining_) return true;
-        if (!std::exchange(shared.syncing, true)) agent_.switch_phase();
-        phases_[agent_.phase()] = false;
+        if (!joining_) cut_ = ++agent_.activity().current;
         return true;
       }
-      turn = shared.occupied.future();
+      turn = occupied.future();
     }
     if (!await(turn)) return false;
   }
@@ -66,15 +65,15 @@ bool Barrier::become_quiet() {
         failure_ = agent_.closed_error();
         return false;
       }
-      if (!activity.quiet(phases_)) {
-        quiet = activity.when_quiet(engine, phases_);
+      if (!activity.quiet(cut_)) {
+        quiet = activity.when_quiet(engine, cut_);
       } else if (joining_ && !engine.idle(Engine::Queue::kCallbacks)) {
         // A callback may make the next call of a chain.
         Promise<void> idle(engine);
         quiet = idle.future();
         engine.when_idle(Engine::Queue::kCallbacks, [idle = std::move(idle)]() mutable { idle.succeed(); });
       } else {
-        restless_ = std::exchange(last_begun_, activity.begun(phases_)) != activity.begun(phases_);
+        if (activity.take_restless(cut_)) flags_ |= kRestless;
         flushes = agent_.flush_links();
         break;
       }
@@ -90,31 +89,42 @@ bool Barrier::report(bool& again) {
   Future<Message> answer;
   {
     const Engine::Lock lock(agent_.engine());
-    answer = agent_.call_own(coordinator, kBarrier, (joining_ ? kJoining : 0) | (restless_ ? kRestless : 0));
+    answer = agent_.call_own(coordinator, kBarrier, std::exchange(flags_, 0), cut_);
   }
+  reported_ = true;
   if (!await(answer)) return false;
-  if (const Failure& failure = answer.failure()) {
-    if (failure->kind() != ErrorKind::kPeerLost || &coordinator == &agent_.roster().self()) {
-      failure_ = failure;
-      return false;
-    }
-    // The others see the same, and the next worker takes over. It starts without any reports.
-    ++coordinator_;
-    last_begun_.reset();
-    return true;
-  }
+  reported_ = false;
+  if (answer.failure()) return carry_on_after(*answer.failure());
+  redialled_ = false;
 
-  const std::string& text = answer.get().payload;
-  const auto verdict = static_cast<Verdict>(text.empty() ? '\0' : text.front());
-  again = verdict == Verdict::kAgain;
-  if (again) return true;
-  if (verdict != Verdict::kDone) {
-    failure_ = Error(verdict == Verdict::kPeerLost ? ErrorKind::kPeerLost : ErrorKind::kInvalidArgument,
-                     text.empty() ? text : text.substr(1));
-  }
-  const Engine::Lock lock(agent_.engine());
-  agent_.barrier().syncing = false;
+  failure_ = attempt([&] {
+    WireReader reader(std::as_bytes(std::span(answer.get().payload)));
+    const auto verdict = reader.get<Verdict>();
+    const auto cut = reader.get<Epoch>();
+    if (verdict == Verdict::kPeerLost) throw PeerLost(reader.get_text());
+    if (verdict == Verdict::kMismatch) throw InvalidArgument(reader.get_text());
+    again = verdict != Verdict::kDone;
+    if (cut <= cut_) return;
+    // Another worker has begun more barriers than this one, and abandoned them.
+    flags_ |= kRestless;
+    const Engine::Lock lock(agent_.engine());
+    agent_.activity().current = cut_ = cut;
+  });
   return !failure_;
+}
+
+bool Barrier::carry_on_after(const Error& error) {
+  // The pipe may have broken between two living workers. If a new one fails too, then the others see the
+  // same, and the next worker takes over.
+  const bool lost = std::exchange(redialled_, !redialled_);
+  if (error.kind() != ErrorKind::kPeerLost ||
+      (lost && coordinator_ == agent_.roster().index(agent_.roster().self()))) {
+    failure_ = error;
+    return false;
+  }
+  if (lost) ++coordinator_;
+  flags_ |= kRestless;
+  return true;
 }
 
 }  // namespace tensorway::rpc::detail

@@ -21,19 +21,12 @@ class Barrier {
   /// Gives the reason if it fails. Throws only what the interrupt check throws.
   Failure pass();
 
-  /// What outlasts one passage. Owned by the progress lock.
-  struct Shared {
-    /// Pending while a thread is in a barrier; the others wait for it.
-    Promise<void> occupied;
-    /// This worker has reached a `sync` that it has not seen the end of.
-    bool syncing = false;
-  };
-
  private:
   /// These set `failure_` and return false if the barrier cannot go on.
   bool enter();
   bool become_quiet();
   bool report(bool& again);
+  bool carry_on_after(const Error& error);
   template <typename T>
   bool await(const Future<T>& future);
 
@@ -43,9 +36,11 @@ class Barrier {
   const Timeout timeout_;
   const InterruptCheck check_;
   bool entered_ = false;
-  Activity::Phases phases_{true, true};
-  std::optional<std::uint64_t> last_begun_;
-  bool restless_ = true;
+  Epoch cut_ = kEveryEpoch;
+  std::uint8_t flags_ = kFirstReport | kRestless;
+  /// The coordinator holds a report of ours.
+  bool reported_ = false;
+  bool redialled_ = false;
   /// Its place in the roster.
   std::size_t coordinator_ = 0;
   Failure failure_;

@@ -8,60 +8,73 @@
 
 namespace tensorway::rpc::detail {
 
-void Coordinator::on_arrival(Link& link, const Header& header) {
-  if (reports_.empty()) {
-    // Only a pipe tells of a worker that dies, or has died, without reporting.
-    for (const WorkerInfo& worker : agent_.roster().workers()) {
-      try {
-        if (!lost_.contains(worker.id)) agent_.link_to(worker);
-      } catch (const Error& error) {
-        lost_.emplace(worker.id, error);
-      }
-    }
+void Coordinator::on_report(Link& link, const Header& header) {
+  const WorkerId from = link.peer().id;
+  if (auto abandoned = reports_.extract(from)) answer(abandoned.mapped(), Verdict::kAgain);
+  if ((header.flags & kWithdrawn) != 0) return link.acknowledge(header.id);
+
+  const bool opens_round = reports_.empty();
+  // A worker that could not be reached at an earlier barrier may only have been late to start.
+  if (opens_round && (header.flags & kFirstReport) != 0) lost_.clear();
+  lost_.erase(from);
+  reports_[from] = {link.shared_from_this(), header};
+  if (opens_round) {
+    suspects_.clear();
+    for (const WorkerInfo& worker : agent_.roster().workers()) keep_watch_on(worker);
   }
-  Report& report = reports_[link.peer().id];
-  if (report.link) answer(report, Verdict::kAgain);  // The worker gave up on that wait, and is back.
-  report = {link.shared_from_this(), header.id, header.word};
   decide();
 }
 
-void Coordinator::on_lost(const WorkerInfo& worker, const Error& reason) {
-  lost_.insert_or_assign(worker.id, reason);
-  if (const auto report = reports_.extract(worker.id)) agent_.engine().dispose(report.mapped().link);
+void Coordinator::keep_watch_on(const WorkerInfo& worker) {
+  if (lost_.contains(worker.id)) return;
+  if (const Failure failure = attempt([&] { agent_.link_to(worker); })) lost_.emplace(worker.id, *failure);
+}
+
+void Coordinator::on_link_closed(const Link& link, bool last, const Error& reason) {
+  const WorkerInfo& worker = link.peer();
+  if (const auto report = reports_.find(worker.id);
+      report != reports_.end() && report->second.link.get() == &link) {
+    agent_.engine().dispose(std::move(report->second.link));
+    reports_.erase(report);
+  }
+  // Closing its own pipes is no news of the others, who will turn to the next coordinator.
+  if (!last || reports_.empty() || agent_.closed()) return;
+  if (link.was_open() && suspects_.insert(worker.id).second) {
+    keep_watch_on(worker);
+  } else {
+    lost_.insert_or_assign(worker.id, reason);
+  }
   decide();
 }
 
 void Coordinator::decide() {
-  // Closing its own pipes is no news of the others, who will turn to the next coordinator.
-  if (agent_.closed() || reports_.empty() ||
-      reports_.size() + lost_.size() < agent_.roster().workers().size())
-    return;
-  const auto first_with = [this](std::uint32_t bit, bool set) {
-    return std::ranges::find_if(reports_,
-                                [=](const auto& entry) { return ((entry.second.word & bit) != 0) == set; });
-  };
+  if (reports_.size() + lost_.size() < agent_.roster().workers().size()) return;
+  const auto cut_of = [](const auto& entry) { return entry.second.header.epoch; };
+  const auto [lowest, highest] = std::ranges::minmax_element(reports_, {}, cut_of);
+  const Epoch cut = cut_of(*highest);
+  const bool agreed = cut_of(*lowest) == cut;
 
-  const auto joining = first_with(kJoining, true);
-  if (joining != reports_.end() && first_with(kJoining, false) != reports_.end()) {
+  if (!agreed && cut == kEveryEpoch) {
     const std::string text =
         fmt::format("worker \"{}\" is shutting down, so it will never reach this barrier",
-                    joining->second.link->peer().name);
+                    highest->second.link->peer().name);
     for (auto& [id, report] : reports_) {
-      if ((report.word & kJoining) == 0) answer(report, Verdict::kMismatch, text);
+      if (report.header.epoch != kEveryEpoch) answer(report, Verdict::kMismatch, 0, text);
     }
     std::erase_if(reports_, [](const auto& entry) { return !entry.second.link; });
     return;
   }
 
+  const auto restless = [](const auto& entry) { return (entry.second.header.flags & kRestless) != 0; };
   Verdict verdict = lost_.empty() ? Verdict::kDone : Verdict::kPeerLost;
-  if (first_with(kRestless, true) != reports_.end()) verdict = Verdict::kAgain;
+  if (!agreed || std::ranges::any_of(reports_, restless)) verdict = Verdict::kAgain;
   for (auto& [id, report] : std::exchange(reports_, {})) {
-    answer(report, verdict, verdict == Verdict::kPeerLost ? lost_.begin()->second.what() : "");
+    answer(report, verdict, cut, verdict == Verdict::kPeerLost ? lost_.begin()->second.what() : "");
   }
 }
 
-void Coordinator::answer(Report& report, Verdict verdict, std::string_view text) {
-  report.link->acknowledge(report.id, static_cast<char>(verdict) + std::string(text));
+void Coordinator::answer(Report& report, Verdict verdict, Epoch cut, std::string_view text) {
+  report.link->acknowledge(report.header.id, WireWriter().put(verdict).put(cut).put_text(text).bytes());
   agent_.engine().dispose(std::move(report.link));
 }
 

@@ -1,41 +1,43 @@
 #pragma once
 
 #include <map>
+#include <set>
 
 #include "link.h"
 
 namespace tensorway::rpc::detail {
 
-/// The bits of a barrier request's word.
-inline constexpr std::uint32_t kJoining = 1;
-/// Something has begun on that worker since its last report.
-inline constexpr std::uint32_t kRestless = 2;
-
-/// The first byte of the answer. After `kPeerLost` and `kMismatch` comes the text of the error.
-enum class Verdict : char { kAgain = 'a', kDone = 'd', kPeerLost = 'l', kMismatch = 'm' };
+/// The answer to a barrier report. The highest cut that was reported follows it, and then the text of any
+/// error.
+enum class Verdict : std::uint8_t { kAgain = 1, kDone = 2, kPeerLost = 3, kMismatch = 4 };
 
 /// The gathering side of barriers, which the living worker with the lowest id plays: once every worker that
-/// is not lost has reported, it tells them all whether any was restless. Owned by the progress lock.
+/// can be reached has reported, it tells them all whether they agree on the cut and none was restless. Owned
+/// by the progress lock.
 class Coordinator {
  public:
   explicit Coordinator(AgentCore& agent) : agent_(agent) {}
 
-  void on_arrival(Link& link, const Header& header);
-  void on_found(const WorkerInfo& worker) { lost_.erase(worker.id); }
-  void on_lost(const WorkerInfo& worker, const Error& reason);
+  void on_report(Link& link, const Header& header);
+  void on_link_open(const WorkerInfo& worker) { lost_.erase(worker.id); }
+  /// `last`: no other link to that worker is left.
+  void on_link_closed(const Link& link, bool last, const Error& reason);
 
  private:
   struct Report {
     std::shared_ptr<Link> link;
-    MessageId id = 0;
-    std::uint32_t word = 0;
+    Header header;
   };
 
+  /// Only a pipe tells of a worker that dies, or has died, without reporting.
+  void keep_watch_on(const WorkerInfo& worker);
   void decide();
-  void answer(Report& report, Verdict verdict, std::string_view text = {});
+  void answer(Report& report, Verdict verdict, Epoch cut = 0, std::string_view text = {});
 
   AgentCore& agent_;
   std::map<WorkerId, Report> reports_;
+  /// A broken pipe does not prove a worker lost, but a second failure in the same round does.
+  std::set<WorkerId> suspects_;
   std::map<WorkerId, Error> lost_;
 };
 

@@ -11,14 +11,14 @@ constexpr std::size_t kSmallMessage = std::size_t{1} << 20;
 
 struct Running {
   const AgentCore* agent;
-  std::uint8_t phase;
+  Epoch epoch;
 };
 thread_local Running running{};
 
 }  // namespace
 
-std::optional<std::uint8_t> Intake::running_phase(const AgentCore& agent) {
-  return running.agent == &agent ? std::optional(running.phase) : std::nullopt;
+std::optional<Epoch> Intake::running_epoch(const AgentCore& agent) {
+  return running.agent == &agent ? std::optional(running.epoch) : std::nullopt;
 }
 
 void Intake::add(std::shared_ptr<Incoming> incoming, const Header& header) {
@@ -33,18 +33,20 @@ void Intake::add(std::shared_ptr<Incoming> incoming, const Header& header) {
   request->link = link_.shared_from_this();
   request->incoming = std::move(incoming);
   request->header = header;
-  agent.activity().begin(header.phase);
+  agent.activity().begin(header.epoch);
 
   const Incoming& message = *request->incoming;
   if (message.lane != kNoLane) lanes_[message.lane].requests.push_back(request);
   if (message.bulk_bytes == 0) return on_ready(request);
-  Window& window = window_of(message);
+  Window& window = window_of(*request);
   window.waiting.push_back(std::move(request));
   admit(window);
 }
 
-Intake::Window& Intake::window_of(const Incoming& incoming) {
-  if (incoming.lane != kNoLane) return windows_[2];
+Intake::Window& Intake::window_of(const Request& request) {
+  const Incoming& incoming = *request.incoming;
+  if (incoming.lane != kNoLane) return lanes_.at(incoming.lane).window;
+  if ((request.header.flags & kNested) != 0) return windows_[2];
   return windows_[incoming.bulk_bytes <= kSmallMessage ? 0 : 1];
 }
 
@@ -78,13 +80,19 @@ void Intake::advance_lane(Lane lane) {
     lanes_.erase(lane);
   } else if (queue.requests.front()->ready) {
     queue.running = true;
+    Failure& failure = queue.requests.front()->failure;
+    if (queue.broken) failure = queue.broken;
+    if (failure && !queue.broken)
+      queue.broken = RemoteError(std::string("an earlier message of its lane was lost: ") + failure->what());
     dispatch(std::move(queue.requests.front()));
     queue.requests.pop_front();
   }
 }
 
 void Intake::dispatch(std::shared_ptr<Request> request) {
-  link_.engine().post(Engine::Queue::kHandlers, [this, request = std::move(request)] { run(request); });
+  const bool nested = (request->header.flags & kNested) != 0;
+  link_.engine().post(
+      Engine::Queue::kHandlers, [this, request = std::move(request)] { run(request); }, nested);
 }
 
 void Intake::run(const std::shared_ptr<Request>& request) {
@@ -95,7 +103,7 @@ void Intake::run(const std::shared_ptr<Request>& request) {
     const Engine::Lock lock(link_.engine());
     link_.pipe().return_credit(*request->incoming);
     if (request->incoming->bulk_bytes > 0) {
-      Window& window = window_of(*request->incoming);
+      Window& window = window_of(*request);
       window.bytes -= request->incoming->bulk_bytes;
       admit(window);
     }
@@ -104,13 +112,13 @@ void Intake::run(const std::shared_ptr<Request>& request) {
   {
     // A responder that is kept for later must not keep the handler, or its captures, alive.
     const std::shared_ptr<const AnyHandler> handler = std::move(request->handler);
-    running = {&agent, request->header.phase};
+    running = {&agent, request->header.epoch};
     if (wanted) invoke(request, *handler);
     running = {};
   }
   if (link_.engine().inherited()) return;
   const Engine::Lock lock(link_.engine());
-  agent.activity().end(request->header.phase);
+  agent.activity().end(request->header.epoch);
   if (lane == kNoLane) return;
   lanes_.at(lane).running = false;
   advance_lane(lane);
@@ -149,8 +157,8 @@ void Intake::invoke(const std::shared_ptr<Request>& request, const AnyHandler& h
   if (responder.request_) {
     responder.respond(Message::exception(problem));
   } else {
-    link_.engine().log(LogLevel::kError,
-                       fmt::format("the handler of {} failed: {}", to_string(request->header.type), problem));
+    link_.engine().log_now(LogLevel::kError, fmt::format("the handler of {} failed: {}",
+                                                         to_string(request->header.type), problem));
   }
 }
 

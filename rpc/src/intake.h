@@ -34,8 +34,8 @@ class Intake {
 
   void add(std::shared_ptr<Incoming> incoming, const Header& header);
 
-  /// The phase of the handler that this thread runs for `agent`, if any.
-  static std::optional<std::uint8_t> running_phase(const AgentCore& agent);
+  /// The epoch of the handler that this thread runs for `agent`, if any.
+  static std::optional<Epoch> running_epoch(const AgentCore& agent);
 
  private:
   struct Window {
@@ -47,9 +47,12 @@ class Intake {
   struct LaneQueue {
     Deque<std::shared_ptr<Request>> requests;
     bool running = false;
+    Window window;
+    /// A message could not be fetched, so those queued behind it must not run either.
+    Failure broken;
   };
 
-  Window& window_of(const Incoming& incoming);
+  Window& window_of(const Request& request);
   void admit(Window& window);
   void on_ready(const std::shared_ptr<Request>& request);
   void advance_lane(Lane lane);
@@ -60,7 +63,8 @@ class Intake {
   void invoke(const std::shared_ptr<Request>& request, const AnyHandler& handler);
 
   Link& link_;
-  /// Small messages, large ones, and those on lanes: none of these kinds ever waits for another.
+  /// Beside each lane's: for small messages, large ones, and nested calls, so that none waits for another
+  /// kind.
   std::array<Window, 3> windows_;
   Map<Lane, LaneQueue> lanes_;
 };

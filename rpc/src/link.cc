@@ -22,8 +22,10 @@ void Link::identify() {
                 fmt::format("refused {}, which is not in this group", pipe_->info().peer));
     return pipe_->close(Closed("it is not in this group"));
   }
-  agent_->on_link_open(*this);
-  for (auto& [incoming, header] : std::exchange(held_, {})) take_in(std::move(incoming), header);
+  if (!closed_) agent_->on_link_open(*this);
+  for (auto& [incoming, header] : std::exchange(held_, {})) {
+    if (!closed_ || !is_agents_own(header.type)) take_in(std::move(incoming), header);
+  }
 }
 
 void Link::on_closed(PipeEnd& /*pipe*/, const Error& reason) {
@@ -32,7 +34,7 @@ void Link::on_closed(PipeEnd& /*pipe*/, const Error& reason) {
     const auto call = next++;
     if (!call->second.answered) end_call(call->first).fail(error);
   }
-  held_.clear();
+  closed_ = true;
   agent_->on_link_closed(*this, peer_, error);
 }
 
@@ -42,14 +44,21 @@ Error Link::translate(const Error& error) const {
   return PeerLost(fmt::format("lost worker \"{}\": it has shut down", pipe_->peer_name()));
 }
 
+Error Link::lost_response(const Error& error) const {
+  if (error.kind() == ErrorKind::kClosed || error.kind() == ErrorKind::kPeerLost) return translate(error);
+  // Whatever the cause, it must not look as if nothing had run.
+  return InvalidMessage(fmt::format("the call ran on worker \"{}\", but its response cannot be received: {}",
+                                    peer_->name, error.what()));
+}
+
 Operation<Message> Link::call(Packed& request, Timeout timeout) {
   const MessageId id = request.header.id;
   Call& call = calls_
                    .emplace_hint(calls_.end(), id,
-                                 Call{Promise<Message>(engine_), request.header.type, request.header.phase})
+                                 Call{Promise<Message>(engine_), request.header.type, request.header.epoch})
                    ->second;
   Future<Message> result = call.result.future();
-  if (!is_agents_own(call.type)) agent_->activity().begin(call.phase);
+  if (!is_agents_own(call.type)) agent_->activity().begin(call.epoch);
   call.loan = engine_.lend();
   // Trivial captures only: the call is ended, and the timer cancelled, before the link goes.
   if (timeout) {
@@ -78,13 +87,13 @@ Promise<Message> Link::end_call(MessageId id) {
   Call& call = node.mapped();
   engine_.cancel_timer(call.deadline);
   engine_.end_loan(call.loan);
-  if (!is_agents_own(call.type)) agent_->activity().end(call.phase);
+  if (!is_agents_own(call.type)) agent_->activity().end(call.epoch);
   return std::move(call.result);
 }
 
 Operation<void> Link::post(Packed& message, Timeout timeout) {
-  agent_->activity().begin(message.header.phase);
-  agent_->activity().end(message.header.phase);
+  agent_->activity().begin(message.header.epoch);
+  agent_->activity().end(message.header.epoch);
   unflushed_ = true;
   return pipe_->send(message.envelope(), timeout, {});
 }
@@ -99,8 +108,9 @@ void Link::refuse(const Header& header, const Error& error) {
   respond(response);
 }
 
-void Link::acknowledge(MessageId id, std::string payload) {
-  respond(Packed({kOwnResponse, std::move(payload), {}, id}, kNoLane, Traffic::kReply));
+void Link::acknowledge(MessageId id, Bytes payload) {
+  std::string text(reinterpret_cast<const char*>(payload.data()), payload.size());
+  respond(Packed({kOwnResponse, std::move(text), {}, id}, kNoLane, Traffic::kReply));
 }
 
 void Link::on_message(PipeEnd& /*pipe*/, std::shared_ptr<Incoming> incoming) {
@@ -114,7 +124,7 @@ void Link::take_in(std::shared_ptr<Incoming> incoming, const Header& header) {
   if (header.type != kFlush && header.type != kBarrier) return intake_.add(std::move(incoming), header);
   pipe_->discard(incoming);
   pipe_->return_credit(*incoming);
-  header.type == kFlush ? acknowledge(header.id) : agent_->coordinator().on_arrival(*this, header);
+  header.type == kFlush ? acknowledge(header.id) : agent_->coordinator().on_report(*this, header);
 }
 
 // A response is wanted at once and waits for no handler, so it needs no window.
@@ -126,7 +136,7 @@ void Link::on_response(std::shared_ptr<Incoming> incoming, const Header& header)
   fetch(agent_->context(), pipe_, std::move(incoming), header,
         [self = shared_from_this(), header, expected](Message* message, const Failure& failure) {
           Promise<Message> result = self->end_call(header.id);
-          if (message == nullptr) return result.fail(self->translate(*failure));
+          if (message == nullptr) return result.fail(self->lost_response(*failure));
           if (header.type == expected) return result.succeed(std::move(*message));
           const std::string& name = self->peer_->name;
           if (header.type == MessageType::EXCEPTION) {

@@ -24,6 +24,8 @@ class Link final : public PipeEnd::Sink, public std::enable_shared_from_this<Lin
   [[nodiscard]] const WorkerInfo& peer() const { return *peer_; }
 
   [[nodiscard]] bool is_to(const WorkerInfo& worker) const { return peer_ == &worker; }
+  [[nodiscard]] bool was_open() const { return open_; }
+  [[nodiscard]] bool holds_messages() const { return !held_.empty(); }
 
   Operation<Message> call(Packed& request, Timeout timeout);
   Operation<void> post(Packed& message, Timeout timeout);
@@ -31,16 +33,17 @@ class Link final : public PipeEnd::Sink, public std::enable_shared_from_this<Lin
   /// Answers a request with `error`; of a one-way message, logs it.
   void refuse(const Header& header, const Error& error);
   /// Answers one of the agent's own requests.
-  void acknowledge(MessageId id, std::string payload = {});
+  void acknowledge(MessageId id, Bytes payload = {});
 
   /// Whether the peer may have been sent something that it has not counted yet.
   bool take_unflushed() { return std::exchange(unflushed_, false); }
+  Future<Message> last_flush;
 
  private:
   struct Call {
     Promise<Message> result;
     MessageType type = MessageType::EXCEPTION;
-    std::uint8_t phase = 0;
+    Epoch epoch = 0;
     Engine::TimerId deadline{};
     Engine::Loan loan{};
     /// Its response has been announced, and what becomes of that decides the call.
@@ -57,12 +60,14 @@ class Link final : public PipeEnd::Sink, public std::enable_shared_from_this<Lin
   Promise<Message> end_call(MessageId id);
   /// The pipe's word for its end, as a caller should hear it.
   [[nodiscard]] Error translate(const Error& error) const;
+  [[nodiscard]] Error lost_response(const Error& error) const;
 
   const std::shared_ptr<AgentCore> agent_;
   Engine& engine_;
   const WorkerInfo* peer_;
   std::shared_ptr<PipeEnd> pipe_;
   bool open_ = false;
+  bool closed_ = false;
   bool unflushed_ = false;
   /// What came before the peer was known.
   Deque<std::pair<std::shared_ptr<Incoming>, Header>> held_;

@@ -21,7 +21,7 @@ Header header_of(const Incoming& incoming) {
     throw InvalidMessage("it sends messages that are not an agent's");
   }
   const auto header = WireReader(incoming.metadata).get<Header>();
-  if (header.phase > 1 || header.error < ErrorKind::kTimedOut || header.error > ErrorKind::kRemote) {
+  if (header.error < ErrorKind::kTimedOut || header.error > ErrorKind::kRemote) {
     throw InvalidMessage("a message has a malformed header");
   }
   return header;

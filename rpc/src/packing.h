@@ -18,15 +18,26 @@ using tensorway::detail::Vector;
 // On a pipe, a message is a `Header` as metadata, the payload as the first buffer, and then the tensors. So a
 // large payload leaves the control connection just as a large tensor does.
 
+/// Which side of a `sync` a message belongs to: see `Activity`.
+using Epoch = std::uint32_t;
+/// As a cut, that of `join`.
+inline constexpr Epoch kEveryEpoch = 0xffff'ffff;
+
+/// The caller is a handler or callback, which may hold a thread until it has its answer.
+inline constexpr std::uint8_t kNested = 1;
+// Of a barrier report: something has begun since the last one, there was no last one, or the last one is off.
+inline constexpr std::uint8_t kRestless = 2;
+inline constexpr std::uint8_t kFirstReport = 4;
+inline constexpr std::uint8_t kWithdrawn = 8;
+
 struct Header {
   MessageId id = 0;
   MessageType type = MessageType::EXCEPTION;
-  /// Which side of a `sync` the message belongs to.
-  std::uint8_t phase = 0;
+  std::uint8_t flags = 0;
   /// What an `EXCEPTION` becomes at the caller.
   ErrorKind error = ErrorKind::kRemote;
-  /// The argument of the agent's own requests, which have no payload.
-  std::uint32_t word = 0;
+  /// In a barrier report, the cut.
+  Epoch epoch = 0;
 };
 
 // The agent's own types. It answers them under the progress lock, however busy its handlers are.

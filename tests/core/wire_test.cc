@@ -193,7 +193,7 @@ TEST_F(WireTest, ASenderCannotQueueMoreThanItsCredit) {
 
 TEST_F(WireTest, DamagedFramesAlwaysEndInATypedError) {
   const std::string sound = message("meta", 2, entry(3, true) + entry(100, false), "abc") + frame(5, "") +
-                            frame(6, "\1" + text("")) + frame(3, u64(0) + text("why")) +
+                            frame(6, u16(1) + text("")) + frame(3, u64(0) + text("why")) +
                             frame(4, std::string(48, '\0')) + frame(8, u64(0) + u64(1));
   std::mt19937 random(1);
   for (int round = 0; round < 200; ++round) {

@@ -81,6 +81,36 @@ TEST(BarrierTest, SyncTimesOutAndCanBeRepeated) {
   EXPECT_THAT(on_each(group, {0, 1}, [](Agent& agent) { agent.join(); }), Each("ok"));
 }
 
+TEST(BarrierTest, AbandonedBarriersDoNotLetALaterOneEndEarly) {
+  Tally open;
+  Group group(2);
+  group[1].handle_one_way(kNote, [&](const Message&, const WorkerInfo&) { open.await(); });
+  group.start();
+  EXPECT_THROW(group[1].join({}, [] { throw std::logic_error("interrupted"); }), std::logic_error);
+  // Behind the withdrawal of that report, on the same pipe.
+  group[1].call(0, {kEcho}).result.get();
+  for (int i = 0; i < 3; ++i) EXPECT_THAT(outcome([&] { group[0].sync(10ms); }), StartsWith("TimedOut"));
+
+  group[0].post(1, {kNote});
+  EXPECT_THAT(on_each(group, {0, 1}, [](Agent& agent) { agent.sync(100ms); }), Each(StartsWith("TimedOut")));
+  open.add();
+  EXPECT_THAT(on_each(group, {0, 1}, [](Agent& agent) { agent.sync(); }), Each("ok"));
+}
+
+TEST(BarrierTest, AWorkerThatWasLateToListenIsNotLost) {
+  const std::string late_url = "shm://late-" + std::to_string(getpid());
+  Group group(1);
+  group.workers.push_back({"late", 1, late_url});
+  group.start();
+  EXPECT_THAT(outcome([&] { group[0].sync(); }), StartsWith("PeerLost"));
+
+  Agent late("late", builtin_registry(), Config::defaults(), {.url = late_url});
+  late.start(group.workers);
+  auto other = std::async(std::launch::async, [&] { return outcome([&] { late.sync(); }); });
+  EXPECT_EQ(outcome([&] { group[0].sync(); }), "ok");
+  EXPECT_EQ(other.get(), "ok");
+}
+
 TEST(BarrierTest, JoinServesUntilAllArriveAndFinishesChainsOfCallbacks) {
   std::atomic<int> links = 0;
   std::function<void()> next_link;

@@ -48,9 +48,12 @@ TEST(CallTest, HandlerKnowsItsCallerAndRunsOnAnAgentThread) {
 TEST(CallTest, WhateverGoesWrongInAHandlerFailsThatCallAlone) {
   Group group(2);
   group[1].handle(kAsk, [](const Message& request, const WorkerInfo&) -> Message {
+    static char byte = 0;
     if (request.payload == "throw") throw TimedOut("größe {} %s");
     if (request.payload == "throw 3") throw 3;  // NOLINT(misc-throw-by-value-catch-by-reference)
     if (request.payload == "refuse") return Message::exception("not today");
+    if (request.payload == "device")
+      return {response_type(kAsk), "", {Buffer{&byte, 1, {}, {DeviceType::kCuda}}}};
     if (request.payload == "null") return {response_type(kAsk), "", {Buffer{nullptr, 8}}};
     return {MessageType::PYTHON_RET};
   });
@@ -63,6 +66,7 @@ TEST(CallTest, WhateverGoesWrongInAHandlerFailsThatCallAlone) {
   EXPECT_THAT(ask(kAsk, "throw 3"), is("Remote", "no std::exception"));
   EXPECT_THAT(ask(kAsk, "refuse"), is("Remote", "not today"));
   EXPECT_THAT(ask(kAsk, "null"), is("Remote", "no memory"));
+  EXPECT_THAT(ask(kAsk, "device"), is("InvalidMessage", "the call ran"));
   EXPECT_THAT(ask(kAsk, "wrong type"), is("Remote", "PYTHON_RET instead of user_response(1)"));
   EXPECT_THAT(ask(kOther, ""), is("Remote", "without an answer"));
   EXPECT_THAT(ask(MessageType::RREF_USER_DELETE, ""), is("Remote", "no handler for RREF_USER_DELETE"));
@@ -107,6 +111,17 @@ TEST(CallTest, EarlyMessagesAreHeldUntilStart) {
   group[1].handle(kAsk, echo);
   group[1].start(group.workers);
   EXPECT_TRUE(call.result.get().payload == noise(kMiB, 1));
+}
+
+TEST(CallTest, AnEarlyPostIsHandledEvenIfItsSenderHasLeft) {
+  Tally handled;
+  Group group(2);
+  group[1].handle_one_way(kNote, [&](const Message&, const WorkerInfo&) { handled.add(); });
+  group[0].start(group.workers);
+  EXPECT_EQ(outcome(group[0].post(1, {kNote})), "ok");
+  group[0].shutdown();
+  group[1].start(group.workers);
+  handled.await();
 }
 
 TEST(CallTest, WorkersThatDialEachOtherAtOnceKeepTheirOrder) {

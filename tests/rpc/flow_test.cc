@@ -181,15 +181,37 @@ TEST(FlowTest, LanesRunInOrderAndOneAtATime) {
   for (unsigned lane = 0; lane < kLanes; ++lane) EXPECT_EQ(seen[lane].payloads, sent[lane]);
 }
 
+TEST(FlowTest, ABurstOfNestingCallsStartsABoundedNumberOfThreads) {
+  std::atomic<int> running = 0;
+  std::atomic<int> most = 0;
+  Group group(1);
+  group[0].handle(kAsk, [&](const Message& request, const WorkerInfo&) {
+    const int now = ++running;
+    for (int seen = most; seen < now && !most.compare_exchange_weak(seen, now);) {
+    }
+    group[0].call(0, {kEcho}).result.get();
+    --running;
+    return answer(request);
+  });
+  group.start();
+  std::vector<Operation<Message>> calls(1500);
+  for (Operation<Message>& call : calls) call = group[0].call(0, {kAsk});
+  for (const Operation<Message>& call : calls) ASSERT_EQ(outcome(call), "ok");
+  EXPECT_LT(most, 1100);
+}
+
 TEST(FlowTest, AStalledLaneHoldsUpNothingElse) {
+  Config config = Config::defaults();
+  config.receive_window = kMiB;
+  const Message large{kEcho, noise(2 * kMiB, 1)};
   Stall stall;
-  Group group(2);
+  Group group(2, config);
   group[1].handle(kAsk, stall.handler());
   group.start();
   const Operation<Message> stalled = group[0].call(1, {kAsk}, {.lane = 1});
-  const Operation<Message> behind = group[0].call(1, {kEcho}, {.lane = 1});
-  EXPECT_EQ(outcome(group[0].call(1, {kEcho}, {.lane = 2})), "ok");
-  EXPECT_EQ(outcome(group[0].call(1, {kEcho})), "ok");
+  const Operation<Message> behind = group[0].call(1, large, {.lane = 1});
+  EXPECT_EQ(outcome(group[0].call(1, large, {.lane = 2})), "ok");
+  EXPECT_EQ(outcome(group[0].call(1, large)), "ok");
   EXPECT_FALSE(behind.result.done());
   stall.open.add();
   EXPECT_EQ(outcome(stalled), "ok");

@@ -120,7 +120,8 @@ class Pipe {
   Operation<void> receive(Descriptor&& descriptor, std::span<const Buffer> targets = {},
                           Timeout timeout = {});
 
-  /// Fails what is pending with `Closed`. A message whose send had succeeded is still delivered. Repeatable.
+  /// Fails what is pending with `Closed`. A message whose send had succeeded is still delivered, unless the
+  /// peer takes no bytes for two seconds. Repeatable.
   void close();
 
   [[nodiscard]] PipeInfo info() const;

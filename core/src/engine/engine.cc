@@ -25,8 +25,9 @@ spdlog::level::level_enum spdlog_level(LogLevel level) {
 }
 
 std::unique_ptr<spdlog::logger> make_logger(LogLevel level) {
+  // The sinks that lock share one mutex in the whole process, which a fork could leave locked.
   auto logger =
-      std::make_unique<spdlog::logger>("tensorway", std::make_shared<spdlog::sinks::stderr_sink_mt>());
+      std::make_unique<spdlog::logger>("tensorway", std::make_shared<spdlog::sinks::stderr_sink_st>());
   logger->set_pattern("[%H:%M:%S.%e %n %P] %l: %v");
   logger->set_level(spdlog_level(level));
   return logger;
@@ -81,7 +82,9 @@ void Engine::run(Task& task) const noexcept {
   try {
     task();
   } catch (const std::exception& error) {
-    log(LogLevel::kError, std::string("a callback threw: ") + error.what());
+    log_now(LogLevel::kError, std::string("a callback threw: ") + error.what());
+  } catch (...) {
+    log_now(LogLevel::kError, "a callback threw something that is no std::exception");
   }
   task = {};
 }
@@ -90,17 +93,21 @@ void Engine::settle() {
   if (stopped_) return;
   reactor_->flush();
 
-  bool needed = watch_ == Watch::kVacant || queue(Queue::kCopies).runnable();
+  bool needed = watch_ == Watch::kVacant;
+  bool work_waits = queue(Queue::kCopies).runnable();
   if (poller_ != nullptr || lessee_ != nullptr) {
     reactor_->mute();
   } else {
-    needed |= !reactor_->unmute() || !steps_.empty();
+    needed |= !reactor_->unmute();
+    work_waits |= !steps_.empty();
   }
   if (lessee_ != nullptr) {
     needed |= !ticking_;
   } else if (poller_ == nullptr || !poller_is_worker_) {
-    needed |= runnable_queue() != nullptr;
+    work_waits |= runnable_queue() != nullptr;
   }
+  // Without a successor the watcher could not leave for the work; it tries again whenever it wakes.
+  needed |= work_waits && (!out_of_threads_ || !idle_.empty());
   needed |= !timers_.empty() && timers_.begin()->first.when < watch_until_;
   needed |= stopping_ && busy_ == 0;
   if (needed) summon();
@@ -126,14 +133,28 @@ void Engine::promote() {
     try {
       worker.thread = std::thread([self = shared_from_this(), &worker] { self->work(worker); });
     } catch (const std::system_error& error) {
-      // The watch stays vacant until a busy thread is free or a later attempt succeeds.
       workers_.pop_back();
       if (!std::exchange(out_of_threads_, true))
         log(LogLevel::kError, std::string("cannot start a thread: ") + error.what());
       return;
     }
   }
+  out_of_threads_ = false;
   watch_ = Watch::kPromised;
+}
+
+bool Engine::watch_is_covered() {
+  if (watch_ == Watch::kVacant) promote();
+  return watch_ != Watch::kVacant;
+}
+
+Task Engine::TaskQueue::take() {
+  const bool in_turn =
+      ordinary_may_start() && (awaited.empty() || ordinary.front().serial < awaited.front().serial);
+  detail::Deque<Entry>& from = in_turn ? ordinary : awaited;
+  Task task = std::move(from.front().task);
+  from.pop_front();
+  return task;
 }
 
 Engine::TaskQueue* Engine::runnable_queue() {
@@ -148,16 +169,17 @@ void Engine::post_step(Task step) {
   steps_.push_back(std::move(step));
 }
 
-void Engine::post(Queue which, Task task) {
+void Engine::post(Queue which, Task task, bool awaited) {
   if (stopped_) return defer(std::move(task));
-  queue(which).tasks.push_back(std::move(task));
+  TaskQueue& into = queue(which);
+  (awaited ? into.awaited : into.ordinary).push_back({std::move(task), ++into.last_serial});
 }
 
 void Engine::set_limit(Queue which, std::size_t running) { queue(which).limit = running; }
 
 bool Engine::idle(Queue which) const {
   const TaskQueue& asked = queues_[static_cast<std::size_t>(which)];
-  return asked.tasks.empty() && asked.running == 0;
+  return asked.ordinary.empty() && asked.awaited.empty() && asked.running == 0;
 }
 
 void Engine::when_idle(Queue which, Task action) { queue(which).on_idle.push_back(std::move(action)); }
@@ -172,12 +194,19 @@ void Engine::cancel_timer(TimerId& timer) {
   if (timer.serial != 0) timers_.erase(std::exchange(timer, {}));
 }
 
+void Engine::start() {
+  const Lock lock(*this);
+  if (watch_is_covered()) return;
+  stopped_ = true;
+  throw Overloaded("cannot start a thread; the process is at its limit");
+}
+
 void Engine::stop() {
   {
     const Lock lock(*this);
     stopping_ = true;
   }
-  if (on_own_thread()) return;
+  if (on_own_thread() || in_step()) return;
   const std::lock_guard joining(join_mutex_);
   // A thread that has not ended may start another, so look again after each.
   for (std::size_t index = 0;; ++index) {
@@ -197,7 +226,14 @@ void Engine::refuse_if_inherited() const {
   if (inherited()) throw Closed("this object was inherited through fork(); make a new context in the child");
 }
 
-void Engine::log(LogLevel level, std::string_view text) const {
+void Engine::log(LogLevel level, std::string text) {
+  if (logger_->should_log(spdlog_level(level)))
+    defer([this, level, text = std::move(text)] { log_now(level, text); });
+}
+
+void Engine::log_now(LogLevel level, std::string_view text) const {
+  if (inherited()) return;
+  const std::lock_guard lock(log_mutex_);
   logger_->log(spdlog_level(level), "{}", text);
 }
 

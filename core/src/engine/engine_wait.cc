@@ -10,7 +10,12 @@ namespace {
 
 constexpr Clock::duration kCheckInterval = std::chrono::milliseconds(50);
 
+/// The engine whose step a waiter is running on this thread.
+thread_local const Engine* stepping = nullptr;
+
 }  // namespace
+
+bool Engine::in_step() const { return stepping == this; }
 
 bool Engine::wait(detail::FutureState& future, Timeout timeout, InterruptCheck check) {
   refuse_if_inherited();
@@ -74,7 +79,9 @@ bool Engine::poll_for(const detail::FutureState& future, Clock::time_point now, 
     }
     stepped = static_cast<bool>(step);
     if (stepped) {
+      const Engine* outer = std::exchange(stepping, this);
       run(step);
+      stepping = outer;
     } else if (!future.done.load(std::memory_order_relaxed)) {
       backoff.pause(now);
     }

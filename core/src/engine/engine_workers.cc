@@ -75,7 +75,8 @@ Engine::Action Engine::choose(Worker& self, detail::Backoff& backoff, Clock::tim
   }
   self.polling = false;
 
-  if (queue(Queue::kCopies).runnable()) return start_task(self, Queue::kCopies, now, next);
+  if (queue(Queue::kCopies).runnable() && watch_is_covered())
+    return start_task(self, Queue::kCopies, now, next);
   // One thread gets through short tasks faster than several that fight over them, or over an interpreter.
   if (lessee_ != nullptr || (poller_ != nullptr && poller_is_worker_)) return rest(self, now);
 
@@ -84,9 +85,10 @@ Engine::Action Engine::choose(Worker& self, detail::Backoff& backoff, Clock::tim
 
   const TaskQueue* runnable = runnable_queue();
   const bool step = may_poll && !steps_.empty() && (runnable == nullptr || self.step_is_due);
+  // Timers and deaths must be noticed even if no more threads can be had.
+  if ((runnable == nullptr && !may_poll) || !watch_is_covered()) return rest(self, now);
   if (runnable != nullptr && !step)
     return start_task(self, static_cast<Queue>(runnable - queues_.data()), now, next);
-  if (!may_poll) return rest(self, now);
 
   poller_ = &self;
   poller_is_worker_ = true;
@@ -100,8 +102,7 @@ Engine::Action Engine::choose(Worker& self, detail::Backoff& backoff, Clock::tim
 
 Engine::Action Engine::start_task(Worker& self, Queue which, Clock::time_point now, Task& next) {
   TaskQueue& from = queue(which);
-  next = std::move(from.tasks.front());
-  from.tasks.pop_front();
+  next = from.take();
   ++from.running;
   ++from.counted;
   ++busy_;

@@ -55,12 +55,8 @@ void Dialogue::update_wants() {
 }
 
 void Dialogue::on_ready(Readiness /*ready*/) {
-  try {
-    advance();
-    update_wants();
-  } catch (const Error& error) {
-    fail(error);
-  }
+  if (const Failure failure = attempt([this] { advance(); })) return fail(*failure);
+  update_wants();
 }
 
 void Dialogue::advance() {

@@ -54,13 +54,11 @@ void FrameLink::send_pieces(FrameType type, std::uint16_t slot, std::span<iovec>
 
 void FrameLink::write(std::span<iovec>& pieces) {
   if (!connection_ || !accepting_) return;
-  try {
+  accepting_ = !attempt([&] {
     const std::size_t written = connection_->write(pieces);
     flushed_ += written;
     consume(pieces, written);
-  } catch (const Error&) {
-    accepting_ = false;
-  }
+  });
 }
 
 void FrameLink::flush() {
@@ -73,7 +71,7 @@ void FrameLink::flush() {
   if (output_begin_ < output_.size() / 2) return;
   output_.erase(output_.begin(), output_.begin() + static_cast<std::ptrdiff_t>(output_begin_));
   output_begin_ = 0;
-  if (output_.empty() && output_.capacity() > kUsualBufferBytes) output_ = {};
+  if (output_.empty() && output_.capacity() > kUsualBufferBytes) output_ = Vector<std::byte>();
 }
 
 void FrameLink::update_wants() {
@@ -81,16 +79,15 @@ void FrameLink::update_wants() {
 }
 
 void FrameLink::on_ready(Readiness ready) {
-  try {
+  const Failure failure = attempt([&] {
     if (ready.write) {
       flush();
       update_wants();
       handler_.on_flushed();
     }
     if (ready.read && connection_) receive();
-  } catch (const Error& error) {
-    handler_.on_broken(error);
-  }
+  });
+  if (failure) handler_.on_broken(*failure);
 }
 
 void FrameLink::receive() {

@@ -1,8 +1,8 @@
 #pragma once
 
+#include <algorithm>
 #include <memory>
 #include <span>
-#include <vector>
 
 #include "tensorway/backend/transport.h"
 #include "tensorway/backend/wire.h"
@@ -72,6 +72,10 @@ class FrameLink final : Connection::Observer {
   /// Totals of the bytes sent, and of those that the connection has taken.
   [[nodiscard]] std::uint64_t queued() const { return queued_; }
   [[nodiscard]] std::uint64_t flushed() const { return flushed_; }
+  /// Likewise of those that have reached the peer.
+  [[nodiscard]] std::uint64_t delivered() const {
+    return flushed_ - std::min<std::uint64_t>(flushed_, connection_->undelivered());
+  }
 
  private:
   void on_ready(Readiness ready) override;

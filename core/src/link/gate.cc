@@ -12,6 +12,7 @@ constexpr std::size_t kMostKnocks = 128;
 /// When the gate is full, a handshake older than this makes way; a real one takes a round trip.
 constexpr Clock::duration kPatienceWhenFull = 1s;
 constexpr Clock::duration kPause = 20ms;
+constexpr Clock::duration kWarningInterval = 10s;
 
 }  // namespace
 
@@ -65,7 +66,9 @@ void Gate::greet(std::unique_ptr<Connection> connection) {
   const auto knock = knocks_.insert(knocks_.end(), {nullptr, Clock::now()});
   auto on_failure = [this, knock, from = connection->peer_address()](const Error& error) {
     // Health checks and port scans are routine; a peer that is set up wrongly is not.
-    engine_.log(error.kind() == ErrorKind::kInvalidArgument ? LogLevel::kWarning : LogLevel::kDebug,
+    const bool warn = error.kind() == ErrorKind::kInvalidArgument && Clock::now() >= next_warning_;
+    if (warn) next_warning_ = Clock::now() + kWarningInterval;
+    engine_.log(warn ? LogLevel::kWarning : LogLevel::kDebug,
                 fmt::format("refused a connection from {}: {}", from, error.what()));
     dismiss(knock);
   };

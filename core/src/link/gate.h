@@ -59,6 +59,7 @@ class Gate : public std::enable_shared_from_this<Gate> {
   Knocks knocks_;
   Engine::TimerId resume_;
   bool starved_ = false;
+  Clock::time_point next_warning_;
 };
 
 /// Reaches another process's gate for a side connection. Owned by the progress lock; `close` the result to

@@ -2,12 +2,15 @@
 
 #include <fmt/format.h>
 
+#include <algorithm>
 #include <numeric>
 
 namespace tensorway::detail {
 namespace {
 
 enum class Report : std::uint8_t { kReceiving = 1, kSendingOnly = 2, kGaveUp = 3 };
+
+bool may_pass(const Error& reason) { return reason.kind() != ErrorKind::kInvalidArgument; }
 
 std::size_t total_size(Ranges ranges) {
   return std::accumulate(ranges.begin(), ranges.end(), std::size_t{0},
@@ -34,9 +37,9 @@ class ChannelSet::Slot final : public ChannelHost {
     deadline_ = engine().start_timer(config().connect_timeout, [this] {
       const PeerLost late("it did not open within connect_timeout_s");
       // Once we have reported, the peer may be sending; only our own sending can be called off.
-      state_ == State::kOpening ? give_up(late) : rule_out(late.what());
+      state_ == State::kOpening ? give_up(late) : rule_out(late);
     });
-    attempt([this] {
+    guard([this] {
       if (!use.unusable.empty()) throw InvalidArgument(use.unusable);
       channel = factory.create(*this);
       channel->open();
@@ -49,7 +52,7 @@ class ChannelSet::Slot final : public ChannelHost {
     if (state_ == State::kEnded) return;
     WireReader reader(body);
     if (type == FrameType::kChannelState) return on_report(reader);
-    attempt([&] { type == FrameType::kSideInvite ? on_invite(reader) : channel->on_control(body); });
+    guard([&] { type == FrameType::kSideInvite ? on_invite(reader) : channel->on_control(body); });
   }
 
   void abort(const Error& reason) {
@@ -68,6 +71,7 @@ class ChannelSet::Slot final : public ChannelHost {
   Engine& engine() override { return set_.context_.engine(); }
   [[nodiscard]] const Config& config() const override { return set_.context_.config(); }
   void send_control(Bytes message) override { set_.link_.send(FrameType::kChannelControl, index, message); }
+  void delivered(TransferId id) override { set_.owner_.on_delivered(id); }
   void fail(const Error& reason) override {
     state_ == State::kOpening ? give_up(reason) : set_.owner_.on_channel_failed(reason);
   }
@@ -88,7 +92,7 @@ class ChannelSet::Slot final : public ChannelHost {
     state_ = State::kOpen;
     receives_ = !cannot_receive;
     report(receives_ ? Report::kReceiving : Report::kSendingOnly,
-           cannot_receive ? cannot_receive->what() : "");
+           cannot_receive.value_or(InvalidArgument("")));
     decided();
   }
 
@@ -97,21 +101,19 @@ class ChannelSet::Slot final : public ChannelHost {
   std::shared_ptr<Channel> channel;
   ChannelUse use;
   bool logged = false;
+  /// It is unusable for a reason that may pass, such as a time-out or a lack of descriptors.
+  bool unlucky = false;
 
  private:
   enum class State { kUntried, kOpening, kOpen, kEnded };
 
   template <typename Action>
-  void attempt(Action action) {
-    try {
-      action();
-    } catch (const Error& error) {
-      fail(error);
-    }
+  void guard(Action action) {
+    if (const Failure failure = attempt(action)) fail(*failure);
   }
 
   Gate::OnSide hand_over() {
-    return [this](std::unique_ptr<Connection> side) { attempt([&] { on_side_(std::move(side)); }); };
+    return [this](std::unique_ptr<Connection> side) { guard([&] { on_side_(std::move(side)); }); };
   }
 
   void on_invite(WireReader& invitation) {
@@ -124,26 +126,32 @@ class ChannelSet::Slot final : public ChannelHost {
 
   void on_report(WireReader& reader) {
     const auto report = reader.get<Report>();
-    const std::string reason = reader.get_text();
+    const bool passing = reader.get<std::uint8_t>() != 0;
+    const Error reason(passing ? ErrorKind::kPeerLost : ErrorKind::kInvalidArgument, reader.get_text());
     if (std::exchange(peer_reported_, true)) throw InvalidMessage("a channel's state was reported twice");
     peer_receives_ = report == Report::kReceiving;
     if (peer_receives_) return decided();
-    if (report == Report::kGaveUp) abort(PeerLost(reason));
+    if (report == Report::kGaveUp) abort(reason);
     rule_out(reason);
   }
 
-  void report(Report what, std::string_view reason) {
-    set_.link_.send(FrameType::kChannelState, index, WireWriter().put(what).put_text(reason).bytes());
+  void report(Report what, const Error& reason) {
+    const std::uint8_t passing = may_pass(reason) ? 1 : 0;
+    set_.link_.send(FrameType::kChannelState, index,
+                    WireWriter().put(what).put(passing).put_text(reason.what()).bytes());
   }
 
   void give_up(const Error& reason) {
-    report(Report::kGaveUp, reason.what());
+    report(Report::kGaveUp, reason);
     abort(reason);
-    rule_out(reason.what());
+    rule_out(reason);
   }
 
-  void rule_out(const std::string& reason) {
-    if (use.unusable.empty()) use.unusable = reason.empty() ? "the peer gave no reason" : reason;
+  void rule_out(const Error& reason) {
+    if (use.unusable.empty()) {
+      use.unusable = *reason.what() == '\0' ? "the peer gave no reason" : reason.what();
+      unlucky = may_pass(reason);
+    }
     decided();
   }
 
@@ -209,9 +217,14 @@ std::optional<std::uint16_t> ChannelSet::choose(Device source, Device target) {
     reasons += fmt::format("; {}: {}", slot->use.name,
                            slot->use.unusable.empty() ? "not for these devices" : slot->use.unusable);
   }
-  throw InvalidArgument(
-      fmt::format("no channel that both ends configured can carry a buffer from {} to {} on {}{}",
-                  to_string(source), to_string(target), owner_.label(), reasons));
+  const std::string text =
+      fmt::format("no channel that both ends configured can carry a buffer from {} to {}{}",
+                  to_string(source), to_string(target), reasons);
+  const auto worth_a_new_pipe = [&](const Slot* slot) {
+    return slot->unlucky && slot->factory.carries(source.type, target.type);
+  };
+  if (std::ranges::any_of(preferred_, worth_a_new_pipe)) owner_.on_channel_failed(PeerLost(text));
+  throw InvalidArgument(fmt::format("cannot send to {}: {}", owner_.label(), text));
 }
 
 ChannelSet::Slot& ChannelSet::at(std::uint16_t slot) const {

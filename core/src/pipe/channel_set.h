@@ -16,6 +16,7 @@ class ChannelSet {
    public:
     /// A channel has finished opening, one way or the other: `choose` may now have an answer.
     virtual void on_routes_changed() = 0;
+    virtual void on_delivered(TransferId id) = 0;
     virtual void on_channel_failed(const Error& reason) = 0;
     [[nodiscard]] virtual const std::string& label() const = 0;
 
@@ -36,7 +37,7 @@ class ChannelSet {
   void release();
 
   /// The slot of the best channel that works, or nothing while that is being found out. Throws
-  /// `InvalidArgument` if none does.
+  /// `InvalidArgument` if none does; if a new pipe might fare better, this one has been ended by then.
   std::optional<std::uint16_t> choose(Device source, Device target);
 
   void send(std::uint16_t slot, TransferId id, Ranges source, Completion done);

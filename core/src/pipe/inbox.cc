@@ -49,21 +49,27 @@ void Inbox::on_closed(PipeEnd& /*pipe*/, const Error& reason) {
   if (connecting_.pending() && on_set_up_) on_set_up_(*this, false);
   connecting_.fail(reason);
   waiting_.fail_all(reason);
-  // A receive that waits only for its turn is pending too, and no timer may outlast the context.
+  if (context_->closed()) abandon(reason);
+}
+
+void Inbox::close_locked() {
+  const Closed reason("the pipe was closed");
+  end_->close(reason);
+  abandon(reason);
+}
+
+// After the peer's end, what had arrived can still be received, and in order. After our own, it cannot.
+void Inbox::abandon(const Error& reason) {
+  closed_ = reason;
+  abandoned_ = true;
+  for (const auto& message : arrived_) turns_.erase(message.get());
+  arrived_.clear();
   for (const auto& [lane, turns] : lanes_) {
     for (const auto& turn : turns) {
       engine_.cancel_timer(turn->deadline);
       turn->result.fail(reason);
     }
   }
-}
-
-void Inbox::close_locked() {
-  const Closed reason("the pipe was closed");
-  end_->close(reason);
-  closed_ = reason;
-  for (const auto& message : arrived_) turns_.erase(message.get());
-  arrived_.clear();
 }
 
 Operation<void> Inbox::send(const Envelope& envelope, SendOptions options) {
@@ -144,7 +150,7 @@ void Inbox::finish(Lane lane, Turn& turn, const Failure& failure) {
   for (; !turns.empty() && turns.front()->over; turns.pop_front()) deliver(*turns.front());
   if (turns.empty()) {
     lanes_.erase(found);
-  } else if (closed_ && turn.result.pending()) {
+  } else if (abandoned_ && turn.result.pending()) {
     turn.failure = closed_;
     deliver(turn);
   }

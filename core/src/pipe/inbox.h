@@ -39,6 +39,7 @@ class Inbox final : public PipeEnd::Sink, public std::enable_shared_from_this<In
   void on_message(PipeEnd& pipe, std::shared_ptr<Incoming> message) override;
   void on_closed(PipeEnd& pipe, const Error& reason) override;
 
+  void abandon(const Error& reason);
   std::shared_ptr<Turn> take_turn(const Incoming& message);
   void finish(Lane lane, Turn& turn, const Failure& failure);
   void deliver(Turn& turn);
@@ -50,6 +51,7 @@ class Inbox final : public PipeEnd::Sink, public std::enable_shared_from_this<In
   Promise<void> connecting_;
   const Future<void> connected_;
   Failure closed_;
+  bool abandoned_ = false;
 
   Deque<std::shared_ptr<Incoming>> arrived_;
   WaitingLine<Descriptor> waiting_;

@@ -120,8 +120,12 @@ void PipeCore::close(const Error& reason) {
 }
 
 void PipeCore::linger() {
-  timer_ = engine_.start_timer(kLinger, [this, before = link_.flushed()] {
-    link_.flushed() > before ? linger() : end(Closed("the pipe was closed"));
+  timer_ = engine_.start_timer(kLinger, [this, before = link_.delivered()] {
+    if (link_.delivered() > before) return linger();
+    if (before + sizeof(FrameHeader) < link_.queued()) {
+      engine_.log(LogLevel::kWarning, label_ + " has stopped reading; the last messages to it may be lost");
+    }
+    end(Closed("the pipe was closed"));
   });
 }
 

@@ -27,6 +27,7 @@ struct Receiver::Part : TransferGroup {
   /// One of these is set once the sender has spoken.
   std::optional<std::uint16_t> slot;
   Failure cancelled;
+  bool dealt_with = false;
 };
 
 /// Its transfers may outlast its result, and the pipe.
@@ -140,6 +141,8 @@ void Receiver::on_cancel(Bytes body) {
 
 void Receiver::advance(const std::shared_ptr<Arrival>& message, Part& part) {
   if (message->fate == Arrival::Fate::kUndecided || (!part.slot && !part.cancelled)) return;
+  // A channel may end the pipe from inside `recv`, and then the other parts come here twice.
+  if (std::exchange(part.dealt_with, true)) return;
   const Failure& failure = part.cancelled ? part.cancelled : closed_;
   if (message->fate == Arrival::Fate::kDiscarded) {
     if (!failure) channels_.discard(*part.slot, part.id);

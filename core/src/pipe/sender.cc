@@ -2,6 +2,8 @@
 
 #include <fmt/format.h>
 
+#include <algorithm>
+
 namespace tensorway::detail {
 namespace {
 
@@ -34,6 +36,11 @@ void Envelope::check() const {
 
 /// A message that was not over when `send` returned. Its transfers may outlast its result, and the pipe.
 struct Sender::Outgoing {
+  struct Group : TransferGroup {
+    TransferId id = 0;
+    bool delivered = false;
+  };
+
   explicit Outgoing(Engine& owner) : engine(owner) {}
 
   void finish(const Failure& failure) {
@@ -46,9 +53,15 @@ struct Sender::Outgoing {
     if (failure && on_failure) on_failure(*failure);
   }
 
-  void finish_transfer(const Failure& failure) {
+  void finish_if_delivered() {
+    if (flushed && std::ranges::all_of(groups, &Group::delivered)) finish(std::nullopt);
+  }
+
+  void finish_transfer(std::size_t group, const Failure& failure) {
     if (--transfers == 0) loaned.release(engine);
-    if (failure || (transfers == 0 && flushed)) finish(failure);
+    if (failure && !groups[group].delivered) return finish(failure);
+    groups[group].delivered = true;
+    finish_if_delivered();
   }
 
   Engine& engine;
@@ -59,7 +72,7 @@ struct Sender::Outgoing {
   Engine::TimerId deadline;
   std::uint64_t frame_end = 0;
   bool flushed = false;
-  Vector<TransferGroup> groups;
+  Vector<Group> groups;
   std::size_t transfers = 0;
   Loaned loaned;
 };
@@ -124,7 +137,12 @@ Operation<void> Sender::send(const Envelope& envelope, Timeout timeout,
   if (!message) message = make_pooled<Outgoing>(engine_);
   message->on_failure = std::move(on_failure);
   Operation<void> operation = track(message, timeout);
-  route();
+  List<Unrouted> transfers;
+  for (std::size_t group = 0; group < message->groups.size(); ++group) {
+    message->groups[group].id = next_transfer_++;
+    transfers.push_back({message, group});
+  }
+  route(std::move(transfers));
   cork.reset();
   on_flushed();
   return operation;
@@ -162,8 +180,7 @@ Operation<void> Sender::track(const std::shared_ptr<Outgoing>& message, Timeout 
   message->frame_end = link_.queued();
   unflushed_.push_back(message);
   message->transfers = message->groups.size();
-  for (std::size_t group = 0; group < message->transfers; ++group)
-    unrouted_.push_back({message, group, next_transfer_++});
+
   if (timeout) {
     message->deadline = engine_.start_timer(*timeout, [this, &message = *message] {
       message.finish(TimedOut(fmt::format("timed out sending to {}; the message may still arrive", label_)));
@@ -173,40 +190,42 @@ Operation<void> Sender::track(const std::shared_ptr<Outgoing>& message, Timeout 
           message->transfers > 0 ? message->loaned.start(engine_) : context_.ready()};
 }
 
-void Sender::route() {
-  // Opening a channel can fail at once, which asks for routing from inside it.
-  route_again_ = true;
-  if (std::exchange(routing_, true)) return;
-  while (std::exchange(route_again_, false)) {
-    List<Unrouted> waiting = std::exchange(unrouted_, {});
-    waiting.remove_if([this](const Unrouted& transfer) { return start(transfer); });
-    route_again_ |= closed_ && !waiting.empty();
-    unrouted_.splice(unrouted_.begin(), waiting);
-  }
-  routing_ = false;
+// Opening a channel can fail at once, or end the pipe, and either asks for routing from inside this.
+void Sender::route(List<Unrouted> transfers) {
+  const auto started = [this](const Unrouted& transfer) { return start(transfer); };
+  transfers.remove_if(started);
+  if (closed_) transfers.remove_if(started);
+  unrouted_.splice(unrouted_.end(), transfers);
 }
 
 bool Sender::start(const Unrouted& transfer) {
-  const TransferGroup& group = transfer.message->groups[transfer.group];
+  const Outgoing::Group& group = transfer.message->groups[transfer.group];
   std::optional<std::uint16_t> slot;
-  try {
-    if (closed_) closed_->raise();
-    slot = channels_.choose(group.source, group.target);
-  } catch (const Error& error) {
+  const Failure no_route =
+      closed_ ? closed_ : attempt([&] { slot = channels_.choose(group.source, group.target); });
+  if (no_route) {
     if (!closed_)
-      link_.send(FrameType::kCancel, 0, WireWriter().put(transfer.id).put_text(error.what()).bytes());
-    transfer.message->finish_transfer(error);
+      link_.send(FrameType::kCancel, 0, WireWriter().put(group.id).put_text(no_route->what()).bytes());
+    transfer.message->finish_transfer(transfer.group, no_route);
     engine_.dispose(transfer.message);
     return true;
   }
   if (!slot) return false;
-  channels_.send(*slot, transfer.id, group.ranges,
-                 [message = transfer.message](const Failure& failure) mutable {
-                   message->finish_transfer(failure);
-                   message->engine.dispose(std::move(message));
-                 });
-  link_.send(FrameType::kStart, *slot, bytes_of(transfer.id));
+  channels_.send(*slot, group.id, group.ranges, [transfer = transfer](const Failure& failure) mutable {
+    transfer.message->finish_transfer(transfer.group, failure);
+    transfer.message->engine.dispose(std::move(transfer.message));
+  });
+  if (!closed_) link_.send(FrameType::kStart, *slot, bytes_of(group.id));
   return true;
+}
+
+void Sender::on_delivered(TransferId id) {
+  for (const auto& message : pending_) {
+    const auto group = std::ranges::find(message->groups, id, &Outgoing::Group::id);
+    if (group == message->groups.end()) continue;
+    group->delivered = true;
+    return message->finish_if_delivered();
+  }
 }
 
 void Sender::on_flushed() {
@@ -214,7 +233,7 @@ void Sender::on_flushed() {
     std::shared_ptr<Outgoing> message = std::move(unflushed_.front());
     unflushed_.pop_front();
     message->flushed = true;
-    if (message->transfers == 0) message->finish(std::nullopt);
+    message->finish_if_delivered();
     engine_.dispose(std::move(message));
   }
 }

@@ -19,8 +19,9 @@ class Sender {
 
   void on_credit(Bytes body);
   void on_flushed();
+  void on_delivered(TransferId id);
   /// Starts the transfers that have a channel by now.
-  void route();
+  void route() { route(std::exchange(unrouted_, {})); }
   /// Before the channels are aborted.
   void abort(const Error& reason);
 
@@ -30,13 +31,13 @@ class Sender {
   struct Unrouted {
     std::shared_ptr<Outgoing> message;
     std::size_t group;
-    TransferId id;
   };
 
   [[nodiscard]] bool full() const;
   void wake_room_waiters();
   void announce(const Envelope& envelope, std::span<const BufferEntry> entries, std::size_t inline_bytes);
   Operation<void> track(const std::shared_ptr<Outgoing>& message, Timeout timeout);
+  void route(List<Unrouted> transfers);
   /// Returns false if it has to wait for a channel.
   bool start(const Unrouted& transfer);
 
@@ -57,8 +58,6 @@ class Sender {
   /// Messages whose frame the connection has not taken whole, in order.
   Deque<std::shared_ptr<Outgoing>> unflushed_;
   List<Unrouted> unrouted_;
-  bool routing_ = false;
-  bool route_again_ = false;
 };
 
 }  // namespace tensorway::detail

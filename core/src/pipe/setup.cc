@@ -185,9 +185,9 @@ void Setup::on_proposal(WireReader& proposal) {
 
 void Setup::decline(const Error& reason) {
   const std::string_view name = terms_.transport->name();
-  context_.log_once(
-      LogLevel::kWarning, fmt::format("transport {}", name),
-      fmt::format("transport {} is unusable with {}: {}", name, dialogue_->peer_address(), reason.what()));
+  passed_over_.emplace_back(
+      name, fmt::format("transport {} is unusable with {}, so the next configured one takes over: {}", name,
+                        dialogue_->peer_address(), reason.what()));
   side_.close();
   drop_moved();
   if (terms_.dialling()) {
@@ -199,6 +199,9 @@ void Setup::decline(const Error& reason) {
 }
 
 void Setup::finish() {
+  // Only now is it clear that the peer was not simply going away.
+  for (const auto& [name, text] : passed_over_)
+    context_.log_once(LogLevel::kWarning, "transport " + name, text);
   std::unique_ptr<Connection> control = moved_ ? std::move(moved_) : dialogue_->release();
   close();
   on_open_(std::move(control));

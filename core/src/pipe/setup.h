@@ -79,6 +79,8 @@ class Setup {
   std::vector<const Transport*> candidates_;
   /// Why none has worked so far.
   std::string obstacles_;
+  /// Each with its line for the log.
+  std::vector<std::pair<std::string, std::string>> passed_over_;
   SideCall side_;
   std::unique_ptr<Connection> moved_;
 };

@@ -1,7 +1,9 @@
 #include "tcp/tcp_connection.h"
 
+#include <linux/sockios.h>
 #include <netinet/in.h>
 #include <netinet/tcp.h>
+#include <sys/ioctl.h>
 
 #include <algorithm>
 #include <cerrno>
@@ -20,10 +22,13 @@ msghdr header_for(std::span<const iovec> pieces) {
   return header;
 }
 
-std::size_t bytes_moved(ssize_t result) {
+std::size_t bytes_moved(const Fd& socket, ssize_t result) {
   if (result >= 0) return static_cast<std::size_t>(result);
-  if (errno == EAGAIN || errno == EINTR) return 0;
-  throw PeerLost(describe_errno(errno));
+  const int code = errno;
+  if (code == EAGAIN || code == EINTR) return 0;
+  // Some errors leave the socket healthy, but the stream has a hole now; both ends must see it end.
+  shutdown(socket.get(), SHUT_RDWR);
+  throw PeerLost(describe_errno(code));
 }
 
 }  // namespace
@@ -107,13 +112,18 @@ std::size_t TcpConnection::read(std::span<const iovec> into) {
   msghdr header = header_for(into);
   const ssize_t result = recvmsg(socket_.get(), &header, 0);
   if (result == 0) throw PeerLost("the connection ended");
-  return bytes_moved(result);
+  return bytes_moved(socket_, result);
 }
 
 std::size_t TcpConnection::write(std::span<const iovec> from) {
   if (!usable()) return 0;
   const msghdr header = header_for(from);
-  return bytes_moved(sendmsg(socket_.get(), &header, MSG_NOSIGNAL));
+  return bytes_moved(socket_, sendmsg(socket_.get(), &header, MSG_NOSIGNAL));
+}
+
+std::size_t TcpConnection::undelivered() const {
+  int bytes = 0;
+  return ioctl(socket_.get(), SIOCOUTQ, &bytes) == 0 ? static_cast<std::size_t>(bytes) : 0;
 }
 
 void TcpConnection::close() {

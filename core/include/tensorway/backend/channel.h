@@ -46,6 +46,10 @@ class ChannelHost {
   /// Ends `open`. Each direction stands alone: this end may be unable to receive, and still send.
   virtual void opened(const Failure& cannot_receive) = 0;
 
+  /// The receiver has all of a transfer whose completion has to wait a little longer. Optional: it lets the
+  /// send succeed even if the pipe closes in between.
+  virtual void delivered(TransferId id) = 0;
+
   /// Ends the whole pipe. The channel is aborted before this returns.
   virtual void fail(const Error& reason) = 0;
 

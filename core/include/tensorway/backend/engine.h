@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <memory>
 #include <mutex>
+#include <string>
 #include <string_view>
 #include <vector>
 
@@ -61,7 +62,6 @@ class Engine : public std::enable_shared_from_this<Engine> {
     std::uint64_t task = 0;
   };
 
-  /// The first unlocking starts the first thread, and the threads keep the engine alive until `stop`.
   explicit Engine(const Config& config);
   ~Engine();
 
@@ -74,7 +74,9 @@ class Engine : public std::enable_shared_from_this<Engine> {
   /// Runs `step` unlocked on whichever thread polls, a user's waiting thread too. For copies of about a
   /// megabyte at most; no code of the user's.
   void post_step(Task step);
-  void post(Queue queue, Task task);
+  /// `awaited` marks a task that another thread, here or on a peer, is held up by. Only those start once
+  /// hundreds of the queue's tasks are on loan.
+  void post(Queue queue, Task task, bool awaited = false);
   void set_limit(Queue queue, std::size_t running);
   /// Whether no task of `queue` is queued or running.
   [[nodiscard]] bool idle(Queue queue) const;
@@ -90,29 +92,50 @@ class Engine : public std::enable_shared_from_this<Engine> {
   /// Does nothing if the timer has fired or was never started.
   void cancel_timer(TimerId& timer);
 
+  /// Writes the line after unlocking, since a full stderr blocks.
+  void log(LogLevel level, std::string text);
+
   detail::Reactor& reactor() { return *reactor_; }
 
   // The rest must be called without the lock, or do not need it.
 
-  /// Lets the threads end once no work is left, and waits for that unless called from one of them.
+  /// Starts the first thread, or throws `Overloaded`. The threads keep the engine alive until `stop`.
+  void start();
+  /// Lets the threads end once no work is left, and waits for that unless called from inside that work.
   void stop();
   [[nodiscard]] bool inherited() const noexcept;
   void refuse_if_inherited() const;
   [[nodiscard]] bool on_own_thread() const;
-  void log(LogLevel level, std::string_view text) const;
+  void log_now(LogLevel level, std::string_view text) const;
 
  private:
   friend struct detail::FutureState;
   friend class detail::Backoff;
 
   struct TaskQueue {
-    detail::Deque<Task> tasks;
+    static constexpr std::size_t kMostLoans = 512;
+
+    struct Entry {
+      Task task;
+      std::uint64_t serial = 0;
+    };
+    /// Together they are one queue, in the order of their serials.
+    detail::Deque<Entry> ordinary;
+    detail::Deque<Entry> awaited;
+    std::uint64_t last_serial = 0;
     std::size_t limit = 0;
     /// Started and not finished; `counted` leaves out those on loan.
     std::size_t running = 0;
     std::size_t counted = 0;
     std::vector<Task> on_idle;
-    [[nodiscard]] bool runnable() const { return !tasks.empty() && counted < limit; }
+
+    [[nodiscard]] bool ordinary_may_start() const {
+      return !ordinary.empty() && running - counted < kMostLoans;
+    }
+    [[nodiscard]] bool runnable() const {
+      return counted < limit && (!awaited.empty() || ordinary_may_start());
+    }
+    Task take();
   };
 
   /// Who sleeps on the descriptors and timers.
@@ -126,6 +149,8 @@ class Engine : public std::enable_shared_from_this<Engine> {
   void settle();
   void summon();
   void promote();
+  /// Whether somebody else will watch, if this thread leaves for other work.
+  bool watch_is_covered();
   void run(Task& task) const noexcept;
 
   // engine_workers.cc: the engine's own threads.
@@ -143,12 +168,14 @@ class Engine : public std::enable_shared_from_this<Engine> {
   bool poll_for(const detail::FutureState& future, Clock::time_point now, Clock::time_point until);
   void park_for(detail::FutureState& future, Clock::time_point until);
   Task take_step();
+  [[nodiscard]] bool in_step() const;
 
   const std::uint32_t generation_;
   const Clock::duration spin_;
   const std::unique_ptr<spdlog::logger> logger_;
   std::mutex mutex_;
   std::mutex join_mutex_;
+  mutable std::mutex log_mutex_;
 
   // Hints between spinning threads; not under the lock.
   std::atomic<int> contenders_ = 0;

@@ -9,6 +9,7 @@
 #include <string>
 #include <string_view>
 
+#include "tensorway/backend/attempt.h"
 #include "tensorway/backend/io.h"
 
 namespace tensorway {
@@ -38,13 +39,16 @@ class Connection {
   void observe(Observer& observer) { observer_ = &observer; }
   virtual void want(Readiness events) = 0;
 
-  /// These return the bytes moved, which may be none, and throw `PeerLost` at the end of the stream.
+  /// These return the bytes moved, which may be none, and throw `PeerLost` at the end of the stream. After
+  /// a failed write, reading must come to its end too.
   virtual std::size_t read(std::span<const iovec> into) = 0;
   virtual std::size_t write(std::span<const iovec> from) = 0;
 
   /// Ends all calls to the observer. Repeatable.
   virtual void close() = 0;
 
+  /// Bytes that `write` has taken but that would be lost if the connection were destroyed now.
+  [[nodiscard]] virtual std::size_t undelivered() const { return 0; }
   /// The other end, for messages.
   [[nodiscard]] virtual std::string peer_address() const = 0;
   /// The peer's process id, if the kernel vouches for one that means something here.

@@ -63,10 +63,11 @@ class ContextCore : public std::enable_shared_from_this<ContextCore> {
   std::shared_ptr<PipeEnd> connect(std::string_view url, std::string peer,
                                    std::shared_ptr<PipeEnd::Sink> sink);
 
+  [[nodiscard]] bool closed() const { return drained_.valid(); }
   /// Where this context takes side connections over `transport`.
   std::shared_ptr<Gate> side_gate(const Transport& transport);
   /// Logs `text` unless it has logged something under `key` before.
-  void log_once(LogLevel level, std::string key, std::string_view text);
+  void log_once(LogLevel level, std::string key, std::string text);
   void forget(PipeCore& pipe);
 
  private:

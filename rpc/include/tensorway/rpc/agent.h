@@ -30,7 +30,8 @@ struct WorkerInfo {
 struct AgentOptions {
   /// As for `Context::listen`.
   std::string url{};
-  /// Handlers that run at once. One that waits for a call of its own does not count, so calls nest freely.
+  /// Handlers that run at once. One with an unanswered call of its own does not count, so calls nest to any
+  /// depth; while 512 wait like that, only the requests of other handlers and callbacks are started.
   std::size_t handler_threads = 16;
 };
 
@@ -94,15 +95,16 @@ class Agent {
 
   /// Sends a request, to this worker itself too. The result is the response; an `EXCEPTION` response fails it
   /// with `RemoteError`. Throws and waits for room as `Pipe::send` does. The handlers of one sender's lane
-  /// run one at a time, in order.
+  /// run one at a time, in order, for as long as the pipe between the two lasts.
   Operation<Message> call(WorkerId to, Message request, const SendOptions& options = {});
 
   /// Sends a one-way message. The result is that of `Pipe::send`: it does not tell whether the handler ran.
   Operation<void> post(WorkerId to, Message message, const SendOptions& options = {});
 
-  /// Returns once every worker has reached it, and every message sent before that has been handled and
-  /// answered, with all that its handler sent. If a worker is gone, the others still wait for each other and
-  /// then throw `PeerLost`. Not for a handler or callback.
+  /// Returns once every worker has reached it, every call made before that has ended and every handler for
+  /// those messages has returned, and likewise for all that those handlers sent. If a worker is gone, the
+  /// others still wait for each other and then throw `PeerLost`. After `TimedOut` or an interrupt it may be
+  /// called again. Not for a handler or callback.
   void sync(Timeout timeout = {}, InterruptCheck check = nullptr);
 
   /// Serves until every worker has reached it and no call or callback is left anywhere, then calls
