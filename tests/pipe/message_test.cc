@@ -87,6 +87,18 @@ TEST(Message, ClosingFailsPendingAndLaterCallsAtBothEnds) {
   EXPECT_THAT(ending(link.server.send({}).result), is("Closed"));
 }
 
+TEST(Message, OneThatOnlyWaitsForItsTurnSurvivesTheSendersClose) {
+  Link link;
+  await(link.client.send(bytes_of("first"), {}, {.lane = 1}).result);
+  await(link.client.send(bytes_of("second"), {}, {.lane = 1}).result);
+  Descriptor first = await(link.server.next());
+  const auto second = link.server.receive(await(link.server.next()));
+  link.client.close();
+  EXPECT_THAT(ending(link.server.next()), is("Closed"));
+  EXPECT_EQ(ending(link.server.receive(std::move(first)).result), "ok");
+  EXPECT_EQ(ending(second.result), "ok");
+}
+
 TEST(Queue, BoundsCopiedBytesButAdmitsALargerMessageAlone) {
   const Peer peer({});
   peer.freeze();
