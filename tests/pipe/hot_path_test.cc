@@ -42,16 +42,18 @@ TEST_P(HotPath, SteadyRoundTripsDoNotAllocate) {
   Context context = make_context(settings);
   Pipe pipe = context.connect(peer.url());
   const Payload payload({8, 4096});
-  const auto allocations_in_a_thousand = [&] {
+  const auto allocations_in = [&](int rounds) {
     const std::size_t before = allocations;
-    for (int i = 0; i < 1000; ++i) {
+    for (int i = 0; i < rounds; ++i) {
       pipe.send(bytes_of("ping"), payload.buffers()).released.get();
       pipe.receive(pipe.next().get(), payload.buffers()).released.get();
     }
     return allocations - before;
   };
-  EXPECT_GT(allocations_in_a_thousand(), 0) << "warming up allocates, so the counter must have seen that";
-  EXPECT_EQ(allocations_in_a_thousand(), 0);
+  EXPECT_GT(allocations_in(1000), 0) << "warming up allocates, so the counter must have seen that";
+  // Which threads take part is up to the scheduler, and each fills its pools once, with up to 64 blocks of a
+  // size. Anything that a message allocated would count 20,000 times.
+  EXPECT_LT(allocations_in(20'000), 500);
 }
 
 INSTANTIATE_TEST_SUITE_P(Pipe, HotPath, testing::Values("tcp", "shm"),

@@ -204,13 +204,10 @@ std::optional<std::uint16_t> ChannelSet::choose(Device source, Device target) {
   for (Slot* slot : preferred_) {
     if (!slot->factory.carries(source.type, target.type)) continue;
     slot->open();
-    if (slot->can_send()) return slot->index;
-    if (slot->use.unusable.empty()) return std::nullopt;
-    if (std::exchange(slot->logged, true)) continue;
-    context_.log_once(
-        LogLevel::kWarning, slot->use.name + slot->use.unusable,
-        fmt::format("channel {} is unusable towards {}, so the next configured one takes over: {}",
-                    slot->use.name, owner_.label(), slot->use.unusable));
+    if (!slot->use.unusable.empty()) continue;
+    if (!slot->can_send()) return std::nullopt;
+    log_fallbacks(*slot);
+    return slot->index;
   }
   std::string reasons;
   for (const auto& slot : slots_) {
@@ -225,6 +222,16 @@ std::optional<std::uint16_t> ChannelSet::choose(Device source, Device target) {
   };
   if (std::ranges::any_of(preferred_, worth_a_new_pipe)) owner_.on_channel_failed(PeerLost(text));
   throw InvalidArgument(fmt::format("cannot send to {}: {}", owner_.label(), text));
+}
+
+void ChannelSet::log_fallbacks(const Slot& chosen) {
+  for (Slot* slot : preferred_) {
+    if (slot == &chosen) return;
+    if (slot->use.unusable.empty() || std::exchange(slot->logged, true)) continue;
+    context_.log_once(LogLevel::kWarning, slot->use.name + slot->use.unusable,
+                      fmt::format("channel {} is unusable towards {}, so {} takes over: {}", slot->use.name,
+                                  owner_.label(), chosen.use.name, slot->use.unusable));
+  }
 }
 
 ChannelSet::Slot& ChannelSet::at(std::uint16_t slot) const {

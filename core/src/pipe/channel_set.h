@@ -50,6 +50,7 @@ class ChannelSet {
   void describe(PipeInfo& info) const;
 
  private:
+  void log_fallbacks(const Slot& chosen);
   [[nodiscard]] Slot& at(std::uint16_t slot) const;
 
   ContextCore& context_;

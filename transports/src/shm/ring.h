@@ -20,7 +20,8 @@ template <RingRole Role>
 class RingEnd {
  public:
   RingEnd(const Segment& segment, std::size_t ring)
-      : bytes_(segment.bytes(ring)),
+      : segment_(segment),
+        bytes_(segment.bytes(ring)),
         own_(kReads ? segment.control(ring).read : segment.control(ring).written),
         other_(kReads ? segment.control(ring).written : segment.control(ring).read),
         own_sleeps_(kReads ? segment.control(ring).reader_sleeps : segment.control(ring).writer_sleeps),
@@ -71,16 +72,19 @@ class RingEnd {
     const std::uint64_t fresh = limit();
     if (fresh - at > bytes_.size()) throw InvalidMessage("its position in the shared ring is impossible");
     known_limit_ = fresh;
+    if (kReads) segment_.note_acquire();
     return at < fresh;
   }
 
   template <typename Wake>
   void publish(std::uint64_t at, Wake& wake_peer) {
     position_.store(at, std::memory_order_relaxed);
+    if (!kReads) segment_.note_release();
     own_.store(at);
     if (other_sleeps_.load() != 0 && other_sleeps_.exchange(0) != 0) wake_peer();
   }
 
+  const Segment& segment_;
   const std::span<std::byte> bytes_;
   std::atomic<std::uint64_t>& own_;
   std::atomic<std::uint64_t>& other_;

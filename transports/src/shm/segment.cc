@@ -5,6 +5,7 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include <array>
 #include <bit>
 #include <cerrno>
 
@@ -36,6 +37,7 @@ Segment::Segment(const Fd& memory) {
   if (seals < 0 || (seals & kSeals) != kSeals || fstat(memory.get(), &status) != 0) {
     throw PeerLost("its shared memory is not sealed");
   }
+  inode_ = status.st_ino;
   const auto size = static_cast<std::size_t>(status.st_size);
   ring_bytes_ = (size - kControlBytes) / 2;
   if (!std::has_single_bit(ring_bytes_) || ring_bytes_ > kLargestRing ||
@@ -51,6 +53,11 @@ Segment::Segment(const Fd& memory) {
 Segment::~Segment() {
   // A forked child never had the mapping, and may have something else at its address.
   if (generation_ == fork_generation()) munmap(mapping_, kControlBytes + 2 * ring_bytes_);
+}
+
+void* Segment::tag() const {
+  static std::array<std::uint64_t, 256> tags;
+  return &tags[inode_ % tags.size()];
 }
 
 RingControl& Segment::control(std::size_t ring) const {

@@ -1,5 +1,9 @@
 #pragma once
 
+#ifdef __SANITIZE_THREAD__
+#include <sanitizer/tsan_interface.h>
+#endif
+
 #include <atomic>
 #include <cstdint>
 #include <span>
@@ -33,7 +37,21 @@ class Segment {
   [[nodiscard]] RingControl& control(std::size_t ring) const;
   [[nodiscard]] std::span<std::byte> bytes(std::size_t ring) const;
 
+  /// ThreadSanitizer does not see that two mappings in one process are the same memory, so it is told about
+  /// the ordering that the rings give. Nothing in other builds.
+#ifdef __SANITIZE_THREAD__
+  void note_release() const { __tsan_release(tag()); }
+  void note_acquire() const { __tsan_acquire(tag()); }
+#else
+  void note_release() const {}
+  void note_acquire() const {}
+#endif
+
  private:
+  /// The same for every mapping of this memory.
+  [[nodiscard]] void* tag() const;
+
+  std::uint64_t inode_ = 0;
   const std::uint32_t generation_ = fork_generation();
   std::byte* mapping_ = nullptr;
   std::size_t ring_bytes_ = 0;
