@@ -17,7 +17,7 @@ constexpr std::size_t kLargestShift = 17;
 constexpr std::size_t kClasses = kLargestShift - kSmallestShift + 1;
 
 constexpr std::size_t blocks_per_batch(std::size_t shift) {
-  return std::min<std::size_t>(32, std::size_t{1} << (kLargestShift - shift));
+  return std::min<std::size_t>(8, std::size_t{1} << (kLargestShift - shift));
 }
 
 struct FreeBlock {
@@ -41,7 +41,7 @@ thread_local Cache cache{};
 
 /// Full batches on their way from threads that mostly free to threads that mostly allocate. It has no lock
 /// that a fork could leave locked.
-std::array<std::array<std::atomic<FreeBlock*>, 16>, kClasses> depot{};
+std::array<std::array<std::atomic<FreeBlock*>, 32>, kClasses> depot{};
 
 void hand_in(FreeBlock* batch, std::size_t shift) {
   for (std::atomic<FreeBlock*>& slot : depot[shift - kSmallestShift]) {

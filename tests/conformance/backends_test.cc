@@ -59,7 +59,7 @@ std::string name_of(const testing::TestParamInfo<Parameter>& info) {
 }
 
 INSTANTIATE_TEST_SUITE_P(Conformance, TwoProcesses, cases_on(backends_between_processes()), name_of);
-INSTANTIATE_TEST_SUITE_P(Conformance, TwoContexts, cases_on({{"tcp", "local"}}), name_of);
+INSTANTIATE_TEST_SUITE_P(Conformance, TwoContexts, cases_on({{"tcp", "local"}, {"shm", "local"}}), name_of);
 INSTANTIATE_TEST_SUITE_P(Conformance, OneContext, cases_on({{"shm", "local"}}), name_of);
 
 }  // namespace

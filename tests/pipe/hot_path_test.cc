@@ -51,9 +51,9 @@ TEST_P(HotPath, SteadyRoundTripsDoNotAllocate) {
     return allocations - before;
   };
   EXPECT_GT(allocations_in(1000), 0) << "warming up allocates, so the counter must have seen that";
-  // Which threads take part is up to the scheduler, and each fills its pools once, with up to 64 blocks of a
+  // Which threads take part is up to the scheduler, and each fills its pools once, with up to 16 blocks of a
   // size. Anything that a message allocated would count 20,000 times.
-  EXPECT_LT(allocations_in(20'000), 500);
+  EXPECT_LT(allocations_in(20'000), 1000);
 }
 
 INSTANTIATE_TEST_SUITE_P(Pipe, HotPath, testing::Values("tcp", "shm"),
