@@ -15,9 +15,7 @@ inline constexpr std::size_t kStepBytes = std::size_t{1} << 20;
 class Cursor {
  public:
   Cursor() = default;
-  explicit Cursor(Ranges ranges) : rest_(ranges) {
-    for (const Range& range : ranges) remaining_ += range.size;
-  }
+  explicit Cursor(Ranges ranges) : rest_(ranges), remaining_(total_size(ranges)) {}
 
   [[nodiscard]] std::size_t remaining() const { return remaining_; }
 

@@ -1,12 +1,6 @@
 #include "pull_channel.h"
 
 namespace tensorway::channels {
-namespace {
-
-/// Below this, waking a helper takes about as long as it saves.
-constexpr std::size_t kBytesPerThread = 2 * kStepBytes;
-
-}  // namespace
 
 void PullChannel::send_setup(Bytes message) {
   host_.send_control(WireWriter().put(Word::kSetup).append(message).bytes());

@@ -6,6 +6,9 @@
 
 namespace tensorway::channels {
 
+/// Below this, waking a helper takes about as long as it saves.
+inline constexpr std::size_t kBytesPerThread = 2 * kStepBytes;
+
 /// The receiver copies straight out of the sender's memory, and then says so. Called under the progress
 /// lock; the copies run outside it, on several threads if the transfer is large.
 ///

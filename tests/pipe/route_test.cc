@@ -33,6 +33,22 @@ TEST(Route, EachSenderFollowsItsOwnOrder) {
   EXPECT_EQ(use_of(link.server, "basic").bytes_sent, kLarge + 1);
 }
 
+TEST(Route, CmaLeavesSmallerTransfersToShm) {
+  if (const std::string obstacle = Backends{"shm", "cma"}.obstacle(); !obstacle.empty())
+    GTEST_SKIP() << obstacle;
+  constexpr std::size_t kThreshold = std::size_t{4} << 20;
+  Link link({"channels=cma,basic,shm"}, {"channels=cma,basic,shm"});
+  cross(link.client, link.server, kThreshold - 1);
+  cross(link.client, link.server, kThreshold);
+  EXPECT_EQ(use_of(link.client, "shm").bytes_sent, kThreshold - 1);
+  EXPECT_EQ(use_of(link.client, "cma").bytes_sent, kThreshold);
+  EXPECT_THAT(link.client.info().routes,
+              ElementsAre(AllOf(Field(&Route::min_bytes, 0),
+                                Field(&Route::channels, ElementsAre("shm", "cma", "basic"))),
+                          AllOf(Field(&Route::min_bytes, kThreshold),
+                                Field(&Route::channels, ElementsAre("cma", "basic", "shm")))));
+}
+
 TEST(Route, PrefersLocalWithinAProcess) {
   Link link;
   cross(link.client, link.server, kLarge);

@@ -105,6 +105,8 @@ class Cma final : public ChannelFactory {
 
   [[nodiscard]] std::string_view name() const override { return "cma"; }
   [[nodiscard]] Reach reach() const override { return Reach::kHost; }
+  /// Until a second thread joins in, the ring's two copies on two cores beat the kernel's one.
+  [[nodiscard]] Deference defers_to() const override { return {"shm", 2 * kBytesPerThread}; }
 
   [[nodiscard]] Failure diagnose(const Config& config) const override {
     std::uint64_t word = 0;

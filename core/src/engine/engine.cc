@@ -95,16 +95,15 @@ void Engine::settle() {
 
   bool needed = watch_ == Watch::kVacant;
   bool work_waits = queue(Queue::kCopies).runnable();
-  if (poller_ != nullptr || lessee_ != nullptr) {
+  if (poller_ != nullptr || lessee_ != nullptr || waiter_expected_) {
     reactor_->mute();
   } else {
     needed |= !reactor_->unmute();
-    work_waits |= !steps_.empty();
   }
-  if (lessee_ != nullptr) {
-    needed |= !ticking_;
-  } else if (poller_ == nullptr || !poller_is_worker_) {
-    work_waits |= runnable_queue() != nullptr;
+  if (lessee_ != nullptr || waiter_expected_) needed |= !ticking_;
+  if (lessee_ == nullptr) {
+    work_waits |= poller_ == nullptr && !steps_.empty();
+    work_waits |= (poller_ == nullptr || !poller_is_worker_) && runnable_queue() != nullptr;
   }
   // Without a successor the watcher could not leave for the work; it tries again whenever it wakes.
   needed |= work_waits && (!out_of_threads_ || !idle_.empty());

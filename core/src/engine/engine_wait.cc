@@ -10,6 +10,11 @@ namespace {
 
 constexpr Clock::duration kCheckInterval = std::chrono::milliseconds(50);
 
+/// Waits that follow each other this closely are a loop. Once it has gone on for so many, the one tick for
+/// which traffic may lie unnoticed at its end is cheaper than waking the watcher in each gap.
+constexpr Clock::duration kShortGap = std::chrono::microseconds(20);
+constexpr std::size_t kLongStreak = 64;
+
 /// The engine whose step a waiter is running on this thread.
 thread_local const Engine* stepping = nullptr;
 
@@ -66,8 +71,14 @@ bool Engine::poll_for(const detail::FutureState& future, Clock::time_point now, 
       // The newest waiter takes over: its answer is the likeliest to come next.
       if (!first && poller_ != &backoff) return false;
       poller_ = nullptr;
+      waiter_expected_ = false;
+      if (first) wait_streak_ = now - wait_ended_ < kShortGap ? wait_streak_ + 1 : wait_streak_ / 2;
       if (!future.done.load(std::memory_order_relaxed)) reactor_->poll_hot();
-      if (future.done.load(std::memory_order_relaxed) || now >= until) return true;
+      if (future.done.load(std::memory_order_relaxed)) {
+        expect_next_wait(now);
+        return true;
+      }
+      if (now >= until) return true;
       if (!steps_.empty()) {
         step = take_step();
       } else if (deferred_.empty() && backoff.spent(now)) {
@@ -88,6 +99,13 @@ bool Engine::poll_for(const detail::FutureState& future, Clock::time_point now, 
     now = Clock::now();
     if (stepped) backoff.renew(now);
   }
+}
+
+void Engine::expect_next_wait(Clock::time_point now) {
+  wait_ended_ = now;
+  wait_streak_ = std::min(wait_streak_, 2 * kLongStreak);
+  waiter_expected_ = wait_streak_ >= kLongStreak;
+  leased_lately_ |= waiter_expected_;
 }
 
 void Engine::park_for(detail::FutureState& future, Clock::time_point until) {

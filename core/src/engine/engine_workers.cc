@@ -80,7 +80,8 @@ Engine::Action Engine::choose(Worker& self, detail::Backoff& backoff, Clock::tim
   // One thread gets through short tasks faster than several that fight over them, or over an interpreter.
   if (lessee_ != nullptr || (poller_ != nullptr && poller_is_worker_)) return rest(self, now);
 
-  const bool may_poll = poller_ == nullptr && (!steps_.empty() || (!stopping_ && !backoff.spent(now)));
+  const bool may_poll =
+      poller_ == nullptr && (!steps_.empty() || (!stopping_ && !waiter_expected_ && !backoff.spent(now)));
   if (may_poll && runnable_queue() == nullptr && reactor_->poll_hot()) backoff.renew(now);
 
   const TaskQueue* runnable = runnable_queue();
@@ -135,6 +136,7 @@ bool Engine::finish_watch(Clock::time_point now) {
     lessee_ = nullptr;
     tasks_are_short_ = false;
   }
+  if (now - wait_ended_ > kLongestLease) waiter_expected_ = false;
   if (poller_ != nullptr && now - poller_seen_ > kLongestAbsence) poller_ = nullptr;
 
   const bool traffic = reactor_->poll_all();
@@ -160,7 +162,7 @@ Engine::Action Engine::rest(Worker& self, Clock::time_point now) {
     return Action::kExit;
   }
   watch_ = Watch::kAsleep;
-  ticking_ = std::exchange(leased_lately_, false) || lessee_ != nullptr;
+  ticking_ = std::exchange(leased_lately_, false) || lessee_ != nullptr || waiter_expected_;
   watch_until_ = now + (ticking_ ? kTick : kLongestSleep);
   if (!timers_.empty()) watch_until_ = std::min(watch_until_, timers_.begin()->first.when);
   return Action::kWatch;

@@ -3,7 +3,6 @@
 #include <fmt/format.h>
 
 #include <algorithm>
-#include <numeric>
 
 namespace tensorway::detail {
 namespace {
@@ -11,11 +10,6 @@ namespace {
 enum class Report : std::uint8_t { kReceiving = 1, kSendingOnly = 2, kGaveUp = 3 };
 
 bool may_pass(const Error& reason) { return reason.kind() != ErrorKind::kInvalidArgument; }
-
-std::size_t total_size(Ranges ranges) {
-  return std::accumulate(ranges.begin(), ranges.end(), std::size_t{0},
-                         [](std::size_t sum, const Range& range) { return sum + range.size; });
-}
 
 }  // namespace
 
@@ -199,7 +193,7 @@ void ChannelSet::release() {
   for (const auto& slot : slots_) context_.engine().dispose(std::move(slot->channel));
 }
 
-std::optional<std::uint16_t> ChannelSet::choose(Device source, Device target) {
+std::optional<std::uint16_t> ChannelSet::choose(Device source, Device target, std::size_t bytes) {
   if (!started_) return std::nullopt;
   for (Slot* slot : preferred_) {
     if (!slot->factory.carries(source.type, target.type)) continue;
@@ -207,6 +201,11 @@ std::optional<std::uint16_t> ChannelSet::choose(Device source, Device target) {
     if (!slot->use.unusable.empty()) continue;
     if (!slot->can_send()) return std::nullopt;
     log_fallbacks(*slot);
+    if (Slot* quicker = stand_in(*slot, source.type, target.type, bytes)) {
+      quicker->open();
+      if (quicker->use.unusable.empty())
+        return quicker->can_send() ? std::optional(quicker->index) : std::nullopt;
+    }
     return slot->index;
   }
   std::string reasons;
@@ -222,6 +221,17 @@ std::optional<std::uint16_t> ChannelSet::choose(Device source, Device target) {
   };
   if (std::ranges::any_of(preferred_, worth_a_new_pipe)) owner_.on_channel_failed(PeerLost(text));
   throw InvalidArgument(fmt::format("cannot send to {}: {}", owner_.label(), text));
+}
+
+ChannelSet::Slot* ChannelSet::stand_in(const Slot& slot, DeviceType source, DeviceType target,
+                                       std::size_t bytes) const {
+  const ChannelFactory::Deference deference = slot.factory.defers_to();
+  if (bytes >= deference.bytes) return nullptr;
+  const auto found = std::ranges::find_if(preferred_, [&](const Slot* other) {
+    return other->use.name == deference.channel && other->use.unusable.empty() &&
+           other->factory.carries(source, target);
+  });
+  return found == preferred_.end() ? nullptr : *found;
 }
 
 void ChannelSet::log_fallbacks(const Slot& chosen) {
@@ -265,14 +275,27 @@ void ChannelSet::describe(PipeInfo& info) const {
   for (const auto& slot : slots_) info.channels.push_back(slot->use);
   for (const DeviceType source : {DeviceType::kCpu, DeviceType::kCuda}) {
     for (const DeviceType target : {DeviceType::kCpu, DeviceType::kCuda}) {
-      Route route{source, target, 0, {}};
-      for (const Slot* slot : preferred_) {
-        if (slot->factory.carries(source, target) && slot->use.unusable.empty())
-          route.channels.push_back(slot->use.name);
-      }
-      if (!route.channels.empty()) info.routes.push_back(std::move(route));
+      describe_routes(source, target, info.routes);
     }
   }
+}
+
+void ChannelSet::describe_routes(DeviceType source, DeviceType target, std::vector<Route>& routes) const {
+  Route route{source, target, 0, {}};
+  const Slot* best = nullptr;
+  for (const Slot* slot : preferred_) {
+    if (!slot->factory.carries(source, target) || !slot->use.unusable.empty()) continue;
+    route.channels.push_back(slot->use.name);
+    if (best == nullptr) best = slot;
+  }
+  if (best == nullptr) return;
+  if (const Slot* quicker = stand_in(*best, source, target, 0)) {
+    std::vector<std::string>& small = routes.emplace_back(route).channels;
+    std::erase(small, quicker->use.name);
+    small.insert(small.begin(), quicker->use.name);
+    route.min_bytes = best->factory.defers_to().bytes;
+  }
+  routes.push_back(std::move(route));
 }
 
 }  // namespace tensorway::detail

@@ -38,7 +38,7 @@ class ChannelSet {
 
   /// The slot of the best channel that works, or nothing while that is being found out. Throws
   /// `InvalidArgument` if none does; if a new pipe might fare better, this one has been ended by then.
-  std::optional<std::uint16_t> choose(Device source, Device target);
+  std::optional<std::uint16_t> choose(Device source, Device target, std::size_t bytes);
 
   void send(std::uint16_t slot, TransferId id, Ranges source, Completion done);
   /// Throws `InvalidMessage` unless this end told the peer that it can receive through `slot`.
@@ -50,6 +50,10 @@ class ChannelSet {
   void describe(PipeInfo& info) const;
 
  private:
+  /// The channel that `slot` leaves a transfer of this size to, if any.
+  [[nodiscard]] Slot* stand_in(const Slot& slot, DeviceType source, DeviceType target,
+                               std::size_t bytes) const;
+  void describe_routes(DeviceType source, DeviceType target, std::vector<Route>& routes) const;
   void log_fallbacks(const Slot& chosen);
   [[nodiscard]] Slot& at(std::uint16_t slot) const;
 

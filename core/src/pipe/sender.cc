@@ -201,8 +201,9 @@ void Sender::route(List<Unrouted> transfers) {
 bool Sender::start(const Unrouted& transfer) {
   const Outgoing::Group& group = transfer.message->groups[transfer.group];
   std::optional<std::uint16_t> slot;
-  const Failure no_route =
-      closed_ ? closed_ : attempt([&] { slot = channels_.choose(group.source, group.target); });
+  const Failure no_route = closed_ ? closed_ : attempt([&] {
+    slot = channels_.choose(group.source, group.target, total_size(group.ranges));
+  });
   if (no_route) {
     if (!closed_)
       link_.send(FrameType::kCancel, 0, WireWriter().put(group.id).put_text(no_route->what()).bytes());

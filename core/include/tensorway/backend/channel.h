@@ -26,6 +26,12 @@ struct Range {
 /// Valid until the transfer's completion. Both ends of a transfer have the same sizes, range by range.
 using Ranges = std::span<const Range>;
 
+inline std::size_t total_size(Ranges ranges) {
+  std::size_t total = 0;
+  for (const Range& range : ranges) total += range.size;
+  return total;
+}
+
 /// Called exactly once, under the lock, when nothing can touch the transfer's memory any more.
 using Completion = Callback<void(const Failure&)>;
 
@@ -85,6 +91,12 @@ class Channel {
 /// Declares what a kind of channel can do, and makes one end per pipe. Holds no state.
 class ChannelFactory {
  public:
+  /// Transfers below `bytes` are quicker through `channel`, and go there if it is configured and usable.
+  struct Deference {
+    std::string_view channel;
+    std::size_t bytes = 0;
+  };
+
   virtual ~ChannelFactory() = default;
 
   [[nodiscard]] virtual std::string_view name() const = 0;
@@ -92,6 +104,7 @@ class ChannelFactory {
   [[nodiscard]] virtual bool carries(DeviceType source, DeviceType target) const {
     return source == DeviceType::kCpu && target == DeviceType::kCpu;
   }
+  [[nodiscard]] virtual Deference defers_to() const { return {}; }
   /// Why it cannot work on this machine, if it cannot.
   [[nodiscard]] virtual Failure diagnose(const Config& config) const = 0;
 

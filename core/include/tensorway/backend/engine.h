@@ -167,6 +167,7 @@ class Engine : public std::enable_shared_from_this<Engine> {
   /// Returns false once this thread should park instead.
   bool poll_for(const detail::FutureState& future, Clock::time_point now, Clock::time_point until);
   void park_for(detail::FutureState& future, Clock::time_point until);
+  void expect_next_wait(Clock::time_point now);
   Task take_step();
   [[nodiscard]] bool in_step() const;
 
@@ -201,6 +202,11 @@ class Engine : public std::enable_shared_from_this<Engine> {
   Clock::time_point poller_seen_;
   /// One of our threads that is in a task which should be short, and will poll again right after it.
   detail::Worker* lessee_ = nullptr;
+  /// How many waits in a row began right after the one before had ended, and when the last one did. After a
+  /// long streak the next wait is expected, and traffic need not wake the watcher in between.
+  std::size_t wait_streak_ = 0;
+  Clock::time_point wait_ended_;
+  bool waiter_expected_ = false;
   bool leased_lately_ = false;
   bool tasks_are_short_ = true;
 
