@@ -1,5 +1,6 @@
 #include "future.h"
 
+#include <ATen/Context.h>
 #include <torch/csrc/jit/python/pybind_utils.h>
 
 #include <chrono>

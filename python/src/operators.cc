@@ -48,7 +48,7 @@ std::optional<decltype(rpc::Argument::value)> to_value(PyObject* object) {
     if (!item) return std::nullopt;
     list.push_back(std::move(*item));
   }
-  return IValue(std::move(list));
+  return IValue(list);
 }
 
 bool add_argument(rpc::OperatorCall& call, py::handle object, std::string keyword) {

@@ -248,7 +248,7 @@ class Decoder {
 
   /// For parts whose elements are read here or without checks by torch.
   at::Tensor next_plain_part() {
-    const at::Tensor part = next_part();
+    at::Tensor part = next_part();
     require(part.is_cpu() && !part.is_conj() && !part.is_neg(), "a part of a tensor is of the wrong kind");
     return part;
   }
