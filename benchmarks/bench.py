@@ -16,6 +16,7 @@ import subprocess
 import sys
 import tempfile
 import time
+import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
@@ -122,6 +123,7 @@ def worker(rank: int, job: Job) -> None:
         os.environ.update(TCP_ONLY if tcp else {})
         options = rpc.BackendOptions(init_method=store)
     else:
+        warnings.filterwarnings("ignore", "You are using a Backend")
         backends = {"_transports": ["uv"], "_channels": ["mpt_uv", "basic"]} if tcp else {}
         options = rpc.TensorPipeRpcBackendOptions(init_method=store, **backends)
     rpc.init_rpc(str(rank), rank=rank, world_size=job.workers, rpc_backend_options=options)

@@ -11,6 +11,7 @@ import statistics
 import sys
 import tempfile
 import time
+import warnings
 from collections.abc import Callable
 from functools import cache
 from pathlib import Path
@@ -100,6 +101,8 @@ def worker(rank: int, config_file: Path, folder: str) -> None:
     rpc.shutdown()
 
     os.environ.update(TP_SOCKET_IFNAME="lo", GLOO_SOCKET_IFNAME="lo")
+    # Torch's RPC warns about its own use of Gloo.
+    warnings.filterwarnings("ignore", "You are using a Backend")
     stock: Any = stock_rpc
     options = stock.TensorPipeRpcBackendOptions(init_method=f"file://{folder}/stock")
     stock.init_rpc(WORKERS[rank], rank=rank, world_size=2, rpc_backend_options=options)

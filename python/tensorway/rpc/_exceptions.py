@@ -6,7 +6,7 @@ import contextlib
 import logging
 import traceback
 from functools import cache
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from torch import Tensor
 
@@ -82,10 +82,10 @@ def _also_runtime_error(kind: type[Exception]) -> type[Exception]:
 
 
 @cache
-def _rebuilt(kind: type[Exception]) -> type[Exception]:
+def _rebuilt(kind: Any) -> type[Exception]:
     """For a class that pickle cannot construct."""
     if issubclass(kind, RuntimeError):
-        return kind
+        return cast(type[Exception], kind)
 
     def describe(error: Exception) -> str:
         return f"{kind.__str__(error)} (Original exception on remote side was {kind.__qualname__})"
