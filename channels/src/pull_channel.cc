@@ -1,17 +1,46 @@
 #include "pull_channel.h"
 
+#include "tensorway/backend/process.h"
+
 namespace tensorway::channels {
+namespace {
+
+// Every generation that stands has its top bit set.
+constexpr std::uint64_t kClosed = 0;
+constexpr std::uint64_t kRevoked = 1;
+
+}  // namespace
+
+void PullChannel::Generation::check(std::uint64_t seen) const {
+  if (seen == kRevoked) revoked().raise();
+  if (seen != value) throw Closed("the sender closed the pipe during the transfer");
+}
+
+PullChannel::PullChannel(ChannelHost& host)
+    : host_(host),
+      engine_(host.engine()),
+      first_generation_(WireReader(random_nonce()).get<std::uint64_t>()) {}
 
 void PullChannel::send_setup(Bytes message) {
   host_.send_control(WireWriter().put(Word::kSetup).append(message).bytes());
 }
 
 void PullChannel::send(TransferId id, Ranges source, Completion done) {
-  WireWriter offer;
-  offer.put(Word::kOffer).put(id);
-  for (const Range& range : source) offer.put(range.data).put(range.size);
-  sends_.emplace(id, std::move(done));
-  host_.send_control(offer.bytes());
+  Offer& offer = offers_[id];
+  const Generation generation{&offer.generation, (first_generation_ + id) | std::uint64_t{1} << 63U};
+  offer.generation = generation.value;
+  offer.done = std::move(done);
+  WireWriter message;
+  message.put(Word::kOffer).put(id).put(generation);
+  for (const Range& range : source) message.put(range.data).put(range.size);
+  host_.send_control(message.bytes());
+}
+
+void PullChannel::revoke(TransferId id) {
+  Offer& offer = offers_.at(id);
+  offer.generation = kRevoked;
+  shut_out_readers(false);
+  Completion(std::move(offer.done))(revoked());
 }
 
 void PullChannel::on_control(Bytes message) {
@@ -23,14 +52,15 @@ void PullChannel::on_control(Bytes message) {
 
   const Failure outcome =
       word == Word::kDone ? Failure() : InvalidArgument("the receiver failed: " + reader.get_text());
-  const auto sent = sends_.extract(id);
+  const auto sent = offers_.extract(id);
   if (sent.empty()) throw InvalidMessage("it answers a transfer that is not under way");
-  sent.mapped()(outcome);
+  if (sent.mapped().done) sent.mapped().done(outcome);
 }
 
 void PullChannel::on_offer(TransferId id, WireReader& reader) {
   auto transfer = detail::make_pooled<Pull>();
   transfer->id = id;
+  transfer->generation = reader.get<Generation>();
   while (!reader.rest().empty())
     transfer->offered.push_back({reader.get<std::byte*>(), reader.get<std::size_t>(), {}, {}});
   if (!pulls_.emplace(id, std::move(transfer)).second) throw InvalidMessage("it offers a transfer twice");
@@ -84,7 +114,7 @@ bool PullChannel::copy_some(Pull& transfer) {
     transfer.local.take(kStepBytes, IOV_MAX, local);
     ++transfer.copiers;
   }
-  const Failure failure = attempt([&] { pull(remote, local); });
+  const Failure failure = attempt([&] { pull(remote, local, transfer.generation); });
   const Engine::Lock lock(engine_);
   --transfer.copiers;
   if (!transfer.failure) transfer.failure = failure;
@@ -106,8 +136,11 @@ void PullChannel::finish_if_over(Pull& transfer) {
 
 void PullChannel::abort(const Error& reason) {
   aborted_ = reason;
-  revoke();
-  for (const auto& [id, done] : std::exchange(sends_, {})) done(reason);
+  for (auto& [id, offer] : offers_) offer.generation = kClosed;
+  shut_out_readers(true);
+  for (const auto& [id, offer] : std::exchange(offers_, {})) {
+    if (offer.done) offer.done(reason);
+  }
   for (const auto& [id, transfer] : std::exchange(pulls_, {})) {
     transfer->failure = reason;
     finish_if_over(*transfer);

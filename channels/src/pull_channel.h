@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <memory>
 
 #include "cursor.h"
@@ -12,17 +13,27 @@ inline constexpr std::size_t kBytesPerThread = 2 * kStepBytes;
 /// The receiver copies straight out of the sender's memory, and then says so. Called under the progress
 /// lock; the copies run outside it, on several threads if the transfer is large.
 ///
-/// A subclass supplies the way into that memory, and the way to take it back.
+/// A subclass supplies the way into that memory, and checks the offer's generation with each copy.
 class PullChannel : public Channel, public std::enable_shared_from_this<PullChannel> {
  public:
   void send(TransferId id, Ranges source, Completion done) final;
+  void revoke(TransferId id) final;
   void recv(TransferId id, Ranges target, Completion done) final;
   void discard(TransferId id) final;
   void on_control(Bytes message) final;
   void abort(const Error& reason) final;
 
  protected:
-  explicit PullChannel(ChannelHost& host) : host_(host), engine_(host.engine()) {}
+  /// A word in the sender's memory that has this value, which no other has, for as long as an offer stands.
+  struct Generation {
+    std::atomic<std::uint64_t>* address;
+    std::uint64_t value;
+
+    /// Throws unless what was read there is that value.
+    void check(std::uint64_t seen) const;
+  };
+
+  explicit PullChannel(ChannelHost& host);
 
   /// Reaches the other end's `on_setup`.
   void send_setup(Bytes message);
@@ -30,17 +41,24 @@ class PullChannel : public Channel, public std::enable_shared_from_this<PullChan
 
   /// Without the lock, on several threads at once. The two lists have the same sizes, and at most `IOV_MAX`
   /// pieces. Throws unless all that it copied is what the sender offered.
-  virtual void pull(std::span<iovec> remote, std::span<iovec> local) const = 0;
-  /// From its return on, no `pull` of the peer's succeeds, whatever it has read.
-  virtual void revoke() = 0;
+  virtual void pull(std::span<iovec> remote, std::span<iovec> local, const Generation& generation) const = 0;
+  /// Generations have just been changed, all of them if `closing`, and their memory may be freed next.
+  virtual void shut_out_readers(bool /*closing*/) {}
 
   ChannelHost& host_;
 
  private:
   enum class Word : std::uint8_t { kSetup = 1, kOffer = 2, kDone = 3, kFailed = 4 };
 
+  /// Kept until the receiver has answered, even if it was revoked.
+  struct Offer {
+    std::atomic<std::uint64_t> generation;
+    Completion done;
+  };
+
   struct Pull {
     TransferId id = 0;
+    Generation generation{};
     detail::Vector<Range> offered;
     Cursor remote;
     Cursor local;
@@ -58,7 +76,8 @@ class PullChannel : public Channel, public std::enable_shared_from_this<PullChan
 
   Engine& engine_;
   Failure aborted_;
-  detail::Map<TransferId, Completion> sends_;
+  const std::uint64_t first_generation_;
+  detail::Map<TransferId, Offer> offers_;
   /// From the offer until the transfer is over.
   detail::Map<TransferId, std::shared_ptr<Pull>> pulls_;
 };

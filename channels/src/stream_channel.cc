@@ -1,5 +1,6 @@
 #include "stream_channel.h"
 
+#include <array>
 #include <limits>
 
 namespace tensorway::channels {
@@ -7,7 +8,15 @@ namespace {
 
 constexpr std::size_t kAnyNumber = std::numeric_limits<std::size_t>::max();
 
+/// Stands in for the rest of a segment whose memory was taken back. Never written; not const, so that it
+/// takes no room in the library.
+std::array<std::byte, kStepBytes> padding;
+
 }  // namespace
+
+void StreamChannel::Transfer::complete(const Failure& failure) {
+  if (const Completion call = std::move(done)) call(failure);
+}
 
 void StreamChannel::open() {
   host_.open_side(transport_, Transport::Load::kBulk, [this](std::unique_ptr<Connection> side) {
@@ -25,10 +34,26 @@ void StreamChannel::send(TransferId id, Ranges source, Completion done) {
   out_.transfers.emplace(id, Transfer{Cursor(source), std::move(done)});
 }
 
+void StreamChannel::revoke(TransferId id) {
+  Transfer& transfer = out_.transfers.at(id);
+  transfer.revoked = true;
+  if (!out_.active || out_.header.id != id || out_.header.kind != Kind::kData)
+    return transfer.complete(revoked());
+  if (!out_.copying) pad_if_revoked();
+}
+
+void StreamChannel::pad_if_revoked() {
+  if (out_.header.kind != Kind::kData) return;
+  Transfer& transfer = out_.transfers.at(out_.header.id);
+  if (!transfer.revoked) return;
+  for (iovec& piece : std::span(out_.pieces).subspan(1)) piece.iov_base = padding.data();
+  transfer.complete(revoked());
+}
+
 void StreamChannel::recv(TransferId id, Ranges target, Completion done) {
   in_.transfers.emplace(id, Transfer{Cursor(target), std::move(done)});
   tell(id, Word::kGo);
-  if (in_.current == nullptr) in_.blocked = true;
+  if (!in_.active) in_.blocked = true;
   update_wants();
 }
 
@@ -42,13 +67,9 @@ void StreamChannel::on_control(Bytes message) {
     turns_.push_back(found->first);
     return advance();
   }
-  if (word != Word::kDone || (transfer.started && transfer.cursor.remaining() > 0)) {
+  if (word != Word::kDone || transfer.started != transfer.ended)
     throw InvalidMessage("it answers a transfer out of turn");
-  }
-  // The answer can overtake the step that wrote the last bytes; then that step completes the transfer.
-  transfer.acknowledged = true;
-  if (&transfer == out_.current) return host_.delivered(found->first);
-  out_.transfers.extract(found).mapped().done(std::nullopt);
+  out_.transfers.extract(found).mapped().complete(std::nullopt);
 }
 
 void StreamChannel::on_ready(Readiness ready) {
@@ -58,10 +79,11 @@ void StreamChannel::on_ready(Readiness ready) {
 }
 
 void StreamChannel::advance() {
-  if (out_.current == nullptr && !turns_.empty()) begin_outgoing_segment();
-  if (in_.current == nullptr && !in_.transfers.empty() && !in_.blocked) begin_incoming_segment();
+  if (!out_.active && !turns_.empty()) begin_outgoing_segment();
+  while (!aborted_ && !in_.active && !in_.transfers.empty() && !in_.blocked) begin_incoming_segment();
+  if (aborted_) return;
   for (Flow* flow : {&out_, &in_}) {
-    if (flow->current == nullptr || flow->blocked || std::exchange(flow->copying, true)) continue;
+    if (!flow->active || flow->blocked || std::exchange(flow->copying, true)) continue;
     engine_.post_step([self = shared_from_this(), flow] { self->copy(*flow); });
   }
   update_wants();
@@ -74,10 +96,19 @@ void StreamChannel::update_wants() {
 void StreamChannel::begin_outgoing_segment() {
   const TransferId id = turns_.front();
   turns_.pop_front();
-  out_.current = &out_.transfers.at(id);
+  Transfer& transfer = out_.transfers.at(id);
   out_.pieces.assign({piece_of(bytes_of(out_.header))});
-  out_.header = {id, out_.current->cursor.take(kStepBytes, kAnyNumber, out_.pieces)};
+  transfer.ended = transfer.revoked || transfer.cursor.remaining() == 0;
+  if (transfer.ended) {
+    out_.header = {id, 0, transfer.revoked ? Kind::kRevoked : Kind::kComplete};
+  } else {
+    out_.header = {id, static_cast<std::uint32_t>(transfer.cursor.take(kStepBytes, kAnyNumber, out_.pieces)),
+                   Kind::kData};
+    // The empty segment need not wait for the others' turns.
+    transfer.cursor.remaining() > 0 ? turns_.push_back(id) : turns_.push_front(id);
+  }
   out_.rest = out_.pieces;
+  out_.active = true;
 }
 
 void StreamChannel::begin_incoming_segment() {
@@ -85,21 +116,28 @@ void StreamChannel::begin_incoming_segment() {
   in_.blocked = header_filled_ < sizeof in_.header;
   if (in_.blocked) return;
   header_filled_ = 0;
-  const auto found = in_.transfers.find(in_.header.id);
-  if (found == in_.transfers.end() || in_.header.size == 0 ||
-      in_.header.size > std::min(found->second.cursor.remaining(), kStepBytes)) {
-    throw InvalidMessage("it sends bytes that were not asked for");
+  const auto [id, size, kind] = in_.header;
+  const auto found = in_.transfers.find(id);
+  if (found == in_.transfers.end()) throw InvalidMessage("it sends bytes that were not asked for");
+  Cursor& cursor = found->second.cursor;
+  if (kind == Kind::kRevoked || (kind == Kind::kComplete && cursor.remaining() == 0)) {
+    tell(id, Word::kDone);
+    return in_.transfers.extract(found).mapped().complete(kind == Kind::kRevoked ? revoked() : Failure());
   }
-  in_.current = &found->second;
+  if (kind != Kind::kData || size == 0 || size > cursor.remaining() || size > kStepBytes) {
+    throw InvalidMessage("it sends a segment that does not fit its transfer");
+  }
   in_.pieces.clear();
-  in_.current->cursor.take(in_.header.size, kAnyNumber, in_.pieces);
+  cursor.take(size, kAnyNumber, in_.pieces);
   in_.rest = in_.pieces;
+  in_.active = true;
 }
 
 void StreamChannel::copy(Flow& flow) {
+  const bool sending = &flow == &out_;
   const Failure failure = attempt([&] {
     for (std::size_t moved = 1; moved > 0 && !flow.rest.empty(); consume(flow.rest, moved)) {
-      moved = &flow == &out_ ? side_->write(flow.rest) : side_->read(flow.rest);
+      moved = sending ? side_->write(flow.rest) : side_->read(flow.rest);
     }
   });
 
@@ -107,21 +145,9 @@ void StreamChannel::copy(Flow& flow) {
   flow.copying = false;
   if (aborted_) return fail_transfers(flow, *aborted_);
   if (failure) return host_.fail(*failure);
-  flow.blocked = !flow.rest.empty();
-  if (!flow.blocked) end_segment(flow);
+  flow.active = flow.blocked = !flow.rest.empty();
+  if (sending) pad_if_revoked();
   if (!aborted_) on_ready({});
-}
-
-void StreamChannel::end_segment(Flow& flow) {
-  const Transfer& transfer = *std::exchange(flow.current, nullptr);
-  const TransferId id = flow.header.id;
-  const bool sending = &flow == &out_;
-  if (transfer.cursor.remaining() > 0) {
-    if (sending) turns_.push_back(id);
-    return;
-  }
-  if (!sending) tell(id, Word::kDone);
-  if (!sending || transfer.acknowledged) flow.transfers.extract(id).mapped().done(std::nullopt);
 }
 
 void StreamChannel::abort(const Error& reason) {
@@ -133,8 +159,7 @@ void StreamChannel::abort(const Error& reason) {
 }
 
 void StreamChannel::fail_transfers(Flow& flow, const Error& reason) {
-  flow.current = nullptr;
-  for (const auto& [id, transfer] : std::exchange(flow.transfers, {})) transfer.done(reason);
+  for (auto& [id, transfer] : std::exchange(flow.transfers, {})) transfer.complete(reason);
 }
 
 }  // namespace tensorway::channels

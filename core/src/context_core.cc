@@ -148,6 +148,11 @@ void ContextCore::forget(PipeCore& pipe) {
   if (pipes_.empty()) drained_promise_.succeed();
 }
 
+void ContextCore::remind_at_close(std::weak_ptr<PipeEnd::Sink> sink) {
+  std::erase_if(reminded_, [](const auto& earlier) { return earlier.expired(); });
+  reminded_.push_back(std::move(sink));
+}
+
 void ContextCore::close() {
   {
     const Engine::Lock lock(*engine_);
@@ -157,7 +162,13 @@ void ContextCore::close() {
       engine_->cancel_timer(trim_timer_);
       // Each of these takes itself off its list, so walk copies.
       for (const auto& listener : std::set(listeners_)) listener->close();
-      for (const auto& [key, pipe] : std::map(pipes_)) pipe->close(Closed("the context was closed"));
+      const Closed reason("the context was closed");
+      for (const auto& [key, pipe] : std::map(pipes_)) pipe->close(reason);
+      for (const auto& reminded : std::exchange(reminded_, {})) {
+        std::shared_ptr<PipeEnd::Sink> sink = reminded.lock();
+        if (sink) sink->on_context_closed(reason);
+        engine_->dispose(std::move(sink));
+      }
       for (const auto& [transport, gate] : std::exchange(side_gates_, {})) gate->remove_user();
       if (pipes_.empty()) drained_promise_.succeed();
     }

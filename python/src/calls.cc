@@ -111,15 +111,20 @@ rpc::Message callback_failure(const py::error_already_set& error, bool passed_on
   return failure(error, {}, passed_on ? "call" : "callback");
 }
 
-void run_user_code(const Callback<void()>& body) {
+void run_on_agent_thread(const Callback<void()>& body) {
   // MKL reads its number of threads from a setting of the calling thread.
   at::internal::lazy_init_num_threads();
-  const UserCode scope;
+  const AgentThread scope;
   struct TorchState {
     at::ThreadLocalState saved;
     ~TorchState() { at::ThreadLocalState::setThreadLocalState(saved); }
   } const torch_state;
   body();
+}
+
+void run_user_code(const Callback<void()>& body) {
+  const UserCode scope;
+  run_on_agent_thread([&body] { body(); });
 }
 
 void serve_calls(rpc::Agent& agent, std::string worker_name) {

@@ -27,7 +27,9 @@ py::object response_value(const rpc::Message& response, ResultStyle style);
 /// be the error of its future.
 rpc::Message callback_failure(const py::error_already_set& error, bool passed_on);
 
-/// Runs a handler or callback under the GIL. Afterwards the thread is as before, grad mode and all.
+/// Runs what may call Python code. Afterwards the thread is as before, grad mode and all.
+void run_on_agent_thread(const Callback<void()>& body);
+/// The same for a handler or callback, under the GIL.
 void run_user_code(const Callback<void()>& body);
 
 /// Makes the agent run Python functions and operators for its peers.

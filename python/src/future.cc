@@ -3,14 +3,15 @@
 #include <ATen/Context.h>
 #include <torch/csrc/jit/python/pybind_utils.h>
 
-#include <chrono>
-#include <future>
 #include <utility>
 #include <vector>
+
+#include "tensorway/detail/promise.h"
 
 namespace tensorway::python {
 namespace {
 
+using detail::FutureAccess;
 using TorchFuture = c10::ivalue::Future;
 
 /// The error of a torch future whose call raised. Each wait makes a new Python exception of it: a kept one
@@ -101,12 +102,17 @@ class CallFuture : public torch::jit::PythonFutureWrapper, public std::enable_sh
 
   void follow_call(ResultStyle style) {
     value_ = c10::make_intrusive<Value>(operation_.result, style);
-    operation_.result.on_done([future = fut, value = value_](const Future<rpc::Message>& response) {
-      if (response.failure()) return future->setError(std::make_exception_ptr(*response.failure()));
-      if (response_failed(response.get()))
-        return future->setError(std::make_exception_ptr(Raised(response.get())));
-      succeed(*future, value);
-    });
+    FutureAccess::relay(operation_.result,
+                        [future = fut, value = value_](const Future<rpc::Message>& response) {
+                          // Torch runs the callbacks of `collect_all` futures in here.
+                          run_on_agent_thread([&] {
+                            if (response.failure())
+                              return future->setError(std::make_exception_ptr(*response.failure()));
+                            if (response_failed(response.get()))
+                              return future->setError(std::make_exception_ptr(Raised(response.get())));
+                            succeed(*future, value);
+                          });
+                        });
   }
 
   [[nodiscard]] bool is_done() const { return value_ ? operation_.result.done() : fut->completed(); }
@@ -115,13 +121,7 @@ class CallFuture : public torch::jit::PythonFutureWrapper, public std::enable_sh
     if (!is_done()) {
       const InterruptCheck check = signal_check();
       const NoGil no_gil;
-      if (value_) {
-        operation_.result.wait(check);
-      } else {
-        while (finished_.wait_for(std::chrono::milliseconds(50)) != std::future_status::ready) {
-          if (check != nullptr) check();
-        }
-      }
+      value_ ? operation_.result.wait(check) : finished_.wait(check);
     }
     return get_value();
   }
@@ -133,9 +133,12 @@ class CallFuture : public torch::jit::PythonFutureWrapper, public std::enable_sh
 
   std::shared_ptr<CallFuture> chain(py::function callback) {
     auto child = CallFuture::make(operation_);
-    auto finished = std::make_shared<std::promise<void>>();
-    child->finished_ = finished->get_future();
-    child->fut->addCallback([finished](TorchFuture& /*done*/) { finished->set_value(); });
+    auto finished = std::make_shared<detail::Promise<void>>(FutureAccess::engine_of(operation_.released));
+    child->finished_ = finished->future();
+    child->fut->addCallback([finished, keeps_engine = child->finished_](TorchFuture& /*done*/) {
+      const Engine::Lock lock(FutureAccess::engine_of(keeps_engine));
+      finished->succeed();
+    });
     add(std::move(callback), child);
     return child;
   }
@@ -195,8 +198,8 @@ class CallFuture : public torch::jit::PythonFutureWrapper, public std::enable_sh
   Operation<rpc::Message> operation_;
   /// Of a call.
   c10::intrusive_ptr<Value> value_;
-  /// Of a chained future. Torch's own wait cannot be interrupted.
-  std::shared_future<void> finished_;
+  /// Of a chained future. Torch's own wait cannot be interrupted, and would keep its thread counted.
+  Future<void> finished_;
   std::vector<Step> steps_;
   bool scheduled_ = false;
 };

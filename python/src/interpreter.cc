@@ -1,8 +1,10 @@
 #include "interpreter.h"
 
+#include <pthread.h>
 #include <unistd.h>
 
 #include <atomic>
+#include <mutex>
 #include <vector>
 
 namespace tensorway::python {
@@ -10,13 +12,19 @@ namespace {
 
 std::atomic<unsigned long> main_thread = 0;
 std::atomic<bool> locked_out = false;
+thread_local int agent_thread_depth = 0;
 thread_local int user_code_depth = 0;
 
-/// The threads inside `UserCode`, under the GIL. Never destroyed, since they may outlast `exit`.
-std::vector<unsigned long>& user_code_threads() {
-  static auto* threads = new std::vector<unsigned long>();
-  return *threads;
-}
+struct AgentThreads {
+  std::mutex mutex;
+  std::vector<unsigned long> ids;
+};
+
+/// Never destroyed, since the threads may outlast `exit`. A forked child has none of them, and starts afresh.
+AgentThreads* agent_threads = [] {
+  pthread_atfork(nullptr, nullptr, [] { agent_threads = new AgentThreads; });
+  return new AgentThreads;
+}();
 
 [[noreturn]] void park() {
   for (;;) pause();
@@ -98,23 +106,36 @@ Held::~Held() {
   object_.release().dec_ref();
 }
 
+AgentThread::AgentThread() {
+  if (agent_thread_depth++ > 0) return;
+  const std::lock_guard lock(agent_threads->mutex);
+  agent_threads->ids.push_back(PyThread_get_thread_ident());
+}
+
+AgentThread::~AgentThread() {
+  if (--agent_thread_depth > 0) return;
+  const std::lock_guard lock(agent_threads->mutex);
+  std::erase(agent_threads->ids, PyThread_get_thread_ident());
+}
+
+bool AgentThread::running_here() { return agent_thread_depth > 0; }
+
+void AgentThread::interrupt_all() {
+  const std::lock_guard lock(agent_threads->mutex);
+  for (const unsigned long thread : agent_threads->ids) PyThreadState_SetAsyncExc(thread, PyExc_SystemExit);
+}
+
 UserCode::UserCode() : context_(checked(PyContext_New())) {
   if (PyContext_Enter(context_.ptr()) != 0) throw py::error_already_set();
-  user_code_threads().push_back(PyThread_get_thread_ident());
+
   ++user_code_depth;
 }
 
 UserCode::~UserCode() {
   --user_code_depth;
-  std::erase(user_code_threads(), PyThread_get_thread_ident());
+
   if (PyContext_Exit(context_.ptr()) != 0) PyErr_Clear();
   if (user_code_depth == 0 && kept_state.kept()) PyDict_Clear(PyThreadState_GetDict());
-}
-
-bool UserCode::running_here() { return user_code_depth > 0; }
-
-void UserCode::interrupt_all() {
-  for (const unsigned long thread : user_code_threads()) PyThreadState_SetAsyncExc(thread, PyExc_SystemExit);
 }
 
 py::object call(py::handle function, const py::tuple& args, py::handle kwargs) {

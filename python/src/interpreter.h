@@ -55,6 +55,21 @@ class Held {
   py::object object_;
 };
 
+/// Marks a thread of the agent's on which Python code may run. Needs no GIL.
+class AgentThread {
+ public:
+  AgentThread();
+  AgentThread(const AgentThread&) = delete;
+  AgentThread& operator=(const AgentThread&) = delete;
+  ~AgentThread();
+
+  /// Whether this thread is inside one.
+  static bool running_here();
+
+  /// Raises `SystemExit` in each, which takes effect when it next runs Python code. Under the GIL.
+  static void interrupt_all();
+};
+
 /// Holds the GIL around a handler or callback, and keeps what that leaves in `contextvars` and
 /// `threading.local` from the next one on the thread.
 class UserCode {
@@ -64,13 +79,8 @@ class UserCode {
   UserCode& operator=(const UserCode&) = delete;
   ~UserCode();
 
-  /// Whether this thread is inside one.
-  static bool running_here();
-
-  /// Raises `SystemExit` in each, which takes effect when it next runs Python code. Under the GIL.
-  static void interrupt_all();
-
  private:
+  AgentThread thread_;
   Gil gil_;
   py::object context_;
 };

@@ -101,8 +101,8 @@ void bind(py::module_& module) {
     const NoGil no_gil;
     return tcp_url(address_towards(host));
   });
-  module.def("in_handler", UserCode::running_here);
-  module.def("interrupt_handlers", UserCode::interrupt_all);
+  module.def("in_handler", AgentThread::running_here);
+  module.def("interrupt_handlers", AgentThread::interrupt_all);
   module.def("lock_out_agent_threads", lock_out_agent_threads);
 }
 

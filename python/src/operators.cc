@@ -70,6 +70,21 @@ bool is_plain(const c10::Argument& result) {
   return std::ranges::count(kPlain, type->kind()) != 0;
 }
 
+/// Whether the torch function may do more than its operator: it returns its first argument where the operator
+/// returns nothing, and reads `None` as "the default" where the operator has another one.
+bool binding_differs(const c10::FunctionSchema& schema, const rpc::OperatorCall& call) {
+  for (std::size_t position = 0; position < call.arguments.size(); ++position) {
+    const rpc::Argument& argument = call.arguments[position];
+    const auto* value = std::get_if<IValue>(&argument.value);
+    if (value == nullptr || !value->isNone()) continue;
+    const std::size_t index =
+        argument.keyword.empty() ? position : *schema.argumentIndexWithName(argument.keyword);
+    const std::optional<IValue>& fallback = schema.arguments()[index].default_value();
+    if (fallback && !fallback->isNone()) return true;
+  }
+  return schema.returns().empty();
+}
+
 py::object to_python(const IValue& value, ResultStyle style);
 
 // NOLINTNEXTLINE(misc-no-recursion): the codec bounds the depth of lists
@@ -104,6 +119,8 @@ OperatorRequest operator_request(const py::tuple& target, const py::tuple& args,
   if (kwargs) {
     for (const auto [key, argument] : py::reinterpret_borrow<py::dict>(kwargs)) {
       std::string keyword = py::str(key);
+      // The `out` overloads that the dispatcher has are not those that the function accepts.
+      if (is_torch_function && keyword == "out") return {};
       if (is_torch_function && keyword == "input") keyword = "self";
       if (keyword.empty() || !add_argument(call, argument, std::move(keyword))) return {};
     }
@@ -116,6 +133,7 @@ OperatorRequest operator_request(const py::tuple& target, const py::tuple& args,
     // Where several fit, the local call has an order of preference that only Python knows.
     const std::vector<c10::Argument>& results = overloads->front()->returns();
     if (overloads->size() > 1 || !std::ranges::all_of(results, is_plain)) return {};
+    if (is_torch_function && binding_differs(*overloads->front(), call)) return {};
     if (results.size() > 1 && !results.front().name().empty() && !target[2].is_none()) {
       request.style.named_tuple = target[2].ptr();
     }

@@ -37,7 +37,7 @@ Failure pass_barrier(detail::AgentCore& core, bool joining, Timeout timeout, Int
   detail::Barrier barrier(core, joining, timeout, check);
   Failure failure = barrier.pass();
   // While the barrier is still ours, or a second thread that joins would start one that nobody else enters.
-  if (joining) core.shutdown();
+  if (joining) failure && failure->kind() == ErrorKind::kTimedOut ? core.close() : core.shutdown();
   return failure;
 }
 

@@ -169,18 +169,20 @@ std::optional<PipeInfo> AgentCore::pipe_info(WorkerId to) {
   return outgoing_[index] != nullptr ? std::optional(outgoing_[index]->pipe().info()) : std::nullopt;
 }
 
-void AgentCore::shutdown() {
+void AgentCore::close() {
   decltype(handlers_) handlers;
-  {
-    const Engine::Lock lock(engine());
-    closed_ = true;
-    handlers.swap(handlers_);
-    activity_.wake();
-    for (auto& link : std::exchange(departed_, {})) engine().dispose(std::move(link));
-    // At once, so that nothing comes in to find the handlers gone.
-    if (listener_) listener_->close();
-    for (const auto& link : std::set(links_)) link->pipe().close(closed_error());
-  }
+  const Engine::Lock lock(engine());
+  closed_ = true;
+  handlers.swap(handlers_);
+  activity_.wake();
+  for (auto& link : std::exchange(departed_, {})) engine().dispose(std::move(link));
+  // At once, so that nothing comes in to find the handlers gone.
+  if (listener_) listener_->close();
+  for (const auto& link : std::set(links_)) link->pipe().close(closed_error());
+}
+
+void AgentCore::shutdown() {
+  close();
   context_->close();
 }
 

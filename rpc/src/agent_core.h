@@ -6,6 +6,7 @@
 
 #include "activity.h"
 
+#include "barrier.h"
 #include "coordinator.h"
 #include "link.h"
 #include "roster.h"
@@ -41,6 +42,8 @@ class AgentCore final : public tensorway::detail::ListenerEnd::Sink,
   Operation<Message> call(WorkerId to, Message request, const SendOptions& options);
   Operation<void> post(WorkerId to, Message message, const SendOptions& options);
   std::optional<PipeInfo> pipe_info(WorkerId to);
+  /// The part of `shutdown` that does not wait.
+  void close();
   void shutdown();
 
   // Under the lock.
@@ -49,8 +52,7 @@ class AgentCore final : public tensorway::detail::ListenerEnd::Sink,
   [[nodiscard]] std::shared_ptr<const AnyHandler> handler_for(MessageType type) const;
   Activity& activity() { return activity_; }
   Coordinator& coordinator() { return coordinator_; }
-  /// Pending while a thread is in a barrier; the others wait for it.
-  Promise<void>& barrier_turn() { return barrier_turn_; }
+  Barrier::Shared& barrier() { return barrier_; }
 
   /// Dials if need be. Throws `Closed`, or `InvalidArgument` for a malformed URL.
   Link& link_to(const WorkerInfo& worker);
@@ -84,7 +86,7 @@ class AgentCore final : public tensorway::detail::ListenerEnd::Sink,
   MessageId last_id_ = 0;
 
   Activity activity_;
-  Promise<void> barrier_turn_;
+  Barrier::Shared barrier_;
   Coordinator coordinator_{*this};
 };
 

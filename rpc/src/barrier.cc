@@ -14,13 +14,21 @@ Barrier::Barrier(AgentCore& agent, bool joining, Timeout timeout, InterruptCheck
 Barrier::~Barrier() {
   if (!entered_) return;
   const Engine::Lock lock(agent_.engine());
-  if (reported_) agent_.call_own(agent_.roster().workers()[coordinator_], kBarrier, kWithdrawn);
-  agent_.barrier_turn().succeed();
+  Shared& shared = agent_.barrier();
+  if (answer_.valid()) {
+    // Either the withdrawal or the verdict comes first, and both answer the report.
+    agent_.call_own(agent_.roster().workers()[coordinator_], kBarrier, kWithdrawn);
+    shared.missed = std::move(answer_);
+    shared.missed_in_join = joining_;
+  }
+  shared.occupied.succeed();
 }
 
 Failure Barrier::pass() {
   bool again = enter();
-  while (again && become_quiet() && report(again)) {
+  while (again && become_quiet()) {
+    if (!answer_.valid()) report();
+    if (!take_answer(again)) break;
   }
   return failure_;
 }
@@ -40,10 +48,13 @@ bool Barrier::enter() {
     Future<void> turn;
     {
       const Engine::Lock lock(agent_.engine());
-      Promise<void>& occupied = agent_.barrier_turn();
+      Shared& shared = agent_.barrier();
+      Promise<void>& occupied = shared.occupied;
       if (!occupied.pending()) {
         occupied = Promise<void>(agent_.engine());
         entered_ = true;
+        Future<Message> missed = std::move(shared.missed);
+        if (shared.missed_in_join == joining_) answer_ = std::move(missed);
         if (!joining_) cut_ = ++agent_.activity().current;
         return true;
       }
@@ -54,6 +65,7 @@ bool Barrier::enter() {
 }
 
 bool Barrier::become_quiet() {
+  using enum Engine::Queue;
   Engine& engine = agent_.engine();
   std::vector<Future<Message>> flushes;
   for (;;) {
@@ -67,11 +79,12 @@ bool Barrier::become_quiet() {
       }
       if (!activity.quiet(cut_)) {
         quiet = activity.when_quiet(engine, cut_);
-      } else if (joining_ && !engine.idle(Engine::Queue::kCallbacks)) {
+      } else if (joining_ && !(engine.idle(kRelays) && engine.idle(kCallbacks))) {
         // A callback may make the next call of a chain.
         Promise<void> idle(engine);
         quiet = idle.future();
-        engine.when_idle(Engine::Queue::kCallbacks, [idle = std::move(idle)]() mutable { idle.succeed(); });
+        engine.when_idle(engine.idle(kRelays) ? kCallbacks : kRelays,
+                         [idle = std::move(idle)]() mutable { idle.succeed(); });
       } else {
         if (activity.take_restless(cut_)) flags_ |= kRestless;
         flushes = agent_.flush_links();
@@ -84,16 +97,15 @@ bool Barrier::become_quiet() {
   return std::ranges::all_of(flushes, [this](const Future<Message>& flush) { return await(flush); });
 }
 
-bool Barrier::report(bool& again) {
-  const WorkerInfo& coordinator = agent_.roster().workers()[coordinator_];
-  Future<Message> answer;
-  {
-    const Engine::Lock lock(agent_.engine());
-    answer = agent_.call_own(coordinator, kBarrier, std::exchange(flags_, 0), cut_);
-  }
-  reported_ = true;
-  if (!await(answer)) return false;
-  reported_ = false;
+void Barrier::report() {
+  const Engine::Lock lock(agent_.engine());
+  answer_ =
+      agent_.call_own(agent_.roster().workers()[coordinator_], kBarrier, std::exchange(flags_, 0), cut_);
+}
+
+bool Barrier::take_answer(bool& again) {
+  if (!await(answer_)) return false;
+  const Future<Message> answer = std::move(answer_);
   if (answer.failure()) return carry_on_after(*answer.failure());
   redialled_ = false;
 

@@ -21,11 +21,21 @@ class Barrier {
   /// Gives the reason if it fails. Throws only what the interrupt check throws.
   Failure pass();
 
+  /// What outlasts one passage. Owned by the progress lock.
+  struct Shared {
+    /// Pending while a thread is in a barrier; the others wait for it.
+    Promise<void> occupied;
+    /// The answer that the last passage did not wait for. It may be the one that let all the others through.
+    Future<Message> missed;
+    bool missed_in_join = false;
+  };
+
  private:
   /// These set `failure_` and return false if the barrier cannot go on.
   bool enter();
   bool become_quiet();
-  bool report(bool& again);
+  void report();
+  bool take_answer(bool& again);
   bool carry_on_after(const Error& error);
   template <typename T>
   bool await(const Future<T>& future);
@@ -38,8 +48,8 @@ class Barrier {
   bool entered_ = false;
   Epoch cut_ = kEveryEpoch;
   std::uint8_t flags_ = kFirstReport | kRestless;
-  /// The coordinator holds a report of ours.
-  bool reported_ = false;
+  /// The answer that is due, or was missed by an earlier passage.
+  Future<Message> answer_;
   bool redialled_ = false;
   /// Its place in the roster.
   std::size_t coordinator_ = 0;

@@ -77,13 +77,10 @@ void Intake::advance_lane(Lane lane) {
   LaneQueue& queue = lanes_.at(lane);
   if (queue.running) return;
   if (queue.requests.empty()) {
-    lanes_.erase(lane);
+    if (!queue.broken) lanes_.erase(lane);
   } else if (queue.requests.front()->ready) {
     queue.running = true;
-    Failure& failure = queue.requests.front()->failure;
-    if (queue.broken) failure = queue.broken;
-    if (failure && !queue.broken)
-      queue.broken = RemoteError(std::string("an earlier message of its lane was lost: ") + failure->what());
+    if (queue.broken) queue.requests.front()->failure = queue.broken;
     dispatch(std::move(queue.requests.front()));
     queue.requests.pop_front();
   }
@@ -99,6 +96,7 @@ void Intake::run(const std::shared_ptr<Request>& request) {
   AgentCore& agent = link_.agent();
   const Lane lane = request->incoming->lane;
   bool wanted = false;
+  Failure lost;
   {
     const Engine::Lock lock(link_.engine());
     link_.pipe().return_credit(*request->incoming);
@@ -113,27 +111,31 @@ void Intake::run(const std::shared_ptr<Request>& request) {
     // A responder that is kept for later must not keep the handler, or its captures, alive.
     const std::shared_ptr<const AnyHandler> handler = std::move(request->handler);
     running = {&agent, request->header.epoch};
-    if (wanted) invoke(request, *handler);
+    if (wanted) lost = invoke(request, *handler);
     running = {};
   }
   if (link_.engine().inherited()) return;
   const Engine::Lock lock(link_.engine());
   agent.activity().end(request->header.epoch);
+  if (lost)
+    link_.refuse(request->header, lost->kind() == ErrorKind::kOverloaded ? *lost : RemoteError(lost->what()));
   if (lane == kNoLane) return;
-  lanes_.at(lane).running = false;
+  LaneQueue& queue = lanes_.at(lane);
+  queue.running = false;
+  if (lost && !queue.broken && (is_one_way(request->header.type) || link_.closed())) {
+    queue.broken = RemoteError(std::string("an earlier message of its lane was lost: ") + lost->what());
+  }
   advance_lane(lane);
 }
 
-void Intake::invoke(const std::shared_ptr<Request>& request, const AnyHandler& handler) {
+Failure Intake::invoke(const std::shared_ptr<Request>& request, const AnyHandler& handler) {
   Message message;
-  try {
-    if (request->failure) request->failure->raise();
-    message = request->message ? std::move(*request->message)
-                               : unpack(*link_.agent().context(), *request->incoming, request->header);
-  } catch (const Error& error) {
-    const Engine::Lock lock(link_.engine());
-    return link_.refuse(request->header,
-                        error.kind() == ErrorKind::kOverloaded ? error : RemoteError(error.what()));
+  if (request->failure) return request->failure;
+  if (request->message) {
+    message = std::move(*request->message);
+  } else if (Failure failure = attempt(
+                 [&] { message = unpack(*link_.agent().context(), *request->incoming, request->header); })) {
+    return failure;
   }
   request->incoming.reset();
 
@@ -148,7 +150,7 @@ void Intake::invoke(const std::shared_ptr<Request>& request, const AnyHandler& h
     } else {
       std::get<AsyncHandler>(handler)(std::move(message), responder);
     }
-    return;
+    return std::nullopt;
   } catch (const std::exception& error) {
     problem = error.what();
   } catch (...) {
@@ -160,6 +162,7 @@ void Intake::invoke(const std::shared_ptr<Request>& request, const AnyHandler& h
     link_.engine().log_now(LogLevel::kError, fmt::format("the handler of {} failed: {}",
                                                          to_string(request->header.type), problem));
   }
+  return std::nullopt;
 }
 
 }  // namespace tensorway::rpc::detail

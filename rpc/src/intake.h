@@ -48,7 +48,7 @@ class Intake {
     Deque<std::shared_ptr<Request>> requests;
     bool running = false;
     Window window;
-    /// A message could not be fetched, so those queued behind it must not run either.
+    /// A message was lost and its sender may never know, so no later one must run.
     Failure broken;
   };
 
@@ -60,7 +60,8 @@ class Intake {
 
   // On a handler thread, without the lock.
   void run(const std::shared_ptr<Request>& request);
-  void invoke(const std::shared_ptr<Request>& request, const AnyHandler& handler);
+  /// Gives the reason if the handler could not be run.
+  Failure invoke(const std::shared_ptr<Request>& request, const AnyHandler& handler);
 
   Link& link_;
   /// Beside each lane's: for small messages, large ones, and nested calls, so that none waits for another

@@ -60,9 +60,20 @@ Operation<Message> Link::call(Packed& request, Timeout timeout) {
   Future<Message> result = call.result.future();
   if (!is_agents_own(call.type)) agent_->activity().begin(call.epoch);
   call.loan = engine_.lend();
-  // Trivial captures only: the call is ended, and the timer cancelled, before the link goes.
-  if (timeout) {
-    call.deadline = engine_.start_timer(*timeout, [this, id, limit = *timeout] {
+  auto on_failure = [self = weak_from_this(), id](const Error& error) {
+    const std::shared_ptr<Link> link = self.lock();
+    if (!link) return;
+    link->engine_.dispose(link);
+    const auto found = link->calls_.find(id);
+    if (found == link->calls_.end() || found->second.answered || error.kind() == ErrorKind::kTimedOut) return;
+    link->end_call(id).fail(link->translate(error));
+  };
+  Future<void> released = pipe_->send(request.envelope(), timeout, std::move(on_failure)).released;
+
+  // Started after the send's timer, so that the tensors are taken back before the caller hears of it. Trivial
+  // captures are enough: the call is ended, and the timer cancelled, before the link goes.
+  if (const auto open = calls_.find(id); timeout && open != calls_.end()) {
+    open->second.deadline = engine_.start_timer(*timeout, [this, id, limit = *timeout] {
       unflushed_ = true;
       end_call(id).fail(
           TimedOut(fmt::format("RPC ran for more than its time-out of {:g} s: worker \"{}\" has not "
@@ -70,15 +81,7 @@ Operation<Message> Link::call(Packed& request, Timeout timeout) {
                                std::chrono::duration<double>(limit).count(), peer_->name)));
     });
   }
-  auto on_failure = [self = weak_from_this(), id](const Error& error) {
-    const std::shared_ptr<Link> link = self.lock();
-    if (!link) return;
-    const auto found = link->calls_.find(id);
-    if (found != link->calls_.end() && !found->second.answered)
-      link->end_call(id).fail(link->translate(error));
-    link->engine_.dispose(link);
-  };
-  return {std::move(result), pipe_->send(request.envelope(), {}, std::move(on_failure)).released};
+  return {std::move(result), std::move(released)};
 }
 
 Promise<Message> Link::end_call(MessageId id) {

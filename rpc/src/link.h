@@ -24,6 +24,7 @@ class Link final : public PipeEnd::Sink, public std::enable_shared_from_this<Lin
   [[nodiscard]] const WorkerInfo& peer() const { return *peer_; }
 
   [[nodiscard]] bool is_to(const WorkerInfo& worker) const { return peer_ == &worker; }
+  [[nodiscard]] bool closed() const { return closed_; }
   [[nodiscard]] bool was_open() const { return open_; }
   [[nodiscard]] bool holds_messages() const { return !held_.empty(); }
 

@@ -81,8 +81,8 @@ TEST_P(PeerFailure, AFrozenPeerDelaysNoTimeOutAndGivesNoSecondResult) {
   EXPECT_THAT(ending(sent.result), is("TimedOut"));
   EXPECT_THAT(ending(next), is("TimedOut"));
 
-  peer_.kill();
   EXPECT_EQ(ending(sent.released), "ok");
+  peer_.kill();
   context_.close();
   EXPECT_THAT(ending(sent.result), is("TimedOut"));
   for (const auto& count : *results) EXPECT_EQ(count.load(), 1);

@@ -174,3 +174,25 @@ def test_nothing_is_kept_after_the_future(workers):
     references = use()
     gc.collect()
     until(lambda: all(reference() is None for reference in references))
+
+
+@pytest.mark.parametrize(
+    "wait", [lambda f: torch.futures.wait_all([f])[0], lambda f: f.then(lambda done: done.wait()).wait()]
+)
+def test_many_callbacks_may_wait_for_calls_in_any_way(workers, wait):
+    def call_again(done):
+        return wait(rpc.rpc_async("w1", echo, (done.wait(),)))
+
+    futures = [rpc.rpc_async("w1", echo, (number,)).then(call_again) for number in range(100)]
+    assert [future.wait() for future in futures] == list(range(100))
+
+
+def test_callback_of_collect_all_counts_as_ours(blocked):
+    def try_barrier(_):
+        with pytest.raises(RuntimeError, match="callback cannot use it"):
+            rpc.sync_rpc()
+        return "refused"
+
+    chained = torch.futures.collect_all([blocked()]).then(try_barrier)
+    blocked.release()
+    assert chained.wait() == "refused"

@@ -3,6 +3,7 @@
 import os
 import signal
 import threading
+from pathlib import Path
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ from harness import PATIENCE, echo, join, run_script, run_workers, until
 
 import tensorway
 from tensorway import rpc
+from tensorway.rpc import _session as rpc_session
 
 log = []
 gate = threading.Event()
@@ -260,3 +262,61 @@ assert rpc.rpc_sync(0, os.getpid) == os.getpid()
 def test_exit_without_shutdown_is_clean(tmp_path, case):
     run = run_script(f"{ALONE}\n{ENDINGS[case]}\nsys.exit(7)", tmp_path)
     assert run.returncode == 7, run.stderr
+
+
+def record_values(tensor):
+    log.append(tensor.unique().tolist())
+
+
+def write_after_timeout(rank, folder, channel):
+    join(rank, 2, folder, channels=[channel, "basic"])
+    if rank == 0:
+        weights = torch.ones(1 << 21)
+        pid = rpc.rpc_sync("w1", os.getpid)
+        rpc.rpc_sync("w1", record_values, (weights,))
+        os.kill(pid, signal.SIGSTOP)
+        until(lambda: all(") T " in task.read_text() for task in Path(f"/proc/{pid}/task").glob("*/stat")))
+        with pytest.raises(tensorway.TimedOut):
+            rpc.rpc_sync("w1", record_values, (weights,), timeout=0.05)
+        weights[:1000] = 7
+        os.kill(pid, signal.SIGCONT)
+    rpc.shutdown()
+    assert log == ([[1]] if rank == 1 else [])
+
+
+@pytest.mark.parametrize("channel", ["cma", "shm"])
+def test_callee_never_sees_what_was_written_after_a_timeout(tmp_path, channel):
+    run_workers(write_after_timeout, 2, tmp_path, channel)
+
+
+def leave_a_stuck_function(rank, folder):
+    join(rank, 1, folder)
+    rpc.rpc_async(0, wait_at_gate)
+    until(lambda: log)
+    with pytest.raises(tensorway.TimedOut):
+        rpc.shutdown(timeout=0.05)
+    gate.set()
+
+
+def test_shutdown_keeps_its_timeout_while_a_function_is_stuck(tmp_path):
+    run_workers(leave_a_stuck_function, 1, tmp_path)
+
+
+def signal_during_shutdown(rank, folder):
+    def on_alarm(*_):
+        if rpc_session.active and rpc_session.active.in_barrier:
+            signal.setitimer(signal.ITIMER_REAL, 0)
+            rpc.join_rpc()
+            gate.set()
+
+    join(rank, 1, folder)
+    rpc.rpc_async(0, wait_at_gate)
+    signal.signal(signal.SIGALRM, on_alarm)
+    # More often than a wait looks at signals, which must not keep it from looking.
+    signal.setitimer(signal.ITIMER_REAL, 0.005, 0.005)
+    rpc.shutdown()
+    assert gate.is_set()
+
+
+def test_signal_handler_may_repeat_the_shutdown(tmp_path):
+    run_workers(signal_during_shutdown, 1, tmp_path)

@@ -62,6 +62,9 @@ IN_PYTHON = {
     "subclass by name": ("aten::add", (A.as_subclass(Tagged), 1), {}),
     "number for a tensor": (aten.add.Tensor, (A, 1), {}),
     "only in TorchScript": (aten.add.int, (1, 2), {}),
+    "none for another default": (torch.randint, (1, (3,)), {"dtype": None}),
+    "operator without a result": (torch._foreach_zero_, ([A.clone()],), {}),
+    "out of a wider dtype": (torch.add, (A, 2), {"out": A.double()}),
     "method": (torch.Tensor.add, (A, 1), {}),
 }
 

@@ -77,6 +77,22 @@ def test_name_alone_is_enough_after_init_process_group(tmp_path):
     run_workers(by_process_group, 2, tmp_path)
 
 
+def again_after_giving_up(rank, folder):
+    os.environ.update(GLOO_SOCKET_IFNAME="lo", TENSORWAY_INTERFACE="lo")
+    dist.init_process_group("gloo", f"file://{folder}/group", rank=rank, world_size=2)
+    if rank == 0:
+        with pytest.raises(tensorway.TimedOut):
+            rpc.init_rpc("w0", rpc_backend_options=rpc.BackendOptions(init_timeout=0.05))
+    dist.barrier()
+    rpc.init_rpc(f"w{rank}")
+    greet_and_leave(rank)
+    dist.barrier()
+
+
+def test_failed_attempt_leaves_a_lasting_store_usable(tmp_path):
+    run_workers(again_after_giving_up, 2, tmp_path)
+
+
 def test_torchrun(tmp_path, port):
     script = tmp_path / "job.py"
     script.write_text(

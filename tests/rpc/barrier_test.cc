@@ -25,6 +25,15 @@ std::vector<std::string> on_each(Group& group, const std::vector<WorkerId>& ids,
   return outcomes;
 }
 
+bool sync_within(Agent& agent, Clock::duration patience) {
+  try {
+    agent.sync(patience);
+    return true;
+  } catch (const TimedOut&) {
+    return false;
+  }
+}
+
 TEST(BarrierTest, SyncWaitsForAllThatEarlierMessagesSetOff) {
   constexpr int kHops = 12;
   std::atomic<int> handled = 0;
@@ -95,6 +104,22 @@ TEST(BarrierTest, AbandonedBarriersDoNotLetALaterOneEndEarly) {
   EXPECT_THAT(on_each(group, {0, 1}, [](Agent& agent) { agent.sync(100ms); }), Each(StartsWith("TimedOut")));
   open.add();
   EXPECT_THAT(on_each(group, {0, 1}, [](Agent& agent) { agent.sync(); }), Each("ok"));
+}
+
+TEST(BarrierTest, RepeatingAfterTimeOutsNeverPutsWorkersOutOfStep) {
+  constexpr int kBarriers = 100;
+  Group group(2);
+  group.start();
+  const auto run = [](Agent& agent) {
+    for (int passed = 0; passed < kBarriers; ++passed) {
+      // Time-outs that grow through every moment of a barrier.
+      Clock::duration patience = agent.self().id == 0 ? 1h : std::chrono::microseconds(1 + passed);
+      for (; !sync_within(agent, patience); patience *= 2) {
+      }
+    }
+    agent.join();
+  };
+  EXPECT_THAT(on_each(group, {0, 1}, run), Each("ok"));
 }
 
 TEST(BarrierTest, AWorkerThatWasLateToListenIsNotLost) {

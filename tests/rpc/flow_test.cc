@@ -181,6 +181,25 @@ TEST(FlowTest, LanesRunInOrderAndOneAtATime) {
   for (unsigned lane = 0; lane < kLanes; ++lane) EXPECT_EQ(seen[lane].payloads, sent[lane]);
 }
 
+TEST(FlowTest, ALaneNeverRunsPastALostOneWayMessage) {
+  Group group(2);
+  group[1].handle_one_way(kNote, [](const Message&, const WorkerInfo&) { ADD_FAILURE(); });
+  group.start();
+  Buffer unroutable = tensor_of("x");
+  unroutable.device = {DeviceType::kCuda, 0};
+  // The caller of a request hears of its loss, and decides for itself.
+  EXPECT_THAT(outcome(group[0].call(1, {kEcho, "", {unroutable}}, {.lane = 1})),
+              ::testing::HasSubstr("cuda:0"));
+  EXPECT_EQ(outcome(group[0].call(1, {kEcho}, {.lane = 1})), "ok");
+
+  group[0].post(1, {kNote, "", {unroutable}}, {.lane = 1});
+  for (int i = 0; i < 2; ++i) {
+    EXPECT_THAT(outcome(group[0].call(1, {kEcho}, {.lane = 1})),
+                ::testing::HasSubstr("earlier message of its lane was lost"));
+  }
+  EXPECT_EQ(outcome(group[0].call(1, {kEcho}, {.lane = 2})), "ok");
+}
+
 TEST(FlowTest, ABurstOfNestingCallsStartsABoundedNumberOfThreads) {
   std::atomic<int> running = 0;
   std::atomic<int> most = 0;

@@ -3,7 +3,6 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 
-#include <atomic>
 #include <cerrno>
 #include <fstream>
 
@@ -39,9 +38,9 @@ Error forbidden(int code) {
 
 /// Cross-memory attach: the kernel copies from the sender's address space into ours.
 ///
-/// Each receiver chooses a random generation, which the sender keeps in a word of its memory for as long as
-/// its offers stand. Reading it back proves at first that we may read the right process, and after each copy
-/// that the sender had not revoked its buffers, died, or passed its process id on.
+/// To open, each receiver has the sender keep a random word and reads it back, which proves that it may read
+/// the right process. Reading an offer's generation after each copy proves that the sender had not taken its
+/// buffers back, died, or passed its process id on.
 class CmaChannel final : public PullChannel {
  public:
   CmaChannel(ChannelHost& host, std::string_view transport) : PullChannel(host), transport_(transport) {}
@@ -55,8 +54,8 @@ class CmaChannel final : public PullChannel {
       const std::optional<pid_t> pid = side_->peer_process();
       if (!pid) return host_.opened(InvalidArgument("the two ends are in different PID namespaces"));
       peer_ = *pid;
-      peer_generation_ = WireReader(random_nonce()).get<std::uint64_t>() | 1U;
-      send_setup(WireWriter().put(Step::kKeep).put(peer_generation_).bytes());
+      probe_ = WireReader(random_nonce()).get<std::uint64_t>();
+      send_setup(WireWriter().put(Step::kKeep).put(probe_).bytes());
     });
   }
 
@@ -65,38 +64,33 @@ class CmaChannel final : public PullChannel {
 
   void on_setup(WireReader& message) override {
     if (message.get<Step>() == Step::kKeep) {
-      generation_ = message.get<std::uint64_t>();
-      return send_setup(WireWriter().put(Step::kKeptAt).put(&generation_).bytes());
+      kept_ = message.get<std::uint64_t>();
+      return send_setup(WireWriter().put(Step::kKeptAt).put(&kept_).bytes());
     }
-    if (peer_ == 0 || peer_word_ != nullptr) throw InvalidMessage("it answers a probe that was not made");
-    peer_word_ = message.get<void*>();
+    if (peer_ == 0) throw InvalidMessage("it answers a probe that was not made");
     std::uint64_t seen = 0;
-    if (const int code = read_word(peer_, peer_word_, seen); code != 0) return host_.opened(forbidden(code));
-    host_.opened(seen == peer_generation_ ? Failure() : InvalidArgument("the probe read another process"));
+    if (const int code = read_word(peer_, message.get<void*>(), seen); code != 0)
+      return host_.opened(forbidden(code));
+    host_.opened(seen == probe_ ? Failure() : InvalidArgument("the probe read another process"));
   }
 
-  void pull(std::span<iovec> remote, std::span<iovec> local) const override {
+  void pull(std::span<iovec> remote, std::span<iovec> local, const Generation& generation) const override {
     const int code = read_process(peer_, remote, local);
     std::uint64_t seen = 0;
-    const int word_code = read_word(peer_, peer_word_, seen);
+    const int word_code = read_word(peer_, generation.address, seen);
     if (word_code == EPERM) forbidden(word_code).raise();
     if (word_code == ESRCH) throw PeerLost("the sender's process ended during the transfer");
-    if (word_code != 0 || seen != peer_generation_)
-      throw Closed("the sender closed the pipe during the transfer");
+    generation.check(seen);
     if (code != 0) throw InvalidArgument("cannot copy from the sender's buffer: " + describe_errno(code));
   }
-
-  void revoke() override { generation_ = 0; }
 
   const std::string transport_;
   /// Kept open until the end, so that the peer's handshake can finish.
   std::unique_ptr<Connection> side_;
-  std::atomic<std::uint64_t> generation_ = 0;
-
-  // Constant once the channel has opened.
+  std::uint64_t kept_ = 0;
+  std::uint64_t probe_ = 0;
+  /// Constant once the channel has opened.
   pid_t peer_ = 0;
-  void* peer_word_ = nullptr;
-  std::uint64_t peer_generation_ = 0;
 };
 
 class Cma final : public ChannelFactory {

@@ -1,4 +1,4 @@
-#include <atomic>
+
 #include <cstring>
 #include <map>
 #include <mutex>
@@ -14,8 +14,10 @@ namespace {
 /// One end's leave to read its buffers. The two ends may belong to different contexts, so it has a lock of
 /// its own, which a reader holds for one step.
 struct Access {
-  std::shared_mutex mutex;
-  std::atomic<bool> revoked = false;
+  /// Taken briefly before `readers`, so that a stream of readers cannot keep the owner waiting.
+  std::mutex turnstile;
+  std::shared_mutex readers;
+  bool closed = false;
 };
 
 /// Where the two ends of a channel find each other: in the one process that they share.
@@ -64,24 +66,21 @@ class LocalChannel final : public PullChannel {
     host_.opened(peer_ ? Failure() : Closed("the other end has closed"));
   }
 
-  void pull(std::span<iovec> remote, std::span<iovec> local) const override {
-    // Asked before locking too, or a stream of readers could keep `revoke` waiting.
-    refuse_if_revoked();
-    const std::shared_lock reading(peer_->mutex);
-    refuse_if_revoked();
+  void pull(std::span<iovec> remote, std::span<iovec> local, const Generation& generation) const override {
+    std::unique_lock turn(peer_->turnstile);
+    const std::shared_lock reading(peer_->readers);
+    turn.unlock();
+    generation.check(peer_->closed ? 0 : generation.address->load());
     for (std::size_t i = 0; i < local.size(); ++i)
       std::memmove(local[i].iov_base, remote[i].iov_base, local[i].iov_len);
   }
 
-  void refuse_if_revoked() const {
-    if (peer_->revoked) throw Closed("the sender closed the pipe during the transfer");
-  }
-
-  void revoke() override {
-    Directory::instance().take(key_);
-    own_->revoked = true;
-    // Waits out the steps under way, which are short and take no other lock: the memory may be freed next.
-    const std::lock_guard no_readers(own_->mutex);
+  void shut_out_readers(bool closing) override {
+    if (closing) Directory::instance().take(key_);
+    // Waits out the steps under way, which are short and take no other lock.
+    const std::lock_guard turn(own_->turnstile);
+    const std::lock_guard no_readers(own_->readers);
+    own_->closed = closing;
   }
 
   const Nonce key_ = random_nonce();

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <memory>
 #include <optional>
 #include <stdexcept>
 #include <string>
@@ -21,7 +22,14 @@ enum class ErrorKind : std::uint8_t {
 /// Base of everything that tensorway throws, and the value that a failed future holds.
 class Error : public std::runtime_error {
  public:
-  Error(ErrorKind kind, const std::string& message) : std::runtime_error(message), kind_(kind) {}
+  Error(ErrorKind kind, const std::string& message)
+      : std::runtime_error(""), kind_(kind), message_(std::make_shared<const std::string>(message)) {}
+  // No moves: they would leave an error without a text.
+  Error(const Error&) = default;
+  Error& operator=(const Error&) = default;
+  ~Error() override = default;
+
+  [[nodiscard]] const char* what() const noexcept override { return message_->c_str(); }
 
   [[nodiscard]] ErrorKind kind() const noexcept { return kind_; }
 
@@ -30,6 +38,8 @@ class Error : public std::runtime_error {
 
  private:
   ErrorKind kind_;
+  /// Not the base's text, whose sharing between threads ThreadSanitizer cannot see and reports as a race.
+  std::shared_ptr<const std::string> message_;
 };
 
 template <ErrorKind Kind>

@@ -25,6 +25,7 @@ class Engine;
 
 namespace detail {
 
+struct FutureAccess;
 struct Waiter;
 template <typename T>
 class Promise;
@@ -34,13 +35,17 @@ struct FutureState {
   explicit FutureState(std::shared_ptr<Engine> owner) : engine(std::move(owner)) {}
 
   bool wait(Timeout timeout, InterruptCheck check);
-  void on_done(Callback<void()> callback);
+  void on_done(Callback<void()> callback, bool relay = false);
   void finish(Failure outcome);
 
   std::shared_ptr<Engine> engine;
   std::atomic<bool> done = false;
   Failure failure;
-  Vector<Callback<void()>> callbacks;
+  struct Listener {
+    Callback<void()> callback;
+    bool relay = false;
+  };
+  Vector<Listener> listeners;
   Vector<Waiter*> waiters;
 };
 
@@ -103,6 +108,7 @@ class Future {
 
  private:
   friend class detail::Promise<T>;
+  friend struct detail::FutureAccess;
   explicit Future(std::shared_ptr<detail::ValueState<T>> state) : state_(std::move(state)) {}
 
   std::shared_ptr<detail::ValueState<T>> state_;

@@ -26,7 +26,8 @@ using Lane = std::uint32_t;
 inline constexpr Lane kNoLane = 0;
 
 struct SendOptions {
-  /// Covers the wait for room in the sender's queue too.
+  /// Covers the wait for room in the sender's queue too. When it passes, buffers that are not across yet are
+  /// taken back: the receiver gets `TimedOut`, never bytes that were written later.
   Timeout timeout{};
   Lane lane = kNoLane;
   /// Replaces `room.wait()` when the sender's queue is full, for instance to release an interpreter lock.

@@ -67,6 +67,7 @@ Engine::Engine(const Config& config)
       logger_(make_logger(config.log)),
       reactor_(std::make_unique<detail::Reactor>()) {
   set_limit(Queue::kCopies, config.copy_threads - 1);
+  set_limit(Queue::kRelays, SIZE_MAX);
   set_limit(Queue::kCallbacks, kCallbackThreads);
 }
 
@@ -144,7 +145,8 @@ void Engine::promote() {
 
 bool Engine::watch_is_covered() {
   if (watch_ == Watch::kVacant) promote();
-  return watch_ != Watch::kVacant;
+  // Once the engine is stopping nothing is left to watch for, and the last tasks must run.
+  return watch_ != Watch::kVacant || stopping_;
 }
 
 Task Engine::TaskQueue::take() {

@@ -15,6 +15,13 @@ constexpr Clock::duration kCheckInterval = std::chrono::milliseconds(50);
 constexpr Clock::duration kShortGap = std::chrono::microseconds(20);
 constexpr std::size_t kLongStreak = 64;
 
+void post_listeners(detail::FutureState& future) {
+  for (auto& [callback, relay] : future.listeners) {
+    future.engine->post(relay ? Engine::Queue::kRelays : Engine::Queue::kCallbacks, std::move(callback));
+  }
+  future.listeners.clear();
+}
+
 /// The engine whose step a waiter is running on this thread.
 thread_local const Engine* stepping = nullptr;
 
@@ -42,20 +49,20 @@ bool Engine::wait(detail::FutureState& future, Timeout timeout, InterruptCheck c
   }
 
   // Copies can keep a waiter polling for seconds, so even polling goes in slices.
-  const auto slice_end = [&](Clock::time_point now) {
-    return check != nullptr ? std::min(deadline, now + kCheckInterval) : deadline;
-  };
+  Clock::time_point next_check = check != nullptr ? began + kCheckInterval : Clock::time_point::max();
   bool polling = true;
   for (Clock::time_point now = began;;) {
     if (polling) {
-      polling = poll_for(future, now, slice_end(now));
+      polling = poll_for(future, now, std::min(deadline, next_check));
     } else {
-      park_for(future, slice_end(now));
+      park_for(future, std::min(deadline, next_check));
     }
     if (future.done.load(std::memory_order_acquire)) return true;
-    const Clock::time_point ended = std::exchange(now, Clock::now());
+    now = Clock::now();
     if (now >= deadline) return false;
-    if (check != nullptr && now >= slice_end(ended)) check();
+    if (now < next_check) continue;
+    check();
+    next_check = Clock::now() + kCheckInterval;
   }
 }
 
@@ -131,21 +138,19 @@ namespace detail {
 
 bool FutureState::wait(Timeout timeout, InterruptCheck check) { return engine->wait(*this, timeout, check); }
 
-void FutureState::on_done(Callback<void()> callback) {
+void FutureState::on_done(Callback<void()> callback, bool relay) {
   // The callback may own the last reference to this state, and may have run before the lock is gone.
   const std::shared_ptr<Engine> owner = engine;
   const Engine::Lock lock(*owner);
-  if (done.load(std::memory_order_relaxed))
-    return owner->post(Engine::Queue::kCallbacks, std::move(callback));
-  callbacks.push_back(std::move(callback));
+  listeners.push_back({std::move(callback), relay});
+  if (done.load(std::memory_order_relaxed)) post_listeners(*this);
 }
 
 void FutureState::finish(Failure outcome) {
   failure = std::move(outcome);
   done.store(true, std::memory_order_release);
   for (Waiter* waiter : waiters) waiter->parker.unpark();
-  for (Callback<void()>& callback : callbacks) engine->post(Engine::Queue::kCallbacks, std::move(callback));
-  callbacks.clear();
+  post_listeners(*this);
 }
 
 }  // namespace detail

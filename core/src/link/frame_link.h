@@ -13,7 +13,7 @@ namespace tensorway::detail {
 enum class FrameType : std::uint16_t {
   kMessage = 1,       ///< A descriptor, with its small buffers.
   kStart = 2,         ///< A transfer is on its way through the channel in `slot`.
-  kCancel = 3,        ///< A transfer has no way to go.
+  kCancel = 3,        ///< A transfer has no way to go or, if no reason is given, has timed out.
   kCredit = 4,        ///< The receiver has taken messages off its queue.
   kChannelOpen = 5,   ///< Make your end of the channel.
   kChannelState = 6,  ///< How making it went.

@@ -65,7 +65,7 @@ class ChannelSet::Slot final : public ChannelHost {
   Engine& engine() override { return set_.context_.engine(); }
   [[nodiscard]] const Config& config() const override { return set_.context_.config(); }
   void send_control(Bytes message) override { set_.link_.send(FrameType::kChannelControl, index, message); }
-  void delivered(TransferId id) override { set_.owner_.on_delivered(id); }
+
   void fail(const Error& reason) override {
     state_ == State::kOpening ? give_up(reason) : set_.owner_.on_channel_failed(reason);
   }
@@ -253,6 +253,8 @@ void ChannelSet::send(std::uint16_t slot, TransferId id, Ranges source, Completi
   at(slot).use.bytes_sent += total_size(source);
   at(slot).channel->send(id, source, std::move(done));
 }
+
+void ChannelSet::revoke(std::uint16_t slot, TransferId id) { at(slot).channel->revoke(id); }
 
 void ChannelSet::check_receiving(std::uint16_t slot, Device source, Device target) const {
   if (!at(slot).can_receive() || !at(slot).factory.carries(source.type, target.type)) {

@@ -16,7 +16,7 @@ class ChannelSet {
    public:
     /// A channel has finished opening, one way or the other: `choose` may now have an answer.
     virtual void on_routes_changed() = 0;
-    virtual void on_delivered(TransferId id) = 0;
+
     virtual void on_channel_failed(const Error& reason) = 0;
     [[nodiscard]] virtual const std::string& label() const = 0;
 
@@ -41,6 +41,7 @@ class ChannelSet {
   std::optional<std::uint16_t> choose(Device source, Device target, std::size_t bytes);
 
   void send(std::uint16_t slot, TransferId id, Ranges source, Completion done);
+  void revoke(std::uint16_t slot, TransferId id);
   /// Throws `InvalidMessage` unless this end told the peer that it can receive through `slot`.
   void check_receiving(std::uint16_t slot, Device source, Device target) const;
   void recv(std::uint16_t slot, TransferId id, Ranges target, Completion done);

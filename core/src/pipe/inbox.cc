@@ -49,7 +49,8 @@ void Inbox::on_closed(PipeEnd& /*pipe*/, const Error& reason) {
   if (connecting_.pending() && on_set_up_) on_set_up_(*this, false);
   connecting_.fail(reason);
   waiting_.fail_all(reason);
-  if (context_->closed()) abandon(reason);
+  if (context_->closed()) return abandon(reason);
+  if (!lanes_.empty()) context_->remind_at_close(weak_from_this());
 }
 
 void Inbox::close_locked() {

@@ -39,6 +39,8 @@ class Inbox final : public PipeEnd::Sink, public std::enable_shared_from_this<In
   void on_message(PipeEnd& pipe, std::shared_ptr<Incoming> message) override;
   void on_closed(PipeEnd& pipe, const Error& reason) override;
 
+  void on_context_closed(const Error& reason) override { abandon(reason); }
+
   void abandon(const Error& reason);
   std::shared_ptr<Turn> take_turn(const Incoming& message);
   void finish(Lane lane, Turn& turn, const Failure& failure);

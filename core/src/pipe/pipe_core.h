@@ -50,7 +50,7 @@ class PipeCore final : public PipeEnd, FrameLink::Handler, ChannelSet::Owner {
   void on_broken(const Error& error) override;
 
   void on_routes_changed() override { sender_.route(); }
-  void on_delivered(TransferId id) override { sender_.on_delivered(id); }
+
   void on_channel_failed(const Error& reason) override { on_broken(reason); }
   [[nodiscard]] const std::string& label() const override { return label_; }
 

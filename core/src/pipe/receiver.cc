@@ -133,9 +133,9 @@ void Receiver::on_start(std::uint16_t slot, Bytes body) {
 void Receiver::on_cancel(Bytes body) {
   WireReader reader(body);
   const auto id = reader.get<TransferId>();
-  const InvalidArgument reason("the sender gave up: " + reader.get_text());
+  const std::string reason = reader.get_text();
   const auto [message, part] = take_unstarted(id);
-  part->cancelled = reason;
+  part->cancelled = reason.empty() ? revoked() : InvalidArgument("the sender gave up: " + reason);
   advance(message, *part);
 }
 

@@ -38,7 +38,8 @@ void Envelope::check() const {
 struct Sender::Outgoing {
   struct Group : TransferGroup {
     TransferId id = 0;
-    bool delivered = false;
+    /// While a channel has the transfer.
+    std::optional<std::uint16_t> slot;
   };
 
   explicit Outgoing(Engine& owner) : engine(owner) {}
@@ -53,15 +54,10 @@ struct Sender::Outgoing {
     if (failure && on_failure) on_failure(*failure);
   }
 
-  void finish_if_delivered() {
-    if (flushed && std::ranges::all_of(groups, &Group::delivered)) finish(std::nullopt);
-  }
-
   void finish_transfer(std::size_t group, const Failure& failure) {
+    groups[group].slot.reset();
     if (--transfers == 0) loaned.release(engine);
-    if (failure && !groups[group].delivered) return finish(failure);
-    groups[group].delivered = true;
-    finish_if_delivered();
+    if (!timed_out && (failure || (transfers == 0 && flushed))) finish(failure);
   }
 
   Engine& engine;
@@ -72,6 +68,7 @@ struct Sender::Outgoing {
   Engine::TimerId deadline;
   std::uint64_t frame_end = 0;
   bool flushed = false;
+  bool timed_out = false;
   Vector<Group> groups;
   std::size_t transfers = 0;
   Loaned loaned;
@@ -182,12 +179,19 @@ Operation<void> Sender::track(const std::shared_ptr<Outgoing>& message, Timeout 
   message->transfers = message->groups.size();
 
   if (timeout) {
-    message->deadline = engine_.start_timer(*timeout, [this, &message = *message] {
-      message.finish(TimedOut(fmt::format("timed out sending to {}; the message may still arrive", label_)));
-    });
+    message->deadline = engine_.start_timer(*timeout, [this, &message = *message] { time_out(message); });
   }
   return {message->result.future(),
           message->transfers > 0 ? message->loaned.start(engine_) : context_.ready()};
+}
+
+void Sender::time_out(Outgoing& message) {
+  // The buffers first: the caller may write them as soon as it sees the result.
+  message.timed_out = true;
+  for (const Outgoing::Group& group : message.groups) {
+    if (group.slot && !closed_) channels_.revoke(*group.slot, group.id);
+  }
+  message.finish(TimedOut(fmt::format("timed out sending to {}; the message may still arrive", label_)));
 }
 
 // Opening a channel can fail at once, or end the pipe, and either asks for routing from inside this.
@@ -199,19 +203,21 @@ void Sender::route(List<Unrouted> transfers) {
 }
 
 bool Sender::start(const Unrouted& transfer) {
-  const Outgoing::Group& group = transfer.message->groups[transfer.group];
+  Outgoing::Group& group = transfer.message->groups[transfer.group];
   std::optional<std::uint16_t> slot;
-  const Failure no_route = closed_ ? closed_ : attempt([&] {
-    slot = channels_.choose(group.source, group.target, total_size(group.ranges));
-  });
+  Failure no_route = transfer.message->timed_out ? revoked() : closed_;
+  if (!no_route)
+    no_route =
+        attempt([&] { slot = channels_.choose(group.source, group.target, total_size(group.ranges)); });
   if (no_route) {
-    if (!closed_)
-      link_.send(FrameType::kCancel, 0, WireWriter().put(group.id).put_text(no_route->what()).bytes());
+    const std::string_view reason = transfer.message->timed_out ? "" : no_route->what();
+    if (!closed_) link_.send(FrameType::kCancel, 0, WireWriter().put(group.id).put_text(reason).bytes());
     transfer.message->finish_transfer(transfer.group, no_route);
     engine_.dispose(transfer.message);
     return true;
   }
   if (!slot) return false;
+  group.slot = slot;
   channels_.send(*slot, group.id, group.ranges, [transfer = transfer](const Failure& failure) mutable {
     transfer.message->finish_transfer(transfer.group, failure);
     transfer.message->engine.dispose(std::move(transfer.message));
@@ -220,21 +226,12 @@ bool Sender::start(const Unrouted& transfer) {
   return true;
 }
 
-void Sender::on_delivered(TransferId id) {
-  for (const auto& message : pending_) {
-    const auto group = std::ranges::find(message->groups, id, &Outgoing::Group::id);
-    if (group == message->groups.end()) continue;
-    group->delivered = true;
-    return message->finish_if_delivered();
-  }
-}
-
 void Sender::on_flushed() {
   while (!unflushed_.empty() && unflushed_.front()->frame_end <= link_.flushed()) {
     std::shared_ptr<Outgoing> message = std::move(unflushed_.front());
     unflushed_.pop_front();
     message->flushed = true;
-    message->finish_if_delivered();
+    if (message->transfers == 0) message->finish(std::nullopt);
     engine_.dispose(std::move(message));
   }
 }

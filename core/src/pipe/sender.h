@@ -19,7 +19,7 @@ class Sender {
 
   void on_credit(Bytes body);
   void on_flushed();
-  void on_delivered(TransferId id);
+
   /// Starts the transfers that have a channel by now.
   void route() { route(std::exchange(unrouted_, {})); }
   /// Before the channels are aborted.
@@ -37,6 +37,7 @@ class Sender {
   void wake_room_waiters();
   void announce(const Envelope& envelope, std::span<const BufferEntry> entries, std::size_t inline_bytes);
   Operation<void> track(const std::shared_ptr<Outgoing>& message, Timeout timeout);
+  void time_out(Outgoing& message);
   void route(List<Unrouted> transfers);
   /// Returns false if it has to wait for a channel.
   bool start(const Unrouted& transfer);

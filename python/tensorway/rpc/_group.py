@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import operator
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 
-from .. import Closed, Error
+from .. import Error, TimedOut
 from . import _exceptions, _native, _operators, _pickling, _session
 from ._options import BackendOptions, WorkerInfo, check_name, check_options, settings_as_text
 from ._rendezvous import Meeting, Member
@@ -64,6 +67,9 @@ def _join_group(name: str, meeting: Meeting, config: _native.Config, options: Ba
             worker = _native.Worker(name, config, url, options.num_worker_threads)
             _session.running.add(worker)
             members = meeting.exchange(Member(name, meeting.rank, worker.url(), has_own_secret))
+        except BaseException:
+            meeting.abandon()
+            raise
         finally:
             meeting.close()
         workers = [WorkerInfo(member.name, member.rank) for member in members]
@@ -78,11 +84,21 @@ def _join_group(name: str, meeting: Meeting, config: _native.Config, options: Ba
         raise
 
 
-def _refuse_in_handler(what: str) -> None:
+@contextmanager
+def _barrier(session: _session.Session, leaving: bool) -> Iterator[None]:
+    what = "a graceful shutdown" if leaving else "sync_rpc"
     if _native.in_handler():
         raise RuntimeError(
             f"{what} waits for all calls to end, so a called function or callback cannot use it"
         )
+    thread = threading.get_ident()
+    if thread in session.in_barrier:
+        raise RuntimeError(f"a signal handler cannot use {what} while its thread waits at a barrier")
+    try:
+        session.in_barrier[thread] = leaving
+        yield
+    finally:
+        session.in_barrier.pop(thread, None)
 
 
 def sync_rpc(timeout: float = 0) -> None:
@@ -92,8 +108,7 @@ def sync_rpc(timeout: float = 0) -> None:
         timeout: Seconds to wait before raising `TimedOut`; 0 for no limit.
     """
     session = _session.current()
-    _refuse_in_handler("sync_rpc")
-    with session.barrier_lock:
+    with _barrier(session, leaving=False):
         session.worker.sync(timeout)
 
 
@@ -118,16 +133,12 @@ def join_rpc() -> None:
 
 def _leave(session: _session.Session, graceful: bool, timeout: float) -> None:
     if graceful:
-        _refuse_in_handler("a graceful shutdown")
-        with session.barrier_lock:
-            try:
-                if _session.active is session:
-                    session.worker.join(timeout)
-            except Error as error:
-                overtaken = isinstance(error, Closed) and _session.active is not session
-                _session.stop(session.worker)
-                if not overtaken:
-                    raise
-            _session.stop(session.worker)
-    else:
-        _session.stop(session.worker)
+        if session.in_barrier.get(threading.get_ident()):
+            return  # A signal handler asks for the shutdown that it has interrupted.
+        try:
+            with _barrier(session, leaving=True):
+                session.worker.join(timeout)
+        except Error as error:
+            _session.stop(session.worker, wait=not isinstance(error, TimedOut))
+            raise
+    _session.stop(session.worker)

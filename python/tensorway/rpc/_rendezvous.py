@@ -10,6 +10,7 @@ import threading
 import time
 from collections import Counter
 from concurrent.futures import Future
+from contextlib import suppress
 from dataclasses import asdict, dataclass
 from datetime import timedelta
 from urllib.parse import parse_qsl, urlparse
@@ -18,7 +19,7 @@ import torch.distributed as dist
 from torch._C._distributed_c10d import PrefixStore, Store, TCPStore
 from torch.distributed.rendezvous import rendezvous
 
-from .. import InvalidArgument, TimedOut
+from .. import InvalidArgument, PeerLost, TimedOut
 from . import _native
 from ._options import BackendOptions
 
@@ -106,9 +107,21 @@ class Meeting:
         # Counting arrivals in the store tells the rounds apart, whatever each process has been through.
         # torchrun keeps its store when it restarts the workers.
         group = f"tensorway/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}"
-        arrival = self._store.add(f"{group}/{self.size}/arrivals", 1) - 1
-        turn, self._seat = divmod(arrival, self.size)
-        self._prefix = f"{group}/{self.size}/{turn}"
+        while True:
+            arrival = self._store.add(f"{group}/{self.size}/arrivals", 1) - 1
+            turn, self._seat = divmod(arrival, self.size)
+            self._prefix = f"{group}/{self.size}/{turn}"
+            if not self._abandoned():
+                break
+
+    def _abandoned(self) -> bool:
+        return self._store.check([f"{self._prefix}/abandoned"])
+
+    def abandon(self) -> None:
+        """Ends this round for everyone, so that all can meet in the next if they try again."""
+        # The store's host may be the very worker that is gone.
+        with suppress(RuntimeError):
+            self._store.set(f"{self._prefix}/abandoned", "")
 
     def shared_secret(self) -> str:
         """The first worker's proposal."""
@@ -152,6 +165,8 @@ class Meeting:
                     f"only {came} of {self.size} workers joined within {self._timeout:g} s; check that all "
                     "are running, with the same init_method and world_size"
                 )
+            if self._abandoned() and not self._store.check(keys):
+                raise PeerLost("another worker gave up on init_rpc; its own error says why")
             time.sleep(pause)
             pause = min(2 * pause, 0.05)
         return keys

@@ -33,7 +33,8 @@ class Session:
     workers: list[WorkerInfo]
     timeout: float
     ranks: Ranks = field(init=False)
-    barrier_lock: threading.Lock = field(default_factory=threading.Lock)
+    # The threads that are in a barrier, and whether it is that of a shutdown.
+    in_barrier: dict[int, bool] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         self.ranks = Ranks((key, info.id) for info in self.workers for key in (info.name, info.id, info))
@@ -53,14 +54,14 @@ def current() -> Session:
     return session
 
 
-def stop(worker: _native.Worker) -> None:
-    """Shuts the worker down without its peers."""
+def stop(worker: _native.Worker, wait: bool = True) -> None:
+    """Shuts the worker down without its peers. `wait` is for the functions that are running."""
     global active
     if active is not None and active.worker is worker:
         active = None
     worker.begin_stop()
     # A handler would be waiting for itself.
-    if not _native.in_handler():
+    if wait and not _native.in_handler():
         worker.wait_stopped(0)
         running.discard(worker)
 

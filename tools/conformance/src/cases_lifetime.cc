@@ -77,11 +77,10 @@ void send_until_timeout(Side& side) {
   const Transfer transfer = side.start_send(late(), 50ms);
   require(!side.succeeded(transfer.operation.result, transfer.name, {ErrorKind::kTimedOut}),
           "a send succeeded although nobody had received it");
-  // A backend may revoke the buffer now, or keep it until the receiver has acted.
-  if (transfer.operation.released.done()) transfer.payload.scribble();
-  side.meet();
+  // Without the receiver, who has not acted yet.
   side.await_release(transfer);
   transfer.payload.scribble();
+  side.meet();
   side.send(sequel());
   require(transfer.operation.result.failure().has_value(), "a send that had timed out got a second result");
 }
@@ -93,7 +92,31 @@ void receive_after_timeout(Side& side) {
   side.receive(sequel());
 }
 
+constexpr std::uint64_t kImpatientRounds = 8;
 constexpr std::initializer_list<std::chrono::microseconds> kShortTimeouts = {0us, 100us, 500us, 2ms};
+
+void send_impatiently(Side& side) {
+  side.send(sequel());
+  for (std::uint64_t round = 0; round < kImpatientRounds; ++round) {
+    // From before the first byte moves until after the last.
+    const Transfer transfer = side.start_send({round, {6 * kMiB}}, round * round * 100us);
+    side.succeeded(transfer.operation.result, transfer.name, {ErrorKind::kTimedOut});
+    side.await_release(transfer);
+    transfer.payload.scribble();
+    side.meet();
+  }
+}
+
+void receive_from_impatient(Side& side) {
+  side.receive(sequel());
+  for (std::uint64_t round = 0; round < kImpatientRounds; ++round) {
+    const Plan plan{round, {6 * kMiB}};
+    Transfer transfer = side.prepare_receive(plan);
+    transfer.operation = side.pipe().receive(side.expect(plan), transfer.payload.buffers());
+    settle(side, transfer, {ErrorKind::kTimedOut});
+    side.meet();
+  }
+}
 
 void send_to_impatient(Side& side) {
   for (std::size_t round = 0; round < kShortTimeouts.size(); ++round) {
@@ -207,6 +230,7 @@ std::vector<Case> lifetime_cases() {
           {"drop_at_once", drop_at_once, receive_shapes_late},
           {"overwrite_after_release", overwrite_after_release, receive_shapes_late},
           {"send_timeout", send_until_timeout, receive_after_timeout},
+          {"send_timeout_in_flight", send_impatiently, receive_from_impatient},
           {"receive_timeout", send_to_impatient, receive_impatiently},
           {"sender_closes_in_flight", send_into_close<true>, receive_into_close<false>},
           {"receiver_closes_in_flight", send_into_close<false>, receive_into_close<true>},

@@ -35,6 +35,8 @@ inline std::size_t total_size(Ranges ranges) {
 /// Called exactly once, under the lock, when nothing can touch the transfer's memory any more.
 using Completion = Callback<void(const Failure&)>;
 
+inline Error revoked() { return TimedOut("the sender timed out and took its buffers back"); }
+
 /// What a pipe lends to each of its channels. Used under the progress lock, and not after `Channel::abort`.
 class ChannelHost {
  public:
@@ -51,10 +53,6 @@ class ChannelHost {
 
   /// Ends `open`. Each direction stands alone: this end may be unable to receive, and still send.
   virtual void opened(const Failure& cannot_receive) = 0;
-
-  /// The receiver has all of a transfer whose completion has to wait a little longer. Optional: it lets the
-  /// send succeed even if the pipe closes in between.
-  virtual void delivered(TransferId id) = 0;
 
   /// Ends the whole pipe. The channel is aborted before this returns.
   virtual void fail(const Error& reason) = 0;
@@ -78,6 +76,10 @@ class Channel {
   /// Succeeds when the receiver has received or discarded the transfer. Control messages sent in here arrive
   /// before the other end's `recv` or `discard`.
   virtual void send(TransferId id, Ranges source, Completion done) = 0;
+  /// The sender has timed out on a transfer that is not complete, and may write its memory from now on.
+  /// Completes it as soon as possible, without the peer's help. The other end's `recv` must then fail with
+  /// `revoked()`, unless it has only bytes from before.
+  virtual void revoke(TransferId id) = 0;
   /// The receiver calls one of these two per transfer, in any order of transfers, and possibly much later.
   virtual void recv(TransferId id, Ranges target, Completion done) = 0;
   virtual void discard(TransferId id) = 0;

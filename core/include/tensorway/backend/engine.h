@@ -47,8 +47,8 @@ class Engine : public std::enable_shared_from_this<Engine> {
     Engine& engine_;
   };
 
-  /// Work that only the engine's own threads run, in order of urgency.
-  enum class Queue { kCopies, kCallbacks, kHandlers };
+  /// Work that only the engine's own threads run, in order of urgency. Relays have no limit.
+  enum class Queue { kCopies, kRelays, kCallbacks, kHandlers };
 
   struct TimerId {
     Clock::time_point when;
@@ -187,7 +187,7 @@ class Engine : public std::enable_shared_from_this<Engine> {
   detail::Vector<Task> deferred_;
   detail::Vector<std::shared_ptr<void>> disposed_;
   detail::Deque<Task> steps_;
-  std::array<TaskQueue, 3> queues_;
+  std::array<TaskQueue, 4> queues_;
   /// Steps and tasks that are running.
   std::size_t busy_ = 0;
   detail::Map<TimerId, Task> timers_;

@@ -69,6 +69,8 @@ class ContextCore : public std::enable_shared_from_this<ContextCore> {
   /// Logs `text` unless it has logged something under `key` before.
   void log_once(LogLevel level, std::string key, std::string text);
   void forget(PipeCore& pipe);
+  /// Tells `sink`, whose pipe has ended while it still had work, when the context closes.
+  void remind_at_close(std::weak_ptr<PipeEnd::Sink> sink);
 
  private:
   class Listener;
@@ -87,6 +89,7 @@ class ContextCore : public std::enable_shared_from_this<ContextCore> {
   std::map<const PipeCore*, std::shared_ptr<PipeCore>> pipes_;
   std::set<std::shared_ptr<ListenerEnd>> listeners_;
   std::map<const Transport*, std::shared_ptr<Gate>> side_gates_;
+  std::vector<std::weak_ptr<PipeEnd::Sink>> reminded_;
   std::set<std::string> logged_;
   Engine::TimerId trim_timer_;
 

@@ -52,6 +52,8 @@ class PipeEnd {
     /// What it throws ends the pipe.
     virtual void on_message(PipeEnd& pipe, std::shared_ptr<Incoming> message) = 0;
     virtual void on_closed(PipeEnd& pipe, const Error& reason) = 0;
+    /// Only after `ContextCore::remind_at_close`.
+    virtual void on_context_closed(const Error& /*reason*/) {}
   };
 
   virtual ~PipeEnd() = default;

@@ -6,6 +6,20 @@
 
 namespace tensorway::detail {
 
+/// For layers that join our futures to another framework's.
+struct FutureAccess {
+  template <typename T>
+  static Engine& engine_of(const Future<T>& future) {
+    return *future.state_->engine;
+  }
+
+  /// Like `Future::on_done`, but never held up by users' callbacks, which may be waiting for this very one.
+  template <typename T, typename Body>
+  static void relay(const Future<T>& future, Body callback) {
+    future.state_->on_done([future, callback = std::move(callback)]() mutable { callback(future); }, true);
+  }
+};
+
 /// The writing end of a `Future`. Owned by the progress lock. The first result wins and later ones are
 /// ignored.
 template <typename T>

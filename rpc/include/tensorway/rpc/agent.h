@@ -99,6 +99,7 @@ class Agent {
   Operation<Message> call(WorkerId to, Message request, const SendOptions& options = {});
 
   /// Sends a one-way message. The result is that of `Pipe::send`: it does not tell whether the handler ran.
+  /// If one on a lane is lost, to a time-out say, the callee refuses the later messages of that lane.
   Operation<void> post(WorkerId to, Message message, const SendOptions& options = {});
 
   /// Returns once every worker has reached it, every call made before that has ended and every handler for
@@ -108,7 +109,8 @@ class Agent {
   void sync(Timeout timeout = {}, InterruptCheck check = nullptr);
 
   /// Serves until every worker has reached it and no call or callback is left anywhere, then calls
-  /// `shutdown`, also when it throws as `sync` does. If `check` throws, the agent stays up. Repeatable.
+  /// `shutdown`, also when it throws as `sync` does; but after `TimedOut`, waiting for running handlers is
+  /// left to the next `shutdown` or the destructor. If `check` throws, the agent stays up. Repeatable.
   void join(Timeout timeout = {}, InterruptCheck check = nullptr);
 
   /// Stops without the others: pending and later calls fail with `Closed`, and queued handlers never run.
