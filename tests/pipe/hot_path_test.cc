@@ -60,6 +60,9 @@ INSTANTIATE_TEST_SUITE_P(Pipe, HotPath, testing::Values("tcp", "shm"),
                          [](const auto& named) { return std::string(named.param); });
 
 TEST(SharedMemory, SendingToAPeerThatIsAwakeMakesNoSystemCall) {
+#ifdef __SANITIZE_ADDRESS__
+  GTEST_SKIP() << "the sanitizer probes memory by writing it to a pipe";
+#endif
   const Peer peer({});
   Context context = make_context();
   Pipe pipe = context.connect(peer.url());

@@ -123,7 +123,8 @@ Operation<void> Inbox::receive(Descriptor& descriptor, std::span<const Buffer> t
   }
   auto on_result = [self = shared_from_this(), turn, lane = message->lane](const Failure& failure) mutable {
     self->finish(lane, *turn, failure);
-    self->engine_.dispose(std::move(self));
+    Engine& engine = self->engine_;
+    engine.dispose(std::move(self));
   };
   return {std::move(result), end_->receive(message, targets, std::move(on_result))};
 }

@@ -149,10 +149,11 @@ void Receiver::advance(const std::shared_ptr<Arrival>& message, Part& part) {
     return;
   }
   if (failure) return message->finish_part(failure);
-  channels_.recv(*part.slot, part.id, part.ranges, [message = message](const Failure& outcome) mutable {
-    message->finish_part(outcome);
-    message->engine.dispose(std::move(message));
-  });
+  channels_.recv(*part.slot, part.id, part.ranges,
+                 [&engine = engine_, message = message](const Failure& outcome) mutable {
+                   message->finish_part(outcome);
+                   engine.dispose(std::move(message));
+                 });
 }
 
 Future<void> Receiver::receive(const std::shared_ptr<Incoming>& incoming, std::span<const Buffer> targets,

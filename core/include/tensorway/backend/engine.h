@@ -53,7 +53,9 @@ class Engine : public std::enable_shared_from_this<Engine> {
   struct TimerId {
     Clock::time_point when;
     std::uint64_t serial = 0;
-    auto operator<=>(const TimerId&) const = default;
+    bool operator<(const TimerId& other) const {
+      return when != other.when ? when < other.when : serial < other.serial;
+    }
   };
 
   /// While it lasts, a task that waits for something does not count towards its queue's limit.
