@@ -102,7 +102,7 @@ TEST_F(DoctorTest, JsonHoldsTheSettingsInForceAndEveryBackend) {
 TEST_F(DoctorTest, TablesShowTheOrderOfPreference) {
   set_variable("TENSORWAY_CONFIG", write("channels = ['shm', 'basic']"));
   EXPECT_THAT(output_of({"doctor"}),
-              AllOf(ContainsRegex("spin_us +200\n"), ContainsRegex("channel +basic +#2 +yes"),
+              AllOf(ContainsRegex("spin_us +1000\n"), ContainsRegex("channel +basic +#2 +yes"),
                     ContainsRegex("channel +cma +no ")));
 }
 

@@ -44,8 +44,8 @@ class Config {
   /// Both ends must prove it. Required for listening beyond loopback.
   std::string secret;
   LogLevel log = LogLevel::kWarning;
-  /// How long a thread polls for traffic before it sleeps; 0 to 1 s.
-  std::chrono::microseconds spin{200};
+  /// The longest that a thread polls for traffic before it sleeps; 0 to 1 s.
+  std::chrono::microseconds spin{1000};
   /// Limit on dialling, the handshake and setting up a channel; positive.
   std::chrono::milliseconds connect_timeout{30'000};
   /// Bytes per peer that an agent receives ahead of its handlers; positive.

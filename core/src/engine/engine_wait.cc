@@ -89,6 +89,7 @@ bool Engine::poll_for(const detail::FutureState& future, Clock::time_point now, 
       if (!steps_.empty()) {
         step = take_step();
       } else if (deferred_.empty() && backoff.spent(now)) {
+        backoff.give_up();
         return false;
       }
       poller_ = &backoff;

@@ -70,6 +70,7 @@ Engine::Action Engine::choose(Worker& self, detail::Backoff& backoff, Clock::tim
   if (self.idle) return Action::kIdle;
   if (poller_ == &self) {
     poller_ = nullptr;
+    if (backoff.spent(now)) backoff.give_up();
   } else if (self.polling) {
     backoff.renew({});  // A waiter took over; spinning beside it would only take a core away.
   }
@@ -140,6 +141,7 @@ bool Engine::finish_watch(Clock::time_point now) {
   if (poller_ != nullptr && now - poller_seen_ > kLongestAbsence) poller_ = nullptr;
 
   const bool traffic = reactor_->poll_all();
+  if (traffic && now - vain_spin_began_ < spin_) patient_ = true;
   // After the traffic: an answer that is here already beats its time-out.
   while (!timers_.empty() && timers_.begin()->first.when <= now) timers_.extract(timers_.begin()).mapped()();
   return traffic;

@@ -19,6 +19,8 @@ constexpr Clock::duration kEmptyYield = 3us;
 /// One that takes longer still gave a whole time slice to a thread that computes.
 constexpr Clock::duration kLostTimeSlice = 1ms;
 constexpr Clock::duration kLongestAbstinence = 50ms;
+/// Sparse traffic gets this fraction of the spinning that dense traffic does.
+constexpr int kImpatience = 8;
 
 }  // namespace
 
@@ -38,7 +40,13 @@ void Parker::unpark() {
 }
 
 bool Backoff::spent(Clock::time_point now) const {
-  return now - since_ >= engine_.spin_ || now < engine_.no_spin_until_.load(std::memory_order_relaxed);
+  const Clock::duration allowed = engine_.patient_ ? engine_.spin_ : engine_.spin_ / kImpatience;
+  return now - since_ >= allowed || now < engine_.no_spin_until_.load(std::memory_order_relaxed);
+}
+
+void Backoff::give_up() {
+  engine_.patient_ = false;
+  engine_.vain_spin_began_ = since_;
 }
 
 void Backoff::pause(Clock::time_point now) {

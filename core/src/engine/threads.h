@@ -56,7 +56,9 @@ class Backoff {
 
   /// Something happened, so more may follow.
   void renew(Clock::time_point now) { since_ = now; }
+  /// These two need the lock.
   [[nodiscard]] bool spent(Clock::time_point now) const;
+  void give_up();
   /// Between two polls, without the lock.
   void pause(Clock::time_point now);
 

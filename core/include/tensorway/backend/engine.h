@@ -202,6 +202,10 @@ class Engine : public std::enable_shared_from_this<Engine> {
   const void* poller_ = nullptr;
   bool poller_is_worker_ = false;
   Clock::time_point poller_seen_;
+  /// Whether the whole of `spin_` is worth spending: false after a spin in vain, until traffic comes so soon
+  /// after the start of one that the whole would have caught it.
+  bool patient_ = true;
+  Clock::time_point vain_spin_began_;
   /// One of our threads that is in a task which should be short, and will poll again right after it.
   detail::Worker* lessee_ = nullptr;
   /// How many waits in a row began right after the one before had ended, and when the last one did. After a
