@@ -1,5 +1,5 @@
 # The library itself: the layers, and the one function that names every backend.
-add_library(tensorway SHARED src/builtin.cc)
+add_library(tensorway SHARED src/builtin.cc src/on_demand.cc)
 add_library(tensorway::tensorway ALIAS tensorway)
 target_compile_features(tensorway PUBLIC cxx_std_20)
 target_include_directories(tensorway PUBLIC

@@ -1,3 +1,10 @@
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS src/*.cc)
 tensorway_add_layer(tensorway_channels ${sources})
 target_link_libraries(tensorway_channels PUBLIC tensorway_core)
+
+include(${PROJECT_SOURCE_DIR}/cmake/cuda.cmake)
+file(GLOB plugins CONFIGURE_DEPENDS plugins/*/CMakeLists.txt)
+foreach(plugin IN LISTS plugins)
+  cmake_path(GET plugin PARENT_PATH folder)
+  add_subdirectory(${folder})
+endforeach()

@@ -22,6 +22,8 @@ install(TARGETS tensorway_command RUNTIME DESTINATION ${bin_dir})
 
 install(TARGETS tensorway EXPORT tensorway-targets
   LIBRARY DESTINATION ${lib_dir} INCLUDES DESTINATION ${include_dir})
+get_property(plugins GLOBAL PROPERTY TENSORWAY_PLUGINS)
+install(TARGETS ${plugins} LIBRARY DESTINATION ${lib_dir}/tensorway)
 install(DIRECTORY builtin/include/ core/include/ rpc/include/ DESTINATION ${include_dir})
 install(EXPORT tensorway-targets NAMESPACE tensorway:: DESTINATION ${package_dir})
 

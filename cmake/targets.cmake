@@ -28,3 +28,18 @@ function(tensorway_add_layer name)
     PUBLIC $<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/include>
     PRIVATE ${CMAKE_CURRENT_SOURCE_DIR}/src)
 endfunction()
+
+# A backend that libtensorway loads on demand, as lib/tensorway/NAME.so. The target is tensorway_plugin_NAME.
+add_custom_target(tensorway_plugins)
+function(tensorway_add_plugin name)
+  set(target tensorway_plugin_${name})
+  add_library(${target} MODULE ${ARGN})
+  set_target_properties(${target} PROPERTIES
+    OUTPUT_NAME ${name} PREFIX ""
+    LIBRARY_OUTPUT_DIRECTORY ${CMAKE_LIBRARY_OUTPUT_DIRECTORY}/tensorway
+    CXX_VISIBILITY_PRESET hidden
+    INSTALL_RPATH "$ORIGIN/..")
+  target_link_libraries(${target} PRIVATE tensorway::tensorway)
+  add_dependencies(tensorway_plugins ${target})
+  set_property(GLOBAL APPEND PROPERTY TENSORWAY_PLUGINS ${target})
+endfunction()

@@ -11,4 +11,4 @@ file(GLOB_RECURSE sources CONFIGURE_DEPENDS src/*.cc)
 tensorway_add_layer(tensorway_core ${sources})
 target_link_libraries(tensorway_core PRIVATE
   PkgConfig::libuv OpenSSL::Crypto Threads::Threads fmt::fmt spdlog::spdlog tomlplusplus::tomlplusplus
-  nlohmann_json::nlohmann_json)
+  nlohmann_json::nlohmann_json ${CMAKE_DL_LIBS})

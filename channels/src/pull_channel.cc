@@ -62,7 +62,7 @@ void PullChannel::on_offer(TransferId id, WireReader& reader) {
   transfer->id = id;
   transfer->generation = reader.get<Generation>();
   while (!reader.rest().empty())
-    transfer->offered.push_back({reader.get<std::byte*>(), reader.get<std::size_t>(), {}, {}});
+    transfer->offered.push_back({reader.get<std::byte*>(), reader.get<std::size_t>()});
   if (!pulls_.emplace(id, std::move(transfer)).second) throw InvalidMessage("it offers a transfer twice");
 }
 

@@ -100,6 +100,14 @@ Buffer ContextCore::allocate(std::size_t size) {
   return cache_->allocate(size);
 }
 
+std::shared_ptr<Marks> ContextCore::mark_streams(std::span<const Buffer> buffers) const {
+  return Marks::record(buffers, [this](DeviceType type) -> DeviceRuntime& {
+    // No driver survives a fork.
+    engine_->refuse_if_inherited();
+    return registry_.driver(type);
+  });
+}
+
 void ContextCore::refuse_if_closed() const {
   if (closed()) throw Closed("the context is closed");
 }

@@ -59,6 +59,20 @@ void Registry::add(std::shared_ptr<const ChannelFactory> channel) {
   add_to(channels_, std::move(channel), "channel");
 }
 
+void Registry::add(DeviceType type, std::function<DeviceDriver&()> driver) {
+  if (type == DeviceType::kCpu || !driver)
+    throw InvalidArgument("cannot register a null driver, or one for the CPU");
+  if (!drivers_.emplace(type, std::move(driver)).second)
+    throw InvalidArgument(fmt::format("a driver for {} is already registered", to_string({type, 0})));
+}
+
+DeviceDriver& Registry::driver(DeviceType type) const {
+  const auto found = drivers_.find(type);
+  if (found == drivers_.end())
+    throw InvalidArgument(fmt::format("no driver is registered for devices like {}", to_string({type, 0})));
+  return found->second();
+}
+
 std::vector<std::string> Registry::names(BackendKind kind) const {
   return kind == BackendKind::kTransport ? names_of(transports_) : names_of(channels_);
 }

@@ -71,7 +71,7 @@ void fetch(const std::shared_ptr<ContextCore>& context, std::shared_ptr<PipeEnd>
     targets.push_back({message->payload.data(), message->payload.size(), message});
     targets.insert(targets.end(), message->tensors.begin(), message->tensors.end());
     const Engine::Lock lock(engine);
-    pipe->receive(incoming, targets,
+    pipe->receive(incoming, targets, nullptr,
                   [&engine, message, done = std::move(done)](const Failure& failure) mutable {
                     done(failure ? nullptr : message.get(), failure);
                     // Both may hold tensors, and this is destroyed under the lock.

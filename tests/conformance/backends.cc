@@ -32,9 +32,7 @@ std::vector<Backends> backends_between_processes() {
   const Registry registry = builtin_registry();
   std::vector<Backends> pairs;
   for (const std::string& transport : registry.names(BackendKind::kTransport)) {
-    for (const std::string& channel : registry.names(BackendKind::kChannel)) {
-      if (channel != "local") pairs.push_back({transport, channel});
-    }
+    for (const char* channel : {"cma", "shm", "basic"}) pairs.push_back({transport, channel});
   }
   return pairs;
 }

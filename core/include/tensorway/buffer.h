@@ -33,6 +33,10 @@ struct Stream {
 ///
 /// An operation keeps a copy of `owner` until its release, so the caller may drop the buffer at once.
 /// Without an owner the caller must keep the memory alive until the release.
+///
+/// Device memory is read or written only after the work that `stream` had when the operation began, and the
+/// caller does not wait for that. By the release, or the success of a receive, the device has finished too,
+/// so any stream may go on with the memory.
 struct Buffer {
   void* data = nullptr;
   std::size_t size = 0;

@@ -38,7 +38,7 @@ class Config {
   [[nodiscard]] std::string to_json() const;
 
   std::vector<std::string> transports{"shm", "tcp"};
-  std::vector<std::string> channels{"local", "cma", "shm", "basic"};
+  std::vector<std::string> channels{"local", "cuda_ipc", "cma", "shm", "basic", "cuda_staged"};
   /// Network interface to listen on. Empty: the one that reaches the rendezvous host, else loopback.
   std::string interface;
   /// Both ends must prove it. Required for listening beyond loopback.

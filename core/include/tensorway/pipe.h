@@ -71,12 +71,22 @@ struct Route {
   std::vector<std::string> channels;
 };
 
+/// Two devices that a channel has tried and failed to link, although it works for others.
+struct Unlinked {
+  Device source;
+  Device target;
+  std::string reason;
+};
+
 struct ChannelUse {
   std::string name;
   std::uint64_t bytes_sent = 0;
   std::uint64_t bytes_received = 0;
+  /// Of `bytes_sent`, those that the channel could not take from where they were, and so copied first.
+  std::uint64_t bytes_staged = 0;
   /// Why this end cannot send through the channel. Empty if it can, or has not tried.
   std::string unusable;
+  std::vector<Unlinked> unlinked;
 };
 
 /// A snapshot. All but `peer` is empty until the pipe has connected.

@@ -1,9 +1,13 @@
 #pragma once
 
+#include <functional>
+#include <map>
 #include <memory>
 #include <string>
 #include <string_view>
 #include <vector>
+
+#include "tensorway/device.h"
 
 namespace tensorway {
 
@@ -27,6 +31,9 @@ class Registry {
   /// Throws `InvalidArgument` if the name is taken.
   void add(std::shared_ptr<const Transport> transport);
   void add(std::shared_ptr<const ChannelFactory> channel);
+  /// `driver` is called whenever one is needed, on any thread, and gives one that lasts as long as the
+  /// process.
+  void add(DeviceType type, std::function<DeviceDriver&()> driver);
 
   [[nodiscard]] std::vector<std::string> names(BackendKind kind) const;
 
@@ -34,12 +41,16 @@ class Registry {
   [[nodiscard]] const Transport& transport(std::string_view name) const;
   [[nodiscard]] const ChannelFactory& channel(std::string_view name) const;
 
+  /// Loads the driver at first use, which may block. Throws `InvalidArgument`, saying why there is none.
+  [[nodiscard]] DeviceDriver& driver(DeviceType type) const;
+
   /// Tries every backend on this machine, configured or not.
   [[nodiscard]] std::vector<BackendStatus> diagnose(const Config& config) const;
 
  private:
   std::vector<std::shared_ptr<const Transport>> transports_;
   std::vector<std::shared_ptr<const ChannelFactory>> channels_;
+  std::map<DeviceType, std::function<DeviceDriver&()>> drivers_;
 };
 
 }  // namespace tensorway

@@ -6,6 +6,7 @@
 #include <cassert>
 #include <system_error>
 
+#include "engine/lookout.h"
 #include "engine/reactor.h"
 #include "engine/threads.h"
 
@@ -65,7 +66,8 @@ Engine::Engine(const Config& config)
     : generation_(fork_generation()),
       spin_(config.spin),
       logger_(make_logger(config.log)),
-      reactor_(std::make_unique<detail::Reactor>()) {
+      reactor_(std::make_unique<detail::Reactor>()),
+      lookout_(std::make_unique<detail::Lookout>(*this, spin_)) {
   set_limit(Queue::kCopies, config.copy_threads - 1);
   set_limit(Queue::kRelays, SIZE_MAX);
   set_limit(Queue::kCallbacks, kCallbackThreads);
@@ -193,6 +195,10 @@ Engine::TimerId Engine::start_timer(Clock::duration delay, Task action) {
 
 void Engine::cancel_timer(TimerId& timer) {
   if (timer.serial != 0) timers_.erase(std::exchange(timer, {}));
+}
+
+void Engine::watch(std::function<bool()> test, Callback<void(const Failure&)> done) {
+  lookout_->add(std::move(test), std::move(done));
 }
 
 void Engine::start() {

@@ -20,6 +20,7 @@ enum class FrameType : std::uint16_t {
   kSideInvite = 7,    ///< Where to dial the channel's side connection.
   kChannelControl = 8,
   kGoodbye = 9,
+  kInner = 10,  ///< The channel in `slot` has started a transfer through another.
 };
 
 struct FrameHeader {

@@ -8,13 +8,14 @@
 
 namespace tensorway::detail {
 
-/// The channels of one pipe, and its route table. A channel is opened on both ends when either first wants
-/// it; each end then tells the other, exactly once, whether it can receive. Owned by the progress lock.
+class InnerTraffic;
+
+/// The channels of one pipe, and its route table. Owned by the progress lock.
 class ChannelSet {
  public:
   class Owner {
    public:
-    /// A channel has finished opening, one way or the other: `choose` may now have an answer.
+    /// A channel has finished opening or probing, one way or the other: `choose` may now have an answer.
     virtual void on_routes_changed() = 0;
 
     virtual void on_channel_failed(const Error& reason) = 0;
@@ -55,7 +56,9 @@ class ChannelSet {
   [[nodiscard]] Slot* stand_in(const Slot& slot, DeviceType source, DeviceType target,
                                std::size_t bytes) const;
   void describe_routes(DeviceType source, DeviceType target, std::vector<Route>& routes) const;
-  void log_fallbacks(const Slot& chosen);
+  void log_fallbacks(const Slot& chosen, Device source, Device target);
+  [[noreturn]] void no_route(Device source, Device target);
+  void routes_changed();
   [[nodiscard]] Slot& at(std::uint16_t slot) const;
 
   ContextCore& context_;
@@ -66,6 +69,7 @@ class ChannelSet {
   std::vector<std::unique_ptr<Slot>> slots_;
   /// Those that reach the peer, in the order of this end's configuration.
   std::vector<Slot*> preferred_;
+  const std::unique_ptr<InnerTraffic> inner_;
 };
 
 }  // namespace tensorway::detail

@@ -73,8 +73,9 @@ void Inbox::abandon(const Error& reason) {
   }
 }
 
-Operation<void> Inbox::send(const Envelope& envelope, SendOptions options) {
+Operation<void> Inbox::send(Envelope envelope, SendOptions options) {
   envelope.check();
+  envelope.marks = context_->mark_streams(envelope.buffers);
   Operation<void> operation;
   const Failure refused = with_room(engine_, options, [&] {
     Future<void> room = end_->room(options.timeout);
@@ -105,6 +106,7 @@ Operation<void> Inbox::receive(Descriptor& descriptor, std::span<const Buffer> t
   if (descriptor.inbox_.get() != this)
     throw InvalidArgument("the descriptor was used already, or is another pipe's");
   check_targets(descriptor.buffers(), targets);
+  const std::shared_ptr<Marks> marks = context_->mark_streams(targets);
   descriptor.inbox_.reset();
   const std::shared_ptr<Incoming> message = std::move(descriptor.incoming_);
   message->copy_inline(targets);
@@ -126,7 +128,7 @@ Operation<void> Inbox::receive(Descriptor& descriptor, std::span<const Buffer> t
     Engine& engine = self->engine_;
     engine.dispose(std::move(self));
   };
-  return {std::move(result), end_->receive(message, targets, std::move(on_result))};
+  return {std::move(result), end_->receive(message, targets, marks, std::move(on_result))};
 }
 
 void Inbox::discard(const std::shared_ptr<Incoming>& message) {

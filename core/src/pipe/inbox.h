@@ -20,7 +20,7 @@ class Inbox final : public PipeEnd::Sink, public std::enable_shared_from_this<In
 
   [[nodiscard]] Engine& engine() const { return engine_; }
   [[nodiscard]] const Future<void>& connected() const { return connected_; }
-  Operation<void> send(const Envelope& envelope, SendOptions options);
+  Operation<void> send(Envelope envelope, SendOptions options);
   Future<Descriptor> next(Timeout timeout);
   Operation<void> receive(Descriptor& descriptor, std::span<const Buffer> targets, Timeout timeout);
   void discard(const std::shared_ptr<Incoming>& message);

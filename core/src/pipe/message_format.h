@@ -76,6 +76,29 @@ Group& group_for(Vector<Group>& groups, Device source, Device target) {
   return added;
 }
 
+/// Keeps a message's device buffers from the channels until their streams have reached the marks.
+class Hold {
+ public:
+  [[nodiscard]] bool active() const { return marks_ != nullptr; }
+
+  /// Calls `on_reached` unless `end` comes first.
+  void begin(Engine& engine, const std::shared_ptr<Marks>& marks, Completion on_reached) {
+    marks_ = marks;
+    engine.watch([marks] { return marks->abandoned || marks->reached(); },
+                 [marks, on_reached = std::move(on_reached)](const Failure& failure) {
+                   if (!marks->abandoned) on_reached(failure);
+                 });
+  }
+
+  void end(Engine& engine) {
+    marks_->abandoned = true;
+    engine.dispose(std::move(marks_));
+  }
+
+ private:
+  std::shared_ptr<Marks> marks_;
+};
+
 /// The owners of the buffers that channels are using, and the promise to say when they no longer do.
 class Loaned {
  public:

@@ -94,6 +94,7 @@ void PipeCore::on_frame(const FrameHeader& header, Bytes body) {
     case FrameType::kChannelState:
     case FrameType::kSideInvite:
     case FrameType::kChannelControl:
+    case FrameType::kInner:
       return channels_.on_frame(header, body);
     default:
       throw InvalidMessage(

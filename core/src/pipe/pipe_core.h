@@ -25,8 +25,8 @@ class PipeCore final : public PipeEnd, FrameLink::Handler, ChannelSet::Owner {
     return sender_.send(envelope, timeout, std::move(on_failure));
   }
   Future<void> receive(const std::shared_ptr<Incoming>& message, std::span<const Buffer> targets,
-                       Completion on_result) override {
-    return receiver_.receive(message, targets, std::move(on_result));
+                       const std::shared_ptr<Marks>& marks, Completion on_result) override {
+    return receiver_.receive(message, targets, marks, std::move(on_result));
   }
   void discard(const std::shared_ptr<Incoming>& message) override { receiver_.discard(message); }
   void return_credit(const Incoming& message) override { receiver_.return_credit(message); }

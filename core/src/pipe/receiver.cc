@@ -62,6 +62,9 @@ struct Receiver::Arrival : Incoming {
   Completion on_result;
   std::size_t unfinished = 0;
   Loaned loaned;
+  Hold hold;
+  List<std::shared_ptr<Arrival>>::iterator held_place;
+  Failure device_failure;
 };
 
 std::shared_ptr<Incoming> Receiver::on_message(Bytes body) {
@@ -141,14 +144,19 @@ void Receiver::on_cancel(Bytes body) {
 
 void Receiver::advance(const std::shared_ptr<Arrival>& message, Part& part) {
   if (message->fate == Arrival::Fate::kUndecided || (!part.slot && !part.cancelled)) return;
+  const Failure& failure = part.cancelled ? part.cancelled : closed_;
+  if (!failure && message->hold.active() && !part.target.is_cpu()) return;
   // A channel may end the pipe from inside `recv`, and then the other parts come here twice.
   if (std::exchange(part.dealt_with, true)) return;
-  const Failure& failure = part.cancelled ? part.cancelled : closed_;
   if (message->fate == Arrival::Fate::kDiscarded) {
     if (!failure) channels_.discard(*part.slot, part.id);
     return;
   }
   if (failure) return message->finish_part(failure);
+  if (message->device_failure) {
+    channels_.discard(*part.slot, part.id);
+    return message->finish_part(message->device_failure);
+  }
   channels_.recv(*part.slot, part.id, part.ranges,
                  [&engine = engine_, message = message](const Failure& outcome) mutable {
                    message->finish_part(outcome);
@@ -156,8 +164,16 @@ void Receiver::advance(const std::shared_ptr<Arrival>& message, Part& part) {
                  });
 }
 
+void Receiver::let_go(Arrival& held) {
+  const std::shared_ptr<Arrival> message = std::move(*held.held_place);
+  held_.erase(held.held_place);
+  held.hold.end(engine_);
+  engine_.dispose(message);
+  for (Part& part : held.parts) advance(message, part);
+}
+
 Future<void> Receiver::receive(const std::shared_ptr<Incoming>& incoming, std::span<const Buffer> targets,
-                               Completion on_result) {
+                               const std::shared_ptr<Marks>& marks, Completion on_result) {
   if (incoming->bulk_bytes == 0 || closed_) {
     on_result(incoming->bulk_bytes == 0 ? std::nullopt : closed_);
     return context_.ready();
@@ -167,7 +183,7 @@ Future<void> Receiver::receive(const std::shared_ptr<Incoming>& incoming, std::s
     if (message->inline_data[i] != nullptr) continue;
     const Buffer& target = targets[i];
     group_for(message->parts, message->buffers[i].source, message->buffers[i].target)
-        .ranges.push_back({target.bytes().data(), target.size, target.device, target.stream});
+        .ranges.push_back({target.bytes().data(), target.size, target.device, message->buffers[i].source});
     message->loaned.keep(target);
   }
   message->fate = Arrival::Fate::kReceived;
@@ -176,6 +192,13 @@ Future<void> Receiver::receive(const std::shared_ptr<Incoming>& incoming, std::s
   message->on_result = std::move(on_result);
   message->unfinished = message->parts.size();
   Future<void> released = message->loaned.start(engine_);
+  if (marks) {
+    message->held_place = held_.insert(held_.end(), message);
+    message->hold.begin(engine_, marks, [this, &message = *message](const Failure& failure) {
+      message.device_failure = failure;
+      let_go(message);
+    });
+  }
   for (Part& part : message->parts) advance(message, part);
   return released;
 }
@@ -200,6 +223,7 @@ void Receiver::return_credit(const Incoming& incoming) {
 void Receiver::abort(const Error& reason) {
   closed_ = reason;
   while (!pending_.empty()) pending_.front()->finish(reason);
+  while (!held_.empty()) let_go(*held_.front());
   while (!unstarted_.empty()) {
     const auto [message, part] = take_unstarted(unstarted_.begin()->first);
     part->cancelled = reason;

@@ -20,7 +20,7 @@ class Receiver {
   void on_cancel(Bytes body);
 
   Future<void> receive(const std::shared_ptr<Incoming>& incoming, std::span<const Buffer> targets,
-                       Completion on_result);
+                       const std::shared_ptr<Marks>& marks, Completion on_result);
   void discard(const std::shared_ptr<Incoming>& incoming);
   void return_credit(const Incoming& incoming);
 
@@ -35,6 +35,8 @@ class Receiver {
   std::pair<std::shared_ptr<Arrival>, Part*> take_unstarted(TransferId id);
   /// Hands a transfer to its channel once both the sender and the receiver are ready for it.
   void advance(const std::shared_ptr<Arrival>& message, Part& part);
+  /// Advances the transfers that were held for their streams.
+  void let_go(Arrival& held);
 
   ContextCore& context_;
   Engine& engine_;
@@ -50,6 +52,7 @@ class Receiver {
   Map<TransferId, std::shared_ptr<Arrival>> unstarted_;
   /// Messages that are being received and have no result yet.
   List<std::shared_ptr<Arrival>> pending_;
+  List<std::shared_ptr<Arrival>> held_;
 };
 
 }  // namespace tensorway::detail

@@ -72,6 +72,9 @@ struct Sender::Outgoing {
   Vector<Group> groups;
   std::size_t transfers = 0;
   Loaned loaned;
+  Hold hold;
+  List<std::shared_ptr<Outgoing>>::iterator held_place;
+  Failure device_failure;
 };
 
 bool Sender::full() const {
@@ -122,7 +125,7 @@ Operation<void> Sender::send(const Envelope& envelope, Timeout timeout,
     }
     if (!message) message = make_pooled<Outgoing>(engine_);
     group_for(message->groups, buffer.device, target)
-        .ranges.push_back({buffer.bytes().data(), buffer.size, buffer.device, buffer.stream});
+        .ranges.push_back({buffer.bytes().data(), buffer.size, buffer.device, target});
     message->loaned.keep(buffer);
   }
 
@@ -137,8 +140,9 @@ Operation<void> Sender::send(const Envelope& envelope, Timeout timeout,
   List<Unrouted> transfers;
   for (std::size_t group = 0; group < message->groups.size(); ++group) {
     message->groups[group].id = next_transfer_++;
-    transfers.push_back({message, group});
+    if (!envelope.marks || message->groups[group].source.is_cpu()) transfers.push_back({message, group});
   }
+  if (envelope.marks) hold(message, envelope.marks);
   route(std::move(transfers));
   cork.reset();
   on_flushed();
@@ -191,7 +195,30 @@ void Sender::time_out(Outgoing& message) {
   for (const Outgoing::Group& group : message.groups) {
     if (group.slot && !closed_) channels_.revoke(*group.slot, group.id);
   }
+  // Either may drop the last reference but this one.
+  engine_.dispose(*message.place);
+  if (message.hold.active()) let_go(message);
+  route();
   message.finish(TimedOut(fmt::format("timed out sending to {}; the message may still arrive", label_)));
+}
+
+void Sender::hold(const std::shared_ptr<Outgoing>& message, const std::shared_ptr<Marks>& marks) {
+  message->held_place = held_.insert(held_.end(), message);
+  message->hold.begin(engine_, marks, [this, &message = *message](const Failure& failure) {
+    message.device_failure = failure;
+    let_go(message);
+  });
+}
+
+void Sender::let_go(Outgoing& message) {
+  List<Unrouted> transfers;
+  for (std::size_t group = 0; group < message.groups.size(); ++group) {
+    if (!message.groups[group].source.is_cpu()) transfers.push_back({*message.held_place, group});
+  }
+  message.hold.end(engine_);
+  engine_.dispose(std::move(*message.held_place));
+  held_.erase(message.held_place);
+  route(std::move(transfers));
 }
 
 // Opening a channel can fail at once, or end the pipe, and either asks for routing from inside this.
@@ -206,6 +233,7 @@ bool Sender::start(const Unrouted& transfer) {
   Outgoing::Group& group = transfer.message->groups[transfer.group];
   std::optional<std::uint16_t> slot;
   Failure no_route = transfer.message->timed_out ? revoked() : closed_;
+  if (!no_route) no_route = transfer.message->device_failure;
   if (!no_route)
     no_route =
         attempt([&] { slot = channels_.choose(group.source, group.target, total_size(group.ranges)); });
@@ -251,6 +279,7 @@ void Sender::abort(const Error& reason) {
   wake_room_waiters();
   while (!pending_.empty()) pending_.front()->finish(reason);
   for (auto& message : std::exchange(unflushed_, {})) engine_.dispose(std::move(message));
+  while (!held_.empty()) let_go(*held_.front());
   route();
 }
 

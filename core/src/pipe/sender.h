@@ -38,6 +38,9 @@ class Sender {
   void announce(const Envelope& envelope, std::span<const BufferEntry> entries, std::size_t inline_bytes);
   Operation<void> track(const std::shared_ptr<Outgoing>& message, Timeout timeout);
   void time_out(Outgoing& message);
+  void hold(const std::shared_ptr<Outgoing>& message, const std::shared_ptr<Marks>& marks);
+  /// Routes the transfers that were held for their streams.
+  void let_go(Outgoing& message);
   void route(List<Unrouted> transfers);
   /// Returns false if it has to wait for a channel.
   bool start(const Unrouted& transfer);
@@ -59,6 +62,7 @@ class Sender {
   /// Messages whose frame the connection has not taken whole, in order.
   Deque<std::shared_ptr<Outgoing>> unflushed_;
   List<Unrouted> unrouted_;
+  List<std::shared_ptr<Outgoing>> held_;
 };
 
 }  // namespace tensorway::detail

@@ -9,18 +9,21 @@
 #include "tensorway/backend/transport.h"
 #include "tensorway/backend/wire.h"
 #include "tensorway/buffer.h"
+#include "tensorway/registry.h"
 
 namespace tensorway {
 
 /// Unique per pipe and direction.
 using TransferId = std::uint64_t;
 
-/// Never empty.
+/// Never empty. If it is on a device, the streams of its user have finished with it: a channel needs no order
+/// with them, but has to wait for its own work there before it completes the transfer.
 struct Range {
   std::byte* data = nullptr;
   std::size_t size = 0;
-  Device device;
-  Stream stream;
+  Device device{};
+  /// Where its counterpart at the other end is. All ranges of a transfer have the same two devices.
+  Device peer_device{};
 };
 
 /// Valid until the transfer's completion. Both ends of a transfer have the same sizes, range by range.
@@ -37,11 +40,20 @@ using Completion = Callback<void(const Failure&)>;
 
 inline Error revoked() { return TimedOut("the sender timed out and took its buffers back"); }
 
+/// A transfer of CPU memory that one channel has another carry for it.
+struct InnerTransfer {
+  TransferId id = 0;
+  std::uint64_t channel = 0;
+};
+
 /// What a pipe lends to each of its channels. Used under the progress lock, and not after `Channel::abort`.
 class ChannelHost {
  public:
   virtual Engine& engine() = 0;
   [[nodiscard]] virtual const Config& config() const = 0;
+  [[nodiscard]] virtual const Registry& registry() const = 0;
+  /// True at exactly one of the two ends, for protocols that need a leader.
+  [[nodiscard]] virtual bool dialled() const = 0;
 
   /// Reaches `on_control` of the other end, in order.
   virtual void send_control(Bytes message) = 0;
@@ -54,6 +66,20 @@ class ChannelHost {
   /// Ends `open`. Each direction stands alone: this end may be unable to receive, and still send.
   virtual void opened(const Failure& cannot_receive) = 0;
 
+  /// Answers `Channel::probe`. With an obstacle, the next configured channel takes these two devices over.
+  virtual void probed(Device source, Device target, const Failure& obstacle) = 0;
+
+  /// Sends CPU memory through the best channel for that. If there is one, `note` reaches `on_inner` of the
+  /// other end, which calls one of the last two. The rules of `Channel::send`, `revoke`, `recv` and `discard`
+  /// hold, but any of these may end the pipe or call `done` before it returns.
+  virtual TransferId send_inner(Bytes note, Ranges source, Completion done) = 0;
+  virtual void revoke_inner(TransferId id) = 0;
+  virtual void recv_inner(InnerTransfer transfer, Ranges target, Completion done) = 0;
+  virtual void discard_inner(InnerTransfer transfer) = 0;
+
+  /// Counts `bytes` of a send as `ChannelUse::bytes_staged`, and logs the reason once.
+  virtual void note_staged(std::size_t bytes, std::string_view reason) = 0;
+
   /// Ends the whole pipe. The channel is aborted before this returns.
   virtual void fail(const Error& reason) = 0;
 
@@ -63,8 +89,8 @@ class ChannelHost {
 
 /// One end of a way to move payloads. Called under the progress lock; copies run outside it.
 ///
-/// `open` and `on_control` may throw. That makes the channel unusable if it has not opened yet, and ends the
-/// pipe if it has. The others must not throw.
+/// `open`, `on_control` and `on_inner` may throw. That makes the channel unusable if it has not opened yet,
+/// and ends the pipe if it has. The others must not throw.
 class Channel {
  public:
   /// Runs without the lock, after `abort`.
@@ -72,6 +98,10 @@ class Channel {
 
   /// Called on both ends when either first needs the channel.
   virtual void open() = 0;
+
+  /// Comes once for each pair of devices, other than CPU to CPU, before its first `send`. A channel that has
+  /// to find out whether it can link them returns true, and calls `ChannelHost::probed` later.
+  virtual bool probe(Device /*source*/, Device /*target*/) { return false; }
 
   /// Succeeds when the receiver has received or discarded the transfer. Control messages sent in here arrive
   /// before the other end's `recv` or `discard`.
@@ -85,6 +115,9 @@ class Channel {
   virtual void discard(TransferId id) = 0;
 
   virtual void on_control(Bytes message) = 0;
+  virtual void on_inner(InnerTransfer /*transfer*/, Bytes /*note*/) {
+    throw InvalidMessage("it sends through an inner channel, which this one never does");
+  }
 
   /// Completes every transfer with `reason` as soon as its memory is safe, without the peer's help.
   virtual void abort(const Error& reason) = 0;
@@ -110,6 +143,11 @@ class ChannelFactory {
   /// Why it cannot work on this machine, if it cannot.
   [[nodiscard]] virtual Failure diagnose(const Config& config) const = 0;
 
+  /// If true, `prepare` runs before each `create`.
+  [[nodiscard]] virtual bool needs_preparing() const { return false; }
+  /// For set-up that blocks, such as loading a library: runs without the lock, on several threads at once.
+  /// What it throws makes the channel unusable.
+  virtual void prepare(const Config& /*config*/) const {}
   [[nodiscard]] virtual std::shared_ptr<Channel> create(ChannelHost& host) const = 0;
 };
 

@@ -3,6 +3,7 @@
 #include <array>
 #include <atomic>
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <mutex>
 #include <string>
@@ -21,6 +22,7 @@ namespace tensorway {
 
 namespace detail {
 class Backoff;
+class Lookout;
 class Reactor;
 struct Worker;
 }  // namespace detail
@@ -93,6 +95,11 @@ class Engine : public std::enable_shared_from_this<Engine> {
   TimerId start_timer(Clock::duration delay, Task action);
   /// Does nothing if the timer has fired or was never started.
   void cancel_timer(TimerId& timer);
+
+  /// Calls `test`, without the lock and on one thread at a time, until it returns true or throws; then
+  /// `done`, under the lock, with what it threw. For a device's events, which cannot wake anybody. Both are
+  /// destroyed outside the lock. `stop` waits for it, so `test` must come to an end once its pipe has.
+  void watch(std::function<bool()> test, Callback<void(const Failure&)> done);
 
   /// Writes the line after unlocking, since a full stderr blocks.
   void log(LogLevel level, std::string text);
@@ -186,6 +193,7 @@ class Engine : public std::enable_shared_from_this<Engine> {
   std::atomic<Clock::time_point> no_spin_until_{};
 
   std::unique_ptr<detail::Reactor> reactor_;
+  const std::unique_ptr<detail::Lookout> lookout_;
   detail::Vector<Task> deferred_;
   detail::Vector<std::shared_ptr<void>> disposed_;
   detail::Deque<Task> steps_;

@@ -53,6 +53,8 @@ class ContextCore : public std::enable_shared_from_this<ContextCore> {
   // Without the lock.
 
   Buffer allocate(std::size_t size);
+  /// For buffers whose streams are the devices' own handles.
+  [[nodiscard]] std::shared_ptr<Marks> mark_streams(std::span<const Buffer> buffers) const;
   std::shared_ptr<ListenerEnd> listen(std::string_view url, std::shared_ptr<ListenerEnd::Sink> sink);
   void close();
 

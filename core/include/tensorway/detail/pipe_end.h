@@ -5,6 +5,7 @@
 #include <string>
 
 #include "tensorway/backend/channel.h"
+#include "tensorway/detail/marks.h"
 #include "tensorway/detail/promise.h"
 #include "tensorway/pipe.h"
 
@@ -22,6 +23,8 @@ struct Envelope {
   std::span<const Buffer> buffers;
   Lane lane = kNoLane;
   Traffic traffic = Traffic::kOrdinary;
+  /// Of `buffers`. Its owner must not drop it under the lock.
+  std::shared_ptr<Marks> marks{};
 
   /// Throws `InvalidMessage` or `InvalidArgument`. Needs no lock.
   void check() const;
@@ -71,9 +74,9 @@ class PipeEnd {
                                Callback<void(const Error&)> on_failure) = 0;
 
   /// For every message, once, one of these two. `receive` fills the targets that `copy_inline` does not,
-  /// calls `on_result` under the lock, perhaps at once, and returns the release.
+  /// calls `on_result` under the lock, perhaps at once, and returns the release. `marks` are the targets'.
   virtual Future<void> receive(const std::shared_ptr<Incoming>& message, std::span<const Buffer> targets,
-                               Completion on_result) = 0;
+                               const std::shared_ptr<Marks>& marks, Completion on_result) = 0;
   virtual void discard(const std::shared_ptr<Incoming>& message) = 0;
   /// For every message, once, when it no longer lies in a queue.
   virtual void return_credit(const Incoming& message) = 0;

@@ -1,0 +1,95 @@
+#include "on_demand.h"
+
+#include <dlfcn.h>
+
+#include <map>
+#include <mutex>
+
+#include "tensorway/backend/plugin.h"
+
+namespace tensorway::builtin {
+namespace {
+
+/// Found while the library loads: a relative path would not survive a change of directory.
+const std::filesystem::path& plugin_folder = *new std::filesystem::path([] {
+  Dl_info library{};
+  dladdr(reinterpret_cast<void*>(&cuda_driver), &library);
+  std::error_code ignored;
+  return std::filesystem::canonical(library.dli_fname, ignored).parent_path() / "tensorway";
+}());
+
+/// The backends of one plugin. Any thread may use it, and waits only for another that is loading the same.
+class LazyPlugin {
+ public:
+  LazyPlugin(std::string_view name, std::string_view needs) : name_(name), needs_(needs) {}
+
+  const Registry& load() const {
+    if (loaded_.load(std::memory_order_acquire)) return backends_;
+    const std::lock_guard lock(mutex_);
+    if (loaded_) return backends_;
+    const std::filesystem::path file = plugin_folder / (std::string(name_) + ".so");
+    if (std::error_code ignored; !exists(file, ignored)) {
+      throw InvalidArgument("this tensorway lacks " + file.filename().string() + "; build it where " +
+                            std::string(needs_) + " can be found");
+    }
+    Registry backends;
+    load_plugin(file, backends);
+    backends_ = std::move(backends);
+    loaded_ = true;
+    return backends_;
+  }
+
+ private:
+  const std::string_view name_;
+  const std::string_view needs_;
+  mutable std::mutex mutex_;
+  mutable std::atomic<bool> loaded_ = false;
+  mutable Registry backends_;
+};
+
+class OnDemand final : public ChannelFactory {
+ public:
+  explicit OnDemand(const ChannelPlugin& declared)
+      : declared_(declared), plugin_(declared.name, declared.needs) {}
+
+  [[nodiscard]] std::string_view name() const override { return declared_.name; }
+  [[nodiscard]] Reach reach() const override { return declared_.reach; }
+  [[nodiscard]] bool carries(DeviceType source, DeviceType target) const override {
+    return declared_.carries(source, target);
+  }
+
+  [[nodiscard]] Failure diagnose(const Config& config) const override {
+    return attempt([&] {
+      if (const Failure failure = load().diagnose(config)) failure->raise();
+    });
+  }
+
+  [[nodiscard]] bool needs_preparing() const override { return true; }
+  void prepare(const Config& config) const override { load().prepare(config); }
+  [[nodiscard]] std::shared_ptr<Channel> create(ChannelHost& host) const override {
+    return plugin_.load().channel(name()).create(host);
+  }
+
+ private:
+  [[nodiscard]] const ChannelFactory& load() const {
+    if (!carries(DeviceType::kCpu, DeviceType::kCpu)) cuda_driver();
+    return plugin_.load().channel(name());
+  }
+
+  const ChannelPlugin declared_;
+  const LazyPlugin plugin_;
+};
+
+}  // namespace
+
+std::shared_ptr<const ChannelFactory> on_demand(const ChannelPlugin& plugin) {
+  return std::make_shared<OnDemand>(plugin);
+}
+
+DeviceDriver& cuda_driver() {
+  // Never destroyed, since buffers may be freed while the process exits.
+  static const LazyPlugin& plugin = *new LazyPlugin("cuda", "the CUDA toolkit");
+  return plugin.load().driver(DeviceType::kCuda);
+}
+
+}  // namespace tensorway::builtin

@@ -1,0 +1,26 @@
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+
+#include "tensorway/registry.h"
+
+namespace tensorway {
+
+/// Rises with every change to the headers in this folder that a compiled backend would notice.
+inline constexpr std::uint32_t kPluginVersion = 1;
+
+struct Plugin {
+  /// Stays the first field in every version.
+  std::uint32_t version = kPluginVersion;
+  /// Adds the plugin's backends. May throw `InvalidArgument` to say why there are none on this machine.
+  void (*add_to)(Registry& registry) = nullptr;
+};
+
+/// Loads a shared library, for good, and adds its backends. Blocks. Throws `InvalidArgument`.
+void load_plugin(const std::filesystem::path& file, Registry& registry);
+
+}  // namespace tensorway
+
+/// What a plugin defines.
+extern "C" [[gnu::visibility("default")]] const tensorway::Plugin* tensorway_plugin();

@@ -1,0 +1,68 @@
+#pragma once
+
+#include <cstddef>
+#include <functional>
+#include <memory>
+
+#include "tensorway/buffer.h"
+
+namespace tensorway {
+
+/// A point in a stream's work. Any thread may use it, but not under the progress lock, nor drop it there.
+class Event {
+ public:
+  virtual ~Event() = default;
+
+  /// Never blocks. Throws `Error` if the device has failed.
+  [[nodiscard]] virtual bool done() const = 0;
+};
+
+/// The streams, events and memory of one type of device, as the program that uses tensorway knows them. A
+/// framework implements it, so that an agent works with the framework's current streams and allocator.
+///
+/// Any thread may use it, but not under the progress lock. No method waits for a device, and none touches a
+/// device that it was not given. They throw `InvalidArgument` for a device that is missing or has failed.
+class DeviceRuntime {
+ public:
+  virtual ~DeviceRuntime() = default;
+
+  [[nodiscard]] virtual std::size_t device_count() = 0;
+
+  /// Of the calling thread.
+  [[nodiscard]] virtual Stream current_stream(Device device) = 0;
+  virtual void set_current_stream(Device device, Stream stream) = 0;
+  /// The next of a few streams that last as long as the process, and do not wait for the default stream.
+  [[nodiscard]] virtual Stream pool_stream(Device device) = 0;
+
+  /// The end of the work that is in `stream` now. May be null if there is none.
+  [[nodiscard]] virtual std::shared_ptr<Event> record(Device device, Stream stream) = 0;
+  /// Holds back the later work of `stream` until `event`, which this runtime recorded.
+  virtual void wait(Device device, Stream stream, const Event& event) = 0;
+
+  /// Uninitialised memory for use in the order of `stream`, which becomes the buffer's. Its last owner may go
+  /// while that stream still has work for it. Throws `Overloaded` when memory runs out.
+  [[nodiscard]] virtual Buffer allocate(Device device, std::size_t size, Stream stream) = 0;
+  /// Extends that promise to another stream, for a buffer from `allocate`.
+  virtual void record_use(const Buffer& buffer, Stream stream) = 0;
+};
+
+/// The runtime that tensorway brings itself, with all that channels need as well. Its streams are the
+/// device's own handles, such as `CUstream`. The same rules apply.
+class DeviceDriver : public DeviceRuntime {
+ public:
+  /// The next of a few streams that are kept for copies, and so never wait for anything else.
+  [[nodiscard]] virtual Stream copy_stream(Device device) = 0;
+  /// Enqueues a copy on a stream of `device`. Either end may be on another device, or on the host. Host
+  /// memory that is not pinned makes the caller wait for that stream.
+  virtual void copy(void* target, const void* source, std::size_t size, Device device, Stream stream) = 0;
+  /// CPU memory that any device copies at full speed. No copy may be under way when its last owner goes.
+  /// May take milliseconds, unless a buffer of that size was freed lately.
+  [[nodiscard]] virtual Buffer allocate_pinned(Device device, std::size_t size) = 0;
+  /// Enqueues a call on a thread of the device's, which holds the stream up for as long as it runs. It must
+  /// not use the device, nor throw. Tests of order use it in place of a slow kernel.
+  virtual void call(Device device, Stream stream, std::function<void()> function) = 0;
+  /// Runs `action` with `device` as the thread's current one, as other libraries for that device expect.
+  virtual void with_device(Device device, const std::function<void()>& action) = 0;
+};
+
+}  // namespace tensorway

@@ -1,0 +1,55 @@
+#include "tensorway/backend/offload.h"
+
+namespace tensorway {
+namespace {
+
+Task with_report(Engine& engine, Task work, Completion done) {
+  return [&engine, work = std::move(work), done = std::move(done)] {
+    const Failure failure = attempt(work);
+    const Engine::Lock lock(engine);
+    done(failure);
+  };
+}
+
+}  // namespace
+
+void run_step(Engine& engine, Task work, Completion done) {
+  engine.post_step(with_report(engine, std::move(work), std::move(done)));
+}
+
+void run_blocking(Engine& engine, Task work, Completion done) {
+  auto off_duty = [&engine, work = std::move(work)] {
+    {
+      // For the rest of the task, so that nobody counts on this thread to poll again soon.
+      const Engine::Lock lock(engine);
+      engine.lend();
+    }
+    work();
+  };
+  engine.post(Engine::Queue::kRelays, with_report(engine, std::move(off_duty), std::move(done)), true);
+}
+
+std::function<bool()> start_copies(DeviceDriver& driver, Device device, std::span<const DeviceCopy> copies) {
+  const Stream stream = driver.copy_stream(device);
+  const Failure refused = attempt([&] {
+    for (const DeviceCopy& copy : copies) driver.copy(copy.target, copy.source, copy.size, device, stream);
+  });
+  // If even this throws, the device has failed, and copies nothing any more.
+  return [refused, event = driver.record(device, stream)] {
+    if (event && !event->done()) return false;
+    if (refused) refused->raise();
+    return true;
+  };
+}
+
+void run_copies(Engine& engine, DeviceDriver& driver, Device device, std::vector<DeviceCopy> copies,
+                Completion done) {
+  engine.watch(
+      [&driver, device, copies = std::move(copies), finished = std::function<bool()>()]() mutable {
+        if (!finished) finished = start_copies(driver, device, copies);
+        return finished();
+      },
+      std::move(done));
+}
+
+}  // namespace tensorway

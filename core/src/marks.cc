@@ -1,0 +1,29 @@
+#include "tensorway/detail/marks.h"
+
+#include <algorithm>
+
+namespace tensorway::detail {
+
+std::shared_ptr<Marks> Marks::record(std::span<const Buffer> buffers,
+                                     const std::function<DeviceRuntime&(DeviceType)>& runtime) {
+  std::shared_ptr<Marks> marks;
+  std::vector<std::pair<Device, void*>> seen;
+  for (const Buffer& buffer : buffers) {
+    if (buffer.device.is_cpu() || buffer.size == 0) continue;
+    const std::pair stream(buffer.device, buffer.stream.handle);
+    if (std::ranges::find(seen, stream) != seen.end()) continue;
+    seen.push_back(stream);
+    std::shared_ptr<Event> event = runtime(buffer.device.type).record(buffer.device, buffer.stream);
+    if (!event) continue;
+    if (!marks) marks = std::make_shared<Marks>();
+    marks->events_.push_back(std::move(event));
+  }
+  return marks;
+}
+
+bool Marks::reached() {
+  while (!events_.empty() && events_.back()->done()) events_.pop_back();
+  return events_.empty();
+}
+
+}  // namespace tensorway::detail

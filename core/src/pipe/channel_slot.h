@@ -1,0 +1,100 @@
+#pragma once
+
+#include <map>
+
+#include "pipe/channel_set.h"
+
+namespace tensorway::detail {
+
+/// One channel of a pipe. It is opened on both ends when either first wants it; each end then tells the
+/// other, exactly once, whether it can receive. Owned by the progress lock.
+class ChannelSet::Slot final : public ChannelHost {
+ public:
+  enum class Answer { kYes, kNo, kNotYet };
+
+  struct Obstacle {
+    std::string reason;
+    /// It may pass, as a time-out or a lack of descriptors does.
+    bool unlucky = false;
+    bool logged = false;
+  };
+
+  Slot(ChannelSet& set, std::uint16_t index, const ChannelFactory& factory);
+
+  /// Whether this end can send between two devices. Opens and probes the channel to find out.
+  Answer ask(Device source, Device target);
+  /// Why it cannot, as far as that is known.
+  [[nodiscard]] Obstacle* obstacle(Device source, Device target);
+  [[nodiscard]] bool ruled_out() const { return obstacle_.has_value(); }
+  [[nodiscard]] bool can_receive() const { return state_ == State::kOpen && receives_; }
+  [[nodiscard]] ChannelUse describe() const;
+
+  void on_frame(FrameType type, Bytes body);
+  void abort(const Error& reason);
+
+  const std::uint16_t index;
+  const ChannelFactory& factory;
+  std::shared_ptr<Channel> channel;
+  ChannelUse use;
+
+ private:
+  enum class State { kUntried, kOpening, kOpen, kEnded };
+  enum class Report : std::uint8_t { kReceiving = 1, kSendingOnly = 2, kGaveUp = 3 };
+
+  struct Probe {
+    bool over = false;
+    std::optional<Obstacle> obstacle;
+    Engine::TimerId deadline;
+  };
+
+  Engine& engine() override { return set_.context_.engine(); }
+  [[nodiscard]] const Config& config() const override { return set_.context_.config(); }
+  [[nodiscard]] const Registry& registry() const override { return set_.context_.registry(); }
+  [[nodiscard]] bool dialled() const override { return set_.terms_.dialling(); }
+  void send_control(Bytes message) override { set_.link_.send(FrameType::kChannelControl, index, message); }
+  void open_side(std::string_view transport, Transport::Load load, Gate::OnSide on_open) override;
+  void opened(const Failure& cannot_receive) override;
+  void probed(Device source, Device target, const Failure& obstacle) override;
+  TransferId send_inner(Bytes note, Ranges source, Completion done) override;
+  void revoke_inner(TransferId id) override;
+  void recv_inner(InnerTransfer transfer, Ranges target, Completion done) override;
+  void discard_inner(InnerTransfer transfer) override;
+  void note_staged(std::size_t bytes, std::string_view reason) override;
+  void fail(const Error& reason) override;
+
+  template <typename Action>
+  void guard(Action action) {
+    if (const Failure failure = attempt(action)) fail(*failure);
+  }
+
+  void open();
+  void create();
+  Gate::OnSide hand_over();
+  void on_invite(WireReader& invitation);
+  void on_report(WireReader& reader);
+  void report(Report what, const Error& reason);
+  void give_up(const Error& reason);
+  void rule_out(const Error& reason);
+  void decided();
+
+  ChannelSet& set_;
+  State state_ = State::kUntried;
+  Engine::TimerId deadline_;
+  bool receives_ = false;
+  bool peer_reported_ = false;
+  bool peer_receives_ = false;
+  std::optional<Obstacle> obstacle_;
+  std::map<std::pair<Device, Device>, Probe> probes_;
+
+  /// While the factory prepares, which may outlast the pipe: leave to go on, and the frames that came early.
+  std::shared_ptr<bool> preparing_;
+  std::vector<std::pair<FrameType, std::vector<std::byte>>> early_;
+
+  SideCall side_;
+  const Transport* side_transport_ = nullptr;
+  Transport::Load side_load_ = Transport::Load::kNone;
+  Gate::OnSide on_side_;
+  bool invited_ = false;
+};
+
+}  // namespace tensorway::detail
