@@ -40,7 +40,8 @@ class DeviceRuntime {
   virtual void wait(Device device, Stream stream, const Event& event) = 0;
 
   /// Uninitialised memory for use in the order of `stream`, which becomes the buffer's. Its last owner may go
-  /// while that stream still has work for it. Throws `Overloaded` when memory runs out.
+  /// while that stream still has work for it, but not after the stream. Throws `Overloaded` when memory runs
+  /// out.
   [[nodiscard]] virtual Buffer allocate(Device device, std::size_t size, Stream stream) = 0;
   /// Extends that promise to another stream, for a buffer from `allocate`.
   virtual void record_use(const Buffer& buffer, Stream stream) = 0;
@@ -55,6 +56,8 @@ class DeviceDriver : public DeviceRuntime {
   /// Enqueues a copy on a stream of `device`. Either end may be on another device, or on the host. Host
   /// memory that is not pinned makes the caller wait for that stream.
   virtual void copy(void* target, const void* source, std::size_t size, Device device, Stream stream) = 0;
+  /// Lets copies on `device` read the memory of `source` directly, if the hardware can. Repeatable.
+  virtual void allow_access(Device device, Device source) = 0;
   /// CPU memory that any device copies at full speed. No copy may be under way when its last owner goes.
   /// May take milliseconds, unless a buffer of that size was freed lately.
   [[nodiscard]] virtual Buffer allocate_pinned(Device device, std::size_t size) = 0;
