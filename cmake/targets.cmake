@@ -39,6 +39,7 @@ function(tensorway_add_plugin name)
     LIBRARY_OUTPUT_DIRECTORY ${CMAKE_LIBRARY_OUTPUT_DIRECTORY}/tensorway
     CXX_VISIBILITY_PRESET hidden
     INSTALL_RPATH "$ORIGIN/..")
+  target_include_directories(${target} PRIVATE ${PROJECT_SOURCE_DIR}/channels/plugins)
   target_link_libraries(${target} PRIVATE tensorway::tensorway)
   add_dependencies(tensorway_plugins ${target})
   set_property(GLOBAL APPEND PROPERTY TENSORWAY_PLUGINS ${target})

@@ -29,7 +29,8 @@ Registry builtin_registry() {
   registry.add(channels::basic());
   registry.add(builtin::on_demand({"ucx", Reach::kNetwork, anything, "UCX"}));
   registry.add(builtin::on_demand({"cuda_ipc", Reach::kHost, between_gpus, "the CUDA toolkit"}));
-  registry.add(builtin::on_demand({"cuda_staged", Reach::kNetwork, with_a_gpu, "the CUDA toolkit"}));
+  registry.add(
+      builtin::on_demand({"cuda_staged", Reach::kNetwork, with_a_gpu, "the target tensorway_plugins"}));
   registry.add(builtin::on_demand({"nccl", Reach::kNetwork, between_gpus, "NCCL"}));
   registry.add(DeviceType::kCuda, builtin::cuda_driver);
   return registry;

@@ -29,8 +29,8 @@ class LazyPlugin {
     if (loaded_) return backends_;
     const std::filesystem::path file = plugin_folder / (std::string(name_) + ".so");
     if (std::error_code ignored; !exists(file, ignored)) {
-      throw InvalidArgument("this tensorway lacks " + file.filename().string() + "; build it where " +
-                            std::string(needs_) + " can be found");
+      throw InvalidArgument("this tensorway lacks " + file.filename().string() + "; building it needs " +
+                            std::string(needs_));
     }
     Registry backends;
     load_plugin(file, backends);
@@ -60,6 +60,8 @@ class OnDemand final : public ChannelFactory {
 
   [[nodiscard]] Failure diagnose(const Config& config) const override {
     return attempt([&] {
+      // The better reason, if there is no GPU. A pipe does not ask: its end may have only CPU memory.
+      if (!carries(DeviceType::kCpu, DeviceType::kCpu)) cuda_driver();
       if (const Failure failure = load().diagnose(config)) failure->raise();
     });
   }
@@ -67,14 +69,11 @@ class OnDemand final : public ChannelFactory {
   [[nodiscard]] bool needs_preparing() const override { return true; }
   void prepare(const Config& config) const override { load().prepare(config); }
   [[nodiscard]] std::shared_ptr<Channel> create(ChannelHost& host) const override {
-    return plugin_.load().channel(name()).create(host);
+    return load().create(host);
   }
 
  private:
-  [[nodiscard]] const ChannelFactory& load() const {
-    if (!carries(DeviceType::kCpu, DeviceType::kCpu)) cuda_driver();
-    return plugin_.load().channel(name());
-  }
+  [[nodiscard]] const ChannelFactory& load() const { return plugin_.load().channel(name()); }
 
   const ChannelPlugin declared_;
   const LazyPlugin plugin_;

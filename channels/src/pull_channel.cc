@@ -9,6 +9,8 @@ namespace {
 constexpr std::uint64_t kClosed = 0;
 constexpr std::uint64_t kRevoked = 1;
 
+bool needs_a_device(const Range& range) { return !range.device.is_cpu() || !range.peer_device.is_cpu(); }
+
 }  // namespace
 
 void PullChannel::Generation::check(std::uint64_t seen) const {
@@ -27,9 +29,10 @@ void PullChannel::send_setup(Bytes message) {
 
 void PullChannel::send(TransferId id, Ranges source, Completion done) {
   Offer& offer = offers_[id];
-  const Generation generation{&offer.generation, (first_generation_ + id) | std::uint64_t{1} << 63U};
+  const Generation generation{&offer.generation, generation_of(id)};
   offer.generation = generation.value;
   offer.done = std::move(done);
+  offer.by_device = needs_a_device(source.front());
   WireWriter message;
   message.put(Word::kOffer).put(id).put(generation);
   for (const Range& range : source) message.put(range.data).put(range.size);
@@ -40,7 +43,14 @@ void PullChannel::revoke(TransferId id) {
   Offer& offer = offers_.at(id);
   offer.generation = kRevoked;
   shut_out_readers(false);
-  Completion(std::move(offer.done))(revoked());
+  take_back(id, offer, revoked());
+}
+
+void PullChannel::take_back(TransferId id, Offer& offer, const Error& reason) {
+  Completion done = std::move(offer.done);
+  if (!done) return;
+  if (!offer.by_device) return done(reason);
+  after_devices(generation_of(id), [done = std::move(done), reason] { done(reason); });
 }
 
 void PullChannel::on_control(Bytes message) {
@@ -83,6 +93,7 @@ void PullChannel::recv(TransferId id, Ranges target, Completion done) {
   transfer->remote = Cursor(transfer->offered);
   transfer->local = Cursor(target);
   transfer->done = std::move(done);
+  if (needs_a_device(target.front())) return step_by_device(transfer, target.front());
 
   const std::size_t threads =
       std::min(host_.config().copy_threads, transfer->local.remaining() / kBytesPerThread);
@@ -122,6 +133,24 @@ bool PullChannel::copy_some(Pull& transfer) {
   return !transfer.failure && transfer.local.remaining() > 0;
 }
 
+void PullChannel::step_by_device(const std::shared_ptr<Pull>& transfer, const Range& target) {
+  // A copy to or from the CPU keeps its thread busy.
+  const std::size_t most = target.device.is_cpu() || target.peer_device.is_cpu() ? kStepBytes : SIZE_MAX;
+  detail::Vector<iovec> remote;
+  detail::Vector<iovec> local;
+  transfer->remote.take(most, IOV_MAX, remote);
+  transfer->local.take(most, IOV_MAX, local);
+  ++transfer->copiers;
+  engine_.watch(pull_by_device(std::move(remote), std::move(local), target, transfer->generation),
+                [self = shared_from_this(), transfer, target](const Failure& failure) {
+                  --transfer->copiers;
+                  if (!transfer->failure) transfer->failure = failure;
+                  if (!transfer->failure && transfer->local.remaining() > 0)
+                    return self->step_by_device(transfer, target);
+                  self->finish_if_over(*transfer);
+                });
+}
+
 void PullChannel::finish_if_over(Pull& transfer) {
   if (transfer.copiers > 0 || (!transfer.failure && transfer.local.remaining() > 0)) return;
   if (!aborted_) {
@@ -138,9 +167,7 @@ void PullChannel::abort(const Error& reason) {
   aborted_ = reason;
   for (auto& [id, offer] : offers_) offer.generation = kClosed;
   shut_out_readers(true);
-  for (const auto& [id, offer] : std::exchange(offers_, {})) {
-    if (offer.done) offer.done(reason);
-  }
+  for (auto& [id, offer] : std::exchange(offers_, {})) take_back(id, offer, reason);
   for (const auto& [id, transfer] : std::exchange(pulls_, {})) {
     transfer->failure = reason;
     finish_if_over(*transfer);

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <atomic>
+#include <functional>
 #include <memory>
 
 #include "cursor.h"
@@ -45,6 +46,16 @@ class PullChannel : public Channel, public std::enable_shared_from_this<PullChan
   /// Generations have just been changed, all of them if `closing`, and their memory may be freed next.
   virtual void shut_out_readers(bool /*closing*/) {}
 
+  /// For a subclass that carries device memory, in place of `pull`. Gives a test for `Engine::watch` that
+  /// copies the pieces between the devices of `target`.
+  virtual std::function<bool()> pull_by_device(detail::Vector<iovec> /*remote*/,
+                                               detail::Vector<iovec> /*local*/, const Range& /*target*/,
+                                               const Generation& /*generation*/) {
+    return []() -> bool { throw InvalidArgument("this channel carries only CPU memory"); };
+  }
+  /// Calls `then` once no device is reading for the offer that had this generation.
+  virtual void after_devices(std::uint64_t /*generation*/, Task then) { then(); }
+
   ChannelHost& host_;
 
  private:
@@ -54,6 +65,7 @@ class PullChannel : public Channel, public std::enable_shared_from_this<PullChan
   struct Offer {
     std::atomic<std::uint64_t> generation;
     Completion done;
+    bool by_device = false;
   };
 
   struct Pull {
@@ -72,7 +84,13 @@ class PullChannel : public Channel, public std::enable_shared_from_this<PullChan
   /// Copies one piece of the transfer; returns whether more is left.
   bool copy_some(Pull& transfer);
   void step(std::shared_ptr<Pull> transfer);
+  void step_by_device(const std::shared_ptr<Pull>& transfer, const Range& target);
   void finish_if_over(Pull& transfer);
+  [[nodiscard]] std::uint64_t generation_of(TransferId id) const {
+    return (first_generation_ + id) | std::uint64_t{1} << 63U;
+  }
+  /// Once readers are shut out.
+  void take_back(TransferId id, Offer& offer, const Error& reason);
 
   Engine& engine_;
   Failure aborted_;

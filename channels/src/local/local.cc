@@ -2,9 +2,11 @@
 #include <cstring>
 #include <map>
 #include <mutex>
+#include <set>
 #include <shared_mutex>
 
 #include "pull_channel.h"
+#include "tensorway/backend/offload.h"
 #include "tensorway/backend/process.h"
 #include "tensorway/channels.h"
 
@@ -18,6 +20,9 @@ struct Access {
   std::mutex turnstile;
   std::shared_mutex readers;
   bool closed = false;
+  /// The generations of the offers that a device is reading, which takes longer than a step. Under
+  /// `turnstile`.
+  std::multiset<std::uint64_t> read_by_devices;
 };
 
 /// Where the two ends of a channel find each other: in the one process that they share.
@@ -52,7 +57,8 @@ class Directory {
 /// Both ends are in one process, so the receiver simply copies.
 class LocalChannel final : public PullChannel {
  public:
-  explicit LocalChannel(ChannelHost& host) : PullChannel(host) {}
+  explicit LocalChannel(ChannelHost& host)
+      : PullChannel(host), engine_(host.engine()), registry_(host.registry()) {}
 
   void open() override {
     Directory::instance().put(key_, own_);
@@ -75,6 +81,46 @@ class LocalChannel final : public PullChannel {
       std::memmove(local[i].iov_base, remote[i].iov_base, local[i].iov_len);
   }
 
+  std::function<bool()> pull_by_device(detail::Vector<iovec> remote, detail::Vector<iovec> local,
+                                       const Range& target, const Generation& generation) override {
+    std::vector<DeviceCopy> copies;
+    for (std::size_t i = 0; i < local.size(); ++i)
+      copies.push_back({local[i].iov_base, remote[i].iov_base, local[i].iov_len});
+    return start_then_watch([this, copies = std::move(copies), target, generation] {
+      const Device copier = target.device.is_cpu() ? target.peer_device : target.device;
+      DeviceDriver& driver = registry_.driver(copier.type);
+      if (!target.peer_device.is_cpu()) driver.allow_access(copier, target.peer_device);
+      const auto check = [this, generation] {
+        generation.check(peer_->closed ? 0 : generation.address->load());
+      };
+
+      std::unique_lock turn(peer_->turnstile);
+      check();
+      const auto entry = peer_->read_by_devices.insert(generation.value);
+      turn.unlock();
+      const std::shared_ptr<void> reading(nullptr, [peer = peer_, entry](void* /*nothing*/) {
+        const std::lock_guard lock(peer->turnstile);
+        peer->read_by_devices.erase(entry);
+      });
+      return [this, reading, check, copied = start_copies(driver, copier, copies)] {
+        if (!copied()) return false;
+        // Again, since a sender that has timed out does not wait for the release before it writes.
+        const std::lock_guard lock(peer_->turnstile);
+        check();
+        return true;
+      };
+    });
+  }
+
+  void after_devices(std::uint64_t generation, Task then) override {
+    engine_.watch(
+        [own = own_, generation] {
+          const std::lock_guard lock(own->turnstile);
+          return !own->read_by_devices.contains(generation);
+        },
+        [then = std::move(then)](const Failure& /*failure*/) { then(); });
+  }
+
   void shut_out_readers(bool closing) override {
     if (closing) Directory::instance().take(key_);
     // Waits out the steps under way, which are short and take no other lock.
@@ -83,6 +129,9 @@ class LocalChannel final : public PullChannel {
     own_->closed = closing;
   }
 
+  Engine& engine_;
+  /// A copy, since a step may outlast the context.
+  const Registry registry_;
   const Nonce key_ = random_nonce();
   const std::shared_ptr<Access> own_ = std::make_shared<Access>();
   /// Constant once the channel has opened.
@@ -93,6 +142,7 @@ class Local final : public ChannelFactory {
  public:
   [[nodiscard]] std::string_view name() const override { return "local"; }
   [[nodiscard]] Reach reach() const override { return Reach::kProcess; }
+  [[nodiscard]] bool carries(DeviceType /*source*/, DeviceType /*target*/) const override { return true; }
   [[nodiscard]] Failure diagnose(const Config& /*config*/) const override { return std::nullopt; }
   [[nodiscard]] std::shared_ptr<Channel> create(ChannelHost& host) const override {
     return std::make_shared<LocalChannel>(host);

@@ -42,14 +42,4 @@ std::function<bool()> start_copies(DeviceDriver& driver, Device device, std::spa
   };
 }
 
-void run_copies(Engine& engine, DeviceDriver& driver, Device device, std::vector<DeviceCopy> copies,
-                Completion done) {
-  engine.watch(
-      [&driver, device, copies = std::move(copies), finished = std::function<bool()>()]() mutable {
-        if (!finished) finished = start_copies(driver, device, copies);
-        return finished();
-      },
-      std::move(done));
-}
-
 }  // namespace tensorway

@@ -1,7 +1,6 @@
 #pragma once
 
 #include <functional>
-#include <vector>
 
 #include "tensorway/backend/channel.h"
 #include "tensorway/device.h"
@@ -29,8 +28,13 @@ struct DeviceCopy {
 /// `Engine::watch`. The test throws what went wrong only once no copy is left under way.
 std::function<bool()> start_copies(DeviceDriver& driver, Device device, std::span<const DeviceCopy> copies);
 
-/// Both steps in one: `done` comes when the device has finished.
-void run_copies(Engine& engine, DeviceDriver& driver, Device device, std::vector<DeviceCopy> copies,
-                Completion done);
+/// A test for `Engine::watch` that first calls `start`, and then is the test which that gave.
+template <typename Start>
+std::function<bool()> start_then_watch(Start start) {
+  return [start = std::move(start), test = std::function<bool()>()]() mutable {
+    if (!test) test = start();
+    return test();
+  };
+}
 
 }  // namespace tensorway

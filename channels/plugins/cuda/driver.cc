@@ -1,0 +1,221 @@
+// The plugin that makes the CUDA driver a `DeviceDriver`.
+
+#include <algorithm>
+#include <deque>
+
+#include "block_cache.h"
+#include "gpu.h"
+#include "tensorway/backend/attempt.h"
+#include "tensorway/backend/plugin.h"
+#include "tensorway/backend/process.h"
+
+namespace tensorway::cuda {
+namespace {
+
+constexpr std::size_t kMostIdleDeviceBytes = std::size_t{1} << 30;
+constexpr std::size_t kMostIdlePinnedBytes = std::size_t{256} << 20;
+
+CUstream handle_of(Stream stream) { return static_cast<CUstream>(stream.handle); }
+
+/// Whether work that was queried is over.
+bool is_over(CUresult result, const char* call) {
+  if (result != CUDA_ERROR_NOT_READY) check(result, call);
+  return result == CUDA_SUCCESS;
+}
+
+/// Made within a `Gpu::Scope`.
+class PooledEvent final : public Event {
+ public:
+  explicit PooledEvent(Gpu& gpu) : gpu_(gpu), handle_(gpu.take_event()) {}
+  PooledEvent(const PooledEvent&) = delete;
+  PooledEvent& operator=(const PooledEvent&) = delete;
+  ~PooledEvent() override { gpu_.give_back(handle_); }
+
+  [[nodiscard]] CUevent handle() const { return handle_; }
+
+  [[nodiscard]] bool done() const override {
+    const Gpu::Scope scope(gpu_);
+    return is_over(cuEventQuery(handle_), "cuEventQuery");
+  }
+
+ private:
+  Gpu& gpu_;
+  CUevent handle_;
+};
+
+/// Never destroyed; any thread may use it.
+class CudaDriver final : public DeviceDriver {
+ public:
+  CudaDriver() {
+    check(cuInit(0), "cuInit");
+    int count = 0;
+    check(cuDeviceGetCount(&count), "cuDeviceGetCount");
+    if (count == 0) throw InvalidArgument("the CUDA driver sees no device");
+    for (int ordinal = 0; ordinal < std::min(count, 256); ++ordinal) members_.emplace_back(ordinal);
+  }
+
+  std::size_t device_count() override { return members_.size(); }
+
+  Stream current_stream(Device device) override { return current_streams().at(index_of(device)); }
+  void set_current_stream(Device device, Stream stream) override {
+    current_streams().at(index_of(device)) = stream;
+  }
+  Stream pool_stream(Device device) override { return {gpu(device).next_stream(Gpu::Use::kPool)}; }
+  Stream copy_stream(Device device) override { return {gpu(device).next_stream(Gpu::Use::kCopies)}; }
+
+  std::shared_ptr<Event> record(Device device, Stream stream) override {
+    const Gpu::Scope scope(gpu(device));
+    // An event takes the device microseconds even in an idle stream.
+    if (is_over(cuStreamQuery(handle_of(stream)), "cuStreamQuery")) return nullptr;
+    auto event = std::make_shared<PooledEvent>(gpu(device));
+    check(cuEventRecord(event->handle(), handle_of(stream)), "cuEventRecord");
+    return event;
+  }
+
+  void wait(Device device, Stream stream, const Event& event) override {
+    const auto* ours = dynamic_cast<const PooledEvent*>(&event);
+    if (ours == nullptr) throw InvalidArgument("cannot wait for an event of another runtime");
+    const Gpu::Scope scope(gpu(device));
+    check(cuStreamWaitEvent(handle_of(stream), ours->handle(), 0), "cuStreamWaitEvent");
+  }
+
+  Buffer allocate(Device device, std::size_t size, Stream stream) override {
+    BlockCache& cache = members_[index_of(device)].memory;
+    if (size == 0) return {.device = device, .stream = stream};
+    void* block = cache.take(size);
+    return {block, size, {block, Release{this, &cache, device, size, {stream.handle}}}, device, stream};
+  }
+
+  void record_use(const Buffer& buffer, Stream stream) override {
+    auto* release = std::get_deleter<Release>(buffer.owner);
+    if (release == nullptr) return;
+    const std::lock_guard lock(uses_mutex_);
+    if (std::ranges::find(release->streams, stream.handle) == release->streams.end())
+      release->streams.push_back(stream.handle);
+  }
+
+  void copy(void* target, const void* source, std::size_t size, Device device, Stream stream) override {
+    const Gpu::Scope scope(gpu(device));
+    check(cuMemcpyAsync(address_of(target), address_of(source), size, handle_of(stream)), "cuMemcpyAsync");
+  }
+
+  void allow_access(Device device, Device source) override {
+    Gpu& reader = gpu(device);
+    if (device == source || reader.accesses.at(index_of(source)).exchange(true)) return;
+    int possible = 0;
+    check(cuDeviceCanAccessPeer(&possible, reader.device(), gpu(source).device()), "cuDeviceCanAccessPeer");
+    if (possible == 0) return;
+    const Gpu::Scope scope(reader);
+    // It fails if it was done already, or for too many peers. Copies work either way.
+    cuCtxEnablePeerAccess(gpu(source).context(), 0);
+  }
+
+  Buffer allocate_pinned(Device device, std::size_t size) override {
+    BlockCache& cache = members_[index_of(device)].pinned;
+    if (size == 0) return {};
+    void* block = cache.take(size);
+    return {block, size, {block, Release{this, &cache, device, size, {}}}};
+  }
+
+  void call(Device device, Stream stream, std::function<void()> function) override {
+    using Function = std::function<void()>;
+    auto boxed = std::make_unique<Function>(std::move(function));
+    const Gpu::Scope scope(gpu(device));
+    const CUhostFn run = [](void* box) { (*std::unique_ptr<Function>(static_cast<Function*>(box)))(); };
+    check(cuLaunchHostFunc(handle_of(stream), run, boxed.get()), "cuLaunchHostFunc");
+    static_cast<void>(boxed.release());
+  }
+
+  void with_device(Device device, const std::function<void()>& action) override {
+    const Gpu::Scope scope(gpu(device));
+    action();
+  }
+
+ private:
+  struct Member {
+    explicit Member(int ordinal)
+        : gpu(ordinal),
+          memory({[this](std::size_t size) -> void* {
+                    const Gpu::Scope scope(gpu);
+                    CUdeviceptr block = 0;
+                    check(cuMemAlloc(&block, size), "cuMemAlloc");
+                    return pointer_to(block);
+                  },
+                  [this](void* block) {
+                    const Gpu::Scope scope(gpu);
+                    check(cuMemFree(address_of(block)), "cuMemFree");
+                  },
+                  kMostIdleDeviceBytes}),
+          pinned({[this](std::size_t size) {
+                    const Gpu::Scope scope(gpu);
+                    void* block = nullptr;
+                    check(cuMemHostAlloc(&block, size, CU_MEMHOSTALLOC_PORTABLE), "cuMemHostAlloc");
+                    return block;
+                  },
+                  [this](void* block) {
+                    const Gpu::Scope scope(gpu);
+                    check(cuMemFreeHost(block), "cuMemFreeHost");
+                  },
+                  kMostIdlePinnedBytes}) {}
+
+    Gpu gpu;
+    BlockCache memory;
+    BlockCache pinned;
+  };
+
+  /// The deleter of a buffer.
+  struct Release {
+    void operator()(void* block) const noexcept {
+      // A device that has failed, or an exiting or forked process, has no use for the block any more.
+      attempt([&] {
+        if (driver->generation_ != fork_generation()) return;
+        std::vector<std::shared_ptr<Event>> last_uses;
+        for (void* stream : streams) {
+          if (auto event = driver->record(device, {stream})) last_uses.push_back(std::move(event));
+        }
+        cache->give_back(block, size, std::move(last_uses));
+      });
+    }
+
+    CudaDriver* driver;
+    BlockCache* cache;
+    Device device;
+    std::size_t size;
+    std::vector<void*> streams;
+  };
+
+  static std::array<Stream, 256>& current_streams() {
+    thread_local std::array<Stream, 256> streams{};
+    return streams;
+  }
+
+  [[nodiscard]] std::size_t index_of(Device device) const {
+    if (generation_ != fork_generation())
+      throw InvalidArgument(
+          "CUDA cannot be used in a child that was forked after its first use; spawn the child");
+    if (device.type != DeviceType::kCuda || device.index >= members_.size()) {
+      throw InvalidArgument("there is no GPU " + to_string(device) + ": the process sees " +
+                            std::to_string(members_.size()) + " (check CUDA_VISIBLE_DEVICES)");
+    }
+    return device.index;
+  }
+
+  Gpu& gpu(Device device) { return members_[index_of(device)].gpu; }
+
+  const std::uint32_t generation_ = fork_generation();
+  std::deque<Member> members_;
+  std::mutex uses_mutex_;
+};
+
+void add_to(Registry& registry) {
+  static DeviceDriver& driver = *new CudaDriver;
+  registry.add(DeviceType::kCuda, []() -> DeviceDriver& { return driver; });
+}
+
+}  // namespace
+}  // namespace tensorway::cuda
+
+const tensorway::Plugin* tensorway_plugin() {
+  static const tensorway::Plugin plugin{.add_to = tensorway::cuda::add_to};
+  return &plugin;
+}

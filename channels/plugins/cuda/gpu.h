@@ -1,0 +1,94 @@
+#pragma once
+
+#include <array>
+#include <atomic>
+#include <mutex>
+#include <vector>
+
+#include "common/cuda_check.h"
+
+namespace tensorway::cuda {
+
+/// One device's primary context, which it creates at first use, with its streams and events. Never destroyed;
+/// any thread may use it.
+class Gpu {
+ public:
+  /// Makes the context the thread's current one for a while. Pushing and popping, unlike setting a device and
+  /// setting the old one back, creates no context on device 0.
+  class Scope {
+   public:
+    explicit Scope(Gpu& gpu) { check(cuCtxPushCurrent(gpu.context()), "cuCtxPushCurrent"); }
+    Scope(const Scope&) = delete;
+    Scope& operator=(const Scope&) = delete;
+    ~Scope() {
+      CUcontext ours = nullptr;
+      cuCtxPopCurrent(&ours);
+    }
+  };
+
+  enum class Use { kPool, kCopies };
+
+  explicit Gpu(int ordinal) { check(cuDeviceGet(&device_, ordinal), "cuDeviceGet"); }
+
+  [[nodiscard]] CUdevice device() const { return device_; }
+
+  CUcontext context() {
+    if (CUcontext known = context_.load(std::memory_order_acquire)) return known;
+    const std::lock_guard lock(creation_mutex_);
+    CUcontext context = context_;
+    if (context == nullptr) check(cuDevicePrimaryCtxRetain(&context, device_), "cuDevicePrimaryCtxRetain");
+    return context_ = context;
+  }
+
+  CUstream next_stream(Use use) {
+    Streams& streams = streams_.at(static_cast<std::size_t>(use));
+    std::atomic<CUstream>& chosen = streams.all.at(streams.next++ % streams.all.size());
+    if (CUstream known = chosen.load(std::memory_order_acquire)) return known;
+    const Scope scope(*this);
+    const std::lock_guard lock(creation_mutex_);
+    CUstream stream = chosen;
+    // The driver clamps this to its highest priority. A copy within a device may be a kernel, which then
+    // need not queue behind all of the user's.
+    const int priority = use == Use::kCopies ? -100 : 0;
+    if (stream == nullptr)
+      check(cuStreamCreateWithPriority(&stream, CU_STREAM_NON_BLOCKING, priority),
+            "cuStreamCreateWithPriority");
+    return chosen = stream;
+  }
+
+  /// Within a `Scope`.
+  CUevent take_event() {
+    CUevent event = nullptr;
+    if (const std::lock_guard lock(events_mutex_); !idle_events_.empty()) {
+      event = idle_events_.back();
+      idle_events_.pop_back();
+      return event;
+    }
+    check(cuEventCreate(&event, CU_EVENT_DISABLE_TIMING), "cuEventCreate");
+    return event;
+  }
+
+  /// It may still be pending: a stream that waits for it is bound to the record that was the latest then.
+  void give_back(CUevent event) {
+    const std::lock_guard lock(events_mutex_);
+    idle_events_.push_back(event);
+  }
+
+  /// By the ordinal of the other device: whether access to its memory has been seen to.
+  std::array<std::atomic<bool>, 256> accesses{};
+
+ private:
+  struct Streams {
+    std::array<std::atomic<CUstream>, 8> all{};
+    std::atomic<std::size_t> next = 0;
+  };
+
+  CUdevice device_ = 0;
+  std::mutex creation_mutex_;
+  std::atomic<CUcontext> context_ = nullptr;
+  std::array<Streams, 2> streams_;
+  std::mutex events_mutex_;
+  std::vector<CUevent> idle_events_;
+};
+
+}  // namespace tensorway::cuda

@@ -1,0 +1,17 @@
+if(NOT TARGET tensorway::libcuda)
+  return()
+endif()
+
+set(hints ${NCCL_ROOT} $ENV{NCCL_ROOT} ${TENSORWAY_CUDA_INCLUDE}/..)
+find_path(TENSORWAY_NCCL_INCLUDE nccl.h HINTS ${hints} PATH_SUFFIXES include)
+find_library(TENSORWAY_LIBNCCL NAMES nccl libnccl.so.2 HINTS ${hints} PATH_SUFFIXES lib lib64)
+if(NOT TENSORWAY_NCCL_INCLUDE OR NOT TENSORWAY_LIBNCCL)
+  message(STATUS "tensorway: no NCCL, so no nccl channel; NCCL_ROOT can point to one")
+  return()
+endif()
+
+tensorway_add_plugin(nccl communicator.cc nccl.cc)
+target_include_directories(tensorway_plugin_nccl SYSTEM PRIVATE ${TENSORWAY_NCCL_INCLUDE})
+target_link_libraries(tensorway_plugin_nccl PRIVATE tensorway::libcuda ${TENSORWAY_LIBNCCL})
+# A copy that the process has loaded already, such as torch's, or one in LD_LIBRARY_PATH, still comes first.
+set_target_properties(tensorway_plugin_nccl PROPERTIES INSTALL_RPATH_USE_LINK_PATH ON)
