@@ -3,48 +3,77 @@
 #include <ATen/Context.h>
 #include <torch/csrc/jit/python/pybind_utils.h>
 
+#include <algorithm>
 #include <utility>
 #include <vector>
 
 #include "tensorway/detail/promise.h"
+#include "tensorway/torch/devices.h"
 
 namespace tensorway::python {
 namespace {
 
 using detail::FutureAccess;
+using rpc::Streams;
 using TorchFuture = c10::ivalue::Future;
+
+/// Set once on import, and never dropped.
+py::handle tensors_in;
+
+/// Under the GIL, with the streams current on which a callback has made `value`.
+Streams::Handover hand_over(const std::shared_ptr<Streams>& streams, py::handle value) {
+  if (streams->empty()) return {};
+  return {streams, rpc::device_memory_of(call(tensors_in, {value}).cast<std::vector<at::Tensor>>())};
+}
 
 /// The error of a torch future whose call raised. Each wait makes a new Python exception of it: a kept one
 /// would refer to its future through the traceback, in a cycle that the collector cannot see.
 class Raised : public std::runtime_error {
  public:
-  explicit Raised(const rpc::Message& response)
+  explicit Raised(const rpc::Message& response, Streams::Handover handover = {})
       : std::runtime_error("the remote call raised an exception"),
-        response_(std::make_shared<rpc::Message>(response)) {}
+        response_(std::make_shared<rpc::Message>(response)),
+        handover_(std::move(handover)) {}
 
   /// Under the GIL.
   void raise() const {
     if (response_->type == rpc::MessageType::EXCEPTION) throw RemoteError(response_->payload);
+    handover_.take();
     response_value(*response_, {});
   }
 
  private:
   std::shared_ptr<const rpc::Message> response_;
+  Streams::Handover handover_;
 };
 
 /// The value of a torch future, unpickled at first use, so that completing the future needs no GIL.
+///
+/// Every way to a future's value ends in `getPyObject`, on the thread that will use it, so that is where its
+/// streams are put in order. Torch's future could do that itself, but not for `value()`, nor without
+/// unpickling at completion and making a context on device 0.
 class Value final : public c10::ivalue::PyObjectHolder {
  public:
-  Value(Future<rpc::Message> response, ResultStyle style) : response_(std::move(response)), style_(style) {}
-  explicit Value(py::object value) : value_(std::move(value)) {}
+  Value(Future<rpc::Message> response, ResultStyle style, std::shared_ptr<Streams> streams)
+      : response_(std::move(response)), style_(style), streams_(std::move(streams)) {}
+  Value(py::object value, Streams::Handover handover)
+      : value_(std::move(value)), handover_(std::move(handover)) {}
 
   PyObject* getPyObject() override {
     const Gil gil;
     if (!value_.get()) {
       py::object value = response_value(response_.get(), style_);
       // Unpickling may have let another thread in.
-      if (!value_.get()) value_.get() = std::move(value);
+      if (!value_.get()) {
+        // The tensors have landed, but unpickling may have put work of its own on this thread's streams.
+        const std::vector<Buffer>& tensors = response_.get().tensors;
+        if (std::ranges::any_of(tensors, [](const Buffer& tensor) { return !tensor.device.is_cpu(); }))
+          handover_ = {streams_, tensors};
+        value_.get() = std::move(value);
+        return value_.get().ptr();
+      }
     }
+    handover_.take();
     return value_.get().ptr();
   }
 
@@ -69,7 +98,9 @@ class Value final : public c10::ivalue::PyObjectHolder {
  private:
   Future<rpc::Message> response_;
   ResultStyle style_;
+  std::shared_ptr<Streams> streams_;
   Held value_;
+  Streams::Handover handover_;
 };
 
 void succeed(TorchFuture& future, c10::intrusive_ptr<Value> value) {
@@ -85,9 +116,10 @@ void succeed(TorchFuture& future, c10::intrusive_ptr<Value> value) {
 /// compile. The second, unused one makes it use the given holder instead.
 class CallFuture : public torch::jit::PythonFutureWrapper, public std::enable_shared_from_this<CallFuture> {
  public:
-  static std::shared_ptr<CallFuture> make(Operation<rpc::Message> operation) {
+  static std::shared_ptr<CallFuture> make(Operation<rpc::Message> operation,
+                                          std::shared_ptr<Streams> streams) {
     const std::shared_ptr<PythonFutureWrapper> base(
-        static_cast<PythonFutureWrapper*>(new CallFuture(std::move(operation))),
+        static_cast<PythonFutureWrapper*>(new CallFuture(std::move(operation), std::move(streams))),
         [](PythonFutureWrapper* future) { delete static_cast<CallFuture*>(future); });
     return std::static_pointer_cast<CallFuture>(base);
   }
@@ -101,7 +133,7 @@ class CallFuture : public torch::jit::PythonFutureWrapper, public std::enable_sh
   }
 
   void follow_call(ResultStyle style) {
-    value_ = c10::make_intrusive<Value>(operation_.result, style);
+    value_ = c10::make_intrusive<Value>(operation_.result, style, streams_);
     FutureAccess::relay(operation_.result,
                         [future = fut, value = value_](const Future<rpc::Message>& response) {
                           // Torch runs the callbacks of `collect_all` futures in here.
@@ -132,7 +164,7 @@ class CallFuture : public torch::jit::PythonFutureWrapper, public std::enable_sh
   }
 
   std::shared_ptr<CallFuture> chain(py::function callback) {
-    auto child = CallFuture::make(operation_);
+    auto child = CallFuture::make(operation_, streams_);
     auto finished = std::make_shared<detail::Promise<void>>(FutureAccess::engine_of(operation_.released));
     child->finished_ = finished->future();
     child->fut->addCallback([finished, keeps_engine = child->finished_](TorchFuture& /*done*/) {
@@ -156,9 +188,10 @@ class CallFuture : public torch::jit::PythonFutureWrapper, public std::enable_sh
     std::shared_ptr<CallFuture> child;
   };
 
-  explicit CallFuture(Operation<rpc::Message> operation)
+  CallFuture(Operation<rpc::Message> operation, std::shared_ptr<Streams> streams)
       : PythonFutureWrapper(c10::make_intrusive<TorchFuture>(c10::PyObjectType::get())),
-        operation_(std::move(operation)) {}
+        operation_(std::move(operation)),
+        streams_(std::move(streams)) {}
 
   std::shared_ptr<CallFuture> shared() {
     return std::static_pointer_cast<CallFuture>(PythonFutureWrapper::shared_from_this());
@@ -186,16 +219,33 @@ class CallFuture : public torch::jit::PythonFutureWrapper, public std::enable_sh
   void run(Step& step) {
     // A chained future should not keep the memory of the call's response.
     if (step.child && step.child->operation_.released.done()) step.child->operation_.result = {};
+    c10::intrusive_ptr<Value> value;
+    std::exception_ptr error;
     try {
-      py::object result = call(step.callback.get(), {py::cast(shared())});
-      if (step.child) succeed(*step.child->fut, c10::make_intrusive<Value>(std::move(result)));
-    } catch (py::error_already_set& error) {
-      if (!step.child) return error.discard_as_unraisable(step.callback.get());
-      step.child->fut->setError(std::make_exception_ptr(Raised(callback_failure(error, fut->hasError()))));
+      const Streams::Scope scope(*streams_);
+      try {
+        py::object result = call(step.callback.get(), {py::cast(shared())});
+        if (!step.child) return;
+        Streams::Handover handover = hand_over(streams_, result);
+        value = c10::make_intrusive<Value>(std::move(result), std::move(handover));
+      } catch (py::error_already_set& raised) {
+        if (!step.child) return raised.discard_as_unraisable(step.callback.get());
+        const rpc::Message response = callback_failure(raised, fut->hasError());
+        error = std::make_exception_ptr(Raised(response, {streams_, {}}));
+      }
+    } catch (const std::exception& failure) {
+      // A device has failed.
+      if (!step.child)
+        return FutureAccess::engine_of(operation_.released).log_now(LogLevel::kError, failure.what());
+      error = std::current_exception();
     }
+    // Outside the scope: the callbacks of `collect_all` futures run in here, and torch carries no events from
+    // those to their waiters. On the default stream they are at least in order with most of them.
+    error ? step.child->fut->setError(error) : succeed(*step.child->fut, std::move(value));
   }
 
   Operation<rpc::Message> operation_;
+  std::shared_ptr<Streams> streams_;
   /// Of a call.
   c10::intrusive_ptr<Value> value_;
   /// Of a chained future. Torch's own wait cannot be interrupted, and would keep its thread counted.
@@ -206,8 +256,9 @@ class CallFuture : public torch::jit::PythonFutureWrapper, public std::enable_sh
 
 }  // namespace
 
-py::object make_future(Operation<rpc::Message> operation, ResultStyle style) {
-  auto future = CallFuture::make(std::move(operation));
+py::object make_future(Operation<rpc::Message> operation, ResultStyle style,
+                       std::shared_ptr<Streams> streams) {
+  auto future = CallFuture::make(std::move(operation), std::move(streams));
   future->follow_call(style);
   return py::cast(std::move(future));
 }
@@ -221,6 +272,8 @@ void bind_future(py::module_& module) {
       raised.raise();
     }
   });
+
+  module.def("install_devices", [](py::function find) { tensors_in = find.release(); });
 
   py::class_<CallFuture, torch::jit::PythonFutureWrapper, std::shared_ptr<CallFuture>>(module, "Future")
       .def("done", &CallFuture::is_done)

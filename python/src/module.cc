@@ -1,5 +1,7 @@
 #include <pybind11/stl.h>
 #include <pybind11/stl/filesystem.h>
+#include <torch/csrc/utils/device_lazy_init.h>
+#include <torch/csrc/utils/pybind.h>
 
 #include <tuple>
 
@@ -7,6 +9,7 @@
 #include "future.h"
 #include "pickling.h"
 #include "tensorway/tensorway.h"
+#include "tensorway/torch/devices.h"
 #include "worker.h"
 
 namespace tensorway::python {
@@ -53,6 +56,29 @@ Config load_config(const std::optional<std::filesystem::path>& file,
   return config;
 }
 
+using Devices = std::vector<c10::Device>;
+using DeviceMaps = std::map<std::string, std::vector<std::pair<c10::Device, c10::Device>>>;
+
+/// `devices` are all of this worker's.
+std::unique_ptr<Worker> make_worker(const std::string& name, Config config, std::string url,
+                                    std::size_t handler_threads, const Devices& devices,
+                                    const DeviceMaps& maps) {
+  rpc::AgentOptions options{.url = std::move(url), .handler_threads = handler_threads};
+  for (const c10::Device device : devices) {
+    torch::utils::device_lazy_init(device.type());
+    options.devices.push_back(rpc::device_of(device));
+    options.runtime = &rpc::torch_runtime(device.type());
+  }
+  // Not by `device_of`: a worker whose torch knows only the CPU may still send to another's device.
+  const auto end = [](c10::Device device) {
+    return device.is_cpu() ? Device() : Device{DeviceType::kCuda, static_cast<std::uint8_t>(device.index())};
+  };
+  for (const auto& [to, entries] : maps) {
+    for (const auto& [source, target] : entries) options.device_maps[to][end(source)] = end(target);
+  }
+  return std::make_unique<Worker>(name, std::move(config), options);
+}
+
 void start(Worker& worker, const std::vector<std::pair<std::string, std::string>>& names_and_urls) {
   std::vector<rpc::WorkerInfo> workers;
   workers.reserve(names_and_urls.size());
@@ -67,7 +93,10 @@ py::object route(Worker& worker, rpc::WorkerId to) {
   if (!info || info->transport.empty()) return py::none();
   py::list channels;
   for (const ChannelUse& use : info->channels) {
-    channels.append(py::make_tuple(use.name, use.bytes_sent, use.unusable));
+    py::dict unlinked;
+    for (const Unlinked& pair : use.unlinked)
+      unlinked[py::make_tuple(to_string(pair.source), to_string(pair.target))] = pair.reason;
+    channels.append(py::make_tuple(use.name, use.bytes_sent, use.bytes_staged, use.unusable, unlinked));
   }
   return py::make_tuple(info->transport, channels);
 }
@@ -86,7 +115,7 @@ void bind(py::module_& module) {
       .def_readwrite("secret", &Config::secret);
 
   py::class_<Worker>(module, "Worker")
-      .def(py::init<const std::string&, Config, std::string, std::size_t>())
+      .def(py::init(&make_worker))
       .def("url", [](Worker& worker) { return worker.agent().url(); })
       .def("start", start)
       .def("call_sync", &Worker::call_sync)

@@ -27,9 +27,8 @@ void wait_for_room_without_gil(const Future<void>& room) {
 
 }  // namespace
 
-Worker::Worker(const std::string& name, Config config, std::string url, std::size_t handler_threads) {
+Worker::Worker(const std::string& name, Config config, const rpc::AgentOptions& options) {
   find_main_thread();
-  const rpc::AgentOptions options{.url = std::move(url), .handler_threads = handler_threads};
   agent_ = std::make_shared<rpc::Agent>(name, builtin_registry(), std::move(config), options);
   serve_calls(*agent_, name);
 }
@@ -57,7 +56,7 @@ py::object Worker::call_async(rpc::WorkerId to, py::handle function, py::handle 
   // The GIL is kept for the send: getting it back from a busy thread takes milliseconds.
   const SendOptions options{.timeout = to_timeout(timeout), .wait_for_room = wait_for_room_without_gil};
   Request request = make_request(function, args, kwargs);
-  return make_future(agent_->call(to, std::move(request.message), options), request.style);
+  return make_future(agent_->call(to, std::move(request.message), options), request.style, agent_->streams());
 }
 
 void Worker::sync(double timeout) {

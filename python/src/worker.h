@@ -13,7 +13,7 @@ namespace tensorway::python {
 /// seconds, and 0 means none.
 class Worker {
  public:
-  Worker(const std::string& name, Config config, std::string url, std::size_t handler_threads);
+  Worker(const std::string& name, Config config, const rpc::AgentOptions& options);
   Worker(const Worker&) = delete;
   Worker& operator=(const Worker&) = delete;
   ~Worker();

@@ -11,21 +11,24 @@ namespace {
 
 using tensorway::detail::alive;
 
-detail::Packed pack_response(const detail::Header& request, Message response) {
+detail::Packed pack_response(const detail::Request& request, Message response) {
+  const MessageType type = request.header.type;
   const auto packed = [&](Message message) {
-    message.id = request.id;
-    return detail::Packed(std::move(message), kNoLane, detail::Traffic::kReply);
+    message.id = request.header.id;
+    std::shared_ptr<detail::Marks> marks = request.link->agent().placement().direct(
+        message.tensors, request.response_map, request.link->peer(), detail::Placement::Way::kResponse);
+    return detail::Packed(std::move(message), kNoLane, detail::Traffic::kReply, std::move(marks));
   };
   try {
-    const MessageType expected = response_type(request.type);
+    const MessageType expected = response_type(type);
     if (response.type != expected && response.type != MessageType::EXCEPTION) {
       throw InvalidMessage(
           fmt::format("its type is {} instead of {}", to_string(response.type), to_string(expected)));
     }
     return packed(std::move(response));
   } catch (const Error& error) {
-    return packed(Message::exception(
-        fmt::format("cannot send the response to {}: {}", to_string(request.type), error.what())));
+    return packed(
+        Message::exception(fmt::format("cannot send the response to {}: {}", to_string(type), error.what())));
   }
 }
 
@@ -61,7 +64,7 @@ Responder::~Responder() {
 const WorkerInfo& Responder::caller() const { return alive(request_).link->peer(); }
 
 Future<void> Responder::respond(Message response) {
-  const detail::Packed packed = pack_response(alive(request_).header, std::move(response));
+  detail::Packed packed = pack_response(alive(request_), std::move(response));
   const std::shared_ptr<detail::Request> request = std::move(request_);
   const Engine::Lock lock(request->link->engine());
   return request->link->respond(packed);
@@ -127,6 +130,8 @@ void Agent::shutdown() {
 }
 
 std::optional<PipeInfo> Agent::pipe_info(WorkerId to) const { return alive(core_).pipe_info(to); }
+
+const std::shared_ptr<Streams>& Agent::streams() const { return alive(core_).placement().streams(); }
 
 Buffer Agent::allocate(std::size_t size) { return alive(core_).context()->allocate(size); }
 

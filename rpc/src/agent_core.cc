@@ -10,8 +10,9 @@ std::shared_ptr<AgentCore> AgentCore::create(std::string name, Registry registry
                                              const AgentOptions& options) {
   check_worker_name(name);
   if (options.handler_threads == 0) throw InvalidArgument("an agent needs at least one handler thread");
+  Placement placement(name, registry, options);
   auto self = std::make_shared<AgentCore>(
-      ContextCore::create(std::move(name), std::move(registry), std::move(config)));
+      ContextCore::create(std::move(name), std::move(registry), std::move(config)), std::move(placement));
   try {
     self->listener_ = self->context_->listen(options.url, self);
   } catch (...) {
@@ -55,6 +56,10 @@ std::shared_ptr<const AnyHandler> AgentCore::handler_for(MessageType type) const
 
 void AgentCore::start(std::vector<WorkerInfo> workers) {
   auto roster = std::make_unique<const Roster>(std::move(workers), context_->name());
+  for (const auto& [name, map] : placement_.maps()) {
+    if (roster->find(name) == nullptr)
+      throw InvalidArgument(fmt::format("there is a device map for \"{}\", but no such worker", name));
+  }
   const Engine::Lock lock(engine());
   if (closed_) closed_error().raise();
   if (started()) throw InvalidArgument("the agent has started already");
@@ -72,7 +77,10 @@ template <typename T>
 Operation<T> AgentCore::send(WorkerId to, Message message, SendOptions options,
                              Operation<T> (Link::*how)(Packed&, Timeout)) {
   const WorkerInfo& worker = roster().at(to);
-  Packed packed(std::move(message), options.lane, Traffic::kOrdinary);
+  const DeviceMap& map = placement_.map_to(worker);
+  std::shared_ptr<Marks> marks = placement_.direct(message.tensors, map, worker, Placement::Way::kRequest);
+  Packed packed(std::move(message), options.lane, Traffic::kOrdinary, std::move(marks));
+  if (is_request(packed.header.type)) packed.attach(map);
   Operation<T> operation;
   const Failure refused = tensorway::detail::with_room(engine(), options, [&]() -> Future<void> {
     if (closed_) return Promise<void>::failed(engine(), closed_error());

@@ -23,11 +23,13 @@ class AgentCore final : public tensorway::detail::ListenerEnd::Sink,
  public:
   static std::shared_ptr<AgentCore> create(std::string name, Registry registry, Config config,
                                            const AgentOptions& options);
-  explicit AgentCore(std::shared_ptr<ContextCore> context) : context_(std::move(context)) {}
+  AgentCore(std::shared_ptr<ContextCore> context, Placement placement)
+      : context_(std::move(context)), placement_(std::move(placement)) {}
 
   // Safe without the lock.
 
   [[nodiscard]] const std::shared_ptr<ContextCore>& context() const { return context_; }
+  [[nodiscard]] const Placement& placement() const { return placement_; }
   [[nodiscard]] Engine& engine() const { return context_->engine(); }
   [[nodiscard]] const std::string& url() const { return listener_->url(); }
   [[nodiscard]] bool started() const { return started_.load(std::memory_order_acquire); }
@@ -72,6 +74,7 @@ class AgentCore final : public tensorway::detail::ListenerEnd::Sink,
   void on_listener_closed() override {}
 
   const std::shared_ptr<ContextCore> context_;
+  const Placement placement_;
   std::shared_ptr<tensorway::detail::ListenerEnd> listener_;
   std::unique_ptr<const Roster> roster_;
   std::atomic<bool> started_ = false;

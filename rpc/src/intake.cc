@@ -58,7 +58,7 @@ void Intake::admit(Window& window) {
     const std::size_t size = request->incoming->bulk_bytes;
     if (window.bytes > 0 && window.bytes + size > limit) return;
     window.bytes += size;
-    fetch(link_.agent().context(), link_.shared_pipe(), request->incoming, request->header,
+    fetch(link_.agent(), link_.shared_pipe(), request->incoming, request->header,
           [this, request](Message* message, const Failure& failure) {
             if (message != nullptr) request->message = std::move(*message);
             request->failure = failure;
@@ -129,12 +129,18 @@ void Intake::run(const std::shared_ptr<Request>& request) {
 }
 
 Failure Intake::invoke(const std::shared_ptr<Request>& request, const AnyHandler& handler) {
-  Message message;
   if (request->failure) return request->failure;
-  if (request->message) {
-    message = std::move(*request->message);
-  } else if (Failure failure = attempt(
-                 [&] { message = unpack(*link_.agent().context(), *request->incoming, request->header); })) {
+  const Placement& placement = link_.agent().placement();
+  std::optional<Streams::Scope> streams;
+  Message message;
+  if (Failure failure = attempt([&] {
+        const Incoming& incoming = *request->incoming;
+        message = request->message ? std::move(*request->message)
+                                   : unpack(link_.agent(), incoming, request->header);
+        request->response_map = response_map_of(incoming);
+        streams.emplace(*placement.streams(), incoming.lane);
+        placement.give_to_handler(message.tensors);
+      })) {
     return failure;
   }
   request->incoming.reset();

@@ -22,6 +22,7 @@ struct Request {
   std::shared_ptr<const AnyHandler> handler;
   /// Filled early only if it has bulk buffers.
   std::optional<Message> message;
+  DeviceMap response_map;
   Failure failure;
   bool ready = false;
 };

@@ -113,7 +113,8 @@ void Link::refuse(const Header& header, const Error& error) {
 
 void Link::acknowledge(MessageId id, Bytes payload) {
   std::string text(reinterpret_cast<const char*>(payload.data()), payload.size());
-  respond(Packed({kOwnResponse, std::move(text), {}, id}, kNoLane, Traffic::kReply));
+  Packed response({kOwnResponse, std::move(text), {}, id}, kNoLane, Traffic::kReply);
+  respond(response);
 }
 
 void Link::on_message(PipeEnd& /*pipe*/, std::shared_ptr<Incoming> incoming) {
@@ -136,7 +137,7 @@ void Link::on_response(std::shared_ptr<Incoming> incoming, const Header& header)
   const auto found = calls_.find(header.id);
   if (found == calls_.end() || std::exchange(found->second.answered, true)) return pipe_->discard(incoming);
   const MessageType expected = response_type(found->second.type);
-  fetch(agent_->context(), pipe_, std::move(incoming), header,
+  fetch(*agent_, pipe_, std::move(incoming), header,
         [self = shared_from_this(), header, expected](Message* message, const Failure& failure) {
           Promise<Message> result = self->end_call(header.id);
           if (message == nullptr) return result.fail(self->lost_response(*failure));

@@ -30,7 +30,7 @@ class Link final : public PipeEnd::Sink, public std::enable_shared_from_this<Lin
 
   Operation<Message> call(Packed& request, Timeout timeout);
   Operation<void> post(Packed& message, Timeout timeout);
-  Future<void> respond(const Packed& response) { return pipe_->send(response.envelope(), {}, {}).released; }
+  Future<void> respond(Packed& response) { return pipe_->send(response.envelope(), {}, {}).released; }
   /// Answers a request with `error`; of a one-way message, logs it.
   void refuse(const Header& header, const Error& error);
   /// Answers one of the agent's own requests.

@@ -4,15 +4,34 @@
 
 #include <cstring>
 
+#include "agent_core.h"
+
 namespace tensorway::rpc::detail {
 
-Packed::Packed(Message message, Lane lane, Traffic traffic)
-    : header{.id = message.id, .type = message.type}, lane_(lane), traffic_(traffic) {
+Packed::Packed(Message message, Lane lane, Traffic traffic, std::shared_ptr<Marks> marks)
+    : header{.id = message.id, .type = message.type},
+      lane_(lane),
+      traffic_(traffic),
+      marks_(std::move(marks)) {
   buffers_.reserve(1 + message.tensors.size());
   auto payload = make_pooled<std::string>(std::move(message.payload));
   buffers_.push_back({payload->data(), payload->size(), payload});
   for (Buffer& tensor : message.tensors) buffers_.push_back(std::move(tensor));
   envelope().check();
+}
+
+void Packed::attach(const DeviceMap& map) {
+  if (map.empty()) return;
+  WireWriter metadata;
+  metadata.put(header);
+  for (const auto& [source, target] : map) metadata.put(source).put(target);
+  long_metadata_.assign(metadata.bytes().begin(), metadata.bytes().end());
+}
+
+tensorway::detail::Envelope Packed::envelope() {
+  if (long_metadata_.empty()) return {bytes_of(header), buffers_, lane_, traffic_, marks_};
+  std::memcpy(long_metadata_.data(), &header, sizeof header);
+  return {long_metadata_, buffers_, lane_, traffic_, marks_};
 }
 
 Header header_of(const Incoming& incoming) {
@@ -27,7 +46,16 @@ Header header_of(const Incoming& incoming) {
   return header;
 }
 
-Message unpack(ContextCore& context, const Incoming& incoming, const Header& header) try {
+DeviceMap response_map_of(const Incoming& incoming) {
+  DeviceMap inverse;
+  for (WireReader entries(incoming.metadata.subspan(sizeof(Header))); !entries.rest().empty();) {
+    const auto source = entries.get<Device>();
+    inverse[entries.get<Device>()] = source;
+  }
+  return inverse;
+}
+
+Message unpack(const AgentCore& agent, const Incoming& incoming, const Header& header) try {
   Message message{.type = header.type, .id = header.id};
   const std::size_t payload_size = incoming.buffers[0].size;
   if (const std::byte* payload = incoming.inline_data[0]) {
@@ -38,9 +66,11 @@ Message unpack(ContextCore& context, const Incoming& incoming, const Header& hea
   message.tensors.reserve(incoming.buffers.size() - 1);
   for (std::size_t i = 1; i < incoming.buffers.size(); ++i) {
     const BufferInfo& info = incoming.buffers[i];
-    if (!info.target.is_cpu())
-      throw InvalidArgument("this worker has no memory on " + to_string(info.target));
-    const Buffer& tensor = message.tensors.emplace_back(context.allocate(info.size));
+    if (!info.target.is_cpu()) {
+      message.tensors.push_back(agent.placement().allocate(info.target, info.size));
+      continue;
+    }
+    const Buffer& tensor = message.tensors.emplace_back(agent.context()->allocate(info.size));
     if (incoming.inline_data[i] != nullptr) std::memcpy(tensor.data, incoming.inline_data[i], info.size);
   }
   return message;
@@ -48,15 +78,17 @@ Message unpack(ContextCore& context, const Incoming& incoming, const Header& hea
   throw Overloaded(fmt::format("out of memory for a payload of {} bytes", incoming.buffers[0].size));
 }
 
-void fetch(const std::shared_ptr<ContextCore>& context, std::shared_ptr<PipeEnd> pipe,
-           std::shared_ptr<Incoming> incoming, const Header& header,
-           Callback<void(Message*, const Failure&)> done) {
-  Engine& engine = context->engine();
-  engine.defer([&engine, context, pipe = std::move(pipe), incoming = std::move(incoming), header,
+void fetch(const AgentCore& agent, std::shared_ptr<PipeEnd> pipe, std::shared_ptr<Incoming> incoming,
+           const Header& header, Callback<void(Message*, const Failure&)> done) {
+  Engine& engine = agent.engine();
+  engine.defer([&engine, &agent, pipe = std::move(pipe), incoming = std::move(incoming), header,
                 done = std::move(done)]() mutable {
     std::shared_ptr<Message> message;
+    std::shared_ptr<Marks> marks;
     try {
-      message = make_pooled<Message>(unpack(*context, *incoming, header));
+      message = make_pooled<Message>(unpack(agent, *incoming, header));
+      // The stream of the allocation may still have work for the memory's last owner.
+      marks = agent.placement().mark(message->tensors);
     } catch (const Error& error) {
       const Engine::Lock lock(engine);
       pipe->discard(incoming);
@@ -71,7 +103,7 @@ void fetch(const std::shared_ptr<ContextCore>& context, std::shared_ptr<PipeEnd>
     targets.push_back({message->payload.data(), message->payload.size(), message});
     targets.insert(targets.end(), message->tensors.begin(), message->tensors.end());
     const Engine::Lock lock(engine);
-    pipe->receive(incoming, targets, nullptr,
+    pipe->receive(incoming, targets, marks,
                   [&engine, message, done = std::move(done)](const Failure& failure) mutable {
                     done(failure ? nullptr : message.get(), failure);
                     // Both may hold tensors, and this is destroyed under the lock.

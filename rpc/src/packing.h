@@ -1,9 +1,12 @@
 #pragma once
 
+#include "placement.h"
 #include "tensorway/detail/context_core.h"
 #include "tensorway/rpc/message.h"
 
 namespace tensorway::rpc::detail {
+
+class AgentCore;
 
 using tensorway::detail::ContextCore;
 using tensorway::detail::Deque;
@@ -16,7 +19,8 @@ using tensorway::detail::Traffic;
 using tensorway::detail::Vector;
 
 // On a pipe, a message is a `Header` as metadata, the payload as the first buffer, and then the tensors. So a
-// large payload leaves the control connection just as a large tensor does.
+// large payload leaves the control connection just as a large tensor does. After a request's header come the
+// entries of its device map, so that the callee can place the response without knowing its callers' options.
 
 /// Which side of a `sync` a message belongs to: see `Activity`.
 using Epoch = std::uint32_t;
@@ -47,15 +51,15 @@ inline constexpr auto kOwnResponse = static_cast<MessageType>(0x02);
 
 constexpr bool is_agents_own(MessageType type) { return static_cast<unsigned>(type) < 0x10; }
 
-/// A message ready for a pipe. It holds the tensors' owners, so those must not be dropped under the lock.
+/// A message ready for a pipe. It holds the tensors' owners and events, so it must not be dropped under the
+/// lock if it has tensors.
 class Packed {
  public:
-  /// Throws as `Pipe::send` does.
-  Packed(Message message, Lane lane, Traffic traffic);
+  /// `marks` are from `Placement::direct`. Throws as `Pipe::send` does.
+  Packed(Message message, Lane lane, Traffic traffic, std::shared_ptr<Marks> marks = nullptr);
 
-  [[nodiscard]] tensorway::detail::Envelope envelope() const {
-    return {bytes_of(header), buffers_, lane_, traffic_};
-  }
+  void attach(const DeviceMap& map);
+  [[nodiscard]] tensorway::detail::Envelope envelope();
 
   Header header;
 
@@ -63,19 +67,25 @@ class Packed {
   Vector<Buffer> buffers_;
   Lane lane_;
   Traffic traffic_;
+  std::shared_ptr<Marks> marks_;
+  /// Room for the header, and then the map. Empty without a map.
+  Vector<std::byte> long_metadata_;
 };
 
 /// Throws `InvalidMessage` if the peer is no agent.
 Header header_of(const Incoming& incoming);
 
-/// Allocates the message and copies what came with its descriptor. Without the lock. Throws `Overloaded`, or
-/// `InvalidArgument` for a tensor that is not for the CPU.
-Message unpack(ContextCore& context, const Incoming& incoming, const Header& header);
+/// The inverse of the map that came with a request. Throws `InvalidMessage`.
+DeviceMap response_map_of(const Incoming& incoming);
+
+/// Allocates the message and copies what came with its descriptor. Without the lock. Throws as
+/// `Placement::allocate` does.
+Message unpack(const AgentCore& agent, const Incoming& incoming, const Header& header);
 
 /// Unpacks a message and brings in its bulk buffers, then calls `done` under the lock with the message or,
-/// if that is null, with why there is none. Call it under the lock; the allocating is deferred.
-void fetch(const std::shared_ptr<ContextCore>& context, std::shared_ptr<PipeEnd> pipe,
-           std::shared_ptr<Incoming> incoming, const Header& header,
-           Callback<void(Message*, const Failure&)> done);
+/// if that is null, with why there is none. Call it under the lock; the allocating is deferred. `done` keeps
+/// the agent alive.
+void fetch(const AgentCore& agent, std::shared_ptr<PipeEnd> pipe, std::shared_ptr<Incoming> incoming,
+           const Header& header, Callback<void(Message*, const Failure&)> done);
 
 }  // namespace tensorway::rpc::detail

@@ -1,6 +1,7 @@
 include(${CMAKE_CURRENT_SOURCE_DIR}/libtorch.cmake)
 
-add_library(tensorway_torch STATIC src/binding.cc src/operators.cc src/strided.cc src/tensors.cc)
+add_library(tensorway_torch STATIC
+  src/binding.cc src/devices.cc src/operators.cc src/strided.cc src/tensors.cc)
 add_library(tensorway::torch ALIAS tensorway_torch)
 set_target_properties(tensorway_torch PROPERTIES EXPORT_NAME torch)
 target_include_directories(tensorway_torch PUBLIC $<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/include>)

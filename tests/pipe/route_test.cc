@@ -82,18 +82,14 @@ TEST(Route, NeverFallsBackToAChannelThatIsNotConfigured) {
 }
 
 TEST(Route, ADeviceWithoutAChannelFailsOnlyItsOwnMessage) {
-  Link link;
+  Link link({"channels=local,basic"});
   const Payload payload({8});
   Buffer buffer = payload.buffers()[0];
   buffer.target = Device{DeviceType::kCuda, 1};
   const auto sent = link.client.send({}, {&buffer, 1});
   EXPECT_THAT(ending(sent.result), AllOf(is("InvalidArgument"), HasSubstr("cuda")));
 
-  // It was announced before a route was sought, and the receiver must hear why nothing follows.
-  Descriptor descriptor = await(link.server.next());
-  EXPECT_EQ(descriptor.buffers()[0].target, buffer.target);
-  buffer.device = descriptor.buffers()[0].target;
-  EXPECT_THAT(ending(link.server.receive(std::move(descriptor), {&buffer, 1}).result), HasSubstr("cuda"));
+  EXPECT_EQ(await(link.server.next()).buffers()[0].target, buffer.target);
   cross(link.client, link.server, kLarge);
 }
 

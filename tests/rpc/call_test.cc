@@ -66,7 +66,7 @@ TEST(CallTest, WhateverGoesWrongInAHandlerFailsThatCallAlone) {
   EXPECT_THAT(ask(kAsk, "throw 3"), is("Remote", "no std::exception"));
   EXPECT_THAT(ask(kAsk, "refuse"), is("Remote", "not today"));
   EXPECT_THAT(ask(kAsk, "null"), is("Remote", "no memory"));
-  EXPECT_THAT(ask(kAsk, "device"), is("InvalidMessage", "the call ran"));
+  EXPECT_THAT(ask(kAsk, "device"), is("Remote", "a tensor on cuda:0"));
   EXPECT_THAT(ask(kAsk, "wrong type"), is("Remote", "PYTHON_RET instead of user_response(1)"));
   EXPECT_THAT(ask(kOther, ""), is("Remote", "without an answer"));
   EXPECT_THAT(ask(MessageType::RREF_USER_DELETE, ""), is("Remote", "no handler for RREF_USER_DELETE"));
@@ -260,7 +260,7 @@ TEST(CallTest, MistakesAreNamed) {
               StartsWith("InvalidMessage"));
   Buffer on_device = tensor_of("x");
   on_device.device = {DeviceType::kCuda, 1};
-  EXPECT_THAT(outcome(agent.call(0, {kEcho, "", {on_device}})), HasSubstr("cuda:1"));
+  EXPECT_THAT(outcome([&] { agent.call(0, {kEcho, "", {on_device}}); }), HasSubstr("cuda:1"));
   EXPECT_EQ(outcome(agent.call(0, {kEcho})), "ok");
 }
 

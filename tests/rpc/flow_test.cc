@@ -182,11 +182,15 @@ TEST(FlowTest, LanesRunInOrderAndOneAtATime) {
 }
 
 TEST(FlowTest, ALaneNeverRunsPastALostOneWayMessage) {
-  Group group(2);
+  // Every tensor goes to a device that the callee does not have.
+  Group group(2, Config::defaults(), [](WorkerId id) {
+    AgentOptions options;
+    if (id == 0) options.device_maps["w1"][Device()] = {DeviceType::kCuda, 0};
+    return options;
+  });
   group[1].handle_one_way(kNote, [](const Message&, const WorkerInfo&) { ADD_FAILURE(); });
   group.start();
-  Buffer unroutable = tensor_of("x");
-  unroutable.device = {DeviceType::kCuda, 0};
+  const Buffer unroutable = tensor_of("x");
   // The caller of a request hears of its loss, and decides for itself.
   EXPECT_THAT(outcome(group[0].call(1, {kEcho, "", {unroutable}}, {.lane = 1})),
               ::testing::HasSubstr("cuda:0"));

@@ -76,10 +76,13 @@ class Tally {
 class Group {
  public:
   explicit Group(std::size_t size, const Config& config = Config::defaults(),
-                 const AgentOptions& options = {}) {
+                 const AgentOptions& options = {})
+      : Group(size, config, [&](WorkerId /*id*/) { return options; }) {}
+
+  Group(std::size_t size, const Config& config, const std::function<AgentOptions(WorkerId)>& options_of) {
     for (WorkerId id = 0; id < size; ++id) {
       const std::string name = "w" + std::to_string(id);
-      agents_.emplace_back(name, builtin_registry(), config, options).handle(kEcho, echo);
+      agents_.emplace_back(name, builtin_registry(), config, options_of(id)).handle(kEcho, echo);
       workers.push_back({name, id, agents_.back().url()});
     }
   }

@@ -4,6 +4,7 @@
 #include <csignal>
 #include <functional>
 #include <nlohmann/json.hpp>
+#include <sstream>
 
 #include "config/sources.h"
 #include "tensorway/tensorway.h"
@@ -96,7 +97,8 @@ TEST_F(DoctorTest, JsonHoldsTheSettingsInForceAndEveryBackend) {
     EXPECT_TRUE(backend.at("usable").get<bool>() || has_reason) << backend;
   }
   EXPECT_THAT(backends, IsSupersetOf({"transport tcp", "transport shm", "channel basic", "channel shm",
-                                      "channel cma", "channel local"}));
+                                      "channel cma", "channel local", "channel ucx", "channel cuda_ipc",
+                                      "channel cuda_staged", "channel nccl"}));
 }
 
 TEST_F(DoctorTest, TablesShowTheOrderOfPreference) {
@@ -104,6 +106,17 @@ TEST_F(DoctorTest, TablesShowTheOrderOfPreference) {
   EXPECT_THAT(output_of({"doctor"}),
               AllOf(ContainsRegex("spin_us +1000\n"), ContainsRegex("channel +basic +#2 +yes"),
                     ContainsRegex("channel +cma +no ")));
+}
+
+TEST_F(DoctorTest, EveryBackendsRowFitsTheColumns) {
+  const std::string out = output_of({"doctor"});
+  std::istringstream rows(out.substr(out.find("\nkind ") + 1));
+  std::string heading;
+  std::getline(rows, heading);
+  std::size_t count = 0;
+  for (std::string row; std::getline(rows, row); ++count)
+    EXPECT_THAT(row.substr(heading.find("usable") - 1), ContainsRegex("^ (yes|no +[^ ])")) << row;
+  EXPECT_EQ(count, builtin_registry().diagnose(Config::defaults()).size());
 }
 
 TEST_F(DoctorTest, BadConfigurationFails) {

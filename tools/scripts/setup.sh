@@ -112,6 +112,19 @@ make_venv() {
   if has_module "$python" torch; then "$python" "$root/tools/scripts/share_torch.py" "$venv"; fi
 }
 
+# The presets without torch need just this one package.
+need_ucx() {
+  local python=$venv/bin/python wanted
+  wanted=$(grep '^libucx' "$root/tools/scripts/requirements.txt")
+  if [[ -x $python ]] && is_recorded "$venv/.ucx" "$wanted"; then return; fi
+  if ! "$python" -m pip --version &>/dev/null; then make_venv; fi
+  echo "run: installing UCX into $venv"
+  "$python" -m pip --disable-pip-version-check install --quiet "$wanted"
+  # A build tree remembers that it found none.
+  rm -f "$root"/build/*/.configured
+  echo "$wanted" >"$venv/.ucx"
+}
+
 need_venv() {
   local python=$venv/bin/python requirements=$root/tools/scripts/requirements.txt wanted
   wanted=$(<"$requirements")
@@ -143,6 +156,7 @@ configure() {
   local tree=$root/build/$1 extra wanted
   need_toolchain
   if [[ $1 == release ]]; then need_venv; fi
+  need_ucx
   wanted="$root ${CMAKE_ARGS:-} $(<CMakePresets.json)"
   if [[ -f $tree/build.ninja ]] && is_recorded "$tree/.configured" "$wanted"; then return; fi
   read -ra extra <<<"${CMAKE_ARGS:-}"

@@ -38,8 +38,10 @@ void print_tables(const Config& config, const Json& settings, const std::vector<
   fmt::print(kSetting, "setting", "value");
   for (const auto& setting : settings.items()) fmt::print(kSetting, setting.key(), setting.value().dump());
 
-  const auto print_row = [](const auto&... cells) {
-    const std::string row = fmt::format("{:<10} {:<10} {:<11} {:<7} {}", cells...);
+  std::size_t width = std::string_view("backend").size();
+  for (const BackendStatus& backend : backends) width = std::max(width, backend.name.size());
+  const auto print_row = [width](std::string_view kind, std::string_view name, const auto&... cells) {
+    const std::string row = fmt::format("{:<10} {:<{}}  {:<11} {:<7} {}", kind, name, width, cells...);
     fmt::print("{}\n", row.substr(0, row.find_last_not_of(' ') + 1));
   };
   fmt::print("\n");

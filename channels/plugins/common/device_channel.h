@@ -59,7 +59,7 @@ class DeviceChannel : public Channel, public std::enable_shared_from_this<Device
     transfer->ranges = target;
     transfer->done = std::move(done);
     if (transfer->ended) return retire(transfer);
-    tell(start(Word::kGo).put(id));
+    tell(start(Verb::kGo).put(id));
     on_recv(transfer);
   }
 
@@ -71,16 +71,16 @@ class DeviceChannel : public Channel, public std::enable_shared_from_this<Device
 
   void on_control(Bytes message) final {
     WireReader reader(message);
-    const auto word = reader.get<Word>();
-    if (word == Word::kOwn) return on_message(reader);
-    if (word == Word::kProbed) return on_probed(reader);
+    const auto verb = reader.get<Verb>();
+    if (verb == Verb::kOwn) return on_message(reader);
+    if (verb == Verb::kProbed) return on_probed(reader);
     const auto id = reader.get<TransferId>();
-    if (word == Word::kEnd) return on_end(incoming(id), get_failure(reader));
-    if (word != Word::kGo && word != Word::kAnswer)
+    if (verb == Verb::kEnd) return on_end(incoming(id), get_failure(reader));
+    if (verb != Verb::kGo && verb != Verb::kAnswer)
       throw InvalidMessage("it sends a word of another protocol");
     // It may have crossed our "end".
     const std::shared_ptr<Send> transfer = find_send(id);
-    if (transfer) word == Word::kGo ? on_go(transfer) : end(transfer, get_failure(reader));
+    if (transfer) verb == Verb::kGo ? on_go(transfer) : end(transfer, get_failure(reader));
   }
 
   void abort(const Error& reason) final {
@@ -112,7 +112,7 @@ class DeviceChannel : public Channel, public std::enable_shared_from_this<Device
   /// Keeps the channel alive, for a job to capture.
   [[nodiscard]] std::shared_ptr<void> keep() { return this->shared_from_this(); }
 
-  static WireWriter own_message() { return start(Word::kOwn); }
+  static WireWriter own_message() { return start(Verb::kOwn); }
   void tell(const WireWriter& message) {
     if (!aborted_) host_.send_control(message.bytes());
   }
@@ -130,7 +130,7 @@ class DeviceChannel : public Channel, public std::enable_shared_from_this<Device
 
   /// Gives the other end's `probe` its answer.
   void answer_probe(Device source, Device target, const Failure& obstacle) {
-    WireWriter message = start(Word::kProbed).put(source).put(target);
+    WireWriter message = start(Verb::kProbed).put(source).put(target);
     tell(put_failure(
         message,
         obstacle ? Error(obstacle->kind(), std::string("at the receiver, ") + obstacle->what()) : obstacle));
@@ -159,7 +159,7 @@ class DeviceChannel : public Channel, public std::enable_shared_from_this<Device
     engine_.dispose(transfer);
     sends_.erase(transfer->id);
     transfer->failure = failure;
-    WireWriter message = start(Word::kEnd).put(transfer->id);
+    WireWriter message = start(Verb::kEnd).put(transfer->id);
     tell(put_failure(message, failure));
     on_send_ended(transfer);
     settle(*transfer);
@@ -169,7 +169,7 @@ class DeviceChannel : public Channel, public std::enable_shared_from_this<Device
     if (!transfer.live()) return;
     transfer.answered = true;
     transfer.failure = failure;
-    WireWriter message = start(Word::kAnswer).put(transfer.id);
+    WireWriter message = start(Verb::kAnswer).put(transfer.id);
     tell(put_failure(message, failure));
   }
 
@@ -187,9 +187,9 @@ class DeviceChannel : public Channel, public std::enable_shared_from_this<Device
   Engine& engine_;
 
  private:
-  enum class Word : std::uint8_t { kOwn = 1, kProbed = 2, kGo = 3, kAnswer = 4, kEnd = 5 };
+  enum class Verb : std::uint8_t { kOwn = 1, kProbed = 2, kGo = 3, kAnswer = 4, kEnd = 5 };
 
-  static WireWriter start(Word word) { return std::move(WireWriter().put(word)); }
+  static WireWriter start(Verb verb) { return std::move(WireWriter().put(verb)); }
 
   static void settle(DeviceTransfer& transfer) {
     if (!transfer.ended || transfer.busy > 0) return;

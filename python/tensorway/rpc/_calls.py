@@ -43,7 +43,8 @@ def rpc_async(
 ) -> Future[Any]:
     """Starts a call as `rpc_sync` does, and returns its future.
 
-    Tensors are sent from where they lie, so do not change or resize them until the future is done.
+    Tensors are sent from where they lie, so do not change or resize them until the future is done. Those
+    on a device are read after the work that its current stream has now; this does not wait for that.
     """
     session = current()
     if timeout == _DEFAULT_TIMEOUT or timeout is None:
@@ -69,12 +70,18 @@ class Route:
     Attributes:
         transport: Carries the messages, and tensors small enough to go inside them.
         bytes_sent: For each channel that both workers configured, the bytes that it has carried so far.
+        bytes_staged: Of those, the bytes that a channel had to copy on their device before it could send them,
+            as `cuda_ipc` does with expandable segments. Only channels that did are listed.
         unusable: The channels that were tried and passed over, each with the reason.
+        unlinked: For each channel, the pairs of this worker's device and the other's that it was passed over
+            for, although it works for others, each with the reason.
     """
 
     transport: str
     bytes_sent: dict[str, int]
+    bytes_staged: dict[str, int]
     unusable: dict[str, str]
+    unlinked: dict[str, dict[tuple[str, str], str]]
 
 
 def get_route(to: str | int | WorkerInfo) -> Route | None:
@@ -86,6 +93,8 @@ def get_route(to: str | int | WorkerInfo) -> Route | None:
     transport, channels = found
     return Route(
         transport,
-        bytes_sent={name: sent for name, sent, _ in channels},
-        unusable={name: reason for name, _, reason in channels if reason},
+        bytes_sent={name: sent for name, sent, _, _, _ in channels},
+        bytes_staged={name: staged for name, _, staged, _, _ in channels if staged},
+        unusable={name: reason for name, _, _, reason, _ in channels if reason},
+        unlinked={name: pairs for name, _, _, _, pairs in channels if pairs},
     )

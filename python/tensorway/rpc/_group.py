@@ -7,11 +7,13 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from .. import Error, TimedOut
-from . import _exceptions, _native, _operators, _pickling, _session
+from .. import Error, InvalidArgument, TimedOut
+from . import _devices, _exceptions, _native, _operators, _pickling, _session
+from ._devices import Wishes
 from ._options import BackendOptions, WorkerInfo, check_name, check_options, settings_as_text
 from ._rendezvous import Meeting, Member
 
+_devices.install()
 _exceptions.install()
 _operators.install()
 _pickling.install()
@@ -44,6 +46,7 @@ def init_rpc(
         )
     check_name(name)
     check_options(options)
+    wishes = Wishes.of(name, options.devices or [], options.device_maps or {})
     config = _native.Config(options.config_file, settings_as_text(options))
     own_rank = None if rank == -1 else operator.index(rank)
     size = None if world_size in (None, -1) else operator.index(world_size or 0)
@@ -52,21 +55,26 @@ def init_rpc(
     if _session.active is not None or not lock.acquire(blocking=False):
         raise RuntimeError("RPC is already initialized. Call tensorway.rpc.shutdown before joining again.")
     try:
-        _join_group(name, Meeting(options, own_rank, size), config, options)
+        _join_group(wishes, Meeting(options, own_rank, size), config, options)
     finally:
         lock.release()
 
 
-def _join_group(name: str, meeting: Meeting, config: _native.Config, options: BackendOptions) -> None:
-    worker = None
+def _join_group(wishes: Wishes, meeting: Meeting, config: _native.Config, options: BackendOptions) -> None:
+    name, worker = wishes.name, None
     try:
         try:
             has_own_secret = bool(config.secret)
             config.secret = config.secret or meeting.shared_secret()
             url = "" if config.interface else meeting.listen_url()
-            worker = _native.Worker(name, config, url, options.num_worker_threads)
+            try:
+                devices, maps, problem = wishes.own_devices(meeting.share(wishes)), wishes.own_maps(), ""
+            except InvalidArgument as error:
+                # The exchange raises it on every worker, since the mistake may well be another's.
+                devices, maps, problem = [], {}, str(error)
+            worker = _native.Worker(name, config, url, options.num_worker_threads, devices, maps)
             _session.running.add(worker)
-            members = meeting.exchange(Member(name, meeting.rank, worker.url(), has_own_secret))
+            members = meeting.exchange(Member(name, meeting.rank, worker.url(), has_own_secret, problem))
         except BaseException:
             meeting.abandon()
             raise

@@ -2,7 +2,7 @@ import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, final
 
-from torch import Tensor
+from torch import Tensor, device
 from torch.futures import Future
 from typing_extensions import Buffer
 
@@ -15,7 +15,16 @@ class Config:
 
 @final
 class Worker:
-    def __init__(self, name: str, config: Config, url: str, handler_threads: int, /) -> None: ...
+    def __init__(
+        self,
+        name: str,
+        config: Config,
+        url: str,
+        handler_threads: int,
+        devices: list[device],
+        device_maps: dict[str, list[tuple[device, device]]],
+        /,
+    ) -> None: ...
     def url(self) -> str: ...
     def start(self, names_and_urls: list[tuple[str, str]], /) -> None: ...
     def call_sync(
@@ -36,7 +45,7 @@ class Worker:
         timeout: float,
         /,
     ) -> Future[Any]: ...
-    def route(self, to: int, /) -> tuple[str, list[tuple[str, int, str]]] | None: ...
+    def route(self, to: int, /) -> tuple[str, list[tuple[str, int, int, str, dict[tuple[str, str], str]]]] | None: ...
     def sync(self, timeout: float, /) -> None: ...
     def join(self, timeout: float, /) -> None: ...
     def begin_stop(self) -> None: ...
@@ -57,6 +66,7 @@ def install_pickling(
     reduce_special: Callable[[Any], Any],
     /,
 ) -> None: ...
+def install_devices(tensors_in: Callable[[object], list[Tensor]], /) -> None: ...
 def install_operators(find: Callable[[object], Any], fallback: Callable[[Any, bool], Any], /) -> None: ...
 def install_errors(
     pack: Callable[[BaseException, str, str], Any], unpack: Callable[[Any], BaseException], /

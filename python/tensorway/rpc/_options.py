@@ -6,8 +6,10 @@ import os
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from .. import InvalidArgument
+from ._devices import DeviceLike, to_devices, to_map
 
 Setting = str | int | float | bool | Sequence[str]
 
@@ -42,7 +44,8 @@ class BackendOptions:
         rpc_timeout: Seconds that a call may take unless it says otherwise; 0 for no limit.
         init_method: Where the workers meet: `env://`, `tcp://HOST:PORT` or `file:///PATH`.
         init_timeout: Seconds that `init_rpc` waits for the other workers.
-        device_maps, devices: Must be empty, since this release sends only CPU tensors.
+        device_maps: For each callee's name, a map as for `set_device_map`.
+        devices: As for `set_devices`.
         config_file: A TOML file to read in place of the one that `TENSORWAY_CONFIG` names.
         settings: Any configuration key, such as `transports=["tcp"]`. These win over environment and file.
     """
@@ -65,8 +68,8 @@ class BackendOptions:
         rpc_timeout: float = 60.0,
         init_method: str = "env://",
         init_timeout: float = 1800.0,
-        device_maps: Mapping[str, object] | None = None,
-        devices: Sequence[object] | None = None,
+        device_maps: Mapping[str, Mapping[Any, Any]] | None = None,
+        devices: Sequence[DeviceLike] | None = None,
         config_file: str | os.PathLike[str] | None = None,
         **settings: Setting,
     ) -> None:
@@ -74,10 +77,27 @@ class BackendOptions:
         self.rpc_timeout = rpc_timeout
         self.init_method = init_method
         self.init_timeout = init_timeout
-        self.device_maps = device_maps
-        self.devices = devices
+        self.device_maps = {to: to_map(to, part) for to, part in (device_maps or {}).items()}
+        self.devices = to_devices(devices or [])
         self.config_file = config_file
         self.settings = settings
+
+    def set_device_map(self, to: str, device_map: Mapping[Any, Any]) -> None:
+        """Adds to the map that places the tensors of calls to a worker. Results take it backwards.
+
+        Args:
+            to: The callee's name.
+            device_map: From this worker's devices to the callee's, one-to-one. Each is an index, a string
+                or a `torch.device`, and may be the CPU.
+        """
+        self.device_maps[to] = to_map(to, self.device_maps.get(to, {}), device_map)
+
+    def set_devices(self, devices: Sequence[DeviceLike]) -> None:
+        """Sets the devices on which functions and callbacks get streams, and tensors may arrive.
+
+        By default they are this worker's ends of its own device maps and of the other workers'.
+        """
+        self.devices = to_devices(devices)
 
 
 def check_options(options: BackendOptions) -> None:
@@ -89,8 +109,6 @@ def check_options(options: BackendOptions) -> None:
         raise InvalidArgument(
             f"init_timeout must be a positive number of seconds: got {options.init_timeout!r}"
         )
-    if options.device_maps or options.devices:
-        raise InvalidArgument("device_maps and devices must be empty: this release sends only CPU tensors")
 
 
 def settings_as_text(options: BackendOptions) -> dict[str, str]:

@@ -21,6 +21,7 @@ from torch.distributed.rendezvous import rendezvous
 
 from .. import InvalidArgument, PeerLost, TimedOut
 from . import _native
+from ._devices import Wishes
 from ._options import BackendOptions
 
 # Open MPI comes before Slurm, whose variables describe the launcher when mpirun runs inside an allocation.
@@ -37,6 +38,8 @@ class Member:
     rank: int
     url: str
     has_own_secret: bool
+    # Why it cannot have the devices that the group names on it, if it cannot.
+    problem: str
 
 
 def _number(source: str, text: str) -> int:
@@ -139,6 +142,11 @@ class Meeting:
         except InvalidArgument:
             return _native.url_towards("127.0.0.1")
 
+    def share(self, own: Wishes) -> list[Wishes]:
+        """Returns every member's."""
+        self._store.set(f"{self._prefix}/wishes/{self._seat}", json.dumps(asdict(own)))
+        return [Wishes(**json.loads(self._store.get(key))) for key in self._wait_for("wishes")]
+
     def exchange(self, own: Member) -> list[Member]:
         """Returns every member, by rank. Afterwards no worker needs the store."""
         self._store.set(f"{self._prefix}/member/{self._seat}", json.dumps(asdict(own)))
@@ -177,6 +185,9 @@ def _check(members: list[Member]) -> None:
         value, count = Counter(getattr(member, field) for member in members).most_common(1)[0]
         if count > 1:
             raise InvalidArgument(f"the worker {field} {value!r} is not unique: {count} workers have it")
+    for member in members:
+        if member.problem:
+            raise InvalidArgument(member.problem)
     without = [member.name for member in members if not member.has_own_secret]
     if 0 < len(without) < len(members):
         raise InvalidArgument(f"set TENSORWAY_SECRET on every worker or none: {', '.join(without)} had none")

@@ -8,6 +8,8 @@
 #include <tuple>
 #include <utility>
 
+#include "device_memory.h"
+
 namespace tensorway::rpc::detail {
 namespace {
 
@@ -15,7 +17,6 @@ namespace {
 constexpr std::int64_t kMaxGapBytes = 4096;
 
 /// In place of a buffer's index.
-constexpr std::int32_t kNoElements = -1;
 constexpr std::int32_t kMeta = -2;
 
 std::int64_t size_of(c10::ScalarType dtype) { return static_cast<std::int64_t>(c10::elementSize(dtype)); }
@@ -27,8 +28,9 @@ bool fits(std::int64_t offset, std::optional<std::int64_t> extent, c10::ScalarTy
 
 at::Tensor view_of(c10::Storage storage, c10::ScalarType dtype, std::int64_t offset, c10::IntArrayRef sizes,
                    c10::IntArrayRef strides) {
-  at::Tensor view = at::detail::make_tensor<c10::TensorImpl>(
-      std::move(storage), c10::DispatchKeySet(c10::DispatchKey::CPU), c10::scalarTypeToTypeMeta(dtype));
+  const c10::DispatchKeySet backend(c10::computeDispatchKey(dtype, at::kStrided, storage.device()));
+  at::Tensor view =
+      at::detail::make_tensor<c10::TensorImpl>(std::move(storage), backend, c10::scalarTypeToTypeMeta(dtype));
   view.unsafeGetTensorImpl()->set_sizes_and_strides(sizes, strides, offset);
   return view;
 }
@@ -117,6 +119,9 @@ class Cargo {
     for (const std::span<const Span> group : groups) add(group, group.front().end);
   }
 
+  /// An empty part has a buffer too, since that is what a device map acts on.
+  std::int32_t add_empty(const Part& part) { return keep(part.storage, 0, 0); }
+
   std::vector<Buffer> take() { return std::move(buffers_); }
 
  private:
@@ -134,6 +139,8 @@ class Cargo {
   /// `views` are all the same view.
   void add_packed(std::span<const Span> views) {
     const Part& part = *views.front().part;
+    // The caller does not know of this copy, and may drop its source while it is still in the stream.
+    if (!part.storage.device().is_cpu()) storage_for_use(buffer_of(part.storage));
     const at::Tensor packed =
         view_of(part.storage, copyable_type(part.dtype), part.offset, distinct_sizes(part), part.strides)
             .clone(c10::MemoryFormat::Preserve);
@@ -148,13 +155,17 @@ class Cargo {
   }
 
   std::int32_t keep(const c10::Storage& storage, std::int64_t begin, std::int64_t end) {
+    Buffer& buffer = buffers_.emplace_back(storage.device().is_cpu() ? on_cpu(storage) : buffer_of(storage));
+    buffer.data = static_cast<std::byte*>(buffer.data) + begin;
+    buffer.size = static_cast<std::size_t>(end - begin);
+    return static_cast<std::int32_t>(buffers_.size() - 1);
+  }
+
+  Buffer on_cpu(const c10::Storage& storage) {
     if (!owner_) owner_ = std::make_shared<c10::SmallVector<c10::Storage, 4>>();
     owner_->push_back(storage);
     // Asking for mutable data would copy a copy-on-write storage, and a buffer being sent is only read.
-    auto* data = const_cast<std::byte*>(static_cast<const std::byte*>(storage.data()));
-    buffers_.push_back(
-        {.data = data + begin, .size = static_cast<std::size_t>(end - begin), .owner = owner_});
-    return static_cast<std::int32_t>(buffers_.size() - 1);
+    return {.data = const_cast<void*>(storage.data()), .owner = owner_};
   }
 
   std::shared_ptr<c10::SmallVector<c10::Storage, 4>> owner_;
@@ -165,14 +176,31 @@ c10::Storage resizable_storage(c10::DataPtr data, std::size_t size) {
   return {c10::Storage::use_byte_size_t(), size, std::move(data), c10::GetCPUAllocator(), /*resizable=*/true};
 }
 
-c10::Storage adopt(const Buffer& buffer) {
+/// The stretch of a storage that is a buffer: all of it, unless the message has never left this process.
+struct Stretch {
+  c10::Storage storage;
+  std::int64_t begin = 0;
+  std::size_t size = 0;
+};
+
+Stretch adopt(const Buffer& buffer) {
+  if (!buffer.device.is_cpu()) {
+    c10::Storage storage = storage_for_use(buffer);
+    if (buffer.size == 0) return {std::move(storage)};
+    const auto begin =
+        reinterpret_cast<std::uintptr_t>(buffer.data) - reinterpret_cast<std::uintptr_t>(storage.data());
+    wire::require(begin <= storage.nbytes() && buffer.size <= storage.nbytes() - begin,
+                  "the storage of one of its buffers was resized");
+    return {std::move(storage), static_cast<std::int64_t>(begin), buffer.size};
+  }
+  if (buffer.size == 0) return {resizable_storage({nullptr, at::kCPU}, 0)};
   using Owner = std::shared_ptr<void>;
-  wire::require(buffer.device.is_cpu(), "one of its buffers is not on the CPU");
   const auto drop = [](void* owner) { delete static_cast<Owner*>(owner); };
-  return resizable_storage({buffer.data, new Owner(buffer.owner), drop, at::kCPU}, buffer.size);
+  return {resizable_storage({buffer.data, new Owner(buffer.owner), drop, at::kCPU}, buffer.size), 0,
+          buffer.size};
 }
 
-at::Tensor read_part(wire::Reader& in, std::span<const c10::Storage> storages) {
+at::Tensor read_part(wire::Reader& in, std::span<const Stretch> buffers) {
   const auto dtype = in.get_below(c10::ScalarType::Undefined);
   const auto buffer = in.get<std::int32_t>();
   const auto offset = in.get<std::int64_t>();
@@ -184,14 +212,13 @@ at::Tensor read_part(wire::Reader& in, std::span<const c10::Storage> storages) {
   at::Tensor part;
   if (buffer == kMeta) {
     part = at::detail::empty_strided_meta(sizes, strides, dtype);
-  } else if (buffer == kNoElements) {
-    wire::require(extent == 0, "a tensor has no buffer");
-    part = view_of(resizable_storage({nullptr, at::kCPU}, 0), dtype, 0, sizes, strides);
   } else {
-    wire::require(buffer >= 0 && std::cmp_less(buffer, storages.size()), "a tensor's buffer is missing");
-    const c10::Storage& storage = storages[buffer];
-    wire::require(fits(offset, extent, dtype, storage.nbytes()), "a tensor reaches outside its buffer");
-    part = view_of(storage, dtype, offset, sizes, strides);
+    wire::require(buffer >= 0 && std::cmp_less(buffer, buffers.size()), "a tensor's buffer is missing");
+    const Stretch& stretch = buffers[buffer];
+    wire::require(fits(offset, extent, dtype, stretch.size) && (extent != 0 || stretch.size == 0) &&
+                      stretch.begin % size_of(dtype) == 0,
+                  "a tensor does not fit its buffer");
+    part = view_of(stretch.storage, dtype, stretch.begin / size_of(dtype) + offset, sizes, strides);
   }
   if (in.get<bool>()) part._set_conj(true);
   if (in.get<bool>()) part._set_neg(true);
@@ -231,24 +258,26 @@ std::optional<std::int64_t> extent_of(c10::IntArrayRef sizes, c10::IntArrayRef s
 }
 
 std::vector<Buffer> write_parts(std::span<Part> parts, wire::Writer& out) {
-  std::vector<std::int32_t> buffer_of(parts.size(), kNoElements);
+  std::vector<std::int32_t> places(parts.size(), kMeta);
   c10::SmallVector<Span, 4> spans;
+  Cargo cargo;
   for (std::size_t index = 0; index < parts.size(); ++index) {
     Part& part = parts[index];
     const std::optional<std::int64_t> extent = extent_of(part.sizes, part.strides);
-    if (part.storage.device_type() == at::kMeta) {
-      buffer_of[index] = kMeta;
-    } else if (extent != 0) {
+    if (part.storage.device_type() == at::kMeta) continue;
+    if (extent == 0) {
+      places[index] = cargo.add_empty(part);
+      part.offset = 0;
+    } else {
       if (!fits(part.offset, extent, part.dtype, part.storage.nbytes()) || part.storage.data() == nullptr) {
         throw InvalidArgument("cannot send a tensor whose storage was freed or shrunk");
       }
       const std::int64_t width = size_of(part.dtype);
-      spans.push_back({&part, &buffer_of[index], part.offset * width, (part.offset + *extent) * width});
+      spans.push_back({&part, &places[index], part.offset * width, (part.offset + *extent) * width});
     }
   }
   std::ranges::sort(spans, {}, [](const Span& s) { return std::tuple(s.storage(), s.begin, s.end); });
 
-  Cargo cargo;
   for (auto* first = spans.begin(); first != spans.end();) {
     std::int64_t end = first->end;
     auto* last = first + 1;
@@ -263,7 +292,7 @@ std::vector<Buffer> write_parts(std::span<Part> parts, wire::Writer& out) {
   for (std::size_t index = 0; index < parts.size(); ++index) {
     const Part& part = parts[index];
     out.put(part.dtype);
-    out.put(buffer_of[index]);
+    out.put(places[index]);
     out.put(part.offset);
     out.put_ints(part.sizes);
     out.put_ints(part.strides);
@@ -274,11 +303,11 @@ std::vector<Buffer> write_parts(std::span<Part> parts, wire::Writer& out) {
 }
 
 std::vector<at::Tensor> read_parts(wire::Reader& in, std::span<const Buffer> buffers) {
-  c10::SmallVector<c10::Storage, 4> storages;
-  storages.reserve(buffers.size());
-  for (const Buffer& buffer : buffers) storages.push_back(adopt(buffer));
+  c10::SmallVector<Stretch, 4> stretches;
+  stretches.reserve(buffers.size());
+  for (const Buffer& buffer : buffers) stretches.push_back(adopt(buffer));
   std::vector<at::Tensor> parts(in.get_count());
-  for (at::Tensor& part : parts) part = read_part(in, storages);
+  for (at::Tensor& part : parts) part = read_part(in, stretches);
   return parts;
 }
 

@@ -14,6 +14,7 @@
 #include <utility>
 
 #include "strided.h"
+#include "tensorway/torch/devices.h"
 #include "wire.h"
 
 // After the payload come the parts, then for each tensor a record of how to build it from the next few parts,
@@ -126,8 +127,11 @@ class Encoder {
  private:
   static void check(const at::Tensor& tensor) {
     if (!tensor.is_cpu() && !tensor.is_meta()) {
-      throw InvalidArgument("cannot send a tensor on " + tensor.device().str() +
-                            ": this release sends only CPU tensors; move it with .cpu()");
+      try {
+        device_of(tensor.device());
+      } catch (const Error& error) {
+        throw InvalidArgument("cannot send a tensor on " + tensor.device().str() + ": " + error.what());
+      }
     }
     constexpr c10::DispatchKeySet kWrappers(
         {c10::DispatchKey::Python, c10::DispatchKey::Functionalize, c10::DispatchKey::FuncTorchBatched,
@@ -231,7 +235,7 @@ class Decoder {
       case Kind::kCompressed:
         return read_compressed();
       case Kind::kMkldnn:
-        return next_part().to_mkldnn();
+        return on_cpu(next_part()).to_mkldnn();
       case Kind::kNested:
         return read_nested();
       case Kind::kQuantized:
@@ -241,6 +245,9 @@ class Decoder {
     }
   }
 
+  /// For what only the CPU can hold, in case a device map has taken it elsewhere.
+  static at::Tensor on_cpu(const at::Tensor& part) { return part.is_meta() ? part : part.cpu(); }
+
   at::Tensor next_part() {
     require(used_ < parts_.size(), "a part of a tensor is missing");
     return std::move(parts_[used_++]);
@@ -249,7 +256,7 @@ class Decoder {
   /// For parts whose elements are read here or without checks by torch.
   at::Tensor next_plain_part() {
     at::Tensor part = next_part();
-    require(part.is_cpu() && !part.is_conj() && !part.is_neg(), "a part of a tensor is of the wrong kind");
+    require(!part.is_meta() && !part.is_conj() && !part.is_neg(), "a part of a tensor is of the wrong kind");
     return part;
   }
 
@@ -280,9 +287,9 @@ class Decoder {
 
   at::Tensor read_nested() {
     const at::Tensor elements = next_part();
-    const at::Tensor sizes = next_plain_part().contiguous();
-    const at::Tensor strides = next_plain_part().contiguous();
-    const at::Tensor offsets = next_plain_part().contiguous();
+    const at::Tensor sizes = on_cpu(next_plain_part()).contiguous();
+    const at::Tensor strides = on_cpu(next_plain_part()).contiguous();
+    const at::Tensor offsets = on_cpu(next_plain_part()).contiguous();
     require(elements.dim() == 1 && elements.is_contiguous() &&
                 nested_range(sizes, strides, offsets).second <= elements.numel(),
             "a nested tensor reaches outside its buffer");
@@ -305,20 +312,21 @@ class Decoder {
               "a quantized tensor reaches outside its buffer");
     }
     at::Tensor tensor = at::detail::make_tensor<at::QTensorImpl>(
-        c10::Storage(raw.storage()), c10::DispatchKeySet(c10::DispatchKey::QuantizedCPU),
-        c10::scalarTypeToTypeMeta(dtype), read_quantizer(dtype, sizes));
+        c10::Storage(raw.storage()),
+        c10::DispatchKeySet(c10::computeDispatchKey(dtype, at::kStrided, raw.device())),
+        c10::scalarTypeToTypeMeta(dtype), read_quantizer(dtype, sizes, raw.device()));
     tensor.unsafeGetTensorImpl()->set_sizes_and_strides(sizes, strides, raw.storage_offset());
     return tensor;
   }
 
-  at::QuantizerPtr read_quantizer(c10::ScalarType dtype, c10::IntArrayRef sizes) {
+  at::QuantizerPtr read_quantizer(c10::ScalarType dtype, c10::IntArrayRef sizes, c10::Device device) {
     if (in_.get<bool>()) {
       const auto scale = in_.get<double>();
       return at::make_per_tensor_affine_quantizer(scale, in_.get<std::int64_t>(), dtype);
     }
     const auto axis = in_.get<std::int64_t>();
-    const at::Tensor scales = next_plain_part();
-    const at::Tensor zero_points = next_plain_part();
+    const at::Tensor scales = next_plain_part().to(device);
+    const at::Tensor zero_points = next_plain_part().to(device);
     require(axis >= 0 && std::cmp_less(axis, sizes.size()) && scales.numel() == sizes[axis],
             "a quantized tensor's scales do not fit it");
     return at::make_per_channel_affine_quantizer(scales, zero_points, axis, dtype);

@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <functional>
+#include <map>
 #include <memory>
 #include <optional>
 #include <string>
@@ -10,6 +11,7 @@
 
 #include "tensorway/context.h"
 #include "tensorway/rpc/message.h"
+#include "tensorway/rpc/streams.h"
 
 namespace tensorway::rpc {
 
@@ -27,12 +29,25 @@ struct WorkerInfo {
   std::string url;
 };
 
+/// From the caller's devices to the callee's, 1-to-1. The CPU may be on either side of an entry; without one
+/// of its own, a CPU tensor stays on the CPU.
+using DeviceMap = std::map<Device, Device>;
+
 struct AgentOptions {
   /// As for `Context::listen`.
   std::string url{};
   /// Handlers that run at once. One with an unanswered call of its own does not count, so calls nest to any
   /// depth; while 512 wait like that, only the requests of other handlers and callbacks are started.
   std::size_t handler_threads = 16;
+  /// By the callee's name. A map sets the `target` of a request's tensors, and its inverse that of the
+  /// response's. A tensor on a device that it lacks fails the call.
+  std::map<std::string, DeviceMap> device_maps{};
+  /// Where others may send tensors, and handlers get streams. This worker's own ends of `device_maps` need
+  /// not be listed. No other device is ever touched.
+  std::vector<Device> devices{};
+  /// Whose streams the tensors carry, and whose memory they arrive in. It must outlive the agent and its
+  /// `streams()`. By default the registry's driver, which is loaded when a device is first used.
+  DeviceRuntime* runtime = nullptr;
 };
 
 /// The right to answer one request, from any thread and at any later time. Dropping it unused answers
@@ -57,6 +72,7 @@ class Responder {
 };
 
 /// Handlers run on the agent's threads. One that throws before the request is answered answers `EXCEPTION`.
+/// Each runs in a `Streams::Scope`; the request's tensors carry those streams, and are ready for use on them.
 using Handler = std::function<Message(Message request, const WorkerInfo& caller)>;
 /// May move from `responder` to answer after it has returned.
 using AsyncHandler = std::function<void(Message request, Responder& responder)>;
@@ -120,7 +136,10 @@ class Agent {
   /// The pipe on which this worker calls `to`, if it has one.
   [[nodiscard]] std::optional<PipeInfo> pipe_info(WorkerId to) const;
 
-  /// As `Context::allocate`. The tensors of incoming messages come from there, and may outlive the agent.
+  /// For work on the device tensors of a response, and for callbacks that want streams as handlers have.
+  [[nodiscard]] const std::shared_ptr<Streams>& streams() const;
+
+  /// As `Context::allocate`. The CPU tensors of incoming messages come from there, and may outlive the agent.
   [[nodiscard]] Buffer allocate(std::size_t size);
 
  private:

@@ -16,6 +16,8 @@ namespace tensorway::rpc {
 ///
 /// Tensors that share elements arrive sharing them. A view travels uncopied and with its strides, unless
 /// more than 4 KiB of its base lie between its elements: then it is packed, in the same order of dimensions.
+///
+/// A device's tensors get its current stream, on which any packing is enqueued too. Nothing waits for it.
 void attach_tensors(Message& message, std::span<const at::Tensor> tensors);
 
 struct Contents {
@@ -27,6 +29,9 @@ struct Contents {
 
 /// Undoes `attach_tensors`. Throws `InvalidMessage` if the description is malformed or reaches outside the
 /// buffers.
+///
+/// Tensors on a device are recorded on its current stream. They need an agent with `torch_runtime`. To check
+/// the indices of a sparse one, the caller waits for that stream.
 Contents read_contents(const Message& message);
 
 }  // namespace tensorway::rpc

@@ -1,0 +1,26 @@
+# UCX is taken from ucx_ROOT, else from its makers' wheel in the build's Python or in the environment that
+# ./run makes, else from the system.
+set(wheels)
+if(Python_EXECUTABLE)
+  execute_process(COMMAND ${Python_EXECUTABLE} -c "import libucx; print(libucx.__path__[0])"
+    OUTPUT_VARIABLE wheels OUTPUT_STRIP_TRAILING_WHITESPACE ERROR_QUIET)
+endif()
+file(GLOB own_wheel ${PROJECT_SOURCE_DIR}/.venv/lib/python*/site-packages/libucx)
+find_package(ucx CONFIG QUIET HINTS ${wheels} ${own_wheel})
+if(NOT ucx_FOUND)
+  message(STATUS "tensorway: no UCX, so no ucx channel; pip install libucx-cu13, or point ucx_ROOT to one")
+  return()
+endif()
+
+tensorway_add_plugin(ucx channel.cc library.cc links.cc pump.cc worker.cc)
+target_link_libraries(tensorway_plugin_ucx PRIVATE ucx::ucp ucx::ucs ${CMAKE_DL_LIBS})
+
+# Once installed, the plugin looks where LD_LIBRARY_PATH says, then here, then in the system's folders.
+get_target_property(libucp ucx::ucp IMPORTED_LOCATION)
+cmake_path(GET libucp PARENT_PATH folder)
+if(SKBUILD)
+  set_property(TARGET tensorway_plugin_ucx APPEND PROPERTY INSTALL_RPATH "$ORIGIN/../../../libucx/lib")
+endif()
+if(NOT folder IN_LIST CMAKE_CXX_IMPLICIT_LINK_DIRECTORIES AND NOT (SKBUILD AND folder MATCHES "/libucx/lib$"))
+  set_property(TARGET tensorway_plugin_ucx APPEND PROPERTY INSTALL_RPATH ${folder})
+endif()

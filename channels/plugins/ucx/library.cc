@@ -1,0 +1,219 @@
+#include "library.h"
+
+#include <dlfcn.h>
+#include <ifaddrs.h>
+#include <link.h>
+#include <netinet/in.h>
+#include <pthread.h>
+#include <ucs/config/global_opts.h>
+#include <ucs/debug/debug.h>
+#include <ucs/debug/log_def.h>
+
+#include <csignal>
+#include <cstring>
+#include <filesystem>
+#include <fstream>
+#include <map>
+
+#include "tensorway/backend/io.h"
+#include "tensorway/network.h"
+
+namespace tensorway::ucx {
+namespace {
+
+constexpr std::string_view kLoopback = "lo";
+
+struct Setting {
+  const char* name;
+  const char* value;
+};
+
+constexpr std::array kSettings{
+    // A peer that writes into our memory by itself could not be stopped before that memory is released.
+    Setting{"PROTOS", "^rndv/put/*,rndv/rkey_ptr/mtype"},
+    Setting{"RNDV_SCHEME", "get_zcopy"},
+    Setting{"CUDA_IPC_ENABLE_GET_ZCOPY", "on"},
+    // An endpoint that survives its peer's death gets shared memory and CMA only on request. That a reader
+    // cannot be shut out does no harm, since the sender vouches for the bytes afterwards.
+    Setting{"MM_ERROR_HANDLING", "y"},
+    Setting{"CMA_MEMORY_INVALIDATE", "y"},
+    // Such an endpoint never uses these, and they would cost descriptors.
+    Setting{"TLS", "^sysv,self"},
+    // Or a firewall that drops packets would hold a thread for minutes.
+    Setting{"TCP_CONN_NB", "y"},
+    // The interface is chosen already, whatever its kind.
+    Setting{"TCP_BRIDGE_ENABLE", "y"},
+};
+
+thread_local std::string* complaint = nullptr;
+
+/// Contexts, and calls that are making one.
+std::atomic<int> users = 0;
+std::atomic<bool> forked_in_use = false;
+
+struct Use {
+  Use() { ++users; }
+  Use(const Use&) = delete;
+  Use& operator=(const Use&) = delete;
+  ~Use() { --users; }
+};
+
+bool user_sets(const std::string& name) { return std::getenv(("UCX_" + name).c_str()) != nullptr; }
+
+ucs_log_func_rc_t on_log(const char* /*file*/, unsigned /*line*/, const char* /*function*/,
+                         ucs_log_level_t level, const ucs_log_component_config_t* /*component*/,
+                         const char* format, va_list arguments) {
+  if (complaint == nullptr || level == UCS_LOG_LEVEL_FATAL || level > UCS_LOG_LEVEL_WARN)
+    return UCS_LOG_FUNC_RC_CONTINUE;
+  if (level == UCS_LOG_LEVEL_ERROR && complaint->empty()) {
+    std::array<char, 512> text{};
+    std::vsnprintf(text.data(), text.size(), format, arguments);
+    *complaint = text.data();
+  }
+  static const bool wanted = user_sets("LOG_LEVEL") || user_sets("LOG_FILE");
+  return wanted ? UCS_LOG_FUNC_RC_CONTINUE : UCS_LOG_FUNC_RC_STOP;
+}
+
+/// False if the program had UCX before it had this plugin: then its set-up is the program's own.
+bool loaded_for_us() {
+  const auto entry_of = [](const void* address) {
+    Dl_info ignored{};
+    void* entry = nullptr;
+    dladdr1(address, &ignored, &entry, RTLD_DL_LINKMAP);
+    return static_cast<const link_map*>(entry);
+  };
+  const link_map* ucs = entry_of(ucs_status_string(UCS_OK));
+  for (const link_map* entry = entry_of(&users); entry != nullptr; entry = entry->l_prev) {
+    if (entry == ucs) return false;
+  }
+  return true;
+}
+
+std::string interface_with(const std::string& host) {
+  ifaddrs* list = nullptr;
+  if (getifaddrs(&list) != 0) list = nullptr;
+  const std::unique_ptr<ifaddrs, void (*)(ifaddrs*)> owner(list, freeifaddrs);
+  for (const ifaddrs* entry = list; entry != nullptr; entry = entry->ifa_next) {
+    const int family = entry->ifa_addr != nullptr ? entry->ifa_addr->sa_family : AF_UNSPEC;
+    if (family != AF_INET && family != AF_INET6) continue;
+    SocketAddress address;
+    address.size = family == AF_INET ? sizeof(sockaddr_in) : sizeof(sockaddr_in6);
+    std::memcpy(&address.storage, entry->ifa_addr, address.size);
+    if (address.host() == host) return entry->ifa_name;
+  }
+  throw InvalidArgument("no network interface has the address " + host + "; set TENSORWAY_INTERFACE");
+}
+
+/// UCX listens on every interface that it is given, and asks no caller for a secret.
+std::string interface_towards(const std::string& peer_address, const Config& config) {
+  const std::size_t scheme = peer_address.find("://");
+  // What is no URL names a process of this host.
+  if (config.secret.empty() || scheme == std::string::npos) return std::string(kLoopback);
+  std::string host = peer_address.substr(0, peer_address.rfind(':')).substr(scheme + 3);
+  std::erase_if(host, [](char letter) { return letter == '[' || letter == ']'; });
+  if (resolve_now(host, 0).front().is_loopback()) return std::string(kLoopback);
+  return config.interface.empty() ? interface_with(address_towards(host)) : config.interface;
+}
+
+/// As UCX names them, each with a comma in front.
+std::string rdma_ports() {
+  using Folder = std::filesystem::directory_iterator;
+  std::string names;
+  std::error_code absent;
+  for (const auto& device : Folder("/sys/class/infiniband", absent)) {
+    for (const auto& port : Folder(device.path() / "ports", absent))
+      names += "," + device.path().filename().string() + ":" + port.path().filename().string();
+  }
+  return names;
+}
+
+/// Under Yama scope 1, merely looking for CMA makes UCX open the process to every tracer.
+void keep_tracers_out() {
+  int scope = 0;
+  std::ifstream("/proc/sys/kernel/yama/ptrace_scope") >> scope;
+  if (scope == 1 && !user_sets("MODULES")) ucs_global_opts_set_value("MODULES", "^cma");
+}
+
+class Context {
+ public:
+  explicit Context(const std::string& interface) {
+    const Quiet quiet;
+    ucp_config_t* settings = nullptr;
+    quiet.check("UCX cannot read its settings", ucp_config_read(nullptr, nullptr, &settings));
+    const std::unique_ptr<ucp_config_t, void (*)(ucp_config_t*)> owner(settings, ucp_config_release);
+    // An older UCX lacks some of them, along with what they govern.
+    const auto prefer = [&](const char* name, const char* value) {
+      if (!user_sets(name)) ucp_config_modify(settings, name, value);
+    };
+    for (const Setting& setting : kSettings) prefer(setting.name, setting.value);
+    const std::string rdma = interface == kLoopback ? "" : rdma_ports();
+    prefer("NET_DEVICES", (interface + rdma).c_str());
+    // The cache patches the C library's memory calls, and only RDMA gains by it.
+    if (rdma.empty() && !user_sets("NET_DEVICES")) prefer("RCACHE_ENABLE", "n");
+
+    ucp_params_t wanted{};
+    wanted.field_mask = UCP_PARAM_FIELD_FEATURES | UCP_PARAM_FIELD_MT_WORKERS_SHARED;
+    wanted.features = UCP_FEATURE_TAG | UCP_FEATURE_WAKEUP;
+    wanted.mt_workers_shared = 1;
+    quiet.check("UCX cannot start on interface " + interface, ucp_init(&wanted, settings, &handle_));
+  }
+  Context(const Context&) = delete;
+  Context& operator=(const Context&) = delete;
+  ~Context() {
+    const Quiet quiet;
+    ucp_cleanup(handle_);
+  }
+
+  [[nodiscard]] ucp_context_h handle() const { return handle_; }
+
+ private:
+  const Use use_;
+  ucp_context_h handle_ = nullptr;
+};
+
+}  // namespace
+
+void tame_library() {
+  ucs_log_push_handler(on_log);
+  pthread_atfork(nullptr, nullptr, [] { forked_in_use = users > 0; });
+  if (!loaded_for_us()) return;
+  const Quiet quiet;
+  if (!user_sets("DEBUG_SIGNO")) ucs_debug_disable_signal(SIGHUP);
+  if (!user_sets("HANDLE_ERRORS")) {
+    for (const int number : {SIGSEGV, SIGBUS, SIGILL, SIGFPE}) ucs_debug_disable_signal(number);
+  }
+  // It would patch CUDA's calls, and takes device memory that it has missed for the host's.
+  if (!user_sets("MEMTYPE_CACHE")) ucs_global_opts_set_value("MEMTYPE_CACHE", "n");
+}
+
+Quiet::Quiet() : outer_(std::exchange(complaint, &complaint_)) {}
+
+Quiet::~Quiet() { complaint = outer_; }
+
+std::string Quiet::explain(std::string_view what, ucs_status_t status) const {
+  return std::string(what) + ": " + (complaint_.empty() ? ucs_status_string(status) : complaint_);
+}
+
+void Quiet::check(std::string_view what, ucs_status_t status) const {
+  if (status != UCS_OK) throw InvalidArgument(explain(what, status));
+}
+
+std::shared_ptr<ucp_context> context_towards(const std::string& peer_address, const Config& config) {
+  // The child would hand its descriptors to a thread of UCX's that only the parent has.
+  if (forked_in_use) throw InvalidArgument("UCX was in use when this process was forked; spawn it instead");
+  const Use use;
+  const std::string interface = interface_towards(peer_address, config);
+
+  // Never destroyed: threads may still open pipes while the process exits.
+  static auto& mutex = *new std::mutex;
+  static auto& contexts = *new std::map<std::string, std::weak_ptr<Context>>;
+  const std::lock_guard lock(mutex);
+  std::shared_ptr<Context> context = contexts[interface].lock();
+  if (!context) {
+    if (!config.cma_allow_ptrace) keep_tracers_out();
+    contexts[interface] = context = std::make_shared<Context>(interface);
+  }
+  return {context, context->handle()};
+}
+
+}  // namespace tensorway::ucx

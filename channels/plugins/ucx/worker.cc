@@ -1,0 +1,186 @@
+#include "worker.h"
+
+#include <thread>
+
+namespace tensorway::ucx {
+namespace {
+
+using namespace std::chrono_literals;
+
+/// About as long as other channels' steps take.
+constexpr Clock::duration kLongestTurn = 100us;
+/// Closing by force needs nothing from the peer, so this only bounds a fault.
+constexpr Clock::duration kLongestClosing = 1s;
+
+constexpr std::string_view kBroke = "the UCX connection broke";
+
+bool pending(void* request) {
+  return UCS_PTR_IS_PTR(request) && ucp_request_check_status(request) == UCS_INPROGRESS;
+}
+
+}  // namespace
+
+template <typename Action>
+void Worker::with_device(const Action& action) {
+  driver_ != nullptr ? driver_->with_device(device_, std::cref(action)) : action();
+}
+
+Worker::Worker(std::shared_ptr<ucp_context> context, DeviceDriver* driver, Device device)
+    : context_(std::move(context)), driver_(driver), device_(device) {
+  with_device([this] {
+    const Quiet quiet;
+    ucp_worker_params_t wanted{};
+    wanted.field_mask = UCP_WORKER_PARAM_FIELD_THREAD_MODE;
+    wanted.thread_mode = UCS_THREAD_MODE_SERIALIZED;
+    ucp_worker_h made = nullptr;
+    quiet.check("UCX cannot make a worker", ucp_worker_create(context_.get(), &wanted, &made));
+    worker_.reset(made);
+
+    ucp_worker_attr_t facts{};
+    facts.field_mask = UCP_WORKER_ATTR_FIELD_THREAD_MODE | UCP_WORKER_ATTR_FIELD_ADDRESS;
+    quiet.check("UCX has no address", ucp_worker_query(made, &facts));
+    const auto* bytes = reinterpret_cast<const std::byte*>(facts.address);
+    address_.assign(bytes, bytes + facts.address_length);
+    ucp_worker_release_address(made, facts.address);
+    if (facts.thread_mode == UCS_THREAD_MODE_SINGLE)
+      throw InvalidArgument("this UCX is bound to one thread; use one that was built with --enable-mt");
+    quiet.check("UCX cannot wait for events", ucp_worker_get_efd(made, &descriptor_));
+  });
+}
+
+Worker::~Worker() { close(); }
+
+void Worker::require_cuda(ucp_context& context) {
+  ucp_context_attr_t facts{};
+  facts.field_mask = UCP_ATTR_FIELD_MEMORY_TYPES;
+  if (ucp_context_query(&context, &facts) == UCS_OK &&
+      (facts.memory_types & UCS_BIT(UCS_MEMORY_TYPE_CUDA)) != 0)
+    return;
+  throw InvalidArgument(
+      "UCX has no support for CUDA memory; it needs its CUDA modules, a GPU, and \"cuda\" in any UCX_TLS");
+}
+
+void Worker::connect(Bytes peer_address) {
+  with_device([&] {
+    const Quiet quiet;
+    ucp_ep_params_t wanted{};
+    wanted.field_mask = UCP_EP_PARAM_FIELD_REMOTE_ADDRESS | UCP_EP_PARAM_FIELD_ERR_HANDLING_MODE |
+                        UCP_EP_PARAM_FIELD_ERR_HANDLER;
+    wanted.address = reinterpret_cast<const ucp_address_t*>(peer_address.data());
+    wanted.err_mode = UCP_ERR_HANDLING_MODE_PEER;
+    wanted.err_handler = {
+        [](void* noted, ucp_ep_h, ucs_status_t status) { *static_cast<ucs_status_t*>(noted) = status; },
+        &endpoint_status_};
+    quiet.check("UCX cannot reach the peer", ucp_ep_create(worker_.get(), &wanted, &endpoint_));
+  });
+}
+
+bool Worker::advance(Messages& fresh, Messages& ended) {
+  bool moved = !fresh.empty();
+  with_device([&] {
+    const Quiet quiet;
+    while (!fresh.empty()) {
+      under_way_.splice(under_way_.end(), fresh, fresh.begin());
+      start(under_way_.back(), quiet);
+    }
+    const Clock::time_point until = Clock::now() + kLongestTurn;
+    for (bool busy = true; busy && ended.empty() && Clock::now() < until;) {
+      busy = ucp_worker_progress(worker_.get()) > 0;
+      moved |= busy;
+      for (auto next = under_way_.begin(); next != under_way_.end();) {
+        const auto message = next++;
+        if (finish(*message, quiet)) ended.splice(ended.end(), under_way_, message);
+      }
+      if (endpoint_status_ != UCS_OK) throw PeerLost(quiet.explain(kBroke, endpoint_status_));
+    }
+  });
+  return moved || !ended.empty();
+}
+
+void Worker::start(Message& message, const Quiet& quiet) {
+  const Segment& segment = message.segment;
+  std::byte* data = segment.data;
+  if (!segment.packed.empty()) {
+    message.staging = std::make_unique_for_overwrite<std::byte[]>(segment.size);
+    data = message.staging.get();
+  }
+  ucp_request_param_t options{};
+  options.op_attr_mask = UCP_OP_ATTR_FIELD_MEMORY_TYPE;
+  options.memory_type = segment.device.is_cpu() ? UCS_MEMORY_TYPE_HOST : UCS_MEMORY_TYPE_CUDA;
+  void* request = nullptr;
+  if (message.way == Message::Way::kOut) {
+    std::byte* end = data;
+    for (const Range& range : segment.packed) end = std::copy_n(range.data, range.size, end);
+    request = ucp_tag_send_nbx(endpoint_, data, segment.size, message.tag, &options);
+  } else {
+    // The request is what tells the length.
+    options.op_attr_mask |= UCP_OP_ATTR_FLAG_NO_IMM_CMPL;
+    request = ucp_tag_recv_nbx(worker_.get(), data, segment.size, message.tag, ~ucp_tag_t{0}, &options);
+  }
+  if (UCS_PTR_IS_ERR(request)) throw PeerLost(quiet.explain(kBroke, UCS_PTR_STATUS(request)));
+  message.request = request;
+}
+
+bool Worker::finish(Message& message, const Quiet& quiet) {
+  const bool incoming = message.way == Message::Way::kIn;
+  ucp_tag_recv_info_t received{};
+  if (message.request != nullptr) {
+    const ucs_status_t status = incoming ? ucp_tag_recv_request_test(message.request, &received)
+                                         : ucp_request_check_status(message.request);
+    if (status == UCS_INPROGRESS) return false;
+    if (status != UCS_OK) throw PeerLost(quiet.explain(kBroke, status));
+    ucp_request_free(std::exchange(message.request, nullptr));
+  }
+  message.whole = !incoming || received.length == message.segment.size;
+  if (incoming && message.whole) {
+    const std::byte* next = message.staging.get();
+    for (const Range& range : message.segment.packed)
+      std::copy_n(std::exchange(next, next + range.size), range.size, range.data);
+  }
+  return true;
+}
+
+bool Worker::arm() {
+  ucs_status_t status = UCS_OK;
+  with_device([&] {
+    const Quiet quiet;
+    status = ucp_worker_arm(worker_.get());
+    if (status != UCS_OK && status != UCS_ERR_BUSY) throw PeerLost(quiet.explain(kBroke, status));
+  });
+  return status == UCS_OK;
+}
+
+Messages Worker::close() noexcept {
+  if (worker_) attempt([this] { with_device([this] { wind_down(); }); });
+  // Still there if the device has failed.
+  if (worker_) wind_down();
+  return std::move(under_way_);
+}
+
+void Worker::wind_down() {
+  const Quiet quiet;
+  for (const Message& message : under_way_) {
+    if (message.way == Message::Way::kIn && pending(message.request))
+      ucp_request_cancel(worker_.get(), message.request);
+  }
+  ucp_request_param_t options{};
+  options.op_attr_mask = UCP_OP_ATTR_FIELD_FLAGS;
+  options.flags = UCP_EP_CLOSE_FLAG_FORCE;
+  void* closing = endpoint_ != nullptr ? ucp_ep_close_nbx(endpoint_, &options) : nullptr;
+
+  // A device goes on with its copies after the worker has ended. Nothing else does.
+  const auto on_device = [](const Message& message) {
+    return !message.segment.device.is_cpu() && pending(message.request);
+  };
+  const Clock::time_point until = Clock::now() + kLongestClosing;
+  while ((pending(closing) || std::ranges::any_of(under_way_, on_device)) && Clock::now() < until) {
+    if (ucp_worker_progress(worker_.get()) == 0) std::this_thread::sleep_for(50us);
+  }
+  if (UCS_PTR_IS_PTR(closing)) ucp_request_free(closing);
+  for (Message& message : under_way_) {
+    if (message.request != nullptr) ucp_request_free(std::exchange(message.request, nullptr));
+  }
+  worker_.reset();
+}
+
+}  // namespace tensorway::ucx

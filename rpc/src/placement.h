@@ -1,0 +1,44 @@
+#pragma once
+
+#include "tensorway/detail/marks.h"
+#include "tensorway/rpc/agent.h"
+
+namespace tensorway::rpc::detail {
+
+using tensorway::detail::Marks;
+
+/// Which device each tensor of an agent leaves for, and the memory in which it arrives. Constant, but used
+/// without the lock, since it calls the devices.
+class Placement {
+ public:
+  /// Throws `InvalidArgument`.
+  Placement(const std::string& own_name, const Registry& registry, const AgentOptions& options);
+
+  [[nodiscard]] const std::shared_ptr<Streams>& streams() const { return streams_; }
+  [[nodiscard]] const std::map<std::string, DeviceMap>& maps() const { return maps_; }
+  /// Empty if there is none.
+  [[nodiscard]] const DeviceMap& map_to(const WorkerInfo& worker) const;
+
+  enum class Way { kRequest, kResponse };
+  /// Sets the tensors' targets, and notes where their streams stand. For a response, `map` is the inverse of
+  /// the request's. Throws `InvalidArgument`.
+  std::shared_ptr<Marks> direct(std::span<Buffer> tensors, const DeviceMap& map, const WorkerInfo& to,
+                                Way way) const;
+
+  /// Throws `Overloaded`, or `InvalidArgument` if the device is not one of the agent's.
+  [[nodiscard]] Buffer allocate(Device device, std::size_t size) const;
+  [[nodiscard]] std::shared_ptr<Marks> mark(std::span<const Buffer> tensors) const;
+
+  /// Gives a request's tensors to the current streams.
+  void give_to_handler(std::span<Buffer> tensors) const;
+
+ private:
+  void require_own(Device device) const;
+
+  std::string own_name_;
+  std::map<std::string, DeviceMap> maps_;
+  DeviceMap no_map_;
+  std::shared_ptr<Streams> streams_;
+};
+
+}  // namespace tensorway::rpc::detail

@@ -1,0 +1,98 @@
+#include "tensorway/rpc/streams.h"
+
+#include <array>
+#include <mutex>
+#include <optional>
+
+#include "tensorway/backend/attempt.h"
+
+namespace tensorway::rpc {
+
+/// The streams are taken from the pool at first use, since that makes a context on the device.
+class Streams::OnDevice {
+ public:
+  struct Taken {
+    /// A caching allocator keeps its memory by stream, so all that arrives is allocated on this one. Nothing
+    /// of the agent's runs on it, so a slow handler does not hold up the next arrival.
+    Stream arrivals;
+    /// Enough for handlers to overlap, and few enough for the allocator to reuse what they free.
+    std::array<Stream, 8> work;
+  };
+
+  const Taken& get(DeviceRuntime& runtime, Device device) {
+    const std::lock_guard lock(mutex_);
+    if (!taken_) {
+      Taken taken{runtime.pool_stream(device), {}};
+      for (Stream& stream : taken.work) {
+        stream = runtime.pool_stream(device);
+        if (stream.handle == taken.arrivals.handle) stream = runtime.pool_stream(device);
+      }
+      taken_ = taken;
+    }
+    return *taken_;
+  }
+
+ private:
+  std::mutex mutex_;
+  std::optional<Taken> taken_;
+};
+
+Streams::Streams(std::span<const Device> devices, std::function<DeviceRuntime&()> runtime)
+    : runtime_(std::move(runtime)) {
+  for (const Device device : devices) {
+    if (!device.is_cpu()) devices_.emplace(device, std::make_unique<OnDevice>());
+  }
+}
+
+Streams::~Streams() = default;
+
+void Streams::use(std::span<const Buffer> tensors) {
+  for (const Buffer& tensor : tensors) {
+    if (tensor.device.is_cpu() || tensor.size == 0) continue;
+    DeviceRuntime& runtime = runtime_();
+    runtime.record_use(tensor, runtime.current_stream(tensor.device));
+  }
+}
+
+Buffer Streams::allocate(Device device, std::size_t size) {
+  DeviceRuntime& runtime = runtime_();
+  return runtime.allocate(device, size, devices_.at(device)->get(runtime, device).arrivals);
+}
+
+void Streams::Scope::enter(Streams& streams, Lane lane) try {
+  runtime_ = &streams.runtime_();
+  const std::size_t turn = lane != kNoLane ? lane : streams.scopes_.fetch_add(1, std::memory_order_relaxed);
+  for (const auto& [device, own] : streams.devices_) {
+    const auto& work = own->get(*runtime_, device).work;
+    outer_.emplace_back(device, runtime_->current_stream(device));
+    runtime_->set_current_stream(device, work[turn % work.size()]);
+  }
+} catch (...) {
+  leave();
+  throw;
+}
+
+void Streams::Scope::leave() noexcept {
+  // Only a device that has failed refuses, and its next use reports that.
+  for (const auto& outer : outer_) attempt([&] { runtime_->set_current_stream(outer.first, outer.second); });
+}
+
+Streams::Handover::Handover(std::shared_ptr<Streams> streams, std::vector<Buffer> tensors)
+    : streams_(std::move(streams)), tensors_(std::move(tensors)) {
+  for (const auto& [device, own] : streams_->devices_) {
+    DeviceRuntime& runtime = streams_->runtime_();
+    if (auto event = runtime.record(device, runtime.current_stream(device)))
+      events_.emplace_back(device, std::move(event));
+  }
+}
+
+void Streams::Handover::take() const {
+  if (!streams_) return;
+  for (const auto& [device, event] : events_) {
+    DeviceRuntime& runtime = streams_->runtime_();
+    runtime.wait(device, runtime.current_stream(device), *event);
+  }
+  streams_->use(tensors_);
+}
+
+}  // namespace tensorway::rpc

@@ -1,0 +1,19 @@
+#pragma once
+
+#include <c10/core/Storage.h>
+
+#include "tensorway/buffer.h"
+
+// A device's storage travels inside the owner of its buffer, and is never wrapped in another one: a caching
+// allocator ignores `record_stream` on a data pointer that it has not made itself.
+
+namespace tensorway::rpc::detail {
+
+/// All of a storage that is on a device, with the current stream.
+Buffer buffer_of(c10::Storage storage);
+
+/// The storage that a device's buffer lies in, made ready for use on the current stream. An empty buffer gets
+/// a new one. Throws `InvalidArgument` if the memory is not torch's.
+c10::Storage storage_for_use(const Buffer& buffer);
+
+}  // namespace tensorway::rpc::detail

@@ -1,0 +1,135 @@
+#pragma once
+
+#include <cuda.h>
+
+#include <condition_variable>
+#include <deque>
+#include <functional>
+#include <map>
+#include <memory>
+#include <mutex>
+#include <source_location>
+#include <type_traits>
+#include <vector>
+
+#include "common.h"
+#include "standin/standin.h"
+
+/// One mutex owns everything here. Copies, host functions and waits run without it.
+namespace standin {
+
+using Lock = std::unique_lock<std::mutex>;
+struct Context;
+
+struct Work {
+  enum class Kind { kCopy, kKernel, kMarker, kWait };
+
+  Kind kind;
+  std::function<void(Lock&)> run;
+  Clock::time_point queued = Clock::now();
+};
+
+struct Stream {
+  Stream(Context& owner, bool is_blocking, std::uint64_t number)
+      : context(owner), blocking(is_blocking), dice(number) {}
+
+  [[nodiscard]] bool idle() const { return finished == enqueued; }
+
+  Context& context;
+  /// Takes turns with the legacy default stream.
+  const bool blocking;
+  Dice dice;
+  std::deque<Work> queue;
+  std::uint64_t enqueued = 0, finished = 0;
+};
+
+/// The first `count` pieces of work of a stream.
+struct Point {
+  [[nodiscard]] bool reached() const { return stream == nullptr || stream->finished >= count; }
+
+  std::shared_ptr<Stream> stream;
+  std::uint64_t count = 0;
+};
+
+/// A visible device, and its primary context.
+struct Context {
+  int ordinal = 0, physical = 0;
+  int references = 0;
+  CUresult error = CUDA_SUCCESS;
+  std::shared_ptr<Stream> legacy;
+  /// Destroyed ones too, while they have work.
+  std::vector<std::shared_ptr<Stream>> streams;
+  std::vector<const Context*> peers;
+};
+
+struct Driver {
+  std::mutex mutex;
+  /// Work has finished, or a device has failed.
+  std::condition_variable progress;
+  int physical_devices = 0;
+  std::size_t device_memory = 0;
+  /// Fixed by cuInit.
+  std::vector<Context> contexts;
+  /// Handles and buffer ids come from here, so a stale one is never valid again.
+  std::uint64_t next_id = 16;
+  StandinCounters counters{};
+};
+
+/// Never destroyed, since other libraries' destructors call the driver.
+Driver& driver();
+/// Set while a thread runs a host function or a kernel.
+extern thread_local bool on_stream;
+
+/// Ends the call under way with `code`.
+struct Failure {
+  CUresult code;
+};
+
+inline void require(bool condition, CUresult code = CUDA_ERROR_INVALID_VALUE) {
+  if (!condition) throw Failure{code};
+}
+
+/// False before cuInit, and in a child forked after it.
+bool usable(const std::source_location& caller);
+
+/// The frame of every entry point. `body` gets the lock, and may give a result.
+template <typename Body>
+CUresult api(Body body, const std::source_location& caller = std::source_location::current()) {
+  if (!usable(caller)) return CUDA_ERROR_NOT_INITIALIZED;
+  try {
+    Lock lock(driver().mutex);
+    if constexpr (std::is_void_v<decltype(body(lock))>) {
+      body(lock);
+      return CUDA_SUCCESS;
+    } else {
+      return body(lock);
+    }
+  } catch (const Failure& failure) {
+    return failure.code;
+  }
+}
+
+// contexts.cc
+Context& healthy(Context& context);
+Context& current_context();
+bool can_access(int physical_device, int physical_peer);
+/// Tells this process from every other, even across process id namespaces.
+std::uint64_t process_identity();
+
+// scheduler.cc
+std::shared_ptr<Stream> new_stream(Context& context, bool blocking);
+Point enqueue(const std::shared_ptr<Stream>& stream, Work work);
+void enqueue_wait(const std::shared_ptr<Stream>& stream, const Point& point);
+/// What an observer of `stream` must wait for, which for the legacy stream includes the blocking ones.
+std::vector<Point> ends_of(const std::shared_ptr<Stream>& stream);
+void await(Lock& lock, Context& context, const std::vector<Point>& points);
+void await_device(Lock& lock, Context& context);
+
+// streams.cc
+std::shared_ptr<Stream> stream_of(CUstream handle);
+void drop_streams_and_events(const Context& context);
+
+// memory.cc
+void drop_memory(Lock& lock, const Context& context);
+
+}  // namespace standin
