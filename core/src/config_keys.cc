@@ -296,6 +296,7 @@ std::span<const Key* const> all() {
       new CountKey("buffer_cache", &Config::buffer_cache, Counts::kBytes, 0, kUnbounded),
       new CountKey("copy_threads", &Config::copy_threads, Counts::kThings, 1, 64),
       new FlagKey("cma_allow_ptrace", &Config::cma_allow_ptrace),
+      new FlagKey("cuda_ipc_close_idle", &Config::cuda_ipc_close_idle),
   });
   return keys;
 }

@@ -3,7 +3,6 @@
 #include <ATen/Context.h>
 #include <torch/csrc/jit/python/pybind_utils.h>
 
-#include <algorithm>
 #include <utility>
 #include <vector>
 
@@ -63,12 +62,11 @@ class Value final : public c10::ivalue::PyObjectHolder {
     const Gil gil;
     if (!value_.get()) {
       py::object value = response_value(response_.get(), style_);
-      // Unpickling may have let another thread in.
+      // The tensors have landed, but unpickling may have made others, on this thread's streams.
+      Streams::Handover handover = hand_over(streams_, value);
+      // Either may have let another thread in.
       if (!value_.get()) {
-        // The tensors have landed, but unpickling may have put work of its own on this thread's streams.
-        const std::vector<Buffer>& tensors = response_.get().tensors;
-        if (std::ranges::any_of(tensors, [](const Buffer& tensor) { return !tensor.device.is_cpu(); }))
-          handover_ = {streams_, tensors};
+        handover_ = std::move(handover);
         value_.get() = std::move(value);
         return value_.get().ptr();
       }
@@ -223,15 +221,17 @@ class CallFuture : public torch::jit::PythonFutureWrapper, public std::enable_sh
     std::exception_ptr error;
     try {
       const Streams::Scope scope(*streams_);
+      made_.take();
       try {
         py::object result = call(step.callback.get(), {py::cast(shared())});
         if (!step.child) return;
-        Streams::Handover handover = hand_over(streams_, result);
-        value = c10::make_intrusive<Value>(std::move(result), std::move(handover));
+        step.child->made_ = hand_over(streams_, result);
+        value = c10::make_intrusive<Value>(std::move(result), step.child->made_);
       } catch (py::error_already_set& raised) {
         if (!step.child) return raised.discard_as_unraisable(step.callback.get());
         const rpc::Message response = callback_failure(raised, fut->hasError());
-        error = std::make_exception_ptr(Raised(response, {streams_, {}}));
+        step.child->made_ = {streams_, {}};
+        error = std::make_exception_ptr(Raised(response, step.child->made_));
       }
     } catch (const std::exception& failure) {
       // A device has failed.
@@ -250,6 +250,8 @@ class CallFuture : public torch::jit::PythonFutureWrapper, public std::enable_sh
   c10::intrusive_ptr<Value> value_;
   /// Of a chained future. Torch's own wait cannot be interrupted, and would keep its thread counted.
   Future<void> finished_;
+  /// Of a chained future: what its callback did, which the next ones follow even if they ignore its value.
+  Streams::Handover made_;
   std::vector<Step> steps_;
   bool scheduled_ = false;
 };

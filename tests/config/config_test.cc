@@ -34,6 +34,7 @@ max_queued_bytes = 4096
 buffer_cache = 0
 copy_threads = 3
 cma_allow_ptrace = true
+cuda_ipc_close_idle = false
 )";
 
 std::string error_of(const std::function<void()>& body) {
@@ -87,6 +88,7 @@ TEST_F(ConfigTest, FileSetsEveryField) {
   EXPECT_EQ(config.buffer_cache, 0U);
   EXPECT_EQ(config.copy_threads, 3U);
   EXPECT_TRUE(config.cma_allow_ptrace);
+  EXPECT_FALSE(config.cuda_ipc_close_idle);
 }
 
 TEST_F(ConfigTest, EveryKeyHasAVariableAndCanBeSet) {

@@ -21,6 +21,15 @@
 namespace tensorway::test {
 namespace {
 
+Buffer allocate(Context& context, const BufferInfo& info) {
+  DeviceDriver* driver = info.target.is_cpu() ? nullptr : &builtin_registry().driver(info.target.type);
+  Buffer buffer = driver == nullptr
+                      ? context.allocate(info.size)
+                      : driver->allocate(info.target, info.size, driver->pool_stream(info.target));
+  buffer.target = info.source;
+  return buffer;
+}
+
 void echo(Context& context, Pipe pipe) {
   std::vector<std::byte> metadata;
   std::vector<Buffer> buffers;
@@ -28,7 +37,7 @@ void echo(Context& context, Pipe pipe) {
     while (true) {
       Descriptor descriptor = pipe.next().get();
       metadata.assign(descriptor.metadata().begin(), descriptor.metadata().end());
-      for (const BufferInfo& info : descriptor.buffers()) buffers.push_back(context.allocate(info.size));
+      for (const BufferInfo& info : descriptor.buffers()) buffers.push_back(allocate(context, info));
       if (!pipe.receive(std::move(descriptor), buffers).result.failure()) pipe.send(metadata, buffers);
       buffers.clear();
     }
@@ -64,8 +73,9 @@ void run(const Settings& arguments) {
   Context context(builtin_registry(), make_config(settings));
   Listener listener = context.listen();
   std::cout << listener.url() << std::endl;
-  const std::jthread server(
-      [&] { conformance ? conformance::serve(listener) : echo_all(context, listener, dial); });
+  const std::jthread server([&] {
+    conformance ? conformance::serve(listener, builtin_registry()) : echo_all(context, listener, dial);
+  });
   std::cin.ignore(std::numeric_limits<std::streamsize>::max());
   context.close();
 }

@@ -3,6 +3,7 @@
 #include <thread>
 
 #include "tensorway/conformance/suite.h"
+#include "tensorway/tensorway.h"
 
 namespace tensorway::test {
 
@@ -10,7 +11,7 @@ namespace tensorway::test {
 class Server {
  public:
   explicit Server(Context& context)
-      : listener_(context.listen()), thread_([this] { conformance::serve(listener_); }) {}
+      : listener_(context.listen()), thread_([this] { conformance::serve(listener_, builtin_registry()); }) {}
   ~Server() { listener_.close(); }
 
   [[nodiscard]] const std::string& url() const { return listener_.url(); }

@@ -82,7 +82,7 @@ TEST(Route, NeverFallsBackToAChannelThatIsNotConfigured) {
 }
 
 TEST(Route, ADeviceWithoutAChannelFailsOnlyItsOwnMessage) {
-  Link link({"channels=local,basic"});
+  Link link({"channels=shm,basic"});
   const Payload payload({8});
   Buffer buffer = payload.buffers()[0];
   buffer.target = Device{DeviceType::kCuda, 1};

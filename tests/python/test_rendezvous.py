@@ -173,7 +173,7 @@ def test_different_secrets_fail_the_start(tmp_path):
         ({}, {"config_file": "missing.toml"}, "missing.toml"),
         ({}, {"num_worker_threads": 0}, "num_worker_threads"),
         ({}, {"rpc_timeout": -1}, "rpc_timeout"),
-        ({}, {"device_maps": {"w1": {0: 0}}}, "only CPU tensors"),
+        ({}, {"device_maps": {"w0": {"cuda:99": "cpu"}}}, "cannot use cuda:99"),
     ],
 )
 def test_mistake_is_named_without_waiting_for_the_others(tmp_path, arguments, settings, text):

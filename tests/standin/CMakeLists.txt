@@ -19,3 +19,17 @@ endfunction()
 
 add_standin(cuda 1
   cuda/contexts.cc cuda/copies.cc cuda/memory.cc cuda/scheduler.cc cuda/segments.cc cuda/streams.cc)
+
+if(TARGET tensorway_plugin_nccl)
+  add_standin(nccl 2 nccl/nccl.cc nccl/wires.cc)
+  target_include_directories(standin_nccl SYSTEM PRIVATE ${TENSORWAY_NCCL_INCLUDE})
+  target_link_libraries(standin_nccl PRIVATE standin_cuda)
+endif()
+
+if(TENSORWAY_BUILD_TORCH)
+  add_library(standin_torch MODULE torch/allocator.cc torch/operators.cc torch/streams.cc)
+  set_target_properties(standin_torch PROPERTIES
+    OUTPUT_NAME torch_device PREFIX "" LIBRARY_OUTPUT_DIRECTORY ${TENSORWAY_STANDIN_DIR})
+  target_link_libraries(standin_torch PRIVATE tensorway::tensorway tensorway::libtorch standin_cuda)
+  target_compile_definitions(standin_torch PRIVATE AT_PER_OPERATOR_HEADERS)
+endif()

@@ -21,3 +21,8 @@ if(NOT TENSORWAY_SANITIZE)
     target_link_libraries(consumer_sources PRIVATE tensorway::torch)
   endif()
 endif()
+
+if(TARGET tensorway::cuda_headers)
+  add_dependencies(command_test standin)
+  target_compile_definitions(command_test PRIVATE STANDIN_DIR="${TENSORWAY_STANDIN_DIR}")
+endif()

@@ -125,6 +125,39 @@ TEST_F(DoctorTest, BadConfigurationFails) {
                  AllOf(HasSubstr("pigeon"), HasSubstr("basic")));
 }
 
+TEST_F(DoctorTest, SaysWhyTheGpuBackendsAreUnusable) {
+  set_variable("CUDA_VISIBLE_DEVICES", "");
+  int count = 0;
+  const json report = json::parse(output_of({"doctor", "--json"}));
+  for (const json& backend : report.at("backends")) {
+    const std::string name = backend.at("name");
+    if (!name.starts_with("cuda") && name != "nccl") continue;
+    ++count;
+    EXPECT_FALSE(backend.at("usable")) << name;
+    EXPECT_THAT(backend.at("reason").get<std::string>(), ContainsRegex("libcuda|cuInit|CUDA")) << name;
+  }
+  EXPECT_EQ(count, 3);
+}
+
+TEST_F(BenchTest, NamesWhatIsWrongWithADevice) {
+  set_variable("CUDA_VISIBLE_DEVICES", "");
+  expect_failure(run({"bench", "--device", "cuda:x"}), 1, HasSubstr("cuda:x"));
+  expect_failure(run({"bench", "--device", "cuda", "--channel", "shm"}), 1, HasSubstr("does not carry"));
+  expect_failure(run({"bench", "--device", "cuda", "--json"}), 1, ContainsRegex("libcuda|cuInit|CUDA"));
+}
+
+#ifdef STANDIN_DIR
+TEST_F(BenchTest, EchoesDeviceMemoryBesidePlainCopies) {
+  set_variable("LD_LIBRARY_PATH", STANDIN_DIR);
+  EXPECT_THAT(output_of({"bench", "--device", "cuda", "--sizes", "4KiB"}),
+              ContainsRegex("4 KiB .* cuda_ipc\n"));
+  const json rows = json::parse(output_of(
+      {"bench", "--device", "cuda:1,cpu", "--channel", "cuda_staged", "--sizes", "1MiB", "--json"}));
+  for (const char* rate : {"gb_per_s", "copy_gb_per_s", "pinned_gb_per_s"})
+    EXPECT_GT(rows.at(0).at(rate), 0) << rate;
+}
+#endif
+
 TEST_F(BenchTest, JsonHasOneRowPerSize) {
   const json rows = json::parse(output_of({"bench", "--sizes", "0,3, 1mib", "--json"}));
   std::vector<double> sizes;

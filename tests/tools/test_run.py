@@ -69,7 +69,7 @@ def test_without_apt_the_missing_packages_are_listed(tmp_path):
     for name in ["bash", "dirname", "flock", "mkdir", "readlink"]:
         (programs / name).symlink_to(shutil.which(name))
     shutil.copy(RUN, tmp_path)
-    shutil.copytree(ROOT / "tools/scripts", tmp_path / "tools/scripts")
+    shutil.copytree(ROOT / "tools", tmp_path / "tools")
     result = run("demo", script=tmp_path / "run", env={"PATH": str(programs)})
     assert result.returncode == 1
     assert "please install" in result.stderr

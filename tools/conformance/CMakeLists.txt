@@ -3,6 +3,8 @@ add_library(tensorway_conformance STATIC
   src/cases_flow.cc
   src/cases_lifetime.cc
   src/cases_order.cc
+  src/cases_streams.cc
+  src/mirror.cc
   src/payload.cc
   src/side.cc
   src/suite.cc)

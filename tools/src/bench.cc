@@ -2,6 +2,7 @@
 #include <fmt/ranges.h>
 
 #include <algorithm>
+#include <charconv>
 #include <cstdio>
 #include <nlohmann/json.hpp>
 #include <random>
@@ -9,6 +10,7 @@
 #include "commands.h"
 #include "echo.h"
 #include "own_peer.h"
+#include "tensorway/backend/channel.h"
 #include "tensorway/tensorway.h"
 
 namespace tensorway::tools {
@@ -20,12 +22,29 @@ constexpr Clock::duration kWarmUp = 50ms;
 constexpr Clock::duration kTimePerSize = 700ms;
 constexpr std::size_t kMinRounds = 7;
 
+/// Of this end and of the peer.
+using Devices = std::pair<Device, Device>;
+
+Device parse_device(const std::string& text) {
+  if (text == "cpu") return {};
+  Device device{DeviceType::kCuda, 0};
+  if (text == "cuda") return device;
+  if (text.starts_with("cuda:")) {
+    const char* const end = text.data() + text.size();
+    const auto parsed = std::from_chars(text.data() + 5, end, device.index);
+    if (parsed.ec == std::errc() && parsed.ptr == end) return device;
+  }
+  throw InvalidArgument(fmt::format("--device is cpu, cuda or cuda:N, not \"{}\"", text));
+}
+
 struct Row {
   std::size_t bytes = 0;
   std::size_t rounds = 0;
   double rtt_us = 0;
   double rtt_p99_us = 0;
   std::string route{};
+  /// Only on a device.
+  std::optional<CopyRates> copies{};
 
   [[nodiscard]] double gb_per_s() const { return 2.0 * static_cast<double>(bytes) / rtt_us / 1e3; }
 };
@@ -54,8 +73,8 @@ std::string channels_used(const PipeInfo& before, const PipeInfo& after, std::ui
   return names.empty() ? "inline" : fmt::to_string(fmt::join(names, "+"));
 }
 
-Row measure(Context& context, Pipe& pipe, std::size_t size) {
-  EchoClient client(context, pipe, size);
+Row measure(Context& context, Pipe& pipe, std::size_t size, Devices devices) {
+  EchoClient client(context, pipe, size, devices.first, devices.second);
   client.checked_round();
   run_rounds(client, kWarmUp, 1);
   const PipeInfo before = pipe.info();
@@ -69,7 +88,9 @@ Row measure(Context& context, Pipe& pipe, std::size_t size) {
           .rounds = samples.size(),
           .rtt_us = percentile_us(samples, 50),
           .rtt_p99_us = percentile_us(samples, 99),
-          .route = out == back ? out : fmt::format("{} out, {} back", out, back)};
+          .route = out == back ? out : fmt::format("{} out, {} back", out, back),
+          .copies = devices.first.is_cpu() ? std::nullopt
+                                           : std::optional(time_copies(context, devices.first, size))};
 }
 
 std::string size_name(std::size_t bytes) {
@@ -82,46 +103,51 @@ std::string size_name(std::size_t bytes) {
   return fmt::format("{} {}", bytes, unit);
 }
 
-void print_table(Context& context, Pipe& pipe, const std::vector<std::size_t>& sizes) {
+void print_table(Context& context, Pipe& pipe, const std::vector<std::size_t>& sizes, Devices devices) {
   fmt::print("peer: {}\ntransport: {}\n\n", pipe.info().peer, pipe.info().transport);
-  fmt::print("{:>10} {:>12} {:>12} {:>8} {:>9}  {}\n", "size", "median us", "p99 us", "GB/s", "rounds",
-             "channel");
+  fmt::print("{:>10} {:>12} {:>12} {:>8} {:>9}  {}channel\n", "size", "median us", "p99 us", "GB/s", "rounds",
+             devices.first.is_cpu() ? "" : "copy GB/s  pinned GB/s  ");
   for (const std::size_t size : sizes) {
     std::fflush(stdout);
-    const Row row = measure(context, pipe, size);
-    fmt::print("{:>10} {:>12.2f} {:>12.2f} {:>8.3f} {:>9}  {}\n", size_name(size), row.rtt_us, row.rtt_p99_us,
-               row.gb_per_s(), row.rounds, row.route);
+    const Row row = measure(context, pipe, size, devices);
+    const std::string copies =
+        row.copies ? fmt::format("{:>9.3f} {:>12.3f}  ", row.copies->on_device, row.copies->pinned) : "";
+    fmt::print("{:>10} {:>12.2f} {:>12.2f} {:>8.3f} {:>9}  {}{}\n", size_name(size), row.rtt_us,
+               row.rtt_p99_us, row.gb_per_s(), row.rounds, copies, row.route);
   }
 }
 
-void print_json(Context& context, Pipe& pipe, const std::vector<std::size_t>& sizes) {
+void print_json(Context& context, Pipe& pipe, const std::vector<std::size_t>& sizes, Devices devices) {
   auto rows = nlohmann::ordered_json::array();
   for (const std::size_t size : sizes) {
-    const Row row = measure(context, pipe, size);
+    const Row row = measure(context, pipe, size, devices);
     rows.push_back({{"bytes", row.bytes},
                     {"rtt_us", row.rtt_us},
                     {"rtt_p99_us", row.rtt_p99_us},
                     {"gb_per_s", row.gb_per_s()}});
+    if (row.copies)
+      rows.back().update({{"copy_gb_per_s", row.copies->on_device}, {"pinned_gb_per_s", row.copies->pinned}});
   }
   fmt::print("{}\n", rows.dump(2));
 }
 
 /// A channel is connected at first use, and small sizes would never use it.
-void prove_channel(Context& context, Pipe& pipe) {
+void prove_channel(Context& context, Pipe& pipe, Devices devices) {
   try {
-    EchoClient(context, pipe, 2 * kMaxInlineBytes).checked_round();
+    EchoClient(context, pipe, 2 * kMaxInlineBytes, devices.first, devices.second).checked_round();
   } catch (const Error& error) {
     throw Error(error.kind(),
                 fmt::format("--channel {} is unusable: {}", context.config().channels[0], error.what()));
   }
 }
 
-void measure_against(const std::string& url, const Config& config, const BenchOptions& options) {
+void measure_against(const std::string& url, const Config& config, const BenchOptions& options,
+                     Devices devices) {
   Context context(builtin_registry(), config);
   Pipe pipe = context.connect(url);
   pipe.connected().get();
-  if (options.channel) prove_channel(context, pipe);
-  (options.json ? print_json : print_table)(context, pipe, options.sizes);
+  if (options.channel) prove_channel(context, pipe, devices);
+  (options.json ? print_json : print_table)(context, pipe, options.sizes, devices);
 }
 
 void serve_one_client(const std::string& url, const Config& config) {
@@ -142,6 +168,15 @@ void restrict_to(Config& config, std::string_view key, const std::optional<std::
   config.set(key, *backend);
 }
 
+/// For `cuda_staged` to pass its chunks to. None of them may carry the device's memory in its place.
+void add_cpu_channels(Config& config, const std::vector<std::string>& configured) {
+  const Registry registry = builtin_registry();
+  for (const std::string& name : configured) {
+    if (!registry.channel(name).carries(DeviceType::kCuda, DeviceType::kCuda))
+      config.channels.push_back(name);
+  }
+}
+
 std::string random_secret() {
   std::random_device random;
   return fmt::format("{:08x}{:08x}{:08x}{:08x}", random(), random(), random(), random());
@@ -152,17 +187,26 @@ std::string random_secret() {
 void bench(const BenchOptions& options) {
   Config config = Config::load();
   restrict_to(config, "transports", options.transport);
+  const std::vector<std::string> configured = config.channels;
   restrict_to(config, "channels", options.channel);
+  if (config.channels == std::vector<std::string>{"cuda_staged"}) add_cpu_channels(config, configured);
   config.validate(builtin_registry());
   if (options.listen) return serve_one_client(*options.listen, config);
 
+  const Devices devices{parse_device(options.devices.front()), parse_device(options.devices.back())};
+  if (options.channel &&
+      !builtin_registry().channel(config.channels[0]).carries(devices.first.type, devices.second.type)) {
+    throw InvalidArgument(fmt::format("--channel {} does not carry buffers from {} to {}; see --device",
+                                      config.channels[0], to_string(devices.first),
+                                      to_string(devices.second)));
+  }
   std::ranges::for_each(options.sizes, check_fits_memory);
-  if (options.connect) return measure_against(*options.connect, config, options);
+  if (options.connect) return measure_against(*options.connect, config, options, devices);
 
   // Keeps every other process from taking our place at the peer.
   config.secret = random_secret();
   const OwnPeer peer(config);
-  measure_against(peer.url(), config, options);
+  measure_against(peer.url(), config, options, devices);
 }
 
 }  // namespace tensorway::tools

@@ -21,6 +21,8 @@ struct BenchOptions {
   std::vector<std::size_t> sizes{8, 4 << 10, 64 << 10, 1 << 20, 16 << 20, 256 << 20};
   std::optional<std::string> listen;
   std::optional<std::string> connect;
+  /// This end's, and then the peer's if it is another.
+  std::vector<std::string> devices{"cpu"};
   bool json = false;
 };
 

@@ -37,10 +37,12 @@ void echo_until_closed(Context& context, Pipe& pipe) {
     if (next.failure() && next.failure()->kind() == ErrorKind::kClosed) return;
     Descriptor request = std::move(next).get();
     if (request.buffers().size() != 1) throw InvalidMessage("the peer is not `tensorway bench --connect`");
-    if (const std::size_t size = request.buffers()[0].size; size != buffer.size) {
-      check_fits_memory(size);
-      buffer = context.allocate(size);
+    if (const BufferInfo& wanted = request.buffers()[0];
+        wanted.size != buffer.size || wanted.target != buffer.device) {
+      check_fits_memory(wanted.size);
+      buffer = allocate_on(wanted.target, context, wanted.size);
     }
+    buffer.target = request.buffers()[0].source;
     const Clock::duration patience = patience_for(context, buffer.size);
     const Operation<void> received = pipe.receive(std::move(request), {&buffer, 1});
     await(received.result, patience).get();
@@ -73,19 +75,22 @@ void serve_echoes(Context& context, Pipe& pipe) {
   }
 }
 
-EchoClient::EchoClient(Context& context, Pipe& pipe, std::size_t size)
+EchoClient::EchoClient(Context& context, Pipe& pipe, std::size_t size, Device device, Device peer_device)
     : pipe_(pipe),
       patience_(patience_for(context, size)),
-      source_(context.allocate(size)),
-      target_(context.allocate(size)) {}
+      source_(context, device, size),
+      target_(context, device, size) {
+  source_.buffer.target = peer_device;
+}
 
 Clock::duration EchoClient::timed_round() {
+  if (!source_.buffer.device.is_cpu()) return echo();
   ++round_;
-  const std::size_t count = std::min(sizeof round_, source_.size);
-  const std::size_t tail = source_.size - count;
+  const std::size_t count = std::min(sizeof round_, source_.buffer.size);
+  const std::size_t tail = source_.buffer.size - count;
   const auto stamp = std::as_bytes(std::span(&round_, 1)).first(count);
-  std::ranges::copy(stamp, source_.bytes().begin());
-  std::ranges::copy(stamp, source_.bytes().subspan(tail).begin());
+  std::ranges::copy(stamp, source_.on_host.bytes().begin());
+  std::ranges::copy(stamp, source_.on_host.bytes().subspan(tail).begin());
   const Clock::duration elapsed = echo();
   compare(0, count);
   compare(tail, count);
@@ -96,19 +101,21 @@ void EchoClient::checked_round() {
   // No word repeats within a buffer, so a misplaced piece shows as well as a stale one.
   constexpr std::uint64_t kOddStep = 0x9e3779b97f4a7c15;
   std::uint64_t word = ++round_;
-  std::byte* const bytes = source_.bytes().data();
+  std::byte* const bytes = source_.on_host.bytes().data();
   std::size_t offset = 0;
-  for (; offset + sizeof word <= source_.size; offset += sizeof word, word += kOddStep) {
+  for (; offset + sizeof word <= source_.buffer.size; offset += sizeof word, word += kOddStep) {
     std::memcpy(bytes + offset, &word, sizeof word);
   }
-  for (; offset < source_.size; ++offset) bytes[offset] = static_cast<std::byte>(++word);
+  for (; offset < source_.buffer.size; ++offset) bytes[offset] = static_cast<std::byte>(++word);
+  source_.upload();
   echo();
-  compare(0, source_.size);
+  target_.download();
+  compare(0, source_.buffer.size);
 }
 
 Clock::duration EchoClient::echo() {
   const Clock::time_point start = Clock::now();
-  const Operation<void> sent = pipe_.send({}, {&source_, 1});
+  const Operation<void> sent = pipe_.send({}, {&source_.buffer, 1});
   await(sent.result, patience_).get();
   Descriptor reply = await(pipe_.next(), patience_).get();
   if (reply.buffers().empty()) {
@@ -116,7 +123,7 @@ Clock::duration EchoClient::echo() {
     throw RemoteError("the peer failed: " +
                       std::string(reinterpret_cast<const char*>(text.data()), text.size()));
   }
-  const Operation<void> received = pipe_.receive(std::move(reply), {&target_, 1});
+  const Operation<void> received = pipe_.receive(std::move(reply), {&target_.buffer, 1});
   await(received.result, patience_).get();
   await(sent.released, patience_).get();
   await(received.released, patience_).get();
@@ -124,12 +131,12 @@ Clock::duration EchoClient::echo() {
 }
 
 void EchoClient::compare(std::size_t offset, std::size_t count) const {
-  const auto sent = source_.bytes().subspan(offset, count);
-  const auto echoed = target_.bytes().subspan(offset, count);
+  const auto sent = source_.on_host.bytes().subspan(offset, count);
+  const auto echoed = target_.on_host.bytes().subspan(offset, count);
   if (count == 0 || std::memcmp(sent.data(), echoed.data(), count) == 0) return;
   const auto difference = std::ranges::mismatch(sent, echoed).in1 - sent.begin();
-  throw InvalidMessage(fmt::format("the echo of {} bytes differs from what was sent at byte {}", source_.size,
-                                   offset + difference));
+  throw InvalidMessage(fmt::format("the echo of {} bytes differs from what was sent at byte {}",
+                                   source_.buffer.size, offset + difference));
 }
 
 }  // namespace tensorway::tools

@@ -4,7 +4,7 @@
 #include <cstddef>
 #include <cstdint>
 
-#include "tensorway/context.h"
+#include "workspace.h"
 
 /// The two ends of the benchmark. A message with one buffer is a request or its echo; one with none carries,
 /// as metadata, the error that stopped the echoing end.
@@ -22,10 +22,11 @@ void serve_echoes(Context& context, Pipe& pipe);
 /// Sends buffers of one size and checks what comes back. Belongs to one thread.
 class EchoClient {
  public:
-  EchoClient(Context& context, Pipe& pipe, std::size_t size);
+  EchoClient(Context& context, Pipe& pipe, std::size_t size, Device device, Device peer_device);
 
   /// Times one echo, and checks both ends of the buffer. Touching the rest would disturb the caches, and
-  /// leave the peer idle for long enough to fall asleep.
+  /// leave the peer idle for long enough to fall asleep. On a device even that much would, so it checks
+  /// nothing.
   Clock::duration timed_round();
 
   /// Echoes new contents and checks every byte.
@@ -37,8 +38,8 @@ class EchoClient {
 
   Pipe& pipe_;
   Clock::duration patience_;
-  Buffer source_;
-  Buffer target_;
+  Workspace source_;
+  Workspace target_;
   std::uint64_t round_ = 0;
 };
 

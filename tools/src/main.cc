@@ -41,6 +41,13 @@ void add_bench(CLI::App& app, BenchOptions& options) {
       ->delimiter(',')
       ->transform(CLI::AsSizeValue(/*kb_is_1000=*/true).description(""))
       ->transform(not_negative);
+  command
+      .add_option("--device", options.devices,
+                  "Where the buffers are: cpu, cuda or cuda:N; or this end's, then the peer's")
+      ->type_name("DEVICE[,DEVICE]")
+      ->delimiter(',')
+      ->expected(1, 2)
+      ->check(not_empty);
   command.add_flag("--json", options.json, "Print JSON");
   CLI::Option* listen = command.add_option("--listen", options.listen, "Echo for one --connect, then exit")
                             ->type_name("URL")

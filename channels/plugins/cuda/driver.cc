@@ -99,15 +99,22 @@ class CudaDriver final : public DeviceDriver {
     check(cuMemcpyAsync(address_of(target), address_of(source), size, handle_of(stream)), "cuMemcpyAsync");
   }
 
-  void allow_access(Device device, Device source) override {
+  // Peer access does not cover memory from a pool or expandable segments, and then only this call finds a
+  // way.
+  void copy_from(Device other, void* target, const void* source, std::size_t size, Device device,
+                 Stream stream) override {
     Gpu& reader = gpu(device);
-    if (device == source || reader.accesses.at(index_of(source)).exchange(true)) return;
-    int possible = 0;
-    check(cuDeviceCanAccessPeer(&possible, reader.device(), gpu(source).device()), "cuDeviceCanAccessPeer");
-    if (possible == 0) return;
     const Gpu::Scope scope(reader);
-    // It fails if it was done already, or for too many peers. Copies work either way.
-    cuCtxEnablePeerAccess(gpu(source).context(), 0);
+    // It fails if the hardware cannot, if it was done already, or for too many peers. The copy works anyway.
+    if (!reader.accesses.at(index_of(other)).exchange(true)) cuCtxEnablePeerAccess(gpu(other).context(), 0);
+    check(cuMemcpyPeerAsync(address_of(target), reader.context(), address_of(source), gpu(other).context(),
+                            size, handle_of(stream)),
+          "cuMemcpyPeerAsync");
+  }
+
+  void drain(Device device) override {
+    const Gpu::Scope scope(gpu(device));
+    check(cuCtxSynchronize(), "cuCtxSynchronize");
   }
 
   Buffer allocate_pinned(Device device, std::size_t size) override {

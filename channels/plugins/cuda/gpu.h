@@ -15,22 +15,30 @@ class Gpu {
  public:
   /// Makes the context the thread's current one for a while. Pushing and popping, unlike setting a device and
   /// setting the old one back, creates no context on device 0.
+  ///
+  /// It also tells the driver that our calls are no part of a graph that another thread is capturing, or a
+  /// mere query would fail and spoil that capture.
   class Scope {
    public:
-    explicit Scope(Gpu& gpu) { check(cuCtxPushCurrent(gpu.context()), "cuCtxPushCurrent"); }
+    explicit Scope(Gpu& gpu) {
+      check(cuCtxPushCurrent(gpu.context()), "cuCtxPushCurrent");
+      cuThreadExchangeStreamCaptureMode(&mode_);
+    }
     Scope(const Scope&) = delete;
     Scope& operator=(const Scope&) = delete;
     ~Scope() {
+      cuThreadExchangeStreamCaptureMode(&mode_);
       CUcontext ours = nullptr;
       cuCtxPopCurrent(&ours);
     }
+
+   private:
+    CUstreamCaptureMode mode_ = CU_STREAM_CAPTURE_MODE_RELAXED;
   };
 
   enum class Use { kPool, kCopies };
 
   explicit Gpu(int ordinal) { check(cuDeviceGet(&device_, ordinal), "cuDeviceGet"); }
-
-  [[nodiscard]] CUdevice device() const { return device_; }
 
   CUcontext context() {
     if (CUcontext known = context_.load(std::memory_order_acquire)) return known;

@@ -92,6 +92,8 @@ class IpcChannel final : public DeviceChannel<Send, Recv> {
     const auto id = message.get<TransferId>();
     const auto index = message.get<std::size_t>();
     if (word == Word::kTaken) return on_taken(id, index);
+    if (!peer_ || (word != Word::kOffer && word != Word::kStagedOffer))
+      throw InvalidMessage("it makes an offer out of turn");
     const std::shared_ptr<Recv> transfer = incoming(id);
     if (transfer->chunks.empty()) transfer->staged = word == Word::kStagedOffer;
     transfer->offered.push_back(std::make_shared<Pull>(Pull{index, Offer::read(message)}));
@@ -176,7 +178,8 @@ class IpcChannel final : public DeviceChannel<Send, Recv> {
     ++transfer->busy;
     const auto start = [this, slot, &chunk = transfer->chunks[index]] {
       const Device device = chunk[0].device;
-      slot->first = driver().allocate(device, total_size(chunk), driver().copy_stream(device));
+      // All of one size, so that the same few are used, and stay mapped, again and again.
+      slot->first = driver().allocate(device, kStagingBytes, driver().copy_stream(device));
       const std::vector<DeviceCopy> copies = copies_between(chunk, slot->first.bytes().data(), Way::kGather);
       Chunk packed;
       for (const DeviceCopy& copy : copies)
@@ -272,7 +275,7 @@ class IpcChannel final : public DeviceChannel<Send, Recv> {
   void keep_sweeping() {
     if (aborted()) return sweep(0ms);
     used_since_sweep_ = true;
-    if (std::exchange(sweeping_, true)) return;
+    if (std::exchange(sweeping_, true) || !host_.config().cuda_ipc_close_idle) return;
     sweep_timer_ = engine_.start_timer(kSweepInterval, [this] { sweep(kIdleMapping); });
   }
 

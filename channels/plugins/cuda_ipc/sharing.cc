@@ -41,7 +41,7 @@ class Imports {
   Mapping find(Device device, const Exported& allocation) {
     const std::lock_guard lock(mutex_);
     const auto found = entries_.find({allocation.owner, device, allocation.id});
-    return found == entries_.end() || found->second.in_transit ? nullptr : lease(found->second);
+    return found == entries_.end() || found->second.in_transit ? nullptr : lease(found->second, allocation);
   }
 
   Mapping open(DeviceDriver& driver, Device device, const Exported& allocation) {
@@ -49,11 +49,18 @@ class Imports {
     std::unique_lock lock(mutex_);
     changed_.wait(lock, [&] { return !entries_.contains(key) || !entries_.at(key).in_transit; });
     const auto [place, fresh] = entries_.try_emplace(key, Entry{allocation});
-    if (!fresh) return lease(place->second);
+    if (!fresh) return lease(place->second, allocation);
 
     lock.unlock();
     CUdeviceptr address = 0;
-    const Failure failure = attempt([&] { address = map(driver, device, allocation); });
+    std::size_t size = 0;
+    const Failure failure = attempt([&] {
+      address = map(driver, device, allocation);
+      // If the driver will not tell, the sender's word has to do.
+      driver.with_device(device, [&] {
+        if (cuMemGetAddressRange(nullptr, &size, address) != CUDA_SUCCESS) size = allocation.size;
+      });
+    });
     lock.lock();
     changed_.notify_all();
     if (failure) {
@@ -62,8 +69,9 @@ class Imports {
     }
     Entry& entry = entries_.at(key);
     entry.address = address;
+    entry.size = size;
     entry.in_transit = false;
-    return lease(entry);
+    return lease(entry, allocation);
   }
 
   bool close_idle(DeviceDriver& driver, const Nonce& owner, Clock::duration age) {
@@ -82,13 +90,15 @@ class Imports {
   struct Entry {
     Exported allocation;
     CUdeviceptr address = 0;
+    std::size_t size = 0;
     std::size_t users = 0;
     Clock::time_point last_use{};
     /// Some thread is opening or closing it.
     bool in_transit = true;
   };
 
-  Mapping lease(Entry& entry) {
+  Mapping lease(Entry& entry, const Exported& claimed) {
+    if (claimed.size > entry.size) throw InvalidMessage("the sender offers more memory than it has exported");
     ++entry.users;
     return {pointer_to(entry.address), [this, &entry](std::byte* /*start*/) {
               const std::lock_guard lock(mutex_);

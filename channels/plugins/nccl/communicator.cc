@@ -1,26 +1,25 @@
 #include "communicator.h"
 
+#include <array>
 #include <thread>
 
 namespace tensorway::nccl {
 namespace {
 
-/// Non-blocking communicators, `maxCTAs` and `ncclGetLastError` are all there from this one on.
-constexpr int kOldestVersion = NCCL_VERSION(2, 17, 0);
+/// Older ones keep a non-blocking launch in the state of the calling thread, which here may go on to any
+/// other.
+constexpr int kOldestVersion = NCCL_VERSION(2, 28, 0);
 
-/// NCCL forbids launching on two communicators of one device at once. Aborting does not take this: it may
-/// wait for a kernel that only another abort can end.
-std::mutex& launch_mutex() {
-  static std::mutex& mutex = *new std::mutex;
-  return mutex;
-}
+/// By device. NCCL forbids launching on two communicators of one device at once, and a launch lasts until its
+/// communicator is no longer in progress.
+std::array<std::atomic<const Communicator*>, 256> launchers{};
 
 }  // namespace
 
 void check_version() {
   int version = 0;
   if (ncclGetVersion(&version) != ncclSuccess || version < kOldestVersion)
-    throw InvalidArgument("NCCL has version " + std::to_string(version) + ", but 2.17 or later is needed");
+    throw InvalidArgument("NCCL has version " + std::to_string(version) + ", but 2.28 or later is needed");
 }
 
 ncclUniqueId unique_id() {
@@ -55,8 +54,11 @@ void Communicator::join(const ncclUniqueId& id) {
 
 // A group never has both directions: NCCL pairs those up, which only works if the peer groups alike.
 void Communicator::transfer(Ranges ranges, bool sending) {
-  const std::lock_guard lock(mutex_);
+  // Only an abort can have the lock, and `poll` reports that.
+  const std::unique_lock lock(mutex_, std::try_to_lock);
+  if (!lock) return;
   enqueued_ = false;
+  greeted_ = true;
   for (channels::Chunk& chunk : channels::cut_into_chunks(ranges, SIZE_MAX))
     groups_.push_back(sending ? Group{std::move(chunk), {}} : Group{{}, std::move(chunk)});
 }
@@ -76,15 +78,22 @@ bool Communicator::advance() {
   check(state, "NCCL");
   // The last group's kernel may not be in the stream yet, and no other call is allowed.
   if (state == ncclInProgress) return false;
+  end_launch();
   if (!groups_.empty()) {
-    const std::unique_lock launching(launch_mutex(), std::try_to_lock);
-    if (!launching) return false;
+    // The greeting has to wait for the peer, and would make all the others wait too.
+    const Communicator* nobody = nullptr;
+    if (greeted_ && !launchers.at(device_.index).compare_exchange_strong(nobody, this)) return false;
     launch(groups_.front());
     groups_.pop_front();
     return false;
   }
   if (!std::exchange(enqueued_, true)) finished_ = driver_.record(device_, {stream_});
   return !finished_ || finished_->done();
+}
+
+void Communicator::end_launch() {
+  const Communicator* self = this;
+  launchers.at(device_.index).compare_exchange_strong(self, nullptr);
 }
 
 void Communicator::launch(const Group& group) {
@@ -105,6 +114,8 @@ void Communicator::launch(const Group& group) {
 void Communicator::abort() {
   aborted_ = true;
   const std::lock_guard lock(mutex_);
+  // First: the abort may wait for a kernel that only another communicator's progress can end.
+  end_launch();
   if (stream_ == nullptr) return;
   driver_.with_device(device_, [&] {
     if (handle_ != nullptr) ncclCommAbort(std::exchange(handle_, nullptr));

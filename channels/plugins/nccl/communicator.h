@@ -43,6 +43,7 @@ class Communicator {
   void check(ncclResult_t result, const char* call) const;
   bool advance();
   void launch(const Group& group);
+  void end_launch();
 
   DeviceDriver& driver_;
   const Device device_;
@@ -53,6 +54,7 @@ class Communicator {
   ncclComm_t handle_ = nullptr;
   CUstream stream_ = nullptr;
   Buffer greeting_;
+  bool greeted_ = false;
   std::deque<Group> groups_;
   /// Whether all of the job is in the stream, and then its end there.
   bool enqueued_ = false;

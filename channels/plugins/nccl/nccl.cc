@@ -30,6 +30,7 @@ struct Pair {
   bool joining = false;
   /// Ends that have yet to report.
   int unreported = 2;
+  bool peer_reported = false;
   Failure failure{};
   Engine::TimerId deadline{};
 
@@ -73,7 +74,8 @@ class NcclChannel final : public DeviceChannel<Transfer, Transfer> {
     const auto own = message.get<Device>();
     Pair& pair = pair_of(own, message.get<Device>());
     if (word == Word::kWant && leads_) return invite(pair);
-    if (word == Word::kJoined) return count_report(pair, get_failure(message));
+    if (word == Word::kJoined && !std::exchange(pair.peer_reported, true))
+      return count_report(pair, get_failure(message));
     if (word != Word::kJoin || leads_ || std::exchange(pair.joining, true))
       throw InvalidMessage("it speaks of a communicator out of turn");
     create(pair, message.get<ncclUniqueId>());

@@ -17,6 +17,15 @@ std::unique_ptr<Worker> make_worker(const std::string& peer_address, const Confi
                                   device.is_cpu() ? nullptr : &registry.driver(device.type), device);
 }
 
+Buffer allocate_trial(const Registry& registry, Device device) {
+  constexpr std::size_t kSize = 2 * kTrialBytes;
+  if (!device.is_cpu())
+    return registry.driver(device.type)
+        .allocate(device, kSize, registry.driver(device.type).copy_stream(device));
+  const auto bytes = std::make_shared<std::vector<std::byte>>(kSize);
+  return {bytes->data(), kSize, bytes};
+}
+
 }  // namespace
 
 WireWriter Links::message(Word word, const Key& key) {
@@ -50,8 +59,11 @@ Links::Link& Links::begin(const Key& key) {
   link.pump = std::make_shared<Pump>(engine_, host_.config().spin,
                                      [this, key](const Error& reason) { on_broken(key, reason); });
   link.pump->open(
-      [address = *peer_address_, config = host_.config(), registry = host_.registry(), device = key.first] {
-        return make_worker(address, config, registry, device);
+      [address = *peer_address_, config = host_.config(), registry = host_.registry(), device = key.first,
+       memory = link.trial_memory] {
+        auto worker = make_worker(address, config, registry, device);
+        *memory = allocate_trial(registry, device);
+        return worker;
       },
       [this, key, &link](Bytes address) {
         link.has_worker = true;
@@ -97,10 +109,12 @@ void Links::connect_if_ready(const Key& key) {
 void Links::start_trial(const Key& key) {
   Link& link = links_.at(key);
   link.pump->hold();
+  const std::shared_ptr<Buffer> memory = std::move(link.trial_memory);
+  engine_.dispose(memory);
   for (const Message::Way way : {Message::Way::kIn, Message::Way::kOut}) {
-    std::vector<std::byte> bytes(kTrialBytes);
-    const Segment segment{bytes.data(), bytes.size()};
-    auto done = [this, key, &link, &pump = *link.pump, bytes = std::move(bytes)](bool whole) {
+    const Segment segment{
+        memory->bytes().data() + (way == Message::Way::kIn ? 0 : kTrialBytes), kTrialBytes, {}, key.first};
+    auto done = [this, key, &link, &pump = *link.pump, memory](bool whole) {
       if (pump.closed() || !whole || ++link.trials_passed < 2) return;
       host_.send_control(message(Word::kLinked, key).bytes());
       come_up_if_ready(key);

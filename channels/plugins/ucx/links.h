@@ -47,6 +47,8 @@ class Links {
   struct Link {
     std::shared_ptr<Pump> pump;
     ucp_tag_t trial_tag = 0;
+    /// For both of its messages. Filled by the task that makes the worker.
+    std::shared_ptr<Buffer> trial_memory = std::make_shared<Buffer>();
     bool has_worker = false;
     std::vector<std::byte> peer_address;
     ucp_tag_t peer_trial_tag = 0;

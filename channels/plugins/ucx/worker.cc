@@ -84,7 +84,7 @@ bool Worker::advance(Messages& fresh, Messages& ended) {
       start(under_way_.back(), quiet);
     }
     const Clock::time_point until = Clock::now() + kLongestTurn;
-    for (bool busy = true; busy && ended.empty() && Clock::now() < until;) {
+    for (bool busy = true; busy;) {
       busy = ucp_worker_progress(worker_.get()) > 0;
       moved |= busy;
       for (auto next = under_way_.begin(); next != under_way_.end();) {
@@ -92,6 +92,7 @@ bool Worker::advance(Messages& fresh, Messages& ended) {
         if (finish(*message, quiet)) ended.splice(ended.end(), under_way_, message);
       }
       if (endpoint_status_ != UCS_OK) throw PeerLost(quiet.explain(kBroke, endpoint_status_));
+      if (!ended.empty() || Clock::now() >= until) break;
     }
   });
   return moved || !ended.empty();
@@ -173,9 +174,14 @@ void Worker::wind_down() {
     return !message.segment.device.is_cpu() && pending(message.request);
   };
   const Clock::time_point until = Clock::now() + kLongestClosing;
-  while ((pending(closing) || std::ranges::any_of(under_way_, on_device)) && Clock::now() < until) {
-    if (ucp_worker_progress(worker_.get()) == 0) std::this_thread::sleep_for(50us);
+  while (Clock::now() < until) {
+    // Reads that CMA has queued outlast the endpoint, and UCX aborts the process if they outlast the worker.
+    if (ucp_worker_progress(worker_.get()) > 0) continue;
+    if (!pending(closing) && std::ranges::none_of(under_way_, on_device)) break;
+    std::this_thread::sleep_for(50us);
   }
+  // UCX does not tell whether it waits for the peer, which may be for ever, or for a copy.
+  if (std::ranges::any_of(under_way_, on_device)) attempt([this] { driver_->drain(device_); });
   if (UCS_PTR_IS_PTR(closing)) ucp_request_free(closing);
   for (Message& message : under_way_) {
     if (message.request != nullptr) ucp_request_free(std::exchange(message.request, nullptr));

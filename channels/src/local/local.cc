@@ -89,7 +89,7 @@ class LocalChannel final : public PullChannel {
     return start_then_watch([this, copies = std::move(copies), target, generation] {
       const Device copier = target.device.is_cpu() ? target.peer_device : target.device;
       DeviceDriver& driver = registry_.driver(copier.type);
-      if (!target.peer_device.is_cpu()) driver.allow_access(copier, target.peer_device);
+
       const auto check = [this, generation] {
         generation.check(peer_->closed ? 0 : generation.address->load());
       };
@@ -102,7 +102,7 @@ class LocalChannel final : public PullChannel {
         const std::lock_guard lock(peer->turnstile);
         peer->read_by_devices.erase(entry);
       });
-      return [this, reading, check, copied = start_copies(driver, copier, copies)] {
+      return [this, reading, check, copied = start_copies(driver, copier, copies, target.peer_device)] {
         if (!copied()) return false;
         // Again, since a sender that has timed out does not wait for the release before it writes.
         const std::lock_guard lock(peer_->turnstile);

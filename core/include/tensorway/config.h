@@ -60,6 +60,9 @@ class Config {
   std::size_t copy_threads = 2;
   /// Let any process of this user read ours, which `cma` needs between siblings under Yama scope 1.
   bool cma_allow_ptrace = false;
+  /// Whether `cuda_ipc` closes a peer's mappings once they are idle, which waits for the device, or only with
+  /// the pipe.
+  bool cuda_ipc_close_idle = true;
 
   static constexpr std::size_t kMaxQueuedMessages = std::size_t{1} << 20;
   static constexpr std::size_t kMaxQueuedBytes = std::size_t{1} << 30;

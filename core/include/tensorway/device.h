@@ -53,11 +53,14 @@ class DeviceDriver : public DeviceRuntime {
  public:
   /// The next of a few streams that are kept for copies, and so never wait for anything else.
   [[nodiscard]] virtual Stream copy_stream(Device device) = 0;
-  /// Enqueues a copy on a stream of `device`. Either end may be on another device, or on the host. Host
-  /// memory that is not pinned makes the caller wait for that stream.
+  /// Enqueues a copy on a stream of `device`. Either end may be on the host, or be another process's memory
+  /// that is mapped for `device`. Host memory that is not pinned makes the caller wait for that stream.
   virtual void copy(void* target, const void* source, std::size_t size, Device device, Stream stream) = 0;
-  /// Lets copies on `device` read the memory of `source` directly, if the hardware can. Repeatable.
-  virtual void allow_access(Device device, Device source) = 0;
+  /// The same from another device of this process to `device`: directly, if the hardware can.
+  virtual void copy_from(Device other, void* target, const void* source, std::size_t size, Device device,
+                         Stream stream) = 0;
+  /// Blocks until the device has done all its work, the user's too. For failures that leave no other way.
+  virtual void drain(Device device) = 0;
   /// CPU memory that any device copies at full speed. No copy may be under way when its last owner goes.
   /// May take milliseconds, unless a buffer of that size was freed lately.
   [[nodiscard]] virtual Buffer allocate_pinned(Device device, std::size_t size) = 0;

@@ -29,14 +29,25 @@ void run_blocking(Engine& engine, Task work, Completion done) {
   engine.post(Engine::Queue::kRelays, with_report(engine, std::move(off_duty), std::move(done)), true);
 }
 
-std::function<bool()> start_copies(DeviceDriver& driver, Device device, std::span<const DeviceCopy> copies) {
+std::function<bool()> start_copies(DeviceDriver& driver, Device device, std::span<const DeviceCopy> copies,
+                                   Device source) {
   const Stream stream = driver.copy_stream(device);
   const Failure refused = attempt([&] {
-    for (const DeviceCopy& copy : copies) driver.copy(copy.target, copy.source, copy.size, device, stream);
+    for (const DeviceCopy& copy : copies) {
+      source.is_cpu() || source == device
+          ? driver.copy(copy.target, copy.source, copy.size, device, stream)
+          : driver.copy_from(source, copy.target, copy.source, copy.size, device, stream);
+    }
   });
-  // If even this throws, the device has failed, and copies nothing any more.
-  return [refused, event = driver.record(device, stream)] {
-    if (event && !event->done()) return false;
+  return [&driver, device, stream, refused, end = std::optional<std::shared_ptr<Event>>()]() mutable {
+    try {
+      if (!end) end = driver.record(device, stream);
+    } catch (const Overloaded&) {
+      // No room for an event, but the stream will run dry. Any other error means that the device has failed,
+      // and copies nothing any more.
+      return false;
+    }
+    if (*end && !(*end)->done()) return false;
     if (refused) refused->raise();
     return true;
   };

@@ -84,7 +84,7 @@ class TorchRuntime final : public DeviceRuntime {
 
   Stream current_stream(Device device) override {
     const c10::Device own = find(device);
-    return translated(own, [&] { return hand_out(torch_.getStream(own)); });
+    return on_device(own, [&] { return hand_out(torch_.getStream(own)); });
   }
 
   void set_current_stream(Device device, Stream stream) override {

@@ -266,7 +266,8 @@ class Decoder {
     const at::Tensor values = next_part();
     const c10::DimVector sizes = in_.get_ints();
     require(indices.device() == values.device() && !indices.is_neg(), "a sparse tensor's parts do not agree");
-    if (!values.is_meta()) at::_validate_sparse_coo_tensor_args(indices, values, sizes);
+    // Checking indices on a device would make the host wait for it.
+    if (values.is_cpu()) at::_validate_sparse_coo_tensor_args(indices, values, sizes);
     return at::_sparse_coo_tensor_unsafe(indices, values, sizes, values.options().layout(at::kSparse),
                                          coalesced);
   }
@@ -280,7 +281,7 @@ class Decoder {
     require(compressed.device() == values.device() && plain.device() == values.device() &&
                 !compressed.is_neg() && !plain.is_neg(),
             "a sparse tensor's parts do not agree");
-    if (!values.is_meta()) check_compressed(compressed, plain, values, sizes, layout);
+    if (values.is_cpu()) check_compressed(compressed, plain, values, sizes, layout);
     return at::_sparse_compressed_tensor_unsafe(compressed, plain, values, sizes,
                                                 values.options().layout(layout));
   }

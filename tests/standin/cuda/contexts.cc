@@ -12,6 +12,9 @@
 namespace standin {
 namespace {
 
+std::atomic<bool> capturing = false;
+thread_local CUstreamCaptureMode capture_mode = CU_STREAM_CAPTURE_MODE_GLOBAL;
+
 enum class Phase { kLoaded, kReady, kForked };
 std::atomic<Phase> phase = Phase::kLoaded;
 
@@ -124,6 +127,11 @@ Context& healthy(Context& context) {
   require(context.references > 0, CUDA_ERROR_CONTEXT_IS_DESTROYED);
   require(context.error == CUDA_SUCCESS, context.error);
   return context;
+}
+
+void require_no_capture() {
+  require(!capturing || capture_mode == CU_STREAM_CAPTURE_MODE_RELAXED,
+          CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED);
 }
 
 Context& current_context() {
@@ -287,6 +295,11 @@ CUresult cuCtxEnablePeerAccess(CUcontext handle, unsigned int flags) {
   });
 }
 
+CUresult cuThreadExchangeStreamCaptureMode(CUstreamCaptureMode* mode) {
+  std::swap(*mode, capture_mode);
+  return CUDA_SUCCESS;
+}
+
 CUresult cuCtxSynchronize() {
   return api([&](Lock& lock) {
     Context& context = current_context();
@@ -300,6 +313,8 @@ void standin_counters(StandinCounters* counters) {
   const Lock lock(driver().mutex);
   *counters = driver().counters;
 }
+
+void standin_capture(int on) { capturing = on != 0; }
 
 void standin_fail_device(int ordinal) {
   const Lock lock(driver().mutex);

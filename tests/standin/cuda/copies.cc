@@ -91,6 +91,16 @@ void copy(Lock& lock, CUdeviceptr to, CUdeviceptr from, std::size_t size, CUstre
 using namespace standin;
 
 CUresult cuMemcpyAsync(CUdeviceptr target, CUdeviceptr source, std::size_t size, CUstream stream) {
+  return api([&](Lock& lock) {
+    const auto block = block_at(source);
+    require(block == nullptr || block->kind != Block::Kind::kStreamOrdered ||
+            block->context == &stream_of(stream)->context);
+    copy(lock, target, source, size, stream, false);
+  });
+}
+
+CUresult cuMemcpyPeerAsync(CUdeviceptr target, CUcontext /*its_context*/, CUdeviceptr source,
+                           CUcontext /*its_context*/, std::size_t size, CUstream stream) {
   return api([&](Lock& lock) { copy(lock, target, source, size, stream, false); });
 }
 

@@ -112,6 +112,8 @@ CUresult api(Body body, const std::source_location& caller = std::source_locatio
 // contexts.cc
 Context& healthy(Context& context);
 Context& current_context();
+/// For calls that a capture in another thread forbids.
+void require_no_capture();
 bool can_access(int physical_device, int physical_peer);
 /// Tells this process from every other, even across process id namespaces.
 std::uint64_t process_identity();

@@ -283,7 +283,7 @@ CUresult cuIpcOpenMemHandle(CUdeviceptr* pointer, CUipcMemHandle handle, unsigne
   return api([&](Lock&) {
     Context& context = current_context();
     MemoryHandle wanted{};
-    std::memcpy(&wanted, &handle, sizeof wanted);
+    std::memcpy(static_cast<void*>(&wanted), &handle, sizeof wanted);
     require(flags == CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS && wanted.size > 0 && wanted.size <= kArenaSize);
     require(wanted.origin.process != process_identity(), CUDA_ERROR_INVALID_CONTEXT);
     require(

@@ -228,6 +228,7 @@ CUresult cuEventRecord(CUevent handle, CUstream stream_handle) {
 
 CUresult cuEventQuery(CUevent handle) {
   return api([&](Lock&) {
+    require_no_capture();
     const Event& event = usable_event(handle);
     const bool done =
         event.shared != nullptr ? event.shared->reached >= event.shared->recorded : event.point.reached();

@@ -7,12 +7,15 @@
 
 namespace tensorway::conformance {
 
+enum class Needs { kNothing, kOnlyCpus, kADevice };
+
 /// Each end gets a turn as `sender`, on a fresh pipe, because backends treat the end that dialled
 /// differently.
 struct Case {
   std::string_view name;
   void (*sender)(Side&) = nullptr;
   void (*receiver)(Side&) = nullptr;
+  Needs needs = Needs::kNothing;
   /// Changes the driver's settings, in which case only the driver is the sender.
   void (*adjust)(Config&) = nullptr;
 };
@@ -33,5 +36,6 @@ std::vector<Case> content_cases();
 std::vector<Case> order_cases();
 std::vector<Case> lifetime_cases();
 std::vector<Case> flow_cases();
+std::vector<Case> stream_cases();
 
 }  // namespace tensorway::conformance

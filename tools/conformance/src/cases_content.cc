@@ -95,8 +95,10 @@ std::vector<Plan> largest_metadata(const Side& /*side*/) {
 }
 
 /// Its descriptor alone is larger than a control connection's ring.
-std::vector<Plan> most_buffers(const Side& /*side*/) {
-  return {{0, std::vector<std::size_t>(kMaxBuffers, 1), kNoLane, Layout::kPacked, kMaxMetadataBytes}};
+std::vector<Plan> most_buffers(const Side& side) {
+  // A device takes microseconds for each.
+  const std::size_t count = side.only_cpus() ? kMaxBuffers : kMaxBuffers / 32;
+  return {{0, std::vector<std::size_t>(count, 1), kNoLane, Layout::kPacked, kMaxMetadataBytes}};
 }
 
 template <bool Sends>
@@ -110,14 +112,18 @@ void route(Side& side) {
     return bytes;
   };
 
-  cross({0, {kMaxInlineBytes}});
-  require(carried("") == 0, "a buffer that fits into the control frame went through a channel");
-  side.meet();
+  if (side.only_cpus()) {
+    cross({0, {kMaxInlineBytes}});
+    require(carried("") == 0, "a buffer that fits into the control frame went through a channel");
+    side.meet();
+  }
 
   constexpr std::size_t kSize = 3 * kMiB + 1;
   cross({1, {kSize}});
   const std::string& channel = side.options().channel;
-  require(carried(channel) == kSize && carried("") == kSize,
+  // One for devices may pass the bytes on to another.
+  require((channel.empty() ? carried("") >= kSize : carried(channel) == kSize) &&
+              carried("") <= (side.only_cpus() ? 1 : 2) * kSize,
           "of " + std::to_string(kSize) + " bytes, channel \"" + channel + "\" carried " +
               std::to_string(carried(channel)) + " and all channels together " + std::to_string(carried("")));
 }

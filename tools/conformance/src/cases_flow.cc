@@ -73,8 +73,8 @@ void drain_full_queue(Side& side) {
 }  // namespace
 
 std::vector<Case> flow_cases() {
-  return {{"backlog_beyond_credit", send_backlog, receive_backlog},
-          {"full_queue", send_into_full_queue, drain_full_queue,
+  return {{"backlog_beyond_credit", send_backlog, receive_backlog, Needs::kOnlyCpus},
+          {"full_queue", send_into_full_queue, drain_full_queue, Needs::kNothing,
            [](Config& config) { config.max_queued_messages = kQueue; }}};
 }
 

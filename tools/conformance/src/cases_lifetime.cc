@@ -235,7 +235,7 @@ std::vector<Case> lifetime_cases() {
           {"sender_closes_in_flight", send_into_close<true>, receive_into_close<false>},
           {"receiver_closes_in_flight", send_into_close<false>, receive_into_close<true>},
           {"revoked_by_close", close_then_overwrite, receive_revoked},
-          {"delivery_before_close", send_then_close, receive_after_close}};
+          {"delivery_before_close", send_then_close, receive_after_close, Needs::kOnlyCpus}};
 }
 
 }  // namespace tensorway::conformance

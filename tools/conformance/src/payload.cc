@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstring>
 
+#include "mirror.h"
 #include "random.h"
 
 namespace tensorway::conformance {
@@ -67,7 +68,7 @@ void write_pattern(std::span<std::byte> target, std::uint64_t key) {
   });
 }
 
-Payload::Payload(const std::vector<std::size_t>& sizes, std::uint64_t placement, Layout layout) {
+Payload::Payload(const std::vector<std::size_t>& sizes, std::uint64_t placement, Layout layout, Home home) {
   Random random(placement);
   std::vector<std::size_t> offsets;
   for (const std::size_t size : sizes) {
@@ -77,27 +78,48 @@ Payload::Payload(const std::vector<std::size_t>& sizes, std::uint64_t placement,
   }
   arena_size_ += kGuardBytes;
 
-  arena_.reset(new std::byte[arena_size_], [size = arena_size_](std::byte* memory) {
-    explicit_bzero(memory, size);
-    delete[] memory;
-  });
+  if (home.device.is_cpu()) {
+    arena_.reset(new std::byte[arena_size_], [size = arena_size_](std::byte* memory) {
+      explicit_bzero(memory, size);
+      delete[] memory;
+    });
+  } else {
+    mirror_ = std::make_shared<Mirror>(*home.driver, home.device, arena_size_);
+    arena_ = {mirror_, mirror_->on_host()};
+  }
   std::memset(arena_.get(), kBlank, arena_size_);
+  if (mirror_) mirror_->upload();
+
+  std::byte* const start = mirror_ ? mirror_->on_device().bytes().data() : arena_.get();
+  const Stream stream = mirror_ ? mirror_->on_device().stream : Stream();
   for (std::size_t i = 0; i < sizes.size(); ++i) {
-    buffers_.push_back({.data = arena_.get() + offsets[i], .size = sizes[i], .owner = arena_});
+    views_.emplace_back(arena_.get() + offsets[i], sizes[i]);
+    buffers_.push_back({start + offsets[i], sizes[i], arena_, home.device, stream, home.target});
   }
 }
 
+Stall Payload::stall() const {
+  if (!mirror_) return nullptr;
+  mirror_->await_upload();
+  return conformance::stall(mirror_->driver(), mirror_->on_device().device, mirror_->on_device().stream);
+}
+
 void Payload::fill(std::uint64_t key) const {
-  for (std::size_t i = 0; i < buffers_.size(); ++i) write_pattern(buffers_[i].bytes(), buffer_key(key, i));
+  if (mirror_) mirror_->await_upload();
+  for (std::size_t i = 0; i < views_.size(); ++i) write_pattern(views_[i], buffer_key(key, i));
+  if (mirror_) mirror_->upload();
 }
 
 void Payload::scribble() const {
-  for (const Buffer& buffer : buffers_) std::memset(buffer.data, kScribble, buffer.size);
+  if (mirror_) mirror_->await_upload();
+  for (const std::span<std::byte> view : views_) std::memset(view.data(), kScribble, view.size());
+  if (mirror_) mirror_->upload();
 }
 
 std::string Payload::differences(std::uint64_t key) const {
+  if (mirror_) mirror_->download();
   for (std::size_t i = 0; i < buffers_.size(); ++i) {
-    const std::string found = compare(buffers_[i].bytes(), pattern_table(), buffer_key(key, i));
+    const std::string found = compare(views_[i], pattern_table(), buffer_key(key, i));
     if (!found.empty()) return "buffer " + std::to_string(i) + ": " + found;
   }
   return damaged_guard();
@@ -105,8 +127,9 @@ std::string Payload::differences(std::uint64_t key) const {
 
 std::string Payload::differences_from_scribble() const {
   static const Table scribbled(4096, std::byte{kScribble});
+  if (mirror_) mirror_->download();
   for (std::size_t i = 0; i < buffers_.size(); ++i) {
-    const std::string found = compare(buffers_[i].bytes(), scribbled, 0);
+    const std::string found = compare(views_[i], scribbled, 0);
     if (!found.empty()) return "buffer " + std::to_string(i) + ": " + found;
   }
   return damaged_guard();
@@ -117,7 +140,7 @@ std::string Payload::damaged_guard() const {
   const std::byte* from = arena_.get();
   for (std::size_t i = 0; i <= buffers_.size(); ++i) {
     const bool last = i == buffers_.size();
-    const std::byte* to = last ? arena_.get() + arena_size_ : buffers_[i].bytes().data();
+    const std::byte* to = last ? arena_.get() + arena_size_ : views_[i].data();
     const std::string found = compare({from, to}, blank, 0);
     if (!found.empty())
       return (last ? "last guard: " : "guard before buffer " + std::to_string(i) + ": ") + found;

@@ -46,9 +46,11 @@ void in_parallel(std::size_t count, const std::function<void(std::size_t)>& body
   for (auto& thread : threads) thread.get();
 }
 
-Side::Side(Pipe control, std::function<Pipe(Side&)> open, Options options, bool drives)
+Side::Side(Pipe control, std::function<Pipe(Side&)> open, const Registry& registry, Options options,
+           bool drives)
     : control_(std::move(control)),
       open_(std::move(open)),
+      registry_(registry),
       options_(std::move(options)),
       drives_(drives),
       deadline_(Clock::now() + options_.deadline) {}
@@ -125,13 +127,26 @@ std::vector<std::byte> Side::metadata(const Plan& plan, bool sending) const {
   return bytes;
 }
 
-Transfer Side::start_send(const Plan& plan, Timeout timeout) {
+Home Side::home() const {
+  return {own_device(), other_device(),
+          own_device().is_cpu() ? nullptr : &registry_.driver(own_device().type)};
+}
+
+Transfer Side::prepare_send(const Plan& plan) const {
   const std::uint64_t contents = key(plan, true);
-  Payload payload(plan.sizes, contents, plan.layout);
-  payload.fill(contents);
-  auto operation =
-      pipe().send(metadata(plan, true), payload.buffers(), {.timeout = timeout, .lane = plan.lane});
-  return {"sending " + name_of(plan), std::move(payload), contents, std::move(operation)};
+  return {"sending " + name_of(plan), Payload(plan.sizes, contents, plan.layout, home()), contents, {}};
+}
+
+void Side::start_send(Transfer& prepared, const Plan& plan, Timeout timeout) {
+  prepared.payload.fill(prepared.key);
+  prepared.operation =
+      pipe().send(metadata(plan, true), prepared.payload.buffers(), {.timeout = timeout, .lane = plan.lane});
+}
+
+Transfer Side::start_send(const Plan& plan, Timeout timeout) {
+  Transfer transfer = prepare_send(plan);
+  start_send(transfer, plan, timeout);
+  return transfer;
 }
 
 std::vector<Transfer> Side::start_sends(const std::vector<Plan>& plans) {
@@ -154,16 +169,17 @@ void Side::check(const Descriptor& descriptor, const Plan& plan) const {
   require(std::ranges::equal(descriptor.metadata(), metadata(plan, false)), subject + " has other metadata");
   require(std::ranges::equal(descriptor.buffers(), plan.sizes, {}, &BufferInfo::size),
           subject + " has other sizes");
-  require(std::ranges::all_of(
-              descriptor.buffers(),
-              [](const BufferInfo& info) { return info.source.is_cpu() && info.target.is_cpu(); }),
+  require(std::ranges::all_of(descriptor.buffers(),
+                              [this](const BufferInfo& info) {
+                                return info.source == other_device() && info.target == own_device();
+                              }),
           subject + " names other devices");
   require(descriptor.lane() == plan.lane, subject + " is on another lane");
 }
 
 Transfer Side::prepare_receive(const Plan& plan) const {
   const std::uint64_t contents = key(plan, false);
-  return {"receiving " + name_of(plan), Payload(plan.sizes, ~contents, plan.layout), contents, {}};
+  return {"receiving " + name_of(plan), Payload(plan.sizes, ~contents, plan.layout, home()), contents, {}};
 }
 
 Transfer Side::start_receive(Descriptor descriptor, const Plan& plan, Timeout timeout) {

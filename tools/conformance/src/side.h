@@ -50,10 +50,13 @@ void in_parallel(std::size_t count, const std::function<void(std::size_t)>& body
 class Side {
  public:
   /// `open` dials or accepts a pipe to test.
-  Side(Pipe control, std::function<Pipe(Side&)> open, Options options, bool drives);
+  Side(Pipe control, std::function<Pipe(Side&)> open, const Registry& registry, Options options, bool drives);
 
   Pipe& pipe() { return *pipe_; }
   [[nodiscard]] const Options& options() const { return options_; }
+  [[nodiscard]] Device own_device() const { return drives_ ? options_.device : options_.peer_device; }
+  [[nodiscard]] Device other_device() const { return drives_ ? options_.peer_device : options_.device; }
+  [[nodiscard]] bool only_cpus() const { return own_device().is_cpu() && other_device().is_cpu(); }
   [[nodiscard]] Clock::duration time_left() const;
   /// Gives the same numbers at both ends.
   [[nodiscard]] Random random() const { return Random(options_.seed); }
@@ -84,6 +87,10 @@ class Side {
     return tolerate(outcome(future, what), what, allowed);
   }
 
+  /// The blank buffers for `plan`, with no operation yet.
+  [[nodiscard]] Transfer prepare_send(const Plan& plan) const;
+  /// Fills them and sends them.
+  void start_send(Transfer& prepared, const Plan& plan, Timeout timeout = {});
   Transfer start_send(const Plan& plan, Timeout timeout = {});
   std::vector<Transfer> start_sends(const std::vector<Plan>& plans);
   Descriptor next();
@@ -103,6 +110,7 @@ class Side {
  private:
   static bool tolerate(const Failure& failure, const std::string& what,
                        std::initializer_list<ErrorKind> allowed);
+  [[nodiscard]] Home home() const;
   [[nodiscard]] std::uint64_t key(const Plan& plan, bool sending) const;
   [[nodiscard]] std::vector<std::byte> metadata(const Plan& plan, bool sending) const;
   void check(const Descriptor& descriptor, const Plan& plan) const;
@@ -112,6 +120,7 @@ class Side {
 
   Pipe control_;
   std::function<Pipe(Side&)> open_;
+  const Registry& registry_;
   Options options_;
   bool drives_;
   Clock::time_point deadline_;

@@ -1,5 +1,6 @@
 #include "tensorway/conformance/suite.h"
 
+#include <algorithm>
 #include <iomanip>
 #include <sstream>
 
@@ -11,17 +12,20 @@ namespace {
 /// How long a pipe may stay silent before the server turns to the next one.
 constexpr std::chrono::seconds kRequestTimeout{10};
 
-std::vector<Case> all_cases() {
+std::vector<Case> cases_for(const Options& options) {
+  const Needs unmet =
+      options.device.is_cpu() && options.peer_device.is_cpu() ? Needs::kADevice : Needs::kOnlyCpus;
   std::vector<Case> cases;
-  for (const auto& group : {content_cases(), order_cases(), lifetime_cases(), flow_cases()}) {
-    cases.insert(cases.end(), group.begin(), group.end());
+  for (const auto& group : {content_cases(), order_cases(), lifetime_cases(), flow_cases(), stream_cases()}) {
+    std::ranges::copy_if(group, std::back_inserter(cases),
+                         [&](const Case& each) { return each.needs != unmet; });
   }
   return cases;
 }
 
-Case find_case(std::string_view name) {
+Case find_case(std::string_view name, const Options& options) {
   std::string known;
-  for (const Case& candidate : all_cases()) {
+  for (const Case& candidate : cases_for(options)) {
     if (candidate.name == name) return candidate;
     known += (known.empty() ? "" : ", ") + std::string(candidate.name);
   }
@@ -38,6 +42,8 @@ std::string encode(std::string_view name, const Options& options) {
   text.imbue(std::locale::classic());
   text << name << ' ' << options.seed << ' ' << options.max_bytes << ' ' << options.deadline.count() << ' '
        << std::quoted(options.transport) << ' ' << std::quoted(options.channel);
+  for (const Device device : {options.device, options.peer_device})
+    text << ' ' << static_cast<int>(device.type) << ' ' << int{device.index};
   return text.str();
 }
 
@@ -49,6 +55,12 @@ std::optional<Request> decode(std::span<const std::byte> bytes) {
   std::uint32_t milliseconds = 0;
   text >> request.name >> options.seed >> options.max_bytes >> milliseconds >>
       std::quoted(options.transport) >> std::quoted(options.channel);
+  for (Device* device : {&options.device, &options.peer_device}) {
+    int type = 0;
+    int index = 0;
+    text >> type >> index;
+    *device = {static_cast<DeviceType>(type), static_cast<std::uint8_t>(index)};
+  }
   if (!text) return std::nullopt;
   options.deadline = std::chrono::milliseconds(milliseconds);
   return request;
@@ -58,7 +70,7 @@ std::optional<Request> decode(std::span<const std::byte> bytes) {
 std::string play(Side& side, std::string_view name, bool drives) {
   std::string role;
   try {
-    const Case chosen = find_case(name);
+    const Case chosen = find_case(name, side.options());
     const bool one_turn = chosen.adjust != nullptr || chosen.sender == chosen.receiver;
     for (const bool sends : {drives, !drives}) {
       role = sends ? "as sender, " : "as receiver, ";
@@ -75,16 +87,16 @@ std::string play(Side& side, std::string_view name, bool drives) {
 
 }  // namespace
 
-std::vector<std::string> case_names() {
+std::vector<std::string> case_names(const Options& options) {
   std::vector<std::string> names;
-  for (const Case& each : all_cases()) names.emplace_back(each.name);
+  for (const Case& each : cases_for(options)) names.emplace_back(each.name);
   return names;
 }
 
 Verdict drive(Context& context, const Registry& registry, std::string_view url, std::string_view name,
               const Options& options) {
   std::optional<Context> adjusted;
-  if (const auto adjust = find_case(name).adjust) {
+  if (const auto adjust = find_case(name, options).adjust) {
     Config config = context.config();
     adjust(config);
     adjusted.emplace(registry, config);
@@ -95,7 +107,7 @@ Verdict drive(Context& context, const Registry& registry, std::string_view url, 
   const std::string request = encode(name, options);
   control.send(std::as_bytes(std::span(request)));
   Side side(
-      std::move(control), [&](Side&) { return dialler.connect(url); }, options, true);
+      std::move(control), [&](Side&) { return dialler.connect(url); }, registry, options, true);
   const std::string here = play(side, name, true);
   const std::string there = side.conclude(here);
   if (here.empty() && there.empty()) return {.passed = true, .failure = {}};
@@ -106,7 +118,7 @@ Verdict drive(Context& context, const Registry& registry, std::string_view url, 
   return {.passed = false, .failure = failure};
 }
 
-void serve(Listener& listener) {
+void serve(Listener& listener, const Registry& registry) {
   const auto accept = [&](Side& side) { return side.value(listener.accept(side.time_left()), "accepting"); };
   while (true) {
     const Future<Pipe> accepted = listener.accept();
@@ -116,7 +128,7 @@ void serve(Listener& listener) {
     const Future<Descriptor> first = control.next(kRequestTimeout);
     const auto request = first.failure() ? std::nullopt : decode(first.get().metadata());
     if (!request) continue;
-    Side side(std::move(control), accept, request->options, false);
+    Side side(std::move(control), accept, registry, request->options, false);
     side.conclude(play(side, request->name, false));
   }
 }

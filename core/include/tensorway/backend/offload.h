@@ -25,8 +25,10 @@ struct DeviceCopy {
 };
 
 /// Without the lock. Enqueues the copies on one of the device's copy streams, and gives a test for
-/// `Engine::watch`. The test throws what went wrong only once no copy is left under way.
-std::function<bool()> start_copies(DeviceDriver& driver, Device device, std::span<const DeviceCopy> copies);
+/// `Engine::watch`. The test throws what went wrong only once no copy is left under way. `source` is where
+/// the sources are, if that is another device of this process.
+std::function<bool()> start_copies(DeviceDriver& driver, Device device, std::span<const DeviceCopy> copies,
+                                   Device source = {});
 
 /// A test for `Engine::watch` that first calls `start`, and then is the test which that gave.
 template <typename Start>

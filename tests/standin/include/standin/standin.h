@@ -34,6 +34,10 @@ void* standin_host_address(const void* pointer, std::size_t size);
 /// As cuLaunchHostFunc, but STANDIN_SERIAL_HOST_FUNCTIONS does not apply. Gives a CUresult.
 int standin_launch_kernel(void* stream, void (*kernel)(void*), void* argument);
 
+/// As if another thread began or ended a graph capture in the global mode: meanwhile, queries of events fail
+/// on threads that have not chosen the relaxed mode.
+void standin_capture(int on);
+
 /// As if a kernel had faulted: the device's queued work is dropped, and from now on every call that concerns
 /// its context gives CUDA_ERROR_ILLEGAL_ADDRESS, in this process.
 void standin_fail_device(int ordinal);

@@ -23,6 +23,9 @@ struct Options {
   /// The backends that must be seen to carry the traffic. Empty accepts any configured one.
   std::string transport{};
   std::string channel{};
+  /// Where the driving end and the serving end keep their buffers.
+  Device device{};
+  Device peer_device{};
 };
 
 struct Verdict {
@@ -31,14 +34,16 @@ struct Verdict {
   std::string failure;
 };
 
-std::vector<std::string> case_names();
+/// Those that apply to the devices of `options`.
+std::vector<std::string> case_names(const Options& options = {});
 
-/// Runs one case against the `serve` at `url`. Cases that need other settings make a second context from
-/// `registry`. Throws `InvalidArgument` for an unknown name; all else is in the verdict.
+/// Runs one case against the `serve` at `url`. `registry` gives the device's driver, and a second context for
+/// cases that need other settings. Throws `InvalidArgument` for a name that `case_names` lacks; all else is
+/// in the verdict.
 Verdict drive(Context& context, const Registry& registry, std::string_view url, std::string_view name,
               const Options& options);
 
 /// Plays the other end of cases, for one driver at a time, until `listener` is closed.
-void serve(Listener& listener);
+void serve(Listener& listener, const Registry& registry);
 
 }  // namespace tensorway::conformance

@@ -1,0 +1,57 @@
+#include "device/gpus.h"
+
+#include "tensorway/backend/attempt.h"
+#include "tensorway/backend/channel.h"
+
+namespace tensorway::test {
+
+void OnGpus::SetUp() {
+  if (const Failure failure = attempt(driver)) GTEST_SKIP() << "no GPU: " << failure->what();
+  setenv("NCCL_SOCKET_IFNAME", "lo", 1);
+}
+
+void OnStandin::SetUp() {
+  if (!simulated()) GTEST_SKIP() << "it needs the stand-in for the CUDA driver, which CTest provides";
+  // Not a skip: that would hide a broken plugin.
+  driver();
+}
+
+DeviceDriver& driver() {
+  static DeviceDriver& cuda = builtin_registry().driver(DeviceType::kCuda);
+  return cuda;
+}
+
+bool simulated() { return STANDIN_FIND(standin_counters) != nullptr; }
+
+StandinCounters counters() {
+  StandinCounters now{};
+  STANDIN_FIND(standin_counters)(&now);
+  return now;
+}
+
+Device gpu(std::size_t index) {
+  return {DeviceType::kCuda, static_cast<std::uint8_t>(std::min(index, driver().device_count() - 1))};
+}
+
+void echo(Pipe& pipe, Device here, Device there, std::size_t size) {
+  const Payload source = payload_on(here, there, {size});
+  const Payload target = payload_on(here, there, {size});
+  source.fill(size);
+  await(pipe.send({}, source.buffers()).result);
+  await(pipe.receive(await(pipe.next()), target.buffers()).result);
+  if (const std::string found = target.differences(size); !found.empty()) throw std::runtime_error(found);
+}
+
+std::string missing(const std::string& channel) {
+  const Failure failure = attempt([&] { builtin_registry().channel(channel).prepare(make_config()); });
+  return failure && std::string_view(failure->what()).find("this tensorway lacks") != std::string::npos
+             ? failure->what()
+             : "";
+}
+
+void pose_as_another_host() {
+  static int count = 0;
+  setenv("NCCL_HOSTID", (std::to_string(getpid()) + "-" + std::to_string(++count)).c_str(), 1);
+}
+
+}  // namespace tensorway::test

@@ -1,0 +1,131 @@
+"""Shows that the device tests have teeth: takes out one wait for a device at a time, and expects a failure.
+
+Run it after ./run test, as: ./run exec python tests/standin/mutate.py [NAME...]
+The checkout and its build stay as they are. test_mutants.py checks that the list is complete.
+"""
+
+import os
+import shlex
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parents[2]
+BUILD = ROOT / "build/release"
+LIBRARY = "lib/libtensorway.so"
+EXTENSION = "python/tensorway/rpc/_native*.so"
+
+
+def plugin(name):
+    return f"lib/tensorway/{name}.so"
+
+
+def cpp(pattern):
+    return ["bin/device_test", "--gtest_fail_fast", f"--gtest_filter={pattern}"]
+
+
+def python(words):
+    return [sys.executable, "-m", "pytest", "-x", "-k", f"standin and {words}", ROOT / "tests/python/test_devices.py"]
+
+
+# Name: the file, its text, what replaces that, what it is linked into, and the tests that must notice.
+MUTANTS = {
+    "send waits for its stream": (
+        "core/src/pipe/inbox.cc", "context_->mark_streams(envelope.buffers)", "nullptr", LIBRARY, cpp("*cuda_ipc*stream*")),
+    "receive waits for its stream": (
+        "core/src/pipe/inbox.cc", "context_->mark_streams(targets)", "nullptr", LIBRARY, cpp("*cuda_ipc*stream*")),
+    "a mark is polled": ("core/src/marks.cc", " && events_.back()->done()", "", LIBRARY, cpp("*cuda_staged*stream*")),
+    "copies end with their event": ("core/src/engine/offload.cc", "*end && !(*end)->done()", "false", LIBRARY, cpp("*cuda_ipc*sizes")),
+    "cuda_ipc waits for its staging copy": (
+        "channels/plugins/cuda_ipc/cuda_ipc.cc", "return start_copies(driver(), device, copies);",
+        "start_copies(driver(), device, copies); return [] { return true; };", plugin("cuda_ipc"), cpp("Ipc.Stages*")),
+    "cuda_ipc waits for its pull": (
+        "channels/plugins/cuda_ipc/cuda_ipc.cc", "return start_copies(driver(), chunk[0].device,",
+        "return NOT_AWAITED + start_copies(driver(), chunk[0].device,", plugin("cuda_ipc"), cpp("*cuda_ipc*sizes")),
+    "cuda_staged waits for the copy out": (
+        "channels/plugins/cuda_staged/cuda_staged.cc", "return start_copies(driver(),", "return NOT_AWAITED + start_copies(driver(),",
+        plugin("cuda_staged"), cpp("*cuda_staged*sizes")),
+    "cuda_staged waits for the copy in": (
+        "channels/plugins/cuda_staged/cuda_staged.cc", "return start_copies(\n", "return NOT_AWAITED + start_copies(",
+        plugin("cuda_staged"), cpp("*cuda_staged*sizes")),
+    "local waits for its copy": ("channels/src/local/local.cc", "copied = start_copies(", "copied = NOT_AWAITED + start_copies(", LIBRARY, cpp("*local*sizes")),
+    "nccl waits for its kernel": ("channels/plugins/nccl/communicator.cc", "!finished_ || finished_->done()", "true", plugin("nccl"), cpp("*nccl*sizes")),
+    "nccl records only behind its kernel": (
+        "channels/plugins/nccl/communicator.cc", "if (state == ncclInProgress) return false;",
+        "if (state == ncclInProgress && (!groups_.empty() || !greeted_)) return false;", plugin("nccl"), cpp("*nccl*sizes")),
+    "a cached block waits for its last uses": (
+        "channels/plugins/cuda/block_cache.cc", "!std::ranges::all_of(shelf[index].last_uses, &Event::done)", "false", plugin("cuda"), cpp("DeviceAgent.*")),
+    "calls and responses wait for their streams": ("rpc/src/placement.cc", "return mark(tensors);", "return nullptr;", LIBRARY, cpp("DeviceAgent.*")),
+    "an arrival waits for its memory's last user": (
+        "rpc/src/packing.cc", "agent.placement().mark(message->tensors)", "nullptr", LIBRARY, cpp("DeviceAgent.*")),
+    "a request is recorded on the handler's stream": ("rpc/src/placement.cc", "streams_->use(tensors);", "", LIBRARY, cpp("DeviceAgent.*")),
+    "a handover makes the taker wait": (
+        "rpc/src/streams.cc", "runtime.wait(device, runtime.current_stream(device), *event);", "(void)runtime;", LIBRARY, cpp("DeviceAgent.*")),
+    "a handover is recorded on the taker's stream": ("rpc/src/streams.cc", "streams_->use(tensors_);", "", LIBRARY, cpp("DeviceAgent.*")),
+    "torch's events are polled": ("rpc/torch/src/devices.cc", "event_->query()", "true", EXTENSION, python("slow_kernel")),
+    "torch's streams wait": ("rpc/torch/src/devices.cc", "event_->block(stream);", "(void)stream;", EXTENSION, python("callbacks")),
+    "a result is recorded on the waiter's stream": (
+        "rpc/torch/src/devices.cc", "runtime->record_use(buffer, runtime->current_stream(buffer.device));", "", EXTENSION, python("recycled")),
+    "a view's base is recorded for packing": ("rpc/torch/src/strided.cc", "storage_for_use(buffer_of(part.storage));", "{}", EXTENSION, python("packing")),
+    "a waiter follows a future's value": (
+        "python/src/future.cc", "handover_.take();\n    return value_", "return value_", EXTENSION, python("(callbacks or waiter)")),
+    "a waiter follows a future's error": (
+        "python/src/future.cc", "handover_.take();\n    response_value", "response_value", EXTENSION, python("callbacks")),
+    "a callback follows the one before": ("python/src/future.cc", "made_.take();", "", EXTENSION, python("callbacks")),
+}
+
+NOT_AWAITED = """#include <functional>
+struct NotAwaited {} NOT_AWAITED;
+inline std::function<bool()> operator+(NotAwaited, const std::function<bool()>&) { return [] { return true; }; }
+"""
+
+
+def commands_for(target):
+    listing = subprocess.check_output(["ninja", "-C", BUILD, "-t", "commands", target], text=True)
+    return listing.splitlines()
+
+
+def build_mutant(copy, file, old, new, product):
+    """Compiles the changed file, and links it ahead of the original or in its place."""
+    source = ROOT / file
+    target = str(next(BUILD.glob(product)).relative_to(BUILD))
+    *others, link = commands_for(target)
+    words = shlex.split(next(command for command in others if command.endswith(f"-c {source}")))
+    original = words[words.index("-o") + 1]
+    changed, mutant = copy / source.name, copy / "mutant.o"
+    changed.write_text(NOT_AWAITED + source.read_text().replace(old, new))
+    flags = words[: words.index("-MD")]
+    subprocess.run([*flags, "-w", "-O0", f"-I{source.parent}", "-c", changed, "-o", mutant], cwd=BUILD, check=True)
+    link = link.replace(original, "").replace(f"-o {target}", f"-o {copy / target} {mutant}")
+    subprocess.run(link, shell=True, cwd=BUILD, check=True)
+
+
+def passes(copy, command):
+    variables = {"LD_LIBRARY_PATH": f"{copy}/lib:{copy}/standin", "PYTHONPATH": f"{copy}/python"}
+    command = ["timeout", "--signal=KILL", "120", *command]
+    return subprocess.run(command, cwd=copy, env=os.environ | variables, capture_output=True).returncode == 0
+
+
+def main():
+    survivors = 0
+    sound = set()
+    for name in sys.argv[1:] or MUTANTS:
+        file, old, new, product, command = MUTANTS[name]
+        with tempfile.TemporaryDirectory() as folder:
+            copy = Path(folder)
+            for part in "bin", "lib", "python/tensorway", "standin":
+                shutil.copytree(BUILD / part, copy / part)
+            if tuple(command) not in sound and not passes(copy, command):
+                sys.exit(f"the tests for '{name}' fail even without a change")
+            sound.add(tuple(command))
+            build_mutant(copy, file, old, new, product)
+            survived = passes(copy, command)
+        survivors += survived
+        print(f"{'SURVIVED' if survived else 'caught'}: {name}", flush=True)
+    sys.exit(1 if survivors else 0)
+
+
+if __name__ == "__main__":
+    main()
