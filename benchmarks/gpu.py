@@ -25,7 +25,9 @@ PIPE_TARGET = 0.8
 
 
 def verdict(ratio: float, target: float | None) -> str:
-    return f"{ratio:7.2f}" + ("" if target is None else f"  {'meets' if ratio >= target else 'MISSES'} {target}")
+    return f"{ratio:7.2f}" + (
+        "" if target is None else f"  {'meets' if ratio >= target else 'MISSES'} {target}"
+    )
 
 
 def echo_rates(*arguments: str) -> list[Figures]:
@@ -49,7 +51,10 @@ def print_pipes(far: str) -> None:
         print(f"\n{title}\n{'size':>8}{'echo us':>12}{'GB/s':>10}{'peer GB/s':>12}{'ratio':>7}")
         for size, row, limit in zip(SIZES, rows, limits, strict=True):
             ratio = verdict(row["gb_per_s"] / limit, PIPE_TARGET if size == SIZES[-1] else None)
-            print(f"{size_text(size):>8}{row['rtt_us']:12.1f}{row['gb_per_s']:10.2f}{limit:12.2f}{ratio}", flush=True)
+            print(
+                f"{size_text(size):>8}{row['rtt_us']:12.1f}{row['gb_per_s']:10.2f}{limit:12.2f}{ratio}",
+                flush=True,
+            )
 
 
 def worker(rank: int, library: str, far: str, folder: str) -> None:

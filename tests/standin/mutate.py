@@ -27,53 +27,187 @@ def cpp(pattern):
 
 
 def python(words):
-    return [sys.executable, "-m", "pytest", "-x", "-k", f"standin and {words}", ROOT / "tests/python/test_devices.py"]
+    return [
+        sys.executable,
+        "-m",
+        "pytest",
+        "-x",
+        "-k",
+        f"standin and {words}",
+        ROOT / "tests/python/test_devices.py",
+    ]
 
 
 # Name: the file, its text, what replaces that, what it is linked into, and the tests that must notice.
 MUTANTS = {
     "send waits for its stream": (
-        "core/src/pipe/inbox.cc", "context_->mark_streams(envelope.buffers)", "nullptr", LIBRARY, cpp("*cuda_ipc*stream*")),
+        "core/src/pipe/inbox.cc",
+        "context_->mark_streams(envelope.buffers)",
+        "nullptr",
+        LIBRARY,
+        cpp("*cuda_ipc*stream*"),
+    ),
     "receive waits for its stream": (
-        "core/src/pipe/inbox.cc", "context_->mark_streams(targets)", "nullptr", LIBRARY, cpp("*cuda_ipc*stream*")),
-    "a mark is polled": ("core/src/marks.cc", " && events_.back()->done()", "", LIBRARY, cpp("*cuda_staged*stream*")),
-    "copies end with their event": ("core/src/engine/offload.cc", "*end && !(*end)->done()", "false", LIBRARY, cpp("*cuda_ipc*sizes")),
+        "core/src/pipe/inbox.cc",
+        "context_->mark_streams(targets)",
+        "nullptr",
+        LIBRARY,
+        cpp("*cuda_ipc*stream*"),
+    ),
+    "a mark is polled": (
+        "core/src/marks.cc",
+        " && events_.back()->done()",
+        "",
+        LIBRARY,
+        cpp("*cuda_staged*stream*"),
+    ),
+    "copies end with their event": (
+        "core/src/engine/offload.cc",
+        "*end && !(*end)->done()",
+        "false",
+        LIBRARY,
+        cpp("*cuda_ipc*sizes"),
+    ),
     "cuda_ipc waits for its staging copy": (
-        "channels/plugins/cuda_ipc/cuda_ipc.cc", "return start_copies(driver(), device, copies);",
-        "start_copies(driver(), device, copies); return [] { return true; };", plugin("cuda_ipc"), cpp("Ipc.Stages*")),
+        "channels/plugins/cuda_ipc/cuda_ipc.cc",
+        "return start_copies(driver(), device, copies);",
+        "start_copies(driver(), device, copies); return [] { return true; };",
+        plugin("cuda_ipc"),
+        cpp("Ipc.Stages*"),
+    ),
     "cuda_ipc waits for its pull": (
-        "channels/plugins/cuda_ipc/cuda_ipc.cc", "return start_copies(driver(), chunk[0].device,",
-        "return NOT_AWAITED + start_copies(driver(), chunk[0].device,", plugin("cuda_ipc"), cpp("*cuda_ipc*sizes")),
+        "channels/plugins/cuda_ipc/cuda_ipc.cc",
+        "return start_copies(driver(), chunk[0].device,",
+        "return NOT_AWAITED + start_copies(driver(), chunk[0].device,",
+        plugin("cuda_ipc"),
+        cpp("*cuda_ipc*sizes"),
+    ),
     "cuda_staged waits for the copy out": (
-        "channels/plugins/cuda_staged/cuda_staged.cc", "return start_copies(driver(),", "return NOT_AWAITED + start_copies(driver(),",
-        plugin("cuda_staged"), cpp("*cuda_staged*sizes")),
+        "channels/plugins/cuda_staged/cuda_staged.cc",
+        "return start_copies(driver(),",
+        "return NOT_AWAITED + start_copies(driver(),",
+        plugin("cuda_staged"),
+        cpp("*cuda_staged*sizes"),
+    ),
     "cuda_staged waits for the copy in": (
-        "channels/plugins/cuda_staged/cuda_staged.cc", "return start_copies(\n", "return NOT_AWAITED + start_copies(",
-        plugin("cuda_staged"), cpp("*cuda_staged*sizes")),
-    "local waits for its copy": ("channels/src/local/local.cc", "copied = start_copies(", "copied = NOT_AWAITED + start_copies(", LIBRARY, cpp("*local*sizes")),
-    "nccl waits for its kernel": ("channels/plugins/nccl/communicator.cc", "!finished_ || finished_->done()", "true", plugin("nccl"), cpp("*nccl*sizes")),
+        "channels/plugins/cuda_staged/cuda_staged.cc",
+        "return start_copies(\n",
+        "return NOT_AWAITED + start_copies(",
+        plugin("cuda_staged"),
+        cpp("*cuda_staged*sizes"),
+    ),
+    "local waits for its copy": (
+        "channels/src/local/local.cc",
+        "copied = start_copies(",
+        "copied = NOT_AWAITED + start_copies(",
+        LIBRARY,
+        cpp("*local*sizes"),
+    ),
+    "nccl waits for its kernel": (
+        "channels/plugins/nccl/communicator.cc",
+        "!finished_ || finished_->done()",
+        "true",
+        plugin("nccl"),
+        cpp("*nccl*sizes"),
+    ),
     "nccl records only behind its kernel": (
-        "channels/plugins/nccl/communicator.cc", "if (state == ncclInProgress) return false;",
-        "if (state == ncclInProgress && (!groups_.empty() || !greeted_)) return false;", plugin("nccl"), cpp("*nccl*sizes")),
+        "channels/plugins/nccl/communicator.cc",
+        "if (state == ncclInProgress) return false;",
+        "if (state == ncclInProgress && (!groups_.empty() || !greeted_)) return false;",
+        plugin("nccl"),
+        cpp("*nccl*sizes"),
+    ),
     "a cached block waits for its last uses": (
-        "channels/plugins/cuda/block_cache.cc", "!std::ranges::all_of(shelf[index].last_uses, &Event::done)", "false", plugin("cuda"), cpp("DeviceAgent.*")),
-    "calls and responses wait for their streams": ("rpc/src/placement.cc", "return mark(tensors);", "return nullptr;", LIBRARY, cpp("DeviceAgent.*")),
+        "channels/plugins/cuda/block_cache.cc",
+        "!std::ranges::all_of(shelf[index].last_uses, &Event::done)",
+        "false",
+        plugin("cuda"),
+        cpp("DeviceAgent.*"),
+    ),
+    "calls and responses wait for their streams": (
+        "rpc/src/placement.cc",
+        "return mark(tensors);",
+        "return nullptr;",
+        LIBRARY,
+        cpp("DeviceAgent.*"),
+    ),
     "an arrival waits for its memory's last user": (
-        "rpc/src/packing.cc", "agent.placement().mark(message->tensors)", "nullptr", LIBRARY, cpp("DeviceAgent.*")),
-    "a request is recorded on the handler's stream": ("rpc/src/placement.cc", "streams_->use(tensors);", "", LIBRARY, cpp("DeviceAgent.*")),
+        "rpc/src/packing.cc",
+        "agent.placement().mark(message->tensors)",
+        "nullptr",
+        LIBRARY,
+        cpp("DeviceAgent.*"),
+    ),
+    "a request is recorded on the handler's stream": (
+        "rpc/src/placement.cc",
+        "streams_->use(tensors);",
+        "",
+        LIBRARY,
+        cpp("DeviceAgent.*"),
+    ),
     "a handover makes the taker wait": (
-        "rpc/src/streams.cc", "runtime.wait(device, runtime.current_stream(device), *event);", "(void)runtime;", LIBRARY, cpp("DeviceAgent.*")),
-    "a handover is recorded on the taker's stream": ("rpc/src/streams.cc", "streams_->use(tensors_);", "", LIBRARY, cpp("DeviceAgent.*")),
-    "torch's events are polled": ("rpc/torch/src/devices.cc", "event_->query()", "true", EXTENSION, python("slow_kernel")),
-    "torch's streams wait": ("rpc/torch/src/devices.cc", "event_->block(stream);", "(void)stream;", EXTENSION, python("callbacks")),
+        "rpc/src/streams.cc",
+        "runtime.wait(device, runtime.current_stream(device), *event);",
+        "(void)runtime;",
+        LIBRARY,
+        cpp("DeviceAgent.*"),
+    ),
+    "a handover is recorded on the taker's stream": (
+        "rpc/src/streams.cc",
+        "streams_->use(tensors_);",
+        "",
+        LIBRARY,
+        cpp("DeviceAgent.*"),
+    ),
+    "torch's events are polled": (
+        "rpc/torch/src/devices.cc",
+        "event_->query()",
+        "true",
+        EXTENSION,
+        python("slow_kernel"),
+    ),
+    "torch's streams wait": (
+        "rpc/torch/src/devices.cc",
+        "event_->block(stream);",
+        "(void)stream;",
+        EXTENSION,
+        python("callbacks"),
+    ),
     "a result is recorded on the waiter's stream": (
-        "rpc/torch/src/devices.cc", "runtime->record_use(buffer, runtime->current_stream(buffer.device));", "", EXTENSION, python("recycled")),
-    "a view's base is recorded for packing": ("rpc/torch/src/strided.cc", "storage_for_use(buffer_of(part.storage));", "{}", EXTENSION, python("packing")),
+        "rpc/torch/src/devices.cc",
+        "runtime->record_use(buffer, runtime->current_stream(buffer.device));",
+        "",
+        EXTENSION,
+        python("recycled"),
+    ),
+    "a view's base is recorded for packing": (
+        "rpc/torch/src/strided.cc",
+        "storage_for_use(buffer_of(part.storage));",
+        "{}",
+        EXTENSION,
+        python("packing"),
+    ),
     "a waiter follows a future's value": (
-        "python/src/future.cc", "handover_.take();\n    return value_", "return value_", EXTENSION, python("(callbacks or waiter)")),
+        "python/src/future.cc",
+        "handover_.take();\n    return value_",
+        "return value_",
+        EXTENSION,
+        python("(callbacks or waiter)"),
+    ),
     "a waiter follows a future's error": (
-        "python/src/future.cc", "handover_.take();\n    response_value", "response_value", EXTENSION, python("callbacks")),
-    "a callback follows the one before": ("python/src/future.cc", "made_.take();", "", EXTENSION, python("callbacks")),
+        "python/src/future.cc",
+        "handover_.take();\n    response_value",
+        "response_value",
+        EXTENSION,
+        python("callbacks"),
+    ),
+    "a callback follows the one before": (
+        "python/src/future.cc",
+        "made_.take();",
+        "",
+        EXTENSION,
+        python("callbacks"),
+    ),
 }
 
 NOT_AWAITED = """#include <functional>
@@ -97,7 +231,9 @@ def build_mutant(copy, file, old, new, product):
     changed, mutant = copy / source.name, copy / "mutant.o"
     changed.write_text(NOT_AWAITED + source.read_text().replace(old, new))
     flags = words[: words.index("-MD")]
-    subprocess.run([*flags, "-w", "-O0", f"-I{source.parent}", "-c", changed, "-o", mutant], cwd=BUILD, check=True)
+    subprocess.run(
+        [*flags, "-w", "-O0", f"-I{source.parent}", "-c", changed, "-o", mutant], cwd=BUILD, check=True
+    )
     link = link.replace(original, "").replace(f"-o {target}", f"-o {copy / target} {mutant}")
     subprocess.run(link, shell=True, cwd=BUILD, check=True)
 

@@ -111,7 +111,11 @@ class Check:
     def render(self) -> str:
         revision = (self.folder / "revision").read_text().strip()
         where = "a rehearsal on the stand-in driver, without a GPU" if self.rehearsal else "on a GPU"
-        parts = [f"# tensorway {revision}, {where}", f"After {time.monotonic() - self.began:.0f} s:", self.summary()]
+        parts = [
+            f"# tensorway {revision}, {where}",
+            f"After {time.monotonic() - self.began:.0f} s:",
+            self.summary(),
+        ]
         for stage, results in self.stages.items():
             parts.append(f"## {stage}")
             for result in results:
@@ -134,7 +138,9 @@ class Check:
         ]
         # Torch's own NCCL, which is the one that a worker will have loaded.
         if (nvidia := importlib.util.find_spec("nvidia")) and nvidia.submodule_search_locations:
-            settings.append(f"-DNCCL_ROOT={';'.join(f'{path}/nccl' for path in nvidia.submodule_search_locations)}")
+            settings.append(
+                f"-DNCCL_ROOT={';'.join(f'{path}/nccl' for path in nvidia.submodule_search_locations)}"
+            )
         # Where Debian keeps the part of OpenSSL's headers that depends on the processor.
         self.prepend("CPLUS_INCLUDE_PATH", *system.glob("include/*-linux-gnu"))
         targets = ["tensorway_python", "tensorway_command", "tensorway_plugins", "device_test"]
@@ -157,7 +163,9 @@ class Check:
         pytest = [sys.executable, "-m", "pytest", "-q", "-p", "pytest_timeout", "-p", "no:cacheprovider"]
         self.environment["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"
         chosen = ["-k", "standin"] if self.rehearsal else ["-m", "gpu"]
-        listing = self.run("listing", [*pytest, "--collect-only", *chosen, "tests/python/test_devices.py"], 0.7)
+        listing = self.run(
+            "listing", [*pytest, "--collect-only", *chosen, "tests/python/test_devices.py"], 0.7
+        )
         self.record("Python tests", listing)
         names = [line for line in listing.output.splitlines() if "::test_" in line]
         # A little under the limit of a case, so that pytest can still say where it hangs.
@@ -167,7 +175,9 @@ class Check:
     def test_cpp(self) -> None:
         listing = self.record("C++ tests", self.run("listing", ["device_test", "--gtest_list_tests"], 0.85))
         names, suite = [], ""
-        for indent, word in re.findall(r"^(  )?(\w\S*)", listing.output * (listing.outcome == "passed"), re.MULTILINE):
+        for indent, word in re.findall(
+            r"^(  )?(\w\S*)", listing.output * (listing.outcome == "passed"), re.MULTILINE
+        ):
             if indent:
                 names.append(suite + word)
             else:

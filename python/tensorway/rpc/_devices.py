@@ -64,9 +64,7 @@ class Wishes:
     maps: dict[str, dict[str, str]]
 
     @staticmethod
-    def of(
-        name: str, devices: Iterable[DeviceLike], maps: Mapping[str, Mapping[Any, Any]]
-    ) -> Wishes:
+    def of(name: str, devices: Iterable[DeviceLike], maps: Mapping[str, Mapping[Any, Any]]) -> Wishes:
         """Checks all that needs no other worker."""
         wishes = Wishes(
             name,
