@@ -16,6 +16,10 @@ namespace {
 
 constexpr std::size_t kAlignment = 64;
 constexpr std::size_t kHugePage = std::size_t{2} << 20;
+/// From this size on a block lies in huge pages, which the kernel pins twice as fast as it copies small ones.
+constexpr std::size_t kSmallestMapped = kHugePage / 2;
+/// So many blocks that are smaller than a huge page always fill a whole number of them.
+constexpr std::size_t kBlocksPerSlab = 16;
 constexpr std::size_t kLargestBuffer = std::size_t{1} << 46;
 
 std::size_t round_up(std::size_t size, std::size_t unit) { return (size + unit - 1) / unit * unit; }
@@ -26,7 +30,7 @@ std::size_t block_size_for(std::size_t size) {
 }
 
 void* new_block(std::size_t size) {
-  if (size < kHugePage) return std::aligned_alloc(kAlignment, size);
+  if (size < kSmallestMapped) return std::aligned_alloc(kAlignment, size);
   void* mapping = mmap(nullptr, size + kHugePage, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
   if (mapping == MAP_FAILED) return nullptr;
   const auto address = reinterpret_cast<std::uintptr_t>(mapping);
@@ -39,7 +43,7 @@ void* new_block(std::size_t size) {
 }
 
 void delete_block(void* block, std::size_t size) {
-  if (size < kHugePage) return std::free(block);
+  if (size < kSmallestMapped) return std::free(block);
   munmap(block, size);
 }
 
@@ -68,7 +72,11 @@ void* BufferCache::take(std::size_t block_size) {
       return block;
     }
   }
-  return new_block(block_size);
+  if (block_size < kSmallestMapped || block_size >= kHugePage) return new_block(block_size);
+  auto* slab = static_cast<std::byte*>(new_block(kBlocksPerSlab * block_size));
+  for (std::size_t i = kBlocksPerSlab - 1; slab != nullptr && i > 0; --i)
+    give_back(slab + i * block_size, block_size);
+  return slab;
 }
 
 void BufferCache::give_back(void* block, std::size_t block_size) {

@@ -114,7 +114,8 @@ TEST(Allocate, GivesAlignedMemoryThatOutlivesTheContext) {
   std::vector<Buffer> buffers;
   {
     Context context = make_context();
-    for (const std::size_t size : std::vector<std::size_t>{0, 1, 63, 4097, 200'000, 2 << 20, kLarge}) {
+    for (const std::size_t size : std::vector<std::size_t>{0, 1, 63, 4097, 200'000, 1 << 20, 1 << 20,
+                                                           1'200'000, 1'200'001, 2 << 20, kLarge}) {
       buffers.push_back(context.allocate(size));
       EXPECT_EQ(buffers.back().size, size);
       EXPECT_EQ(reinterpret_cast<std::uintptr_t>(buffers.back().data) % 64, 0);

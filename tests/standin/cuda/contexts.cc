@@ -118,8 +118,8 @@ Driver& driver() {
   return *instance;
 }
 
-bool usable(const std::source_location& caller) {
-  if (on_stream) fatal(std::string("a host function called ") + caller.function_name());
+bool usable(const char* caller) {
+  if (on_stream) fatal(std::string("a host function called ") + caller);
   return phase == Phase::kReady;
 }
 
@@ -171,7 +171,7 @@ CUresult cuDriverGetVersion(int* version) {
 
 CUresult cuInit(unsigned int flags) {
   if (flags != 0) return CUDA_ERROR_INVALID_VALUE;
-  if (usable(std::source_location::current())) return CUDA_SUCCESS;
+  if (usable(__builtin_FUNCTION())) return CUDA_SUCCESS;
   if (phase == Phase::kForked) return CUDA_ERROR_NOT_INITIALIZED;
   static const CUresult result = [] {
     const Lock lock(driver().mutex);

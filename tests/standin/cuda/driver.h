@@ -8,7 +8,6 @@
 #include <map>
 #include <memory>
 #include <mutex>
-#include <source_location>
 #include <type_traits>
 #include <vector>
 
@@ -90,11 +89,11 @@ inline void require(bool condition, CUresult code = CUDA_ERROR_INVALID_VALUE) {
 }
 
 /// False before cuInit, and in a child forked after it.
-bool usable(const std::source_location& caller);
+bool usable(const char* caller);
 
 /// The frame of every entry point. `body` gets the lock, and may give a result.
 template <typename Body>
-CUresult api(Body body, const std::source_location& caller = std::source_location::current()) {
+CUresult api(Body body, const char* caller = __builtin_FUNCTION()) {
   if (!usable(caller)) return CUDA_ERROR_NOT_INITIALIZED;
   try {
     Lock lock(driver().mutex);

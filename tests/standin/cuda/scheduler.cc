@@ -77,7 +77,7 @@ void start(const std::shared_ptr<Stream>& stream) {
 /// ThreadSanitizer holds a process back for a second if it ends with threads alive.
 const struct Dismissal {
   ~Dismissal() {
-    if (on_stream || !usable(std::source_location::current())) return;
+    if (on_stream || !usable(__builtin_FUNCTION())) return;
     Lock lock(driver().mutex);
     const auto workers = std::exchange(idle_workers(), {});
     for (Worker* worker : workers) worker->dismissed = true;
