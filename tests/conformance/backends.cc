@@ -1,5 +1,7 @@
 #include "conformance/backends.h"
 
+#include "tensorway/backend/channel.h"
+
 namespace tensorway::test {
 
 Config make_config(const Settings& settings) {
@@ -20,12 +22,10 @@ Settings Backends::settings() const {
 }
 
 std::string Backends::obstacle() const {
-  for (const BackendStatus& status : builtin_registry().diagnose(make_config(settings()))) {
-    // Only cma depends on the machine's policy. Any other backend that is unusable must fail its tests.
-    if (status.name == "cma" && channel == "cma" && !status.usable)
-      return "cma is unusable: " + status.reason;
-  }
-  return {};
+  // Only cma depends on the machine's policy. Any other backend that is unusable must fail its tests.
+  if (channel != "cma") return {};
+  const Failure failure = builtin_registry().channel(channel).diagnose(make_config(settings()));
+  return failure ? std::string("cma is unusable: ") + failure->what() : std::string();
 }
 
 std::vector<Backends> backends_between_processes() {

@@ -148,7 +148,7 @@ class Context {
     for (const Setting& setting : kSettings) prefer(setting.name, setting.value);
     const std::string rdma = interface == kLoopback ? "" : rdma_ports();
     prefer("NET_DEVICES", (interface + rdma).c_str());
-    // The cache patches the C library's memory calls, and only RDMA gains by it.
+    // The cache takes part in every unmapping of the process, and only RDMA gains by it.
     if (rdma.empty() && !user_sets("NET_DEVICES")) prefer("RCACHE_ENABLE", "n");
 
     ucp_params_t wanted{};

@@ -36,8 +36,14 @@ Ledger* join_machine() {
   return static_cast<Ledger*>(address);
 }
 
+/// Behind a guard, because ThreadSanitizer cannot see the lock that orders two threads' `dlopen`.
+Ledger& ledger() {
+  static Ledger& joined = *join_machine();
+  return joined;
+}
+
 // At load, so that children started before the first call inherit the variable too.
-Ledger* const ledger = join_machine();
+[[gnu::constructor]] void join_at_load() { ledger(); }
 
 }  // namespace
 
@@ -63,7 +69,7 @@ void* map_segment(int id, void* address, std::size_t size) {
 
 void charge(int id, int physical_device) {
   const std::uint64_t value = (static_cast<std::uint64_t>(id) << kDeviceBits) + physical_device + 1;
-  for (auto& entry : *ledger) {
+  for (auto& entry : ledger()) {
     std::uint64_t empty = 0;
     if (entry.compare_exchange_strong(empty, value, std::memory_order_relaxed)) return;
   }
@@ -72,7 +78,7 @@ void charge(int id, int physical_device) {
 
 std::size_t occupied(int physical_device) {
   std::size_t total = 0;
-  for (auto& entry : *ledger) {
+  for (auto& entry : ledger()) {
     std::uint64_t value = entry.load(std::memory_order_relaxed);
     if (static_cast<int>(value % (1 << kDeviceBits)) != physical_device + 1) continue;
     const std::size_t size = size_of(static_cast<int>(value >> kDeviceBits));
