@@ -11,6 +11,10 @@ function(tensorway_add_test name)
   target_link_libraries(${name} PRIVATE tensorway::tensorway GTest::gmock GTest::gtest_main)
   add_dependencies(${name} tensorway_plugins)
   target_include_directories(${name} PRIVATE ${PROJECT_SOURCE_DIR}/tests)
+  if(TENSORWAY_SANITIZE)
+    # Optimising instrumented GoogleTest macros takes longer than running them.
+    target_compile_options(${name} PRIVATE -O0)
+  endif()
   gtest_discover_tests(${name} DISCOVERY_MODE PRE_TEST PROPERTIES TIMEOUT 120 ${arg_PROPERTIES})
 endfunction()
 
