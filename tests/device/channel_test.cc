@@ -2,6 +2,10 @@
 
 #include <sys/wait.h>
 
+#ifdef __SANITIZE_ADDRESS__
+#include <sanitizer/lsan_interface.h>
+#endif
+
 #include "device/gpus.h"
 
 namespace tensorway::test {
@@ -253,7 +257,13 @@ TEST_P(EveryChannel, GetsItsMemoryBackFromAFrozenPeer) {
 TEST_P(EveryChannel, ReportsADeviceThatHasFailed) {
   if (!simulated()) GTEST_SKIP() << "only the stand-in fails on request";
   const Payload source = payload_on(gpu(1), gpu(0), {kLarge});
-  const Stall stall = source.stall();
+  const Stall stall = [&] {
+#ifdef __SANITIZE_ADDRESS__
+    // CUDA drops the calls that wait on a failed device, without a word to whoever could free them.
+    const __lsan::ScopedDisabler never_freed;
+#endif
+    return source.stall();
+  }();
   const Operation<void> sent = pipe_->send({}, source.buffers());
   STANDIN_FIND(standin_fail_device)(gpu(1).index);
   EXPECT_THAT(ending(sent.result), HasSubstr("illegal memory access"));

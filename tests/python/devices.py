@@ -1,4 +1,4 @@
-"""One face for real GPUs and for the stand-in, so that the same tests run on both. For worker processes only."""
+"""One face for real GPUs and for the stand-in, so that the same tests run on both. For workers only."""
 
 import ctypes
 import os

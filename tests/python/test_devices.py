@@ -1,5 +1,6 @@
 """Calls with tensors on a device: on real GPUs if there are any, else on the stand-in."""
 
+import contextlib
 import os
 import signal
 
@@ -297,10 +298,8 @@ def check_killed_peer(gpus):
     with pytest.raises(tensorway.PeerLost, match="w1"):
         last.wait()
     for future in futures:
-        try:
+        with contextlib.suppress(tensorway.PeerLost):
             assert values(future.wait()) == [1]
-        except tensorway.PeerLost:
-            pass
     assert values(tensor + 1) == [2]
 
 

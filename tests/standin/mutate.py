@@ -212,7 +212,9 @@ MUTANTS = {
 
 NOT_AWAITED = """#include <functional>
 struct NotAwaited {} NOT_AWAITED;
-inline std::function<bool()> operator+(NotAwaited, const std::function<bool()>&) { return [] { return true; }; }
+inline std::function<bool()> operator+(NotAwaited, const std::function<bool()>&) {
+  return [] { return true; };
+}
 """
 
 

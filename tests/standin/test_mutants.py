@@ -6,8 +6,8 @@ import pytest
 from mutate import MUTANTS, ROOT
 
 WAIT = re.compile(
-    r"(return|=) start_copies\(|->mark_streams\(|(return |\.)mark\(|runtime\.wait\(|->block\(|->query\(|->done\(\)"
-    r"|(handover|made)_\.take\(|streams_->use\(|runtime->record_use\("
+    r"(return|=) start_copies\(|->mark_streams\(|(return |\.)mark\(|runtime\.wait\(|->block\("
+    r"|->query\(|->done\(\)|(handover|made)_\.take\(|streams_->use\(|runtime->record_use\("
 )
 
 

@@ -1,4 +1,4 @@
-"""Builds tensorway from the bundle beside this script, tests and benchmarks it on the GPU, and writes a report.
+"""Builds tensorway from the bundle beside this script, tests and benchmarks it, and writes a report.
 
 It needs no network. Each case runs in processes of its own, so one that fails or hangs stops no other.
 """
@@ -35,7 +35,7 @@ class Result:
 
 
 class Check:
-    """Each stage has a share of the time, counted from the start, so that a slow one leaves room for the rest."""
+    """Each stage has a share of the time, counted from the start, so a slow one leaves room for others."""
 
     def __init__(self, folder: Path, report: Path, seconds: float, rehearsal: bool) -> None:
         self.folder, self.report, self.seconds, self.rehearsal = folder, report, seconds, rehearsal

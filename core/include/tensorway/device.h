@@ -65,7 +65,8 @@ class DeviceDriver : public DeviceRuntime {
   /// May take milliseconds, unless a buffer of that size was freed lately.
   [[nodiscard]] virtual Buffer allocate_pinned(Device device, std::size_t size) = 0;
   /// Enqueues a call on a thread of the device's, which holds the stream up for as long as it runs. It must
-  /// not use the device, nor throw. Tests of order use it in place of a slow kernel.
+  /// not use the device, nor throw. Tests of order use it in place of a slow kernel. If the device fails
+  /// first, `function` is neither run nor destroyed.
   virtual void call(Device device, Stream stream, std::function<void()> function) = 0;
   /// Runs `action` with `device` as the thread's current one, as other libraries for that device expect.
   virtual void with_device(Device device, const std::function<void()>& action) = 0;

@@ -70,7 +70,7 @@ class Route:
     Attributes:
         transport: Carries the messages, and tensors small enough to go inside them.
         bytes_sent: For each channel that both workers configured, the bytes that it has carried so far.
-        bytes_staged: Of those, the bytes that a channel had to copy on their device before it could send them,
+        bytes_staged: Of those, the bytes that a channel had to copy on their device before sending them,
             as `cuda_ipc` does with expandable segments. Only channels that did are listed.
         unusable: The channels that were tried and passed over, each with the reason.
         unlinked: For each channel, the pairs of this worker's device and the other's that it was passed over

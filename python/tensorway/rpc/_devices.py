@@ -107,7 +107,7 @@ def _absence(name: str) -> str:
 
 
 def _tensors_in(value: object) -> list[torch.Tensor]:
-    """All that `value` holds, however deep. Unlike pickling, the search cannot fail, and runs no user's code."""
+    """All that `value` holds, however deep. Unlike pickling, this cannot fail, and runs no user's code."""
     tensors, seen, pending = [], set(), [value]
     while pending:
         item = pending.pop()
