@@ -141,7 +141,7 @@ void PullChannel::step_by_device(const std::shared_ptr<Pull>& transfer, const Ra
   transfer->remote.take(most, IOV_MAX, remote);
   transfer->local.take(most, IOV_MAX, local);
   ++transfer->copiers;
-  engine_.watch(pull_by_device(std::move(remote), std::move(local), target, transfer->generation),
+  engine_.watch(pull_by_device(remote, local, target, transfer->generation),
                 [self = shared_from_this(), transfer, target](const Failure& failure) {
                   --transfer->copiers;
                   if (!transfer->failure) transfer->failure = failure;

@@ -48,8 +48,8 @@ class PullChannel : public Channel, public std::enable_shared_from_this<PullChan
 
   /// For a subclass that carries device memory, in place of `pull`. Gives a test for `Engine::watch` that
   /// copies the pieces between the devices of `target`.
-  virtual std::function<bool()> pull_by_device(detail::Vector<iovec> /*remote*/,
-                                               detail::Vector<iovec> /*local*/, const Range& /*target*/,
+  virtual std::function<bool()> pull_by_device(std::span<const iovec> /*remote*/,
+                                               std::span<const iovec> /*local*/, const Range& /*target*/,
                                                const Generation& /*generation*/) {
     return []() -> bool { throw InvalidArgument("this channel carries only CPU memory"); };
   }

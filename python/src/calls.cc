@@ -16,12 +16,12 @@ constexpr char kReturned = 0;
 constexpr char kRaised = 1;
 
 /// Set once on import, and never dropped.
-struct Helpers {
+struct CallHelpers {
   py::handle find_operator;
   py::handle python_fallback;
   py::handle pack_error;
   py::handle unpack_error;
-} helpers;
+} call_helpers;
 
 rpc::Message python_response(char status, py::handle value) {
   rpc::Message response{.type = rpc::MessageType::PYTHON_RET, .payload = {status}};
@@ -33,7 +33,7 @@ rpc::Message failure(const py::error_already_set& error, std::string_view worker
   if (error.trace()) PyException_SetTraceback(error.value().ptr(), error.trace().ptr());
   try {
     return python_response(kRaised,
-                           call(helpers.pack_error, {error.value(), py::str(worker), py::str(stage)}));
+                           call(call_helpers.pack_error, {error.value(), py::str(worker), py::str(stage)}));
   } catch (const std::exception&) {
     // A field holds a tensor that cannot be sent, say. The first error matters more than this one.
     return rpc::Message::exception(error);
@@ -80,10 +80,10 @@ Request make_request(py::handle function, py::handle args, py::handle kwargs) {
   const py::object keywords = keyword_arguments(kwargs);
   auto callable = py::reinterpret_borrow<py::object>(function);
   if (!PyFunction_Check(function.ptr())) {
-    if (const py::object target = call(helpers.find_operator, {function}); !target.is_none()) {
+    if (const py::object target = call(call_helpers.find_operator, {function}); !target.is_none()) {
       OperatorRequest request = operator_request(target, positional, keywords);
       if (request.message) return {std::move(*request.message), request.style};
-      callable = call(helpers.python_fallback, {function, py::bool_(request.mismatch)});
+      callable = call(call_helpers.python_fallback, {function, py::bool_(request.mismatch)});
     } else if (PyCallable_Check(function.ptr()) == 0) {
       wrong_type("func must be callable or name an operator", function);
     }
@@ -102,7 +102,7 @@ py::object response_value(const rpc::Message& response, ResultStyle style) {
   if (response.type == rpc::MessageType::SCRIPT_RET) return operator_result(response, style);
   py::object value = load(response, 1);
   if (!response_failed(response)) return value;
-  const py::object error = call(helpers.unpack_error, {value});
+  const py::object error = call(call_helpers.unpack_error, {value});
   PyErr_SetObject(py::type::handle_of(error).ptr(), error.ptr());
   throw py::error_already_set();
 }
@@ -140,12 +140,12 @@ void serve_calls(rpc::Agent& agent, std::string worker_name) {
 
 void bind_calls(py::module_& module) {
   module.def("install_operators", [](py::function find_operator, py::function python_fallback) {
-    helpers.find_operator = find_operator.release();
-    helpers.python_fallback = python_fallback.release();
+    call_helpers.find_operator = find_operator.release();
+    call_helpers.python_fallback = python_fallback.release();
   });
   module.def("install_errors", [](py::function pack_error, py::function unpack_error) {
-    helpers.pack_error = pack_error.release();
-    helpers.unpack_error = unpack_error.release();
+    call_helpers.pack_error = pack_error.release();
+    call_helpers.unpack_error = unpack_error.release();
   });
 }
 

@@ -16,6 +16,7 @@ if(NOT TENSORWAY_SANITIZE)
   # Never built: it tells clang-tidy and editors how the user's project compiles.
   add_library(consumer_sources OBJECT EXCLUDE_FROM_ALL consumer/pipes.cc)
   target_link_libraries(consumer_sources PRIVATE tensorway::tensorway)
+  set_target_properties(consumer_sources PROPERTIES UNITY_BUILD OFF)
   if(TENSORWAY_BUILD_TORCH)
     target_sources(consumer_sources PRIVATE consumer/tensors.cc)
     target_link_libraries(consumer_sources PRIVATE tensorway::torch)

@@ -135,7 +135,7 @@ class UcxPipe : public testing::TestWithParam<std::string> {
   }
 
   const Variable only_{"UCX_TLS", GetParam()};
-  const Untouched endless_;
+  const Untouched endless_{};
   Peer peer_{{}, settings_over(GetParam())};
   Context context_{builtin_registry(), make_config(settings_over(GetParam()))};
   Pipe pipe_ = context_.connect(peer_.url());

@@ -146,8 +146,8 @@ need_venv() {
     # uv writes no bytecode, and without it every worker that may not write any takes seconds longer to start.
     env -u PYTHONDONTWRITEBYTECODE "$python" -W ignore -c 'import pytest, torch.distributed.rpc'
   fi
-  # The build tree remembers where Python and torch were.
-  rm -f "$root/build/release/.configured"
+  # These build trees remember where Python and torch were.
+  rm -f "$root"/build/{release,lint}/.configured
   echo "$wanted" >"$venv/.installed"
 }
 
@@ -155,7 +155,7 @@ need_venv() {
 configure() {
   local tree=$root/build/$1 extra wanted
   need_toolchain
-  if [[ $1 == release ]]; then need_venv; fi
+  if [[ $1 == release || $1 == lint ]]; then need_venv; fi
   need_ucx
   wanted="$root ${CMAKE_ARGS:-} $(<CMakePresets.json)"
   if [[ -f $tree/build.ninja ]] && is_recorded "$tree/.configured" "$wanted"; then return; fi

@@ -81,7 +81,7 @@ class LocalChannel final : public PullChannel {
       std::memmove(local[i].iov_base, remote[i].iov_base, local[i].iov_len);
   }
 
-  std::function<bool()> pull_by_device(detail::Vector<iovec> remote, detail::Vector<iovec> local,
+  std::function<bool()> pull_by_device(std::span<const iovec> remote, std::span<const iovec> local,
                                        const Range& target, const Generation& generation) override {
     std::vector<DeviceCopy> copies;
     for (std::size_t i = 0; i < local.size(); ++i)

@@ -18,7 +18,7 @@ struct Device {
   std::uint8_t index = 0;
 
   [[nodiscard]] bool is_cpu() const { return type == DeviceType::kCpu; }
-  auto operator<=>(const Device&) const = default;
+  auto operator<=>(const Device&) const = default;  // NOLINT(modernize-use-nullptr): it means the implicit 0
 };
 
 /// "cpu" or "cuda:1".

@@ -30,7 +30,7 @@ std::size_t ring_bytes(Transport::Load load) {
   return load == Transport::Load::kControl ? std::size_t{256} << 10 : std::size_t{4} << 10;
 }
 
-std::unique_ptr<Connection> wrap(Engine& engine, Fd accepted) {
+std::unique_ptr<Connection> wrap_in_rings(Engine& engine, Fd accepted) {
   return std::make_unique<ShmConnection>(engine, std::move(accepted));
 }
 
@@ -62,7 +62,7 @@ class Shm final : public Transport {
         ::listen(socket.get(), SOMAXCONN) != 0) {
       throw InvalidArgument(fmt::format("cannot listen on shm://{}: {}", address, describe_errno(errno)));
     }
-    return std::make_unique<SocketAcceptor>(std::move(socket), name, wrap);
+    return std::make_unique<SocketAcceptor>(std::move(socket), name, wrap_in_rings);
   }
 
   [[nodiscard]] std::unique_ptr<Connection> connect(Engine& engine, std::string_view address,
