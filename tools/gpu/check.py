@@ -173,7 +173,9 @@ class Check:
         self.run_cases("Python tests", cases, 0.7)
 
     def test_cpp(self) -> None:
-        listing = self.record("C++ tests", self.run("listing", ["device_test", "--gtest_list_tests"], 0.85))
+        # Death tests start the program again, without searching PATH.
+        program = str(self.build / "bin/device_test")
+        listing = self.record("C++ tests", self.run("listing", [program, "--gtest_list_tests"], 0.85))
         names, suite = [], ""
         for indent, word in re.findall(
             r"^(  )?(\w\S*)", listing.output * (listing.outcome == "passed"), re.MULTILINE
@@ -184,7 +186,7 @@ class Check:
                 suite = word
         # Backends take turns, so that one which hangs throughout cannot use up the time of the others.
         names.sort(key=lambda name: re.sub(r".*_(gpu\d|cpu)_", "~", name))
-        self.run_cases("C++ tests", {name: ["device_test", f"--gtest_filter={name}"] for name in names}, 0.85)
+        self.run_cases("C++ tests", {name: [program, f"--gtest_filter={name}"] for name in names}, 0.85)
 
     def benchmark(self) -> None:
         for part in ("pipes",) if self.rehearsal else ("pipes", "calls"):
