@@ -122,6 +122,19 @@ class SecretKey final : public Key {
   std::string expected() const override { return "a string"; }
 };
 
+class TextKey final : public Key {
+ public:
+  TextKey(std::string_view name, std::string Config::*field) : Key(name, Shape::kText), field_(field) {}
+
+  void set(Config& config, std::string_view text) const override { config.*field_ = trim(text); }
+  Json value(const Config& config) const override { return config.*field_; }
+
+ private:
+  std::string expected() const override { return "a string"; }
+
+  std::string Config::*field_;
+};
+
 class LogKey final : public Key {
  public:
   explicit LogKey(std::string_view name) : Key(name, Shape::kText) {}
@@ -283,12 +296,20 @@ std::span<const Key* const> all() {
   static const auto keys = std::to_array<const Key*>({
       new BackendsKey("transports", &Config::transports, BackendKind::kTransport),
       new BackendsKey("channels", &Config::channels, BackendKind::kChannel),
+      new TextKey("host_id", &Config::host_id),
       new InterfaceKey("interface"),
       new SecretKey("secret"),
+      new TextKey("tls_certificate", &Config::tls_certificate),
+      new TextKey("tls_key", &Config::tls_key),
+      new TextKey("tls_ca", &Config::tls_ca),
       new LogKey("log"),
       new Microseconds("spin_us", &Config::spin, 0s, 1s),
       // The upper limit keeps deadlines, which count nanoseconds, from overflowing.
       new Seconds("connect_timeout_s", &Config::connect_timeout, 1ms, 1'000'000'000s),
+      new Seconds("peer_timeout_s", &Config::peer_timeout, 100ms, 1'000'000'000s),
+      new CountKey("max_frame_bytes", &Config::max_frame_bytes, Counts::kBytes, 256 << 10, 1 << 30),
+      new CountKey("max_buffers", &Config::max_buffers, Counts::kThings, 1, 1 << 24),
+      new CountKey("max_nesting", &Config::max_nesting, Counts::kThings, 1, 1000),
       new CountKey("receive_window", &Config::receive_window, Counts::kBytes, 1, kUnbounded),
       new CountKey("max_queued_messages", &Config::max_queued_messages, Counts::kThings, 1,
                    Config::kMaxQueuedMessages),

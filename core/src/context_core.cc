@@ -84,7 +84,7 @@ ContextCore::ContextCore(std::string name, Registry registry, Config config)
     : name_(std::move(name)),
       registry_(std::move(registry)),
       config_(std::move(config)),
-      host_id_(read_host_id()),
+      host_id_(config_.host_id.empty() ? read_host_id() : config_.host_id),
       engine_(std::make_shared<Engine>(config_)),
       cache_(std::make_shared<BufferCache>(config_.buffer_cache)) {}
 

@@ -39,15 +39,31 @@ class Config {
 
   std::vector<std::string> transports{"shm", "tcp"};
   std::vector<std::string> channels{"local", "cuda_ipc", "cma", "shm", "basic", "cuda_staged"};
+  /// Shared libraries that add backends.
+  std::vector<std::string> plugins;
+  /// Processes with the same one count as being on one host. Empty: the kernel's boot id.
+  std::string host_id;
   /// Network interface to listen on. Empty: the one that reaches the rendezvous host, else loopback.
   std::string interface;
   /// Both ends must prove it. Required for listening beyond loopback.
   std::string secret;
+  /// PEM files for the `tls` transport: this end's certificate, its key, and the authorities that it trusts.
+  std::string tls_certificate;
+  std::string tls_key;
+  std::string tls_ca;
   LogLevel log = LogLevel::kWarning;
   /// The longest that a thread polls for traffic before it sleeps; 0 to 1 s.
   std::chrono::microseconds spin{1000};
   /// Limit on dialling, the handshake and setting up a channel; positive.
   std::chrono::milliseconds connect_timeout{30'000};
+  /// A peer that gives no sign of life for this long is lost; at least 100 ms.
+  std::chrono::milliseconds peer_timeout{10'000};
+  /// The largest control frame.
+  std::size_t max_frame_bytes = std::size_t{8} << 20;
+  /// Buffers in one message.
+  std::size_t max_buffers = std::size_t{1} << 18;
+  /// Levels of values within values in one message.
+  std::size_t max_nesting = 64;
   /// Bytes per peer that an agent receives ahead of its handlers; positive.
   std::size_t receive_window = std::size_t{64} << 20;
   /// Messages per pipe that were sent but not yet taken by the receiver; 1 to `kMaxQueuedMessages`.
