@@ -32,6 +32,20 @@ void StreamChannel::tell(TransferId id, Word word) {
 
 void StreamChannel::send(TransferId id, Ranges source, Completion done) {
   out_.transfers.emplace(id, Transfer{Cursor(source), std::move(done)});
+  if (delivery_.serial == 0) watch_delivery(0, 0);
+}
+
+void StreamChannel::watch_delivery(std::size_t undelivered, int stalled_looks) {
+  constexpr int kLooks = 8;
+  const auto look = [this, stalled_looks, before = std::pair(written_, undelivered)] {
+    delivery_ = {};
+    if (out_.transfers.empty()) return;
+    const std::size_t left = side_->undelivered();
+    const int stalled = left > 0 && before == std::pair(written_, left) ? stalled_looks + 1 : 0;
+    if (stalled < kLooks) return watch_delivery(left, stalled);
+    host_.fail(PeerLost("the connection for tensors has delivered nothing within peer_timeout_s"));
+  };
+  delivery_ = engine_.start_timer(host_.config().peer_timeout / kLooks, look);
 }
 
 void StreamChannel::revoke(TransferId id) {
@@ -135,14 +149,17 @@ void StreamChannel::begin_incoming_segment() {
 
 void StreamChannel::copy(Flow& flow) {
   const bool sending = &flow == &out_;
+  std::size_t total = 0;
   const Failure failure = attempt([&] {
     for (std::size_t moved = 1; moved > 0 && !flow.rest.empty(); consume(flow.rest, moved)) {
       moved = sending ? side_->write(flow.rest) : side_->read(flow.rest);
+      total += moved;
     }
   });
 
   const Engine::Lock lock(engine_);
   flow.copying = false;
+  if (sending) written_ += total;
   if (aborted_) return fail_transfers(flow, *aborted_);
   if (failure) return host_.fail(*failure);
   flow.active = flow.blocked = !flow.rest.empty();
@@ -152,6 +169,7 @@ void StreamChannel::copy(Flow& flow) {
 
 void StreamChannel::abort(const Error& reason) {
   aborted_ = reason;
+  engine_.cancel_timer(delivery_);
   if (side_) side_->close();
   for (Flow* flow : {&out_, &in_}) {
     if (!flow->copying) fail_transfers(*flow, reason);

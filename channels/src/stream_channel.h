@@ -71,6 +71,8 @@ class StreamChannel final : public Channel,
   void copy(Flow& flow);
   /// Lets go of a revoked send's memory in the middle of its segment.
   void pad_if_revoked();
+  /// The control connection's heartbeats say nothing of this one, which a firewall may cut alone.
+  void watch_delivery(std::size_t undelivered, int stalled_looks);
   static void fail_transfers(Flow& flow, const Error& reason);
 
   ChannelHost& host_;
@@ -83,6 +85,8 @@ class StreamChannel final : public Channel,
   /// Sends that have started and not ended, whose turn comes in this order.
   detail::Deque<TransferId> turns_;
   std::size_t header_filled_ = 0;
+  std::uint64_t written_ = 0;
+  Engine::TimerId delivery_;
 };
 
 }  // namespace tensorway::channels

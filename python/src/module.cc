@@ -88,6 +88,16 @@ void start(Worker& worker, const std::vector<std::pair<std::string, std::string>
   worker.agent().start(std::move(workers));
 }
 
+using Member = std::tuple<std::string, rpc::WorkerId, std::string>;
+
+Member to_member(const rpc::WorkerInfo& info) { return {info.name, info.id, info.url}; }
+
+std::vector<Member> members(Worker& worker) {
+  std::vector<Member> all;
+  for (const rpc::WorkerInfo& info : worker.agent().workers()) all.push_back(to_member(info));
+  return all;
+}
+
 py::object route(Worker& worker, rpc::WorkerId to) {
   const std::optional<PipeInfo> info = worker.agent().pipe_info(to);
   if (!info || info->transport.empty()) return py::none();
@@ -117,7 +127,13 @@ void bind(py::module_& module) {
   py::class_<Worker>(module, "Worker")
       .def(py::init(&make_worker))
       .def("url", [](Worker& worker) { return worker.agent().url(); })
+      .def("on_member_change", &Worker::on_member_change)
       .def("start", start)
+      .def("start_open", [](Worker& worker, rpc::WorkerId id) { worker.agent().start_open(id); })
+      .def("introduce", &Worker::introduce)
+      .def("members", members)
+      .def("member", [](Worker& worker, const std::string& name) { return to_member(worker.agent().worker(name)); })
+      .def("member", [](Worker& worker, rpc::WorkerId id) { return to_member(worker.agent().worker(id)); })
       .def("call_sync", &Worker::call_sync)
       .def("call_async", &Worker::call_async)
       .def("route", route)

@@ -1,5 +1,6 @@
 #include "worker.h"
 
+#include <array>
 #include <chrono>
 #include <thread>
 
@@ -57,6 +58,23 @@ py::object Worker::call_async(rpc::WorkerId to, py::handle function, py::handle 
   const SendOptions options{.timeout = to_timeout(timeout), .wait_for_room = wait_for_room_without_gil};
   Request request = make_request(function, args, kwargs);
   return make_future(agent_->call(to, std::move(request.message), options), request.style, agent_->streams());
+}
+
+void Worker::on_member_change(py::function callback) {
+  agent_->on_member_change([held = std::make_shared<Held>(std::move(callback))](const rpc::MemberEvent& event) {
+    constexpr std::array kChanges{"joined", "left", "lost", "returned", "restarted"};
+    run_user_code([&] {
+      call(held->get(), {py::str(event.worker.name), py::int_(event.worker.id),
+                         py::str(kChanges.at(static_cast<std::size_t>(event.change))),
+                         py::int_(event.incarnation), py::int_(event.epoch), py::bytes(event.reason)});
+    });
+  });
+}
+
+void Worker::introduce(const std::vector<std::string>& urls, double timeout) {
+  const Timeout limit = to_timeout(timeout);
+  const NoGil no_gil;
+  agent_->introduce(urls, limit, signal_check());
 }
 
 void Worker::sync(double timeout) {

@@ -25,6 +25,10 @@ class Worker {
   py::object call_async(rpc::WorkerId to, py::handle function, py::handle args, py::handle kwargs,
                         double timeout);
 
+  /// `callback` gets the name, id, change, incarnation, epoch and reason.
+  void on_member_change(py::function callback);
+  void introduce(const std::vector<std::string>& urls, double timeout);
+
   void sync(double timeout);
   void join(double timeout);
 

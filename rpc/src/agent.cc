@@ -4,6 +4,7 @@
 
 #include "agent_core.h"
 #include "barrier.h"
+#include "introduction.h"
 #include "tensorway/detail/handle.h"
 
 namespace tensorway::rpc {
@@ -36,7 +37,8 @@ Failure pass_barrier(detail::AgentCore& core, bool joining, Timeout timeout, Int
   if (core.engine().on_own_thread()) {
     throw InvalidArgument("a handler or callback cannot wait for all calls to end, since it is part of one");
   }
-  static_cast<void>(core.roster());
+  if (core.roster().open() && !joining)
+    throw InvalidArgument("a group without a fixed size has no barrier, since nobody knows whom to wait for");
   detail::Barrier barrier(core, joining, timeout, check);
   Failure failure = barrier.pass();
   // While the barrier is still ours, or a second thread that joins would start one that nobody else enters.
@@ -99,12 +101,22 @@ void Agent::handle_one_way(MessageType type, OneWayHandler handler) {
   alive(core_).add_handler(type, detail::AnyHandler(std::in_place_type<OneWayHandler>, std::move(handler)));
 }
 
-void Agent::start(std::vector<WorkerInfo> workers) { alive(core_).start(std::move(workers)); }
+void Agent::on_member_change(std::function<void(const MemberEvent&)> callback) {
+  alive(core_).on_member_change(std::move(callback));
+}
 
-const WorkerInfo& Agent::self() const { return alive(core_).roster().self(); }
-const WorkerInfo& Agent::worker(std::string_view name) const { return alive(core_).roster().at(name); }
-const WorkerInfo& Agent::worker(WorkerId id) const { return alive(core_).roster().at(id); }
-const std::vector<WorkerInfo>& Agent::workers() const { return alive(core_).roster().workers(); }
+void Agent::start(std::vector<WorkerInfo> workers) { alive(core_).start(std::move(workers), false); }
+
+void Agent::start_open(WorkerId id) { alive(core_).start({{core_->context()->name(), id, url()}}, true); }
+
+void Agent::introduce(const std::vector<std::string>& urls, Timeout timeout, InterruptCheck check) {
+  detail::introduce(alive(core_), urls, timeout, check);
+}
+
+const WorkerInfo& Agent::self() const { return alive(core_).roster().self().info; }
+const WorkerInfo& Agent::worker(std::string_view name) const { return alive(core_).roster().at(name).info; }
+const WorkerInfo& Agent::worker(WorkerId id) const { return alive(core_).roster().at(id).info; }
+std::vector<WorkerInfo> Agent::workers() const { return alive(core_).workers(); }
 
 Operation<Message> Agent::call(WorkerId to, Message request, const SendOptions& options) {
   return alive(core_).call(to, std::move(request), options);

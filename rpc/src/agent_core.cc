@@ -24,13 +24,20 @@ std::shared_ptr<AgentCore> AgentCore::create(std::string name, Registry registry
   return self;
 }
 
-const Roster& AgentCore::roster() const {
+Roster& AgentCore::roster() const {
+  // A fork may have left its mutex locked.
+  engine().refuse_if_inherited();
   if (!started()) throw InvalidArgument("the agent does not know its group yet; call start first");
   return *roster_;
 }
 
 Error AgentCore::closed_error() const {
   return Closed(fmt::format("worker \"{}\" was shut down", context_->name()));
+}
+
+void AgentCore::require_unstarted(const char* complaint) const {
+  if (closed_) closed_error().raise();
+  if (started()) throw InvalidArgument(complaint);
 }
 
 void AgentCore::add_handler(MessageType type, AnyHandler handler) {
@@ -43,8 +50,7 @@ void AgentCore::add_handler(MessageType type, AnyHandler handler) {
     throw InvalidArgument("the handler is empty");
   const auto shared = std::make_shared<const AnyHandler>(std::move(handler));
   const Engine::Lock lock(engine());
-  if (closed_) closed_error().raise();
-  if (started()) throw InvalidArgument("handlers must be registered before start");
+  require_unstarted("handlers must be registered before start");
   if (!handlers_.emplace(type, shared).second)
     throw InvalidArgument(to_string(type) + " has a handler already");
 }
@@ -54,29 +60,46 @@ std::shared_ptr<const AnyHandler> AgentCore::handler_for(MessageType type) const
   return found == handlers_.end() ? nullptr : found->second;
 }
 
-void AgentCore::start(std::vector<WorkerInfo> workers) {
-  auto roster = std::make_unique<const Roster>(std::move(workers), context_->name());
+void AgentCore::on_member_change(Membership::OnChange callback) {
+  if (!callback) throw InvalidArgument("the callback is empty");
+  auto shared = std::make_shared<const Membership::OnChange>(std::move(callback));
+  const Engine::Lock lock(engine());
+  require_unstarted("the membership callback must be set before start");
+  shared = membership_.set_callback(shared);
+}
+
+void AgentCore::start(std::vector<WorkerInfo> workers, bool open) {
+  auto roster = std::make_unique<Roster>(std::move(workers), context_->name(), open);
   for (const auto& [name, map] : placement_.maps()) {
-    if (roster->find(name) == nullptr)
+    if (!open && roster->find(name) == nullptr)
       throw InvalidArgument(fmt::format("there is a device map for \"{}\", but no such worker", name));
   }
   const Engine::Lock lock(engine());
-  if (closed_) closed_error().raise();
-  if (started()) throw InvalidArgument("the agent has started already");
+  require_unstarted("the agent has started already");
   roster_ = std::move(roster);
-  outgoing_.resize(roster_->workers().size());
   started_.store(true, std::memory_order_release);
-  for (auto& link : std::exchange(departed_, {})) {
-    link->identify();
-    engine().dispose(std::move(link));
+  membership_.start();
+}
+
+std::vector<WorkerInfo> AgentCore::workers() {
+  Roster& group = roster();
+  std::vector<WorkerInfo> workers;
+  const Engine::Lock lock(engine());
+  if (group.open()) {
+    workers.push_back(group.self().info);
+    for (const Peer* peer : membership_.in_contact()) workers.push_back(peer->info);
+    std::ranges::sort(workers, {}, &WorkerInfo::id);
+  } else {
+    for (const Peer& peer : group.peers()) workers.push_back(peer.info);
   }
-  for (const auto& link : std::set(links_)) link->identify();
+  return workers;
 }
 
 template <typename T>
 Operation<T> AgentCore::send(WorkerId to, Message message, SendOptions options,
                              Operation<T> (Link::*how)(Packed&, Timeout)) {
-  const WorkerInfo& worker = roster().at(to);
+  Peer& peer = roster().at(to);
+  const WorkerInfo& worker = peer.info;
   const DeviceMap& map = placement_.map_to(worker);
   std::shared_ptr<Marks> marks = placement_.direct(message.tensors, map, worker, Placement::Way::kRequest);
   Packed packed(std::move(message), options.lane, Traffic::kOrdinary, std::move(marks));
@@ -84,7 +107,8 @@ Operation<T> AgentCore::send(WorkerId to, Message message, SendOptions options,
   Operation<T> operation;
   const Failure refused = tensorway::detail::with_room(engine(), options, [&]() -> Future<void> {
     if (closed_) return Promise<void>::failed(engine(), closed_error());
-    Link& link = link_to(worker);
+    if (peer.gone) return Promise<void>::failed(engine(), departure_of(peer));
+    Link& link = membership_.link_to(peer);
     if (Future<void> room = link.pipe().room(options.timeout); room.valid()) return room;
     packed.header.id = ++last_id_;
     packed.header.epoch = Intake::running_epoch(*this).value_or(activity_.current);
@@ -113,13 +137,17 @@ Operation<void> AgentCore::post(WorkerId to, Message message, const SendOptions&
   return send(to, std::move(message), options, &Link::post);
 }
 
-Future<Message> AgentCore::call_own(const WorkerInfo& to, MessageType type, std::uint8_t flags, Epoch epoch) {
+Future<Message> AgentCore::call_own(Link& link, MessageType type, std::uint8_t flags, Epoch epoch) {
   // As a reply would, it passes a full queue.
   Packed request({.type = type, .id = ++last_id_}, kNoLane, Traffic::kReply);
   request.header.flags = flags;
   request.header.epoch = epoch;
+  return link.call(request, {}).result;
+}
+
+Future<Message> AgentCore::call_own(Peer& to, MessageType type, std::uint8_t flags, Epoch epoch) {
   try {
-    return link_to(to).call(request, {}).result;
+    return call_own(membership_.link_to(to), type, flags, epoch);
   } catch (const Error& error) {
     return Promise<Message>::failed(engine(), error);
   }
@@ -127,54 +155,18 @@ Future<Message> AgentCore::call_own(const WorkerInfo& to, MessageType type, std:
 
 std::vector<Future<Message>> AgentCore::flush_links() {
   std::vector<Future<Message>> flushes;
-  for (Link* link : outgoing_) {
-    if (link == nullptr) continue;
-    if (link->take_unflushed()) link->last_flush = call_own(link->peer(), kFlush);
+  for (const auto& link : membership_.links()) {
+    if (link->take_unflushed()) link->last_flush = call_own(*link, kFlush);
     // Also one that an abandoned barrier has left under way.
     if (link->last_flush.valid() && !link->last_flush.done()) flushes.push_back(link->last_flush);
   }
   return flushes;
 }
 
-Link& AgentCore::link_to(const WorkerInfo& worker) {
-  if (closed_) closed_error().raise();
-  Link*& outgoing = outgoing_[roster_->index(worker)];
-  if (outgoing != nullptr) return *outgoing;
-  auto link = std::make_shared<Link>(shared_from_this(), &worker);
-  link->attach(context_->connect(worker.url, worker.name, link));
-  outgoing = links_.insert(std::move(link)).first->get();
-  return *outgoing;
-}
-
-std::shared_ptr<PipeEnd::Sink> AgentCore::on_pipe(std::shared_ptr<PipeEnd> pipe) {
-  auto link = std::make_shared<Link>(shared_from_this(), nullptr);
-  link->attach(std::move(pipe));
-  return *links_.insert(std::move(link)).first;
-}
-
-void AgentCore::on_link_open(Link& link) {
-  Link*& outgoing = outgoing_[roster_->index(link.peer())];
-  if (outgoing == nullptr) outgoing = &link;
-  coordinator_.on_link_open(link.peer());
-}
-
-void AgentCore::on_link_closed(Link& link, const WorkerInfo* peer, const Error& reason) {
-  links_.erase(link.shared_from_this());
-  if (peer == nullptr) {
-    if (link.holds_messages() && !started() && !closed_) departed_.push_back(link.shared_from_this());
-    return;
-  }
-  const auto other =
-      std::ranges::find_if(links_, [peer](const auto& candidate) { return candidate->is_to(*peer); });
-  Link*& outgoing = outgoing_[roster_->index(*peer)];
-  if (outgoing == &link) outgoing = other == links_.end() ? nullptr : other->get();
-  coordinator_.on_link_closed(link, other == links_.end(), reason);
-}
-
 std::optional<PipeInfo> AgentCore::pipe_info(WorkerId to) {
-  const std::size_t index = roster().index(roster().at(to));
+  const Peer& peer = roster().at(to);
   const Engine::Lock lock(engine());
-  return outgoing_[index] != nullptr ? std::optional(outgoing_[index]->pipe().info()) : std::nullopt;
+  return peer.links.empty() ? std::nullopt : std::optional(peer.links.front()->pipe().info());
 }
 
 void AgentCore::close() {
@@ -183,10 +175,10 @@ void AgentCore::close() {
   closed_ = true;
   handlers.swap(handlers_);
   activity_.wake();
-  for (auto& link : std::exchange(departed_, {})) engine().dispose(std::move(link));
+  engine().defer([callback = membership_.set_callback(nullptr)] {});
   // At once, so that nothing comes in to find the handlers gone.
   if (listener_) listener_->close();
-  for (const auto& link : std::set(links_)) link->pipe().close(closed_error());
+  membership_.close();
 }
 
 void AgentCore::shutdown() {

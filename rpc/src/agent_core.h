@@ -2,22 +2,15 @@
 
 #include <atomic>
 #include <map>
-#include <set>
 
 #include "activity.h"
-
 #include "barrier.h"
 #include "coordinator.h"
-#include "link.h"
-#include "roster.h"
+#include "membership.h"
 
 namespace tensorway::rpc::detail {
 
-/// What an `Agent` is a handle to: the group, the handlers, and a link per peer. Owned by the progress lock.
-///
-/// A worker sends its requests on the first pipe that it has to a peer, whoever dialled. If two dial each
-/// other at once both pipes stay, each carrying one side's requests, so no message ever changes pipes. A call
-/// to itself goes through a pipe like any other.
+/// What an `Agent` is a handle to: the group and the handlers. Owned by the progress lock.
 class AgentCore final : public tensorway::detail::ListenerEnd::Sink,
                         public std::enable_shared_from_this<AgentCore> {
  public:
@@ -34,13 +27,15 @@ class AgentCore final : public tensorway::detail::ListenerEnd::Sink,
   [[nodiscard]] const std::string& url() const { return listener_->url(); }
   [[nodiscard]] bool started() const { return started_.load(std::memory_order_acquire); }
   /// Throws `InvalidArgument` before `start`.
-  [[nodiscard]] const Roster& roster() const;
+  [[nodiscard]] Roster& roster() const;
   [[nodiscard]] Error closed_error() const;
 
   // These take the lock.
 
   void add_handler(MessageType type, AnyHandler handler);
-  void start(std::vector<WorkerInfo> workers);
+  void on_member_change(Membership::OnChange callback);
+  void start(std::vector<WorkerInfo> workers, bool open);
+  std::vector<WorkerInfo> workers();
   Operation<Message> call(WorkerId to, Message request, const SendOptions& options);
   Operation<void> post(WorkerId to, Message message, const SendOptions& options);
   std::optional<PipeInfo> pipe_info(WorkerId to);
@@ -54,38 +49,36 @@ class AgentCore final : public tensorway::detail::ListenerEnd::Sink,
   [[nodiscard]] std::shared_ptr<const AnyHandler> handler_for(MessageType type) const;
   Activity& activity() { return activity_; }
   Coordinator& coordinator() { return coordinator_; }
+  Membership& membership() { return membership_; }
   Barrier::Shared& barrier() { return barrier_; }
 
-  /// Dials if need be. Throws `Closed`, or `InvalidArgument` for a malformed URL.
-  Link& link_to(const WorkerInfo& worker);
-  Future<Message> call_own(const WorkerInfo& to, MessageType type, std::uint8_t flags = 0, Epoch epoch = 0);
+  Future<Message> call_own(Link& link, MessageType type, std::uint8_t flags = 0, Epoch epoch = 0);
+  /// Dials if need be.
+  Future<Message> call_own(Peer& to, MessageType type, std::uint8_t flags, Epoch epoch);
   /// Each future succeeds once that peer has counted all that was sent to it.
   std::vector<Future<Message>> flush_links();
-
-  void on_link_open(Link& link);
-  void on_link_closed(Link& link, const WorkerInfo* peer, const Error& reason);
 
  private:
   template <typename T>
   Operation<T> send(WorkerId to, Message message, SendOptions options,
                     Operation<T> (Link::*how)(Packed&, Timeout));
 
-  std::shared_ptr<PipeEnd::Sink> on_pipe(std::shared_ptr<PipeEnd> pipe) override;
+  void require_unstarted(const char* complaint) const;
+
+  std::shared_ptr<PipeEnd::Sink> on_pipe(std::shared_ptr<PipeEnd> pipe) override {
+    return membership_.accept(std::move(pipe));
+  }
   void on_listener_closed() override {}
 
   const std::shared_ptr<ContextCore> context_;
   const Placement placement_;
   std::shared_ptr<tensorway::detail::ListenerEnd> listener_;
-  std::unique_ptr<const Roster> roster_;
+  std::unique_ptr<Roster> roster_;
   std::atomic<bool> started_ = false;
   bool closed_ = false;
   std::map<MessageType, std::shared_ptr<const AnyHandler>> handlers_;
 
-  std::set<std::shared_ptr<Link>> links_;
-  /// Pipes that ended before `start`, with messages still to be handled.
-  std::vector<std::shared_ptr<Link>> departed_;
-  /// By place in the roster: the link that this worker's requests take.
-  std::vector<Link*> outgoing_;
+  Membership membership_{*this};
   MessageId last_id_ = 0;
 
   Activity activity_;

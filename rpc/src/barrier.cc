@@ -17,7 +17,7 @@ Barrier::~Barrier() {
   Shared& shared = agent_.barrier();
   if (answer_.valid()) {
     // Either the withdrawal or the verdict comes first, and both answer the report.
-    agent_.call_own(agent_.roster().workers()[coordinator_], kBarrier, kWithdrawn);
+    agent_.call_own(coordinator(), kBarrier, kWithdrawn, 0);
     shared.missed = std::move(answer_);
     shared.missed_in_join = joining_;
   }
@@ -26,6 +26,10 @@ Barrier::~Barrier() {
 
 Failure Barrier::pass() {
   bool again = enter();
+  if (again && agent_.roster().open()) {
+    leave();
+    return failure_;
+  }
   while (again && become_quiet()) {
     if (!answer_.valid()) report();
     if (!take_answer(again)) break;
@@ -41,6 +45,32 @@ bool Barrier::await(const Future<T>& future) {
       "RPC ran for more than its time-out of {:g} s: not every worker has reached {} and finished its calls",
       std::chrono::duration<double>(*timeout_).count(), joining_ ? "its shutdown" : "the barrier"));
   return false;
+}
+
+bool Barrier::await_all(const std::vector<Future<Message>>& futures) {
+  // One that fails has lost its peer, and with that its meaning.
+  return std::ranges::all_of(futures, [this](const Future<Message>& future) { return await(future); });
+}
+
+Peer& Barrier::coordinator() const { return agent_.roster().peers()[coordinator_]; }
+
+void Barrier::leave() {
+  // This worker's own calls come first, since their handlers may call back.
+  cut_ = kOthersEpoch;
+  if (!become_quiet()) return;
+  cut_ = kEveryEpoch;
+  do {
+    std::vector<Future<Message>> consents;
+    {
+      const Engine::Lock lock(agent_.engine());
+      for (const auto& link : agent_.membership().links()) {
+        if (link->admitted() && link->member() != &agent_.roster().self())
+          consents.push_back(agent_.call_own(*link, kLeave));
+      }
+    }
+    flags_ = 0;
+    if (!await_all(consents) || !become_quiet()) return;
+  } while ((flags_ & kRestless) != 0);
 }
 
 bool Barrier::enter() {
@@ -93,14 +123,15 @@ bool Barrier::become_quiet() {
     }
     if (!await(quiet)) return false;
   }
-  // A flush that fails has lost its peer, and with that its meaning.
-  return std::ranges::all_of(flushes, [this](const Future<Message>& flush) { return await(flush); });
+  return await_all(flushes);
 }
 
 void Barrier::report() {
   const Engine::Lock lock(agent_.engine());
-  answer_ =
-      agent_.call_own(agent_.roster().workers()[coordinator_], kBarrier, std::exchange(flags_, 0), cut_);
+  // Dialling one that has just been given up would double the wait.
+  for (; &coordinator() != &agent_.roster().self() && Clock::now() < coordinator().silent_until; ++coordinator_)
+    redialled_ = false;
+  answer_ = agent_.call_own(coordinator(), kBarrier, std::exchange(flags_, 0), cut_);
 }
 
 bool Barrier::take_answer(bool& again) {
@@ -130,7 +161,7 @@ bool Barrier::carry_on_after(const Error& error) {
   // same, and the next worker takes over.
   const bool lost = std::exchange(redialled_, !redialled_);
   if (error.kind() != ErrorKind::kPeerLost ||
-      (lost && coordinator_ == agent_.roster().index(agent_.roster().self()))) {
+      (lost && &coordinator() == &agent_.roster().self())) {
     failure_ = error;
     return false;
   }

@@ -5,6 +5,7 @@
 namespace tensorway::rpc::detail {
 
 class AgentCore;
+struct Peer;
 
 /// One thread's passage through `sync` or `join`. Owned by that thread; it takes the lock as needed.
 ///
@@ -39,6 +40,11 @@ class Barrier {
   bool carry_on_after(const Error& error);
   template <typename T>
   bool await(const Future<T>& future);
+  bool await_all(const std::vector<Future<Message>>& futures);
+
+  /// What `join` is in an open group.
+  void leave();
+  [[nodiscard]] Peer& coordinator() const;
 
   AgentCore& agent_;
   const bool joining_;

@@ -13,6 +13,12 @@ void Coordinator::on_report(Link& link, const Header& header) {
   if (auto abandoned = reports_.extract(from)) answer(abandoned.mapped(), Verdict::kAgain);
   if ((header.flags & kWithdrawn) != 0) return link.acknowledge(header.id);
 
+  if (ending_ && ending_->cut == header.epoch && (header.flags & kFirstReport) == 0) {
+    // The verdict was lost with a pipe, and the others have moved on.
+    Report late{link.shared_from_this(), header};
+    return answer(late, ending_->verdict, ending_->cut, ending_->text);
+  }
+
   const bool opens_round = reports_.empty();
   // A worker that could not be reached at an earlier barrier may only have been late to start.
   if (opens_round && (header.flags & kFirstReport) != 0) lost_.clear();
@@ -20,14 +26,29 @@ void Coordinator::on_report(Link& link, const Header& header) {
   reports_[from] = {link.shared_from_this(), header};
   if (opens_round) {
     suspects_.clear();
-    for (const WorkerInfo& worker : agent_.roster().workers()) keep_watch_on(worker);
+    for (Peer& peer : agent_.roster().peers()) keep_watch_on(peer);
   }
   decide();
 }
 
-void Coordinator::keep_watch_on(const WorkerInfo& worker) {
+void Coordinator::keep_watch_on(Peer& peer) {
+  const WorkerInfo& worker = peer.info;
   if (lost_.contains(worker.id)) return;
-  if (const Failure failure = attempt([&] { agent_.link_to(worker); })) lost_.emplace(worker.id, *failure);
+  const Failure failure = attempt([&] {
+    if (peer.links.empty() && Clock::now() < peer.silent_until)
+      throw PeerLost(fmt::format("peer lost: worker \"{}\" gives no sign of life", worker.name));
+    Link& link = agent_.membership().link_to(peer);
+    if (worker.id < agent_.roster().self().info.id) link.tell(kRollCall);
+  });
+  if (failure) lost_.emplace(worker.id, *failure);
+}
+
+// Those who can reach it report there, so this round would never be complete.
+void Coordinator::on_present(const WorkerInfo& worker) {
+  if (worker.id >= agent_.roster().self().info.id) return;
+  const std::string text =
+      fmt::format("peer lost: worker \"{}\" is alive, but not every worker can reach it", worker.name);
+  for (auto& [id, report] : std::exchange(reports_, {})) answer(report, Verdict::kPeerLost, 0, text);
 }
 
 void Coordinator::on_link_closed(const Link& link, bool last, const Error& reason) {
@@ -39,8 +60,8 @@ void Coordinator::on_link_closed(const Link& link, bool last, const Error& reaso
   }
   // Closing its own pipes is no news of the others, who will turn to the next coordinator.
   if (!last || reports_.empty() || agent_.closed()) return;
-  if (link.was_open() && suspects_.insert(worker.id).second) {
-    keep_watch_on(worker);
+  if (link.was_open() && !link.pipe().fell_silent() && suspects_.insert(worker.id).second) {
+    keep_watch_on(*link.member());
   } else {
     lost_.insert_or_assign(worker.id, reason);
   }
@@ -48,7 +69,7 @@ void Coordinator::on_link_closed(const Link& link, bool last, const Error& reaso
 }
 
 void Coordinator::decide() {
-  if (reports_.size() + lost_.size() < agent_.roster().workers().size()) return;
+  if (reports_.size() + lost_.size() < agent_.roster().peers().size()) return;
   const auto cut_of = [](const auto& entry) { return entry.second.header.epoch; };
   const auto [lowest, highest] = std::ranges::minmax_element(reports_, {}, cut_of);
   const Epoch cut = cut_of(*highest);
@@ -68,9 +89,9 @@ void Coordinator::decide() {
   const auto restless = [](const auto& entry) { return (entry.second.header.flags & kRestless) != 0; };
   Verdict verdict = lost_.empty() ? Verdict::kDone : Verdict::kPeerLost;
   if (!agreed || std::ranges::any_of(reports_, restless)) verdict = Verdict::kAgain;
-  for (auto& [id, report] : std::exchange(reports_, {})) {
-    answer(report, verdict, cut, verdict == Verdict::kPeerLost ? lost_.begin()->second.what() : "");
-  }
+  const std::string text = verdict == Verdict::kPeerLost ? lost_.begin()->second.what() : "";
+  if (verdict != Verdict::kAgain) ending_ = {cut, verdict, text};
+  for (auto& [id, report] : std::exchange(reports_, {})) answer(report, verdict, cut, text);
 }
 
 void Coordinator::answer(Report& report, Verdict verdict, Epoch cut, std::string_view text) {

@@ -20,6 +20,7 @@ class Coordinator {
 
   void on_report(Link& link, const Header& header);
   void on_link_open(const WorkerInfo& worker) { lost_.erase(worker.id); }
+  void on_present(const WorkerInfo& worker);
   /// `last`: no other link to that worker is left.
   void on_link_closed(const Link& link, bool last, const Error& reason);
 
@@ -30,11 +31,19 @@ class Coordinator {
   };
 
   /// Only a pipe tells of a worker that dies, or has died, without reporting.
-  void keep_watch_on(const WorkerInfo& worker);
+  void keep_watch_on(Peer& peer);
   void decide();
   void answer(Report& report, Verdict verdict, Epoch cut = 0, std::string_view text = {});
 
+  /// How the last barrier ended.
+  struct Ending {
+    Epoch cut = 0;
+    Verdict verdict = Verdict::kDone;
+    std::string text;
+  };
+
   AgentCore& agent_;
+  std::optional<Ending> ending_;
   std::map<WorkerId, Report> reports_;
   /// A broken pipe does not prove a worker lost, but a second failure in the same round does.
   std::set<WorkerId> suspects_;

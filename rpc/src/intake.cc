@@ -33,7 +33,7 @@ void Intake::add(std::shared_ptr<Incoming> incoming, const Header& header) {
   request->link = link_.shared_from_this();
   request->incoming = std::move(incoming);
   request->header = header;
-  agent.activity().begin(header.epoch);
+  link_.begin_work(header.epoch);
 
   const Incoming& message = *request->incoming;
   if (message.lane != kNoLane) lanes_[message.lane].requests.push_back(request);
@@ -106,6 +106,7 @@ void Intake::run(const std::shared_ptr<Request>& request) {
       admit(window);
     }
     wanted = !agent.closed();
+    if (link_.superseded()) request->failure = PeerLost("its sender has been lost, and has come back, since");
   }
   {
     // A responder that is kept for later must not keep the handler, or its captures, alive.
@@ -116,7 +117,7 @@ void Intake::run(const std::shared_ptr<Request>& request) {
   }
   if (link_.engine().inherited()) return;
   const Engine::Lock lock(link_.engine());
-  agent.activity().end(request->header.epoch);
+  link_.end_work(request->header.epoch);
   if (lost)
     link_.refuse(request->header, lost->kind() == ErrorKind::kOverloaded ? *lost : RemoteError(lost->what()));
   if (lane == kNoLane) return;

@@ -3,52 +3,70 @@
 #include <fmt/format.h>
 
 #include "agent_core.h"
+#include "introduction.h"
 
 namespace tensorway::rpc::detail {
 
-Link::Link(std::shared_ptr<AgentCore> agent, const WorkerInfo* peer)
-    : agent_(std::move(agent)), engine_(agent_->engine()), peer_(peer) {}
+Link::Link(std::shared_ptr<AgentCore> agent, Peer* member)
+    : agent_(std::move(agent)), engine_(agent_->engine()), member_(member) {}
 
-void Link::on_open(PipeEnd& /*pipe*/) {
-  open_ = true;
-  peer_ != nullptr ? agent_->on_link_open(*this) : identify();
-}
-
-void Link::identify() {
-  if (peer_ != nullptr || !open_ || !agent_->started()) return;
-  peer_ = agent_->roster().find(pipe_->peer_name());
-  if (peer_ == nullptr) {
-    engine_.log(LogLevel::kWarning,
-                fmt::format("refused {}, which is not in this group", pipe_->info().peer));
-    return pipe_->close(Closed("it is not in this group"));
-  }
-  if (!closed_) agent_->on_link_open(*this);
+void Link::admit(Peer& member) {
+  member_ = &member;
+  admitted_ = true;
+  if (!closed_) epoch_ = member.epoch;
   for (auto& [incoming, header] : std::exchange(held_, {})) {
     if (!closed_ || !is_agents_own(header.type)) take_in(std::move(incoming), header);
   }
 }
 
+void Link::turn_away(const std::string& reason) {
+  const std::string text = fmt::format("refused {}: {}", pipe_->info().peer, reason);
+  engine_.log(LogLevel::kWarning, text);
+  tell(kRefusal, std::as_bytes(std::span(reason)));
+  pipe_->close(PeerLost(text));
+}
+
+void Link::on_refusal(const std::string& reason) {
+  const std::string text = fmt::format("worker \"{}\" refuses this one: {}", pipe_->peer_name(), reason);
+  for (auto next = calls_.begin(); next != calls_.end();) {
+    const auto call = next++;
+    // An introduction goes on after other errors.
+    if (call->second.type == kMembers) end_call(call->first).fail(RemoteError(text));
+  }
+  pipe_->close(PeerLost("peer lost: " + text));
+}
+
+void Link::begin_work(Epoch epoch) {
+  ++work_;
+  agent_->activity().begin(epoch);
+}
+
+void Link::end_work(Epoch epoch) {
+  agent_->activity().end(epoch);
+  if (--work_ == 0 && leave_ && !closed_) acknowledge(*std::exchange(leave_, {}));
+}
+
 void Link::on_closed(PipeEnd& /*pipe*/, const Error& reason) {
+  closed_ = true;
   const Error error = translate(reason);
   for (auto next = calls_.begin(); next != calls_.end();) {
     const auto call = next++;
     if (!call->second.answered) end_call(call->first).fail(error);
   }
-  closed_ = true;
-  agent_->on_link_closed(*this, peer_, error);
+  agent_->membership().on_link_closed(*this, error, reason.kind() == ErrorKind::kClosed);
 }
 
 Error Link::translate(const Error& error) const {
   if (agent_->closed()) return agent_->closed_error();
   if (error.kind() != ErrorKind::kClosed) return error;
-  return PeerLost(fmt::format("lost worker \"{}\": it has shut down", pipe_->peer_name()));
+  return PeerLost(fmt::format("peer lost: worker \"{}\" has shut down", pipe_->peer_name()));
 }
 
 Error Link::lost_response(const Error& error) const {
   if (error.kind() == ErrorKind::kClosed || error.kind() == ErrorKind::kPeerLost) return translate(error);
   // Whatever the cause, it must not look as if nothing had run.
   return InvalidMessage(fmt::format("the call ran on worker \"{}\", but its response cannot be received: {}",
-                                    peer_->name, error.what()));
+                                    peer().name, error.what()));
 }
 
 Operation<Message> Link::call(Packed& request, Timeout timeout) {
@@ -58,7 +76,7 @@ Operation<Message> Link::call(Packed& request, Timeout timeout) {
                                  Call{Promise<Message>(engine_), request.header.type, request.header.epoch})
                    ->second;
   Future<Message> result = call.result.future();
-  if (!is_agents_own(call.type)) agent_->activity().begin(call.epoch);
+  if (!is_agents_own(call.type)) begin_work(call.epoch);
   call.loan = engine_.lend();
   auto on_failure = [self = weak_from_this(), id](const Error& error) {
     const std::shared_ptr<Link> link = self.lock();
@@ -78,7 +96,7 @@ Operation<Message> Link::call(Packed& request, Timeout timeout) {
       end_call(id).fail(
           TimedOut(fmt::format("RPC ran for more than its time-out of {:g} s: worker \"{}\" has not "
                                "answered, and may still run it",
-                               std::chrono::duration<double>(limit).count(), peer_->name)));
+                               std::chrono::duration<double>(limit).count(), peer().name)));
     });
   }
   return {std::move(result), std::move(released)};
@@ -90,7 +108,7 @@ Promise<Message> Link::end_call(MessageId id) {
   Call& call = node.mapped();
   engine_.cancel_timer(call.deadline);
   engine_.end_loan(call.loan);
-  if (!is_agents_own(call.type)) agent_->activity().end(call.epoch);
+  if (!is_agents_own(call.type)) end_work(call.epoch);
   return std::move(call.result);
 }
 
@@ -104,31 +122,70 @@ Operation<void> Link::post(Packed& message, Timeout timeout) {
 void Link::refuse(const Header& header, const Error& error) {
   if (!is_request(header.type)) {
     return engine_.log(LogLevel::kError, fmt::format("dropped {} from worker \"{}\": {}",
-                                                     to_string(header.type), peer_->name, error.what()));
+                                                     to_string(header.type), peer().name, error.what()));
   }
   Packed response(Message::exception(error, header.id), kNoLane, Traffic::kReply);
   response.header.error = error.kind();
   respond(response);
 }
 
-void Link::acknowledge(MessageId id, Bytes payload) {
+void Link::tell(MessageType type, Bytes payload, MessageId id) {
   std::string text(reinterpret_cast<const char*>(payload.data()), payload.size());
-  Packed response({kOwnResponse, std::move(text), {}, id}, kNoLane, Traffic::kReply);
-  respond(response);
+  // As a reply would, it passes a full queue.
+  Packed message({type, std::move(text), {}, id}, kNoLane, Traffic::kReply);
+  respond(message);
 }
 
 void Link::on_message(PipeEnd& /*pipe*/, std::shared_ptr<Incoming> incoming) {
   const Header header = header_of(*incoming);
-  if (peer_ != nullptr) return take_in(std::move(incoming), header);
-  held_.emplace_back(std::move(incoming), header);
-}
-
-void Link::take_in(std::shared_ptr<Incoming> incoming, const Header& header) {
-  if (is_response(header.type)) return on_response(std::move(incoming), header);
-  if (header.type != kFlush && header.type != kBarrier) return intake_.add(std::move(incoming), header);
+  if (header.type != kRefusal && hello_.has_value() == (header.type == kHello))
+    throw InvalidMessage("its hello is out of turn");
+  if (header.type != kHello && header.type != kRefusal) {
+    if (admitted_) return take_in(std::move(incoming), header);
+    held_.emplace_back(std::move(incoming), header);
+    return;
+  }
+  const std::byte* data = incoming->inline_data[0];
+  const Bytes payload(data, data != nullptr ? incoming->buffers[0].size : 0);
+  if (header.type == kRefusal) return on_refusal({reinterpret_cast<const char*>(data), payload.size()});
+  hello_ = Hello::read(WireReader(payload));
   pipe_->discard(incoming);
   pipe_->return_credit(*incoming);
-  header.type == kFlush ? acknowledge(header.id) : agent_->coordinator().on_report(*this, header);
+  agent_->membership().on_hello(*this);
+}
+
+void Link::take_in(std::shared_ptr<Incoming> incoming, Header header) {
+  if (is_response(header.type)) return on_response(std::move(incoming), header);
+  if (!is_agents_own(header.type)) {
+    if (agent_->roster().open()) header.epoch = kOthersEpoch;
+    return intake_.add(std::move(incoming), header);
+  }
+  pipe_->discard(incoming);
+  pipe_->return_credit(*incoming);
+  take_own(header);
+}
+
+void Link::take_own(const Header& header) {
+  const bool open_group = agent_->roster().open();
+  if (header.type == kFlush) {
+    acknowledge(header.id);
+  } else if (header.type == kRollCall) {
+    tell(kPresent);
+  } else if (header.type == kPresent) {
+    agent_->membership().on_present(*member_);
+    agent_->coordinator().on_present(peer());
+  } else if (header.type == kBarrier && !open_group) {
+    agent_->coordinator().on_report(*this, header);
+  } else if (header.type == kMembers && open_group) {
+    acknowledge(header.id, list_members(*agent_).bytes());
+  } else if (header.type == kLeave && open_group) {
+    member_->gone = true;
+    if (work_ == 0) return acknowledge(header.id);
+    // Its sender no longer waits for an earlier one.
+    if (const auto earlier = std::exchange(leave_, header.id)) acknowledge(*earlier);
+  } else {
+    refuse(header, RemoteError("it has no handler for " + to_string(header.type)));
+  }
 }
 
 // A response is wanted at once and waits for no handler, so it needs no window.
@@ -142,7 +199,7 @@ void Link::on_response(std::shared_ptr<Incoming> incoming, const Header& header)
           Promise<Message> result = self->end_call(header.id);
           if (message == nullptr) return result.fail(self->lost_response(*failure));
           if (header.type == expected) return result.succeed(std::move(*message));
-          const std::string& name = self->peer_->name;
+          const std::string& name = self->peer().name;
           if (header.type == MessageType::EXCEPTION) {
             return result.fail(
                 Error(header.error, fmt::format("on worker \"{}\": {}", name, message->payload)));

@@ -1,6 +1,8 @@
 #pragma once
 
+#include "hello.h"
 #include "intake.h"
+#include "roster.h"
 
 namespace tensorway::rpc::detail {
 
@@ -8,37 +10,49 @@ namespace tensorway::rpc::detail {
 /// response goes back on the pipe of its request. Owned by the progress lock.
 class Link final : public PipeEnd::Sink, public std::enable_shared_from_this<Link> {
  public:
-  /// `peer` is null for an accepted pipe, until `identify`.
-  Link(std::shared_ptr<AgentCore> agent, const WorkerInfo* peer);
+  /// `member` is whom this worker means to dial, if it knows.
+  Link(std::shared_ptr<AgentCore> agent, Peer* member);
   void attach(std::shared_ptr<PipeEnd> pipe) { pipe_ = std::move(pipe); }
 
-  /// Finds an accepted pipe's worker, and takes in what it has sent, once the pipe is open and the agent
-  /// has started.
-  void identify();
+  /// After its hello, one of these. Until then all that comes in is held.
+  void admit(Peer& member);
+  void turn_away(const std::string& reason);
 
-  // Constant once the peer is known.
+  // Constant once it is admitted.
   [[nodiscard]] AgentCore& agent() const { return *agent_; }
   [[nodiscard]] Engine& engine() const { return engine_; }
   [[nodiscard]] PipeEnd& pipe() const { return *pipe_; }
   [[nodiscard]] const std::shared_ptr<PipeEnd>& shared_pipe() const { return pipe_; }
-  [[nodiscard]] const WorkerInfo& peer() const { return *peer_; }
+  [[nodiscard]] Peer* member() const { return member_; }
+  [[nodiscard]] const WorkerInfo& peer() const { return member_->info; }
+  [[nodiscard]] const std::optional<Hello>& hello() const { return hello_; }
 
-  [[nodiscard]] bool is_to(const WorkerInfo& worker) const { return peer_ == &worker; }
+  [[nodiscard]] bool admitted() const { return admitted_; }
   [[nodiscard]] bool closed() const { return closed_; }
   [[nodiscard]] bool was_open() const { return open_; }
   [[nodiscard]] bool holds_messages() const { return !held_.empty(); }
+  /// Whether its worker has come back since, so that what it sent here would run after what it sends now.
+  [[nodiscard]] bool superseded() const { return epoch_ && *epoch_ != member_->epoch; }
+
+  /// Counts a call or a handler, for the barriers and for a peer that wants to leave.
+  void begin_work(Epoch epoch);
+  void end_work(Epoch epoch);
 
   Operation<Message> call(Packed& request, Timeout timeout);
   Operation<void> post(Packed& message, Timeout timeout);
   Future<void> respond(Packed& response) { return pipe_->send(response.envelope(), {}, {}).released; }
   /// Answers a request with `error`; of a one-way message, logs it.
   void refuse(const Header& header, const Error& error);
-  /// Answers one of the agent's own requests.
-  void acknowledge(MessageId id, Bytes payload = {});
+  /// Sends one of the agent's own one-way messages.
+  void tell(MessageType type, Bytes payload = {}, MessageId id = 0);
+  /// Answers one of its own requests.
+  void acknowledge(MessageId id, Bytes payload = {}) { tell(kOwnResponse, payload, id); }
 
   /// Whether the peer may have been sent something that it has not counted yet.
   bool take_unflushed() { return std::exchange(unflushed_, false); }
   Future<Message> last_flush;
+  /// `Hello::pipe`; zero until this end has said hello.
+  std::uint64_t number = 0;
 
  private:
   struct Call {
@@ -51,11 +65,13 @@ class Link final : public PipeEnd::Sink, public std::enable_shared_from_this<Lin
     bool answered = false;
   };
 
-  void on_open(PipeEnd& pipe) override;
+  void on_open(PipeEnd& /*pipe*/) override { open_ = true; }
   void on_message(PipeEnd& pipe, std::shared_ptr<Incoming> incoming) override;
   void on_closed(PipeEnd& pipe, const Error& reason) override;
 
-  void take_in(std::shared_ptr<Incoming> incoming, const Header& header);
+  void on_refusal(const std::string& reason);
+  void take_in(std::shared_ptr<Incoming> incoming, Header header);
+  void take_own(const Header& header);
   void on_response(std::shared_ptr<Incoming> incoming, const Header& header);
   /// Ends the call, unless it is over already, and gives its promise.
   Promise<Message> end_call(MessageId id);
@@ -65,12 +81,18 @@ class Link final : public PipeEnd::Sink, public std::enable_shared_from_this<Lin
 
   const std::shared_ptr<AgentCore> agent_;
   Engine& engine_;
-  const WorkerInfo* peer_;
+  Peer* member_;
   std::shared_ptr<PipeEnd> pipe_;
+  std::optional<Hello> hello_;
+  /// The member's, when this was admitted; none if the pipe had ended before the agent started.
+  std::optional<std::uint64_t> epoch_;
+  bool admitted_ = false;
   bool open_ = false;
   bool closed_ = false;
   bool unflushed_ = false;
-  /// What came before the peer was known.
+  std::size_t work_ = 0;
+  /// A `kLeave` that waits for that to be done.
+  std::optional<MessageId> leave_;
   Deque<std::pair<std::shared_ptr<Incoming>, Header>> held_;
   Map<MessageId, Call> calls_;
   Intake intake_{*this};

@@ -47,7 +47,18 @@ struct Header {
 // The agent's own types. It answers them under the progress lock, however busy its handlers are.
 inline constexpr auto kFlush = static_cast<MessageType>(0x01);
 inline constexpr auto kBarrier = static_cast<MessageType>(0x05);
+/// Answered with the URLs of the members that the callee is in contact with.
+inline constexpr auto kMembers = static_cast<MessageType>(0x09);
+/// Answered once the callee has no call open on this pipe, and has handled all that came on it.
+inline constexpr auto kLeave = static_cast<MessageType>(0x0d);
 inline constexpr auto kOwnResponse = static_cast<MessageType>(0x02);
+/// The first message each way: see `Hello`.
+inline constexpr auto kHello = static_cast<MessageType>(0x03);
+/// Says why its sender is about to close the pipe.
+inline constexpr auto kRefusal = static_cast<MessageType>(0x07);
+/// A test of life, and its answer.
+inline constexpr auto kRollCall = static_cast<MessageType>(0x0b);
+inline constexpr auto kPresent = static_cast<MessageType>(0x0f);
 
 constexpr bool is_agents_own(MessageType type) { return static_cast<unsigned>(type) < 0x10; }
 

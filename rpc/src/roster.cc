@@ -16,46 +16,67 @@ void check_worker_name(std::string_view name) {
   }
 }
 
-Roster::Roster(std::vector<WorkerInfo> workers, std::string_view own_name) : workers_(std::move(workers)) {
-  std::ranges::sort(workers_, {}, &WorkerInfo::id);
-  for (const WorkerInfo& worker : workers_) {
+Roster::Roster(std::vector<WorkerInfo> workers, std::string_view own_name, bool open) : open_(open) {
+  std::ranges::sort(workers, {}, &WorkerInfo::id);
+  for (WorkerInfo& worker : workers) {
     check_worker_name(worker.name);
-    if (!by_name_.emplace(worker.name, &worker).second) {
+    if (find(worker.name) != nullptr)
       throw InvalidArgument(fmt::format("the worker name \"{}\" is not unique", worker.name));
-    }
-    if (index(worker) > 0 && workers_[index(worker) - 1].id == worker.id) {
+    if (find(worker.id) != nullptr)
       throw InvalidArgument(fmt::format("the worker id {} is not unique", worker.id));
-    }
+    add(std::move(worker));
   }
   self_ = find(own_name);
   if (self_ == nullptr)
     throw InvalidArgument(fmt::format("the list of workers lacks this one, \"{}\"", own_name));
 }
 
-const WorkerInfo* Roster::find(std::string_view name) const {
+Peer& Roster::add(WorkerInfo worker) {
+  const std::array holders{find(worker.name), find(worker.id)};
+  Peer& added = peers_.emplace_back(Peer{std::move(worker)});
+  const std::lock_guard lock(mutex_);
+  for (Peer* holder : holders) {
+    if (holder == nullptr) continue;
+    holder->gone = true;
+    by_name_.erase(holder->info.name);
+    by_id_.erase(holder->info.id);
+  }
+  by_name_.emplace(added.info.name, &added);
+  by_id_.emplace(added.info.id, &added);
+  return added;
+}
+
+Peer* Roster::find(std::string_view name) const {
+  const std::lock_guard lock(mutex_);
   const auto found = by_name_.find(name);
   return found == by_name_.end() ? nullptr : found->second;
 }
 
-const WorkerInfo& Roster::at(std::string_view name) const {
-  const WorkerInfo* worker = find(name);
-  if (worker == nullptr) unknown(fmt::format("\"{}\"", name));
-  return *worker;
+Peer* Roster::find(WorkerId id) const {
+  const std::lock_guard lock(mutex_);
+  const auto found = by_id_.find(id);
+  return found == by_id_.end() ? nullptr : found->second;
 }
 
-const WorkerInfo& Roster::at(WorkerId id) const {
-  const auto found = std::ranges::lower_bound(workers_, id, {}, &WorkerInfo::id);
-  if (found == workers_.end() || found->id != id) unknown(fmt::format("with id {}", id));
-  return *found;
+Peer& Roster::at(std::string_view name) const {
+  Peer* peer = find(name);
+  if (peer == nullptr) unknown(fmt::format("\"{}\"", name));
+  return *peer;
+}
+
+Peer& Roster::at(WorkerId id) const {
+  Peer* peer = find(id);
+  if (peer == nullptr) unknown(fmt::format("with id {}", id));
+  return *peer;
 }
 
 void Roster::unknown(std::string_view what) const {
   constexpr std::size_t kListed = 8;
   std::vector<std::string> known;
-  for (std::size_t i = 0; i < std::min(kListed, workers_.size()); ++i) {
-    known.push_back(fmt::format("{} ({})", workers_[i].name, workers_[i].id));
-  }
-  if (workers_.size() > kListed) known.push_back(fmt::format("and {} more", workers_.size() - kListed));
+  const std::lock_guard lock(mutex_);
+  for (auto next = by_id_.begin(); next != by_id_.end() && known.size() < kListed; ++next)
+    known.push_back(fmt::format("{} ({})", next->second->info.name, next->first));
+  if (by_id_.size() > kListed) known.push_back(fmt::format("and {} more", by_id_.size() - kListed));
   throw InvalidArgument(
       fmt::format("could not find destination worker {}; the group has {}", what, fmt::join(known, ", ")));
 }

@@ -1,43 +1,72 @@
 #pragma once
 
+#include <deque>
 #include <map>
+#include <mutex>
 #include <string_view>
 #include <vector>
 
+#include "tensorway/backend/engine.h"
 #include "tensorway/rpc/agent.h"
 
 namespace tensorway::rpc::detail {
 
+class Link;
+
 /// Throws `InvalidArgument`.
 void check_worker_name(std::string_view name);
 
-/// The workers of a group. Constant, so any thread may read it.
+/// A worker, and this one's contact with it. All but `info` is owned by the progress lock.
+struct Peer {
+  const WorkerInfo info;
+  /// Being dialled, or greeted. This worker's requests take the first.
+  std::vector<Link*> links{};
+  /// Zero until it has greeted.
+  std::uint64_t incarnation = 0;
+  /// It has closed the pipes that it numbered lower than this.
+  std::uint64_t oldest_pipe = 0;
+  /// Rises whenever contact begins.
+  std::uint64_t epoch = 0;
+  /// Whether one of the links is greeted.
+  bool in_contact = false;
+  /// Only in an open group: it has left, or another has its name or id now.
+  bool gone = false;
+  /// If it was given up for silence, until when a barrier takes that for granted.
+  Clock::time_point silent_until{};
+  Engine::TimerId redial{};
+  int redials = 0;
+};
+
+/// Finds workers by name or id. Any thread may do that; adding needs the progress lock too.
 class Roster {
  public:
   /// Throws `InvalidArgument`.
-  Roster(std::vector<WorkerInfo> workers, std::string_view own_name);
-  Roster(const Roster&) = delete;
-  Roster& operator=(const Roster&) = delete;
-  ~Roster() = default;
+  Roster(std::vector<WorkerInfo> workers, std::string_view own_name, bool open);
 
-  /// In the order of their ids.
-  [[nodiscard]] const std::vector<WorkerInfo>& workers() const { return workers_; }
-  [[nodiscard]] const WorkerInfo& self() const { return *self_; }
-  [[nodiscard]] const WorkerInfo* find(std::string_view name) const;
+  [[nodiscard]] bool open() const { return open_; }
+  [[nodiscard]] Peer& self() const { return *self_; }
+  /// Under the progress lock. All that there ever were; of a fixed group, in the order of their ids.
+  [[nodiscard]] std::deque<Peer>& peers() { return peers_; }
 
+  [[nodiscard]] Peer* find(std::string_view name) const;
+  [[nodiscard]] Peer* find(WorkerId id) const;
   /// These throw `InvalidArgument`.
-  [[nodiscard]] const WorkerInfo& at(std::string_view name) const;
-  [[nodiscard]] const WorkerInfo& at(WorkerId id) const;
+  [[nodiscard]] Peer& at(std::string_view name) const;
+  [[nodiscard]] Peer& at(WorkerId id) const;
 
-  /// The worker's place in `workers()`.
-  [[nodiscard]] std::size_t index(const WorkerInfo& worker) const { return &worker - workers_.data(); }
+  /// Takes the name and the id from whoever had them.
+  Peer& add(WorkerInfo worker);
 
  private:
   [[noreturn]] void unknown(std::string_view what) const;
 
-  std::vector<WorkerInfo> workers_;
-  std::map<std::string_view, const WorkerInfo*> by_name_;
-  const WorkerInfo* self_ = nullptr;
+  const bool open_;
+  /// Never shrinks, since users hold references.
+  std::deque<Peer> peers_;
+  Peer* self_ = nullptr;
+  mutable std::mutex mutex_;
+  std::map<std::string_view, Peer*> by_name_;
+  std::map<WorkerId, Peer*> by_id_;
 };
 
 }  // namespace tensorway::rpc::detail

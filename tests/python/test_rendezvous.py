@@ -166,7 +166,7 @@ def test_different_secrets_fail_the_start(tmp_path):
         ({"name": "a" * 128}, {}, "shorter than 128"),
         ({"rank": 2}, {}, "rank must be from 0"),
         ({"rank": -1}, {}, "rank is unknown"),
-        ({"world_size": None}, {}, "without a fixed size"),
+        ({"rank": -2, "world_size": None}, {}, "rank must be from 0"),
         ({}, {"interface": "nosuchif0"}, "nosuchif0.*lo"),
         ({}, {"channels": ["pigeon"]}, "pigeon.*basic"),
         ({}, {"chanels": ["basic"]}, "chanels.*channels"),

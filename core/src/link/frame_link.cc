@@ -91,7 +91,9 @@ void FrameLink::on_ready(Readiness ready) {
 }
 
 void FrameLink::receive() {
-  filled_ += connection_->read(std::array{piece_of(Bytes(input_).subspan(filled_))});
+  const std::size_t size = connection_->read(std::array{piece_of(Bytes(input_).subspan(filled_))});
+  filled_ += size;
+  received_ += size;
   Bytes rest = Bytes(input_).first(filled_);
   std::size_t needed = kUsualBufferBytes;
   while (connection_ && rest.size() >= sizeof(FrameHeader)) {

@@ -21,6 +21,7 @@ enum class FrameType : std::uint16_t {
   kChannelControl = 8,
   kGoodbye = 9,
   kInner = 10,  ///< The channel in `slot` has started a transfer through another.
+  kHeartbeat = 11,
 };
 
 struct FrameHeader {
@@ -70,10 +71,11 @@ class FrameLink final : Connection::Observer {
   void send_pieces(FrameType type, std::uint16_t slot, std::span<iovec> pieces);
   void send(FrameType type, std::uint16_t slot = 0, Bytes body = {});
 
-  /// Totals of the bytes sent, and of those that the connection has taken.
+  /// Totals of the bytes sent, of those that the connection has taken, and of those that it has brought.
   [[nodiscard]] std::uint64_t queued() const { return queued_; }
   [[nodiscard]] std::uint64_t flushed() const { return flushed_; }
-  /// Likewise of those that have reached the peer.
+  [[nodiscard]] std::uint64_t received() const { return received_; }
+  /// Likewise of the bytes that have reached the peer.
   [[nodiscard]] std::uint64_t delivered() const {
     return flushed_ - std::min<std::uint64_t>(flushed_, connection_->undelivered());
   }
@@ -98,6 +100,7 @@ class FrameLink final : Connection::Observer {
   std::size_t output_begin_ = 0;
   std::uint64_t queued_ = 0;
   std::uint64_t flushed_ = 0;
+  std::uint64_t received_ = 0;
 };
 
 }  // namespace tensorway::detail

@@ -15,6 +15,7 @@ PipeCore::PipeCore(std::shared_ptr<ContextCore> context, std::string label)
       engine_(context_->engine()),
       label_(std::move(label)),
       link_(engine_, *this),
+      pulse_(engine_, link_, context_->config().peer_timeout),
       channels_(*context_, terms_, link_, *this),
       sender_(*context_, link_, channels_, label_),
       receiver_(*context_, link_, channels_) {}
@@ -33,6 +34,8 @@ void PipeCore::dial(const Transport& transport, std::string_view address, std::s
   }
   sink_ = std::move(sink);
   if (!connection) return;
+  // The kernel completes connections for a frozen process too.
+  timer_ = engine_.start_timer(context_->config().peer_timeout, [this] { on_silence(); });
   auto dialogue = std::make_shared<Dialogue>(
       engine_, std::move(connection), context_->config().connect_timeout, Callback<void(const Error&)>());
   set_up(dialogue);
@@ -59,12 +62,14 @@ void PipeCore::set_up(std::shared_ptr<Dialogue> dialogue) {
 
 void PipeCore::on_open(std::unique_ptr<Connection> control) {
   engine_.dispose(std::move(setup_));
+  engine_.cancel_timer(timer_);
   state_ = State::kOpen;
   was_open_ = true;
   if (!terms_.dialling() && !terms_.peer_name.empty())
     label_ = fmt::format("worker \"{}\"", terms_.peer_name);
   engine_.log(LogLevel::kInfo, fmt::format("connected to {} over {}", label_, terms_.transport->name()));
   link_.attach(std::move(control));
+  pulse_.start([this] { on_silence(); });
   channels_.start();
   sink_->on_open(*this);
   sender_.route();
@@ -76,6 +81,14 @@ void PipeCore::on_setup_failed(const Error& error) {
   if (!terms_.dialling())
     engine_.log(error.kind() == ErrorKind::kPeerLost ? LogLevel::kDebug : LogLevel::kWarning, reason.what());
   end(reason);
+}
+
+void PipeCore::on_silence() {
+  fell_silent_ = true;
+  const PeerLost reason(
+      fmt::format("no sign of life for {:g} s (peer_timeout_s); it is frozen, or the network is cut",
+                  std::chrono::duration<double>(context_->config().peer_timeout).count()));
+  state_ == State::kOpen ? on_broken(reason) : on_setup_failed(reason);
 }
 
 void PipeCore::on_frame(const FrameHeader& header, Bytes body) {
@@ -90,6 +103,8 @@ void PipeCore::on_frame(const FrameHeader& header, Bytes body) {
       return receiver_.on_cancel(body);
     case FrameType::kCredit:
       return sender_.on_credit(body);
+    case FrameType::kHeartbeat:
+      return pulse_.on_heartbeat(body);
     case FrameType::kChannelOpen:
     case FrameType::kChannelState:
     case FrameType::kSideInvite:
@@ -106,8 +121,9 @@ void PipeCore::on_broken(const Error& error) {
   const bool invalid = error.kind() == ErrorKind::kInvalidMessage;
   const Error reason(
       invalid ? error.kind() : ErrorKind::kPeerLost,
-      fmt::format(fmt::runtime(invalid ? "{} broke the protocol: {}" : "lost {}: {}"), label_, error.what()));
-  if (state_ == State::kOpen) engine_.log(invalid ? LogLevel::kWarning : LogLevel::kInfo, reason.what());
+      fmt::format(fmt::runtime(invalid ? "{} broke the protocol: {}" : "peer lost: {}: {}"), label_, error.what()));
+  if (state_ == State::kOpen)
+    engine_.log(invalid || fell_silent_ ? LogLevel::kWarning : LogLevel::kInfo, reason.what());
   end(reason);
 }
 
@@ -131,6 +147,7 @@ void PipeCore::linger() {
 }
 
 void PipeCore::abort(const Error& reason) {
+  pulse_.stop();
   std::shared_ptr<Sink> sink = std::move(sink_);
   // The sink first: what it makes of the reason should win over the same news through its operations.
   sink->on_closed(*this, reason);

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "pipe/pulse.h"
 #include "pipe/receiver.h"
 #include "pipe/sender.h"
 
@@ -18,6 +19,7 @@ class PipeCore final : public PipeEnd, FrameLink::Handler, ChannelSet::Owner {
 
   [[nodiscard]] const std::string& peer_name() const override { return terms_.peer_name; }
   [[nodiscard]] PipeInfo info() const override;
+  [[nodiscard]] bool fell_silent() const override { return fell_silent_; }
 
   Future<void> room(Timeout timeout) override { return sender_.room(timeout); }
   Operation<void> send(const Envelope& envelope, Timeout timeout,
@@ -40,6 +42,7 @@ class PipeCore final : public PipeEnd, FrameLink::Handler, ChannelSet::Owner {
   void set_up(std::shared_ptr<Dialogue> dialogue);
   void on_open(std::unique_ptr<Connection> control);
   void on_setup_failed(const Error& error);
+  void on_silence();
   void linger();
   /// Fails everything pending, and tells the sink.
   void abort(const Error& reason);
@@ -60,11 +63,13 @@ class PipeCore final : public PipeEnd, FrameLink::Handler, ChannelSet::Owner {
   std::string label_;
   State state_ = State::kSettingUp;
   bool was_open_ = false;
+  bool fell_silent_ = false;
   std::shared_ptr<Sink> sink_;
   Engine::TimerId timer_;
   Terms terms_;
   std::shared_ptr<Setup> setup_;
   FrameLink link_;
+  Pulse pulse_;
   ChannelSet channels_;
   Sender sender_;
   Receiver receiver_;

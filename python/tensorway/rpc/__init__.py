@@ -10,17 +10,19 @@ except ModuleNotFoundError as error:
         raise
     raise ModuleNotFoundError("tensorway.rpc needs PyTorch: pip install torch", name="torch") from None
 
-from ._calls import Route, get_route, get_rpc_timeout, get_worker_info, rpc_async, rpc_sync
+from ._calls import Route, get_route, get_rpc_timeout, get_worker_info, get_worker_infos, rpc_async, rpc_sync
 from ._group import init_rpc, join_rpc, shutdown, sync_rpc
-from ._options import BackendOptions, WorkerInfo
+from ._options import BackendOptions, MemberEvent, WorkerInfo
 
 __all__ = [
     "BackendOptions",
+    "MemberEvent",
     "Route",
     "WorkerInfo",
     "get_route",
     "get_rpc_timeout",
     "get_worker_info",
+    "get_worker_infos",
     "init_rpc",
     "join_rpc",
     "rpc_async",

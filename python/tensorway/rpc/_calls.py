@@ -55,7 +55,15 @@ def rpc_async(
 def get_worker_info(worker_name: str | int | WorkerInfo | None = None) -> WorkerInfo:
     """The worker with this name or rank; by default this one."""
     session = current()
-    return session.own if worker_name is None else session.workers[session.ranks[worker_name]]
+    if worker_name is None:
+        return session.own
+    name, rank, _ = session.worker.member(session.ranks[worker_name])
+    return WorkerInfo(name, rank)
+
+
+def get_worker_infos() -> list[WorkerInfo]:
+    """The group by rank. Without a fixed size, this worker and those that it is in contact with."""
+    return [WorkerInfo(name, rank) for name, rank, _ in current().worker.members()]
 
 
 def get_rpc_timeout() -> float:

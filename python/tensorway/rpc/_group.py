@@ -2,16 +2,27 @@
 
 from __future__ import annotations
 
+import logging
 import operator
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch._C._distributed_c10d import Store
 
 from .. import Error, InvalidArgument, TimedOut
 from . import _devices, _exceptions, _native, _operators, _pickling, _session
 from ._devices import Wishes
-from ._options import BackendOptions, WorkerInfo, check_name, check_options, settings_as_text
-from ._rendezvous import Meeting, Member
+from ._directory import Directory
+from ._options import BackendOptions, MemberEvent, WorkerInfo, check_name, check_options, settings_as_text
+from ._rendezvous import Meeting, Member, listen_url, open_store, rank_and_size, shared_secret
+from ._session import Ranks, Session
+
+_log = logging.getLogger("tensorway.rpc")
 
 _devices.install()
 _exceptions.install()
@@ -32,6 +43,7 @@ def init_rpc(
         name: Unique in the group: 1 to 127 letters, digits, `-`, `_` and `:`.
         backend: Always None; it holds the place of PyTorch's argument.
         rank, world_size: By default those of the default process group, or of torchrun, Open MPI or Slurm.
+            A rank without a size joins an open group, whose workers come and go at any time.
         rpc_backend_options: Where the workers meet, time-outs and configuration.
     """
     if backend is not None:
@@ -55,25 +67,72 @@ def init_rpc(
     if _session.active is not None or not lock.acquire(blocking=False):
         raise RuntimeError("RPC is already initialized. Call tensorway.rpc.shutdown before joining again.")
     try:
-        _join_group(wishes, Meeting(options, own_rank, size), config, options)
+        _join(wishes, own_rank, size, config, options)
     finally:
         lock.release()
 
 
-def _join_group(wishes: Wishes, meeting: Meeting, config: _native.Config, options: BackendOptions) -> None:
+def _join(
+    wishes: Wishes, rank: int | None, size: int | None, config: _native.Config, options: BackendOptions
+) -> None:
+    by_name_alone = rank is None and size is None and options.init_method == "env://"
+    rank, size = rank_and_size(options.init_method, rank, size)
+    patience = options.init_timeout
+    if size is None:
+        directory = Directory(open_store(options.init_method, rank, None, patience))
+        return _join_open(wishes, rank, directory, config, options)
+    # No variable may hold the store, which has to go when the meeting closes.
+    if by_name_alone and dist.is_initialized():
+        meeting = Meeting(dist.distributed_c10d._get_default_store(), rank, size, patience)
+    else:
+        meeting = Meeting(open_store(options.init_method, rank, size, patience), rank, size, patience)
+    return _join_fixed(wishes, meeting, config, options)
+
+
+def _make_worker(
+    name: str,
+    store: Store,
+    config: _native.Config,
+    options: BackendOptions,
+    devices: list[torch.device],
+    maps: dict[str, list[tuple[torch.device, torch.device]]],
+) -> _native.Worker:
+    config.secret = config.secret or shared_secret(store)
+    url = "" if config.interface else listen_url(store)
+    worker = _native.Worker(name, config, url, options.num_worker_threads, devices, maps)
+    _session.running.add(worker)
+    if options.on_member_change is not None:
+        worker.on_member_change(partial(_report, options.on_member_change))
+    return worker
+
+
+def _report(
+    callback: Callable[[MemberEvent], object],
+    name: str,
+    rank: int,
+    change: Any,
+    incarnation: int,
+    epoch: int,
+    reason: bytes,
+) -> None:
+    try:
+        text = reason.decode(errors="backslashreplace")
+        callback(MemberEvent(WorkerInfo(name, rank), change, incarnation, epoch, text))
+    except BaseException:
+        _log.exception("on_member_change failed")
+
+
+def _join_fixed(wishes: Wishes, meeting: Meeting, config: _native.Config, options: BackendOptions) -> None:
     name, worker = wishes.name, None
     try:
         try:
             has_own_secret = bool(config.secret)
-            config.secret = config.secret or meeting.shared_secret()
-            url = "" if config.interface else meeting.listen_url()
             try:
                 devices, maps, problem = wishes.own_devices(meeting.share(wishes)), wishes.own_maps(), ""
             except InvalidArgument as error:
                 # The exchange raises it on every worker, since the mistake may well be another's.
                 devices, maps, problem = [], {}, str(error)
-            worker = _native.Worker(name, config, url, options.num_worker_threads, devices, maps)
-            _session.running.add(worker)
+            worker = _make_worker(name, meeting.store, config, options, devices, maps)
             members = meeting.exchange(Member(name, meeting.rank, worker.url(), has_own_secret, problem))
         except BaseException:
             meeting.abandon()
@@ -82,7 +141,7 @@ def _join_group(wishes: Wishes, meeting: Meeting, config: _native.Config, option
             meeting.close()
         workers = [WorkerInfo(member.name, member.rank) for member in members]
         # Before the start, because a handler may run at once and make calls of its own.
-        _session.active = _session.Session(worker, workers[meeting.rank], workers, options.rpc_timeout)
+        _session.active = Session(worker, workers[meeting.rank], Ranks(worker, workers), options.rpc_timeout)
         worker.start([(member.name, member.url) for member in members])
         # Past this barrier every worker has let go of the store, so its port or file can be used again.
         worker.sync(options.init_timeout)
@@ -92,8 +151,26 @@ def _join_group(wishes: Wishes, meeting: Meeting, config: _native.Config, option
         raise
 
 
+def _join_open(
+    wishes: Wishes, rank: int, directory: Directory, config: _native.Config, options: BackendOptions
+) -> None:
+    worker = None
+    try:
+        devices, maps = wishes.own_devices([]), wishes.own_maps()
+        worker = _make_worker(wishes.name, directory.store, config, options, devices, maps)
+        own = WorkerInfo(wishes.name, rank)
+        _session.active = Session(worker, own, Ranks(worker, []), options.rpc_timeout, directory)
+        worker.start_open(rank)
+        directory.enter(worker, options.init_timeout)
+    except BaseException:
+        directory.close()
+        if worker is not None:
+            _session.stop(worker)
+        raise
+
+
 @contextmanager
-def _barrier(session: _session.Session, leaving: bool) -> Iterator[None]:
+def _barrier(session: Session, leaving: bool) -> Iterator[None]:
     what = "a graceful shutdown" if leaving else "sync_rpc"
     if _native.in_handler():
         raise RuntimeError(
@@ -125,7 +202,8 @@ def shutdown(graceful: bool = True, timeout: float = 0) -> None:
 
     Args:
         graceful: Serve calls until every worker has got here and no call is left. Otherwise pending calls
-            fail with `Closed`, and only the functions that are running here are waited for.
+            fail with `Closed`, and only the functions that are running here are waited for. A worker of
+            an open group waits for nobody to get here, only for its calls and those that it has been sent.
         timeout: Seconds to wait for the others before raising `TimedOut`; 0 for no limit. The worker has
             shut down after that error, as after `PeerLost`, but not after Ctrl-C.
     """
@@ -139,7 +217,7 @@ def join_rpc() -> None:
         _leave(session, True, 0)
 
 
-def _leave(session: _session.Session, graceful: bool, timeout: float) -> None:
+def _leave(session: Session, graceful: bool, timeout: float) -> None:
     if graceful:
         if session.in_barrier.get(threading.get_ident()):
             return  # A signal handler asks for the shutdown that it has interrupted.

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 from .. import InvalidArgument
 from ._devices import DeviceLike, to_devices, to_map
@@ -23,6 +23,25 @@ class WorkerInfo:
 
     def __post_init__(self) -> None:
         check_name(self.name)
+
+
+@dataclass(frozen=True)
+class MemberEvent:
+    """News of another worker, as this one sees it.
+
+    Attributes:
+        change: It has "joined", "left" by shutting down, or was "lost". Afterwards it may have "returned"
+            with its memory, or been "restarted" under the same name.
+        incarnation: A number that is drawn anew by each `init_rpc`.
+        epoch: Counts this worker's spells of contact with that name, from 1.
+        reason: Why it was lost.
+    """
+
+    worker: WorkerInfo
+    change: Literal["joined", "left", "lost", "returned", "restarted"]
+    incarnation: int
+    epoch: int
+    reason: str
 
 
 def check_name(name: str) -> None:
@@ -46,6 +65,7 @@ class BackendOptions:
         init_timeout: Seconds that `init_rpc` waits for the other workers.
         device_maps: For each callee's name, a map as for `set_device_map`.
         devices: As for `set_devices`.
+        on_member_change: Called with each `MemberEvent`, in order, on one of tensorway's threads.
         config_file: A TOML file to read in place of the one that `TENSORWAY_CONFIG` names.
         settings: Any configuration key, such as `transports=["tcp"]`. These win over environment and file.
     """
@@ -57,6 +77,7 @@ class BackendOptions:
         "init_method",
         "init_timeout",
         "num_worker_threads",
+        "on_member_change",
         "rpc_timeout",
         "settings",
     )
@@ -70,6 +91,7 @@ class BackendOptions:
         init_timeout: float = 1800.0,
         device_maps: Mapping[str, Mapping[Any, Any]] | None = None,
         devices: Sequence[DeviceLike] | None = None,
+        on_member_change: Callable[[MemberEvent], object] | None = None,
         config_file: str | os.PathLike[str] | None = None,
         **settings: Setting,
     ) -> None:
@@ -79,6 +101,7 @@ class BackendOptions:
         self.init_timeout = init_timeout
         self.device_maps = {to: to_map(to, part) for to, part in (device_maps or {}).items()}
         self.devices = to_devices(devices or [])
+        self.on_member_change = on_member_change
         self.config_file = config_file
         self.settings = settings
 
@@ -105,6 +128,8 @@ def check_options(options: BackendOptions) -> None:
         raise InvalidArgument(f"num_worker_threads must be 1 or more: got {options.num_worker_threads!r}")
     if not isinstance(options.rpc_timeout, int | float) or not options.rpc_timeout >= 0:
         raise InvalidArgument(f"rpc_timeout must be seconds, or 0 for no limit: got {options.rpc_timeout!r}")
+    if options.on_member_change is not None and not callable(options.on_member_change):
+        raise TypeError(f"on_member_change must be callable, not {type(options.on_member_change).__name__}")
     if not isinstance(options.init_timeout, int | float) or not 0 < options.init_timeout < 1e9:
         raise InvalidArgument(
             f"init_timeout must be a positive number of seconds: got {options.init_timeout!r}"

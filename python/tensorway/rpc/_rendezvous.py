@@ -22,7 +22,6 @@ from torch.distributed.rendezvous import rendezvous
 from .. import InvalidArgument, PeerLost, TimedOut
 from . import _native
 from ._devices import Wishes
-from ._options import BackendOptions
 
 # Open MPI comes before Slurm, whose variables describe the launcher when mpirun runs inside an allocation.
 _LAUNCHERS = (
@@ -49,37 +48,44 @@ def _number(source: str, text: str) -> int:
         raise InvalidArgument(f"{source} must be a whole number: got {text!r}") from None
 
 
-def _rank_and_size(init_method: str, rank: int | None, size: int | None) -> tuple[int, int]:
-    """What the arguments leave open comes from the URL, the default process group or the launcher."""
-    query = dict(parse_qsl(urlparse(init_method).query))
-    sources = [(query, "rank", "world_size")]
-    if dist.is_initialized():
-        sources.append(({"rank": str(dist.get_rank()), "size": str(dist.get_world_size())}, "rank", "size"))
-    sources += [(dict(os.environ), *names) for names in _LAUNCHERS]
+def rank_and_size(init_method: str, rank: int | None, size: int | None) -> tuple[int, int | None]:
+    """What the arguments leave open comes from the URL, the default process group or the launcher.
+
+    As in PyTorch, a rank without a size asks for an open group, whatever the surroundings say.
+    """
+    sources = [(dict(parse_qsl(urlparse(init_method).query)), "rank", "world_size")]
+    if rank is None:
+        if dist.is_initialized():
+            group = {"rank": str(dist.get_rank()), "size": str(dist.get_world_size())}
+            sources.append((group, "rank", "size"))
+        sources += [(dict(os.environ), *names) for names in _LAUNCHERS]
     for values, rank_key, size_key in sources:
         if rank is None and values.get(rank_key):
             rank = _number(rank_key, values[rank_key])
         if size is None and values.get(size_key):
             size = _number(size_key, values[size_key])
-    ways = "start the workers with torchrun, srun or mpirun, or initialise the default process group first"
-    if size is None:
-        raise InvalidArgument(f"groups without a fixed size are not in this release: pass world_size, {ways}")
     if rank is None:
-        raise InvalidArgument(f"this worker's rank is unknown: pass rank, {ways}")
-    if not 0 <= rank < size:
+        raise InvalidArgument(
+            "this worker's rank is unknown: pass rank, start the workers with torchrun, srun or mpirun, or "
+            "initialise the default process group first"
+        )
+    if size is None and not 0 <= rank < 2**32:
+        raise InvalidArgument(f"rank must be from 0 to {2**32 - 1}: got {rank}")
+    if size is not None and not 0 <= rank < size:
         raise InvalidArgument(f"rank must be from 0 to world_size - 1: got rank {rank} and world_size {size}")
     return rank, size
 
 
-def _open_store(init_method: str, rank: int, size: int, timeout: float) -> Store:
+def open_store(init_method: str, rank: int, size: int | None, timeout: float) -> Store:
     """Torch waits for the other workers without a look at signals, so it does that on another thread."""
     base, _, query = init_method.partition("?")
-    rest = "&".join(f"{key}={value}" for key, value in parse_qsl(query) if key not in ("rank", "world_size"))
+    fields = dict(parse_qsl(query)) | {"rank": rank, "world_size": -1 if size is None else size}
+    url = f"{base}?" + "&".join(f"{key}={value}" for key, value in fields.items())
     opened: Future[Store] = Future()
 
     def run() -> None:
         try:
-            stores = rendezvous(f"{base}?{rest}", rank, size, timeout=timedelta(seconds=timeout))
+            stores = rendezvous(url, timeout=timedelta(seconds=timeout))
             opened.set_result(next(stores)[0])
         except Exception as error:
             opened.set_exception(error)
@@ -92,66 +98,69 @@ def _open_store(init_method: str, rank: int, size: int, timeout: float) -> Store
     except (dist.DistStoreError, dist.DistNetworkError) as error:
         if "timed out" not in str(error).lower():
             raise
-        raise TimedOut(f"not all {size} workers reached {base} within {timeout:g} s: {error}") from None
+        who = "this worker has not" if size is None else f"not all {size} workers"
+        raise TimedOut(f"{who} reached {base} within {timeout:g} s: {error}") from None
+
+
+def store_key(name: str) -> str:
+    # torchrun keeps its store when it restarts the workers.
+    return f"tensorway/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{name}"
+
+
+def shared_secret(store: Store) -> str:
+    """The first worker's proposal."""
+    return store.compare_set(store_key("secret"), "", secrets.token_hex(32)).decode()
+
+
+def listen_url(store: Store) -> str:
+    """On the interface that reaches the store's host, or that has this host's name."""
+    while isinstance(store, PrefixStore):
+        store = store.underlying_store
+    if isinstance(store, TCPStore):
+        return _native.url_towards(store.host)
+    try:
+        return _native.url_towards(socket.gethostname())
+    except InvalidArgument:
+        return _native.url_towards("127.0.0.1")
 
 
 class Meeting:
-    """One round of `init_rpc` on a store, which other rounds and process groups may be using too."""
+    """One fixed group's `init_rpc` on a store, which other groups may be using too."""
 
-    def __init__(self, options: BackendOptions, rank: int | None, size: int | None) -> None:
-        self.rank, self.size = _rank_and_size(options.init_method, rank, size)
-        self._timeout = options.init_timeout
-        self._deadline = time.monotonic() + self._timeout
-        if rank is None and size is None and options.init_method == "env://" and dist.is_initialized():
-            self._store = dist.distributed_c10d._get_default_store()
-        else:
-            self._store = _open_store(options.init_method, self.rank, self.size, self._timeout)
+    def __init__(self, store: Store, rank: int, size: int, timeout: float) -> None:
+        self.store, self.rank, self.size = store, rank, size
+        self._timeout = timeout
+        self._deadline = time.monotonic() + timeout
 
         # Counting arrivals in the store tells the rounds apart, whatever each process has been through.
-        # torchrun keeps its store when it restarts the workers.
-        group = f"tensorway/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}"
         while True:
-            arrival = self._store.add(f"{group}/{self.size}/arrivals", 1) - 1
-            turn, self._seat = divmod(arrival, self.size)
-            self._prefix = f"{group}/{self.size}/{turn}"
+            turn, self._seat = divmod(store.add(store_key(f"{size}/arrivals"), 1) - 1, size)
+            self._prefix = store_key(f"{size}/{turn}")
             if not self._abandoned():
                 break
 
     def _abandoned(self) -> bool:
-        return self._store.check([f"{self._prefix}/abandoned"])
+        return self.store.check([f"{self._prefix}/abandoned"])
 
     def abandon(self) -> None:
         """Ends this round for everyone, so that all can meet in the next if they try again."""
         # The store's host may be the very worker that is gone.
         with suppress(RuntimeError):
-            self._store.set(f"{self._prefix}/abandoned", "")
-
-    def shared_secret(self) -> str:
-        """The first worker's proposal."""
-        return self._store.compare_set(f"{self._prefix}/secret", "", secrets.token_hex(32)).decode()
-
-    def listen_url(self) -> str:
-        """On the interface that reaches the store's host, or that has this host's name."""
-        store = self._store
-        while isinstance(store, PrefixStore):
-            store = store.underlying_store
-        if isinstance(store, TCPStore):
-            return _native.url_towards(store.host)
-        try:
-            return _native.url_towards(socket.gethostname())
-        except InvalidArgument:
-            return _native.url_towards("127.0.0.1")
+            self.store.set(f"{self._prefix}/abandoned", "")
 
     def share(self, own: Wishes) -> list[Wishes]:
         """Returns every member's."""
-        self._store.set(f"{self._prefix}/wishes/{self._seat}", json.dumps(asdict(own)))
-        return [Wishes(**json.loads(self._store.get(key))) for key in self._wait_for("wishes")]
+        self.store.set(f"{self._prefix}/wishes/{self._seat}", json.dumps(asdict(own)))
+        return [Wishes(**json.loads(self.store.get(key))) for key in self._wait_for("wishes")]
 
     def exchange(self, own: Member) -> list[Member]:
         """Returns every member, by rank. Afterwards no worker needs the store."""
-        self._store.set(f"{self._prefix}/member/{self._seat}", json.dumps(asdict(own)))
-        members = [Member(**json.loads(self._store.get(key))) for key in self._wait_for("member")]
-        self._store.add(f"{self._prefix}/read/{self._seat}", 1)
+        self.store.set(f"{self._prefix}/member/{self._seat}", json.dumps(asdict(own)))
+        members = [Member(**json.loads(self.store.get(key))) for key in self._wait_for("member")]
+        if self.rank == 0:
+            # So that it can turn away a worker that takes the group for an open one.
+            self.store.set(store_key("fixed"), own.url)
+        self.store.add(f"{self._prefix}/read/{self._seat}", 1)
         if self.rank == 0:
             # It may be the store's host.
             self._wait_for("read")
@@ -160,20 +169,20 @@ class Meeting:
 
     def close(self) -> None:
         """Frees the port or removes the file, unless something else uses it."""
-        del self._store
+        del self.store
 
     def _wait_for(self, topic: str) -> list[str]:
         keys = [f"{self._prefix}/{topic}/{seat}" for seat in range(self.size)]
         # The store's own wait ignores Ctrl-C.
         pause = 0.001
-        while not self._store.check(keys):
+        while not self.store.check(keys):
             if time.monotonic() > self._deadline:
-                came = sum(self._store.check([key]) for key in keys)
+                came = sum(self.store.check([key]) for key in keys)
                 raise TimedOut(
                     f"only {came} of {self.size} workers joined within {self._timeout:g} s; check that all "
                     "are running, with the same init_method and world_size"
                 )
-            if self._abandoned() and not self._store.check(keys):
+            if self._abandoned() and not self.store.check(keys):
                 raise PeerLost("another worker gave up on init_rpc; its own error says why")
             time.sleep(pause)
             pause = min(2 * pause, 0.05)

@@ -6,22 +6,32 @@ import atexit
 import ctypes
 import os
 import threading
+from contextlib import suppress
 from dataclasses import dataclass, field
 
 from .. import InvalidArgument
 from . import _native
+from ._directory import Directory
 from ._options import WorkerInfo
 
 _EXIT_GRACE_SECONDS = 1.0
 
 
 class Ranks(dict[object, int]):
-    """Each worker's rank, by name, by rank and by `WorkerInfo`."""
+    """Each worker's rank, by name, by rank and by `WorkerInfo`. Only a fixed group's can be stored."""
+
+    def __init__(self, worker: _native.Worker, fixed: list[WorkerInfo]) -> None:
+        super().__init__((key, info.id) for info in fixed for key in (info.name, info.id, info))
+        self._worker = worker
 
     def __missing__(self, to: object) -> int:
         if not isinstance(to, str | int | WorkerInfo):
             raise InvalidArgument(f"a worker is given by name, rank or WorkerInfo, not by {to!r}")
-        names = [key for key in self if isinstance(key, str)]
+        with suppress(InvalidArgument, TypeError):
+            _, rank, _ = self._worker.member(to.name if isinstance(to, WorkerInfo) else to)
+            if not isinstance(to, WorkerInfo) or to.id == rank:
+                return rank
+        names = [name for name, _, _ in self._worker.members()]
         shown = ", ".join(names[:8]) + (f" and {len(names) - 8} more" if len(names) > 8 else "")
         raise InvalidArgument(f"could not find destination {to!r}: the workers are {shown}")
 
@@ -30,14 +40,12 @@ class Ranks(dict[object, int]):
 class Session:
     worker: _native.Worker
     own: WorkerInfo
-    workers: list[WorkerInfo]
+    ranks: Ranks
     timeout: float
-    ranks: Ranks = field(init=False)
+    # Of an open group, whose store must last: this process may be its host.
+    directory: Directory | None = None
     # The threads that are in a barrier, and whether it is that of a shutdown.
     in_barrier: dict[int, bool] = field(default_factory=dict)
-
-    def __post_init__(self) -> None:
-        self.ranks = Ranks((key, info.id) for info in self.workers for key in (info.name, info.id, info))
 
 
 active: Session | None = None
@@ -57,8 +65,11 @@ def current() -> Session:
 def stop(worker: _native.Worker, wait: bool = True) -> None:
     """Shuts the worker down without its peers. `wait` is for the functions that are running."""
     global active
-    if active is not None and active.worker is worker:
+    session = active
+    if session is not None and session.worker is worker:
         active = None
+        if session.directory is not None:
+            session.directory.close()
     worker.begin_stop()
     # A handler would be waiting for itself.
     if wait and not _native.in_handler():
@@ -95,6 +106,9 @@ def _leak_running() -> None:
 
 def _forget_in_child() -> None:
     global active, init_lock
+    if active is not None:
+        # Destroying a store would stop threads that only the parent has.
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(active))
     active = None
     init_lock = threading.Lock()
     _leak_running()

@@ -64,6 +64,8 @@ class PipeEnd {
   /// The name that the peer's context goes by; known from `on_open` on.
   [[nodiscard]] virtual const std::string& peer_name() const = 0;
   [[nodiscard]] virtual PipeInfo info() const = 0;
+  /// Whether the pipe has ended because the peer gave no sign of life for `Config::peer_timeout`.
+  [[nodiscard]] virtual bool fell_silent() const = 0;
 
   /// Gives no future if an ordinary message may be sent now. Else one that succeeds when it is worth asking
   /// again, or fails: with `TimedOut`, or at once with `Overloaded` on one of the engine's own threads.

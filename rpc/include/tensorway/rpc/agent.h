@@ -29,6 +29,26 @@ struct WorkerInfo {
   std::string url;
 };
 
+/// News of another worker, as this one sees it.
+struct MemberEvent {
+  enum class Change {
+    kJoined,     ///< The first pipe to a worker of this name has opened.
+    kLeft,       ///< It has shut down.
+    kLost,       ///< It has died, or was given up.
+    kReturned,   ///< The same agent is back, with its memory.
+    kRestarted,  ///< Another agent has taken the name over.
+  };
+
+  WorkerInfo worker;
+  Change change = Change::kJoined;
+  /// Drawn at random by each agent, so all workers see the same.
+  std::uint64_t incarnation = 0;
+  /// Counts this worker's spells of contact with that name, from 1.
+  std::uint64_t epoch = 0;
+  /// Why it was lost.
+  std::string reason;
+};
+
 /// From the caller's devices to the callee's, 1-to-1. The CPU may be on either side of an entry; without one
 /// of its own, a CPU tensor stays on the CPU.
 using DeviceMap = std::map<Device, Device>;
@@ -82,7 +102,8 @@ using OneWayHandler = std::function<void(Message message, const WorkerInfo& send
 /// One worker of a group: sends typed messages to the others and runs a handler for each that it gets.
 /// Any thread may use it. In a forked child it behaves as an inherited `Context` does.
 ///
-/// Construct it, share `url()`, register handlers, then `start`. Messages that come early are held.
+/// Construct it, share `url()`, register handlers, then `start` or `start_open`. Messages that come early are
+/// held.
 class Agent {
  public:
   /// Listens at once. `name` is 1 to 127 of the characters A-Z, a-z, 0-9, '-', '_' and ':'.
@@ -100,14 +121,26 @@ class Agent {
   void handle_async(MessageType request, AsyncHandler handler);
   void handle_one_way(MessageType type, OneWayHandler handler);
 
+  /// Before `start`. Events come in order, one at a time, on the agent's threads, until it shuts down.
+  void on_member_change(std::function<void(const MemberEvent&)> callback);
+
   /// Gives the whole group, this worker included, with unique names and ids. Dials nobody yet.
   void start(std::vector<WorkerInfo> workers);
+
+  /// In place of `start`: makes this worker an open group of one, which others may join and leave at any time.
+  void start_open(WorkerId id);
+
+  /// Merges this worker into the open group of whoever listens at the URLs. Returns once each member that
+  /// can be reached knows it, and it them. Throws `InvalidArgument` if a living member has its name or id,
+  /// and as `Pipe::connected` does if nobody answers; then it is still a group of one.
+  void introduce(const std::vector<std::string>& urls, Timeout timeout = {}, InterruptCheck check = nullptr);
 
   /// After `start`; the references last as long as the agent. An unknown worker is an `InvalidArgument`.
   [[nodiscard]] const WorkerInfo& self() const;
   [[nodiscard]] const WorkerInfo& worker(std::string_view name) const;
   [[nodiscard]] const WorkerInfo& worker(WorkerId id) const;
-  [[nodiscard]] const std::vector<WorkerInfo>& workers() const;
+  /// By id. Of an open group, this worker and those that it is in contact with.
+  [[nodiscard]] std::vector<WorkerInfo> workers() const;
 
   /// Sends a request, to this worker itself too. The result is the response; an `EXCEPTION` response fails it
   /// with `RemoteError`. Throws and waits for room as `Pipe::send` does. The handlers of one sender's lane
@@ -121,12 +154,15 @@ class Agent {
   /// Returns once every worker has reached it, every call made before that has ended and every handler for
   /// those messages has returned, and likewise for all that those handlers sent. If a worker is gone, the
   /// others still wait for each other and then throw `PeerLost`. After `TimedOut` or an interrupt it may be
-  /// called again. Not for a handler or callback.
+  /// called again. Not for a handler or callback, nor for an open group.
   void sync(Timeout timeout = {}, InterruptCheck check = nullptr);
 
   /// Serves until every worker has reached it and no call or callback is left anywhere, then calls
   /// `shutdown`, also when it throws as `sync` does; but after `TimedOut`, waiting for running handlers is
   /// left to the next `shutdown` or the destructor. If `check` throws, the agent stays up. Repeatable.
+  ///
+  /// An open group is left alone: once this worker's own calls have ended the others make no new ones to it,
+  /// and it finishes those that it has.
   void join(Timeout timeout = {}, InterruptCheck check = nullptr);
 
   /// Stops without the others: pending and later calls fail with `Closed`, and queued handlers never run.

@@ -1,0 +1,74 @@
+#pragma once
+
+#include <set>
+
+#include "link.h"
+
+namespace tensorway::rpc::detail {
+
+/// Why a worker that is `gone` cannot be called.
+Error departure_of(const Peer& peer);
+
+/// Keeps an agent's links, decides whose they are, and reports who comes and goes. Owned by the progress lock.
+///
+/// A worker sends its requests on the first pipe that it has to a peer, whoever dialled. If two dial each
+/// other at once both pipes stay, each carrying one side's requests, so no message ever changes pipes. A call
+/// to itself goes through a pipe like any other.
+///
+/// Every worker judges by its own pipes, so nothing needs agreeing. A name goes to a new incarnation as soon
+/// as no pipe to the old one is left, and is refused if the old one answers a roll call.
+class Membership {
+ public:
+  using OnChange = std::function<void(const MemberEvent&)>;
+
+  explicit Membership(AgentCore& agent);
+
+  /// Before the start. Gives back the one that it had, which must not be dropped under the lock.
+  std::shared_ptr<const OnChange> set_callback(std::shared_ptr<const OnChange> callback) {
+    return std::exchange(on_change_, std::move(callback));
+  }
+  void start();
+  void close();
+
+  /// Dials if need be. These throw `Closed`, `InvalidArgument` for a malformed URL, or `PeerLost` if the peer
+  /// has left an open group.
+  Link& link_to(Peer& peer);
+  Link& link_to(const std::string& url);
+  std::shared_ptr<Link> accept(std::shared_ptr<PipeEnd> pipe);
+
+  [[nodiscard]] const std::set<std::shared_ptr<Link>>& links() const { return links_; }
+  /// In no order, and without this worker.
+  [[nodiscard]] std::vector<Peer*> in_contact() const;
+
+  void on_hello(Link& link);
+  void on_present(const Peer& peer);
+  /// `reason` is what callers are told; `orderly` if the peer said goodbye.
+  void on_link_closed(Link& link, const Error& reason, bool orderly);
+
+ private:
+  Link& dial(const std::string& url, Peer* peer);
+  void say_hello(Link& link, const Peer* peer);
+  /// False if the link was refused, or has to wait.
+  bool may_have_its_name(Link& link);
+  void refuse_as_double(Link& link, const Peer& holder);
+  void admit(Link& link, Peer& peer, bool restarted);
+  /// Takes out the links that wait to learn whether `holder` lives.
+  std::vector<std::shared_ptr<Link>> take_challengers(const Peer& holder);
+  void redial_later(Peer& peer);
+  void report(const Peer& peer, MemberEvent::Change change, std::string reason = {});
+  void deliver_next();
+
+  AgentCore& agent_;
+  const std::uint64_t incarnation_;
+  std::uint64_t last_pipe_ = 0;
+  std::set<std::shared_ptr<Link>> links_;
+  /// Pipes that ended before the start, with messages still to be handled.
+  std::vector<std::shared_ptr<Link>> departed_;
+  std::map<Link*, const Peer*> challengers_;
+
+  std::shared_ptr<const OnChange> on_change_;
+  /// The first is being delivered.
+  std::deque<MemberEvent> events_;
+};
+
+}  // namespace tensorway::rpc::detail
