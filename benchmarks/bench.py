@@ -26,6 +26,7 @@ from typing import Any
 import torch
 import torch.distributed.rpc
 import torch.multiprocessing
+from scale import measure_scale, print_scale
 
 import tensorway.rpc
 
@@ -177,7 +178,7 @@ def print_calls(link: str, figures: dict[str, Figures]) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--link", choices=["host", "tcp"], help="default: both")
-    parser.add_argument("--only", choices=["pipes", "calls"], help="default: both")
+    parser.add_argument("--only", choices=["pipes", "calls", "scale"], help="default: all")
     parser.add_argument("--rounds", type=int, default=2, help="of the calls; default: %(default)s")
     parser.add_argument("--seconds", type=float, default=0.5, help="for each workload; default: %(default)s")
     parser.add_argument("--json", action="store_true", help="print the figures as JSON in place of tables")
@@ -190,14 +191,19 @@ def main() -> None:
     report: dict[str, dict[str, object]] = {}
     for link in [args.link] if args.link else ["host", "tcp"]:
         report[link] = {}
-        if args.only != "calls":
+        if args.only in (None, "pipes"):
             report[link]["pipes"] = pipes = measure_pipes(link)
             if not args.json:
                 print_pipes(link, pipes)
-        if args.only != "pipes":
+        if args.only in (None, "calls"):
             report[link]["calls"] = calls = measure_calls(link, args.rounds, args.seconds)
             if not args.json:
                 print_calls(link, calls)
+        if args.only in (None, "scale"):
+            timer = partial(time_step, seconds=4 * args.seconds)
+            report[link]["scale"] = scale = measure_scale(TCP_ONLY if link == "tcp" else {}, args.rounds, timer)
+            if not args.json:
+                print_scale(link, scale)
     if args.json:
         print(json.dumps(report, indent=2))
 

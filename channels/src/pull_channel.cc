@@ -154,6 +154,9 @@ void PullChannel::step_by_device(const std::shared_ptr<Pull>& transfer, const Ra
 void PullChannel::finish_if_over(Pull& transfer) {
   if (transfer.copiers > 0 || (!transfer.failure && transfer.local.remaining() > 0)) return;
   if (!aborted_) {
+    // The pipe's end comes back here, with a reason that names the peer.
+    if (transfer.failure && transfer.failure->kind() == ErrorKind::kPeerLost)
+      return host_.fail(Error(*transfer.failure));
     WireWriter answer;
     answer.put(transfer.failure ? Word::kFailed : Word::kDone).put(transfer.id);
     if (transfer.failure) answer.put_text(transfer.failure->what());

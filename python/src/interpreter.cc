@@ -125,7 +125,10 @@ void AgentThread::interrupt_all() {
   for (const unsigned long thread : agent_threads->ids) PyThreadState_SetAsyncExc(thread, PyExc_SystemExit);
 }
 
-UserCode::UserCode() : context_(checked(PyContext_New())) {
+UserCode::UserCode()
+    : context_(checked(PyContext_New())),
+      was_traced_(PyThreadState_Get()->c_tracefunc != nullptr),
+      was_profiled_(PyThreadState_Get()->c_profilefunc != nullptr) {
   if (PyContext_Enter(context_.ptr()) != 0) throw py::error_already_set();
 
   ++user_code_depth;
@@ -135,7 +138,16 @@ UserCode::~UserCode() {
   --user_code_depth;
 
   if (PyContext_Exit(context_.ptr()) != 0) PyErr_Clear();
-  if (user_code_depth == 0 && kept_state.kept()) PyDict_Clear(PyThreadState_GetDict());
+  if (user_code_depth > 0 || !kept_state.kept()) return;
+  PyDict_Clear(PyThreadState_GetDict());
+  PyThreadState* const state = PyThreadState_Get();
+#if PY_VERSION_HEX >= 0x030d0000
+  // The sentinel's end makes every `threading.local` drop what it holds for this thread.
+  Py_CLEAR(state->threading_local_key);
+  Py_CLEAR(state->threading_local_sentinel);
+#endif
+  if (!was_traced_ && state->c_tracefunc != nullptr) PyEval_SetTrace(nullptr, nullptr);
+  if (!was_profiled_ && state->c_profilefunc != nullptr) PyEval_SetProfile(nullptr, nullptr);
 }
 
 py::object call(py::handle function, const py::tuple& args, py::handle kwargs) {

@@ -70,8 +70,8 @@ class AgentThread {
   static void interrupt_all();
 };
 
-/// Holds the GIL around a handler or callback, and keeps what that leaves in `contextvars` and
-/// `threading.local` from the next one on the thread.
+/// Holds the GIL around a handler or callback, and keeps what that leaves in `contextvars`,
+/// `threading.local` and the hooks of `sys` from the next one on the thread.
 class UserCode {
  public:
   UserCode();
@@ -83,6 +83,9 @@ class UserCode {
   AgentThread thread_;
   Gil gil_;
   py::object context_;
+  /// A debugger or profiler of the whole process stays.
+  bool was_traced_;
+  bool was_profiled_;
 };
 
 /// Calls Python code that may let go of the GIL. `kwargs` is a dict or null.

@@ -188,17 +188,26 @@ void Link::take_own(const Header& header) {
   }
 }
 
+void Link::hear_of(std::string_view members) {
+  const Failure failure = attempt([&] { agent_->membership().scout().hear_of(std::as_bytes(std::span(members))); });
+  if (failure) pipe_->close(*failure);
+}
+
 // A response is wanted at once and waits for no handler, so it needs no window.
 void Link::on_response(std::shared_ptr<Incoming> incoming, const Header& header) {
   pipe_->return_credit(*incoming);
   const auto found = calls_.find(header.id);
   if (found == calls_.end() || std::exchange(found->second.answered, true)) return pipe_->discard(incoming);
-  const MessageType expected = response_type(found->second.type);
+  const MessageType asked = found->second.type;
   fetch(*agent_, pipe_, std::move(incoming), header,
-        [self = shared_from_this(), header, expected](Message* message, const Failure& failure) {
+        [self = shared_from_this(), header, asked](Message* message, const Failure& failure) {
           Promise<Message> result = self->end_call(header.id);
           if (message == nullptr) return result.fail(self->lost_response(*failure));
-          if (header.type == expected) return result.succeed(std::move(*message));
+          const MessageType expected = response_type(asked);
+          if (header.type == expected) {
+            if (asked == kMembers) self->hear_of(message->payload);
+            return result.succeed(std::move(*message));
+          }
           const std::string& name = self->peer().name;
           if (header.type == MessageType::EXCEPTION) {
             return result.fail(

@@ -72,6 +72,7 @@ class Link final : public PipeEnd::Sink, public std::enable_shared_from_this<Lin
   void on_refusal(const std::string& reason);
   void take_in(std::shared_ptr<Incoming> incoming, Header header);
   void take_own(const Header& header);
+  void hear_of(std::string_view members);
   void on_response(std::shared_ptr<Incoming> incoming, const Header& header);
   /// Ends the call, unless it is over already, and gives its promise.
   Promise<Message> end_call(MessageId id);

@@ -11,10 +11,6 @@ namespace {
 
 using Change = MemberEvent::Change;
 
-/// The pauses double from a tenth of the peer time-out, which by default makes a good hour in all.
-constexpr int kMostRedials = 12;
-constexpr std::chrono::milliseconds kLongestFirstPause{1000};
-
 }  // namespace
 
 Error departure_of(const Peer& peer) {
@@ -22,7 +18,7 @@ Error departure_of(const Peer& peer) {
 }
 
 Membership::Membership(AgentCore& agent)
-    : agent_(agent), incarnation_(WireReader(random_nonce()).get<std::uint64_t>() | 1U) {}
+    : agent_(agent), scout_(agent), incarnation_(WireReader(random_nonce()).get<std::uint64_t>() | 1U) {}
 
 void Membership::start() {
   Roster& roster = agent_.roster();
@@ -41,9 +37,8 @@ void Membership::start() {
 void Membership::close() {
   for (auto& link : std::exchange(departed_, {})) agent_.engine().dispose(std::move(link));
   challengers_.clear();
+  scout_.close();
   for (const auto& link : std::set(links_)) link->pipe().close(agent_.closed_error());
-  if (!agent_.started()) return;
-  for (Peer& peer : agent_.roster().peers()) agent_.engine().cancel_timer(peer.redial);
 }
 
 Link& Membership::link_to(Peer& peer) {
@@ -55,7 +50,7 @@ Link& Membership::link_to(Peer& peer) {
 Link& Membership::link_to(const std::string& url) {
   if (agent_.closed()) agent_.closed_error().raise();
   for (const auto& link : links_) {
-    if (link->admitted() && link->peer().url == url) return *link;
+    if (link->admitted() && link->hello()->url == url) return *link;
   }
   return dial(url, nullptr);
 }
@@ -106,6 +101,7 @@ void Membership::on_hello(Link& link) {
   Peer* peer = roster.find(name);
   const bool restarted = peer != nullptr && peer->incarnation != 0 && peer->incarnation != hello.incarnation;
   if (peer == nullptr || (restarted && roster.open())) {
+    if (peer != nullptr) scout_.forget(peer->info.url);
     const std::uint64_t epoch = peer != nullptr ? peer->epoch++ : 0;
     peer = &roster.add({name, hello.id, hello.url});
     peer->epoch = epoch;
@@ -165,15 +161,17 @@ void Membership::admit(Link& link, Peer& peer, bool restarted) {
     if (link.member() != nullptr) std::erase(link.member()->links, &link);
     peer.links.push_back(&link);
   }
-  if (!std::exchange(peer.in_contact, true)) {
+  const bool first = !std::exchange(peer.in_contact, true);
+  if (first) {
     peer.gone = false;
     peer.silent_until = {};
-    peer.redials = 0;
-    agent_.engine().cancel_timer(peer.redial);
     const bool known = peer.epoch++ > 0;
     report(peer, restarted ? Change::kRestarted : known ? Change::kReturned : Change::kJoined);
   }
   if (link.number == 0) say_hello(link, &peer);
+  scout_.forget(peer.info.url);
+  // So of any two that a worker is in contact with, the later hears of the earlier.
+  if (first && agent_.roster().open()) agent_.call_own(link, kMembers);
   agent_.coordinator().on_link_open(peer.info);
   link.admit(peer);
 }
@@ -197,6 +195,7 @@ void Membership::on_present(const Peer& peer) {
 void Membership::on_link_closed(Link& link, const Error& reason, bool orderly) {
   links_.erase(link.shared_from_this());
   challengers_.erase(&link);
+  scout_.on_link_closed(link);
   if (link.member() == nullptr) {
     if (link.holds_messages() && !agent_.started() && !agent_.closed())
       departed_.push_back(link.shared_from_this());
@@ -209,22 +208,12 @@ void Membership::on_link_closed(Link& link, const Error& reason, bool orderly) {
     peer.in_contact = false;
     peer.gone |= orderly && agent_.roster().open();
     orderly || peer.gone ? report(peer, Change::kLeft) : report(peer, Change::kLost, reason.what());
+    if (agent_.roster().open() && !peer.gone) scout_.seek(peer.info.url);
     for (const auto& challenger : take_challengers(peer)) {
       if (!challenger->closed()) on_hello(*challenger);
     }
   }
   agent_.coordinator().on_link_closed(link, peer.links.empty(), reason);
-  if (agent_.roster().open() && peer.links.empty()) redial_later(peer);
-}
-
-// Nobody calls a member that was reported lost, so without this it would never return.
-void Membership::redial_later(Peer& peer) {
-  if (agent_.closed() || peer.gone || peer.redial.serial != 0 || peer.redials == kMostRedials) return;
-  const auto first = std::min(kLongestFirstPause, agent_.context()->config().peer_timeout / 10);
-  peer.redial = agent_.engine().start_timer(first * (1 << peer.redials++), [this, &peer] {
-    peer.redial = {};
-    attempt([&] { link_to(peer); });
-  });
 }
 
 void Membership::report(const Peer& peer, Change change, std::string reason) {

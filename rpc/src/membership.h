@@ -2,7 +2,7 @@
 
 #include <set>
 
-#include "link.h"
+#include "scout.h"
 
 namespace tensorway::rpc::detail {
 
@@ -40,6 +40,8 @@ class Membership {
   /// In no order, and without this worker.
   [[nodiscard]] std::vector<Peer*> in_contact() const;
 
+  Scout& scout() { return scout_; }
+
   void on_hello(Link& link);
   void on_present(const Peer& peer);
   /// `reason` is what callers are told; `orderly` if the peer said goodbye.
@@ -54,11 +56,11 @@ class Membership {
   void admit(Link& link, Peer& peer, bool restarted);
   /// Takes out the links that wait to learn whether `holder` lives.
   std::vector<std::shared_ptr<Link>> take_challengers(const Peer& holder);
-  void redial_later(Peer& peer);
   void report(const Peer& peer, MemberEvent::Change change, std::string reason = {});
   void deliver_next();
 
   AgentCore& agent_;
+  Scout scout_;
   const std::uint64_t incarnation_;
   std::uint64_t last_pipe_ = 0;
   std::set<std::shared_ptr<Link>> links_;

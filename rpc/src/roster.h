@@ -33,8 +33,6 @@ struct Peer {
   bool gone = false;
   /// If it was given up for silence, until when a barrier takes that for granted.
   Clock::time_point silent_until{};
-  Engine::TimerId redial{};
-  int redials = 0;
 };
 
 /// Finds workers by name or id. Any thread may do that; adding needs the progress lock too.

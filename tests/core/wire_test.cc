@@ -126,7 +126,8 @@ class WireTest : public ::testing::Test {
 TEST_F(WireTest, VersionOneMessageIsUnderstoodHoweverItIsCut) {
   RawPeer peer(listener_.url());
   Pipe pipe = admit(peer);
-  for (const char byte : message("meta", 2, entry(3, true) + entry(0, true), "abc") + frame(9, ""))
+  const std::string heartbeat = frame(11, u32(1000));
+  for (const char byte : heartbeat + message("meta", 2, entry(3, true) + entry(0, true), "abc") + frame(9, ""))
     peer.write({byte});
 
   Descriptor descriptor = pipe.next().get();
@@ -172,6 +173,7 @@ TEST_F(WireTest, MalformedFramesEndTheirPipeAndSayWhy) {
       {bulk + frame(5, "", 1) + frame(2, u64(0), 1), "cannot carry it"},
       {frame(4, u64(1) + std::string(40, '\0')), "more credit than it was owed"},
       {frame(8, "x"), "never opened"},
+      {frame(11, u16(1)), "shorter than its contents"},
   };
   for (const auto& [frames, cause] : cases) {
     const Error error = end_after(frames);

@@ -194,16 +194,20 @@ def observe_then_disturb():
         torch.empty(0).device.type,
         variable.get(),
         vars(per_thread).copy(),
+        sys.gettrace() or sys.getprofile(),
     )
     torch.set_grad_enabled(False)
     torch.set_autocast_enabled("cpu", True)
     torch.set_default_device("meta")
     variable.set(1)
     per_thread.mark = 1
+    sys.settrace(lambda *_: None)
+    sys.setprofile(lambda *_: None)
     return seen
 
 
 def test_thread_state_does_not_reach_the_next_call(workers):
     # More calls than threads, so that some thread runs two.
     for _ in range(200):
-        assert rpc.rpc_sync("w3", observe_then_disturb) == (True, False, "cpu", None, {})
+        assert rpc.rpc_sync("w3", observe_then_disturb) == (True, False, "cpu", None, {}, None)
+        rpc.rpc_sync("w3", "aten::set_grad_enabled", (False,))

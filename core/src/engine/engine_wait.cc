@@ -80,7 +80,7 @@ bool Engine::poll_for(const detail::FutureState& future, Clock::time_point now, 
       poller_ = nullptr;
       waiter_expected_ = false;
       if (first) wait_streak_ = now - wait_ended_ < kShortGap ? wait_streak_ + 1 : wait_streak_ / 2;
-      if (!future.done.load(std::memory_order_relaxed)) reactor_->poll_hot();
+      if (!future.done.load(std::memory_order_relaxed)) reactor_->poll_hot(now);
       if (future.done.load(std::memory_order_relaxed)) {
         expect_next_wait(now);
         return true;

@@ -83,7 +83,7 @@ Engine::Action Engine::choose(Worker& self, detail::Backoff& backoff, Clock::tim
 
   const bool may_poll =
       poller_ == nullptr && (!steps_.empty() || (!stopping_ && !waiter_expected_ && !backoff.spent(now)));
-  if (may_poll && runnable_queue() == nullptr && reactor_->poll_hot()) backoff.renew(now);
+  if (may_poll && runnable_queue() == nullptr && reactor_->poll_hot(now)) backoff.renew(now);
 
   const TaskQueue* runnable = runnable_queue();
   const bool step = may_poll && !steps_.empty() && (runnable == nullptr || self.step_is_due);
@@ -140,7 +140,7 @@ bool Engine::finish_watch(Clock::time_point now) {
   if (now - wait_ended_ > kLongestLease) waiter_expected_ = false;
   if (poller_ != nullptr && now - poller_seen_ > kLongestAbsence) poller_ = nullptr;
 
-  const bool traffic = reactor_->poll_all();
+  const bool traffic = reactor_->poll_all(now);
   if (traffic && now - vain_spin_began_ < spin_) patient_ = true;
   // After the traffic: an answer that is here already beats its time-out.
   while (!timers_.empty() && timers_.begin()->first.when <= now) timers_.extract(timers_.begin()).mapped()();

@@ -8,6 +8,11 @@
 namespace tensorway::detail {
 namespace {
 
+/// How long after an event a source in memory is polled in every round.
+constexpr std::chrono::microseconds kLively{200};
+/// About ten times what a look at one costs, so that idle peers take a tenth of the polling at most.
+constexpr std::chrono::nanoseconds kSweepGapPerQuietSource{100};
+
 bool control(const Fd& epoll, int operation, int fd, bool readable) {
   epoll_event event{.events = readable ? std::uint32_t{EPOLLIN} : 0, .data = {.fd = fd}};
   return epoll_ctl(epoll.get(), operation, fd, &event) == 0;
@@ -39,24 +44,42 @@ void Reactor::run_loop() {
   } while (changed_);
 }
 
-bool Reactor::poll_memory() {
+bool Reactor::poll_sockets() {
+  saw_event_ = false;
+  run_loop();
+  return saw_event_;
+}
+
+bool Reactor::poll_source(std::size_t index, Clock::time_point now) {
+  if (pollables_[index].source == nullptr || !pollables_[index].source->poll()) return false;
+  pollables_[index].lively_until = now + kLively;
+  armed_ = false;
+  return true;
+}
+
+bool Reactor::sweep(Clock::time_point now) {
   bool any = false;
-  // NOLINTNEXTLINE(modernize-loop-convert): polling may add sources
-  for (std::size_t i = 0; i < pollables_.size(); ++i)
-    any |= pollables_[i] != nullptr && pollables_[i]->poll();
-  if (any) armed_ = false;
+  lively_.clear();
+  // Polling may add sources.
+  for (std::size_t i = 0; i < pollables_.size(); ++i) {
+    any |= poll_source(i, now);
+    if (now < pollables_[i].lively_until) lively_.push_back(i);
+  }
+  next_sweep_ = now + kSweepGapPerQuietSource * (pollables_.size() - lively_.size());
   return any;
 }
 
-bool Reactor::poll_hot() {
-  if (hot_watches_ == 0) return poll_memory();
-  return poll_all();
+bool Reactor::poll_hot(Clock::time_point now) {
+  bool any = hot_watches_ > 0 && poll_sockets();
+  if (now >= next_sweep_) return sweep(now) || any;
+  // NOLINTNEXTLINE(modernize-loop-convert): adding a source may move the list
+  for (std::size_t i = 0; i < lively_.size(); ++i) any |= poll_source(lively_[i], now);
+  return any;
 }
 
-bool Reactor::poll_all() {
-  saw_event_ = false;
-  run_loop();
-  return poll_memory() || saw_event_;
+bool Reactor::poll_all(Clock::time_point now) {
+  const bool any = poll_sockets();
+  return sweep(now) || any;
 }
 
 void Reactor::flush() {
@@ -66,8 +89,8 @@ void Reactor::flush() {
 void Reactor::mute() {
   hand_sockets_to_sleeper(hot_watches_ == 0);
   if (disarmed_) return;
-  for (Pollable* source : pollables_) {
-    if (source != nullptr) source->disarm();
+  for (const Slot& slot : pollables_) {
+    if (slot.source != nullptr) slot.source->disarm();
   }
   armed_ = false;
   disarmed_ = true;
@@ -77,8 +100,8 @@ bool Reactor::unmute() {
   hand_sockets_to_sleeper(true);
   if (armed_) return true;
   disarmed_ = false;
-  armed_ = std::all_of(pollables_.begin(), pollables_.end(),
-                       [](Pollable* source) { return source == nullptr || source->arm(); });
+  armed_ = std::ranges::all_of(pollables_,
+                               [](const Slot& slot) { return slot.source == nullptr || slot.source->arm(); });
   return armed_;
 }
 
@@ -102,17 +125,14 @@ void Reactor::sleep(Clock::duration timeout) {
 void Reactor::wake() { eventfd_write(doorbell_.get(), 1); }
 
 void Reactor::add(Pollable& source) {
-  const auto gap = std::find(pollables_.begin(), pollables_.end(), nullptr);
-  if (gap == pollables_.end()) {
-    pollables_.push_back(&source);
-  } else {
-    *gap = &source;
-  }
+  const auto gap = std::ranges::find(pollables_, nullptr, &Slot::source);
+  (gap == pollables_.end() ? pollables_.emplace_back() : *gap) = {&source};
+  lively_.reserve(pollables_.capacity());
   armed_ = false;
 }
 
 void Reactor::remove(Pollable& source) {
-  std::replace(pollables_.begin(), pollables_.end(), &source, static_cast<Pollable*>(nullptr));
+  if (const auto slot = std::ranges::find(pollables_, &source, &Slot::source); slot != pollables_.end()) *slot = {};
 }
 
 void Reactor::close() {

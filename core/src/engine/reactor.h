@@ -22,10 +22,11 @@ class Reactor {
   Reactor& operator=(const Reactor&) = delete;
   ~Reactor() { close(); }
 
-  /// Handles the events that a spinning thread is responsible for; returns whether there were any.
-  bool poll_hot();
+  /// Handles the events that a spinning thread is responsible for; returns whether there were any. Sources
+  /// in memory that have been quiet are looked at in some rounds only, so idle peers do not slow a busy one.
+  bool poll_hot(Clock::time_point now);
   /// Handles all events.
-  bool poll_all();
+  bool poll_all(Clock::time_point now);
   /// Lets libuv act on changed watches, which it only does while its loop runs.
   void flush();
 
@@ -51,15 +52,25 @@ class Reactor {
   void rearm() { armed_ = false; }
 
  private:
+  struct Slot {
+    Pollable* source = nullptr;
+    Clock::time_point lively_until{};
+  };
+
   void run_loop();
-  bool poll_memory();
+  bool poll_sockets();
+  bool poll_source(std::size_t index, Clock::time_point now);
+  bool sweep(Clock::time_point now);
   void hand_sockets_to_sleeper(bool handed);
 
   std::optional<uv_loop_t> loop_;
   Fd outer_;
   Fd doorbell_;
   /// A removed source leaves a null behind, since removal may happen during a round.
-  std::vector<Pollable*> pollables_;
+  std::vector<Slot> pollables_;
+  /// The places of those that are polled between two sweeps.
+  std::vector<std::size_t> lively_;
+  Clock::time_point next_sweep_;
   int hot_watches_ = 0;
   bool saw_event_ = false;
   bool changed_ = false;

@@ -65,8 +65,10 @@ void PipeCore::on_open(std::unique_ptr<Connection> control) {
   engine_.cancel_timer(timer_);
   state_ = State::kOpen;
   was_open_ = true;
-  if (!terms_.dialling() && !terms_.peer_name.empty())
-    label_ = fmt::format("worker \"{}\"", terms_.peer_name);
+  if (const std::string worker = fmt::format("worker \"{}\"", terms_.peer_name);
+      !terms_.peer_name.empty() && !label_.starts_with(worker)) {
+    label_ = terms_.dialling() ? fmt::format("{} at {}", worker, label_) : worker;
+  }
   engine_.log(LogLevel::kInfo, fmt::format("connected to {} over {}", label_, terms_.transport->name()));
   link_.attach(std::move(control));
   pulse_.start([this] { on_silence(); });

@@ -217,8 +217,12 @@ Message run_operator(const Message& request) {
 }
 
 void serve_operators(Agent& agent) {
-  agent.handle(MessageType::SCRIPT_CALL,
-               [](const Message& request, const WorkerInfo& /*caller*/) { return run_operator(request); });
+  agent.handle(MessageType::SCRIPT_CALL, [](const Message& request, const WorkerInfo& /*caller*/) {
+    // An operator may switch gradients or autocast, which must not reach the thread's next call.
+    const c10::AutoGradMode grad_mode(c10::GradMode::is_enabled());
+    const c10::impl::ForceDispatchKeyGuard dispatch_keys;
+    return run_operator(request);
+  });
 }
 
 bool operator_failed(const Message& response) { return !response.payload.starts_with('\0'); }
