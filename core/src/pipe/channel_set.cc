@@ -109,7 +109,7 @@ ChannelSet::Slot& ChannelSet::at(std::uint16_t slot) const {
 
 void ChannelSet::send(std::uint16_t slot, TransferId id, Ranges source, Completion done) {
   at(slot).use.bytes_sent += total_size(source);
-  at(slot).channel->send(id, source, std::move(done));
+  at(slot).channel->send(id, source, at(slot).once(std::move(done)));
 }
 
 void ChannelSet::revoke(std::uint16_t slot, TransferId id) { at(slot).channel->revoke(id); }
@@ -122,7 +122,7 @@ void ChannelSet::check_receiving(std::uint16_t slot, Device source, Device targe
 
 void ChannelSet::recv(std::uint16_t slot, TransferId id, Ranges target, Completion done) {
   at(slot).use.bytes_received += total_size(target);
-  at(slot).channel->recv(id, target, std::move(done));
+  at(slot).channel->recv(id, target, at(slot).once(std::move(done)));
 }
 
 void ChannelSet::discard(std::uint16_t slot, TransferId id) { at(slot).channel->discard(id); }

@@ -13,6 +13,8 @@ using Slot = ChannelSet::Slot;
 /// No channel says more than a few words before its other end has answered.
 constexpr std::size_t kMostEarlyFrames = 64;
 
+constexpr std::string_view kCompletedTwice = "completed a transfer twice";
+
 bool may_pass(const Error& reason) { return reason.kind() != ErrorKind::kInvalidArgument; }
 
 Slot::Obstacle obstacle_from(const Error& reason) {
@@ -68,10 +70,23 @@ Slot::Obstacle* Slot::obstacle(Device source, Device target) {
 ChannelUse Slot::describe() const {
   ChannelUse described = use;
   if (obstacle_) described.unusable = obstacle_->reason;
+  if (conduct_->completed_twice) described.unusable = fmt::format("it {}", kCompletedTwice);
   for (const auto& [devices, probe] : probes_) {
     if (probe.obstacle) described.unlinked.push_back({devices.first, devices.second, probe.obstacle->reason});
   }
   return described;
+}
+
+Completion Slot::once(Completion done) {
+  return [conduct = conduct_, done = std::move(done), called = false](const Failure& failure) mutable {
+    if (!std::exchange(called, true)) return done(failure);
+    if (std::exchange(conduct->completed_twice, true) || conduct->slot == nullptr) return;
+    // Not from in here: the channel does not expect to be aborted by its own completion.
+    conduct->slot->engine().start_timer({}, [conduct = conduct] {
+      if (Slot* slot = conduct->slot)
+        slot->fail(InvalidArgument(fmt::format("channel {} {}", slot->use.name, kCompletedTwice)));
+    });
+  };
 }
 
 void Slot::open() {
@@ -123,6 +138,7 @@ void Slot::on_frame(FrameType type, Bytes body) {
 
 void Slot::abort(const Error& reason) {
   if (std::exchange(state_, State::kEnded) == State::kEnded) return;
+  conduct_->slot = nullptr;
   engine().cancel_timer(deadline_);
   for (auto& [devices, probe] : probes_) engine().cancel_timer(probe.deadline);
   if (preparing_) *preparing_ = false;

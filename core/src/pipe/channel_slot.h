@@ -29,6 +29,9 @@ class ChannelSet::Slot final : public ChannelHost {
   [[nodiscard]] bool can_receive() const { return state_ == State::kOpen && receives_; }
   [[nodiscard]] ChannelUse describe() const;
 
+  /// `done`, for the channel to call. A second call ends the pipe, where it would have corrupted it.
+  [[nodiscard]] Completion once(Completion done);
+
   void on_frame(FrameType type, Bytes body);
   void abort(const Error& reason);
 
@@ -45,6 +48,13 @@ class ChannelSet::Slot final : public ChannelHost {
     bool over = false;
     std::optional<Obstacle> obstacle;
     Engine::TimerId deadline;
+  };
+
+  /// Shared with the completions, which may outlast the pipe.
+  struct Conduct {
+    /// Null from `abort` on.
+    Slot* slot = nullptr;
+    bool completed_twice = false;
   };
 
   Engine& engine() override { return set_.context_.engine(); }
@@ -85,6 +95,7 @@ class ChannelSet::Slot final : public ChannelHost {
   bool peer_receives_ = false;
   std::optional<Obstacle> obstacle_;
   std::map<std::pair<Device, Device>, Probe> probes_;
+  const std::shared_ptr<Conduct> conduct_ = std::make_shared<Conduct>(Conduct{this});
 
   /// While the factory prepares, which may outlast the pipe: leave to go on, and the frames that came early.
   std::shared_ptr<bool> preparing_;
