@@ -16,6 +16,7 @@
 #include <system_error>
 
 #include "config_keys.h"
+#include "tensorway/backend/plugin.h"
 #include "tensorway/error.h"
 
 namespace tensorway {
@@ -90,9 +91,27 @@ std::string describe(const toml::node& node) {
   return words.str();
 }
 
-/// The value as its environment variable would spell it.
-std::string to_text(const Key& key, const toml::node& node) {
+std::vector<std::string> items_of(const Key& key, const toml::node& node) {
+  if (const auto* string = node.as_string()) return config_keys::split_list(string->get());
+  if (!node.is_array()) key.refuse(describe(node));
+  std::vector<std::string> items;
+  for (const toml::node& item : *node.as_array()) {
+    if (!item.is_string()) key.refuse("a list that holds " + describe(item));
+    items.emplace_back(config_keys::trim(item.as_string()->get()));
+  }
+  std::erase(items, "");
+  return items;
+}
+
+/// The value as its environment variable would spell it. Relative paths start at `folder`.
+std::string to_text(const Key& key, const toml::node& node, const std::filesystem::path& folder) {
   const Shape shape = key.shape();
+  if (shape == Shape::kList || shape == Shape::kPaths) {
+    std::string text;
+    for (const std::string& item : items_of(key, node))
+      text += shape == Shape::kPaths ? config_keys::as_list_item((folder / item).string()) : item + ',';
+    return text;
+  }
   if (const auto* string = node.as_string()) return string->get();
   if (const auto* integer = node.as_integer();
       integer && (shape == Shape::kNumber || shape == Shape::kFlag)) {
@@ -102,14 +121,6 @@ std::string to_text(const Key& key, const toml::node& node) {
     return fmt::to_string(real->get());
   }
   if (const auto* flag = node.as_boolean(); flag && shape == Shape::kFlag) return fmt::to_string(flag->get());
-  if (const auto* array = node.as_array(); array && shape == Shape::kList) {
-    std::string text;
-    for (const toml::node& item : *array) {
-      if (!item.is_string()) key.refuse("a list that holds " + describe(item));
-      text += item.as_string()->get() + ',';
-    }
-    return text;
-  }
   key.refuse(describe(node));
 }
 
@@ -124,7 +135,7 @@ std::vector<Setting> file_settings(const std::filesystem::path& file, const std:
         if (other.key == &key)
           throw InvalidArgument(fmt::format("{} is also set at {}", key.name(), other.origin));
       }
-      settings.push_back({&key, to_text(key, entry.second), origin});
+      settings.push_back({&key, to_text(key, entry.second, file.parent_path()), origin});
     });
   }
   return settings;
@@ -194,10 +205,13 @@ Config Config::load(const std::filesystem::path& file) {
 void Config::set(std::string_view key, std::string_view text) { config_keys::find(key).set(*this, text); }
 
 void Config::validate(const Registry& registry) const {
-  for (const Key* key : config_keys::all()) {
-    const auto origin = origins_.find(origin_id(*key, *this));
-    blaming(origin == origins_.end() ? "" : origin->second, [&] { key->validate(*this, registry); });
-  }
+  const auto origin_of = [this](const Key& key) {
+    const auto origin = origins_.find(origin_id(key, *this));
+    return origin == origins_.end() ? "" : origin->second;
+  };
+  Registry extended = registry;
+  blaming(origin_of(config_keys::find("plugins")), [&] { load_plugins(*this, extended); });
+  for (const Key* key : config_keys::all()) blaming(origin_of(*key), [&] { key->validate(*this, extended); });
 }
 
 std::string Config::to_json() const {

@@ -55,13 +55,7 @@ class BackendsKey final : public Key {
       : Key(name, Shape::kList), field_(field), kind_(kind) {}
 
   void set(Config& config, std::string_view text) const override {
-    std::vector<std::string> names;
-    for (std::size_t start = 0; start < text.size();) {
-      const std::size_t end = std::min(text.find(',', start), text.size());
-      const std::string_view item = trim(text.substr(start, end - start));
-      if (!item.empty()) names.push_back(lower(item));
-      start = end + 1;
-    }
+    std::vector<std::string> names = split_list(lower(text));
     check(names);
     config.*field_ = std::move(names);
   }
@@ -93,6 +87,31 @@ class BackendsKey final : public Key {
 
   std::vector<std::string> Config::*field_;
   BackendKind kind_;
+};
+
+/// `Config::validate` loads them, because the other keys may name their backends.
+class PluginsKey final : public Key {
+ public:
+  explicit PluginsKey(std::string_view name) : Key(name, Shape::kPaths) {}
+
+  void set(Config& config, std::string_view text) const override {
+    std::vector<std::string> files;
+    for (const std::string& item : split_list(text)) {
+      if (item.find('\0') != std::string::npos) refuse(quote(item));
+      // The program may change its directory before it makes a context.
+      std::error_code no_directory;
+      const std::string file = std::filesystem::absolute(item, no_directory);
+      if (std::ranges::find(files, file) != files.end())
+        throw InvalidArgument(fmt::format("{} lists {} twice", name(), quote(item)));
+      files.push_back(no_directory ? item : file);
+    }
+    config.plugins = std::move(files);
+  }
+
+  Json value(const Config& config) const override { return config.plugins; }
+
+ private:
+  std::string expected() const override { return "a list of paths of shared libraries"; }
 };
 
 class InterfaceKey final : public Key {
@@ -296,6 +315,7 @@ std::span<const Key* const> all() {
   static const auto keys = std::to_array<const Key*>({
       new BackendsKey("transports", &Config::transports, BackendKind::kTransport),
       new BackendsKey("channels", &Config::channels, BackendKind::kChannel),
+      new PluginsKey("plugins"),
       new TextKey("host_id", &Config::host_id),
       new InterfaceKey("interface"),
       new SecretKey("secret"),
@@ -346,6 +366,30 @@ std::string_view trim(std::string_view text) {
   constexpr std::string_view kSpaces = " \t\r\n";
   text.remove_prefix(std::min(text.find_first_not_of(kSpaces), text.size()));
   return text.substr(0, text.find_last_not_of(kSpaces) + 1);
+}
+
+std::vector<std::string> split_list(std::string_view text) {
+  std::vector<std::string> items(1);
+  for (std::size_t i = 0; i < text.size(); ++i) {
+    if (text[i] == ',') {
+      items.emplace_back();
+      continue;
+    }
+    if (text.substr(i, 2) == "\\," || text.substr(i, 2) == "\\\\") ++i;
+    items.back() += text[i];
+  }
+  for (std::string& item : items) item = std::string(trim(item));
+  std::erase(items, "");
+  return items;
+}
+
+std::string as_list_item(std::string_view text) {
+  std::string item;
+  for (const char c : text) {
+    if (c == ',' || c == '\\') item += '\\';
+    item += c;
+  }
+  return item + ',';
 }
 
 // Not `std::tolower`: in a Turkish locale that would leave the I of "INFO" alone.

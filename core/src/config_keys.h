@@ -4,13 +4,14 @@
 #include <span>
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include "tensorway/config.h"
 
 namespace tensorway::config_keys {
 
 /// Which TOML values suit a key besides a string, which always does.
-enum class Shape { kList, kText, kNumber, kFlag };
+enum class Shape { kList, kPaths, kText, kNumber, kFlag };
 
 /// One setting: how it is read, checked and shown. Immutable. Errors are `InvalidArgument`, and name the key
 /// but not where its value came from.
@@ -46,6 +47,11 @@ std::span<const Key* const> all();
 
 /// Ignores letter case and surrounding spaces. Throws `InvalidArgument`, listing the valid keys.
 const Key& find(std::string_view name);
+
+/// The items between commas, trimmed, without empty ones. A backslash makes a comma, or a backslash, literal.
+std::vector<std::string> split_list(std::string_view text);
+/// What `split_list` reads as one item, with the comma that ends it.
+std::string as_list_item(std::string_view text);
 
 std::string_view trim(std::string_view text);
 std::string lower(std::string_view text);

@@ -6,6 +6,7 @@
 
 #include "buffer_cache.h"
 #include "pipe/pipe_core.h"
+#include "tensorway/backend/plugin.h"
 #include "tensorway/network.h"
 
 namespace tensorway::detail {
@@ -70,6 +71,7 @@ class ContextCore::Listener final : public ListenerEnd, public std::enable_share
 
 std::shared_ptr<ContextCore> ContextCore::create(std::string name, Registry registry, Config config) {
   config.validate(registry);
+  load_plugins(config, registry);
   auto self = std::make_shared<ContextCore>(std::move(name), std::move(registry), std::move(config));
   self->engine().start();
   const Engine::Lock lock(self->engine());

@@ -3,17 +3,32 @@
 #include <dlfcn.h>
 #include <fmt/format.h>
 
-#include "tensorway/error.h"
+#include "tensorway/backend/attempt.h"
+#include "tensorway/config.h"
 
 namespace tensorway {
+namespace {
 
-void load_plugin(const std::filesystem::path& file, Registry& registry) {
-  // Never closed: its code may be on any thread's stack, or behind any object that it has made.
-  void* library = dlopen(file.c_str(), RTLD_NOW | RTLD_LOCAL);
-  // NOLINTNEXTLINE(concurrency-mt-unsafe): the text belongs to the thread
-  if (library == nullptr)
-    throw InvalidArgument(fmt::format("cannot load {}: {}", file.filename().string(), dlerror()));
-  const auto entry = reinterpret_cast<decltype(&tensorway_plugin)>(dlsym(library, "tensorway_plugin"));
+void* open_library(const std::filesystem::path& file) {
+  std::error_code error;
+  std::string cause;
+  if (!is_regular_file(file, error)) {
+    cause = error ? error.message() : "it is not a file";
+  } else {
+    // Never closed: its code may be on any thread's stack, or behind any object that it has made. The path is
+    // absolute, or the loader would look for a bare name in its own folders.
+    if (void* library = dlopen(absolute(file).c_str(), RTLD_NOW | RTLD_LOCAL)) return library;
+    // NOLINTNEXTLINE(concurrency-mt-unsafe): the text belongs to the thread
+    cause = dlerror();
+    if (cause.find("undefined symbol: _ZN9tensorway") != std::string::npos)
+      cause += "; it seems to be built for another version of tensorway";
+  }
+  throw InvalidArgument(fmt::format("cannot load {}: {}", file.string(), cause));
+}
+
+const Plugin& open_plugin(const std::filesystem::path& file) {
+  const auto entry =
+      reinterpret_cast<decltype(&tensorway_plugin)>(dlsym(open_library(file), "tensorway_plugin"));
   const Plugin* plugin = entry != nullptr ? entry() : nullptr;
   if (plugin != nullptr && plugin->version != kPluginVersion) {
     throw InvalidArgument(
@@ -22,7 +37,21 @@ void load_plugin(const std::filesystem::path& file, Registry& registry) {
   }
   if (plugin == nullptr || plugin->add_to == nullptr)
     throw InvalidArgument(fmt::format("{} is no plugin: it lacks tensorway_plugin()", file.string()));
-  plugin->add_to(registry);
+  return *plugin;
+}
+
+}  // namespace
+
+void load_plugin(const std::filesystem::path& file, Registry& registry) {
+  open_plugin(file).add_to(registry);
+}
+
+void load_plugins(const Config& config, Registry& registry) {
+  for (const std::string& file : config.plugins) {
+    const Plugin& plugin = open_plugin(file);
+    if (const Failure failure = attempt([&] { plugin.add_to(registry); }))
+      throw InvalidArgument(fmt::format("the plugin {} cannot add its backends: {}", file, failure->what()));
+  }
 }
 
 }  // namespace tensorway

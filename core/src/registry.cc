@@ -20,6 +20,12 @@ std::vector<std::string> names_of(const Backends<Backend>& backends) {
 template <typename Backend>
 void add_to(Backends<Backend>& backends, std::shared_ptr<const Backend> added, std::string_view kind) {
   if (!added) throw InvalidArgument(fmt::format("cannot register a null {}", kind));
+  // Settings fold letter case and split at commas, so no other name could be selected.
+  const std::string_view name = added->name();
+  if (name.empty() || name.find_first_not_of("abcdefghijklmnopqrstuvwxyz0123456789_-") != name.npos) {
+    throw InvalidArgument(
+        fmt::format("a {}'s name is made of a-z, 0-9, _ and -, which \"{}\" is not", kind, name));
+  }
   for (const auto& backend : backends) {
     if (backend->name() == added->name()) {
       throw InvalidArgument(fmt::format("a {} named \"{}\" is already registered", kind, added->name()));

@@ -20,6 +20,10 @@ struct Plugin {
 /// Loads a shared library, for good, and adds its backends. Blocks. Throws `InvalidArgument`.
 void load_plugin(const std::filesystem::path& file, Registry& registry);
 
+/// Likewise for each of `config.plugins`. A context or an agent does this itself, to its own copy of the
+/// registry that it is given.
+void load_plugins(const Config& config, Registry& registry);
+
 }  // namespace tensorway
 
 /// What a plugin defines.
