@@ -1,4 +1,5 @@
 add_library(tensorway_conformance STATIC
+  src/case_trial.cc
   src/cases_content.cc
   src/cases_flow.cc
   src/cases_lifetime.cc

@@ -4,7 +4,7 @@
 : "${root:?the top of the source tree}" "${venv:?the virtual environment}"
 
 bundled_packages=(libuv1-dev libssl-dev libtomlplusplus-dev libfmt-dev libspdlog-dev libcli11-dev
-  nlohmann-json3-dev libgtest-dev libgmock-dev)
+  nlohmann-json3-dev libpugixml-dev libgtest-dev libgmock-dev)
 
 # Headers, CMake packages and libraries, each link to a library replaced by the file under its soname too.
 copy_system_libraries() {

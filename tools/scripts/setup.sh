@@ -88,7 +88,8 @@ need_toolchain() {
     missing_commands "${cxx%% *}:g++" cmake:cmake ninja:ninja-build ccache:ccache
     missing_headers uv.h:libuv1-dev openssl/evp.h:libssl-dev toml++/toml.h:libtomlplusplus-dev \
       fmt/core.h:libfmt-dev spdlog/spdlog.h:libspdlog-dev CLI/CLI.hpp:libcli11-dev \
-      nlohmann/json.hpp:nlohmann-json3-dev gtest/gtest.h:libgtest-dev gmock/gmock.h:libgmock-dev
+      nlohmann/json.hpp:nlohmann-json3-dev pugixml.hpp:libpugixml-dev gtest/gtest.h:libgtest-dev \
+      gmock/gmock.h:libgmock-dev
   )
   install_packages "${missing[@]}"
 }

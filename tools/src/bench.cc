@@ -2,14 +2,13 @@
 #include <fmt/ranges.h>
 
 #include <algorithm>
-#include <charconv>
 #include <cstdio>
 #include <nlohmann/json.hpp>
-#include <random>
 
 #include "commands.h"
 #include "echo.h"
 #include "own_peer.h"
+#include "settings.h"
 #include "tensorway/backend/channel.h"
 #include "tensorway/tensorway.h"
 
@@ -24,18 +23,6 @@ constexpr std::size_t kMinRounds = 7;
 
 /// Of this end and of the peer.
 using Devices = std::pair<Device, Device>;
-
-Device parse_device(const std::string& text) {
-  if (text == "cpu") return {};
-  Device device{DeviceType::kCuda, 0};
-  if (text == "cuda") return device;
-  if (text.starts_with("cuda:")) {
-    const char* const end = text.data() + text.size();
-    const auto parsed = std::from_chars(text.data() + 5, end, device.index);
-    if (parsed.ec == std::errc() && parsed.ptr == end) return device;
-  }
-  throw InvalidArgument(fmt::format("--device is cpu, cuda or cuda:N, not \"{}\"", text));
-}
 
 struct Row {
   std::size_t bytes = 0;
@@ -170,16 +157,11 @@ void restrict_to(Config& config, std::string_view key, const std::optional<std::
 
 /// For `cuda_staged` to pass its chunks to. None of them may carry the device's memory in its place.
 void add_cpu_channels(Config& config, const std::vector<std::string>& configured) {
-  const Registry registry = builtin_registry();
+  const Registry registry = all_backends(config);
   for (const std::string& name : configured) {
     if (!registry.channel(name).carries(DeviceType::kCuda, DeviceType::kCuda))
       config.channels.push_back(name);
   }
-}
-
-std::string random_secret() {
-  std::random_device random;
-  return fmt::format("{:08x}{:08x}{:08x}{:08x}", random(), random(), random(), random());
 }
 
 }  // namespace
@@ -190,12 +172,12 @@ void bench(const BenchOptions& options) {
   const std::vector<std::string> configured = config.channels;
   restrict_to(config, "channels", options.channel);
   if (config.channels == std::vector<std::string>{"cuda_staged"}) add_cpu_channels(config, configured);
-  config.validate(builtin_registry());
+  const Registry registry = all_backends(config);
   if (options.listen) return serve_one_client(*options.listen, config);
 
   const Devices devices{parse_device(options.devices.front()), parse_device(options.devices.back())};
   if (options.channel &&
-      !builtin_registry().channel(config.channels[0]).carries(devices.first.type, devices.second.type)) {
+      !registry.channel(config.channels[0]).carries(devices.first.type, devices.second.type)) {
     throw InvalidArgument(fmt::format("--channel {} does not carry buffers from {} to {}; see --device",
                                       config.channels[0], to_string(devices.first),
                                       to_string(devices.second)));
@@ -203,7 +185,6 @@ void bench(const BenchOptions& options) {
   std::ranges::for_each(options.sizes, check_fits_memory);
   if (options.connect) return measure_against(*options.connect, config, options, devices);
 
-  // Keeps every other process from taking our place at the peer.
   config.secret = random_secret();
   const OwnPeer peer(config);
   measure_against(peer.url(), config, options, devices);

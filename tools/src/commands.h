@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstddef>
+#include <cstdint>
 #include <optional>
 #include <string>
 #include <vector>
@@ -27,5 +28,32 @@ struct BenchOptions {
 };
 
 void bench(const BenchOptions& options);
+
+struct ConformanceOptions {
+  static constexpr std::size_t kDefaultMaxSize = std::size_t{256} << 20;
+  static constexpr double kDefaultTimeout = 20;
+
+  std::optional<std::string> listen;
+  std::optional<std::string> connect;
+  std::optional<std::string> config_file;
+  std::optional<std::string> junit_file;
+  bool json = false;
+  std::optional<std::uint32_t> seed;
+  /// Each narrows the run down, unless it is empty.
+  std::vector<std::string> transports;
+  std::vector<std::string> channels;
+  std::vector<std::string> cases;
+  /// This end's, and then the peer's if it is another.
+  std::vector<std::string> devices;
+  std::size_t max_size = kDefaultMaxSize;
+  /// Seconds for one case.
+  double timeout = kDefaultTimeout;
+};
+
+void check_conformance(const ConformanceOptions& options);
+
+/// The subcommand with which `check_conformance` starts the processes that touch backends.
+inline constexpr const char* kWorkerCommand = "conformance-worker";
+void work_for_conformance();
 
 }  // namespace tensorway::tools

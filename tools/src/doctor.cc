@@ -4,7 +4,7 @@
 #include <nlohmann/json.hpp>
 
 #include "commands.h"
-#include "tensorway/tensorway.h"
+#include "settings.h"
 
 namespace tensorway::tools {
 namespace {
@@ -55,9 +55,8 @@ void print_tables(const Config& config, const Json& settings, const std::vector<
 }  // namespace
 
 void doctor(const DoctorOptions& options) {
-  const Config config = options.config_file ? Config::load(*options.config_file) : Config::load();
-  const Registry registry = builtin_registry();
-  config.validate(registry);
+  const Config config = load_config(options.config_file);
+  const Registry registry = all_backends(config);
   const Json settings = Json::parse(config.to_json());
   const std::vector<BackendStatus> backends = registry.diagnose(config);
   if (options.json) {

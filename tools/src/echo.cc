@@ -1,12 +1,13 @@
 #include "echo.h"
 
 #include <fmt/core.h>
-#include <unistd.h>
 
 #include <algorithm>
 #include <cstring>
 #include <span>
 #include <string_view>
+
+#include "settings.h"
 
 namespace tensorway::tools {
 namespace {
@@ -54,15 +55,6 @@ void echo_until_closed(Context& context, Pipe& pipe) {
 }
 
 }  // namespace
-
-void check_fits_memory(std::size_t size) {
-  // Three buffers when both ends share the machine, and room for the system.
-  const auto limit = static_cast<std::size_t>(sysconf(_SC_PHYS_PAGES) / 4 * sysconf(_SC_PAGESIZE));
-  if (size > limit) {
-    throw InvalidArgument(fmt::format(
-        "a size of {} bytes is over the limit of {}, a quarter of this machine's memory", size, limit));
-  }
-}
 
 void serve_echoes(Context& context, Pipe& pipe) {
   try {

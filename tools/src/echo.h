@@ -13,9 +13,6 @@
 /// silent peer.
 namespace tensorway::tools {
 
-/// Throws `InvalidArgument` unless this machine has the memory to echo `size` bytes.
-void check_fits_memory(std::size_t size);
-
 /// Echoes until the peer closes the pipe. An error is passed on to the peer as well as thrown.
 void serve_echoes(Context& context, Pipe& pipe);
 

@@ -32,6 +32,7 @@ Case one_by_one(std::string_view name) {
           }};
 }
 
+Case trial_case();
 std::vector<Case> content_cases();
 std::vector<Case> order_cases();
 std::vector<Case> lifetime_cases();

@@ -48,7 +48,7 @@ void receive_out_of_order(Side& side) {
 }
 
 std::vector<Plan> large_then_smaller(const Side& side) {
-  return {{0, {side.options().max_bytes / 2 + kMiB}}, {1, {8}}, {2, {200 * kKiB}}};
+  return {{0, {side.large_size() / 2 + kMiB}}, {1, {8}}, {2, {200 * kKiB}}};
 }
 
 void send_past_large(Side& side) {
@@ -102,7 +102,7 @@ void receive_on_lanes(Side& side) {
 /// More than any socket or ring holds, so each end must read while its own writes are stuck.
 void both_directions(Side& side) {
   std::vector<Plan> plans = series(24, kMaxInlineBytes);
-  for (std::size_t i = 0; i < plans.size(); i += 6) plans[i].sizes = {side.options().max_bytes / 4 + i};
+  for (std::size_t i = 0; i < plans.size(); i += 6) plans[i].sizes = {side.large_size() / 4 + i};
   const std::vector<Transfer> sent = side.start_sends(plans);
   std::vector<Transfer> received;
   received.reserve(plans.size());
@@ -120,7 +120,7 @@ void several_threads(Side& side) {
     plans.push_back({id, {random.size(20), random.size(18)}});
 
   std::vector<std::atomic<bool>> seen(plans.size());
-  in_parallel(2 * kThreads, [&](std::size_t thread) {
+  side.in_parallel(2 * kThreads, [&](std::size_t thread) {
     for (std::size_t i = 0; i < kEach; ++i) {
       if (thread < kThreads) {
         side.send(plans[thread * kEach + i]);
@@ -165,7 +165,7 @@ void random_mix(Side& side) {
     plan.layout = random.below(4) == 0 ? Layout::kPacked : Layout::kScattered;
     plan.metadata_bytes = random.size(16);
   }
-  in_parallel(2, [&](std::size_t thread) {
+  side.in_parallel(2, [&](std::size_t thread) {
     thread == 0 ? receive_at_random(side, plans, random) : side.finish(side.start_sends(plans));
   });
 }

@@ -1,5 +1,7 @@
 #include "tensorway/conformance/payload.h"
 
+#include <sys/mman.h>
+
 #include <algorithm>
 #include <cstring>
 
@@ -42,6 +44,33 @@ void walk(const Table& table, std::uint64_t start, std::size_t size, Visit visit
   }
 }
 
+/// What the wrong bytes from `at` on suggest, where the endless `table` has `start + at`.
+std::string_view symptom(std::span<const std::byte> actual, std::size_t at, const Table& table,
+                         std::uint64_t start) {
+  constexpr std::size_t kSample = 16;
+  const auto sample = actual.subspan(at, std::min(kSample, actual.size() - at));
+  const auto all_are = [&](int value) {
+    return std::ranges::all_of(sample, [&](std::byte byte) { return std::to_integer<int>(byte) == value; });
+  };
+  if (all_are(kBlank)) return " (never written)";
+  if (all_are(kScribble)) return " (read after its release)";
+  if (sample.size() < kSample) return "";
+  if (all_are(0)) return " (zeros, as in memory that is read after its release)";
+  std::size_t wrong = 0;
+  for (std::size_t i = 0; i < kSample; ++i)
+    wrong += sample[i] != table[(start % table.size() + at + i) % table.size()] ? 1 : 0;
+  if (wrong == 1) return " (a flipped byte)";
+  return std::ranges::search(table, sample).empty() ? "" : " (reordered: these bytes belong elsewhere)";
+}
+
+/// Faulting hundreds of MiB in by small pages would take longer than moving them.
+void ask_for_huge_pages(std::byte* memory, std::size_t size) {
+  constexpr std::size_t kHugePage = std::size_t{2} << 20;
+  void* start = memory;
+  if (std::align(kHugePage, kHugePage, start, size) != nullptr)
+    madvise(start, size / kHugePage * kHugePage, MADV_HUGEPAGE);
+}
+
 std::string compare(std::span<const std::byte> actual, const Table& table, std::uint64_t start) {
   std::string result;
   walk(table, start, actual.size(), [&](std::size_t offset, std::span<const std::byte> expected) {
@@ -54,8 +83,7 @@ std::string compare(std::span<const std::byte> actual, const Table& table, std::
     const int value = std::to_integer<int>(*got);
     result = "byte " + std::to_string(got - actual.begin()) + " of " + std::to_string(actual.size()) +
              " is " + std::to_string(value) + ", not " + std::to_string(std::to_integer<int>(*want));
-    if (value == kBlank) result += " (never written)";
-    if (value == kScribble) result += " (read after its release)";
+    result += symptom(actual, got - actual.begin(), table, start);
   });
   return result;
 }
@@ -83,6 +111,7 @@ Payload::Payload(const std::vector<std::size_t>& sizes, std::uint64_t placement,
       explicit_bzero(memory, size);
       delete[] memory;
     });
+    ask_for_huge_pages(arena_.get(), arena_size_);
   } else {
     mirror_ = std::make_shared<Mirror>(*home.driver, home.device, arena_size_);
     arena_ = {mirror_, mirror_->on_host()};

@@ -1,6 +1,7 @@
 #include "side.h"
 
 #include <algorithm>
+#include <atomic>
 #include <future>
 #include <stdexcept>
 
@@ -11,7 +12,9 @@ constexpr char kMeeting = 'm';
 constexpr char kVerdict = 'v';
 
 /// The ends start their clocks a little apart, and one that ran out of time must still be heard.
-constexpr std::chrono::seconds kVerdictGrace{5};
+Clock::duration verdict_grace(const Options& options) {
+  return std::clamp<Clock::duration>(options.deadline, std::chrono::seconds(1), std::chrono::seconds(5));
+}
 
 std::string name_of(const Plan& plan) {
   std::size_t bytes = 0;
@@ -40,9 +43,19 @@ void require(bool condition, const std::string& complaint) {
   if (!condition) throw std::runtime_error(complaint);
 }
 
-void in_parallel(std::size_t count, const std::function<void(std::size_t)>& body) {
+void Side::in_parallel(std::size_t count, const std::function<void(std::size_t)>& body) {
+  std::atomic<bool> failed = false;
+  const auto guarded = [&](std::size_t index) {
+    try {
+      body(index);
+    } catch (const std::exception&) {
+      if (failed.exchange(true)) return;
+      pipe().close();
+      throw;
+    }
+  };
   std::vector<std::future<void>> threads;
-  for (std::size_t i = 0; i < count; ++i) threads.push_back(std::async(std::launch::async, body, i));
+  for (std::size_t i = 0; i < count; ++i) threads.push_back(std::async(std::launch::async, guarded, i));
   for (auto& thread : threads) thread.get();
 }
 
@@ -71,8 +84,8 @@ std::optional<std::uint64_t> Side::hear() {
   const auto bytes = descriptor.metadata();
   const std::string note(reinterpret_cast<const char*>(bytes.data()), bytes.size());
   if (note.starts_with(kMeeting)) return std::stoull(note.substr(1));
-  require(note.starts_with(kVerdict), "the other end does not run this suite");
-  other_verdict_ = note.substr(1);
+  require(note.size() > 1 && note[0] == kVerdict, "the other end does not run this suite");
+  other_verdict_ = {static_cast<Ending>(note[1]), note.substr(2)};
   return std::nullopt;
 }
 
@@ -85,6 +98,7 @@ std::uint64_t Side::meet(std::uint64_t value) {
 
 void Side::reconnect() {
   meet();
+  require(misconduct().empty(), misconduct());
   pipe_ = open_(*this);
   value(pipe().connected(), "connecting");
   const std::string transport = pipe().info().transport;
@@ -93,15 +107,24 @@ void Side::reconnect() {
   meet();
 }
 
-std::string Side::conclude(const std::string& failure) {
+std::string Side::misconduct() const {
+  if (!pipe_) return {};
+  for (const ChannelUse& use : pipe_->info().channels) {
+    if (use.unusable == "it completed a transfer twice") return "channel " + use.name + use.unusable.substr(2);
+  }
+  return {};
+}
+
+Finding Side::conclude(const Finding& own) {
   pipe_.reset();
-  deadline_ = std::max(deadline_, Clock::now()) + kVerdictGrace;
+  deadline_ = std::max(deadline_, Clock::now()) + verdict_grace(options_);
   try {
-    tell(kVerdict + failure);
+    tell(std::string{kVerdict, static_cast<char>(own.ending)} + own.text);
     while (!other_verdict_) hear();
     return *other_verdict_;
   } catch (const std::exception& error) {
-    return other_verdict_.value_or(std::string("gave no verdict: ") + error.what());
+    const Ending ending = time_left() > Clock::duration::zero() ? Ending::kFailed : Ending::kStuck;
+    return other_verdict_.value_or(Finding{ending, std::string("gave no verdict: ") + error.what()});
   }
 }
 

@@ -3,6 +3,7 @@
 #include <functional>
 #include <initializer_list>
 #include <optional>
+#include <stdexcept>
 #include <string>
 #include <vector>
 
@@ -39,11 +40,22 @@ struct Transfer {
   Operation<void> operation;
 };
 
+/// How a case ended at one end. The values travel on the wire.
+enum class Ending : char { kPassed = 'p', kFailed = 'f', kStuck = 's', kUnusable = 'u' };
+
+struct Finding {
+  Ending ending = Ending::kPassed;
+  std::string text{};
+};
+
+/// Ends a case. Any other exception fails it.
+struct CaseEnded : std::runtime_error {
+  CaseEnded(Ending how, const std::string& text) : std::runtime_error(text), ending(how) {}
+  Ending ending;
+};
+
 /// Fails the case by throwing.
 void require(bool condition, const std::string& complaint);
-
-/// Runs `body(0)` to `body(count - 1)` on a thread each, and throws the first one's failure.
-void in_parallel(std::size_t count, const std::function<void(std::size_t)>& body);
 
 /// One end of a running case: the pipe under test, and a second one on which the ends agree where they are.
 /// No wait outlasts the case's deadline. Any thread may move messages; the rest is for the case's own.
@@ -54,6 +66,9 @@ class Side {
 
   Pipe& pipe() { return *pipe_; }
   [[nodiscard]] const Options& options() const { return options_; }
+  [[nodiscard]] const Registry& registry() const { return registry_; }
+  /// For cases that need a transfer to take a while, and would only get slower with a larger one.
+  [[nodiscard]] std::size_t large_size() const { return std::min(options_.max_bytes, 40 * kMiB); }
   [[nodiscard]] Device own_device() const { return drives_ ? options_.device : options_.peer_device; }
   [[nodiscard]] Device other_device() const { return drives_ ? options_.peer_device : options_.device; }
   [[nodiscard]] bool only_cpus() const { return own_device().is_cpu() && other_device().is_cpu(); }
@@ -65,12 +80,19 @@ class Side {
   std::uint64_t meet(std::uint64_t value = 0);
   /// Both ends call it to go on with a fresh pipe.
   void reconnect();
-  /// Closes the pipe under test, and trades this end's `failure` for the other's. Empty means none.
-  std::string conclude(const std::string& failure);
+  /// Closes the pipe under test, and trades this end's finding for the other's.
+  Finding conclude(const Finding& own);
+  /// What the pipe has seen a channel do wrong, which need not have failed any operation. Empty if nothing.
+  [[nodiscard]] std::string misconduct() const;
+
+  /// Runs `body(0)` to `body(count - 1)` on a thread each. The first failure closes the pipe, so that the other
+  /// threads do not wait for the deadline, and is thrown.
+  void in_parallel(std::size_t count, const std::function<void(std::size_t)>& body);
 
   template <typename T>
   const Failure& outcome(const Future<T>& future, const std::string& what) const {
-    require(future.wait_for(time_left()), what + " had not ended at the deadline");
+    if (!future.wait_for(time_left()))
+      throw CaseEnded(Ending::kStuck, what + " never completed: it was still pending at the deadline");
     return future.failure();
   }
 
@@ -125,7 +147,7 @@ class Side {
   bool drives_;
   Clock::time_point deadline_;
   std::optional<Pipe> pipe_;
-  std::optional<std::string> other_verdict_;
+  std::optional<Finding> other_verdict_;
 };
 
 }  // namespace tensorway::conformance

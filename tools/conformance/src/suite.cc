@@ -5,6 +5,7 @@
 #include <sstream>
 
 #include "cases.h"
+#include "tensorway/backend/transport.h"
 
 namespace tensorway::conformance {
 namespace {
@@ -24,6 +25,7 @@ std::vector<Case> cases_for(const Options& options) {
 }
 
 Case find_case(std::string_view name, const Options& options) {
+  if (name == kTrial) return trial_case();
   std::string known;
   for (const Case& candidate : cases_for(options)) {
     if (candidate.name == name) return candidate;
@@ -66,8 +68,8 @@ std::optional<Request> decode(std::span<const std::byte> bytes) {
   return request;
 }
 
-/// Returns what went wrong at this end, or nothing.
-std::string play(Side& side, std::string_view name, bool drives) {
+Finding play(Side& side, std::string_view name, bool drives) {
+  Finding finding;
   std::string role;
   try {
     const Case chosen = find_case(name, side.options());
@@ -79,10 +81,41 @@ std::string play(Side& side, std::string_view name, bool drives) {
       side.meet();
       if (one_turn) break;
     }
-    return {};
+  } catch (const CaseEnded& end) {
+    finding = {end.ending, (end.ending == Ending::kUnusable ? "" : role) + end.what()};
   } catch (const std::exception& error) {
-    return role + error.what();
+    finding = {Ending::kFailed, role + error.what()};
   }
+  const std::string misconduct = side.misconduct();
+  return misconduct.empty() ? finding : Finding{Ending::kFailed, misconduct};
+}
+
+/// Only a transport that stays within a host may refuse without being at fault.
+Finding try_connecting(const Pipe& pipe, const Registry& registry, const Options& options) {
+  const Future<void> connected = pipe.connected();
+  if (!connected.wait_for(options.deadline))
+    return {Ending::kStuck, "connecting never completed: it was still pending at the deadline"};
+  const Failure& failure = connected.failure();
+  if (!failure) return {};
+  const bool passed_over = failure->kind() == ErrorKind::kInvalidArgument && !options.transport.empty() &&
+                           registry.transport(options.transport).reach() != Reach::kNetwork;
+  if (!passed_over) return {Ending::kStuck, failure->what()};
+  // The error lists each transport's obstacle, amid an address and advice that are about a job's settings.
+  const std::string text = failure->what();
+  const std::size_t from = text.find("; " + options.transport);
+  if (from == std::string::npos) return {Ending::kUnusable, text};
+  return {Ending::kUnusable, "transport " + text.substr(from + 2, text.rfind("; change ") - from - 2)};
+}
+
+Verdict judge(std::string_view name, const Options& options, const Finding& here, const Finding& there) {
+  if (here.ending == Ending::kPassed && there.ending == Ending::kPassed) return {.passed = true};
+  for (const Finding* finding : {&here, &there}) {
+    if (finding->ending == Ending::kUnusable) return {.obstacle = finding->text};
+  }
+  std::string failure = std::string(name) + " failed with seed " + std::to_string(options.seed);
+  if (here.ending != Ending::kPassed) failure += "\n  driving end: " + here.text;
+  if (there.ending != Ending::kPassed) failure += "\n  serving end: " + there.text;
+  return {.failure = failure, .stuck = here.ending == Ending::kStuck || there.ending == Ending::kStuck};
 }
 
 }  // namespace
@@ -104,18 +137,16 @@ Verdict drive(Context& context, const Registry& registry, std::string_view url, 
   Context& dialler = adjusted ? *adjusted : context;
 
   Pipe control = context.connect(url);
+  if (name == kTrial) {
+    const Finding found = try_connecting(control, registry, options);
+    if (found.ending != Ending::kPassed) return judge(name, options, found, {});
+  }
   const std::string request = encode(name, options);
   control.send(std::as_bytes(std::span(request)));
   Side side(
       std::move(control), [&](Side&) { return dialler.connect(url); }, registry, options, true);
-  const std::string here = play(side, name, true);
-  const std::string there = side.conclude(here);
-  if (here.empty() && there.empty()) return {.passed = true, .failure = {}};
-
-  std::string failure = std::string(name) + " failed with seed " + std::to_string(options.seed);
-  if (!here.empty()) failure += "\n  driving end: " + here;
-  if (!there.empty()) failure += "\n  serving end: " + there;
-  return {.passed = false, .failure = failure};
+  const Finding here = play(side, name, true);
+  return judge(name, options, here, side.conclude(here));
 }
 
 void serve(Listener& listener, const Registry& registry) {

@@ -16,7 +16,8 @@ namespace tensorway::conformance {
 struct Options {
   /// Decides contents, sizes and alignments. The same seed repeats a run on any machine.
   std::uint64_t seed = 0;
-  /// The largest buffer. Cases that need room to cross a backend's boundaries use a few MiB regardless.
+  /// The largest buffer of `large_sizes`; other cases stop at 40 MiB. Those that need room to cross a
+  /// backend's boundaries use a few MiB regardless.
   std::size_t max_bytes = std::size_t{40} << 20;
   /// A case that has not ended by then fails.
   std::chrono::milliseconds deadline{60'000};
@@ -31,8 +32,15 @@ struct Options {
 struct Verdict {
   bool passed = false;
   /// What each end saw go wrong, and the seed. Empty if the case passed.
-  std::string failure;
+  std::string failure{};
+  /// The case ran into its deadline, or could not connect, so that others would most likely fare the same.
+  bool stuck = false;
+  /// Only from `kTrial`, in place of a failure: why a job would pass the backends over between these ends.
+  std::string obstacle{};
 };
+
+/// A short case, not among `case_names`, that finds out whether the backends of the options link the two ends.
+inline constexpr std::string_view kTrial = "open";
 
 /// Those that apply to the devices of `options`.
 std::vector<std::string> case_names(const Options& options = {});

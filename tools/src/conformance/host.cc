@@ -1,0 +1,103 @@
+#include "conformance/host.h"
+
+#include <algorithm>
+
+#include "settings.h"
+#include "tensorway/backend/channel.h"
+
+namespace tensorway::tools {
+
+std::optional<NetworkUrl> NetworkUrl::parse(const std::string& url) {
+  const std::size_t split = url.find("://");
+  const std::size_t colon = url.rfind(':');
+  if (split == std::string::npos || colon == split) return std::nullopt;
+  return NetworkUrl{url.substr(0, split), url.substr(split + 3, colon - split - 3), url.substr(colon + 1)};
+}
+
+Host::Host(const Config& config, Wishes wishes, std::string url)
+    : config_(config), registry_(all_backends(config)), wishes_(std::move(wishes)), url_(std::move(url)) {
+  check_fits_memory(wishes_.max_size);
+}
+
+// Whoever has chosen backends wants those proved. Whoever has not wants to know what there is to choose from.
+bool Host::configured(BackendKind kind, const std::string& name) const {
+  const auto list = kind == BackendKind::kTransport ? &Config::transports : &Config::channels;
+  const std::vector<std::string>& listed = config_.*list;
+  return listed == Config::defaults().*list || std::ranges::find(listed, name) != listed.end();
+}
+
+Backend Host::describe(BackendKind kind, const std::string& name) const {
+  Backend backend{.name = name, .configured = configured(kind, name)};
+  if (kind == BackendKind::kTransport) {
+    backend.reach = registry_.transport(name).reach();
+    return backend;
+  }
+  const ChannelFactory& channel = registry_.channel(name);
+  const auto both_ways = [&](DeviceType one, DeviceType other) {
+    return channel.carries(one, other) && channel.carries(other, one);
+  };
+  backend.reach = channel.reach();
+  backend.links_with_gpus = {both_ways(DeviceType::kCpu, DeviceType::kCpu),
+                             both_ways(DeviceType::kCpu, DeviceType::kCuda),
+                             both_ways(DeviceType::kCuda, DeviceType::kCuda)};
+  return backend;
+}
+
+Survey Host::survey() {
+  std::optional<Worker> worker;
+  const auto scout = [&]() -> Worker& { return worker ? *worker : worker.emplace(config_, wishes_.timeout()); };
+  Survey survey;
+  bool needs_gpus = false;
+  for (const BackendKind kind : {BackendKind::kTransport, BackendKind::kChannel}) {
+    for (const std::string& name : registry_.names(kind)) {
+      const bool channel = kind == BackendKind::kChannel;
+      Backend& backend = (channel ? survey.channels : survey.transports).emplace_back(describe(kind, name));
+      if (!backend.configured || !wishes_.include(kind, name)) continue;
+      needs_gpus |= channel && (backend.links_with_gpus[1] || backend.links_with_gpus[2]);
+      if (const Failure failure = attempt([&] { backend.obstacle = scout().diagnose(kind, name); })) {
+        backend.fault = failure->what();
+        worker.reset();
+      }
+    }
+  }
+  if (const Failure failure = needs_gpus ? attempt([&] { survey.gpus = scout().find_gpus(); }) : Failure())
+    throw Error(failure->kind(), std::string("looking for GPUs: ") + failure->what());
+  return survey;
+}
+
+Config Host::config_for(const std::string& transport, const std::vector<std::string>& channels) const {
+  const auto allowed = [this](const std::string& name) { return configured(BackendKind::kChannel, name); };
+  if (!configured(BackendKind::kTransport, transport) || !std::ranges::all_of(channels, allowed))
+    throw InvalidArgument("the peer asks for a backend that is not configured");
+  Config config = config_;
+  config.transports = {transport};
+  config.channels = channels;
+  // The cases go right up to the default limits.
+  const Config defaults = Config::defaults();
+  for (const auto limit :
+       {&Config::max_frame_bytes, &Config::max_buffers, &Config::max_queued_messages, &Config::max_queued_bytes})
+    config.*limit = defaults.*limit;
+  // The cases provoke warnings, and the report has those that matter.
+  if (config.log == LogLevel::kWarning) config.log = LogLevel::kError;
+  return config;
+}
+
+// A transport that has no addresses of this form is reached as in a job: control moves to it after dialling.
+std::vector<std::string> Host::urls_for(const std::string& transport) const {
+  NetworkUrl url = NetworkUrl::parse(url_).value_or(NetworkUrl{"tcp", "127.0.0.1", ""});
+  url.port = "0";
+  if (registry_.transport(transport).reach() != Reach::kNetwork) return {url.text()};
+  return {NetworkUrl{transport, url.host, url.port}.text(), url.text()};
+}
+
+std::string Host::start(const std::string& transport, const std::vector<std::string>& channels) {
+  return server_.emplace(config_for(transport, channels), wishes_.timeout()).serve(urls_for(transport));
+}
+
+std::string Host::stop() {
+  std::string problem = server_ ? server_->stop() : "";
+  server_.reset();
+  return problem;
+}
+
+}  // namespace tensorway::tools

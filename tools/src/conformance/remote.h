@@ -1,0 +1,35 @@
+#pragma once
+
+#include <nlohmann/json_fwd.hpp>
+
+#include "conformance/host.h"
+#include "conformance/report.h"
+
+/// The talk between `--connect` and `--listen`, on a pipe that carries nothing under test.
+namespace tensorway::tools {
+
+/// The command that listens at a URL.
+class RemoteEnd final : public ServingEnd {
+ public:
+  RemoteEnd(const Config& config, Wishes wishes, std::string url);
+
+  Survey survey() override;
+  std::string start(const std::string& transport, const std::vector<std::string>& channels) override;
+  std::string stop() override;
+  void inform(const Result& result) override;
+  /// Tells it that it has all results.
+  void finish();
+
+ private:
+  nlohmann::json call(const nlohmann::json& request);
+
+  const Wishes wishes_;
+  const std::string url_;
+  Context context_;
+  Pipe pipe_;
+};
+
+/// Prints its URL on stderr, and serves the first command that connects. Its results go into `report`.
+void serve_one_run(const Config& config, const std::string& url, Report& report);
+
+}  // namespace tensorway::tools
