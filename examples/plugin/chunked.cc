@@ -4,6 +4,7 @@
 #include <tensorway/backend/plugin.h>
 
 #include <algorithm>
+#include <cstring>
 #include <map>
 
 namespace {

@@ -23,6 +23,7 @@ using ConfigTest = ConfigSources;
 constexpr std::string_view kEveryKey = R"(
 transports = ["tcp"]
 channels = ["shm", "basic"]
+plugins = ["/opt/vendor/fabric.so"]
 host_id = "rack 7"
 interface = "lo"
 secret = "hunter2"

@@ -5,6 +5,14 @@ target_link_libraries(command_test PRIVATE nlohmann_json::nlohmann_json)
 target_compile_definitions(command_test PRIVATE COMMAND="$<TARGET_FILE:tensorway_command>")
 add_dependencies(command_test tensorway_command)
 
+# The tests of `tensorway conformance` are in Python, and so see only the release build. This one also takes its
+# processes, and the example plugin, through the sanitizers.
+add_test(NAME ConformanceCommand.PassesTheExamplePlugin
+  COMMAND tensorway_command conformance --transport tcp --channel chunked --max-size 1MiB
+          --case route,discard,send_timeout_in_flight,receiver_closes_in_flight)
+set_tests_properties(ConformanceCommand.PassesTheExamplePlugin PROPERTIES
+  ENVIRONMENT "TENSORWAY_PLUGINS=$<TARGET_FILE:test_plugin_chunked>" TIMEOUT 120)
+
 # A library built with a sanitizer cannot be linked into an ordinary program.
 if(NOT TENSORWAY_SANITIZE)
   add_test(NAME InstallTest.PackageServesAUsersProject

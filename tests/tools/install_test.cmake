@@ -14,4 +14,10 @@ must(${CMAKE_COMMAND} -S ${CMAKE_CURRENT_LIST_DIR}/consumer -B ${SCRATCH}/consum
   -DCMAKE_CXX_COMPILER=${COMPILER} -DCMAKE_PREFIX_PATH=${prefix} -DWITH_TORCH=${WITH_TORCH})
 must(${CMAKE_COMMAND} --build ${SCRATCH}/consumer --parallel 1)
 must(${CMAKE_CTEST_COMMAND} --test-dir ${SCRATCH}/consumer --output-on-failure --no-tests=error)
+
+must(${CMAKE_COMMAND} -S ${CMAKE_CURRENT_LIST_DIR}/../../examples/plugin -B ${SCRATCH}/plugin -G ${GENERATOR}
+  -DCMAKE_CXX_COMPILER=${COMPILER} -DCMAKE_PREFIX_PATH=${prefix} -DCMAKE_BUILD_TYPE=Release)
+must(${CMAKE_COMMAND} --build ${SCRATCH}/plugin)
+# The file lists no other channel, and a run that skips everything fails.
+must(${prefix}/bin/tensorway conformance --config ${SCRATCH}/plugin/chunked.toml --transport tcp --max-size 8MiB)
 file(REMOVE_RECURSE ${SCRATCH})

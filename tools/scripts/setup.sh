@@ -85,7 +85,7 @@ need_commands() {
 need_toolchain() {
   local cxx=${CXX:-c++} missing
   mapfile -t missing < <(
-    missing_commands "${cxx%% *}:g++" cmake:cmake ninja:ninja-build ccache:ccache
+    missing_commands "${cxx%% *}:g++" cmake:cmake ninja:ninja-build ccache:ccache ip:iproute2
     missing_headers uv.h:libuv1-dev openssl/evp.h:libssl-dev toml++/toml.h:libtomlplusplus-dev \
       fmt/core.h:libfmt-dev spdlog/spdlog.h:libspdlog-dev CLI/CLI.hpp:libcli11-dev \
       nlohmann/json.hpp:nlohmann-json3-dev pugixml.hpp:libpugixml-dev gtest/gtest.h:libgtest-dev \

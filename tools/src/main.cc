@@ -73,7 +73,8 @@ void add_choices(CLI::App& command, ConformanceOptions& options, CLI::Option* li
 
   add("--transport", options.transports, "NAME,...", "Only these transports")->delimiter(',');
   add("--channel", options.channels, "NAME,...", "Only these channels")->delimiter(',');
-  add("--device", options.devices, "DEVICE[,DEVICE]", "Only cpu, cuda or cuda:N; or this end's, then the peer's")
+  add("--device", options.devices, "DEVICE[,DEVICE]",
+      "Only cpu, cuda or cuda:N; or this end's, then the peer's")
       ->delimiter(',')
       ->expected(1, 2);
   add("--case", options.cases, "NAME,...", "Only these cases")->delimiter(',');

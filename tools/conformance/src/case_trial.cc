@@ -1,4 +1,5 @@
-// The first use of a channel between two ends, which tells one that is unusable there from one that is broken.
+// The first use of a channel between two ends, which tells one that is unusable there from one that is
+// broken.
 
 #include "cases.h"
 #include "tensorway/backend/channel.h"

@@ -4,6 +4,7 @@
 #include <atomic>
 #include <future>
 #include <stdexcept>
+#include <utility>
 
 namespace tensorway::conformance {
 namespace {
@@ -80,7 +81,9 @@ void Side::tell(const std::string& note) {
 
 std::optional<std::uint64_t> Side::hear() {
   if (other_verdict_) return std::nullopt;
-  const Descriptor descriptor = value(control_.next(), "waiting for the other end");
+  if (!next_note_) next_note_ = control_.next();
+  outcome(*next_note_, "waiting for the other end");
+  const Descriptor descriptor = value(*std::exchange(next_note_, std::nullopt), "waiting for the other end");
   const auto bytes = descriptor.metadata();
   const std::string note(reinterpret_cast<const char*>(bytes.data()), bytes.size());
   if (note.starts_with(kMeeting)) return std::stoull(note.substr(1));
@@ -97,8 +100,10 @@ std::uint64_t Side::meet(std::uint64_t value) {
 }
 
 void Side::reconnect() {
+  // Ahead of the meeting, after which the other end would wait for a new pipe and not hear of it.
+  const std::string found = misconduct();
+  require(found.empty(), found);
   meet();
-  require(misconduct().empty(), misconduct());
   pipe_ = open_(*this);
   value(pipe().connected(), "connecting");
   const std::string transport = pipe().info().transport;
@@ -110,7 +115,8 @@ void Side::reconnect() {
 std::string Side::misconduct() const {
   if (!pipe_) return {};
   for (const ChannelUse& use : pipe_->info().channels) {
-    if (use.unusable == "it completed a transfer twice") return "channel " + use.name + use.unusable.substr(2);
+    if (use.unusable == "it completed a transfer twice")
+      return "channel " + use.name + use.unusable.substr(2);
   }
   return {};
 }

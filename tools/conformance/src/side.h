@@ -85,8 +85,8 @@ class Side {
   /// What the pipe has seen a channel do wrong, which need not have failed any operation. Empty if nothing.
   [[nodiscard]] std::string misconduct() const;
 
-  /// Runs `body(0)` to `body(count - 1)` on a thread each. The first failure closes the pipe, so that the other
-  /// threads do not wait for the deadline, and is thrown.
+  /// Runs `body(0)` to `body(count - 1)` on a thread each. The first failure closes the pipe, so that the
+  /// other threads do not wait for the deadline, and is thrown.
   void in_parallel(std::size_t count, const std::function<void(std::size_t)>& body);
 
   template <typename T>
@@ -147,6 +147,8 @@ class Side {
   bool drives_;
   Clock::time_point deadline_;
   std::optional<Pipe> pipe_;
+  /// Outlasts a wait that ran into the deadline, since it may yet bring the verdict.
+  std::optional<Future<Descriptor>> next_note_;
   std::optional<Finding> other_verdict_;
 };
 

@@ -21,7 +21,9 @@ void check_names(const ConformanceOptions& options, const Registry& registry) {
   for (const std::string& name : options.channels) static_cast<void>(registry.channel(name));
 
   std::vector<std::string> known{std::string(conformance::kTrial)};
-  const auto is_known = [&](const std::string& name) { return std::ranges::find(known, name) != known.end(); };
+  const auto is_known = [&](const std::string& name) {
+    return std::ranges::find(known, name) != known.end();
+  };
   for (const Device device : {Device(), Device{DeviceType::kCuda}}) {
     for (const std::string& name : conformance::case_names({.device = device})) {
       if (!is_known(name)) known.push_back(name);
@@ -29,7 +31,8 @@ void check_names(const ConformanceOptions& options, const Registry& registry) {
   }
   for (const std::string& name : options.cases) {
     if (!is_known(name))
-      throw InvalidArgument(fmt::format("unknown case \"{}\"; valid cases: {}", name, fmt::join(known, ", ")));
+      throw InvalidArgument(
+          fmt::format("unknown case \"{}\"; valid cases: {}", name, fmt::join(known, ", ")));
   }
 }
 
@@ -68,7 +71,8 @@ std::string run_into(Report& report, const ConformanceOptions& options) {
   } catch (const std::exception& error) {
     return error.what();
   }
-  return report.count(Status::kSkipped) == report.results().size() ? "nothing ran: every path was skipped" : "";
+  return report.count(Status::kSkipped) == report.results().size() ? "nothing ran: every path was skipped"
+                                                                   : "";
 }
 
 }  // namespace
@@ -77,7 +81,8 @@ void check_conformance(const ConformanceOptions& options) {
   // Opened first: a wrong path should not cost a run, nor should an earlier run's file outlive a killed one.
   std::ofstream junit;
   const auto check_junit = [&] {
-    if (!junit) throw InvalidArgument(fmt::format("cannot write {}: {}", *options.junit_file, describe_errno(errno)));
+    if (!junit)
+      throw InvalidArgument(fmt::format("cannot write {}: {}", *options.junit_file, describe_errno(errno)));
   };
   if (options.junit_file) junit.open(*options.junit_file);
   check_junit();
@@ -93,7 +98,8 @@ void check_conformance(const ConformanceOptions& options) {
   }
   if (!report.error().empty()) throw std::runtime_error(report.error());
   if (const std::size_t failed = report.count(Status::kFailed); failed > 0)
-    throw std::runtime_error(fmt::format("{} of {} cases failed", failed, failed + report.count(Status::kPassed)));
+    throw std::runtime_error(
+        fmt::format("{} of {} cases failed", failed, failed + report.count(Status::kPassed)));
 }
 
 }  // namespace tensorway::tools

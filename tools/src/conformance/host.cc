@@ -45,7 +45,9 @@ Backend Host::describe(BackendKind kind, const std::string& name) const {
 
 Survey Host::survey() {
   std::optional<Worker> worker;
-  const auto scout = [&]() -> Worker& { return worker ? *worker : worker.emplace(config_, wishes_.timeout()); };
+  const auto scout = [&]() -> Worker& {
+    return worker ? *worker : worker.emplace(config_, wishes_.timeout());
+  };
   Survey survey;
   bool needs_gpus = false;
   for (const BackendKind kind : {BackendKind::kTransport, BackendKind::kChannel}) {
@@ -74,8 +76,8 @@ Config Host::config_for(const std::string& transport, const std::vector<std::str
   config.channels = channels;
   // The cases go right up to the default limits.
   const Config defaults = Config::defaults();
-  for (const auto limit :
-       {&Config::max_frame_bytes, &Config::max_buffers, &Config::max_queued_messages, &Config::max_queued_bytes})
+  for (const auto limit : {&Config::max_frame_bytes, &Config::max_buffers, &Config::max_queued_messages,
+                           &Config::max_queued_bytes})
     config.*limit = defaults.*limit;
   // The cases provoke warnings, and the report has those that matter.
   if (config.log == LogLevel::kWarning) config.log = LogLevel::kError;
@@ -84,10 +86,12 @@ Config Host::config_for(const std::string& transport, const std::vector<std::str
 
 // A transport that has no addresses of this form is reached as in a job: control moves to it after dialling.
 std::vector<std::string> Host::urls_for(const std::string& transport) const {
-  NetworkUrl url = NetworkUrl::parse(url_).value_or(NetworkUrl{"tcp", "127.0.0.1", ""});
-  url.port = "0";
-  if (registry_.transport(transport).reach() != Reach::kNetwork) return {url.text()};
-  return {NetworkUrl{transport, url.host, url.port}.text(), url.text()};
+  const std::optional<NetworkUrl> own = NetworkUrl::parse(url_);
+  const auto by = [&](const std::string& scheme) {
+    return NetworkUrl{scheme, own ? own->host : "127.0.0.1", "0"}.text();
+  };
+  if (registry_.transport(transport).reach() != Reach::kNetwork) return {by("tcp")};
+  return {by(transport), by("tcp")};
 }
 
 std::string Host::start(const std::string& transport, const std::vector<std::string>& channels) {

@@ -33,7 +33,8 @@ class Host final : public ServingEnd {
   std::string stop() override;
 
   /// The settings of a process that uses these backends alone. Refuses one that is not configured.
-  [[nodiscard]] Config config_for(const std::string& transport, const std::vector<std::string>& channels) const;
+  [[nodiscard]] Config config_for(const std::string& transport,
+                                  const std::vector<std::string>& channels) const;
   /// Where that process might listen, best first.
   [[nodiscard]] std::vector<std::string> urls_for(const std::string& transport) const;
 

@@ -68,7 +68,8 @@ void write_junit(const Report& report, std::ostream& out) {
     }
   }
   if (!report.error().empty())
-    add_outcome(add_test(suite_named(root, "run", report.seed()), "run", 0), "error", "errors", report.error());
+    add_outcome(add_test(suite_named(root, "run", report.seed()), "run", 0), "error", "errors",
+                report.error());
   document.save(out, "  ");
 }
 

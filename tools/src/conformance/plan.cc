@@ -34,7 +34,8 @@ struct BothEnds {
   }
 
   [[nodiscard]] std::string obstacle(Device own_device = {}, Device peer_device = {}) const {
-    return at_either_end(obstacle_at(own, own_device, peer_device), obstacle_at(peer, peer_device, own_device));
+    return at_either_end(obstacle_at(own, own_device, peer_device),
+                         obstacle_at(peer, peer_device, own_device));
   }
 
   [[nodiscard]] std::string fault() const {
@@ -93,8 +94,8 @@ std::vector<DevicePair> pairs_for(const Backend& channel, const Survey& own, con
 std::string first_obstacle(const BothEnds& transport, const BothEnds& channel, const DevicePair& pair,
                            const Survey& own, const Survey& peer) {
   const bool suits = links(channel.any(), gpus_among(pair.own, pair.peer));
-  const bool configured =
-      channel.own != nullptr && channel.peer != nullptr && channel.own->configured && channel.peer->configured;
+  const bool configured = channel.own != nullptr && channel.peer != nullptr && channel.own->configured &&
+                          channel.peer->configured;
   for (const std::string& obstacle : std::array<std::string, 4>{
            transport.obstacle(), suits ? "" : channel.label() + " does not link these devices",
            // Nobody has looked for GPUs for a channel that is not configured.
@@ -105,7 +106,8 @@ std::string first_obstacle(const BothEnds& transport, const BothEnds& channel, c
   return {};
 }
 
-/// A channel for GPUs may have one for the CPU carry its chunks. None of those may take the GPU's memory itself.
+/// A channel for GPUs may have one for the CPU carry its chunks. None of those may take the GPU's memory
+/// itself.
 std::vector<std::string> with_carriers(const Backend& channel, const std::vector<BothEnds>& all) {
   std::vector<std::string> names{channel.name};
   if (links(channel, 0)) return names;
@@ -137,14 +139,16 @@ std::vector<Pairing> make_plan(const Wishes& wishes, const std::vector<Device>& 
           !wishes.include(transport.kind, transport.any().name)) {
         continue;
       }
-      Pairing pairing{
-          .transport = transport.any().name,
-          .channels = with_carriers(channel.any(), channels),
-          .in_one_process = own_peer && std::min(channel.any().reach, transport.any().reach) == Reach::kProcess,
-          .fault = transport.fault().empty() ? channel.fault() : transport.fault(),
-          .devices = devices.empty() ? pairs_for(channel.any(), own, peer)
+      Pairing pairing{.transport = transport.any().name,
+                      .channels = with_carriers(channel.any(), channels),
+                      .in_one_process =
+                          own_peer && std::min(channel.any().reach, transport.any().reach) == Reach::kProcess,
+                      .fault = transport.fault().empty() ? channel.fault() : transport.fault(),
+                      .devices = devices.empty()
+                                     ? pairs_for(channel.any(), own, peer)
                                      : std::vector<DevicePair>{{devices.front(), devices.back()}}};
-      for (DevicePair& pair : pairing.devices) pair.obstacle = first_obstacle(transport, channel, pair, own, peer);
+      for (DevicePair& pair : pairing.devices)
+        pair.obstacle = first_obstacle(transport, channel, pair, own, peer);
       plan.push_back(std::move(pairing));
     }
   }

@@ -13,8 +13,8 @@ NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Wishes, seed, max_size, timeout_ms, transport
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Backend, name, reach, links_with_gpus, configured, obstacle, fault)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Gpus, count, obstacle)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Survey, transports, channels, gpus)
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Result, transport, channel, device, peer_device, name, status, reason, repeat,
-                                   seconds)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Result, transport, channel, device, peer_device, name, status, reason,
+                                   repeat, seconds)
 
 namespace {
 
@@ -44,7 +44,8 @@ void tell_peer(Pipe& pipe, const json& message) {
 /// No `Error`, since the run cannot go on after it.
 json hear_peer(Pipe& pipe, Clock::duration patience) {
   const Future<Descriptor> next = pipe.next(patience);
-  if (next.failure()) throw std::runtime_error(std::string("the run was cut short: ") + next.failure()->what());
+  if (next.failure())
+    throw std::runtime_error(std::string("the run was cut short: ") + next.failure()->what());
   const auto bytes = next.get().metadata();
   const auto* text = reinterpret_cast<const char*>(bytes.data());
   json message = json::parse(text, text + bytes.size(), nullptr, /*allow_exceptions=*/false);
@@ -55,8 +56,8 @@ json hear_peer(Pipe& pipe, Clock::duration patience) {
 Wishes hear_wishes(Pipe& pipe, Clock::duration patience) {
   const json hello = hear_peer(pipe, patience);
   if (const std::string greeting = hello.value("greeting", ""); greeting != kGreeting) {
-    throw InvalidArgument(fmt::format("the listening end runs \"{}\", but the connecting end \"{}\"", kGreeting,
-                                      clipped(greeting)));
+    throw InvalidArgument(fmt::format("the listening end runs \"{}\", but the connecting end \"{}\"",
+                                      kGreeting, clipped(greeting)));
   }
   return hello.at("wishes");
 }

@@ -54,8 +54,8 @@ void Report::begin(std::uint32_t seed) {
 }
 
 void Report::show_progress(const Result& current) const {
-  show_line(printable(fmt::format("{} passed, {} failed: {} {}", count(Status::kPassed), count(Status::kFailed),
-                                  current.path(), current.name)));
+  show_line(printable(fmt::format("{} passed, {} failed: {} {}", count(Status::kPassed),
+                                  count(Status::kFailed), current.path(), current.name)));
 }
 
 void Report::add(Result result) {
@@ -74,7 +74,9 @@ void Report::end(const std::string& error) {
   seconds_ = to_milliseconds(std::chrono::duration<double>(Clock::now() - began_).count());
 }
 
-std::size_t Report::count(Status status) const { return std::ranges::count(results_, status, &Result::status); }
+std::size_t Report::count(Status status) const {
+  return std::ranges::count(results_, status, &Result::status);
+}
 
 void Report::print_json() const {
   auto results = nlohmann::json::array();

@@ -39,7 +39,8 @@ void Runner::run(const Pairing& pairing) {
   const Clock::time_point began = Clock::now();
   const std::string problems = stop_processes();
   closing.seconds = std::chrono::duration<double>(Clock::now() - began).count();
-  if (!problems.empty()) return record(closing, Status::kFailed, headline(kClosingStep, wishes_.seed) + problems);
+  if (!problems.empty())
+    return record(closing, Status::kFailed, headline(kClosingStep, wishes_.seed) + problems);
   if (last_passed_) record(closing, Status::kPassed, "");
 }
 
@@ -53,7 +54,8 @@ Runner::PairKind Runner::kind_of(const DevicePair& pair) const {
 
 std::vector<std::string> Runner::cases_for(const DevicePair& pair) const {
   std::vector<std::string> names = conformance::case_names({.device = pair.own, .peer_device = pair.peer});
-  // Eight GPUs at each end make 81 pairs. After the first of its kind, one only has to show that its link works.
+  // Eight GPUs at each end make 81 pairs. After the first of its kind, one only has to show that its link
+  // works.
   const std::vector<std::string> wanted = options_.cases.empty() && covered_.contains(kind_of(pair))
                                               ? std::vector<std::string>{"route"}
                                               : options_.cases;

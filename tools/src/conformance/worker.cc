@@ -115,8 +115,9 @@ class Workshop {
         .channel = request.at("channel"),
         .device = request.at("device"),
         .peer_device = request.at("peer_device")};
-    conformance::Verdict verdict = conformance::drive(*driving_, registry_, request.at("url").get<std::string>(),
-                                                      request.at("name").get<std::string>(), options);
+    conformance::Verdict verdict =
+        conformance::drive(*driving_, registry_, request.at("url").get<std::string>(),
+                           request.at("name").get<std::string>(), options);
     verdict.failure = clipped(verdict.failure);
     verdict.obstacle = clipped(verdict.obstacle);
     return verdict;

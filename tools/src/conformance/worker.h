@@ -30,7 +30,8 @@ class Worker {
   /// Why the backend cannot work on this machine. Empty if it can.
   std::string diagnose(BackendKind kind, const std::string& name);
   Gpus find_gpus();
-  /// Serves the suite from now on, at the first of `urls` that it can listen on. Gives that one with its port.
+  /// Serves the suite from now on, at the first of `urls` that it can listen on. Gives that one with its
+  /// port.
   std::string serve(const std::vector<std::string>& urls);
   conformance::Verdict drive(const std::string& url, const std::string& name,
                              const conformance::Options& options);

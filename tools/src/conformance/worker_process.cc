@@ -41,7 +41,8 @@ void write_packet(int socket, std::string_view packet) {
 std::string cause_of_death(int status) {
   if (WIFEXITED(status)) return fmt::format("the process exited with status {}", WEXITSTATUS(status));
   // NOLINTNEXTLINE(concurrency-mt-unsafe): only the main thread gets here
-  return fmt::format("the process crashed with signal {} ({})", WTERMSIG(status), strsignal(WTERMSIG(status)));
+  return fmt::format("the process crashed with signal {} ({})", WTERMSIG(status),
+                     strsignal(WTERMSIG(status)));
 }
 
 std::string hung_for(Clock::duration patience, std::string_view doing) {

@@ -11,7 +11,8 @@
 
 namespace tensorway::tools {
 
-/// This program again, with a socket for packets as its stdin. Belongs to the main thread, whose end is its end.
+/// This program again, with a socket for packets as its stdin. Belongs to the main thread, whose end is its
+/// end.
 class WorkerProcess {
  public:
   WorkerProcess();
@@ -19,7 +20,8 @@ class WorkerProcess {
   WorkerProcess& operator=(const WorkerProcess&) = delete;
   ~WorkerProcess();
 
-  /// Throws `PeerLost` if the process dies instead of answering. Kills it and throws `TimedOut` if it is late.
+  /// Throws `PeerLost` if the process dies instead of answering. Kills it and throws `TimedOut` if it is
+  /// late.
   std::string ask(std::string_view request, Clock::duration patience);
   /// Ends its input. Says how it ended, unless that was by exiting with 0, or `ask` has said so.
   std::string stop(Clock::duration patience);

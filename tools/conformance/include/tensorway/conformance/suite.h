@@ -39,7 +39,8 @@ struct Verdict {
   std::string obstacle{};
 };
 
-/// A short case, not among `case_names`, that finds out whether the backends of the options link the two ends.
+/// A short case, not among `case_names`, that finds out whether the backends of the options link the two
+/// ends.
 inline constexpr std::string_view kTrial = "open";
 
 /// Those that apply to the devices of `options`.
