@@ -88,6 +88,7 @@ Agent::~Agent() {
 }
 
 const std::string& Agent::url() const { return alive(core_).url(); }
+const Config& Agent::config() const { return alive(core_).context()->config(); }
 
 void Agent::handle(MessageType request, Handler handler) {
   alive(core_).add_handler(request, detail::AnyHandler(std::in_place_type<Handler>, std::move(handler)));

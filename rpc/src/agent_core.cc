@@ -104,6 +104,7 @@ Operation<T> AgentCore::send(WorkerId to, Message message, SendOptions options,
   std::shared_ptr<Marks> marks = placement_.direct(message.tensors, map, worker, Placement::Way::kRequest);
   Packed packed(std::move(message), options.lane, Traffic::kOrdinary, std::move(marks));
   if (is_request(packed.header.type)) packed.attach(map);
+  packed.envelope().check_limits(context_->config());
   Operation<T> operation;
   const Failure refused = tensorway::detail::with_room(engine(), options, [&]() -> Future<void> {
     if (closed_) return Promise<void>::failed(engine(), closed_error());

@@ -119,6 +119,17 @@ Operation<void> Link::post(Packed& message, Timeout timeout) {
   return pipe_->send(message.envelope(), timeout, {});
 }
 
+Future<void> Link::respond(Packed& response) {
+  Operation<void> sent = pipe_->send(response.envelope(), {}, {});
+  if (sent.result.done() && sent.result.failure() &&
+      sent.result.failure()->kind() == ErrorKind::kInvalidMessage) {
+    const std::string text = std::string("cannot send the response: ") + sent.result.failure()->what();
+    Packed excuse(Message::exception(text, response.header.id), kNoLane, Traffic::kReply);
+    pipe_->send(excuse.envelope(), {}, {});
+  }
+  return std::move(sent.released);
+}
+
 void Link::refuse(const Header& header, const Error& error) {
   if (!is_request(header.type)) {
     return engine_.log(LogLevel::kError, fmt::format("dropped {} from worker \"{}\": {}",

@@ -40,7 +40,8 @@ class Link final : public PipeEnd::Sink, public std::enable_shared_from_this<Lin
 
   Operation<Message> call(Packed& request, Timeout timeout);
   Operation<void> post(Packed& message, Timeout timeout);
-  Future<void> respond(Packed& response) { return pipe_->send(response.envelope(), {}, {}).released; }
+  /// One that is over either end's limits becomes an `EXCEPTION`.
+  Future<void> respond(Packed& response);
   /// Answers a request with `error`; of a one-way message, logs it.
   void refuse(const Header& header, const Error& error);
   /// Sends one of the agent's own one-way messages.

@@ -15,6 +15,7 @@ namespace tensorway {
 namespace {
 
 using ::testing::HasSubstr;
+using ::testing::Pair;
 
 template <typename T>
 std::string number(T value) {
@@ -36,6 +37,14 @@ std::string entry(std::uint64_t size, bool is_inline) {
 std::string message(const std::string& metadata, std::uint32_t buffers = 0, const std::string& entries = "",
                     const std::string& data = "") {
   return frame(1, u32(metadata.size()) + u32(buffers) + u32(0) + u32(0) + entries + metadata + data);
+}
+
+/// Each from another GPU, or to another.
+std::string entries_for_devices(int count) {
+  std::string entries;
+  for (int i = 0; i < count; ++i)
+    entries += u64(1) + u16(1 | (i % 256) << 8) + u16(1 | (i / 256) << 8) + u32(0);
+  return entries;
 }
 
 class RawPeer {
@@ -67,8 +76,9 @@ class RawPeer {
     transcript_ += read(32);
   }
 
-  [[nodiscard]] std::string proof(const std::string& secret, const std::string& role) const {
-    const std::string proved = text(role + std::string(16, '\0')) + transcript_;
+  [[nodiscard]] std::string proof(const std::string& secret, const std::string& role,
+                                  const std::string& token = std::string(16, '\0')) const {
+    const std::string proved = text(role + token) + transcript_;
     std::string digest(32, '\0');
     HMAC(EVP_sha256(), secret.data(), static_cast<int>(secret.size()),
          reinterpret_cast<const unsigned char*>(proved.data()), proved.size(),
@@ -77,14 +87,23 @@ class RawPeer {
   }
 
   /// Gives the acceptor's ruling.
-  [[nodiscard]] std::string claim(const std::string& proof) const {
-    write(std::string(16, '\0') + proof);
+  [[nodiscard]] std::string claim(const std::string& proof,
+                                  const std::string& token = std::string(16, '\0')) const {
+    write(token + proof);
     return read(36);
   }
 
   void greet() const {
     write(text(text("raw") + text("elsewhere") + std::string(32, '\0') + u32(1) + text("tcp") + u32(2) +
-               text("basic") + text("cma") + "a field of a later release"));
+               text("basic") + text("cma") + u64(1 << 20) + u64(100) + u64(65536) + u64(64 << 20) +
+               "a field of a later release"));
+  }
+
+  /// Gives the body of the next part of the set-up.
+  [[nodiscard]] std::string read_text() const {
+    std::uint32_t size = 0;
+    read(sizeof size).copy(reinterpret_cast<char*>(&size), sizeof size);
+    return read(size);
   }
 
  private:
@@ -98,6 +117,8 @@ class WireTest : public ::testing::Test {
     Config config = Config::defaults();
     config.secret = "swordfish";
     config.log = LogLevel::kOff;
+    config.max_frame_bytes = 256 << 10;
+    config.max_queued_bytes = 1 << 20;
     return config;
   }
 
@@ -117,6 +138,17 @@ class WireTest : public ::testing::Test {
     for (;;) {
       if (const Future<Descriptor> next = pipe.next(); next.failure()) return *next.failure();
     }
+  }
+
+  /// Holds on to every message, and gives how many there were and what ended the pipe.
+  std::pair<std::size_t, std::string> hoard(const std::string& frames, int times) {
+    RawPeer peer(listener_.url());
+    Pipe pipe = admit(peer);
+    for (int i = 0; i < times; ++i) peer.write(frames);
+    std::vector<Descriptor> held;
+    Future<Descriptor> next = pipe.next();
+    for (; !next.failure(); next = pipe.next()) held.push_back(std::move(next.get()));
+    return {held.size(), next.failure()->what()};
   }
 
   Context context_{builtin_registry(), config()};
@@ -158,10 +190,12 @@ TEST_F(WireTest, WithoutTheSecretNothingIsLearnedAndAProofCannotBeReplayed) {
 TEST_F(WireTest, MalformedFramesEndTheirPipeAndSayWhy) {
   const std::string bulk = message("", 1, entry(100, false));
   const std::vector<std::pair<std::string, std::string>> cases{
-      {u32(1 << 30) + u16(1) + u16(0), "over the limit"},
+      {u32(1 << 30) + u16(1) + u16(0), "(max_frame_bytes)"},
       {frame(77, ""), "unknown type 77"},
       {frame(1, "short"), "shorter than its contents"},
-      {message("", 1 << 20), "over the protocol's limits"},
+      {message("", 1 << 20), "(max_buffers of this end)"},
+      {message(std::string(65537, 'm')), "over the protocol's limits"},
+      {message("", 1025, entries_for_devices(1025)), "too many devices"},
       {message("", 1, entry(9, true), "abc"), "shorter than its contents"},
       {message("", 1, entry(1, true), "abc"), "longer than its contents"},
       {message("", 1, entry(0, false)), "malformed buffer"},
@@ -181,14 +215,53 @@ TEST_F(WireTest, MalformedFramesEndTheirPipeAndSayWhy) {
 }
 
 TEST_F(WireTest, ASenderCannotQueueMoreThanItsCredit) {
+  EXPECT_THAT(hoard(message("", 1, entry(65536, true), std::string(65536, 'x')), 100),
+              Pair(64, HasSubstr("more than it has credit for")));
+  EXPECT_THAT(hoard(message(std::string(65536 - 16, 'm')), 1100),
+              Pair(1024, HasSubstr("(max_queued_bytes)")));
+  std::string many;
+  for (int i = 0; i < 1000; ++i) many += message("");
+  EXPECT_THAT(hoard(many, 70), Pair(65536, HasSubstr("(max_queued_messages)")));
+}
+
+TEST_F(WireTest, APeerThatGivesCreditWithoutReadingIsDropped) {
   RawPeer peer(listener_.url());
   Pipe pipe = admit(peer);
-  for (int i = 0; i < 100; ++i) peer.write(message("", 1, entry(65536, true), std::string(65536, 'x')));
-  std::vector<Descriptor> held;
-  Future<Descriptor> next = pipe.next();
-  for (; !next.failure(); next = pipe.next()) held.push_back(std::move(next.get()));
-  EXPECT_EQ(held.size(), 64U);
-  EXPECT_THAT(next.failure()->what(), HasSubstr("more than it has credit for"));
+  const std::vector<std::byte> metadata(65536 - 16);
+  const std::string credit = frame(4, u64(1) + u64(65536) + std::string(32, '\0'));
+  const Future<Descriptor> next = pipe.next();
+  for (int sent = 0; sent < 2000 && !next.done(); ++sent) {
+    pipe.send(metadata);
+    peer.write(credit);
+  }
+  ASSERT_TRUE(next.done());
+  EXPECT_THAT(next.failure()->what(), HasSubstr("does not read"));
+}
+
+TEST_F(WireTest, TheGreetingEndsWithThisEndsLimits) {
+  RawPeer peer(listener_.url());
+  const Pipe pipe = admit(peer);
+  EXPECT_THAT(peer.read_text(),
+              ::testing::EndsWith(u64(256 << 10) + u64(1 << 18) + u64(65536) + u64(64 << 20)));
+}
+
+TEST_F(WireTest, ASideConnectionNeedsTheSecretBesideItsToken) {
+  RawPeer peer(listener_.url());
+  const Pipe pipe = admit(peer);
+  ASSERT_NE(peer.read_text(), "");
+  ASSERT_EQ(peer.read_text(), "\1");
+  peer.write(frame(5, ""));
+  ASSERT_EQ(peer.read(16), frame(5, "") + u32(20) + u16(7) + u16(0));
+  const std::string token = peer.read(16);
+
+  const auto verdict_on = [&](const std::string& secret, const std::string& shown) {
+    RawPeer side(listener_.url());
+    side.open();
+    return side.claim(side.proof(secret, "dial", shown), shown).substr(0, 4);
+  };
+  EXPECT_EQ(verdict_on("password", token), u32(2));
+  EXPECT_EQ(verdict_on("swordfish", std::string(16, 't')), u32(3));
+  EXPECT_EQ(verdict_on("swordfish", token), u32(1));
 }
 
 TEST_F(WireTest, DamagedFramesAlwaysEndInATypedError) {

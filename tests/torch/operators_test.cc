@@ -65,6 +65,32 @@ TEST(Operators, RefusesWhatCannotTravel) {
   }
 }
 
+OperatorCall nested_call(std::size_t levels) {
+  IValue value(1);
+  for (; levels > 0; --levels) {
+    c10::impl::GenericList list(c10::AnyType::get());
+    list.push_back(value);
+    value = list;
+  }
+  return {"aten::ones", {{value}}};
+}
+
+TEST(Operators, NestingIsLimitedAtBothEnds) {
+  EXPECT_EQ(kMaxNesting, Config::defaults().max_nesting);
+  EXPECT_NO_THROW(operator_request(nested_call(kMaxNesting)));
+  EXPECT_THAT([] { operator_request(nested_call(kMaxNesting + 1)); },
+              ThrowsMessage<InvalidMessage>(HasSubstr("max_nesting")));
+
+  Config config = Config::defaults();
+  config.max_nesting = 1;
+  Agent agent("alone", builtin_registry(), config);
+  serve_operators(agent);
+  agent.start({{"alone", 0, agent.url()}});
+  EXPECT_THAT([&] { agent.call(0, operator_request(nested_call(2))).result.get(); },
+              ThrowsMessage<RemoteError>(HasSubstr("limit of 1 (max_nesting)")));
+  EXPECT_EQ(operator_results(agent.call(0, operator_request(nested_call(1))).result.get()).size(), 1U);
+}
+
 TEST(Operators, RunBetweenAgentsWithoutPython) {
   Agent client("client", builtin_registry(), Config::defaults());
   Agent server("server", builtin_registry(), Config::defaults());

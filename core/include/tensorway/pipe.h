@@ -17,6 +17,7 @@ struct Incoming;
 }  // namespace detail
 
 inline constexpr std::size_t kMaxMetadataBytes = std::size_t{64} << 10;
+/// The default of `max_buffers`.
 inline constexpr std::size_t kMaxBuffers = std::size_t{1} << 18;
 /// CPU buffers travel inside the control frame, in order, as far as they fit into this many bytes.
 inline constexpr std::size_t kMaxInlineBytes = std::size_t{96} << 10;
@@ -103,7 +104,7 @@ struct PipeInfo {
 /// A two-way link to one peer that carries messages: metadata plus buffers. Any thread may use it.
 ///
 /// A call that is wrong in itself throws `InvalidArgument` or, over a limit, `InvalidMessage`, and changes
-/// nothing. All that happens later is reported through the futures.
+/// nothing. All that happens later is reported through the futures, as is a message over the peer's limits.
 class Pipe {
  public:
   Pipe(Pipe&& other) noexcept;

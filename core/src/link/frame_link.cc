@@ -8,8 +8,16 @@ namespace tensorway::detail {
 namespace {
 
 constexpr std::size_t kUsualBufferBytes = std::size_t{256} << 10;
+/// For replies, which the sender's cap does not hold back.
+constexpr std::size_t kReplyAllowance = std::size_t{16} << 20;
 
 }  // namespace
+
+FrameLink::FrameLink(Engine& engine, const Config& config, Handler& handler)
+    : engine_(engine),
+      handler_(handler),
+      max_frame_bytes_(config.max_frame_bytes),
+      most_unflushed_(4 * (config.max_queued_bytes + config.max_frame_bytes) + kReplyAllowance) {}
 
 FrameLink::Cork::~Cork() {
   if (--link_.corks_ > 0) return;
@@ -91,6 +99,11 @@ void FrameLink::on_ready(Readiness ready) {
 }
 
 void FrameLink::receive() {
+  // Checked here, because only what the peer sends can take the queue past the sender's cap.
+  if (accepting_ && queued_ - flushed_ > most_unflushed_) {
+    throw InvalidMessage(fmt::format("it sends but does not read; {} bytes wait for it (max_queued_bytes)",
+                                     queued_ - flushed_));
+  }
   const std::size_t size = connection_->read(std::array{piece_of(Bytes(input_).subspan(filled_))});
   filled_ += size;
   received_ += size;
@@ -98,9 +111,9 @@ void FrameLink::receive() {
   std::size_t needed = kUsualBufferBytes;
   while (connection_ && rest.size() >= sizeof(FrameHeader)) {
     const auto header = WireReader(rest).get<FrameHeader>();
-    if (header.size > kMaxFrameBytes) {
-      throw InvalidMessage(
-          fmt::format("a frame of {} bytes is over the limit of {}", header.size, kMaxFrameBytes));
+    if (header.size > max_frame_bytes_) {
+      throw InvalidMessage(fmt::format("a frame of {} bytes is over the limit of {} (max_frame_bytes)",
+                                       header.size, max_frame_bytes_));
     }
     const std::size_t whole = sizeof header + header.size;
     if (rest.size() < whole) {

@@ -31,8 +31,6 @@ struct FrameHeader {
   std::uint16_t slot;
 };
 
-inline constexpr std::size_t kMaxFrameBytes = std::size_t{8} << 20;
-
 /// Frames over a pipe's control connection, which it always drains. Owned by the progress lock.
 class FrameLink final : Connection::Observer {
  public:
@@ -61,7 +59,7 @@ class FrameLink final : Connection::Observer {
     FrameLink& link_;
   };
 
-  FrameLink(Engine& engine, Handler& handler) : engine_(engine), handler_(handler) {}
+  FrameLink(Engine& engine, const Config& config, Handler& handler);
 
   /// Frames sent before this are queued.
   void attach(std::unique_ptr<Connection> connection);
@@ -89,6 +87,9 @@ class FrameLink final : Connection::Observer {
 
   Engine& engine_;
   Handler& handler_;
+  const std::size_t max_frame_bytes_;
+  /// More than can pile up for a peer that keeps to the protocol, even a frozen one.
+  const std::uint64_t most_unflushed_;
   std::unique_ptr<Connection> connection_;
   /// False once closed, or once a write has failed; reading then finds out why, after what had arrived.
   bool accepting_ = true;

@@ -75,6 +75,7 @@ void Inbox::abandon(const Error& reason) {
 
 Operation<void> Inbox::send(Envelope envelope, SendOptions options) {
   envelope.check();
+  envelope.check_limits(context_->config());
   envelope.marks = context_->mark_streams(envelope.buffers);
   Operation<void> operation;
   const Failure refused = with_room(engine_, options, [&] {

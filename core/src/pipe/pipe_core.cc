@@ -14,7 +14,7 @@ PipeCore::PipeCore(std::shared_ptr<ContextCore> context, std::string label)
     : context_(std::move(context)),
       engine_(context_->engine()),
       label_(std::move(label)),
-      link_(engine_, *this),
+      link_(engine_, context_->config(), *this),
       pulse_(engine_, link_, context_->config().peer_timeout),
       channels_(*context_, terms_, link_, *this),
       sender_(*context_, link_, channels_, label_),
@@ -68,6 +68,7 @@ void PipeCore::on_open(std::unique_ptr<Connection> control) {
   if (!terms_.dialling() && !terms_.peer_name.empty())
     label_ = fmt::format("worker \"{}\"", terms_.peer_name);
   engine_.log(LogLevel::kInfo, fmt::format("connected to {} over {}", label_, terms_.transport->name()));
+  sender_.open(terms_.peer_limits);
   link_.attach(std::move(control));
   pulse_.start([this] { on_silence(); });
   channels_.start();

@@ -10,8 +10,8 @@ namespace {
 /// Credit is saved up until there is this much, so that a small message costs no frame in return.
 constexpr Charge kCreditBatch{256, kInlineCredit / 8, kInlineCredit / 8};
 
-/// No sender that keeps to the protocol gets here, whatever its own caps are.
-constexpr Charge kMostQueued{4 * Config::kMaxQueuedMessages, 4 * Config::kMaxQueuedBytes, kInlineCredit};
+/// Finding a buffer's transfer is a linear search.
+constexpr std::size_t kMostDevicePairs = 1024;
 
 }  // namespace
 
@@ -67,23 +67,39 @@ struct Receiver::Arrival : Incoming {
   Failure device_failure;
 };
 
+void Receiver::charge(Traffic traffic, const Charge& charge) {
+  Charge& queued = queued_[static_cast<std::size_t>(traffic)];
+  // A sender looks for room before a message, whatever its size.
+  if (queued.messages >= limits_.queued_messages)
+    throw InvalidMessage("it sends more than it has credit for (max_queued_messages)");
+  if (queued.bytes >= limits_.queued_bytes)
+    throw InvalidMessage("it sends more than it has credit for (max_queued_bytes)");
+  if (queued.inline_bytes + charge.inline_bytes > kInlineCredit)
+    throw InvalidMessage("it sends more than it has credit for (4 MiB of inline buffers)");
+  // These outlive their credit if their message is discarded.
+  if (unstarted_.size() >= 4 * limits_.queued_messages)
+    throw InvalidMessage("it announces transfers and does not start them (max_queued_messages)");
+  queued += charge;
+}
+
 std::shared_ptr<Incoming> Receiver::on_message(Bytes body) {
+  const auto header = WireReader(body).get<MessageHeader>();
+  if (header.metadata_bytes > kMaxMetadataBytes || header.traffic > Traffic::kReply)
+    throw InvalidMessage("a descriptor is over the protocol's limits");
+  if (header.buffer_count > limits_.buffers)
+    limits_.refusal(header.metadata_bytes, header.buffer_count, "this end").raise();
+
   auto message = make_pooled<Arrival>(engine_);
   message->frame.resize(body.size());
-  if (!body.empty()) std::memcpy(message->frame.data(), body.data(), body.size());
-
-  WireReader reader(message->frame);
-  const auto header = reader.get<MessageHeader>();
-  if (header.metadata_bytes > kMaxMetadataBytes || header.buffer_count > kMaxBuffers ||
-      header.traffic > Traffic::kReply) {
-    throw InvalidMessage("a descriptor is over the protocol's limits");
-  }
+  std::memcpy(message->frame.data(), body.data(), body.size());
+  WireReader reader(Bytes(message->frame).subspan(sizeof header));
   WireReader entries(reader.take(header.buffer_count * sizeof(BufferEntry)));
   message->metadata = reader.take(header.metadata_bytes);
   message->lane = header.lane;
   message->traffic = header.traffic;
   message->credit_at_once = header.credit_at_once != 0;
   message->charge = {1, body.size(), reader.rest().size()};
+  charge(header.traffic, message->charge);
   message->buffers.reserve(header.buffer_count);
   message->inline_data.reserve(header.buffer_count);
   for (std::uint32_t i = 0; i < header.buffer_count; ++i) {
@@ -100,12 +116,10 @@ std::shared_ptr<Incoming> Receiver::on_message(Bytes body) {
     if (is_inline) continue;
     message->bulk_bytes += entry.size;
     group_for(message->parts, entry.source, entry.target);
+    if (message->parts.size() > kMostDevicePairs) throw InvalidMessage("a descriptor has too many devices");
   }
   if (!reader.rest().empty()) throw InvalidMessage("a descriptor is longer than its contents");
 
-  Charge& queued = queued_[static_cast<std::size_t>(header.traffic)];
-  queued += message->charge;
-  if (!queued.within(kMostQueued)) throw InvalidMessage("it sends more than it has credit for");
   for (Part& part : message->parts) {
     part.id = next_transfer_++;
     unstarted_.emplace(part.id, message);

@@ -12,7 +12,11 @@ namespace tensorway::detail {
 class Receiver {
  public:
   Receiver(ContextCore& context, FrameLink& link, ChannelSet& channels)
-      : context_(context), engine_(context.engine()), link_(link), channels_(channels) {}
+      : context_(context),
+        engine_(context.engine()),
+        link_(link),
+        channels_(channels),
+        limits_(Limits::of(context.config())) {}
 
   /// These three throw `InvalidMessage`.
   std::shared_ptr<Incoming> on_message(Bytes body);
@@ -31,6 +35,8 @@ class Receiver {
   struct Arrival;
   struct Part;
 
+  /// Counts a message as queued. Throws `InvalidMessage` if the sender had no credit for it.
+  void charge(Traffic traffic, const Charge& charge);
   /// Takes the transfer off the list of those that the sender has yet to start.
   std::pair<std::shared_ptr<Arrival>, Part*> take_unstarted(TransferId id);
   /// Hands a transfer to its channel once both the sender and the receiver are ready for it.
@@ -42,6 +48,7 @@ class Receiver {
   Engine& engine_;
   FrameLink& link_;
   ChannelSet& channels_;
+  const Limits limits_;
   Failure closed_;
 
   /// By kind of traffic: what lies in queues, and what has left them but was not reported yet.

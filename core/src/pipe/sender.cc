@@ -16,10 +16,6 @@ void Envelope::check() const {
     throw InvalidMessage(fmt::format("metadata of {} bytes is over the limit of {}; send it as a buffer",
                                      metadata.size(), kMaxMetadataBytes));
   }
-  if (buffers.size() > kMaxBuffers) {
-    throw InvalidMessage(
-        fmt::format("{} buffers in one message are over the limit of {}", buffers.size(), kMaxBuffers));
-  }
   std::uint64_t total = 0;
   for (std::size_t i = 0; i < buffers.size(); ++i) {
     const Buffer& buffer = buffers[i];
@@ -34,12 +30,20 @@ void Envelope::check() const {
   }
 }
 
+void Envelope::check_limits(const Config& config) const {
+  const Limits own = Limits::of(config);
+  if (!own.admit(metadata.size(), buffers.size()))
+    own.refusal(metadata.size(), buffers.size(), "this end").raise();
+}
+
 /// A message that was not over when `send` returned. Its transfers may outlast its result, and the pipe.
 struct Sender::Outgoing {
   struct Group : TransferGroup {
     TransferId id = 0;
     /// While a channel has the transfer.
     std::optional<std::uint16_t> slot;
+    /// The reason to give, if it was cancelled before its message was announced.
+    std::optional<std::string> cancelled_early;
   };
 
   explicit Outgoing(Engine& owner) : engine(owner) {}
@@ -67,6 +71,7 @@ struct Sender::Outgoing {
   Callback<void(const Error&)> on_failure;
   Engine::TimerId deadline;
   std::uint64_t frame_end = 0;
+  bool announced = false;
   bool flushed = false;
   bool timed_out = false;
   Vector<Group> groups;
@@ -74,13 +79,48 @@ struct Sender::Outgoing {
   Loaned loaned;
   Hold hold;
   List<std::shared_ptr<Outgoing>>::iterator held_place;
-  Failure device_failure;
+  /// Why its transfers must not start: a device has failed, or the peer would not accept it.
+  Failure doomed;
 };
 
-bool Sender::full() const {
-  const Charge& queued = uncredited_[static_cast<std::size_t>(Traffic::kOrdinary)];
-  return queued.messages >= context_.config().max_queued_messages ||
-         queued.bytes >= context_.config().max_queued_bytes;
+void Sender::open(const Limits& peer) {
+  peer_ = peer;
+  open_ = true;
+  Vector<std::shared_ptr<Outgoing>> refused;
+  for (Early& early : std::exchange(early_, {})) {
+    engine_.dispose(early.message);
+    if (peer_.admit(early.header.metadata_bytes, early.header.buffer_count)) {
+      link_.send(FrameType::kMessage, 0, early.frame);
+      on_announced(early.message);
+      continue;
+    }
+    uncredited_[static_cast<std::size_t>(early.header.traffic)] -= early.charge;
+    early.message->doomed = peer_.refusal(early.header.metadata_bytes, early.header.buffer_count, label_);
+    refused.push_back(early.message);
+  }
+  // Last, because whoever hears of a failure may send, and must not overtake.
+  for (const std::shared_ptr<Outgoing>& message : refused) {
+    if (message->hold.active()) let_go(*message);
+    message->finish(message->doomed);
+  }
+  if (!full()) wake_room_waiters();
+}
+
+bool Sender::filled(Traffic traffic, std::uint64_t divisor) const {
+  const Charge& queued = uncredited_[static_cast<std::size_t>(traffic)];
+  const Config& config = context_.config();
+  return queued.messages * divisor >=
+             std::min<std::uint64_t>(config.max_queued_messages, peer_.queued_messages) ||
+         queued.bytes * divisor >= std::min<std::uint64_t>(config.max_queued_bytes, peer_.queued_bytes);
+}
+
+Failure Sender::refusal(const Envelope& envelope) const {
+  if (closed_) return closed_;
+  const std::size_t metadata_bytes = envelope.metadata.size();
+  const std::size_t count = envelope.buffers.size();
+  if (!own_.admit(metadata_bytes, count)) return own_.refusal(metadata_bytes, count, "this end");
+  if (open_ && !peer_.admit(metadata_bytes, count)) return peer_.refusal(metadata_bytes, count, label_);
+  return std::nullopt;
 }
 
 Future<void> Sender::room(Timeout timeout) {
@@ -103,14 +143,17 @@ void Sender::wake_room_waiters() {
 
 Operation<void> Sender::send(const Envelope& envelope, Timeout timeout,
                              Callback<void(const Error&)> on_failure) {
-  if (closed_) {
-    if (on_failure) on_failure(*closed_);
-    return {Promise<void>::failed(engine_, *closed_), context_.ready()};
+  if (const Failure refused = refusal(envelope)) {
+    if (on_failure) on_failure(*refused);
+    return {Promise<void>::failed(engine_, *refused), context_.ready()};
   }
 
   const std::size_t credit =
       kInlineCredit - uncredited_[static_cast<std::size_t>(envelope.traffic)].inline_bytes;
-  const std::size_t allowance = std::min(credit, kMaxInlineBytes);
+  const std::size_t frame_limit = std::min(own_.frame_bytes, peer_.frame_bytes);
+  const std::size_t bare_frame = Limits::frame_for(envelope.metadata.size(), envelope.buffers.size());
+  const std::size_t allowance =
+      std::min({credit, kMaxInlineBytes, frame_limit - std::min(frame_limit, bare_frame)});
   std::size_t inline_bytes = 0;
   Vector<BufferEntry> entries;
   entries.reserve(envelope.buffers.size());
@@ -129,17 +172,18 @@ Operation<void> Sender::send(const Envelope& envelope, Timeout timeout,
     message->loaned.keep(buffer);
   }
 
+  if (!message && !open_) message = make_pooled<Outgoing>(engine_);
   std::optional<FrameLink::Cork> cork;
   if (message) cork.emplace(link_);
-  announce(envelope, entries, inline_bytes);
+  announce(envelope, entries, inline_bytes, message);
   if (!message && link_.flushed() == link_.queued()) return {context_.ready(), context_.ready()};
 
   if (!message) message = make_pooled<Outgoing>(engine_);
   message->on_failure = std::move(on_failure);
   Operation<void> operation = track(message, timeout);
+  if (open_) on_announced(message);
   List<Unrouted> transfers;
   for (std::size_t group = 0; group < message->groups.size(); ++group) {
-    message->groups[group].id = next_transfer_++;
     if (!envelope.marks || message->groups[group].source.is_cpu()) transfers.push_back({message, group});
   }
   if (envelope.marks) hold(message, envelope.marks);
@@ -150,12 +194,12 @@ Operation<void> Sender::send(const Envelope& envelope, Timeout timeout,
 }
 
 void Sender::announce(const Envelope& envelope, std::span<const BufferEntry> entries,
-                      std::size_t inline_bytes) {
-  Charge& uncredited = uncredited_[static_cast<std::size_t>(envelope.traffic)];
-  uncredited += {1, sizeof(MessageHeader) + entries.size_bytes() + envelope.metadata.size() + inline_bytes,
-                 inline_bytes};
-  const bool nearly_full = uncredited.messages > context_.config().max_queued_messages / 2 ||
-                           uncredited.bytes > context_.config().max_queued_bytes / 2;
+                      std::size_t inline_bytes, const std::shared_ptr<Outgoing>& message) {
+  const Charge charge{1,
+                      sizeof(MessageHeader) + entries.size_bytes() + envelope.metadata.size() + inline_bytes,
+                      inline_bytes};
+  uncredited_[static_cast<std::size_t>(envelope.traffic)] += charge;
+  const bool nearly_full = filled(envelope.traffic, 2);
   const MessageHeader header{static_cast<std::uint32_t>(envelope.metadata.size()),
                              static_cast<std::uint32_t>(entries.size()),
                              envelope.lane,
@@ -171,15 +215,32 @@ void Sender::announce(const Envelope& envelope, std::span<const BufferEntry> ent
     if (entries[i].is_inline != 0 && entries[i].size > 0)
       pieces.push_back(piece_of(envelope.buffers[i].bytes()));
   }
-  link_.send_pieces(FrameType::kMessage, 0, pieces);
+  if (open_) return link_.send_pieces(FrameType::kMessage, 0, pieces);
+  Vector<std::byte>& frame = early_.emplace_back(Early{message, header, charge, {}}).frame;
+  frame.resize(charge.bytes);
+  std::byte* end = frame.data();
+  for (const iovec& piece : pieces)
+    end = std::copy_n(static_cast<const std::byte*>(piece.iov_base), piece.iov_len, end);
+}
+
+void Sender::on_announced(const std::shared_ptr<Outgoing>& message) {
+  message->announced = true;
+  message->frame_end = link_.queued();
+  unflushed_.push_back(message);
+  for (Outgoing::Group& group : message->groups) {
+    group.id = next_transfer_++;
+    if (group.cancelled_early) cancel(group.id, *group.cancelled_early);
+  }
+}
+
+void Sender::cancel(TransferId id, std::string_view reason) {
+  if (!closed_) link_.send(FrameType::kCancel, 0, WireWriter().put(id).put_text(reason).bytes());
 }
 
 Operation<void> Sender::track(const std::shared_ptr<Outgoing>& message, Timeout timeout) {
   message->sender = this;
   message->place = pending_.insert(pending_.end(), message);
   message->result = Promise<void>(engine_);
-  message->frame_end = link_.queued();
-  unflushed_.push_back(message);
   message->transfers = message->groups.size();
 
   if (timeout) {
@@ -205,7 +266,7 @@ void Sender::time_out(Outgoing& message) {
 void Sender::hold(const std::shared_ptr<Outgoing>& message, const std::shared_ptr<Marks>& marks) {
   message->held_place = held_.insert(held_.end(), message);
   message->hold.begin(engine_, marks, [this, &message = *message](const Failure& failure) {
-    message.device_failure = failure;
+    if (failure) message.doomed = failure;
     let_go(message);
   });
 }
@@ -233,13 +294,17 @@ bool Sender::start(const Unrouted& transfer) {
   Outgoing::Group& group = transfer.message->groups[transfer.group];
   std::optional<std::uint16_t> slot;
   Failure no_route = transfer.message->timed_out ? revoked() : closed_;
-  if (!no_route) no_route = transfer.message->device_failure;
+  if (!no_route) no_route = transfer.message->doomed;
   if (!no_route)
     no_route =
         attempt([&] { slot = channels_.choose(group.source, group.target, total_size(group.ranges)); });
   if (no_route) {
     const std::string_view reason = transfer.message->timed_out ? "" : no_route->what();
-    if (!closed_) link_.send(FrameType::kCancel, 0, WireWriter().put(group.id).put_text(reason).bytes());
+    if (transfer.message->announced) {
+      cancel(group.id, reason);
+    } else {
+      group.cancelled_early = reason;
+    }
     transfer.message->finish_transfer(transfer.group, no_route);
     engine_.dispose(transfer.message);
     return true;
@@ -279,6 +344,7 @@ void Sender::abort(const Error& reason) {
   wake_room_waiters();
   while (!pending_.empty()) pending_.front()->finish(reason);
   for (auto& message : std::exchange(unflushed_, {})) engine_.dispose(std::move(message));
+  for (Early& early : std::exchange(early_, {})) engine_.dispose(std::move(early.message));
   while (!held_.empty()) let_go(*held_.front());
   route();
 }

@@ -12,7 +12,15 @@ namespace tensorway::detail {
 class Sender {
  public:
   Sender(ContextCore& context, FrameLink& link, ChannelSet& channels, const std::string& label)
-      : context_(context), engine_(context.engine()), link_(link), channels_(channels), label_(label) {}
+      : context_(context),
+        engine_(context.engine()),
+        link_(link),
+        channels_(channels),
+        label_(label),
+        own_(Limits::of(context.config())) {}
+
+  /// Announces the messages that have waited for the peer's limits, or fails them. `route` comes next.
+  void open(const Limits& peer);
 
   Future<void> room(Timeout timeout);
   Operation<void> send(const Envelope& envelope, Timeout timeout, Callback<void(const Error&)> on_failure);
@@ -33,9 +41,25 @@ class Sender {
     std::size_t group;
   };
 
-  [[nodiscard]] bool full() const;
+  /// A message that was sent before the pipe opened.
+  struct Early {
+    std::shared_ptr<Outgoing> message;
+    MessageHeader header;
+    Charge charge;
+    Vector<std::byte> frame;
+  };
+
+  /// Whether the uncredited messages have reached this share of the cap.
+  [[nodiscard]] bool filled(Traffic traffic, std::uint64_t divisor) const;
+  [[nodiscard]] bool full() const { return filled(Traffic::kOrdinary, 1); }
+  [[nodiscard]] Failure refusal(const Envelope& envelope) const;
   void wake_room_waiters();
-  void announce(const Envelope& envelope, std::span<const BufferEntry> entries, std::size_t inline_bytes);
+  /// Sends the frame or, before the pipe has opened, keeps it with `message`.
+  void announce(const Envelope& envelope, std::span<const BufferEntry> entries, std::size_t inline_bytes,
+                const std::shared_ptr<Outgoing>& message);
+  /// Right after its frame: numbers the transfers as the receiver will.
+  void on_announced(const std::shared_ptr<Outgoing>& message);
+  void cancel(TransferId id, std::string_view reason);
   Operation<void> track(const std::shared_ptr<Outgoing>& message, Timeout timeout);
   void time_out(Outgoing& message);
   void hold(const std::shared_ptr<Outgoing>& message, const std::shared_ptr<Marks>& marks);
@@ -50,7 +74,11 @@ class Sender {
   FrameLink& link_;
   ChannelSet& channels_;
   const std::string& label_;
+  const Limits own_;
+  Limits peer_;
+  bool open_ = false;
   Failure closed_;
+  Vector<Early> early_;
 
   /// By kind of traffic.
   std::array<Charge, 2> uncredited_;

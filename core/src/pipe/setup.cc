@@ -83,6 +83,7 @@ void Setup::greet() {
   greeting.put(prove_same_process(*dialogue_, terms_.dialling()));
   put_names(greeting, context_.config().transports);
   put_names(greeting, context_.config().channels);
+  greeting.put(Limits::of(context_.config()));
   dialogue_->say_message(greeting);
   dialogue_->expect_message([this](WireReader& reader) { on_greeting(reader); });
 }
@@ -101,6 +102,7 @@ void Setup::on_greeting(WireReader& greeting) {
   }
   const std::vector<std::string> transports = get_names(greeting);
   const std::vector<std::string> channels = get_names(greeting);
+  terms_.peer_limits = Limits::read(greeting);
   terms_.channels = common(config.channels, channels, terms_.dialling());
   if (terms_.channels.empty()) {
     throw InvalidArgument(

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "link/gate.h"
+#include "pipe/limits.h"
 #include "tensorway/detail/context_core.h"
 
 namespace tensorway::detail {
@@ -15,6 +16,7 @@ struct Terms {
   /// If set beforehand, the name that the peer must have.
   std::string peer_name;
   Reach distance = Reach::kNetwork;
+  Limits peer_limits;
   /// Those that both configured, in the dialler's order. A channel's place here is its slot.
   std::vector<std::string> channels;
   /// The one that carries control.

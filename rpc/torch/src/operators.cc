@@ -28,15 +28,21 @@ enum class Tag : std::uint8_t {
   kEnd
 };
 
-constexpr int kMaxListDepth = 8;
+/// Before a list is entered, with the number of those around it.
+void check_nesting(std::size_t depth, std::size_t max_nesting) {
+  if (depth < max_nesting) return;
+  throw InvalidMessage("lists are nested deeper than the limit of " + std::to_string(max_nesting) +
+                       " (max_nesting)");
+}
 
 /// Writes values into a message's payload, and their tensors beside it.
 class ValueWriter : public wire::Writer {
  public:
-  explicit ValueWriter(Message& message) : Writer(message.payload), message_(message) {}
+  ValueWriter(Message& message, std::size_t max_nesting)
+      : Writer(message.payload), message_(message), max_nesting_(max_nesting) {}
 
-  // NOLINTNEXTLINE(misc-no-recursion): bounded by kMaxListDepth
-  void put_value(const IValue& value, int depth = 0) {
+  // NOLINTNEXTLINE(misc-no-recursion): bounded by max_nesting
+  void put_value(const IValue& value, std::size_t depth = 0) {
     if (value.isTensor()) {
       put(Tag::kTensor);
       tensors_.push_back(value.toTensor());
@@ -61,7 +67,8 @@ class ValueWriter : public wire::Writer {
     } else if (value.isDevice()) {
       put(Tag::kDevice);
       put_text(value.toDevice().str());
-    } else if (value.isList() && depth < kMaxListDepth) {
+    } else if (value.isList()) {
+      check_nesting(depth, max_nesting_);
       put(Tag::kList);
       put_count(value.toListRef().size());
       for (const IValue& item : value.toListRef()) put_value(item, depth + 1);
@@ -74,15 +81,17 @@ class ValueWriter : public wire::Writer {
 
  private:
   Message& message_;
+  const std::size_t max_nesting_;
   c10::SmallVector<at::Tensor, 4> tensors_;
 };
 
 class ValueReader : public wire::Reader {
  public:
-  explicit ValueReader(Contents contents) : Reader(contents.payload), tensors_(std::move(contents.tensors)) {}
+  ValueReader(Contents contents, std::size_t max_nesting)
+      : Reader(contents.payload), tensors_(std::move(contents.tensors)), max_nesting_(max_nesting) {}
 
-  // NOLINTNEXTLINE(misc-no-recursion): bounded by kMaxListDepth
-  IValue get_value(int depth = 0) {
+  // NOLINTNEXTLINE(misc-no-recursion): bounded by max_nesting
+  IValue get_value(std::size_t depth = 0) {
     switch (get_below(Tag::kEnd)) {
       case Tag::kTensor:
         wire::require(used_ < tensors_.size(), "a tensor is missing");
@@ -100,7 +109,7 @@ class ValueReader : public wire::Reader {
       case Tag::kDevice:
         return get_device();
       case Tag::kList: {
-        wire::require(depth < kMaxListDepth, "its lists are nested too deeply");
+        check_nesting(depth, max_nesting_);
         c10::impl::GenericList list(c10::AnyType::get());
         for (std::size_t left = get_count(); left > 0; --left) list.push_back(get_value(depth + 1));
         return list;
@@ -135,6 +144,7 @@ class ValueReader : public wire::Reader {
   }
 
   std::vector<at::Tensor> tensors_;
+  const std::size_t max_nesting_;
   std::size_t used_ = 0;
 };
 
@@ -157,8 +167,8 @@ constexpr std::array kErrorClasses{kErrorClass<c10::IndexError>,  kErrorClass<c1
                                    kErrorClass<c10::LinAlgError>, kErrorClass<c10::OutOfMemoryError>,
                                    kErrorClass<c10::Error>};
 
-OperatorCall read_call(const Message& request) {
-  ValueReader in(read_contents(request));
+OperatorCall read_call(const Message& request, std::size_t max_nesting) {
+  ValueReader in(read_contents(request), max_nesting);
   OperatorCall call{.name = std::string(in.get_text())};
   call.arguments.resize(in.get_count());
   for (Argument& argument : call.arguments) {
@@ -171,10 +181,10 @@ OperatorCall read_call(const Message& request) {
 
 }  // namespace
 
-Message operator_request(const OperatorCall& call) {
+Message operator_request(const OperatorCall& call, std::size_t max_nesting) {
   Message request{.type = MessageType::SCRIPT_CALL};
   request.payload.reserve(256);
-  ValueWriter out(request);
+  ValueWriter out(request, max_nesting);
   out.put_text(call.name);
   out.put_count(call.arguments.size());
   for (const Argument& argument : call.arguments) {
@@ -194,12 +204,12 @@ Message operator_request(const OperatorCall& call) {
   return request;
 }
 
-Message run_operator(const Message& request) {
+Message run_operator(const Message& request, std::size_t max_nesting) {
   // MKL reads its number of threads from a setting of the calling thread.
   at::internal::lazy_init_num_threads();
-  auto [op, stack] = detail::bind(read_call(request));
+  auto [op, stack] = detail::bind(read_call(request, max_nesting));
   Message response{.type = MessageType::SCRIPT_RET};
-  ValueWriter out(response);
+  ValueWriter out(response, max_nesting);
   try {
     op.callBoxed(stack);
     out.put<std::uint8_t>(0);
@@ -217,14 +227,16 @@ Message run_operator(const Message& request) {
 }
 
 void serve_operators(Agent& agent) {
-  agent.handle(MessageType::SCRIPT_CALL,
-               [](const Message& request, const WorkerInfo& /*caller*/) { return run_operator(request); });
+  agent.handle(MessageType::SCRIPT_CALL, [max_nesting = agent.config().max_nesting](
+                                             const Message& request, const WorkerInfo& /*caller*/) {
+    return run_operator(request, max_nesting);
+  });
 }
 
 bool operator_failed(const Message& response) { return !response.payload.starts_with('\0'); }
 
-std::vector<IValue> operator_results(const Message& response) {
-  ValueReader in(read_contents(response));
+std::vector<IValue> operator_results(const Message& response, std::size_t max_nesting) {
+  ValueReader in(read_contents(response), max_nesting);
   if (const std::size_t status = in.get<std::uint8_t>(); status != 0) {
     wire::require(status <= kErrorClasses.size(), "it holds an unknown class of error");
     kErrorClasses.at(status - 1).raise(std::string(in.get_text()));

@@ -28,6 +28,8 @@ struct Envelope {
 
   /// Throws `InvalidMessage` or `InvalidArgument`. Needs no lock.
   void check() const;
+  /// Throws `InvalidMessage` if it is over this end's limits, for which `PipeEnd::send` gives only a result.
+  void check_limits(const Config& config) const;
 };
 
 /// A message as announced. All that is declared here is constant, so it may be read without the lock.

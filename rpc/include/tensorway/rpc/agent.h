@@ -115,6 +115,7 @@ class Agent {
   ~Agent();
 
   [[nodiscard]] const std::string& url() const;
+  [[nodiscard]] const Config& config() const;
 
   /// One handler per type, before `start`.
   void handle(MessageType request, Handler handler);
