@@ -23,6 +23,7 @@ Registry builtin_registry() {
   const std::shared_ptr<const Transport> shm = transports::shm();
   registry.add(shm);
   registry.add(transports::tcp());
+  registry.add(transports::tls());
   registry.add(channels::local());
   registry.add(channels::cma(shm));
   registry.add(channels::shm(shm));

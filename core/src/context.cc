@@ -27,6 +27,10 @@ class detail::Backlog final : public ListenerEnd::Sink, public std::enable_share
   std::shared_ptr<ListenerEnd> end;
 
  private:
+  static constexpr std::size_t kMostPipes = 1024;
+
+  [[nodiscard]] bool full() const override { return setting_up_.size() + ready_.size() >= kMostPipes; }
+
   std::shared_ptr<PipeEnd::Sink> on_pipe(std::shared_ptr<PipeEnd> pipe) override {
     // A pipe that is being set up is closed with the listener, so this outlives the call.
     auto inbox = std::make_shared<Inbox>(context_, [this](Inbox& which, bool open) {

@@ -2,6 +2,7 @@
 
 #include <fmt/format.h>
 
+#include <algorithm>
 #include <fstream>
 
 #include "buffer_cache.h"
@@ -18,10 +19,18 @@ struct Url {
   std::string_view address;
 };
 
-Url parse_url(const Registry& registry, std::string_view url) {
+Url parse_url(const Registry& registry, const Config& config, std::string_view url) {
   const std::size_t split = url.find("://");
   if (split == std::string_view::npos || split + 3 == url.size()) {
     throw InvalidArgument(fmt::format("\"{}\" is not a URL; one looks like tcp://127.0.0.1:9000", url));
+  }
+  const auto listed = [&](std::string_view name) { return std::ranges::count(config.transports, name) > 0; };
+  // Otherwise tcp serves to meet on, whether it is listed or not.
+  if (url.starts_with("tcp://") && listed("tls") && !listed("tcp")) {
+    throw InvalidArgument(
+        fmt::format("{} is not encrypted, and transports has tls but not tcp; use tls://, with tls "
+                    "configured on both ends",
+                    url));
   }
   return {registry.transport(url.substr(0, split)), url.substr(split + 3)};
 }
@@ -46,6 +55,7 @@ class ContextCore::Listener final : public ListenerEnd, public std::enable_share
       context_->pipes_.emplace(pipe.get(), pipe);
       pipe->accept(gate_, std::move(dialogue), sink_->on_pipe(pipe));
     });
+    gate_->turn_pipes_away_while([this] { return sink_->full(); });
   }
 
   [[nodiscard]] const std::string& url() const override { return url_; }
@@ -70,6 +80,7 @@ class ContextCore::Listener final : public ListenerEnd, public std::enable_share
 
 std::shared_ptr<ContextCore> ContextCore::create(std::string name, Registry registry, Config config) {
   config.validate(registry);
+  registry.configure(config);
   auto self = std::make_shared<ContextCore>(std::move(name), std::move(registry), std::move(config));
   self->engine().start();
   const Engine::Lock lock(self->engine());
@@ -117,8 +128,9 @@ std::shared_ptr<ListenerEnd> ContextCore::listen(std::string_view url,
   engine_->refuse_if_inherited();
   std::string chosen(url);
   if (url.empty())
-    chosen = tcp_url(config_.interface.empty() ? "127.0.0.1" : interface_address(config_.interface));
-  const Url parsed = parse_url(registry_, chosen);
+    chosen =
+        listen_url(config_, config_.interface.empty() ? "127.0.0.1" : interface_address(config_.interface));
+  const Url parsed = parse_url(registry_, config_, chosen);
   std::unique_ptr<Acceptor> acceptor = parsed.transport.listen(parsed.address, config_);
 
   const Engine::Lock lock(*engine_);
@@ -131,7 +143,7 @@ std::shared_ptr<ListenerEnd> ContextCore::listen(std::string_view url,
 std::shared_ptr<PipeEnd> ContextCore::connect(std::string_view url, std::string peer,
                                               std::shared_ptr<PipeEnd::Sink> sink) {
   refuse_if_closed();
-  const Url parsed = parse_url(registry_, url);
+  const Url parsed = parse_url(registry_, config_, url);
   auto pipe = std::make_shared<PipeCore>(
       shared_from_this(), peer.empty() ? std::string(url) : fmt::format("worker \"{}\" at {}", peer, url));
   pipe->dial(parsed.transport, parsed.address, std::move(peer), std::move(sink));

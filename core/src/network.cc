@@ -5,6 +5,7 @@
 #include <netdb.h>
 #include <netinet/in.h>
 
+#include <algorithm>
 #include <cstring>
 #include <set>
 
@@ -116,6 +117,12 @@ std::string address_towards(std::string_view host) {
 std::string tcp_url(std::string_view host, int port) {
   return host.find(':') == std::string_view::npos ? fmt::format("tcp://{}:{}", host, port)
                                                   : fmt::format("tcp://[{}]:{}", host, port);
+}
+
+std::string listen_url(const Config& config, std::string_view host) {
+  const std::vector<std::string>& names = config.transports;
+  const bool encrypted = std::ranges::find(names, "tls") < std::ranges::find(names, "tcp");
+  return tcp_url(host).replace(0, 3, encrypted ? "tls" : "tcp");
 }
 
 }  // namespace tensorway

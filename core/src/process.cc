@@ -1,5 +1,6 @@
 #include "tensorway/backend/process.h"
 
+#include <openssl/crypto.h>
 #include <openssl/rand.h>
 #include <pthread.h>
 #include <unistd.h>
@@ -77,6 +78,8 @@ Fd::~Fd() {
 std::string describe_errno(int code) { return std::system_category().message(code); }
 
 Nonce random_nonce() {
+  // OpenSSL's clean-up at exit would pull its state from under the threads of a context that is still open.
+  OPENSSL_init_crypto(OPENSSL_INIT_NO_ATEXIT, nullptr);
   Nonce nonce;
   if (RAND_bytes(reinterpret_cast<unsigned char*>(nonce.data()), sizeof nonce) != 1) {
     throw Overloaded("OpenSSL has no random bytes to give");

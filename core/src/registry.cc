@@ -66,6 +66,12 @@ void Registry::add(DeviceType type, std::function<DeviceDriver&()> driver) {
     throw InvalidArgument(fmt::format("a driver for {} is already registered", to_string({type, 0})));
 }
 
+void Registry::configure(const Config& config) {
+  for (std::shared_ptr<const Transport>& transport : transports_) {
+    if (auto configured = transport->configured(config)) transport = std::move(configured);
+  }
+}
+
 DeviceDriver& Registry::driver(DeviceType type) const {
   const auto found = drivers_.find(type);
   if (found == drivers_.end())

@@ -29,9 +29,9 @@ std::string Backends::obstacle() const {
 }
 
 std::vector<Backends> backends_between_processes() {
-  const Registry registry = builtin_registry();
   std::vector<Backends> pairs;
-  for (const std::string& transport : registry.names(BackendKind::kTransport)) {
+  // tls needs certificates, and has its tests in tests/tls.
+  for (const char* transport : {"shm", "tcp"}) {
     for (const char* channel : {"cma", "shm", "basic"}) pairs.push_back({transport, channel});
   }
   return pairs;

@@ -18,6 +18,7 @@ class Peer {
   ~Peer();
 
   [[nodiscard]] const std::string& url() const { return url_; }
+  [[nodiscard]] pid_t pid() const { return pid_; }
 
   /// These return once the signal has taken effect.
   void freeze() const;

@@ -1,6 +1,7 @@
 // Listening, dialling and the handshake.
 
 #include <sys/socket.h>
+#include <unistd.h>
 
 #include "pipe/fixtures.h"
 #include "pipe/sockets.h"
@@ -42,6 +43,7 @@ TEST(Connect, RejectsMalformedUrls) {
     EXPECT_THAT([&] { (void)context.connect(url); }, ThrowsMessage<InvalidArgument>(HasSubstr(url))) << url;
     EXPECT_THROW((void)context.listen(url), InvalidArgument) << url;
   }
+  EXPECT_THROW((void)context.listen(std::string("tcp://127.0.0.1") + '\0' + ".example:0"), InvalidArgument);
   EXPECT_THAT([&] { (void)context.connect("http://127.0.0.1:" + port); },
               ThrowsMessage<InvalidArgument>(AllOf(HasSubstr("http"), HasSubstr("tcp"))));
 }
@@ -80,6 +82,16 @@ TEST(Connect, NeedsTheSameSecret) {
   Context context = make_context({"secret=open sesame"});
   Pipe pipe = context.connect(peer.url());
   echo(pipe, kLarge);
+}
+
+TEST(Connect, NeedsTheSameSecretOverSharedMemory) {
+  Context server = make_context({"secret=open sesame", "log=off"});
+  Listener listener = server.listen("shm://test-" + std::to_string(getpid()));
+  Context stranger = make_context({"secret=guess"});
+  const Pipe refused = stranger.connect(listener.url());
+  EXPECT_THAT(ending(refused.connected()), AllOf(is("InvalidArgument"), HasSubstr("TENSORWAY_SECRET")));
+  const Pipe admitted = server.connect(listener.url());
+  EXPECT_EQ(ending(admitted.connected()), "ok");
 }
 
 TEST(Connect, MovesControlToSharedMemoryUnlessAnEndListsOnlyTcp) {
@@ -164,6 +176,19 @@ TEST(Listen, HangsUpOnASilentConnection) {
   const Socket silent(AF_INET);
   silent.connect(port_of(listener.url()));
   EXPECT_TRUE(silent.is_hung_up_on());
+}
+
+TEST(Listen, TurnsPipesAwayWhileItsBacklogIsFull) {
+  Context context = make_context({"transports=tcp"});
+  Listener listener = context.listen();
+  const auto visit = [&] {
+    const Pipe pipe = context.connect(listener.url());
+    return ending(pipe.connected());
+  };
+  for (int waiting = 0; waiting < 1024; ++waiting) ASSERT_EQ(visit(), "ok") << waiting;
+  EXPECT_THAT(visit(), AllOf(is("Overloaded"), HasSubstr("accept")));
+  await(listener.accept());
+  EXPECT_EQ(visit(), "ok");
 }
 
 TEST(Listen, ClosingRefusesNewPipesAndKeepsAcceptedOnes) {

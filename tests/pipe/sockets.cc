@@ -28,6 +28,10 @@ Address loopback(int family, int port) {
 
 Socket::Socket(int family) : family_(family), descriptor_(socket(family, SOCK_STREAM | SOCK_CLOEXEC, 0)) {}
 
+Socket::Socket(const Socket& listening, Accept /*tag*/)
+    : family_(listening.family_),
+      descriptor_(accept4(listening.descriptor_, nullptr, nullptr, SOCK_CLOEXEC)) {}
+
 Socket::~Socket() { close(descriptor_); }
 
 int Socket::bind() const {

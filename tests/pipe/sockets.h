@@ -9,11 +9,16 @@ namespace tensorway::test {
 /// A plain TCP socket that only ever binds or dials the loopback address of its family.
 class Socket {
  public:
+  struct Accept {};
+
   explicit Socket(int family);
+  /// Waits for a connection to `listening`. Has no descriptor if that is shut down.
+  Socket(const Socket& listening, Accept /*tag*/);
   Socket(const Socket&) = delete;
   Socket& operator=(const Socket&) = delete;
   ~Socket();
 
+  [[nodiscard]] int descriptor() const { return descriptor_; }
   /// Takes a free port and returns it, or 0 if this machine lacks the family.
   [[nodiscard]] int bind() const;
   void listen() const;

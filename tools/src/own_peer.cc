@@ -26,7 +26,7 @@ namespace {
   const auto tell = [socket](std::string_view text) { send(socket, text.data(), text.size(), MSG_NOSIGNAL); };
   try {
     Context context(builtin_registry(), config);
-    Listener listener = context.listen(tcp_url("127.0.0.1"));
+    Listener listener = context.listen(listen_url(config, "127.0.0.1"));
     tell(listener.url());
     Pipe pipe = listener.accept().get();
     serve_echoes(context, pipe);
@@ -73,7 +73,7 @@ std::string OwnPeer::url() const {
   }
   std::string text(4096, '\0');
   text.resize(std::max<ssize_t>(recv(socket_, text.data(), text.size(), 0), 0));
-  if (text.starts_with("tcp://")) return text;
+  if (text.starts_with("tcp://") || text.starts_with("tls://")) return text;
   throw PeerLost("the peer process did not start: " + (text.empty() ? "it died" : text));
 }
 

@@ -15,7 +15,8 @@ class Backlog;
 class ContextCore;
 }  // namespace detail
 
-/// Accepts the pipes of peers that have proved the secret. Any thread may use it.
+/// Accepts the pipes of peers that have proved the secret; up to 1,024 can wait for that. Any thread may use
+/// it.
 class Listener {
  public:
   Listener(Listener&& other) noexcept;
@@ -52,13 +53,14 @@ class Context {
   ~Context();
 
   /// Listens on `url`, such as "tcp://127.0.0.1:0", "tcp://[::1]:9000" or "tcp://node3:9000". Without one:
-  /// a free port on the configured interface, or on loopback. Throws `InvalidArgument` if that cannot be
+  /// the `listen_url` of the configured interface, or of loopback. Throws `InvalidArgument` if that cannot be
   /// bound, or lies beyond loopback while no secret is configured.
   [[nodiscard]] Listener listen(std::string_view url = {});
 
   /// Returns at once. Throws `InvalidArgument` for a malformed URL; a peer that cannot be reached fails
-  /// `Pipe::connected()` and every operation with `PeerLost`, and one with another secret or protocol
-  /// version with `InvalidArgument`.
+  /// `Pipe::connected()` and every operation with `PeerLost`; one with another secret or protocol version,
+  /// or a certificate that is refused, with `InvalidArgument`; and one whose backlog is full with
+  /// `Overloaded`.
   [[nodiscard]] Pipe connect(std::string_view url);
 
   /// Uninitialised CPU memory, aligned to 64 bytes, that is quick to receive into: large buffers use huge

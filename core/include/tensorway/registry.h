@@ -35,6 +35,9 @@ class Registry {
   /// process.
   void add(DeviceType type, std::function<DeviceDriver&()> driver);
 
+  /// Replaces each transport with its `Transport::configured`. A context does this to its own copy.
+  void configure(const Config& config);
+
   [[nodiscard]] std::vector<std::string> names(BackendKind kind) const;
 
   /// These throw `InvalidArgument`, listing the valid names.

@@ -36,8 +36,9 @@ class Dialogue final : Connection::Observer {
   void close();
 
   [[nodiscard]] std::string peer_address() const { return connection_->peer_address(); }
+  [[nodiscard]] std::string binding() const { return connection_->binding(); }
 
-  /// Both ends' nonces, from the handshake: ties a proof to this one connection.
+  /// Both ends' openings and the `binding`, once those are known: ties a proof to this one connection.
   std::vector<std::byte> transcript;
 
  private:

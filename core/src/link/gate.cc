@@ -2,6 +2,8 @@
 
 #include <fmt/format.h>
 
+#include <algorithm>
+
 namespace tensorway::detail {
 namespace {
 
@@ -11,6 +13,9 @@ using namespace std::chrono_literals;
 constexpr std::size_t kMostKnocks = 128;
 /// When the gate is full, a handshake older than this makes way; a real one takes a round trip.
 constexpr Clock::duration kPatienceWhenFull = 1s;
+/// Once one has had to, this is a flood, and real peers queue behind it in the kernel. A connection that has
+/// not even opened then gets only this long, so that the kernel's 4,096 are worked off in seconds.
+constexpr Clock::duration kPatienceInFlood = 100ms;
 constexpr Clock::duration kPause = 20ms;
 constexpr Clock::duration kWarningInterval = 10s;
 
@@ -39,11 +44,20 @@ void Gate::remove_user() {
   engine_.dispose(shared_from_this());
 }
 
+bool Gate::make_way() {
+  const Clock::time_point now = Clock::now();
+  const auto stale = std::ranges::find_if(knocks_, [&](const Knock& knock) {
+    const bool suspect = now < flooded_until_ && knock.dialogue->transcript.empty();
+    return now - knock.began >= (suspect ? kPatienceInFlood : kPatienceWhenFull);
+  });
+  if (stale == knocks_.end()) return false;
+  flooded_until_ = now + kPatienceWhenFull;
+  dismiss(stale);
+  return true;
+}
+
 void Gate::on_ready() {
-  if (knocks_.size() >= kMostKnocks) {
-    if (Clock::now() - knocks_.front().began < kPatienceWhenFull) return pause();
-    dismiss(knocks_.begin());
-  }
+  if (knocks_.size() >= kMostKnocks && !make_way()) return pause();
   try {
     if (std::unique_ptr<Connection> connection = acceptor_->accept()) greet(std::move(connection));
     starved_ = false;
@@ -75,16 +89,18 @@ void Gate::greet(std::unique_ptr<Connection> connection) {
   knock->dialogue = std::make_shared<Dialogue>(engine_, std::move(connection), config_.connect_timeout,
                                                std::move(on_failure));
   accept_handshake(
-      *knock->dialogue, config_.secret, [this](const Token& token) { return expects(token); },
+      *knock->dialogue, config_.secret, [this](const Token& token) { return judge(token); },
       [this, knock](const Token& token) { admit(knock, token); });
 }
 
-bool Gate::expects(const Token& token) const {
-  return token == Token{} ? static_cast<bool>(on_pipe_) : invited_.contains(token);
+Verdict Gate::judge(const Token& token) const {
+  if (token != Token{}) return invited_.contains(token) ? Verdict::kWelcome : Verdict::kNotExpected;
+  if (!on_pipe_) return Verdict::kNotExpected;
+  return full_ && full_() ? Verdict::kFull : Verdict::kWelcome;
 }
 
 void Gate::admit(Knocks::iterator knock, const Token& token) {
-  if (!expects(token)) return dismiss(knock);
+  if (judge(token) != Verdict::kWelcome) return dismiss(knock);
   const std::shared_ptr<Dialogue> dialogue = std::move(knock->dialogue);
   knocks_.erase(knock);
   engine_.dispose(dialogue);

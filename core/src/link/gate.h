@@ -25,6 +25,8 @@ class Gate : public std::enable_shared_from_this<Gate> {
 
   /// Without a handler, new pipes are refused.
   void on_pipe(OnPipe handler) { on_pipe_ = std::move(handler); }
+  /// `full` is asked only while there is a handler.
+  void turn_pipes_away_while(std::function<bool()> full) { full_ = std::move(full); }
 
   /// Admits one connection that shows the token.
   Token invite(OnSide on_side);
@@ -41,9 +43,11 @@ class Gate : public std::enable_shared_from_this<Gate> {
   using Knocks = std::list<Knock>;
 
   void on_ready();
+  /// Dismisses a handshake that has had its chance, if there is one.
+  bool make_way();
   void greet(std::unique_ptr<Connection> connection);
   void admit(Knocks::iterator knock, const Token& token);
-  [[nodiscard]] bool expects(const Token& token) const;
+  [[nodiscard]] Verdict judge(const Token& token) const;
   void dismiss(Knocks::iterator knock);
   void pause();
 
@@ -54,12 +58,14 @@ class Gate : public std::enable_shared_from_this<Gate> {
   std::string address_;
   std::size_t users_ = 1;
   OnPipe on_pipe_;
+  std::function<bool()> full_;
   std::map<Token, OnSide> invited_;
   /// Oldest first.
   Knocks knocks_;
   Engine::TimerId resume_;
   bool starved_ = false;
   Clock::time_point next_warning_;
+  Clock::time_point flooded_until_;
 };
 
 /// Reaches another process's gate for a side connection. Owned by the progress lock; `close` the result to

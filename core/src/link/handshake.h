@@ -18,9 +18,12 @@ using Token = Nonce;
 
 void dial_handshake(Dialogue& dialogue, std::string_view secret, const Token& token, Task on_success);
 
-/// `welcome` is asked, once the dialler has proved the secret, whether its token is expected.
-void accept_handshake(Dialogue& dialogue, std::string_view secret, std::function<bool(const Token&)> welcome,
-                      Callback<void(const Token&)> on_success);
+/// The values travel on the wire.
+enum class Verdict : std::uint32_t { kWelcome = 1, kWrongSecret = 2, kNotExpected = 3, kFull = 4 };
+
+/// `welcome` is asked about the dialler's token, once that has proved the secret.
+void accept_handshake(Dialogue& dialogue, std::string_view secret,
+                      std::function<Verdict(const Token&)> welcome, Callback<void(const Token&)> on_success);
 
 using Digest = std::array<std::byte, 32>;
 

@@ -8,5 +8,6 @@ namespace tensorway::transports {
 
 std::shared_ptr<const Transport> tcp();
 std::shared_ptr<const Transport> shm();
+std::shared_ptr<const Transport> tls();
 
 }  // namespace tensorway::transports

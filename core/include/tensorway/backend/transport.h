@@ -53,6 +53,9 @@ class Connection {
   [[nodiscard]] virtual std::string peer_address() const = 0;
   /// The peer's process id, if the kernel vouches for one that means something here.
   [[nodiscard]] virtual std::optional<pid_t> peer_process() const { return std::nullopt; }
+  /// Bytes that only the two ends of this very connection have in common, once it has carried any. The proofs
+  /// of the secret cover them, so that nobody in the middle can pass a proof on.
+  [[nodiscard]] virtual std::string binding() const { return {}; }
 
  protected:
   Observer* observer_ = nullptr;
@@ -75,7 +78,7 @@ class Acceptor {
   virtual void close() = 0;
 };
 
-/// Makes the connections that carry control frames, and the side connections of channels. Holds no state.
+/// Makes the connections that carry control frames, and the side connections of channels. Constant.
 class Transport {
  public:
   /// What a connection will carry; a hint for sizing its buffers.
@@ -88,6 +91,11 @@ class Transport {
   [[nodiscard]] virtual Reach reach() const = 0;
   /// Why it cannot work on this machine, if it cannot.
   [[nodiscard]] virtual Failure diagnose(const Config& config) const = 0;
+  /// For one that depends on settings or files: gives the transport that a new context uses in its place.
+  /// Runs without the lock, and may block. What it throws comes out of the context's constructor.
+  [[nodiscard]] virtual std::shared_ptr<const Transport> configured(const Config& /*config*/) const {
+    return nullptr;
+  }
 
   /// `address` is a URL less its scheme. Empty means any free one on this host; only then is the lock held,
   /// so only a given address may block. Throws `InvalidArgument`, also for an address that other hosts can

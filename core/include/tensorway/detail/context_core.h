@@ -24,6 +24,8 @@ class ListenerEnd {
     /// Gives the sink of a pipe that has got through the handshake and begins its set-up.
     virtual std::shared_ptr<PipeEnd::Sink> on_pipe(std::shared_ptr<PipeEnd> pipe) = 0;
     virtual void on_listener_closed() = 0;
+    /// While this holds, new pipes are turned away.
+    [[nodiscard]] virtual bool full() const { return false; }
   };
 
   virtual ~ListenerEnd() = default;

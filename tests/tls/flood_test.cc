@@ -1,0 +1,81 @@
+// What strangers can cost a listener, over tcp and over tls.
+
+#include <sys/resource.h>
+#include <sys/socket.h>
+
+#include <fstream>
+#include <list>
+
+#include "pipe/fixtures.h"
+#include "pipe/sockets.h"
+#include "tls/certificates.h"
+
+namespace tensorway::test {
+namespace {
+
+std::size_t descriptors_of(pid_t process) {
+  return std::distance(std::filesystem::directory_iterator("/proc/" + std::to_string(process) + "/fd"), {});
+}
+
+std::size_t peak_kib_of(pid_t process) {
+  std::ifstream status("/proc/" + std::to_string(process) + "/status");
+  for (std::string word; status >> word && word != "VmHWM:";) {
+  }
+  std::size_t kib = 0;
+  EXPECT_TRUE(status >> kib);
+  return kib;
+}
+
+class Flood : public testing::TestWithParam<std::string> {};
+
+TEST_P(Flood, CostsAWorkerWith1024DescriptorsLittleAndLetsRealPeersThrough) {
+  constexpr std::size_t kStrangers = 1200;
+  rlimit own{};
+  ASSERT_EQ(getrlimit(RLIMIT_NOFILE, &own), 0);
+  if (own.rlim_max < kStrangers + 100) GTEST_SKIP() << "this process may not have that many descriptors";
+  own.rlim_cur = own.rlim_max;
+  ASSERT_EQ(setrlimit(RLIMIT_NOFILE, &own), 0);
+
+  Authority authority;
+  const Settings settings = authority.settings({"transports=" + GetParam(), "channels=basic"});
+  Peer worker({}, settings);
+  const rlimit usual{1024, 1024};
+  ASSERT_EQ(prlimit(worker.pid(), RLIMIT_NOFILE, &usual, nullptr), 0);
+  Context context = make_context(settings);
+  Pipe early = context.connect(worker.url());
+  echo(early, 8);
+  const std::size_t descriptors = descriptors_of(worker.pid());
+  [[maybe_unused]] const std::size_t kib = peak_kib_of(worker.pid());
+
+  // A third say nothing, and a third stop in the middle of their first message.
+  const std::array<std::string, 3> words{"", GetParam() == "tls" ? "\x16\x03\x01\x3f\xff" : "TENS",
+                                         "GET / HTTP/1.0\r\n\r\n"};
+  std::list<Socket> strangers;
+  for (std::size_t i = 0; i < kStrangers; ++i) {
+    strangers.emplace_back(AF_INET).connect(port_of(worker.url()));
+    strangers.back().write(words[i % words.size()]);
+  }
+  // This one is behind the flood in the kernel's queue, as are both side connections.
+  Pipe late = context.connect(worker.url());
+  std::size_t most = 0;
+  do {
+    echo(early, 8);
+    most = std::max(most, descriptors_of(worker.pid()));
+  } while (!late.connected().wait_for(20ms));
+  echo(early, 1 << 20);
+  echo(late, 1 << 20);
+
+  EXPECT_TRUE(strangers.front().is_hung_up_on());
+  EXPECT_TRUE(strangers.back().is_hung_up_on());
+  EXPECT_LE(most, descriptors + 128 + 2);
+#if !defined(__SANITIZE_ADDRESS__) && !defined(__SANITIZE_THREAD__)
+  EXPECT_LT(peak_kib_of(worker.pid()) - kib, 32 << 10);
+#endif
+  EXPECT_EQ(worker.finish(), "") << "strangers are not worth a warning";
+}
+
+INSTANTIATE_TEST_SUITE_P(Listen, Flood, testing::Values("tcp", "tls"),
+                         [](const auto& info) { return info.param; });
+
+}  // namespace
+}  // namespace tensorway::test

@@ -1,0 +1,272 @@
+#include "tls/tls_connection.h"
+
+#include <fmt/format.h>
+#include <openssl/err.h>
+
+#include <array>
+
+namespace tensorway::transports {
+namespace {
+
+constexpr std::size_t kRecordBytes = SSL3_RT_MAX_PLAIN_LENGTH;
+/// Sealed for one system call; little enough to stay in the cache.
+constexpr std::size_t kBatchBytes = 8 * kRecordBytes;
+/// OpenSSL never changes a key by itself, and AES-GCM is safe for only about 2^24 records under one.
+constexpr std::uint64_t kRecordsPerKey = 4096;
+
+/// A fatal protocol_version alert.
+constexpr std::array<std::uint8_t, 7> kOnlyTlsHere{21, 3, 3, 0, 2, 2, 70};
+
+bool concerns_a_certificate(int alert) {
+  return (alert >= SSL_AD_BAD_CERTIFICATE && alert <= SSL_AD_CERTIFICATE_UNKNOWN) ||
+         alert == SSL_AD_UNKNOWN_CA || alert == SSL_AD_DECRYPT_ERROR;
+}
+
+}  // namespace
+
+const BIO_METHOD* TlsConnection::bio_method() {
+  // Never freed, since a connection may last until the process exits.
+  static const BIO_METHOD* const method = [] {
+    BIO_METHOD* made = BIO_meth_new(BIO_get_new_index() | BIO_TYPE_SOURCE_SINK, "tensorway");
+    if (made == nullptr) throw Overloaded("cannot start TLS: " + take_openssl_error());
+    BIO_meth_set_read_ex(made, bio_read);
+    BIO_meth_set_write_ex(made, bio_write);
+    BIO_meth_set_ctrl(made,
+                      [](BIO*, int command, long, void*) { return command == BIO_CTRL_FLUSH ? 1L : 0L; });
+    return made;
+  }();
+  return method;
+}
+
+int TlsConnection::bio_read(BIO* bio, char* data, std::size_t size, std::size_t* moved) {
+  auto& self = *static_cast<TlsConnection*>(BIO_get_data(bio));
+  BIO_clear_retry_flags(bio);
+  *moved = 0;
+  self.ended_ = attempt([&] { *moved = self.socket_->read(std::array{iovec{data, size}}); });
+  if (*moved > 0) return 1;
+  // Also at the end of the stream, which `succeeded` reports in the socket's own words.
+  BIO_set_retry_read(bio);
+  return 0;
+}
+
+int TlsConnection::bio_write(BIO* bio, const char* data, std::size_t size, std::size_t* moved) {
+  std::vector<std::byte>& sealed = static_cast<TlsConnection*>(BIO_get_data(bio))->sealed_;
+  const Bytes bytes = std::as_bytes(std::span(data, size));
+  *moved = attempt([&] { sealed.insert(sealed.end(), bytes.begin(), bytes.end()); }) ? 0 : size;
+  return *moved == size ? 1 : 0;
+}
+
+TlsConnection::TlsConnection(Engine& engine, TlsSession session, std::unique_ptr<Connection> socket,
+                             bool dialling)
+    : engine_(engine), socket_(std::move(socket)), dialling_(dialling), session_(std::move(session)) {
+  BIO* bio = nullptr;
+  if (attempt([&] { bio = BIO_new(bio_method()); }) || bio == nullptr) {
+    socket_->close();
+    throw Overloaded("cannot start TLS: out of memory");
+  }
+  BIO_set_data(bio, this);
+  SSL_set_bio(session_.get(), bio, bio);
+  dialling ? SSL_set_connect_state(session_.get()) : SSL_set_accept_state(session_.get());
+  socket_->observe(*this);
+  socket_->want({.read = !dialling, .write = dialling});
+}
+
+void TlsConnection::want(Readiness events) {
+  wanted_ = events;
+  if (stage_ == Stage::kUp) socket_->want(events);
+  update_polling();
+}
+
+void TlsConnection::close() {
+  closed_ = true;
+  socket_->close();
+  update_polling();
+}
+
+std::string TlsConnection::peer_address() const {
+  const std::string address = socket_->peer_address();
+  return "tls" + address.substr(address.find(':'));
+}
+
+void TlsConnection::on_ready(Readiness ready) {
+  if (stage_ == Stage::kUp) {
+    observer_->on_ready({ready.read || (wanted_.read && holds_input_), ready.write});
+  } else if (const Failure failure = attempt([this] { shake_hands(); })) {
+    refuse(*failure);
+  }
+  update_polling();
+}
+
+bool TlsConnection::poll() {
+  const bool refused = stage_ == Stage::kRefused;
+  if (refused || holds_input_) observer_->on_ready(refused ? wanted_ : Readiness{.read = true});
+  update_polling();
+  return true;
+}
+
+void TlsConnection::update_polling() {
+  const bool ready = stage_ == Stage::kRefused ? wanted_ != Readiness{}
+                                               : stage_ == Stage::kUp && wanted_.read && holds_input_;
+  const bool needed = ready && !closed_;
+  if (std::exchange(polled_, needed) == needed) return;
+  needed ? add_pollable(engine_, *this) : remove_pollable(engine_, *this);
+}
+
+// Until the connection is up, nothing but this touches the session, and only under the progress lock.
+void TlsConnection::shake_hands() {
+  std::array<std::byte, 1> confirmation{};
+  ERR_clear_error();
+  if (stage_ == Stage::kNegotiating && succeeded(SSL_do_handshake(session_.get()))) {
+    constexpr std::string_view kLabel = "EXPORTER-Channel-Binding";
+    binding_.resize(32);
+    succeeded(SSL_export_keying_material(session_.get(), reinterpret_cast<unsigned char*>(binding_.data()),
+                                         binding_.size(), kLabel.data(), kLabel.size(), nullptr, 0, 0));
+    if (!dialling_) seal_record(confirmation);
+    stage_ = dialling_ ? Stage::kConfirming : Stage::kFlushing;
+  }
+  if (stage_ == Stage::kConfirming && open_record(confirmation) > 0) stage_ = Stage::kFlushing;
+  const bool flushed = flush();
+  if (stage_ == Stage::kFlushing && flushed) stage_ = Stage::kUp;
+  socket_->want(stage_ == Stage::kUp ? wanted_
+                                     : Readiness{.read = stage_ != Stage::kFlushing, .write = !flushed});
+}
+
+void TlsConnection::refuse(const Error& reason) {
+  ended_ = reason;
+  stage_ = Stage::kRefused;
+  // OpenSSL has no alert for a dialler that does not speak TLS, which then could not tell why it is dropped.
+  const bool said_nothing = BIO_number_written(SSL_get_wbio(session_.get())) == 0;
+  if (!dialling_ && said_nothing)
+    sealed_.assign(bytes_of(kOnlyTlsHere).begin(), bytes_of(kOnlyTlsHere).end());
+  attempt([this] { flush(); });
+  socket_->want({});
+}
+
+bool TlsConnection::up() const {
+  if (stage_ == Stage::kRefused) ended_->raise();
+  return stage_ == Stage::kUp;
+}
+
+bool TlsConnection::succeeded(int result) {
+  if (result == 1) return true;
+  if (!ended_ && SSL_get_error(session_.get(), result) != SSL_ERROR_WANT_READ) ended_ = take_failure();
+  if (!ended_) return false;
+  holds_input_ = true;
+  ended_->raise();
+}
+
+Error TlsConnection::take_failure() const {
+  const int reason = ERR_GET_REASON(ERR_peek_error());
+  const std::string words = take_openssl_error();
+  if (stage_ == Stage::kUp) return PeerLost("the TLS stream is damaged or was ended: " + words);
+  if (const long verdict = SSL_get_verify_result(session_.get()); verdict != X509_V_OK) {
+    return InvalidArgument(
+        fmt::format("its certificate is not trusted: {}; check tls_ca here and tls_certificate there",
+                    X509_verify_cert_error_string(verdict)));
+  }
+  if (const int alert = reason - SSL_AD_REASON_OFFSET; concerns_a_certificate(alert)) {
+    return InvalidArgument(fmt::format(
+        "it does not trust this end's certificate: {}; check tls_certificate here and tls_ca there",
+        SSL_alert_desc_string_long(alert)));
+  }
+  if (reason == SSL_R_WRONG_VERSION_NUMBER || reason == SSL_R_PACKET_LENGTH_TOO_LONG)
+    return InvalidArgument(
+        "it does not speak TLS; check the port, and use the same TENSORWAY_TRANSPORTS on both ends");
+  return PeerLost("the TLS handshake failed: " + words);
+}
+
+std::size_t TlsConnection::open_record(std::span<std::byte> into) {
+  const std::lock_guard lock(mutex_);
+  if (ended_) ended_->raise();
+  ERR_clear_error();
+  std::size_t size = 0;
+  const bool opened = succeeded(SSL_read_ex(session_.get(), into.data(), into.size(), &size));
+  // A part of a record counts too, and costs one call that finds nothing.
+  holds_input_ = opened && SSL_has_pending(session_.get()) == 1;
+  return opened ? size : 0;
+}
+
+std::size_t TlsConnection::read(std::span<const iovec> into) {
+  if (!up()) return 0;
+  std::size_t total = 0;
+  // After a failure `holds_input_` is set, so the next call comes to report it.
+  const Failure failure = attempt([&] {
+    for (const iovec& piece : into) {
+      for (std::span rest(static_cast<std::byte*>(piece.iov_base), piece.iov_len); !rest.empty();) {
+        const std::size_t size = open_record(rest);
+        total += size;
+        rest = rest.subspan(size);
+        if (!holds_input_) return;
+      }
+    }
+  });
+  if (failure && total == 0) failure->raise();
+  return total;
+}
+
+void TlsConnection::seal_record(Bytes plain) {
+  const std::lock_guard lock(mutex_);
+  if (ended_) ended_->raise();
+  ERR_clear_error();
+  if (++records_ % kRecordsPerKey == 0)
+    succeeded(SSL_key_update(session_.get(), SSL_KEY_UPDATE_NOT_REQUESTED));
+  std::size_t size = 0;
+  if (!succeeded(SSL_write_ex(session_.get(), plain.data(), plain.size(), &size))) {
+    holds_input_ = true;
+    ended_.emplace(PeerLost("it has begun a second TLS handshake")).raise();
+  }
+}
+
+bool TlsConnection::flush() {
+  for (;;) {
+    if (unsent_ == 0) {
+      sending_.clear();
+      const std::lock_guard lock(mutex_);
+      if (sealed_.empty()) return true;
+      sending_.swap(sealed_);
+      unsent_ = sending_.size();
+    }
+    unsent_ -= socket_->write(std::array{piece_of(Bytes(sending_).last(unsent_))});
+    if (unsent_ > 0) return false;
+  }
+}
+
+std::size_t TlsConnection::write(std::span<const iovec> from) {
+  if (!up() || (unsent_ > 0 && !flush())) return 0;
+  std::size_t taken = 0;
+  std::size_t batch = 0;
+  const auto seal = [&](Bytes plain) {
+    seal_record(plain);
+    batch += plain.size();
+  };
+  for (const iovec& piece : from) {
+    Bytes rest(static_cast<const std::byte*>(piece.iov_base), piece.iov_len);
+    while (!rest.empty()) {
+      std::size_t size = std::min(rest.size(), kRecordBytes - gathered_.size());
+      if (std::exchange(owes_a_byte_, false)) {
+        size = 1;
+      } else if (size == kRecordBytes) {
+        seal(rest.first(size));
+      } else {
+        gathered_.insert(gathered_.end(), rest.data(), rest.data() + size);
+      }
+      taken += size;
+      rest = rest.subspan(size);
+      if (gathered_.size() == kRecordBytes) {
+        seal(gathered_);
+        gathered_.clear();
+      }
+      if (batch < kBatchBytes) continue;
+      batch = 0;
+      owes_a_byte_ = !flush();
+      if (owes_a_byte_) return taken - 1;
+    }
+  }
+  if (!gathered_.empty()) seal(gathered_);
+  gathered_.clear();
+  if (batch == 0) return taken;
+  owes_a_byte_ = !flush();
+  return owes_a_byte_ ? taken - 1 : taken;
+}
+
+}  // namespace tensorway::transports
