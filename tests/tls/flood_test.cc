@@ -29,7 +29,11 @@ std::size_t peak_kib_of(pid_t process) {
 class Flood : public testing::TestWithParam<std::string> {};
 
 TEST_P(Flood, CostsAWorkerWith1024DescriptorsLittleAndLetsRealPeersThrough) {
-  constexpr std::size_t kStrangers = 1200;
+  constexpr std::size_t kProbes = 1100;
+  constexpr std::size_t kStrangers = kProbes + 600;
+  std::size_t queue = 0;
+  std::ifstream("/proc/sys/net/core/somaxconn") >> queue;
+  if (queue <= kStrangers) GTEST_SKIP() << "the kernel does not queue that many connections";
   rlimit own{};
   ASSERT_EQ(getrlimit(RLIMIT_NOFILE, &own), 0);
   if (own.rlim_max < kStrangers + 100) GTEST_SKIP() << "this process may not have that many descriptors";
@@ -47,14 +51,16 @@ TEST_P(Flood, CostsAWorkerWith1024DescriptorsLittleAndLetsRealPeersThrough) {
   const std::size_t descriptors = descriptors_of(worker.pid());
   [[maybe_unused]] const std::size_t kib = peak_kib_of(worker.pid());
 
-  // A third say nothing, and a third stop in the middle of their first message.
-  const std::array<std::string, 3> words{"", GetParam() == "tls" ? "\x16\x03\x01\x3f\xff" : "TENS",
-                                         "GET / HTTP/1.0\r\n\r\n"};
+  // All wait in the kernel's queue at once. After the probes, half say nothing and half stop after a few bytes.
+  worker.freeze();
   std::list<Socket> strangers;
   for (std::size_t i = 0; i < kStrangers; ++i) {
-    strangers.emplace_back(AF_INET).connect(port_of(worker.url()));
-    strangers.back().write(words[i % words.size()]);
+    const Socket& stranger = strangers.emplace_back(AF_INET);
+    stranger.connect(port_of(worker.url()));
+    if (i < kProbes) stranger.write("GET / HTTP/1.0\r\n\r\n");
+    if (i >= kProbes && i % 2 == 0) stranger.write(GetParam() == "tls" ? "\x16\x03\x01\x3f\xff" : "TENS");
   }
+  worker.thaw();
   // This one is behind the flood in the kernel's queue, as are both side connections.
   Pipe late = context.connect(worker.url());
   std::size_t most = 0;
@@ -66,8 +72,9 @@ TEST_P(Flood, CostsAWorkerWith1024DescriptorsLittleAndLetsRealPeersThrough) {
   echo(late, 1 << 20);
 
   EXPECT_TRUE(strangers.front().is_hung_up_on());
-  EXPECT_TRUE(strangers.back().is_hung_up_on());
-  EXPECT_LE(most, descriptors + 128 + 2);
+  EXPECT_TRUE(std::next(strangers.begin(), kProbes)->is_hung_up_on());
+  // The 128 handshakes, and those that have ended but are not closed yet.
+  EXPECT_LE(most, descriptors + 3 * 128);
 #if !defined(__SANITIZE_ADDRESS__) && !defined(__SANITIZE_THREAD__)
   EXPECT_LT(peak_kib_of(worker.pid()) - kib, 32 << 10);
 #endif

@@ -143,6 +143,23 @@ TEST(TensorCodec, RefusesIndicesOutOfBounds) {
   }
 }
 
+TEST(TensorCodec, ExpandedIndicesAreWrittenOutAndRefusedOtherwise) {
+  const at::Tensor values = at::arange(3, at::kFloat);
+  const at::Tensor diagonal = at::_sparse_coo_tensor_unsafe(at::arange(3).expand({2, 3}), values, {3, 3},
+                                                            values.options().layout(at::kSparse));
+  Message message = delivered(with({diagonal}));
+  EXPECT_TRUE(read_contents(message).tensors.at(0).to_dense().equal(values.diag()));
+
+  // Each is the number of dimensions and the sizes, then the same for the strides.
+  const auto shape = [](std::array<std::int64_t, 6> numbers) {
+    return std::string(reinterpret_cast<const char*>(numbers.data()), sizeof numbers);
+  };
+  const std::string sent = shape({2, 2, 3, 2, 3, 1});
+  message.payload.replace(message.payload.find(sent), sent.size(), shape({2, 2, 1LL << 40, 2, 3, 0}));
+  EXPECT_THAT([&] { read_contents(message); },
+              ThrowsMessage<InvalidMessage>(HasSubstr("more elements than memory")));
+}
+
 TEST(TensorCodec, DamagedDescriptionIsRefusedOrStaysInBounds) {
   std::mt19937 random(1);
   int refused = 0;

@@ -16,6 +16,9 @@ constexpr Clock::duration kPatienceWhenFull = 1s;
 /// Once one has had to, this is a flood, and real peers queue behind it in the kernel. A connection that has
 /// not even opened then gets only this long, so that the kernel's 4,096 are worked off in seconds.
 constexpr Clock::duration kPatienceInFlood = 100ms;
+/// The event loop keeps the lock for as long as connections come and go, and their descriptors are closed only
+/// after it. So accepting stops for a turn after this many.
+constexpr std::size_t kBurst = 32;
 constexpr Clock::duration kPause = 20ms;
 constexpr Clock::duration kWarningInterval = 10s;
 
@@ -57,23 +60,24 @@ bool Gate::make_way() {
 }
 
 void Gate::on_ready() {
-  if (knocks_.size() >= kMostKnocks && !make_way()) return pause();
+  if (knocks_.size() >= kMostKnocks && !make_way()) return pause(kPause);
   try {
     if (std::unique_ptr<Connection> connection = acceptor_->accept()) greet(std::move(connection));
     starved_ = false;
+    if (++accepted_ % kBurst == 0) pause({});
   } catch (const Error& error) {
     if (!std::exchange(starved_, true)) {
       engine_.log(LogLevel::kWarning,
                   fmt::format("cannot accept on {}://{}: {}", transport_.name(), address_, error.what()));
     }
-    pause();
+    pause(kPause);
   }
 }
 
-void Gate::pause() {
+void Gate::pause(Clock::duration time) {
   acceptor_->pause(true);
   engine_.cancel_timer(resume_);
-  resume_ = engine_.start_timer(kPause, [this] { acceptor_->pause(false); });
+  resume_ = engine_.start_timer(time, [this] { acceptor_->pause(false); });
 }
 
 void Gate::greet(std::unique_ptr<Connection> connection) {

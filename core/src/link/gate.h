@@ -49,7 +49,7 @@ class Gate : public std::enable_shared_from_this<Gate> {
   void admit(Knocks::iterator knock, const Token& token);
   [[nodiscard]] Verdict judge(const Token& token) const;
   void dismiss(Knocks::iterator knock);
-  void pause();
+  void pause(Clock::duration time);
 
   Engine& engine_;
   const Config& config_;
@@ -63,6 +63,7 @@ class Gate : public std::enable_shared_from_this<Gate> {
   /// Oldest first.
   Knocks knocks_;
   Engine::TimerId resume_;
+  std::size_t accepted_ = 0;
   bool starved_ = false;
   Clock::time_point next_warning_;
   Clock::time_point flooded_until_;

@@ -97,9 +97,9 @@ void Setup::on_greeting(WireReader& greeting) {
   }
   const std::string host_id = greeting.get_text();
   if (!host_id.empty() && host_id == context_.host_id()) terms_.distance = Reach::kHost;
-  if (same_digest(greeting.get<Digest>(), prove_same_process(*dialogue_, !terms_.dialling()))) {
-    terms_.distance = Reach::kProcess;
-  }
+  const bool same_process =
+      same_digest(greeting.get<Digest>(), prove_same_process(*dialogue_, !terms_.dialling()));
+  if (same_process && host_id == context_.host_id()) terms_.distance = Reach::kProcess;
   const std::vector<std::string> transports = get_names(greeting);
   const std::vector<std::string> channels = get_names(greeting);
   terms_.peer_limits = Limits::read(greeting);

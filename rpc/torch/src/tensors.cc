@@ -45,6 +45,14 @@ std::int64_t elements_per_byte(c10::ScalarType dtype) {
   return dtype == at::kQUInt4x2 ? 2 : 1;
 }
 
+/// Whether it has more elements than memory, as an expanded tensor does. Walking over such a part would cost
+/// its receiver time and memory out of all proportion to the message.
+bool repeats_elements(const at::Tensor& part) {
+  return !part.is_meta() && part.numel() > extent_of(part.sizes(), part.strides()).value_or(0);
+}
+
+at::Tensor written_out(const at::Tensor& part) { return repeats_elements(part) ? part.contiguous() : part; }
+
 /// The range of its storage that the components of a nested tensor cover. Throws `InvalidMessage`.
 std::pair<std::int64_t, std::int64_t> nested_range(const at::Tensor& sizes, const at::Tensor& strides,
                                                    const at::Tensor& offsets) {
@@ -147,14 +155,14 @@ class Encoder {
     if (tensor.is_sparse()) {
       out_.put(Kind::kCoo);
       out_.put(tensor.is_coalesced());
-      parts_.emplace_back(tensor._indices());
+      parts_.emplace_back(written_out(tensor._indices()));
       parts_.emplace_back(tensor._values());
     } else {
       const bool rows = has_compressed_rows(tensor.layout());
       out_.put(Kind::kCompressed);
       out_.put(tensor.layout());
-      parts_.emplace_back(rows ? tensor.crow_indices() : tensor.ccol_indices());
-      parts_.emplace_back(rows ? tensor.col_indices() : tensor.row_indices());
+      parts_.emplace_back(written_out(rows ? tensor.crow_indices() : tensor.ccol_indices()));
+      parts_.emplace_back(written_out(rows ? tensor.col_indices() : tensor.row_indices()));
       parts_.emplace_back(tensor.values());
     }
     out_.put_ints(tensor.sizes());
@@ -235,7 +243,7 @@ class Decoder {
       case Kind::kCompressed:
         return read_compressed();
       case Kind::kMkldnn:
-        return on_cpu(next_part()).to_mkldnn();
+        return on_cpu(next_walked_part()).to_mkldnn();
       case Kind::kNested:
         return read_nested();
       case Kind::kQuantized:
@@ -253,16 +261,22 @@ class Decoder {
     return std::move(parts_[used_++]);
   }
 
-  /// For parts whose elements are read here or without checks by torch.
-  at::Tensor next_plain_part() {
+  /// For parts that are checked or copied element by element.
+  at::Tensor next_walked_part() {
     at::Tensor part = next_part();
+    require(!repeats_elements(part), "a part of a tensor has more elements than memory");
+    return part;
+  }
+
+  /// For parts whose elements are read here or without checks by torch.
+  static at::Tensor as_plain(at::Tensor part) {
     require(!part.is_meta() && !part.is_conj() && !part.is_neg(), "a part of a tensor is of the wrong kind");
     return part;
   }
 
   at::Tensor read_coo() {
     const bool coalesced = in_.get<bool>();
-    const at::Tensor indices = next_part();
+    const at::Tensor indices = next_walked_part();
     const at::Tensor values = next_part();
     const c10::DimVector sizes = in_.get_ints();
     require(indices.device() == values.device() && !indices.is_neg(), "a sparse tensor's parts do not agree");
@@ -274,8 +288,8 @@ class Decoder {
 
   at::Tensor read_compressed() {
     const auto layout = in_.get_below(c10::Layout::NumOptions);
-    const at::Tensor compressed = next_part();
-    const at::Tensor plain = next_part();
+    const at::Tensor compressed = next_walked_part();
+    const at::Tensor plain = next_walked_part();
     const at::Tensor values = next_part();
     const c10::DimVector sizes = in_.get_ints();
     require(compressed.device() == values.device() && plain.device() == values.device() &&
@@ -288,9 +302,9 @@ class Decoder {
 
   at::Tensor read_nested() {
     const at::Tensor elements = next_part();
-    const at::Tensor sizes = on_cpu(next_plain_part()).contiguous();
-    const at::Tensor strides = on_cpu(next_plain_part()).contiguous();
-    const at::Tensor offsets = on_cpu(next_plain_part()).contiguous();
+    const at::Tensor sizes = on_cpu(as_plain(next_walked_part())).contiguous();
+    const at::Tensor strides = on_cpu(as_plain(next_walked_part())).contiguous();
+    const at::Tensor offsets = on_cpu(as_plain(next_walked_part())).contiguous();
     require(elements.dim() == 1 && elements.is_contiguous() &&
                 nested_range(sizes, strides, offsets).second <= elements.numel(),
             "a nested tensor reaches outside its buffer");
@@ -300,7 +314,7 @@ class Decoder {
 
   at::Tensor read_quantized() {
     const auto dtype = in_.get_below(c10::ScalarType::Undefined);
-    const at::Tensor raw = next_plain_part();
+    const at::Tensor raw = as_plain(next_part());
     require(c10::isQIntType(dtype) && c10::toUnderlying(dtype) == raw.scalar_type(),
             "a quantized tensor has the wrong type");
     c10::DimVector sizes(raw.sizes());
@@ -326,8 +340,8 @@ class Decoder {
       return at::make_per_tensor_affine_quantizer(scale, in_.get<std::int64_t>(), dtype);
     }
     const auto axis = in_.get<std::int64_t>();
-    const at::Tensor scales = next_plain_part().to(device);
-    const at::Tensor zero_points = next_plain_part().to(device);
+    const at::Tensor scales = as_plain(next_walked_part()).to(device);
+    const at::Tensor zero_points = as_plain(next_walked_part()).to(device);
     require(axis >= 0 && std::cmp_less(axis, sizes.size()) && scales.numel() == sizes[axis],
             "a quantized tensor's scales do not fit it");
     return at::make_per_channel_affine_quantizer(scales, zero_points, axis, dtype);

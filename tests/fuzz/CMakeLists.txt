@@ -1,0 +1,65 @@
+if(TENSORWAY_SANITIZE STREQUAL "thread")
+  return()
+endif()
+
+add_library(fuzz_targets OBJECT agent.cc config.cc fake_driver.cc fake_peer.cc pipe.cc ring.cc)
+set_target_properties(fuzz_targets PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
+target_include_directories(fuzz_targets PRIVATE
+  ${PROJECT_SOURCE_DIR}/tests ${PROJECT_SOURCE_DIR}/transports/src ${PROJECT_SOURCE_DIR}/channels/include)
+target_link_libraries(fuzz_targets PUBLIC tensorway::tensorway OpenSSL::Crypto)
+if(NOT TENSORWAY_SANITIZE MATCHES "fuzzer")
+  # Optimising them takes longer than the short runs do.
+  target_compile_options(fuzz_targets PRIVATE -O0)
+endif()
+
+# A plugin's own objects, with mocks/NAME.cc in place of those that match `replaced`: a vendor's library would
+# act on the addresses and handles that a fuzzer makes up. A unity build has no such objects to pick from.
+set(plugins tensorway_plugin_cuda_staged)
+function(mock_plugin name replaced)
+  set(real tensorway_plugin_${name})
+  if(NOT TARGET ${real} OR (TENSORWAY_SANITIZE AND NOT TENSORWAY_SANITIZE MATCHES "fuzzer"))
+    return()
+  endif()
+  if(TENSORWAY_SANITIZE)
+    set_target_properties(${real} PROPERTIES UNITY_BUILD OFF)
+  endif()
+  add_library(fuzz_${name} MODULE mocks/${name}.cc "$<FILTER:$<TARGET_OBJECTS:${real}>,EXCLUDE,/(${replaced})[.]cc>")
+  set_target_properties(fuzz_${name} PROPERTIES
+    LIBRARY_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR} CXX_VISIBILITY_PRESET hidden)
+  target_compile_options(fuzz_${name} PRIVATE -O0)
+  target_include_directories(fuzz_${name} PRIVATE ${PROJECT_SOURCE_DIR}/channels/plugins)
+  target_include_directories(fuzz_${name} SYSTEM PRIVATE ${ARGN})
+  target_link_libraries(fuzz_${name} PRIVATE tensorway::tensorway)
+  set(plugins ${plugins} fuzz_${name} PARENT_SCOPE)
+endfunction()
+mock_plugin(cuda_ipc sharing ${TENSORWAY_CUDA_INCLUDE})
+mock_plugin(nccl communicator ${TENSORWAY_CUDA_INCLUDE} ${TENSORWAY_NCCL_INCLUDE})
+mock_plugin(ucx "library|worker" $<TARGET_PROPERTY:tensorway_plugin_ucx,INCLUDE_DIRECTORIES>)
+
+list(TRANSFORM plugins REPLACE ".+" "\"$<TARGET_FILE:\\0>\"" OUTPUT_VARIABLE files)
+list(JOIN files "," files)
+target_compile_definitions(fuzz_targets PRIVATE "FUZZ_PLUGINS=${files}")
+
+# The torch target is compiled with tests/torch, which reads libtorch's headers anyway.
+tensorway_add_test(fuzz_test seeded_test.cc)
+target_link_libraries(fuzz_test PRIVATE fuzz_targets)
+target_compile_options(fuzz_test PRIVATE -O0)
+add_dependencies(fuzz_test ${plugins})
+
+# Only the fuzz preset builds this; elsewhere it tells clang-tidy and editors how the file compiles.
+add_library(fuzz_entry OBJECT EXCLUDE_FROM_ALL libfuzzer.cc)
+target_include_directories(fuzz_entry PUBLIC ${PROJECT_SOURCE_DIR}/tests)
+target_link_options(fuzz_entry INTERFACE -fsanitize=fuzzer)
+if(NOT TENSORWAY_SANITIZE MATCHES "fuzzer")
+  return()
+endif()
+
+add_executable(fuzzer)
+target_link_libraries(fuzzer PRIVATE fuzz_entry fuzz_targets)
+add_dependencies(fuzzer ${plugins})
+
+if(TENSORWAY_BUILD_TORCH)
+  add_executable(fuzzer_torch torch.cc)
+  target_link_libraries(fuzzer_torch PRIVATE fuzz_entry tensorway::torch)
+  target_compile_definitions(fuzzer_torch PRIVATE AT_PER_OPERATOR_HEADERS)
+endif()

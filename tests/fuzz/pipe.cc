@@ -1,0 +1,210 @@
+// A live pipe against a peer that says anything: the handshake, the greeting, frames, heartbeats,
+// descriptors, the control messages of channels, and the segments of a stream. Every operation must end, and
+// release its memory.
+
+#include <algorithm>
+
+#include "fuzz/fake_peer.h"
+#include "tensorway/context.h"
+
+namespace tensorway::fuzz {
+namespace {
+
+enum PipeAction : std::uint8_t { kSend, kReceive, kDiscard, kClose, kAwaitExpiry, kPipeActions };
+/// The first byte of a `kSend`'s body.
+enum SendFlags : std::uint8_t {
+  kBulk = 1,
+  kToGpu = 2,
+  kOnLane = 4,
+  kExpires = 8,
+  kFourBuffers = 16,
+  kFromGpu = 32,
+  /// From cuda:1, and at an odd address, which `cuda_ipc` has to stage.
+  kUnexportable = 64,
+};
+
+/// Exactly as large as asked, and freed at the release, so that AddressSanitizer sees any other use.
+Buffer heap_buffer(std::size_t size) {
+  const std::shared_ptr<void> memory(std::calloc(size, 1), std::free);
+  return {memory.get(), size, memory};
+}
+
+/// Uses a pipe as the script says.
+class PipeUser {
+ public:
+  explicit PipeUser(Pipe pipe) : pipe_(std::move(pipe)) {}
+
+  void act(std::uint8_t action, std::string_view body) {
+    if (action == kSend) return send(take<std::uint8_t>(body));
+    if (action == kClose) return pipe_.close();
+    if (action == kAwaitExpiry)
+      return check(!expiring_.valid() || expiring_.wait_for(std::chrono::seconds(20)),
+                   "a send ends at its time-out");
+    if (!next_.valid()) next_ = pipe_.next();
+    if (!next_.done() || next_.failure()) return;
+    Descriptor descriptor = std::exchange(next_, {}).get();
+    if (action == kReceive) receive(std::move(descriptor));
+  }
+
+  /// Once the peer has gone. Returns whether a message was received.
+  bool finish() {
+    check(pipe_.info().channels.size() <= kUcx + 1, "a pipe has only channels that this end configured");
+    pipe_.close();
+    for (const Operation<void>& operation : operations_) {
+      check(operation.result.wait_for(std::chrono::seconds(20)), "every operation has a result");
+      check(operation.released.wait_for(std::chrono::seconds(20)), "every operation releases its buffers");
+    }
+    return std::ranges::any_of(receipts_, [](const Future<void>& receipt) { return !receipt.failure(); });
+  }
+
+ private:
+  void send(std::uint8_t flags) {
+    std::vector buffers((flags & kFourBuffers) != 0 ? 4 : 1,
+                        heap_buffer((flags & kBulk) != 0 ? kMaxInlineBytes + 1 : 8));
+    if ((flags & kToGpu) != 0) buffers[0].target = Device{DeviceType::kCuda};
+    if ((flags & kFromGpu) != 0) buffers[0].device = Device{DeviceType::kCuda};
+    if ((flags & kUnexportable) != 0) {
+      buffers[0].device = Device{DeviceType::kCuda, 1};
+      buffers[0].data = &buffers[0].bytes()[1];
+      --buffers[0].size;
+    }
+    SendOptions options{.lane = (flags & kOnLane) != 0 ? 1U : kNoLane};
+    if ((flags & kExpires) != 0) options.timeout = std::chrono::milliseconds(2);
+    operations_.push_back(pipe_.send({}, buffers, options));
+    if (options.timeout) expiring_ = operations_.back().result;
+  }
+
+  void receive(Descriptor descriptor) {
+    std::vector<Buffer> targets;
+    for (const BufferInfo& info : descriptor.buffers()) {
+      if (info.size > 64 << 10) return;
+      targets.push_back(heap_buffer(info.size));
+      targets.back().device = info.target;
+    }
+    operations_.push_back(pipe_.receive(std::move(descriptor), targets));
+    receipts_.push_back(operations_.back().result);
+  }
+
+  Pipe pipe_;
+  Future<Descriptor> next_;
+  Future<void> expiring_;
+  std::vector<Future<void>> receipts_;
+  std::vector<Operation<void>> operations_;
+};
+
+bool run_pipe(std::string_view input) {
+  static FakePeer peer;
+  static const Registry registry = peer.registry();
+  static Context context(registry, FakePeer::config(registry));
+  Listener listener = context.listen("fake://door");
+  const auto mode = take<std::uint8_t>(input);
+  peer.begin(mode);
+
+  std::optional<PipeUser> user;
+  const Future<Pipe> accepted = listener.accept();
+  if ((mode & kPeerDials) == 0) user.emplace(context.connect("fake://peer"));
+  peer.play(input, [&](std::uint8_t action, std::string_view body) {
+    if (!user && accepted.done()) user.emplace(std::move(accepted.get()));
+    if (user) user->act(action % kPipeActions, body);
+  });
+  peer.vanish();
+  return user && user->finish();
+}
+
+std::string user(PipeAction action, std::uint8_t flags = 0) { return step(Step::kUser, action, u8(flags)); }
+std::string start(std::uint64_t id, Slot slot) { return frame(2, u64(id), slot); }
+/// Of `basic`.
+std::string answer(std::uint64_t id, std::uint64_t word) { return frame(8, u64(id) + u64(word)); }
+std::string give_up(Slot slot) { return frame(5, "", slot) + frame(6, u8(3) + u8(0) + text("no"), slot); }
+
+std::vector<std::string> pipe_seeds() {
+  const std::string dial = u8(0);
+  const std::string opening = "TENSORWY" + u32(1) + u32(1) + std::string(16, 'n');
+  const std::string bulk = message("", entry(3, false) + entry(2, false));
+  const std::string offer = frame(8,
+                                  u8(2) + u64(0) + u64(kPeerMemory + 8) + u64(kPeerGeneration) +
+                                      u64(kPeerMemory + 16) + u64(3) + u64(kPeerMemory + 32) + u64(2),
+                                  kCma);
+  const std::string invitation = u8(2) + text("other") + std::string(16, 't');
+  return {
+      u8(kOwnHandshake) + step(Step::kBytes, 0, opening + u32(1) + std::string(32, 'p')),
+      u8(kOwnHandshake | kPeerDials) + step(Step::kBytes, 0, opening + std::string(48, '\0')),
+      u8(kOwnGreeting) + user(kSend, kFourBuffers | kBulk) + user(kSend, kBulk | kExpires) +
+          user(kAwaitExpiry) + step(Step::kCounted, 0, greeting()) +
+          step(Step::kCounted, 0, invitation + text("nowhere")) +
+          step(Step::kCounted, 0, invitation + text("there")) + step(Step::kControl, 1) + message("moved") +
+          user(kReceive),
+      u8(kOwnGreeting | kPeerDials) + step(Step::kCounted, 0, greeting({"other", "fake"})) +
+          step(Step::kCounted, 0, text("refused")) + frame(5, "") + user(kSend),
+      u8(kPeerDials) + message("meta", entry(3, true) + entry(0, true), "abc", 1) + user(kReceive) +
+          user(kSend, kOnLane) + frame(4, u64(1) + u64(40) + u64(8) + std::string(24, '\0')) +
+          frame(11, u32(20)) + frame(9, ""),
+      dial + step(Step::kBytes, 0, u32(16) + u16(1)) + step(Step::kBytes, 0, std::string(18, '\0')) + bulk +
+          frame(3, u64(0) + text("why")) + user(kDiscard) + user(kReceive) + user(kClose),
+      dial + open_channel(kBasic) + bulk + start(0, kBasic) + user(kReceive) + segments(1, 0, "abcde") +
+          bulk + user(kDiscard) + start(1, kBasic),
+      dial + open_channel(kBasic) + user(kSend, kBulk) + answer(0, 1) + answer(0, 2) +
+          step(Step::kThrottle, 1, u32(100)) + user(kSend, kBulk | kExpires) + answer(1, 1) +
+          user(kAwaitExpiry) + step(Step::kThrottle, 1, u32(1 << 20)) + answer(1, 2),
+      dial + open_channel(kCma) + bulk + offer + start(0, kCma) + user(kReceive),
+      dial + give_up(kBasic) + open_channel(kCma) + user(kSend, kBulk) + user(kSend, kBulk | kExpires) +
+          user(kAwaitExpiry) + frame(8, u8(3) + u64(0), kCma) + frame(8, u8(4) + u64(1) + text("no"), kCma),
+  };
+}
+
+std::vector<std::string> plugin_seeds() {
+  const std::string dial = u8(0);
+  const std::uint64_t inner = std::uint64_t{1} << 62U;
+  const std::string gpus = u16(1) + u16(1);
+  const std::string between_gpus = message("", entry(5, false, 1, 1));
+  // What the channels for device memory have in common.
+  const auto own = [](Slot slot, const std::string& body) { return frame(8, u8(1) + body, slot); };
+  const auto probed = [](Slot slot, const std::string& pair) { return frame(8, u8(2) + pair + u8(0), slot); };
+  const auto go = [](Slot slot) { return frame(8, u8(3) + u64(0), slot); };
+  const auto landed = [](Slot slot) { return frame(8, u8(4) + u64(0) + u8(0), slot); };
+  const auto stands = [](Slot slot) { return frame(8, u8(5) + u64(0) + u8(0), slot); };
+
+  const std::string ipc = dial + give_up(kStaged) + open_channel(kIpc);
+  const std::string allocation = std::string(16, 'o') + u64(1) + u64(4096) + u64(8) + std::string(64, '\0');
+  const std::string offer = u64(0) + u64(0) + u64(1) + allocation + u64(0) + u64(4099);
+  const std::string nccl = give_up(kStaged) + give_up(kIpc) + open_channel(kNccl);
+  const std::string joined = own(kNccl, u8(3) + gpus + u8(0));
+  const std::string ucx = dial + give_up(kBasic) + give_up(kCma) + open_channel(kUcx);
+  const auto word = [](std::uint8_t which, const std::string& body) {
+    return frame(8, u8(which) + body, kUcx);
+  };
+  return {
+      ipc + own(kIpc, u8(1) + gpus + allocation) + between_gpus + own(kIpc, u8(2) + offer) + start(0, kIpc) +
+          user(kReceive) + stands(kIpc),
+      ipc + own(kIpc, u8(1) + gpus + allocation) + between_gpus + start(0, kIpc) + user(kReceive) +
+          own(kIpc, u8(3) + offer) + stands(kIpc),
+      ipc + user(kSend, kFromGpu) + probed(kIpc, gpus) + go(kIpc) + landed(kIpc),
+      ipc + user(kSend, kUnexportable) + probed(kIpc, u16(257) + u16(257)) + go(kIpc) +
+          own(kIpc, u8(4) + u64(0) + u64(0)) + landed(kIpc),
+      dial + nccl + own(kNccl, u8(1) + gpus) + joined + between_gpus + start(0, kNccl) + user(kReceive) +
+          own(kNccl, u8(4) + u64(0)) + stands(kNccl),
+      u8(kPeerDials) + nccl + user(kSend, kFromGpu) + own(kNccl, u8(2) + gpus + std::string(128, '\0')) +
+          joined + go(kNccl) + own(kNccl, u8(5) + u64(0)) + landed(kNccl),
+      ucx + message("", entry(3, false) + entry(2, false)) + start(0, kUcx) + user(kReceive) +
+          word(5, u64(0)) + word(1, gpus + u64(1) + u8(0)) + word(2, gpus) + between_gpus + start(1, kUcx) +
+          user(kReceive) + word(6, u64(1)) + word(3, gpus + u8(1) + text("no")),
+      ucx + user(kSend, kBulk) + word(4, u64(0) + u64(1)) + word(7, u64(0)) + user(kSend, kBulk | kExpires) +
+          word(4, u64(1) + u64(0)) + user(kAwaitExpiry),
+      dial + open_channel(kBasic) + open_channel(kStaged) + own(kStaged, gpus) + between_gpus +
+          start(0, kStaged) + user(kReceive) +
+          frame(10, u64(inner) + u64(kBasic) + u64(0) + u64(0), kStaged) + segments(1, inner, "abcde") +
+          stands(kStaged),
+      dial + open_channel(kBasic) + open_channel(kStaged) + frame(8, u8(1) + u16(1) + u16(0), kStaged) +
+          message("", entry(5, false, 1)) + start(0, kStaged) + user(kReceive) +
+          frame(10, u64(inner) + u64(kBasic) + u64(0) + u64(0), kStaged) + segments(1, inner, "abcde") +
+          frame(8, u8(5) + u64(0) + u8(0), kStaged),
+      dial + open_channel(kBasic) + open_channel(kStaged) + user(kSend, kFromGpu) + probed(kStaged, gpus) +
+          go(kStaged) + answer(inner, 1) + answer(inner, 2) + landed(kStaged),
+  };
+}
+
+const Registration kPipe("pipe", {pipe_seeds, run_pipe, 1000});
+const Registration kPlugins("plugins", {plugin_seeds, run_pipe, 500});
+
+}  // namespace
+}  // namespace tensorway::fuzz
