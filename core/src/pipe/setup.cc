@@ -83,6 +83,7 @@ void Setup::greet() {
   greeting.put(prove_same_process(*dialogue_, terms_.dialling()));
   put_names(greeting, context_.config().transports);
   put_names(greeting, context_.config().channels);
+  greeting.put(Limits::of(context_.config()));
   dialogue_->say_message(greeting);
   dialogue_->expect_message([this](WireReader& reader) { on_greeting(reader); });
 }
@@ -96,11 +97,12 @@ void Setup::on_greeting(WireReader& greeting) {
   }
   const std::string host_id = greeting.get_text();
   if (!host_id.empty() && host_id == context_.host_id()) terms_.distance = Reach::kHost;
-  if (same_digest(greeting.get<Digest>(), prove_same_process(*dialogue_, !terms_.dialling()))) {
-    terms_.distance = Reach::kProcess;
-  }
+  const bool same_process =
+      same_digest(greeting.get<Digest>(), prove_same_process(*dialogue_, !terms_.dialling()));
+  if (same_process && host_id == context_.host_id()) terms_.distance = Reach::kProcess;
   const std::vector<std::string> transports = get_names(greeting);
   const std::vector<std::string> channels = get_names(greeting);
+  terms_.peer_limits = Limits::read(greeting);
   terms_.channels = common(config.channels, channels, terms_.dialling());
   if (terms_.channels.empty()) {
     throw InvalidArgument(
