@@ -142,9 +142,9 @@ void bind(py::module_& module) {
       .def("begin_stop", &Worker::begin_stop)
       .def("wait_stopped", &Worker::wait_stopped);
 
-  module.def("url_towards", [](const std::string& host) {
+  module.def("url_towards", [](const Config& config, const std::string& host) {
     const NoGil no_gil;
-    return tcp_url(address_towards(host));
+    return listen_url(config, address_towards(host));
   });
   module.def("in_handler", AgentThread::running_here);
   module.def("interrupt_handlers", AgentThread::interrupt_all);

@@ -1,9 +1,11 @@
 """The ways in which workers meet, and the mistakes that init_rpc must name."""
 
 import os
+import re
 import socket
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -62,6 +64,26 @@ def by_url(rank, port):
 
 def test_tcp_url(port):
     run_workers(by_url, 2, port)
+
+
+def by_tls(rank, port, folder, interface):
+    use_store_at(port)
+    files = {"tls_certificate": "worker.pem", "tls_key": "worker.key", "tls_ca": "ca.pem"}
+    settings = {key: str(folder / name) for key, name in files.items()}
+    chosen = rpc.BackendOptions(transports=["tls"], channels=["basic"], interface=interface, **settings)
+    rpc.init_rpc(f"w{rank}", rank=rank, world_size=2, rpc_backend_options=chosen)
+    sent = torch.rand(1 << 20)
+    assert torch.equal(rpc.rpc_sync(1 - rank, echo, (sent,)), sent)
+    assert rpc.get_route(1 - rank).transport == "tls"
+    rpc.shutdown()
+
+
+@pytest.mark.parametrize("interface", ["lo", ""])
+def test_tls_with_the_certificates_of_the_manual(port, tmp_path, interface):
+    manual = (Path(__file__).parents[2] / "docs" / "security.md").read_text()
+    recipe = re.search(r"```sh\n(new=.*?)\n\n", manual, re.DOTALL)[1]
+    subprocess.run(["sh", "-ec", recipe], cwd=tmp_path, check=True, capture_output=True)
+    run_workers(by_tls, 2, port, tmp_path, interface)
 
 
 def by_process_group(rank, folder):

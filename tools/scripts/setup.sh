@@ -94,6 +94,11 @@ need_toolchain() {
   install_packages "${missing[@]}"
 }
 
+# For the tests between network namespaces, which are skipped where these cannot be had.
+need_network_tools() {
+  (PATH=$PATH:/usr/sbin:/sbin need_commands ip:iproute2 nft:nftables) || true
+}
+
 has_module() { "$1" -c 'import importlib.util as u, sys; sys.exit(not u.find_spec(sys.argv[1]))' "$2"; }
 
 can_build_extensions() {

@@ -98,7 +98,7 @@ def _make_worker(
     maps: dict[str, list[tuple[torch.device, torch.device]]],
 ) -> _native.Worker:
     config.secret = config.secret or shared_secret(store)
-    url = "" if config.interface else listen_url(store)
+    url = "" if config.interface else listen_url(store, config)
     worker = _native.Worker(name, config, url, options.num_worker_threads, devices, maps)
     _session.running.add(worker)
     if options.on_member_change is not None:

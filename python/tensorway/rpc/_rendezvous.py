@@ -112,16 +112,16 @@ def shared_secret(store: Store) -> str:
     return store.compare_set(store_key("secret"), "", secrets.token_hex(32)).decode()
 
 
-def listen_url(store: Store) -> str:
+def listen_url(store: Store, config: _native.Config) -> str:
     """On the interface that reaches the store's host, or that has this host's name."""
     while isinstance(store, PrefixStore):
         store = store.underlying_store
     if isinstance(store, TCPStore):
-        return _native.url_towards(store.host)
+        return _native.url_towards(config, store.host)
     try:
-        return _native.url_towards(socket.gethostname())
+        return _native.url_towards(config, socket.gethostname())
     except InvalidArgument:
-        return _native.url_towards("127.0.0.1")
+        return _native.url_towards(config, "127.0.0.1")
 
 
 class Meeting:
