@@ -201,7 +201,9 @@ def main() -> None:
                 print_calls(link, calls)
         if args.only in (None, "scale"):
             timer = partial(time_step, seconds=4 * args.seconds)
-            report[link]["scale"] = scale = measure_scale(TCP_ONLY if link == "tcp" else {}, args.rounds, timer)
+            report[link]["scale"] = scale = measure_scale(
+                TCP_ONLY if link == "tcp" else {}, args.rounds, timer
+            )
             if not args.json:
                 print_scale(link, scale)
     if args.json:

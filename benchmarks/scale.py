@@ -43,7 +43,12 @@ def worker(rank: int, size: int, folder: str, variables: dict[str, str], timer: 
         start = time.monotonic() - began
         latency = timer(partial(rpc.rpc_sync, 0, nothing), None)
         descriptors, threads = rpc.rpc_sync(0, holdings)
-        figures = {"start, s": start, "descriptors": descriptors, "threads": threads, "empty call, us": latency}
+        figures = {
+            "start, s": start,
+            "descriptors": descriptors,
+            "threads": threads,
+            "empty call, us": latency,
+        }
         Path(folder, "figures").write_text(json.dumps(figures))
     rpc.shutdown()
 

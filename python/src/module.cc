@@ -132,7 +132,8 @@ void bind(py::module_& module) {
       .def("start_open", [](Worker& worker, rpc::WorkerId id) { worker.agent().start_open(id); })
       .def("introduce", &Worker::introduce)
       .def("members", members)
-      .def("member", [](Worker& worker, const std::string& name) { return to_member(worker.agent().worker(name)); })
+      .def("member",
+           [](Worker& worker, const std::string& name) { return to_member(worker.agent().worker(name)); })
       .def("member", [](Worker& worker, rpc::WorkerId id) { return to_member(worker.agent().worker(id)); })
       .def("call_sync", &Worker::call_sync)
       .def("call_async", &Worker::call_async)

@@ -61,14 +61,15 @@ py::object Worker::call_async(rpc::WorkerId to, py::handle function, py::handle 
 }
 
 void Worker::on_member_change(py::function callback) {
-  agent_->on_member_change([held = std::make_shared<Held>(std::move(callback))](const rpc::MemberEvent& event) {
-    constexpr std::array kChanges{"joined", "left", "lost", "returned", "restarted"};
-    run_user_code([&] {
-      call(held->get(), {py::str(event.worker.name), py::int_(event.worker.id),
-                         py::str(kChanges.at(static_cast<std::size_t>(event.change))),
-                         py::int_(event.incarnation), py::int_(event.epoch), py::bytes(event.reason)});
-    });
-  });
+  agent_->on_member_change(
+      [held = std::make_shared<Held>(std::move(callback))](const rpc::MemberEvent& event) {
+        constexpr std::array kChanges{"joined", "left", "lost", "returned", "restarted"};
+        run_user_code([&] {
+          call(held->get(), {py::str(event.worker.name), py::int_(event.worker.id),
+                             py::str(kChanges.at(static_cast<std::size_t>(event.change))),
+                             py::int_(event.incarnation), py::int_(event.epoch), py::bytes(event.reason)});
+        });
+      });
 }
 
 void Worker::introduce(const std::vector<std::string>& urls, double timeout) {

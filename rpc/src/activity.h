@@ -6,7 +6,8 @@
 
 namespace tensorway::rpc::detail {
 
-/// An open group has no `sync`. There a worker's own calls stay in epoch 0, and those of others count as this.
+/// An open group has no `sync`. There a worker's own calls stay in epoch 0, and those of others count as
+/// this.
 inline constexpr Epoch kOthersEpoch = 1;
 
 /// Counts one worker's calls, posts and handlers, so that a barrier can tell when they are over. Owned by the

@@ -21,6 +21,7 @@ Barrier::~Barrier() {
     shared.missed = std::move(answer_);
     shared.missed_in_join = joining_;
   }
+  if (leaving_) tell_members(kWithdrawn);
   shared.occupied.succeed();
 }
 
@@ -59,18 +60,26 @@ void Barrier::leave() {
   cut_ = kOthersEpoch;
   if (!become_quiet()) return;
   cut_ = kEveryEpoch;
+  leaving_ = true;
   do {
     std::vector<Future<Message>> consents;
     {
       const Engine::Lock lock(agent_.engine());
-      for (const auto& link : agent_.membership().links()) {
-        if (link->admitted() && link->member() != &agent_.roster().self())
-          consents.push_back(agent_.call_own(*link, kLeave));
-      }
+      consents = tell_members(0);
     }
     flags_ = 0;
     if (!await_all(consents) || !become_quiet()) return;
   } while ((flags_ & kRestless) != 0);
+  leaving_ = false;
+}
+
+std::vector<Future<Message>> Barrier::tell_members(std::uint8_t flags) {
+  std::vector<Future<Message>> answers;
+  for (const auto& link : agent_.membership().links()) {
+    if (link->admitted() && link->member() != &agent_.roster().self())
+      answers.push_back(agent_.call_own(*link, kLeave, flags));
+  }
+  return answers;
 }
 
 bool Barrier::enter() {
@@ -129,7 +138,8 @@ bool Barrier::become_quiet() {
 void Barrier::report() {
   const Engine::Lock lock(agent_.engine());
   // Dialling one that has just been given up would double the wait.
-  for (; &coordinator() != &agent_.roster().self() && Clock::now() < coordinator().silent_until; ++coordinator_)
+  for (; &coordinator() != &agent_.roster().self() && Clock::now() < coordinator().silent_until;
+       ++coordinator_)
     redialled_ = false;
   answer_ = agent_.call_own(coordinator(), kBarrier, std::exchange(flags_, 0), cut_);
 }
@@ -160,8 +170,7 @@ bool Barrier::carry_on_after(const Error& error) {
   // The pipe may have broken between two living workers. If a new one fails too, then the others see the
   // same, and the next worker takes over.
   const bool lost = std::exchange(redialled_, !redialled_);
-  if (error.kind() != ErrorKind::kPeerLost ||
-      (lost && &coordinator() == &agent_.roster().self())) {
+  if (error.kind() != ErrorKind::kPeerLost || (lost && &coordinator() == &agent_.roster().self())) {
     failure_ = error;
     return false;
   }

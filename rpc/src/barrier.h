@@ -44,6 +44,8 @@ class Barrier {
 
   /// What `join` is in an open group.
   void leave();
+  /// Sends `kLeave` to all. Under the lock.
+  std::vector<Future<Message>> tell_members(std::uint8_t flags);
   [[nodiscard]] Peer& coordinator() const;
 
   AgentCore& agent_;
@@ -52,6 +54,8 @@ class Barrier {
   const Timeout timeout_;
   const InterruptCheck check_;
   bool entered_ = false;
+  /// The members may take this worker for gone, although it is not done.
+  bool leaving_ = false;
   Epoch cut_ = kEveryEpoch;
   std::uint8_t flags_ = kFirstReport | kRestless;
   /// The answer that is due, or was missed by an earlier passage.

@@ -15,6 +15,14 @@ struct Running {
 };
 thread_local Running running{};
 
+/// Of a request that never reached its handler.
+Error for_the_caller(const Error& error) {
+  // This answer races the caller's own timer, and must say the same.
+  if (error.kind() == ErrorKind::kTimedOut)
+    return TimedOut(std::string("RPC ran for more than its time-out: ") + error.what());
+  return error.kind() == ErrorKind::kOverloaded ? error : RemoteError(error.what());
+}
+
 }  // namespace
 
 std::optional<Epoch> Intake::running_epoch(const AgentCore& agent) {
@@ -118,8 +126,7 @@ void Intake::run(const std::shared_ptr<Request>& request) {
   if (link_.engine().inherited()) return;
   const Engine::Lock lock(link_.engine());
   link_.end_work(request->header.epoch);
-  if (lost)
-    link_.refuse(request->header, lost->kind() == ErrorKind::kOverloaded ? *lost : RemoteError(lost->what()));
+  if (lost) link_.refuse(request->header, for_the_caller(*lost));
   if (lane == kNoLane) return;
   LaneQueue& queue = lanes_.at(lane);
   queue.running = false;

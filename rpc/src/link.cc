@@ -48,7 +48,9 @@ void Link::end_work(Epoch epoch) {
 
 void Link::on_closed(PipeEnd& /*pipe*/, const Error& reason) {
   closed_ = true;
-  const Error error = translate(reason);
+  // `InvalidMessage` would tell callers that their calls have not run.
+  const bool breach = reason.kind() == ErrorKind::kInvalidMessage;
+  const Error error = translate(breach ? PeerLost(std::string("peer lost: ") + reason.what()) : reason);
   for (auto next = calls_.begin(); next != calls_.end();) {
     const auto call = next++;
     if (!call->second.answered) end_call(call->first).fail(error);
@@ -190,8 +192,8 @@ void Link::take_own(const Header& header) {
   } else if (header.type == kMembers && open_group) {
     acknowledge(header.id, list_members(*agent_).bytes());
   } else if (header.type == kLeave && open_group) {
-    member_->gone = true;
-    if (work_ == 0) return acknowledge(header.id);
+    member_->gone = (header.flags & kWithdrawn) == 0;
+    if (work_ == 0 || !member_->gone) return acknowledge(header.id);
     // Its sender no longer waits for an earlier one.
     if (const auto earlier = std::exchange(leave_, header.id)) acknowledge(*earlier);
   } else {
@@ -200,7 +202,8 @@ void Link::take_own(const Header& header) {
 }
 
 void Link::hear_of(std::string_view members) {
-  const Failure failure = attempt([&] { agent_->membership().scout().hear_of(std::as_bytes(std::span(members))); });
+  const Failure failure =
+      attempt([&] { agent_->membership().scout().hear_of(std::as_bytes(std::span(members))); });
   if (failure) pipe_->close(*failure);
 }
 

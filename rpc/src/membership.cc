@@ -11,6 +11,10 @@ namespace {
 
 using Change = MemberEvent::Change;
 
+void call_the_roll(const Peer& holder) {
+  (*std::ranges::find_if(holder.links, &Link::admitted))->tell(kRollCall);
+}
+
 }  // namespace
 
 Error departure_of(const Peer& peer) {
@@ -60,7 +64,7 @@ Link& Membership::dial(const std::string& url, Peer* peer) {
   link->attach(agent_.context()->connect(url, peer != nullptr ? peer->info.name : "", link));
   links_.insert(link);
   if (peer != nullptr) peer->links.push_back(link.get());
-  say_hello(*link, peer);
+  say_hello(*link, peer != nullptr ? peer : agent_.roster().latest_at(url));
   return *link;
 }
 
@@ -74,14 +78,17 @@ void Membership::say_hello(Link& link, const Peer* peer) {
   link.number = ++last_pipe_;
   std::uint64_t oldest = peer != nullptr ? link.number : 0;
   for (const auto& other : links_) {
-    // Until it is admitted, a link may turn out to be anybody's.
-    if (other->number != 0 && (other->member() == peer || other->member() == nullptr))
+    // A link that was dialled by its URL may turn out to be anybody's, and one to an old incarnation the new
+    // one's.
+    const Peer* member = other->member();
+    if (other->number != 0 && peer != nullptr && (member == nullptr || member->info.name == peer->info.name))
       oldest = std::min(oldest, other->number);
   }
   const Roster& roster = agent_.roster();
-  link.tell(kHello, Hello{incarnation_, link.number, oldest, roster.self().info.id, roster.open(), agent_.url()}
-                        .write()
-                        .bytes());
+  link.tell(kHello,
+            Hello{incarnation_, link.number, oldest, roster.self().info.id, roster.open(), agent_.url()}
+                .write()
+                .bytes());
 }
 
 std::vector<Peer*> Membership::in_contact() const {
@@ -143,7 +150,7 @@ bool Membership::may_have_its_name(Link& link) {
     }
     if (!holder->in_contact) continue;
     challengers_[&link] = holder;
-    (*std::ranges::find_if(holder->links, &Link::admitted))->tell(kRollCall);
+    call_the_roll(*holder);
     return false;
   }
   return true;
@@ -203,8 +210,14 @@ void Membership::on_link_closed(Link& link, const Error& reason, bool orderly) {
   }
   Peer& peer = *link.member();
   std::erase(peer.links, &link);
-  if (link.pipe().fell_silent()) peer.silent_until = Clock::now() + agent_.context()->config().peer_timeout;
-  if (peer.in_contact && std::ranges::none_of(peer.links, &Link::admitted)) {
+  const bool reachable = std::ranges::any_of(peer.links, &Link::admitted);
+  if (!reachable && link.pipe().fell_silent())
+    peer.silent_until = Clock::now() + agent_.context()->config().peer_timeout;
+  // The roll call may have gone down with this pipe.
+  if (reachable &&
+      std::ranges::any_of(challengers_, [&](const auto& entry) { return entry.second == &peer; }))
+    call_the_roll(peer);
+  if (!reachable && peer.in_contact) {
     peer.in_contact = false;
     peer.gone |= orderly && agent_.roster().open();
     orderly || peer.gone ? report(peer, Change::kLeft) : report(peer, Change::kLost, reason.what());

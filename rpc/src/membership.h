@@ -9,7 +9,8 @@ namespace tensorway::rpc::detail {
 /// Why a worker that is `gone` cannot be called.
 Error departure_of(const Peer& peer);
 
-/// Keeps an agent's links, decides whose they are, and reports who comes and goes. Owned by the progress lock.
+/// Keeps an agent's links, decides whose they are, and reports who comes and goes. Owned by the progress
+/// lock.
 ///
 /// A worker sends its requests on the first pipe that it has to a peer, whoever dialled. If two dial each
 /// other at once both pipes stay, each carrying one side's requests, so no message ever changes pipes. A call

@@ -49,7 +49,8 @@ inline constexpr auto kFlush = static_cast<MessageType>(0x01);
 inline constexpr auto kBarrier = static_cast<MessageType>(0x05);
 /// Answered with the URLs of the members that the callee is in contact with.
 inline constexpr auto kMembers = static_cast<MessageType>(0x09);
-/// Answered once the callee has no call open on this pipe, and has handled all that came on it.
+/// Answered once the callee has no call open on this pipe, and has handled all that came on it. With
+/// `kWithdrawn`, its sender stays after all.
 inline constexpr auto kLeave = static_cast<MessageType>(0x0d);
 inline constexpr auto kOwnResponse = static_cast<MessageType>(0x02);
 /// The first message each way: see `Hello`.

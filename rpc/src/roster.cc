@@ -58,6 +58,12 @@ Peer* Roster::find(WorkerId id) const {
   return found == by_id_.end() ? nullptr : found->second;
 }
 
+const Peer* Roster::latest_at(std::string_view url) const {
+  const auto found =
+      std::find_if(peers_.rbegin(), peers_.rend(), [&](const Peer& peer) { return peer.info.url == url; });
+  return found == peers_.rend() ? nullptr : &*found;
+}
+
 Peer& Roster::at(std::string_view name) const {
   Peer* peer = find(name);
   if (peer == nullptr) unknown(fmt::format("\"{}\"", name));

@@ -48,6 +48,8 @@ class Roster {
 
   [[nodiscard]] Peer* find(std::string_view name) const;
   [[nodiscard]] Peer* find(WorkerId id) const;
+  /// Under the progress lock. The last to have published `url`, if any has.
+  [[nodiscard]] const Peer* latest_at(std::string_view url) const;
   /// These throw `InvalidArgument`.
   [[nodiscard]] Peer& at(std::string_view name) const;
   [[nodiscard]] Peer& at(WorkerId id) const;

@@ -200,7 +200,7 @@ TEST_F(ConfigTest, RefusedValueIsNamedAndChangesNothing) {
 
 TEST_F(ConfigTest, BadFileEntryIsNamedWithItsLine) {
   const std::map<std::string, std::string> cases{
-      {"chanels = ['shm']", R"(unknown key "chanels"; valid keys: transports, channels, interface,)"},
+      {"chanels = ['shm']", R"(unknown key "chanels"; valid keys: transports, channels, plugins,)"},
       {"[tensorway]\nlog = 'info'", R"(unknown key "tensorway")"},
       {"transports = []", "transports must be a list of one or more names, best first, not empty"},
       {"channels = ['shm', 'SHM']", R"(channels lists "shm" twice)"},

@@ -72,7 +72,7 @@ TEST_F(PluginsTest, BackendsStayWithTheContextThatLoadedThem) {
 TEST_F(PluginsTest, SecondCompletionEndsThePipeAndNamesTheChannel) {
   Crossing crossing(with_plugins({TEST_PLUGINS "/faulty.so"}, "completes_twice"));
   EXPECT_THAT([&] { crossing.sender.next().get(); },
-              ThrowsMessage<InvalidArgument>(HasSubstr("completes_twice completed a transfer twice")));
+              ThrowsMessage<PeerLost>(HasSubstr("completes_twice completed a transfer twice")));
 }
 
 TEST_F(PluginsTest, AnotherVersionIsRefusedByName) {

@@ -3,6 +3,7 @@
 
 #include <arpa/inet.h>
 #include <gmock/gmock.h>
+#include <malloc.h>
 #include <openssl/evp.h>
 #include <openssl/hmac.h>
 #include <unistd.h>
@@ -159,7 +160,8 @@ TEST_F(WireTest, VersionOneMessageIsUnderstoodHoweverItIsCut) {
   RawPeer peer(listener_.url());
   Pipe pipe = admit(peer);
   const std::string heartbeat = frame(11, u32(1000));
-  for (const char byte : heartbeat + message("meta", 2, entry(3, true) + entry(0, true), "abc") + frame(9, ""))
+  for (const char byte :
+       heartbeat + message("meta", 2, entry(3, true) + entry(0, true), "abc") + frame(9, ""))
     peer.write({byte});
 
   Descriptor descriptor = pipe.next().get();
@@ -224,6 +226,20 @@ TEST_F(WireTest, ASenderCannotQueueMoreThanItsCredit) {
   std::string many;
   for (int i = 0; i < 1000; ++i) many += message("");
   EXPECT_THAT(hoard(many, 70), Pair(65536, HasSubstr("(max_queued_messages)")));
+}
+
+TEST_F(WireTest, ADiscardedMessageThatIsNeverStartedKeepsNoFrame) {
+  RawPeer peer(listener_.url());
+  Pipe pipe = admit(peer);
+  const std::string unstarted = message(std::string(65536, 'm'), 1, entry(1, false));
+  const auto in_use = [] { return static_cast<std::int64_t>(mallinfo2().uordblks); };
+  const std::int64_t before = in_use();
+  for (int i = 0; i < 2000; ++i) {
+    peer.write(unstarted);
+    // Dropping a descriptor discards its message.
+    const Descriptor dropped = std::move(pipe.next().get());
+  }
+  EXPECT_LT(in_use() - before, 2000 * 65536 / 4);
 }
 
 TEST_F(WireTest, APeerThatGivesCreditWithoutReadingIsDropped) {

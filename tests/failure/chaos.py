@@ -131,7 +131,9 @@ class Group:
         self.network.cut("ip saddr {} ip daddr {} drop".format(*self.two_hosts()))
 
     def reset(self):
-        self.network.cut("ip saddr {} ip daddr {} meta l4proto tcp reject with tcp reset".format(*self.two_hosts()))
+        self.network.cut(
+            "ip saddr {} ip daddr {} meta l4proto tcp reject with tcp reset".format(*self.two_hosts())
+        )
 
     def cut_connection(self):
         """As a firewall does that forgets one. It may be a pipe's control connection or that for tensors."""
@@ -157,7 +159,7 @@ class Group:
         self.tell_all("wake")
         # Only one that nobody has met yet is helped, and by a single contact.
         met = [index for index, worker in self.workers.items() if worker.introduced] or [0]
-        for index, worker in self.workers.items():
+        for worker in self.workers.values():
             if self.kind == "open" and not worker.introduced:
                 worker.tell(self.url(met[0]))
                 worker.catch_up()
@@ -185,7 +187,10 @@ class Group:
 
 def free_ports():
     with ExitStack() as stack:
-        return [stack.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1] for _ in range(WORKERS)]
+        return [
+            stack.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1]
+            for _ in range(WORKERS)
+        ]
 
 
 def main():

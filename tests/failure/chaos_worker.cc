@@ -89,7 +89,10 @@ std::string name_of(std::size_t id) { return "w" + std::to_string(id); }
 class Worker {
  public:
   Worker(std::uint64_t seed, bool open, WorkerId id, const std::vector<std::string>& urls)
-      : random_(seed), open_(open), size_(urls.size()), agent_(name_of(id), builtin_registry(), config_, {urls[id]}) {
+      : random_(seed),
+        open_(open),
+        size_(urls.size()),
+        agent_(name_of(id), builtin_registry(), config_, {urls[id]}) {
     agent_.handle(kEcho, [this](Message request, const WorkerInfo& caller) {
       take(request);
       return echo(std::move(request), caller);
@@ -155,8 +158,8 @@ class Worker {
     if (result != "ok" && (open_ || !result.starts_with("PeerLost"))) broken("join: " + result);
   }
 
-  /// Whether it was introduced; then, since the last time: successes, lost peers, other errors, and the longest
-  /// wait in ms.
+  /// Whether it was introduced; then, since the last time: successes, lost peers, other errors, and the
+  /// longest wait in ms.
   std::string account() {
     const std::lock_guard lock(mutex_);
     std::ostringstream line;
@@ -180,9 +183,9 @@ class Worker {
     const bool was_there = last.epoch != 0 && last.change != kLost && last.change != kLeft;
     const bool same = last.incarnation == event.incarnation;
     const auto arrival = last.epoch == 0 ? kJoined : same ? kReturned : kRestarted;
-    const bool in_turn = was_there
-                             ? (event.change == kLost || event.change == kLeft) && same && event.epoch == last.epoch
-                             : event.change == arrival && event.epoch == last.epoch + 1;
+    const bool in_turn =
+        was_there ? (event.change == kLost || event.change == kLeft) && same && event.epoch == last.epoch
+                  : event.change == arrival && event.epoch == last.epoch + 1;
     if (!in_turn) broken("news of " + event.worker.name + " is out of turn");
   }
 
@@ -212,10 +215,11 @@ class Worker {
       const SendOptions options{sent.timeout, sent.timeout ? kNoLane : static_cast<Lane>(random() % 2)};
       const auto count = [this](const auto& operation) {
         ++operations_;
-        operation.result.on_done([this, seen = std::make_shared<std::atomic<bool>>()](const auto& /*result*/) {
-          if (seen->exchange(true)) broken("an operation ended twice");
-          ++callbacks_;
-        });
+        operation.result.on_done(
+            [this, seen = std::make_shared<std::atomic<bool>>()](const auto& /*result*/) {
+              if (seen->exchange(true)) broken("an operation ended twice");
+              ++callbacks_;
+            });
         return std::pair(operation.result, operation.released);
       };
       if (sent.message.type == kNote) {
@@ -235,7 +239,8 @@ class Worker {
   bool is_over(Sent& sent, WorkerId to, Clock::duration waited) {
     if (sent.released.done()) {
       // Whoever read them now would get wrong bytes.
-      for (const Buffer& tensor : std::exchange(sent.message.tensors, {})) std::memset(tensor.data, 0, tensor.size);
+      for (const Buffer& tensor : std::exchange(sent.message.tensors, {}))
+        std::memset(tensor.data, 0, tensor.size);
     }
     if (sent.response.valid() ? !sent.response.done() : !sent.delivery.done()) {
       if (sent.timeout && waited > *sent.timeout + kSlack) broken("an operation has outlived its time-out");
@@ -243,12 +248,14 @@ class Worker {
     }
     if (!sent.message.tensors.empty()) return false;
 
-    const std::string result = outcome(sent.response.valid() ? sent.response.failure() : sent.delivery.failure());
+    const std::string result =
+        outcome(sent.response.valid() ? sent.response.failure() : sent.delivery.failure());
     if (result == "ok" && sent.response.valid()) {
       verify(sent.response.get());
       if (sent.response.get().payload != sent.message.payload) broken("a response went to the wrong call");
     }
-    const bool lost = result.starts_with("PeerLost") && result.find('"' + name_of(to) + '"') != std::string::npos;
+    const bool lost =
+        result.starts_with("PeerLost") && result.find('"' + name_of(to) + '"') != std::string::npos;
     const bool expected = result == "ok" || lost || (sent.timeout && result.starts_with("TimedOut")) ||
                           (sent.message.type == kAsk && result.starts_with("Remote"));
     if (!expected) broken("an operation on " + name_of(to) + " ended with " + result);
@@ -276,7 +283,9 @@ class Worker {
   std::vector<std::jthread> callers_;
 };
 
-std::ptrdiff_t open_descriptors() { return std::distance(std::filesystem::directory_iterator("/proc/self/fd"), {}); }
+std::ptrdiff_t open_descriptors() {
+  return std::distance(std::filesystem::directory_iterator("/proc/self/fd"), {});
+}
 
 void obey(const std::vector<std::string>& arguments) {
   Worker worker(std::stoull(arguments[0]), arguments[1] == "open", std::stoul(arguments[2]),

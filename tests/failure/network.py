@@ -24,7 +24,9 @@ def enter_namespaces():
     """Runs this program again inside them. Returns None there, or else why they cannot be made."""
     if INSIDE in os.environ:
         return None
-    probe = "ip link add name one type veth peer name two; nft add table ip probe; ss; mount -t tmpfs none /run"
+    probe = (
+        "ip link add name one type veth peer name two; nft add table ip probe; ss; mount -t tmpfs none /run"
+    )
     try:
         shell(f"{' '.join(PRIVATE)} sh -ec '{probe}'")
     except RuntimeError as error:

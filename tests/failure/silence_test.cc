@@ -12,7 +12,8 @@ constexpr const char* kImpatient = "peer_timeout_s=0.5";
 constexpr auto kLongWhile = 1500ms;
 
 auto given_up(const Pipe& pipe) {
-  return AllOf(is("PeerLost"), HasSubstr("peer lost"), HasSubstr(pipe.info().peer), HasSubstr("peer_timeout_s"));
+  return AllOf(is("PeerLost"), HasSubstr("peer lost"), HasSubstr(pipe.info().peer),
+               HasSubstr("peer_timeout_s"));
 }
 
 Settings with(Settings settings, const char* one_more) {

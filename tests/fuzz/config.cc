@@ -14,6 +14,8 @@ namespace {
 
 enum Source : std::uint8_t { kVariable, kFile, kUrl, kSources };
 
+struct WellFormed {};
+
 /// Reads an address as tcp does, and dials nothing.
 class AddressReader final : public Transport {
  public:
@@ -28,7 +30,7 @@ class AddressReader final : public Transport {
     const transports::HostAndPort same = transports::split_address(name(), again);
     check(same.host == parts.host && same.port == parts.port, "an address survives being written");
     check(parts.host.find('\0') == std::string::npos, "the resolver sees the whole of a host's name");
-    throw InvalidArgument("it is well formed");
+    throw WellFormed();
   }
 
   [[nodiscard]] std::unique_ptr<Connection> connect(Engine& /*engine*/, std::string_view /*address*/,
@@ -72,6 +74,8 @@ bool run_config(std::string_view input) try {
   static const Registry registry = builtin_registry();
   config.plugins.clear();
   config.validate(registry);
+  return true;
+} catch (const WellFormed&) {
   return true;
 } catch (const InvalidArgument&) {
   return false;

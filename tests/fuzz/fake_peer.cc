@@ -9,6 +9,7 @@
 #include "tensorway/backend/plugin.h"
 #include "tensorway/channels.h"
 #include "tensorway/detail/promise.h"
+#include "tensorway/tensorway.h"
 
 namespace tensorway::fuzz {
 namespace {
@@ -37,6 +38,28 @@ void keep_probe_word(std::string_view written) {
   written.remove_prefix(found + heading.size());
   peer_memory()[0] = take<std::uint64_t>(written);
 }
+
+/// A plugin's channel. Which devices it links is declared by the built-in one that stands for it.
+class Declared final : public ChannelFactory {
+ public:
+  Declared(Registry plugins, const std::string& name)
+      : plugins_(std::move(plugins)), loaded_(plugins_.channel(name)) {}
+
+  [[nodiscard]] std::string_view name() const override { return loaded_.name(); }
+  [[nodiscard]] Reach reach() const override { return loaded_.reach(); }
+  [[nodiscard]] bool carries(DeviceType source, DeviceType target) const override {
+    return builtin_.channel(name()).carries(source, target);
+  }
+  [[nodiscard]] Failure diagnose(const Config& config) const override { return loaded_.diagnose(config); }
+  [[nodiscard]] std::shared_ptr<Channel> create(ChannelHost& host) const override {
+    return loaded_.create(host);
+  }
+
+ private:
+  const Registry builtin_ = builtin_registry();
+  const Registry plugins_;
+  const ChannelFactory& loaded_;
+};
 
 }  // namespace
 
@@ -162,13 +185,12 @@ class FakePeer::FakeTransport final : public Transport {
 };
 
 FakePeer::FakePeer() {
-  check(mmap(peer_memory(), kPeerMemoryBytes, PROT_READ | PROT_WRITE,
-             MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED_NOREPLACE, -1, 0) == peer_memory(),
-        "the address that the seeds name is free");
+  // Once for all the targets in a process.
+  static const bool mapped = mmap(peer_memory(), kPeerMemoryBytes, PROT_READ | PROT_WRITE,
+                                  MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED_NOREPLACE, -1, 0) == peer_memory();
+  check(mapped, "the address that the seeds name is free");
   peer_memory()[1] = kPeerGeneration;
 }
-
-FakePeer::~FakePeer() { munmap(peer_memory(), kPeerMemoryBytes); }
 
 Registry FakePeer::registry() {
   Registry registry;
@@ -177,7 +199,10 @@ Registry FakePeer::registry() {
   registry.add(std::make_shared<FakeTransport>(*this, "other"));
   registry.add(channels::basic());
   registry.add(channels::cma(fake));
-  for (const char* file : {FUZZ_PLUGINS}) load_plugin(file, registry);
+  Registry plugins;
+  for (const char* file : {FUZZ_PLUGINS}) load_plugin(file, plugins);
+  for (const std::string& name : plugins.names(BackendKind::kChannel))
+    registry.add(std::make_shared<Declared>(plugins, name));
   registry.add(DeviceType::kCuda, fake_driver);
   return registry;
 }
@@ -303,8 +328,8 @@ bool FakePeer::await_work() {
 }
 
 void FakePeer::settle() {
-  // Twice, since a step that the first round's polling has queued comes after that round's own.
-  for (int quiet_rounds = 0; quiet_rounds < 2;) {
+  // Several times, since a step that one round's polling has queued comes after that round's own.
+  for (int quiet_rounds = 0; quiet_rounds < 4;) {
     while (report_readiness()) {
     }
     const std::size_t before = activity();

@@ -45,7 +45,6 @@ inline constexpr std::uint64_t kPeerGeneration = 0x8000'0000'0000'0001;
 class FakePeer {
  public:
   FakePeer();
-  ~FakePeer();
 
   /// It has no backend that could reach a socket.
   [[nodiscard]] Registry registry();

@@ -3,6 +3,7 @@
 // release its memory.
 
 #include <algorithm>
+#include <array>
 
 #include "fuzz/fake_peer.h"
 #include "tensorway/context.h"
@@ -173,7 +174,7 @@ std::vector<std::string> plugin_seeds() {
   const auto word = [](std::uint8_t which, const std::string& body) {
     return frame(8, u8(which) + body, kUcx);
   };
-  return {
+  std::vector<std::string> seeds{
       ipc + own(kIpc, u8(1) + gpus + allocation) + between_gpus + own(kIpc, u8(2) + offer) + start(0, kIpc) +
           user(kReceive) + stands(kIpc),
       ipc + own(kIpc, u8(1) + gpus + allocation) + between_gpus + start(0, kIpc) + user(kReceive) +
@@ -190,6 +191,10 @@ std::vector<std::string> plugin_seeds() {
           user(kReceive) + word(6, u64(1)) + word(3, gpus + u8(1) + text("no")),
       ucx + user(kSend, kBulk) + word(4, u64(0) + u64(1)) + word(7, u64(0)) + user(kSend, kBulk | kExpires) +
           word(4, u64(1) + u64(0)) + user(kAwaitExpiry),
+  };
+  // Those need a build that has all four plugins.
+  if (std::array{FUZZ_PLUGINS}.size() < 4) seeds.clear();
+  const std::vector<std::string> staged{
       dial + open_channel(kBasic) + open_channel(kStaged) + own(kStaged, gpus) + between_gpus +
           start(0, kStaged) + user(kReceive) +
           frame(10, u64(inner) + u64(kBasic) + u64(0) + u64(0), kStaged) + segments(1, inner, "abcde") +
@@ -201,6 +206,8 @@ std::vector<std::string> plugin_seeds() {
       dial + open_channel(kBasic) + open_channel(kStaged) + user(kSend, kFromGpu) + probed(kStaged, gpus) +
           go(kStaged) + answer(inner, 1) + answer(inner, 2) + landed(kStaged),
   };
+  seeds.insert(seeds.end(), staged.begin(), staged.end());
+  return seeds;
 }
 
 const Registration kPipe("pipe", {pipe_seeds, run_pipe, 1000});

@@ -206,8 +206,18 @@ def observe_then_disturb():
     return seen
 
 
+libraries = []
+
+
+def define_disturbing_operator():
+    libraries.append(torch.library.Library("disturbing", "DEF"))
+    libraries[0].define("grad_off(Tensor x) -> ()")
+    libraries[0].impl("grad_off", lambda _: torch._C._set_grad_enabled(False), "CPU")
+
+
 def test_thread_state_does_not_reach_the_next_call(workers):
+    rpc.rpc_sync("w3", define_disturbing_operator)
     # More calls than threads, so that some thread runs two.
     for _ in range(200):
         assert rpc.rpc_sync("w3", observe_then_disturb) == (True, False, "cpu", None, {}, None)
-        rpc.rpc_sync("w3", "aten::set_grad_enabled", (False,))
+        rpc.rpc_sync("w3", "disturbing::grad_off", (torch.ones(1),))

@@ -65,7 +65,7 @@ def test_workers_come_and_go(tmp_path, news, dismissed):
         assert names() == ["w0", "w1", "w7"]
         until(lambda: rpc.rpc_sync("w1", names) == ["w0", "w1", "w7"])
         assert rpc.rpc_sync("w1", rpc.rpc_sync, (7, torch.neg, (torch.ones(1),))).item() == -1
-        with pytest.raises(tensorway.InvalidArgument, match="open group"):
+        with pytest.raises(tensorway.InvalidArgument, match="has no barrier"):
             rpc.sync_rpc()
         dismissed.value = True
         assert {news.next(), news.next()} == {"w1 left 1", "w7 left 1"}
@@ -79,7 +79,7 @@ def test_killed_worker_restarts_under_its_name(tmp_path, news, dismissed):
         assert news.next() == "w1 joined 1"
         first = news.last.incarnation
         assert rpc.rpc_sync("w1", remember, ("old",)) == ["old"]
-        with pytest.raises(tensorway.PeerLost, match='peer lost.*"w1"'):
+        with pytest.raises(tensorway.PeerLost, match=r'peer lost.*"w1"'):
             rpc.rpc_sync("w1", signal.raise_signal, (signal.SIGKILL,))
     assert news.next() == "w1 lost 1"
     assert "w1" in news.last.reason
@@ -104,7 +104,7 @@ def test_frozen_worker_returns_in_a_new_epoch_and_meets_newcomers(tmp_path, news
         first = news.last.incarnation
         rpc.rpc_sync("w1", remember, ("before",))
         pid = freeze("w1")
-        with pytest.raises(tensorway.PeerLost, match='peer lost.*"w1"'):
+        with pytest.raises(tensorway.PeerLost, match=r'peer lost.*"w1"'):
             rpc.rpc_sync("w1", echo, (torch.ones(1 << 20),), timeout=0)
         assert news.next() == "w1 lost 1"
 

@@ -49,7 +49,8 @@ TEST(MembershipTest, NewcomersThatComeAtOnceByDifferentContactsAllMeet) {
   agents[1].introduce({agents[0].url()});
   std::vector<std::future<void>> coming;
   for (WorkerId id = 2; id < kSize; ++id)
-    coming.push_back(std::async(std::launch::async, [&, id] { agents[id].introduce({agents[id % 2].url()}); }));
+    coming.push_back(
+        std::async(std::launch::async, [&, id] { agents[id].introduce({agents[id % 2].url()}); }));
   for (auto& one : coming) one.get();
   for (const Agent& agent : agents) EXPECT_EQ(agent.workers().size(), kSize);
 }
@@ -62,7 +63,8 @@ TEST(MembershipTest, ANameComesBackAsANewIncarnation) {
   const WorkerInfo& old = server.worker("client");
   const std::uint64_t incarnation = news.next_event().incarnation;
   client.join();
-  EXPECT_THAT(outcome(server.call(1, {kEcho})), AllOf(StartsWith("PeerLost"), HasSubstr("\"client\" has left")));
+  EXPECT_THAT(outcome(server.call(1, {kEcho})),
+              AllOf(StartsWith("PeerLost"), HasSubstr("\"client\" has left")));
   EXPECT_EQ(news.next(), "client left 1");
   EXPECT_THAT(names_in(server), ElementsAre("server"));
 
@@ -116,6 +118,40 @@ TEST(MembershipTest, AnIntroductionSaysWhyNobodyAnswered) {
   EXPECT_EQ(outcome([&] { agent.introduce({dead, server.url()}); }), "ok");
 }
 
+TEST(MembershipTest, ANewcomerThatReachedNobodyFindsTheGroupLater) {
+  const AgentOptions address{.url = "shm://late-" + std::to_string(getpid())};
+  Config config = Config::defaults();
+  config.peer_timeout = 2s;
+  News news;
+  const auto follow = [&](Agent& agent) { news.follow(agent); };
+  Agent newcomer = open_agent("newcomer", 1, follow, config);
+  EXPECT_THROW(newcomer.introduce({address.url}), PeerLost);
+  Agent member("member", builtin_registry(), Config::defaults(), address);
+  member.start_open(0);
+  EXPECT_EQ(news.next(), "member joined 1");
+}
+
+TEST(MembershipTest, AWorkerWhoseLeavingIsInterruptedCanBeCalledAgain) {
+  Tally open;
+  Agent server = open_agent("server", 0, [&](Agent& agent) {
+    agent.handle_one_way(kNote, [&](const Message&, const WorkerInfo&) { open.await(); });
+  });
+  Agent client = open_agent("client", 1);
+  client.introduce({server.url()});
+  // The server's consent waits for this.
+  client.post(0, {kNote});
+  static Agent* watched = nullptr;
+  watched = &server;
+  const InterruptCheck once_it_is_gone = [] {
+    if (watched->workers().size() == 1) throw std::logic_error("interrupted");
+  };
+  EXPECT_THROW(client.join({}, once_it_is_gone), std::logic_error);
+  open.add();
+  // Behind the withdrawal, on the same pipe.
+  EXPECT_EQ(outcome(client.call(0, {kEcho})), "ok");
+  EXPECT_EQ(outcome(server.call(1, {kEcho})), "ok");
+}
+
 TEST(MembershipTest, LeavingFinishesCallsBothWaysAndPosts) {
   const std::string bulk = noise(8 * kMiB, 1);
   std::atomic<int> noted = 0;
@@ -125,7 +161,8 @@ TEST(MembershipTest, LeavingFinishesCallsBothWaysAndPosts) {
     agent.handle(kOther, [&](const Message& request, const WorkerInfo& caller) {
       return answer(request, outcome(server_of_handler->call(caller.id, {kEcho})));
     });
-    agent.handle_one_way(kNote, [&](const Message& note, const WorkerInfo&) { noted += note.payload == bulk ? 1 : 0; });
+    agent.handle_one_way(
+        kNote, [&](const Message& note, const WorkerInfo&) { noted += note.payload == bulk ? 1 : 0; });
   });
   server_of_handler = &server;
   Agent client = open_agent("client", 1, [&](Agent& agent) {

@@ -28,7 +28,8 @@ class News {
   std::string next() {
     constexpr std::array kChanges{" joined ", " left ", " lost ", " returned ", " restarted "};
     const MemberEvent event = next_event();
-    return event.worker.name + kChanges.at(static_cast<std::size_t>(event.change)) + std::to_string(event.epoch);
+    return event.worker.name + kChanges.at(static_cast<std::size_t>(event.change)) +
+           std::to_string(event.epoch);
   }
 
  private:

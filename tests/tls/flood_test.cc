@@ -51,7 +51,8 @@ TEST_P(Flood, CostsAWorkerWith1024DescriptorsLittleAndLetsRealPeersThrough) {
   const std::size_t descriptors = descriptors_of(worker.pid());
   [[maybe_unused]] const std::size_t kib = peak_kib_of(worker.pid());
 
-  // All wait in the kernel's queue at once. After the probes, half say nothing and half stop after a few bytes.
+  // All wait in the kernel's queue at once. After the probes, half say nothing and half stop after a few
+  // bytes.
   worker.freeze();
   std::list<Socket> strangers;
   for (std::size_t i = 0; i < kStrangers; ++i) {

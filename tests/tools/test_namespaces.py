@@ -85,5 +85,5 @@ def test_host_id_overrides_the_identity_of_the_host(hosts: Hosts) -> None:
 
 def test_job_with_the_default_settings_falls_back_to_the_network(hosts: Hosts) -> None:
     outcome = between(hosts, "bench", "--sizes", "8MiB")
-    assert re.search(r"\btcp\b.*\bbasic\b", outcome.stdout), outcome.stdout
+    assert re.search(r"(?s)transport: tcp\n.* basic\n", outcome.stdout), outcome.stdout
     assert "transport shm is unusable" in outcome.stderr

@@ -132,7 +132,8 @@ void Reactor::add(Pollable& source) {
 }
 
 void Reactor::remove(Pollable& source) {
-  if (const auto slot = std::ranges::find(pollables_, &source, &Slot::source); slot != pollables_.end()) *slot = {};
+  if (const auto slot = std::ranges::find(pollables_, &source, &Slot::source); slot != pollables_.end())
+    *slot = {};
 }
 
 void Reactor::close() {

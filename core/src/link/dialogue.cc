@@ -68,6 +68,7 @@ void Dialogue::advance() {
   if (filled_ < input_.size())
     filled_ += connection_->read(std::array{piece_of(Bytes(input_).subspan(filled_))});
   if (filled_ < input_.size()) return;
+  ++turns_;
   const std::vector<std::byte> heard = std::move(input_);
   const Callback<void(Bytes)> then = std::move(then_);
   then(heard);

@@ -35,6 +35,8 @@ class Dialogue final : Connection::Observer {
   std::unique_ptr<Connection> release();
   void close();
 
+  /// Rises for as long as the dialogue gets on.
+  [[nodiscard]] std::size_t turns() const { return turns_; }
   [[nodiscard]] std::string peer_address() const { return connection_->peer_address(); }
   [[nodiscard]] std::string binding() const { return connection_->binding(); }
 
@@ -54,6 +56,7 @@ class Dialogue final : Connection::Observer {
   std::vector<std::byte> output_;
   std::vector<std::byte> input_;
   std::size_t filled_ = 0;
+  std::size_t turns_ = 0;
   Callback<void(Bytes)> then_;
 };
 

@@ -16,8 +16,8 @@ constexpr Clock::duration kPatienceWhenFull = 1s;
 /// Once one has had to, this is a flood, and real peers queue behind it in the kernel. A connection that has
 /// not even opened then gets only this long, so that the kernel's 4,096 are worked off in seconds.
 constexpr Clock::duration kPatienceInFlood = 100ms;
-/// The event loop keeps the lock for as long as connections come and go, and their descriptors are closed only
-/// after it. So accepting stops for a turn after this many.
+/// The event loop keeps the lock for as long as connections come and go, and their descriptors are closed
+/// only after it. So accepting stops for a turn after this many.
 constexpr std::size_t kBurst = 32;
 constexpr Clock::duration kPause = 20ms;
 constexpr Clock::duration kWarningInterval = 10s;

@@ -34,12 +34,22 @@ void PipeCore::dial(const Transport& transport, std::string_view address, std::s
   }
   sink_ = std::move(sink);
   if (!connection) return;
-  // The kernel completes connections for a frozen process too.
-  timer_ = engine_.start_timer(context_->config().peer_timeout, [this] { on_silence(); });
   auto dialogue = std::make_shared<Dialogue>(
       engine_, std::move(connection), context_->config().connect_timeout, Callback<void(const Error&)>());
   set_up(dialogue);
+  watch_dial(0);
   dial_handshake(*dialogue, context_->config().secret, Token{}, [this] { setup_->greet(); });
+}
+
+// The kernel completes connections for a frozen process too. As with heartbeats, ticks are counted and not
+// the time, so that a process which was itself stopped blames nobody.
+void PipeCore::watch_dial(int silent_ticks) {
+  constexpr int kTicks = 8;
+  if (silent_ticks == kTicks) return on_silence();
+  const auto tick = [this, silent_ticks, turns = setup_->turns()] {
+    watch_dial(setup_->turns() == turns ? silent_ticks + 1 : 0);
+  };
+  timer_ = engine_.start_timer(Clock::duration(context_->config().peer_timeout) / kTicks, tick);
 }
 
 void PipeCore::accept(std::shared_ptr<Gate> gate, std::shared_ptr<Dialogue> dialogue,
@@ -122,9 +132,9 @@ void PipeCore::on_frame(const FrameHeader& header, Bytes body) {
 
 void PipeCore::on_broken(const Error& error) {
   const bool invalid = error.kind() == ErrorKind::kInvalidMessage;
-  const Error reason(
-      invalid ? error.kind() : ErrorKind::kPeerLost,
-      fmt::format(fmt::runtime(invalid ? "{} broke the protocol: {}" : "peer lost: {}: {}"), label_, error.what()));
+  const Error reason(invalid ? error.kind() : ErrorKind::kPeerLost,
+                     fmt::format(fmt::runtime(invalid ? "{} broke the protocol: {}" : "peer lost: {}: {}"),
+                                 label_, error.what()));
   if (state_ == State::kOpen)
     engine_.log(invalid || fell_silent_ ? LogLevel::kWarning : LogLevel::kInfo, reason.what());
   end(reason);

@@ -42,6 +42,7 @@ class PipeCore final : public PipeEnd, FrameLink::Handler, ChannelSet::Owner {
   void set_up(std::shared_ptr<Dialogue> dialogue);
   void on_open(std::unique_ptr<Connection> control);
   void on_setup_failed(const Error& error);
+  void watch_dial(int silent_ticks);
   void on_silence();
   void linger();
   /// Fails everything pending, and tells the sink.

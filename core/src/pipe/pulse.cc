@@ -14,7 +14,8 @@ Pulse::Pulse(Engine& engine, FrameLink& link, Clock::duration timeout)
     : engine_(engine),
       link_(link),
       timeout_(timeout),
-      needed_(std::min(kSlowestPulse, std::chrono::ceil<std::chrono::milliseconds>(timeout / kBeatsPerTimeout))),
+      needed_(
+          std::min(kSlowestPulse, std::chrono::ceil<std::chrono::milliseconds>(timeout / kBeatsPerTimeout))),
       interval_(needed_) {}
 
 void Pulse::start(Task on_silence) {
@@ -24,7 +25,8 @@ void Pulse::start(Task on_silence) {
 }
 
 void Pulse::on_heartbeat(Bytes body) {
-  const auto asked = std::max(kFastestPulse, std::chrono::milliseconds(WireReader(body).get<std::uint32_t>()));
+  const auto asked =
+      std::max(kFastestPulse, std::chrono::milliseconds(WireReader(body).get<std::uint32_t>()));
   if (asked >= interval_) return;
   interval_ = asked;
   stop();
@@ -47,6 +49,8 @@ void Pulse::tick(Clock::duration waited) {
   schedule();
 }
 
-void Pulse::beat() { link_.send(FrameType::kHeartbeat, 0, bytes_of(static_cast<std::uint32_t>(needed_.count()))); }
+void Pulse::beat() {
+  link_.send(FrameType::kHeartbeat, 0, bytes_of(static_cast<std::uint32_t>(needed_.count())));
+}
 
 }  // namespace tensorway::detail

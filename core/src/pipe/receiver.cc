@@ -220,6 +220,14 @@ Future<void> Receiver::receive(const std::shared_ptr<Incoming>& incoming, std::s
 void Receiver::discard(const std::shared_ptr<Incoming>& incoming) {
   const auto message = std::static_pointer_cast<Arrival>(incoming);
   message->fate = Arrival::Fate::kDiscarded;
+  for (Part& part : message->parts) {
+    const auto waiting = unstarted_.find(part.id);
+    if (waiting == unstarted_.end()) continue;
+    // The credit for the frame goes back, so a sender that never starts must not keep it in memory.
+    waiting->second = make_pooled<Arrival>(engine_);
+    waiting->second->fate = Arrival::Fate::kDiscarded;
+    waiting->second->parts.push_back(part);
+  }
   for (Part& part : message->parts) advance(message, part);
 }
 

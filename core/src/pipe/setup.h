@@ -61,6 +61,7 @@ class Setup {
 
   /// Once the handshake is through.
   void greet();
+  [[nodiscard]] std::size_t turns() const { return dialogue_->turns(); }
   void close();
 
  private:

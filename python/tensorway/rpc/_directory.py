@@ -34,12 +34,14 @@ class Directory:
             logging.getLogger("tensorway.rpc").warning(
                 "no earlier worker of the group answers, so this one starts it anew: %s", error
             )
+            # The fault may be this worker's own, so the list stays.
+            return
         absent = earlier - {url for _, _, url in worker.members()}
         if absent:
             self._update(lambda urls: urls - absent)
 
     def close(self) -> None:
-        """Frees the port, unless something else uses it. Never waits for the store's host, which may be gone."""
+        """Frees the port, unless something else uses it. Does not wait for a host that may be gone."""
         with suppress(AttributeError):
             del self.store
 

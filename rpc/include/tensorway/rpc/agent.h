@@ -128,7 +128,8 @@ class Agent {
   /// Gives the whole group, this worker included, with unique names and ids. Dials nobody yet.
   void start(std::vector<WorkerInfo> workers);
 
-  /// In place of `start`: makes this worker an open group of one, which others may join and leave at any time.
+  /// In place of `start`: makes this worker an open group of one, which others may join and leave at any
+  /// time.
   void start_open(WorkerId id);
 
   /// Merges this worker into the open group of whoever listens at the URLs. Returns once each member that
