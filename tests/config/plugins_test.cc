@@ -38,13 +38,13 @@ struct Crossing {
     std::ranges::fill(source.bytes(), std::byte{42});
     std::ranges::fill(target.bytes(), std::byte{0});
     sent = sender.send({}, {&source, 1}).result;
-    received = receiver.receive(std::move(receiver.next().get()), {&target, 1}).result;
+    received = receiver.receive(receiver.next().get(), {&target, 1}).result;
   }
 
   Context context;
   Listener listener = context.listen();
   Pipe sender = context.connect(listener.url());
-  Pipe receiver = std::move(listener.accept().get());
+  Pipe receiver = listener.accept().get();
   Buffer source = context.allocate(1 << 20);
   Buffer target = context.allocate(1 << 20);
   std::optional<Future<void>> sent;

@@ -237,7 +237,7 @@ TEST_F(WireTest, ADiscardedMessageThatIsNeverStartedKeepsNoFrame) {
   for (int i = 0; i < 2000; ++i) {
     peer.write(unstarted);
     // Dropping a descriptor discards its message.
-    const Descriptor dropped = std::move(pipe.next().get());
+    const Descriptor dropped = pipe.next().get();
   }
   EXPECT_LT(in_use() - before, 2000 * 65536 / 4);
 }

@@ -95,7 +95,7 @@ std::vector<std::string> config_seeds() {
                                                         {"max_buffers", "100"},
                                                         {"cuda_ipc_close_idle", "no"},
                                                         {"host_id", "x"}}) {
-    seeds.push_back((u8(kVariable) + key).append(kSeparator) + value);
+    seeds.push_back((u8(kVariable) + key).append(kSeparator).append(value));
   }
   return seeds;
 }

@@ -60,7 +60,8 @@ std::string_view symptom(std::span<const std::byte> actual, std::size_t at, cons
   for (std::size_t i = 0; i < kSample; ++i)
     wrong += sample[i] != table[(start % table.size() + at + i) % table.size()] ? 1 : 0;
   if (wrong == 1) return " (a flipped byte)";
-  return std::ranges::search(table, sample).empty() ? "" : " (reordered: these bytes belong elsewhere)";
+  const bool known = std::search(table.begin(), table.end(), sample.begin(), sample.end()) != table.end();
+  return known ? " (reordered: these bytes belong elsewhere)" : "";
 }
 
 /// Faulting hundreds of MiB in by small pages would take longer than moving them.

@@ -56,7 +56,7 @@ pugi::xml_node add_outcome(pugi::xml_node test, const char* tag, const char* cou
 
 void write_junit(const Report& report, std::ostream& out) {
   pugi::xml_document document;
-  const pugi::xml_node root = add_counted(document, "testsuites", "tensorway conformance");
+  const pugi::xml_node root = add_counted(document.root(), "testsuites", "tensorway conformance");
   set_time(root.attribute("time"), report.seconds());
   for (const Result& result : report.results()) {
     const pugi::xml_node test =
