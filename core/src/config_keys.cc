@@ -44,8 +44,11 @@ struct Quantity {
 Quantity read_quantity(std::string_view text) {
   text = trim(text);
   Quantity quantity;
-  const char* rest = std::from_chars(text.data(), text.data() + text.size(), quantity.number).ptr;
-  quantity.unit = trim(text.substr(rest - text.data()));
+  // libstdc++ 12 reads on to a terminator, whatever end it is given.
+  const std::string terminated(text);
+  const char* const start = terminated.data();
+  const char* const rest = std::from_chars(start, start + text.size(), quantity.number).ptr;
+  quantity.unit = trim(text.substr(rest - start));
   return quantity;
 }
 

@@ -198,6 +198,14 @@ TEST_F(ConfigTest, RefusedValueIsNamedAndChangesNothing) {
   }
 }
 
+// AddressSanitizer sees a read past the end.
+TEST_F(ConfigTest, ANumberNeedsNoTerminator) {
+  const std::vector<char> text{'1', '2'};
+  Config config = Config::defaults();
+  config.set("copy_threads", {text.data(), text.size()});
+  EXPECT_EQ(config.copy_threads, 12U);
+}
+
 TEST_F(ConfigTest, BadFileEntryIsNamedWithItsLine) {
   const std::map<std::string, std::string> cases{
       {"chanels = ['shm']", R"(unknown key "chanels"; valid keys: transports, channels, plugins,)"},

@@ -80,6 +80,7 @@ bool run_agent(std::string_view input) {
     if (!call.failure()) handled = true;
   }
   agent.shutdown();
+  if (waiter.valid()) waiter.get();
   return handled;
 }
 

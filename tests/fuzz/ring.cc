@@ -34,9 +34,9 @@ constexpr std::size_t kControlBytes = 4096;
 
 std::byte pattern(std::uint64_t position) { return static_cast<std::byte>(position % 251); }
 
-/// Moves two pieces, and holds the bytes against the ring's.
+/// Moves two pieces, and holds the bytes against the ring's. False after an error, which ends a connection.
 template <RingRole Role>
-void move_and_check(RingEnd<Role>& end, std::span<const std::byte> ring, std::uint64_t& position,
+bool move_and_check(RingEnd<Role>& end, std::span<const std::byte> ring, std::uint64_t& position,
                     std::uint64_t numbers) {
   std::vector<std::byte> first(numbers & 0xffffU, pattern(position));
   std::vector<std::byte> second(numbers >> 16U & 0xffU, pattern(position + 1));
@@ -46,7 +46,7 @@ void move_and_check(RingEnd<Role>& end, std::span<const std::byte> ring, std::ui
         moved = end.move(std::array{iovec{first.data(), first.size()}, iovec{second.data(), second.size()}},
                          [] {});
       }))
-    return;
+    return false;
   check(moved <= first.size() + second.size(), "no more is moved than was asked");
   check(!ready || moved > 0 || first.empty(), "a ring that is ready moves something");
   first.insert(first.end(), second.begin(), second.end());
@@ -58,6 +58,7 @@ void move_and_check(RingEnd<Role>& end, std::span<const std::byte> ring, std::ui
     done += size;
   }
   position += moved;
+  return true;
 }
 
 bool run_ring(std::string_view input) {
@@ -86,8 +87,8 @@ bool run_ring(std::string_view input) {
                   sizeof number);
     if (action == kAdvanceWritten) segment->control(0).written += number;
     if (action == kAdvanceRead) segment->control(1).read += number;
-    if (action == kRead) move_and_check(reader, incoming, read, number);
-    if (action == kWrite) move_and_check(writer, segment->bytes(1), written, number);
+    if (action == kRead && !move_and_check(reader, incoming, read, number)) break;
+    if (action == kWrite && !move_and_check(writer, segment->bytes(1), written, number)) break;
     if (action == kSleep) number % 2 == 0 ? reader.announce_sleep() : reader.announce_polling();
   }
   return read > 0 && written > 0;

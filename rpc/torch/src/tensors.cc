@@ -381,6 +381,13 @@ Contents read_contents(const Message& message) {
     contents.tensors = Decoder(rest, message.tensors).read_all();
   } catch (const c10::Error& error) {
     throw InvalidMessage(std::string("malformed message: ") + error.what_without_backtrace());
+  } catch (const Error&) {
+    throw;
+  } catch (const std::bad_alloc&) {
+    throw;
+  } catch (const std::exception& error) {
+    // The libraries under torch, such as oneDNN, have errors of their own.
+    throw InvalidMessage(std::string("malformed message: ") + error.what());
   }
   return contents;
 }
