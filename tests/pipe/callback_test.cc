@@ -46,6 +46,18 @@ TEST(Callback, NeverRunsOnTheUsersThreadWhileTheContextIsOpen) {
   EXPECT_EQ(collect(after(last, where)), where());
 }
 
+TEST(Callback, OneStartsEvenIfAllThreadsAreHeldByOthersThatWaitForIt) {
+  Link link;
+  const Future<void> done = link.client.send({}).result;
+  done.wait();
+  std::promise<void> last;
+  std::vector<std::future<void>> waiting(18);
+  const std::shared_future<void> last_ran = last.get_future();
+  for (auto& answer : waiting) answer = after(done, [last_ran] { last_ran.wait(); });
+  collect(after(done, [&] { last.set_value(); }));
+  for (auto& answer : waiting) collect(std::move(answer));
+}
+
 TEST(Callback, MaySendAndWait) {
   const Peer peer({});
   Context context = make_context();

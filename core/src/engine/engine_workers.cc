@@ -22,6 +22,8 @@ constexpr Clock::duration kLongestLease = 300us;
 constexpr Clock::duration kLongestAbsence = 20ms;
 /// Also spares a new timer that is further off from waking the watcher.
 constexpr Clock::duration kLongestSleep = 100ms;
+/// Callbacks that have held all their threads for this long may be waiting for one that is still queued.
+constexpr Clock::duration kLongestStall = 100ms;
 
 thread_local Worker* this_worker = nullptr;
 
@@ -107,6 +109,8 @@ Engine::Action Engine::start_task(Worker& self, Queue which, Clock::time_point n
   next = from.take();
   ++from.running;
   ++from.counted;
+  from.last_start = now;
+  from.relieved = false;
   ++busy_;
   self.queue = which;
   self.task_began = now;
@@ -139,12 +143,19 @@ bool Engine::finish_watch(Clock::time_point now) {
   }
   if (now - wait_ended_ > kLongestLease) waiter_expected_ = false;
   if (poller_ != nullptr && now - poller_seen_ > kLongestAbsence) poller_ = nullptr;
+  relieve_callbacks(now);
 
   const bool traffic = reactor_->poll_all(now);
   if (traffic && now - vain_spin_began_ < spin_) patient_ = true;
   // After the traffic: an answer that is here already beats its time-out.
   while (!timers_.empty() && timers_.begin()->first.when <= now) timers_.extract(timers_.begin()).mapped()();
   return traffic;
+}
+
+void Engine::relieve_callbacks(Clock::time_point now) {
+  TaskQueue& callbacks = queue(Queue::kCallbacks);
+  callbacks.relieved =
+      callbacks.counted < TaskQueue::kMostLoans && now - callbacks.last_start > kLongestStall;
 }
 
 Engine::Action Engine::rest(Worker& self, Clock::time_point now) {

@@ -136,13 +136,16 @@ class Engine : public std::enable_shared_from_this<Engine> {
     /// Started and not finished; `counted` leaves out those on loan.
     std::size_t running = 0;
     std::size_t counted = 0;
+    Clock::time_point last_start;
+    /// One more may start, over the limit.
+    bool relieved = false;
     std::vector<Task> on_idle;
 
     [[nodiscard]] bool ordinary_may_start() const {
       return !ordinary.empty() && running - counted < kMostLoans;
     }
     [[nodiscard]] bool runnable() const {
-      return counted < limit && (!awaited.empty() || ordinary_may_start());
+      return (counted < limit || relieved) && (!awaited.empty() || ordinary_may_start());
     }
     Task take();
   };
@@ -168,6 +171,7 @@ class Engine : public std::enable_shared_from_this<Engine> {
   Action start_task(detail::Worker& self, Queue which, Clock::time_point now, Task& next);
   void finish_task(detail::Worker& self, Clock::time_point now);
   bool finish_watch(Clock::time_point now);
+  void relieve_callbacks(Clock::time_point now);
   Action rest(detail::Worker& self, Clock::time_point now);
   [[nodiscard]] detail::Worker* current_worker() const;
 
