@@ -89,6 +89,7 @@ Agent::~Agent() {
 
 const std::string& Agent::url() const { return alive(core_).url(); }
 const Config& Agent::config() const { return alive(core_).context()->config(); }
+const AgentOptions& Agent::options() const { return alive(core_).placement().options(); }
 
 void Agent::handle(MessageType request, Handler handler) {
   alive(core_).add_handler(request, detail::AnyHandler(std::in_place_type<Handler>, std::move(handler)));
@@ -119,8 +120,9 @@ const WorkerInfo& Agent::worker(std::string_view name) const { return alive(core
 const WorkerInfo& Agent::worker(WorkerId id) const { return alive(core_).roster().at(id).info; }
 std::vector<WorkerInfo> Agent::workers() const { return alive(core_).workers(); }
 
-Operation<Message> Agent::call(WorkerId to, Message request, const SendOptions& options) {
-  return alive(core_).call(to, std::move(request), options);
+Operation<Message> Agent::call(WorkerId to, Message request, const SendOptions& options,
+                               const Delivery& delivery) {
+  return alive(core_).call(to, std::move(request), options, delivery);
 }
 
 Operation<void> Agent::post(WorkerId to, Message message, const SendOptions& options) {

@@ -70,7 +70,7 @@ void AgentCore::on_member_change(Membership::OnChange callback) {
 
 void AgentCore::start(std::vector<WorkerInfo> workers, bool open) {
   auto roster = std::make_unique<Roster>(std::move(workers), context_->name(), open);
-  for (const auto& [name, map] : placement_.maps()) {
+  for (const auto& [name, map] : placement_.options().device_maps) {
     if (!open && roster->find(name) == nullptr)
       throw InvalidArgument(fmt::format("there is a device map for \"{}\", but no such worker", name));
   }
@@ -96,13 +96,15 @@ std::vector<WorkerInfo> AgentCore::workers() {
 }
 
 template <typename T>
-Operation<T> AgentCore::send(WorkerId to, Message message, SendOptions options,
+Operation<T> AgentCore::send(WorkerId to, Message message, SendOptions options, const Delivery& delivery,
                              Operation<T> (Link::*how)(Packed&, Timeout)) {
   Peer& peer = roster().at(to);
   const WorkerInfo& worker = peer.info;
-  const DeviceMap& map = placement_.map_to(worker);
+  if (delivery.device_map) check_map(worker.name, *delivery.device_map);
+  const DeviceMap& map = delivery.device_map ? *delivery.device_map : placement_.map_to(worker);
   std::shared_ptr<Marks> marks = placement_.direct(message.tensors, map, worker, Placement::Way::kRequest);
-  Packed packed(std::move(message), options.lane, Traffic::kOrdinary, std::move(marks));
+  Packed packed(std::move(message), options.lane, delivery.urgent ? Traffic::kReply : Traffic::kOrdinary,
+                std::move(marks));
   if (is_request(packed.header.type)) packed.attach(map);
   packed.envelope().check_limits(context_->config());
   Operation<T> operation;
@@ -110,7 +112,9 @@ Operation<T> AgentCore::send(WorkerId to, Message message, SendOptions options,
     if (closed_) return Promise<void>::failed(engine(), closed_error());
     if (peer.gone) return Promise<void>::failed(engine(), departure_of(peer));
     Link& link = membership_.link_to(peer);
-    if (Future<void> room = link.pipe().room(options.timeout); room.valid()) return room;
+    if (!delivery.urgent) {
+      if (Future<void> room = link.pipe().room(options.timeout); room.valid()) return room;
+    }
     packed.header.id = ++last_id_;
     packed.header.epoch = Intake::running_epoch(*this).value_or(activity_.current);
     if (is_request(packed.header.type) && engine().on_own_thread()) packed.header.flags = kNested;
@@ -122,12 +126,13 @@ Operation<T> AgentCore::send(WorkerId to, Message message, SendOptions options,
   return {Promise<T>::failed(engine(), *refused), context_->ready()};
 }
 
-Operation<Message> AgentCore::call(WorkerId to, Message request, const SendOptions& options) {
+Operation<Message> AgentCore::call(WorkerId to, Message request, const SendOptions& options,
+                                   const Delivery& delivery) {
   if (!request.is_request() || is_agents_own(request.type)) {
     throw InvalidArgument(
         fmt::format("cannot call with {}, which is not a request type", to_string(request.type)));
   }
-  return send(to, std::move(request), options, &Link::call);
+  return send(to, std::move(request), options, delivery, &Link::call);
 }
 
 Operation<void> AgentCore::post(WorkerId to, Message message, const SendOptions& options) {
@@ -135,7 +140,7 @@ Operation<void> AgentCore::post(WorkerId to, Message message, const SendOptions&
     throw InvalidArgument(
         fmt::format("cannot post {}, which is not a one-way type", to_string(message.type)));
   }
-  return send(to, std::move(message), options, &Link::post);
+  return send(to, std::move(message), options, {}, &Link::post);
 }
 
 Future<Message> AgentCore::call_own(Link& link, MessageType type, std::uint8_t flags, Epoch epoch) {

@@ -36,7 +36,7 @@ class AgentCore final : public tensorway::detail::ListenerEnd::Sink,
   void on_member_change(Membership::OnChange callback);
   void start(std::vector<WorkerInfo> workers, bool open);
   std::vector<WorkerInfo> workers();
-  Operation<Message> call(WorkerId to, Message request, const SendOptions& options);
+  Operation<Message> call(WorkerId to, Message request, const SendOptions& options, const Delivery& delivery);
   Operation<void> post(WorkerId to, Message message, const SendOptions& options);
   std::optional<PipeInfo> pipe_info(WorkerId to);
   /// The part of `shutdown` that does not wait.
@@ -60,7 +60,7 @@ class AgentCore final : public tensorway::detail::ListenerEnd::Sink,
 
  private:
   template <typename T>
-  Operation<T> send(WorkerId to, Message message, SendOptions options,
+  Operation<T> send(WorkerId to, Message message, SendOptions options, const Delivery& delivery,
                     Operation<T> (Link::*how)(Packed&, Timeout));
 
   void require_unstarted(const char* complaint) const;

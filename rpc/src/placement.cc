@@ -2,26 +2,14 @@
 
 #include <fmt/format.h>
 
+#include <set>
+
 namespace tensorway::rpc::detail {
 namespace {
 
 void check_device(Device device) {
   if (device.type > DeviceType::kCuda || (device.is_cpu() && device.index != 0))
     throw InvalidArgument("a device is of an unknown type, or is a CPU with an index");
-}
-
-void check_map(const std::string& worker, const DeviceMap& map) {
-  DeviceMap inverse;
-  for (const auto& [source, target] : map) {
-    check_device(source);
-    check_device(target);
-    if (const auto [other, fresh] = inverse.emplace(target, source); !fresh) {
-      throw InvalidArgument(
-          fmt::format("the device map for worker \"{}\" must be 1-to-1, since responses take it backwards, "
-                      "but it maps both {} and {} to {}",
-                      worker, to_string(other->second), to_string(source), to_string(target)));
-    }
-  }
 }
 
 [[noreturn]] void unmapped(Device device, const WorkerInfo& to, const std::string& own_name,
@@ -41,25 +29,42 @@ void check_map(const std::string& worker, const DeviceMap& map) {
 
 }  // namespace
 
-Placement::Placement(const std::string& own_name, const Registry& registry, const AgentOptions& options)
-    : own_name_(own_name), maps_(options.device_maps) {
-  std::vector<Device> devices = options.devices;
-  for (const Device device : devices) check_device(device);
-  for (const auto& [worker, map] : maps_) {
-    check_map(worker, map);
-    for (const auto& [source, target] : map) {
-      devices.push_back(source);
-      if (worker == own_name) devices.push_back(target);
+void check_map(const std::string& worker, const DeviceMap& map) {
+  DeviceMap inverse;
+  for (const auto& [source, target] : map) {
+    check_device(source);
+    check_device(target);
+    if (const auto [other, fresh] = inverse.emplace(target, source); !fresh) {
+      throw InvalidArgument(
+          fmt::format("the device map for worker \"{}\" must be 1-to-1, since responses take it backwards, "
+                      "but it maps both {} and {} to {}",
+                      worker, to_string(other->second), to_string(source), to_string(target)));
     }
   }
-  streams_ = std::make_shared<Streams>(devices, [given = options.runtime, registry]() -> DeviceRuntime& {
-    return given != nullptr ? *given : registry.driver(DeviceType::kCuda);
-  });
+}
+
+Placement::Placement(const std::string& own_name, const Registry& registry, const AgentOptions& options)
+    : own_name_(own_name), options_(options) {
+  std::set<Device> devices(options.devices.begin(), options.devices.end());
+  for (const Device device : devices) check_device(device);
+  for (const auto& [worker, map] : options.device_maps) {
+    check_map(worker, map);
+    for (const auto& [source, target] : map) {
+      devices.insert(source);
+      if (worker == own_name) devices.insert(target);
+    }
+  }
+  devices.erase(Device());
+  options_.devices.assign(devices.begin(), devices.end());
+  streams_ =
+      std::make_shared<Streams>(options_.devices, [given = options.runtime, registry]() -> DeviceRuntime& {
+        return given != nullptr ? *given : registry.driver(DeviceType::kCuda);
+      });
 }
 
 const DeviceMap& Placement::map_to(const WorkerInfo& worker) const {
-  const auto found = maps_.find(worker.name);
-  return found == maps_.end() ? no_map_ : found->second;
+  const auto found = options_.device_maps.find(worker.name);
+  return found == options_.device_maps.end() ? no_map_ : found->second;
 }
 
 std::shared_ptr<Marks> Placement::direct(std::span<Buffer> tensors, const DeviceMap& map,

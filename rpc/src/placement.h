@@ -7,6 +7,9 @@ namespace tensorway::rpc::detail {
 
 using tensorway::detail::Marks;
 
+/// Throws `InvalidArgument`.
+void check_map(const std::string& worker, const DeviceMap& map);
+
 /// Which device each tensor of an agent leaves for, and the memory in which it arrives. Constant, but used
 /// without the lock, since it calls the devices.
 class Placement {
@@ -15,7 +18,7 @@ class Placement {
   Placement(const std::string& own_name, const Registry& registry, const AgentOptions& options);
 
   [[nodiscard]] const std::shared_ptr<Streams>& streams() const { return streams_; }
-  [[nodiscard]] const std::map<std::string, DeviceMap>& maps() const { return maps_; }
+  [[nodiscard]] const AgentOptions& options() const { return options_; }
   /// Empty if there is none.
   [[nodiscard]] const DeviceMap& map_to(const WorkerInfo& worker) const;
 
@@ -36,7 +39,7 @@ class Placement {
   void require_own(Device device) const;
 
   std::string own_name_;
-  std::map<std::string, DeviceMap> maps_;
+  AgentOptions options_;
   DeviceMap no_map_;
   std::shared_ptr<Streams> streams_;
 };

@@ -108,6 +108,22 @@ TEST_F(DeviceAgent, PlacesRequestsByTheMapAndResponsesByItsInverse) {
   EXPECT_EQ(found, "cuda:0=made there cuda:0=gpu cpu=cpu cuda:0= ");
 }
 
+TEST_F(DeviceAgent, ACallMayBringAMapOfItsOwn) {
+  Group group = mapped_group();
+  group.start();
+  const auto call_back = [&](const Delivery& delivery) {
+    return group[1].call(0, {kEcho, "", {upload(gpu(1), "gradient")}}, {}, delivery);
+  };
+  EXPECT_THAT(outcome([&] { call_back({}); }), HasSubstr("no device map says where it goes"));
+  EXPECT_THAT(outcome([&] {
+                call_back({DeviceMap{{gpu(1), gpu(0)}, {Device(), gpu(0)}}});
+              }),
+              HasSubstr("1-to-1"));
+  const Buffer returned = await(call_back({DeviceMap{{gpu(1), gpu(0)}}}).result).tensors.at(0);
+  EXPECT_EQ(returned.device, gpu(1));
+  EXPECT_EQ(download(returned), "gradient");
+}
+
 TEST_F(DeviceAgent, MapsTheCpuToAGpu) {
   Group group = group_with({{Device(), gpu(0)}}, {gpu(0)});
   group[1].handle(kAsk, [](const Message& request, const WorkerInfo&) {

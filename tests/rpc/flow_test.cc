@@ -131,6 +131,8 @@ TEST(FlowTest, AFullQueueMakesUsersWaitAndOverloadsHandlers) {
   EXPECT_THAT(outcome(group[0].call(1, {kEcho}, {.timeout = 30ms})),
               StartsWith("TimedOut: timed out waiting for room"));
   EXPECT_THAT(group[0].call(0, {kOther}).result.get().payload, StartsWith("Overloaded"));
+  // It returns while the queue is still full.
+  calls.push_back(group[0].call(1, {kEcho}, {}, {.urgent = true}));
 
   auto waiting = std::async(std::launch::async, [&] { return outcome(group[0].call(1, {kEcho})); });
   stall.open.add();

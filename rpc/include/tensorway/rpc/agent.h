@@ -70,6 +70,14 @@ struct AgentOptions {
   DeviceRuntime* runtime = nullptr;
 };
 
+/// What a service that is built on the agent may have to say about one of its calls.
+struct Delivery {
+  /// Replaces the agent's map to the callee, as for gradients that go back the way that their tensors came.
+  std::optional<DeviceMap> device_map{};
+  /// Passes a full queue, as a response does. For small bookkeeping, whose sender can neither wait nor fail.
+  bool urgent = false;
+};
+
 /// The right to answer one request, from any thread and at any later time. Dropping it unused answers
 /// `EXCEPTION`, so that no caller is left waiting.
 class Responder {
@@ -116,6 +124,8 @@ class Agent {
 
   [[nodiscard]] const std::string& url() const;
   [[nodiscard]] const Config& config() const;
+  /// As given, but `devices` are all of this worker's, in order.
+  [[nodiscard]] const AgentOptions& options() const;
 
   /// One handler per type, before `start`.
   void handle(MessageType request, Handler handler);
@@ -147,7 +157,8 @@ class Agent {
   /// Sends a request, to this worker itself too. The result is the response; an `EXCEPTION` response fails it
   /// with `RemoteError`. Throws and waits for room as `Pipe::send` does. The handlers of one sender's lane
   /// run one at a time, in order, for as long as the pipe between the two lasts.
-  Operation<Message> call(WorkerId to, Message request, const SendOptions& options = {});
+  Operation<Message> call(WorkerId to, Message request, const SendOptions& options = {},
+                          const Delivery& delivery = {});
 
   /// Sends a one-way message. The result is that of `Pipe::send`: it does not tell whether the handler ran.
   /// If one on a lane is lost, to a time-out say, the callee refuses the later messages of that lane.

@@ -40,6 +40,10 @@ enum class MessageType : std::uint16_t {
   RUN_WITH_PROFILING_REQ = 0xa1,
   RUN_WITH_PROFILING_RESP = 0xa2,
 
+  /// Any message of `torch.distributed.rpc`, whole: see `TorchAgent`.
+  TORCH_CALL = 0xb1,
+  TORCH_RET = 0xb2,
+
   /// May answer any request.
   EXCEPTION = 0xf2,
 
