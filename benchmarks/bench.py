@@ -1,5 +1,6 @@
 """Times tensorway's pipes, and its calls beside those of torch.distributed.rpc, on this machine.
 
+"backend" is torch.distributed.rpc on tensorway.torch_backend.
 The link "host" is what each library picks between processes on one host. "tcp" keeps both to TCP, as between
 two hosts, though over loopback. A figure is the median of a round, and the best of the rounds.
 """
@@ -29,10 +30,12 @@ import torch.multiprocessing
 from scale import measure_scale, print_scale
 
 import tensorway.rpc
+import tensorway.torch_backend
 
-OURS, STOCK = "tensorway", "torch.distributed.rpc"
+OURS, BACKEND, STOCK = "tensorway", "backend", "torch.distributed.rpc"
 TCP_ONLY = {"TENSORWAY_TRANSPORTS": "tcp", "TENSORWAY_CHANNELS": "basic"}
 BURST = 256
+REFERENCE = "remote, then to_here"
 IDLE = "idle worker, CPU per second"
 CROWD = "4 workers on 2 cores, empty call"
 
@@ -83,6 +86,9 @@ def pair_workloads(rpc: Any, seconds: float) -> Iterator[tuple[str, float]]:
     terms = torch.randn(16), torch.randn(16)
     yield "torch.add", time_step(partial(call, torch.add, terms), torch.add(*terms), seconds)
 
+    if hasattr(rpc, "remote"):
+        yield REFERENCE, time_step(lambda: rpc.remote("1", identity, (terms,)).to_here(), terms, seconds)
+
     state = {f"weight{index}": torch.randn(1024) for index in range(200)}
     yield "echo 200 x 4 KiB", time_step(partial(call, identity, (state,)), state, seconds)
 
@@ -120,14 +126,17 @@ def worker(rank: int, job: Job) -> None:
         os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:2])
     os.environ.update(TENSORWAY_INTERFACE="lo", TP_SOCKET_IFNAME="lo", GLOO_SOCKET_IFNAME="lo")
     rpc, tcp, store = module_of(job.library), job.link == "tcp", f"file://{job.folder}/store"
+    os.environ.update(TCP_ONLY if tcp else {})
+    backend = rpc.BackendType.TENSORWAY if job.library == BACKEND else None
     if job.library == OURS:
-        os.environ.update(TCP_ONLY if tcp else {})
         options = rpc.BackendOptions(init_method=store)
+    elif job.library == BACKEND:
+        options = tensorway.torch_backend.BackendOptions(init_method=store)
     else:
         warnings.filterwarnings("ignore", "You are using a Backend")
         backends = {"_transports": ["uv"], "_channels": ["mpt_uv", "basic"]} if tcp else {}
         options = rpc.TensorPipeRpcBackendOptions(init_method=store, **backends)
-    rpc.init_rpc(str(rank), rank=rank, world_size=job.workers, rpc_backend_options=options)
+    rpc.init_rpc(str(rank), backend, rank, job.workers, options)
     if rank == 0:
         figures = dict(pair_workloads(rpc, job.seconds) if job.workers == 2 else crowd_workloads(rpc, job))
         Path(job.folder, "figures").write_text(json.dumps(figures))
@@ -135,8 +144,8 @@ def worker(rank: int, job: Job) -> None:
 
 
 def measure_calls(link: str, rounds: int, seconds: float) -> dict[str, Figures]:
-    """The libraries take turns, so that a change in the machine's load hits both."""
-    best: dict[str, Figures] = {OURS: {}, STOCK: {}}
+    """The libraries take turns, so that a change in the machine's load hits all."""
+    best: dict[str, Figures] = {OURS: {}, BACKEND: {}, STOCK: {}}
     for workers in [2] * rounds + [4] * rounds:
         for library, figures in best.items():
             with tempfile.TemporaryDirectory() as folder:
@@ -168,11 +177,14 @@ def print_pipes(link: str, rows: list[Figures]) -> None:
 
 
 def print_calls(link: str, figures: dict[str, Figures]) -> None:
-    print(f"\n{f'Calls, {link}, us':36}{OURS:>12}{STOCK:>24}{'speed-up':>10}")
-    for name, ours in figures[OURS].items():
-        stock = figures[STOCK][name]
-        ratio = "" if name == IDLE else f"{stock / ours:9.1f}x"
-        print(f"{name:36}{ours:12.1f}{stock:24.1f}{ratio}", flush=True)
+    print(f"\n{f'Calls, {link}, us (speed-up)':36}{OURS:>20}{BACKEND:>20}{STOCK:>24}")
+    for name, stock in figures[STOCK].items():
+        cells = ""
+        for library in OURS, BACKEND:
+            ours = figures[library].get(name)
+            ratio = "" if ours is None or name == IDLE else f"({stock / ours:.1f}x)"
+            cells += f"{'-' if ours is None else f'{ours:.1f}':>11}{ratio:>9}"
+        print(f"{name:36}{cells}{stock:24.1f}", flush=True)
 
 
 def main() -> None:

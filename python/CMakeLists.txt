@@ -2,8 +2,9 @@
 set(package ${PROJECT_BINARY_DIR}/python/tensorway)
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR}/tensorway
      tensorway/*.py tensorway/*.pyi tensorway/py.typed)
-file(MAKE_DIRECTORY ${package}/rpc)
 foreach(source IN LISTS sources)
+  cmake_path(GET source PARENT_PATH folder)
+  file(MAKE_DIRECTORY ${package}/${folder})
   file(CREATE_LINK ${CMAKE_CURRENT_SOURCE_DIR}/tensorway/${source} ${package}/${source} SYMBOLIC)
 endforeach()
 
@@ -16,7 +17,8 @@ get_target_property(torch_dir tensorway::libtorch TORCH_DIR)
 
 # pybind11 comes from torch's include folder: with any other version the module would not see torch's types.
 Python_add_library(tensorway_python MODULE WITH_SOABI
-  src/calls.cc src/future.cc src/interpreter.cc src/module.cc src/operators.cc src/pickling.cc src/worker.cc)
+  src/backend.cc src/calls.cc src/future.cc src/interpreter.cc src/module.cc src/operators.cc src/pickling.cc
+  src/worker.cc)
 target_link_libraries(tensorway_python PRIVATE tensorway::torch ${torch_dir}/lib/libtorch_python.so)
 target_compile_definitions(tensorway_python PRIVATE AT_PER_OPERATOR_HEADERS)
 set_target_properties(tensorway_python PROPERTIES
@@ -26,6 +28,13 @@ set_target_properties(tensorway_python PROPERTIES
   # The package imports torch first, so its libraries are loaded already, wherever they are.
   INSTALL_RPATH "$ORIGIN/../lib")
 
+# For the package to check before it loads the extension.
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${torch_dir}/version.py)
+file(STRINGS ${torch_dir}/version.py torch_version REGEX "^__version__")
+string(REGEX MATCH "[0-9][^'\"]*" torch_version "${torch_version}")
+file(WRITE ${package}/rpc/torch_version.txt "${torch_version}")
+
 if(SKBUILD)
+  install(FILES ${package}/rpc/torch_version.txt DESTINATION tensorway/rpc)
   install(TARGETS tensorway_python LIBRARY DESTINATION tensorway/rpc)
 endif()

@@ -58,10 +58,10 @@ class KeptThreadState {
     PyGILState_Release(PyGILState_UNLOCKED);
   }
 
-  /// Under the GIL.
-  void keep() {
-    PyGILState_Ensure();
-    kept_ = true;
+  /// Makes one if the thread has none. Needs no GIL.
+  void ensure() {
+    if (PyGILState_GetThisThreadState() != nullptr || locked_out) return;
+    kept_ = PyThreadState_New(PyInterpreterState_Main()) != nullptr;
   }
 
   [[nodiscard]] bool kept() const { return kept_; }
@@ -74,10 +74,37 @@ thread_local KeptThreadState kept_state;
 
 PyGILState_STATE acquire() {
   if (locked_out && PyThread_get_thread_ident() != main_thread && PyGILState_Check() == 0) park();
-  const bool is_new = PyGILState_GetThisThreadState() == nullptr;
-  const PyGILState_STATE state = or_park([] { return PyGILState_Ensure(); });
-  if (is_new) kept_state.keep();
-  return state;
+  kept_state.ensure();
+  return or_park([] { return PyGILState_Ensure(); });
+}
+
+Hooks hooks_of(const PyThreadState& state) {
+  return {.traced = state.c_tracefunc != nullptr, .profiled = state.c_profilefunc != nullptr};
+}
+
+/// Whether `forget_locals` has anything to do. Only the thread itself adds to its state, so it needs no GIL.
+bool has_locals(const PyThreadState& state, Hooks before) {
+  const Hooks now = hooks_of(state);
+#if PY_VERSION_HEX >= 0x030d0000
+  if (state.threading_local_key != nullptr) return true;
+#endif
+  return state.context != nullptr || (state.dict != nullptr && PyDict_GET_SIZE(state.dict) > 0) ||
+         (now.traced && !before.traced) || (now.profiled && !before.profiled);
+}
+
+void forget_locals(Hooks before) {
+  PyDict_Clear(PyThreadState_GetDict());
+  PyThreadState* const state = PyThreadState_Get();
+  Py_CLEAR(state->context);
+  // Variables cache their values by this number.
+  ++state->context_ver;
+#if PY_VERSION_HEX >= 0x030d0000
+  // The sentinel's end makes every `threading.local` drop what it holds for this thread.
+  Py_CLEAR(state->threading_local_key);
+  Py_CLEAR(state->threading_local_sentinel);
+#endif
+  if (!before.traced && state->c_tracefunc != nullptr) PyEval_SetTrace(nullptr, nullptr);
+  if (!before.profiled && state->c_profilefunc != nullptr) PyEval_SetProfile(nullptr, nullptr);
 }
 
 void run_signal_handlers() {
@@ -125,29 +152,27 @@ void AgentThread::interrupt_all() {
   for (const unsigned long thread : agent_threads->ids) PyThreadState_SetAsyncExc(thread, PyExc_SystemExit);
 }
 
-UserCode::UserCode()
-    : context_(checked(PyContext_New())),
-      was_traced_(PyThreadState_Get()->c_tracefunc != nullptr),
-      was_profiled_(PyThreadState_Get()->c_profilefunc != nullptr) {
+UserCode::UserCode() : context_(checked(PyContext_New())), hooks_(hooks_of(*PyThreadState_Get())) {
   if (PyContext_Enter(context_.ptr()) != 0) throw py::error_already_set();
-
   ++user_code_depth;
 }
 
 UserCode::~UserCode() {
-  --user_code_depth;
-
   if (PyContext_Exit(context_.ptr()) != 0) PyErr_Clear();
-  if (user_code_depth > 0 || !kept_state.kept()) return;
-  PyDict_Clear(PyThreadState_GetDict());
-  PyThreadState* const state = PyThreadState_Get();
-#if PY_VERSION_HEX >= 0x030d0000
-  // The sentinel's end makes every `threading.local` drop what it holds for this thread.
-  Py_CLEAR(state->threading_local_key);
-  Py_CLEAR(state->threading_local_sentinel);
-#endif
-  if (!was_traced_ && state->c_tracefunc != nullptr) PyEval_SetTrace(nullptr, nullptr);
-  if (!was_profiled_ && state->c_profilefunc != nullptr) PyEval_SetProfile(nullptr, nullptr);
+  if (--user_code_depth == 0 && kept_state.kept()) forget_locals(hooks_);
+}
+
+TorchCode::TorchCode() {
+  kept_state.ensure();
+  if (kept_state.kept() && !locked_out) hooks_ = hooks_of(*PyGILState_GetThisThreadState());
+  ++user_code_depth;
+}
+
+TorchCode::~TorchCode() {
+  if (--user_code_depth > 0 || !kept_state.kept() || locked_out) return;
+  if (!has_locals(*PyGILState_GetThisThreadState(), hooks_)) return;
+  const Gil gil;
+  forget_locals(hooks_);
 }
 
 py::object call(py::handle function, const py::tuple& args, py::handle kwargs) {
@@ -158,6 +183,15 @@ py::object call(py::handle function, std::initializer_list<py::handle> args) {
   static_assert(sizeof(py::handle) == sizeof(void*));
   const auto* first = reinterpret_cast<PyObject* const*>(args.begin());
   return checked(or_park([&] { return PyObject_Vectorcall(function.ptr(), first, args.size(), nullptr); }));
+}
+
+py::object call_from_torch(py::handle function, py::handle argument) {
+  PyObject* const result = or_park([&] { return PyObject_CallOneArg(function.ptr(), argument.ptr()); });
+  if (locked_out && AgentThread::running_here()) {
+    PyEval_SaveThread();
+    park();
+  }
+  return checked(result);
 }
 
 InterruptCheck signal_check() {

@@ -70,6 +70,12 @@ class AgentThread {
   static void interrupt_all();
 };
 
+/// Whether a thread had a tracer and a profiler. A debugger or profiler of the whole process stays.
+struct Hooks {
+  bool traced = false;
+  bool profiled = false;
+};
+
 /// Holds the GIL around a handler or callback, and keeps what that leaves in `contextvars`,
 /// `threading.local` and the hooks of `sys` from the next one on the thread.
 class UserCode {
@@ -83,14 +89,27 @@ class UserCode {
   AgentThread thread_;
   Gil gil_;
   py::object context_;
-  /// A debugger or profiler of the whole process stays.
-  bool was_traced_;
-  bool was_profiled_;
+  Hooks hooks_;
+};
+
+/// The same for torch's own code, which takes the GIL itself if it has Python to run. Needs no GIL.
+class TorchCode {
+ public:
+  TorchCode();
+  TorchCode(const TorchCode&) = delete;
+  TorchCode& operator=(const TorchCode&) = delete;
+  ~TorchCode();
+
+ private:
+  Hooks hooks_;
 };
 
 /// Calls Python code that may let go of the GIL. `kwargs` is a dict or null.
 py::object call(py::handle function, const py::tuple& args, py::handle kwargs);
 py::object call(py::handle function, std::initializer_list<py::handle> args = {});
+
+/// For a call from torch's own frames, which must never go on once the interpreter is about to exit.
+py::object call_from_torch(py::handle function, py::handle argument);
 
 /// The owner of a new reference from the C API. Throws the pending error if it is null.
 inline py::object checked(PyObject* reference) {

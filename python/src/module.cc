@@ -5,6 +5,7 @@
 
 #include <tuple>
 
+#include "backend.h"
 #include "calls.h"
 #include "future.h"
 #include "pickling.h"
@@ -69,23 +70,11 @@ std::unique_ptr<Worker> make_worker(const std::string& name, Config config, std:
     options.devices.push_back(rpc::device_of(device));
     options.runtime = &rpc::torch_runtime(device.type());
   }
-  // Not by `device_of`: a worker whose torch knows only the CPU may still send to another's device.
-  const auto end = [](c10::Device device) {
-    return device.is_cpu() ? Device() : Device{DeviceType::kCuda, static_cast<std::uint8_t>(device.index())};
-  };
   for (const auto& [to, entries] : maps) {
-    for (const auto& [source, target] : entries) options.device_maps[to][end(source)] = end(target);
+    for (const auto& [source, target] : entries)
+      options.device_maps[to][rpc::map_end(source)] = rpc::map_end(target);
   }
   return std::make_unique<Worker>(name, std::move(config), options);
-}
-
-void start(Worker& worker, const std::vector<std::pair<std::string, std::string>>& names_and_urls) {
-  std::vector<rpc::WorkerInfo> workers;
-  workers.reserve(names_and_urls.size());
-  for (const auto& [name, url] : names_and_urls) {
-    workers.push_back({.name = name, .id = static_cast<rpc::WorkerId>(workers.size()), .url = url});
-  }
-  worker.agent().start(std::move(workers));
 }
 
 using Member = std::tuple<std::string, rpc::WorkerId, std::string>;
@@ -128,7 +117,7 @@ void bind(py::module_& module) {
       .def(py::init(&make_worker))
       .def("url", [](Worker& worker) { return worker.agent().url(); })
       .def("on_member_change", &Worker::on_member_change)
-      .def("start", start)
+      .def("start", [](Worker& worker, const NamesAndUrls& group) { worker.agent().start(by_rank(group)); })
       .def("start_open", [](Worker& worker, rpc::WorkerId id) { worker.agent().start_open(id); })
       .def("introduce", &Worker::introduce)
       .def("members", members)
@@ -142,6 +131,7 @@ void bind(py::module_& module) {
       .def("join", &Worker::join)
       .def("begin_stop", &Worker::begin_stop)
       .def("wait_stopped", &Worker::wait_stopped);
+  bind_backend(module);
 
   module.def("url_towards", [](const Config& config, const std::string& host) {
     const NoGil no_gil;

@@ -7,17 +7,12 @@
 #include "calls.h"
 #include "future.h"
 #include "tensorway/tensorway.h"
+#include "tensorway/torch/detail/seconds.h"
 
 namespace tensorway::python {
 namespace {
 
-Timeout to_timeout(double seconds) {
-  // Longer ones, such as infinity, would overflow the clock.
-  constexpr double kForEver = 1e9;
-  if (!(seconds >= 0)) throw py::value_error("a timeout is a number of seconds, or 0 for none");
-  if (seconds == 0 || seconds >= kForEver) return std::nullopt;
-  return std::chrono::round<Clock::duration>(std::chrono::duration<double>(seconds));
-}
+using rpc::detail::to_timeout;
 
 void wait_for_room(const Future<void>& room) { room.wait(signal_check()); }
 
@@ -27,6 +22,14 @@ void wait_for_room_without_gil(const Future<void>& room) {
 }
 
 }  // namespace
+
+std::vector<rpc::WorkerInfo> by_rank(const NamesAndUrls& group) {
+  std::vector<rpc::WorkerInfo> workers;
+  workers.reserve(group.size());
+  for (const auto& [name, url] : group)
+    workers.push_back({.name = name, .id = static_cast<rpc::WorkerId>(workers.size()), .url = url});
+  return workers;
+}
 
 Worker::Worker(const std::string& name, Config config, const rpc::AgentOptions& options) {
   find_main_thread();

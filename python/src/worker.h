@@ -9,6 +9,11 @@
 
 namespace tensorway::python {
 
+using NamesAndUrls = std::vector<std::pair<std::string, std::string>>;
+
+/// Each worker's place in the list is its id.
+std::vector<rpc::WorkerInfo> by_rank(const NamesAndUrls& group);
+
 /// An agent that serves Python. Used under the GIL, which it lets go of for every wait. Time-outs are in
 /// seconds, and 0 means none.
 class Worker {
@@ -19,6 +24,7 @@ class Worker {
   ~Worker();
 
   [[nodiscard]] rpc::Agent& agent() { return *agent_; }
+  [[nodiscard]] const std::shared_ptr<rpc::Agent>& shared_agent() const { return agent_; }
 
   py::object call_sync(rpc::WorkerId to, py::handle function, py::handle args, py::handle kwargs,
                        double timeout);

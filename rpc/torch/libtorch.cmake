@@ -25,7 +25,8 @@ find_library(TENSORWAY_LIBUV uv REQUIRED)
 
 add_library(tensorway::libtorch INTERFACE IMPORTED GLOBAL)
 set_target_properties(tensorway::libtorch PROPERTIES TORCH_DIR "${tensorway_torch_dir}")
-target_include_directories(tensorway::libtorch INTERFACE "${tensorway_torch_dir}/include")
+target_include_directories(tensorway::libtorch INTERFACE
+  "${tensorway_torch_dir}/include" "${tensorway_torch_dir}/include/torch/csrc/api/include")
 target_link_options(tensorway::libtorch INTERFACE
   "LINKER:--push-state,--no-as-needed,${TENSORWAY_LIBUV},--pop-state")
 target_link_libraries(tensorway::libtorch INTERFACE

@@ -1,6 +1,8 @@
 import os
 
 import pytest
+import torch
+from devices import STANDIN
 from harness import group
 
 from tensorway import rpc
@@ -25,3 +27,14 @@ def ring(workers):
             future.wait()
 
     return run
+
+
+@pytest.fixture(params=["standin", pytest.param("cuda", marks=pytest.mark.gpu)])
+def kind(request):
+    if request.param == "cuda" and torch.cuda.device_count() == 0:
+        pytest.skip("torch sees no GPU")
+    if request.param == "standin" and torch.cuda.device_count() > 0:
+        pytest.skip("the stand-in cannot share a process with the real CUDA driver")
+    if request.param == "standin" and not STANDIN.exists():
+        pytest.skip("the stand-in was not built: it needs the CUDA toolkit's headers")
+    return request.param

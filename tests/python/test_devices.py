@@ -6,25 +6,13 @@ import signal
 
 import pytest
 import torch
-from devices import STANDIN, Gpus, free_memory, has_context, stalled, use_expandable_segments
+from devices import Gpus, free_memory, has_context, stalled, use_expandable_segments
 from harness import echo, join, run_workers, until
 
 import tensorway
 from tensorway import rpc
 
 COUNT = 1 << 18
-GPU_COUNT = torch.cuda.device_count()
-
-
-@pytest.fixture(params=["standin", pytest.param("cuda", marks=pytest.mark.gpu)])
-def kind(request):
-    if request.param == "cuda" and GPU_COUNT == 0:
-        pytest.skip("torch sees no GPU")
-    if request.param == "standin" and GPU_COUNT > 0:
-        pytest.skip("the stand-in cannot share a process with the real CUDA driver")
-    if request.param == "standin" and not STANDIN.exists():
-        pytest.skip("the stand-in was not built: it needs the CUDA toolkit's headers")
-    return request.param
 
 
 @pytest.fixture

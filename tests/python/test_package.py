@@ -77,7 +77,9 @@ def test_demo_takes_the_route_from_its_file(tmp_path):
     assert "run the model" in output
 
 
-def test_benchmark_measures_both_libraries():
+def test_benchmark_measures_each_library():
     arguments = "--link=host --only=calls --rounds=1 --seconds=0.01 --json"
-    ours, stock = json.loads(output_of("benchmarks/bench.py", *arguments.split()))["host"]["calls"].values()
-    assert ours.keys() == stock.keys() and min(ours.values()) > 0
+    report = json.loads(output_of("benchmarks/bench.py", *arguments.split()))
+    native, backend, stock = report["host"]["calls"].values()
+    assert native.keys() < backend.keys() == stock.keys()
+    assert min(*native.values(), *backend.values()) > 0

@@ -2,7 +2,8 @@ if(NOT TENSORWAY_BUILD_TORCH)
   return()
 endif()
 
-tensorway_add_test(torch_test operators_test.cc tensors_test.cc ../fuzz/seeded_test.cc ../fuzz/torch.cc)
+tensorway_add_test(torch_test
+  agent_test.cc operators_test.cc tensors_test.cc ../fuzz/seeded_test.cc ../fuzz/torch.cc)
 # Most of the time goes to libtorch's headers.
 set_target_properties(torch_test PROPERTIES UNITY_BUILD ON)
 target_link_libraries(torch_test PRIVATE tensorway::torch)

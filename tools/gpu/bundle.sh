@@ -41,7 +41,7 @@ make_gpu_bundle() {
   copy_system_libraries "$scratch/system"
   copy_ucx "$scratch/python"
   "$venv/bin/python" -m pip --disable-pip-version-check install --quiet --no-compile --target "$scratch/python" \
-    --requirement <(grep -E '^(cloudpickle|pytest)' tools/scripts/requirements.txt)
+    --requirement <(grep -E '^(cloudpickle|expecttest|pytest)' tools/scripts/requirements.txt)
   git describe --always --dirty >"$scratch/revision"
   tar --create --gzip --file "$bundle/contents.tar.gz" --directory "$scratch" .
   cp tools/gpu/check.py "$bundle"

@@ -159,23 +159,28 @@ class Check:
         for command in commands if self.rehearsal else [["nvidia-smi"], *commands]:
             self.record("Host", self.run(" ".join(command[-2:]), command, 0.65))
 
-    def test_python(self) -> None:
+    def run_pytest(self, stage: str, selection: list[str], share: float) -> None:
         pytest = [sys.executable, "-m", "pytest", "-q", "-p", "pytest_timeout", "-p", "no:cacheprovider"]
         self.environment["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"
-        chosen = ["-k", "standin"] if self.rehearsal else ["-m", "gpu"]
-        listing = self.run(
-            "listing", [*pytest, "--collect-only", *chosen, "tests/python/test_devices.py"], 0.7
-        )
-        self.record("Python tests", listing)
+        listing = self.record(stage, self.run("listing", [*pytest, "--collect-only", *selection], share))
         names = [line for line in listing.output.splitlines() if "::test_" in line]
         # A little under the limit of a case, so that pytest can still say where it hangs.
         cases = {name: [*pytest, f"--timeout={CASE_SECONDS - 10}", name] for name in names}
-        self.run_cases("Python tests", cases, 0.7)
+        self.run_cases(stage, cases, share)
+
+    def test_python(self) -> None:
+        chosen = ["-k", "standin"] if self.rehearsal else ["-m", "gpu"]
+        files = ["tests/python/test_devices.py", "tests/python/test_backend_devices.py"]
+        self.run_pytest("Python tests", [*chosen, *files], 0.7)
+
+    def test_pytorch(self) -> None:
+        chosen = ["-k", "ParameterServer"] * self.rehearsal
+        self.run_pytest("PyTorch's own tests", [*chosen, "tests/python/pytorch_suite.py"], 1)
 
     def test_cpp(self) -> None:
         # Death tests start the program again, without searching PATH.
         program = str(self.build / "bin/device_test")
-        listing = self.record("C++ tests", self.run("listing", [program, "--gtest_list_tests"], 0.85))
+        listing = self.record("C++ tests", self.run("listing", [program, "--gtest_list_tests"], 0.8))
         names, suite = [], ""
         for indent, word in re.findall(
             r"^(  )?(\w\S*)", listing.output * (listing.outcome == "passed"), re.MULTILINE
@@ -186,12 +191,12 @@ class Check:
                 suite = word
         # Backends take turns, so that one which hangs throughout cannot use up the time of the others.
         names.sort(key=lambda name: re.sub(r".*_(gpu\d|cpu)_", "~", name))
-        self.run_cases("C++ tests", {name: [program, f"--gtest_filter={name}"] for name in names}, 0.85)
+        self.run_cases("C++ tests", {name: [program, f"--gtest_filter={name}"] for name in names}, 0.8)
 
     def benchmark(self) -> None:
         for part in ("pipes",) if self.rehearsal else ("pipes", "calls"):
             command = [sys.executable, "benchmarks/gpu.py", "--only", part]
-            self.record("Benchmarks", self.run(part, command, 1, self.seconds))
+            self.record("Benchmarks", self.run(part, command, 0.9, self.seconds))
 
 
 def main() -> None:
@@ -211,8 +216,12 @@ def main() -> None:
     with tempfile.TemporaryDirectory(prefix="tensorway-") as folder:
         check = Check(Path(folder), args.report, args.minutes * 60, args.rehearse)
         subprocess.run(["tar", "--extract", "--no-same-owner", "--file", contents, "-C", folder], check=True)
-        for stage in check.compile, check.describe_host, check.test_python, check.test_cpp, check.benchmark:
-            stage()
+        check.compile()
+        check.describe_host()
+        check.test_python()
+        check.test_cpp()
+        check.benchmark()
+        check.test_pytorch()
     print(f"{check.summary()}\nThe report is {args.report}")
     outcomes = {result.outcome for results in check.stages.values() for result in results}
     sys.exit(0 if outcomes <= {"passed", "skipped"} else 1)

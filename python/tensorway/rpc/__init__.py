@@ -4,11 +4,15 @@ from typing import TYPE_CHECKING, NoReturn
 
 try:
     # First, because the extension finds torch's libraries by their being loaded.
-    import torch  # noqa: F401
+    import torch
 except ModuleNotFoundError as error:
     if error.name != "torch":
         raise
     raise ModuleNotFoundError("tensorway.rpc needs PyTorch: pip install torch", name="torch") from None
+
+from ._build import check_torch
+
+check_torch(torch.__version__)
 
 from ._calls import Route, get_route, get_rpc_timeout, get_worker_info, get_worker_infos, rpc_async, rpc_sync
 from ._group import init_rpc, join_rpc, shutdown, sync_rpc

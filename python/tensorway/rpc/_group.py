@@ -2,27 +2,20 @@
 
 from __future__ import annotations
 
-import logging
 import operator
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import partial
-from typing import Any
 
-import torch
 import torch.distributed as dist
-from torch._C._distributed_c10d import Store
 
-from .. import Error, InvalidArgument, TimedOut
+from .. import Error, TimedOut
 from . import _devices, _exceptions, _native, _operators, _pickling, _session
-from ._devices import Wishes
 from ._directory import Directory
-from ._options import BackendOptions, MemberEvent, WorkerInfo, check_name, check_options, settings_as_text
-from ._rendezvous import Meeting, Member, listen_url, open_store, rank_and_size, shared_secret
+from ._joining import Plan
+from ._options import BackendOptions, WorkerInfo
+from ._rendezvous import Meeting, open_store, rank_and_size
 from ._session import Ranks, Session
-
-_log = logging.getLogger("tensorway.rpc")
 
 _devices.install()
 _exceptions.install()
@@ -56,10 +49,7 @@ def init_rpc(
             "Argument rpc_backend_options must be an instance of RpcBackendOptions: use "
             f"tensorway.rpc.BackendOptions, not {type(options).__name__}"
         )
-    check_name(name)
-    check_options(options)
-    wishes = Wishes.of(name, options.devices or [], options.device_maps or {})
-    config = _native.Config(options.config_file, settings_as_text(options))
+    plan = Plan.of(name, options)
     own_rank = None if rank == -1 else operator.index(rank)
     size = None if world_size in (None, -1) else operator.index(world_size or 0)
 
@@ -67,106 +57,34 @@ def init_rpc(
     if _session.active is not None or not lock.acquire(blocking=False):
         raise RuntimeError("RPC is already initialized. Call tensorway.rpc.shutdown before joining again.")
     try:
-        _join(wishes, own_rank, size, config, options)
+        _join(plan, own_rank, size)
     finally:
         lock.release()
 
 
-def _join(
-    wishes: Wishes, rank: int | None, size: int | None, config: _native.Config, options: BackendOptions
-) -> None:
-    by_name_alone = rank is None and size is None and options.init_method == "env://"
-    rank, size = rank_and_size(options.init_method, rank, size)
-    patience = options.init_timeout
+def _join(plan: Plan, rank: int | None, size: int | None) -> None:
+    method, patience = plan.options.init_method, plan.options.init_timeout
+    by_name_alone = rank is None and size is None and method == "env://"
+    rank, size = rank_and_size(method, rank, size)
+    own = WorkerInfo(plan.wishes.name, rank)
+    timeout = plan.options.rpc_timeout
+
     if size is None:
-        directory = Directory(open_store(options.init_method, rank, None, patience))
-        return _join_open(wishes, rank, directory, config, options)
+        directory = Directory(open_store(method, rank, None, patience))
+        with plan.joining_open(directory) as worker:
+            # Before the start, because a handler may run at once and make calls of its own.
+            _session.active = Session(worker, own, Ranks(worker, []), timeout, directory)
+            worker.start_open(rank)
+        return
     # No variable may hold the store, which has to go when the meeting closes.
     if by_name_alone and dist.is_initialized():
         meeting = Meeting(dist.distributed_c10d._get_default_store(), rank, size, patience)
     else:
-        meeting = Meeting(open_store(options.init_method, rank, size, patience), rank, size, patience)
-    return _join_fixed(wishes, meeting, config, options)
-
-
-def _make_worker(
-    name: str,
-    store: Store,
-    config: _native.Config,
-    options: BackendOptions,
-    devices: list[torch.device],
-    maps: dict[str, list[tuple[torch.device, torch.device]]],
-) -> _native.Worker:
-    config.secret = config.secret or shared_secret(store)
-    url = "" if config.interface else listen_url(store, config)
-    worker = _native.Worker(name, config, url, options.num_worker_threads, devices, maps)
-    _session.running.add(worker)
-    if options.on_member_change is not None:
-        worker.on_member_change(partial(_report, options.on_member_change))
-    return worker
-
-
-def _report(
-    callback: Callable[[MemberEvent], object],
-    name: str,
-    rank: int,
-    change: Any,
-    incarnation: int,
-    epoch: int,
-    reason: bytes,
-) -> None:
-    try:
-        text = reason.decode(errors="backslashreplace")
-        callback(MemberEvent(WorkerInfo(name, rank), change, incarnation, epoch, text))
-    except BaseException:
-        _log.exception("on_member_change failed")
-
-
-def _join_fixed(wishes: Wishes, meeting: Meeting, config: _native.Config, options: BackendOptions) -> None:
-    name, worker = wishes.name, None
-    try:
-        try:
-            has_own_secret = bool(config.secret)
-            try:
-                devices, maps, problem = wishes.own_devices(meeting.share(wishes)), wishes.own_maps(), ""
-            except InvalidArgument as error:
-                # The exchange raises it on every worker, since the mistake may well be another's.
-                devices, maps, problem = [], {}, str(error)
-            worker = _make_worker(name, meeting.store, config, options, devices, maps)
-            members = meeting.exchange(Member(name, meeting.rank, worker.url(), has_own_secret, problem))
-        except BaseException:
-            meeting.abandon()
-            raise
-        finally:
-            meeting.close()
-        workers = [WorkerInfo(member.name, member.rank) for member in members]
-        # Before the start, because a handler may run at once and make calls of its own.
-        _session.active = Session(worker, workers[meeting.rank], Ranks(worker, workers), options.rpc_timeout)
-        worker.start([(member.name, member.url) for member in members])
-        # Past this barrier every worker has let go of the store, so its port or file can be used again.
-        worker.sync(options.init_timeout)
-    except BaseException:
-        if worker is not None:
-            _session.stop(worker)
-        raise
-
-
-def _join_open(
-    wishes: Wishes, rank: int, directory: Directory, config: _native.Config, options: BackendOptions
-) -> None:
-    worker = None
-    try:
-        devices, maps = wishes.own_devices([]), wishes.own_maps()
-        worker = _make_worker(wishes.name, directory.store, config, options, devices, maps)
-        own = WorkerInfo(wishes.name, rank)
-        _session.active = Session(worker, own, Ranks(worker, []), options.rpc_timeout, directory)
-        worker.start_open(rank)
-        directory.enter(worker, options.init_timeout)
-    except BaseException:
-        directory.close()
-        if worker is not None:
-            _session.stop(worker)
-        raise
+        meeting = Meeting(open_store(method, rank, size, patience), rank, size, patience)
+    with plan.joining_fixed(meeting) as (worker, group):
+        workers = [WorkerInfo(name, index) for index, (name, _) in enumerate(group)]
+        _session.active = Session(worker, own, Ranks(worker, workers), timeout)
+        worker.start(group)
 
 
 @contextmanager

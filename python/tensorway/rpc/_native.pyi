@@ -3,6 +3,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, final
 
 from torch import Tensor, device
+from torch._C._distributed_rpc import RpcAgent
 from torch.futures import Future
 from typing_extensions import Buffer
 
@@ -58,6 +59,20 @@ class Worker:
     def begin_stop(self) -> None: ...
     def wait_stopped(self, timeout: float, /) -> bool: ...
 
+class BackendAgent(RpcAgent):
+    def __init__(
+        self,
+        worker: Worker,
+        name: str,
+        rank: int,
+        names_and_urls: list[tuple[str, str]],
+        timeout: float,
+        fresh_ids: bool,
+        /,
+    ) -> None: ...
+
+def call_from_torch(function: Callable[[Any], Any], argument: object, /) -> Any: ...
+def expect_wait(expected: bool, /) -> None: ...
 def url_towards(config: Config, host: str, /) -> str: ...
 def in_handler() -> bool: ...
 def interrupt_handlers() -> None: ...

@@ -6,7 +6,7 @@ import os
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from .. import InvalidArgument
 from ._devices import DeviceLike, to_devices, to_map
@@ -55,32 +55,12 @@ def check_name(name: str) -> None:
         raise InvalidArgument(f"Worker name must match [A-Za-z0-9_:-]+: got {name!r}")
 
 
-class BackendOptions:
-    """Options for `init_rpc`. Each stays open to change, as an attribute, until then.
+class Options:
+    """What the options of both front ends have in common."""
 
-    Args:
-        num_worker_threads: Functions that this worker runs at once, not counting those that wait for a call.
-        rpc_timeout: Seconds that a call may take unless it says otherwise; 0 for no limit.
-        init_method: Where the workers meet: `env://`, `tcp://HOST:PORT` or `file:///PATH`.
-        init_timeout: Seconds that `init_rpc` waits for the other workers.
-        device_maps: For each callee's name, a map as for `set_device_map`.
-        devices: As for `set_devices`.
-        on_member_change: Called with each `MemberEvent`, in order, on one of tensorway's threads.
-        config_file: A TOML file to read in place of the one that `TENSORWAY_CONFIG` names.
-        settings: Any configuration key, such as `transports=["tcp"]`. These win over environment and file.
-    """
-
-    __slots__ = (
-        "config_file",
-        "device_maps",
-        "devices",
-        "init_method",
-        "init_timeout",
-        "num_worker_threads",
-        "on_member_change",
-        "rpc_timeout",
-        "settings",
-    )
+    if not TYPE_CHECKING:
+        # Torch's options keep some of the attributes themselves, so each subclass makes room for them.
+        __slots__ = ()
 
     def __init__(
         self,
@@ -123,7 +103,35 @@ class BackendOptions:
         self.devices = to_devices(devices)
 
 
-def check_options(options: BackendOptions) -> None:
+class BackendOptions(Options):
+    """Options for `init_rpc`. Each stays open to change, as an attribute, until then.
+
+    Args:
+        num_worker_threads: Functions that this worker runs at once, not counting those that wait for a call.
+        rpc_timeout: Seconds that a call may take unless it says otherwise; 0 for no limit.
+        init_method: Where the workers meet: `env://`, `tcp://HOST:PORT` or `file:///PATH`.
+        init_timeout: Seconds that `init_rpc` waits for the other workers.
+        device_maps: For each callee's name, a map as for `set_device_map`.
+        devices: As for `set_devices`.
+        on_member_change: Called with each `MemberEvent`, in order, on one of tensorway's threads.
+        config_file: A TOML file to read in place of the one that `TENSORWAY_CONFIG` names.
+        settings: Any configuration key, such as `transports=["tcp"]`. These win over environment and file.
+    """
+
+    __slots__ = (
+        "config_file",
+        "device_maps",
+        "devices",
+        "init_method",
+        "init_timeout",
+        "num_worker_threads",
+        "on_member_change",
+        "rpc_timeout",
+        "settings",
+    )
+
+
+def check_options(options: Options) -> None:
     if not isinstance(options.num_worker_threads, int) or options.num_worker_threads < 1:
         raise InvalidArgument(f"num_worker_threads must be 1 or more: got {options.num_worker_threads!r}")
     if not isinstance(options.rpc_timeout, int | float) or not options.rpc_timeout >= 0:
@@ -136,7 +144,7 @@ def check_options(options: BackendOptions) -> None:
         )
 
 
-def settings_as_text(options: BackendOptions) -> dict[str, str]:
+def settings_as_text(options: Options) -> dict[str, str]:
     """Spells each setting as its environment variable would."""
 
     def text(key: str, value: Setting) -> str:

@@ -131,6 +131,7 @@ class Meeting:
         self.store, self.rank, self.size = store, rank, size
         self._timeout = timeout
         self._deadline = time.monotonic() + timeout
+        self._complete = False
 
         # Counting arrivals in the store tells the rounds apart, whatever each process has been through.
         while True:
@@ -144,6 +145,9 @@ class Meeting:
 
     def abandon(self) -> None:
         """Ends this round for everyone, so that all can meet in the next if they try again."""
+        # Then the others will find whatever this one has found.
+        if self._complete:
+            return
         # The store's host may be the very worker that is gone.
         with suppress(RuntimeError):
             self.store.set(f"{self._prefix}/abandoned", "")
@@ -161,6 +165,7 @@ class Meeting:
             # So that it can turn away a worker that takes the group for an open one.
             self.store.set(store_key("fixed"), own.url)
         self.store.add(f"{self._prefix}/read/{self._seat}", 1)
+        self._complete = True
         if self.rank == 0:
             # It may be the store's host.
             self._wait_for("read")

@@ -97,10 +97,14 @@ def _stop_at_exit() -> None:
             _leak_running()
 
 
+def leak(thing: object) -> None:
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(thing))
+
+
 def _leak_running() -> None:
     """Destroying a worker waits for its threads."""
     for worker in running:
-        ctypes.pythonapi.Py_IncRef(ctypes.py_object(worker))
+        leak(worker)
     running.clear()
 
 
@@ -108,7 +112,7 @@ def _forget_in_child() -> None:
     global active, init_lock
     if active is not None:
         # Destroying a store would stop threads that only the parent has.
-        ctypes.pythonapi.Py_IncRef(ctypes.py_object(active))
+        leak(active)
     active = None
     init_lock = threading.Lock()
     _leak_running()

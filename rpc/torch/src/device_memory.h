@@ -12,8 +12,10 @@ namespace tensorway::rpc::detail {
 /// All of a storage that is on a device, with the current stream.
 Buffer buffer_of(c10::Storage storage);
 
-/// The storage that a device's buffer lies in, made ready for use on the current stream. An empty buffer gets
-/// a new one. Throws `InvalidArgument` if the memory is not torch's.
+/// The storage that a device's buffer lies in. Throws `InvalidArgument` if the memory is not torch's.
+const c10::Storage& storage_of(const Buffer& buffer);
+
+/// The same, made ready for use on the current stream. An empty buffer gets a new one.
 c10::Storage storage_for_use(const Buffer& buffer);
 
 }  // namespace tensorway::rpc::detail

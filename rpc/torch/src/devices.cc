@@ -21,12 +21,6 @@ struct StorageKeeper {
   void operator()(void* /*data*/) { storage = {}; }
 };
 
-const c10::Storage& storage_of(const Buffer& buffer) {
-  if (const auto* keeper = std::get_deleter<StorageKeeper>(buffer.owner)) return keeper->storage;
-  throw InvalidArgument("a buffer on " + to_string(buffer.device) +
-                        " is not in torch's memory; set AgentOptions::runtime to torch_runtime()");
-}
-
 template <typename Action>
 auto translated(c10::Device device, Action action) try {
   return action();
@@ -125,7 +119,8 @@ class TorchRuntime final : public DeviceRuntime {
 
   void record_use(const Buffer& buffer, Stream stream) override {
     const c10::Device own = find(buffer.device);
-    translated(own, [&] { torch_.recordDataPtrOnStream(storage_of(buffer).data_ptr(), find(own, stream)); });
+    translated(
+        own, [&] { torch_.recordDataPtrOnStream(detail::storage_of(buffer).data_ptr(), find(own, stream)); });
   }
 
  private:
@@ -188,6 +183,16 @@ Device device_of(c10::Device device) {
   return {DeviceType::kCuda, static_cast<std::uint8_t>(device.index())};
 }
 
+Device map_end(c10::Device device) {
+  return device.is_cpu() ? Device() : Device{DeviceType::kCuda, static_cast<std::uint8_t>(device.index())};
+}
+
+c10::Device torch_device(Device device) {
+  if (device.is_cpu()) return at::kCPU;
+  const TorchRuntime* runtime = chosen.load();
+  return {runtime != nullptr ? runtime->type() : at::kCUDA, static_cast<c10::DeviceIndex>(device.index)};
+}
+
 std::vector<Buffer> device_memory_of(std::span<const at::Tensor> tensors) {
   std::vector<Buffer> buffers;
   const auto add = [&](const at::Tensor& part) {
@@ -213,6 +218,12 @@ std::vector<Buffer> device_memory_of(std::span<const at::Tensor> tensors) {
     }
   }
   return buffers;
+}
+
+const c10::Storage& detail::storage_of(const Buffer& buffer) {
+  if (const auto* keeper = std::get_deleter<StorageKeeper>(buffer.owner)) return keeper->storage;
+  throw InvalidArgument("a buffer on " + to_string(buffer.device) +
+                        " is not in torch's memory; set AgentOptions::runtime to torch_runtime()");
 }
 
 Buffer detail::buffer_of(c10::Storage storage) {

@@ -1,0 +1,57 @@
+#include "backend.h"
+
+#include <pybind11/stl.h>
+#include <torch/csrc/distributed/rpc/request_callback_impl.h>
+
+#include "calls.h"
+#include "tensorway/torch/agent.h"
+#include "tensorway/torch/detail/seconds.h"
+#include "worker.h"
+
+namespace tensorway::python {
+namespace {
+
+namespace torch_rpc = rpc::torch_rpc;
+
+void run_torch_task(const Callback<void()>& task) {
+  const TorchCode scope;
+  run_on_agent_thread(task);
+}
+
+class BackendAgent final : public rpc::TorchAgent {
+ public:
+  using TorchAgent::TorchAgent;
+
+ private:
+  /// Its `Worker` does that, since a wait for handlers has to heed signals and time-outs.
+  void shutdownImpl() override {}
+};
+
+/// `group` is empty for an open one.
+std::shared_ptr<BackendAgent> make_backend_agent(Worker& worker, const std::string& name, rpc::WorkerId rank,
+                                                 const NamesAndUrls& group, double timeout, bool fresh_ids) {
+  const rpc::TorchAgentOptions options{.timeout = std::chrono::ceil<std::chrono::milliseconds>(
+                                           rpc::detail::to_timeout(timeout).value_or(Clock::duration())),
+                                       .fresh_ids = fresh_ids,
+                                       .run_task = run_torch_task,
+                                       .interrupt_check = signal_check};
+  return std::make_shared<BackendAgent>(worker.shared_agent(), rpc::WorkerInfo{name, rank, {}},
+                                        by_rank(group), std::make_unique<torch_rpc::RequestCallbackImpl>(),
+                                        options);
+}
+
+}  // namespace
+
+void bind_backend(py::module_& module) {
+  py::class_<BackendAgent, torch_rpc::RpcAgent, std::shared_ptr<BackendAgent>>(module, "BackendAgent")
+      .def(py::init(&make_backend_agent))
+      .def("get_worker_info", [](const BackendAgent& agent) { return agent.getWorkerInfo(); })
+      .def("get_worker_info",
+           [](const BackendAgent& agent, const std::string& name) { return agent.getWorkerInfo(name); })
+      .def("get_worker_info",
+           [](const BackendAgent& agent, torch_rpc::worker_id_t id) { return agent.getWorkerInfo(id); });
+  module.def("call_from_torch", call_from_torch);
+  module.def("expect_wait", rpc::TorchAgent::expect_wait);
+}
+
+}  // namespace tensorway::python

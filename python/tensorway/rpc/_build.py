@@ -1,0 +1,13 @@
+"""What the extension was built for."""
+
+from pathlib import Path
+
+
+def check_torch(version: str) -> None:
+    """Torch's C++ interface changes with each release, but not between its builds for CPU and CUDA."""
+    built_for = Path(__file__).with_name("torch_version.txt").read_text()
+    if version.partition("+")[0] != built_for.partition("+")[0]:
+        raise ImportError(
+            f"this tensorway was built for torch {built_for}, but torch {version} is installed. Build it "
+            "again in its source folder, with: pip install --no-build-isolation --force-reinstall --no-deps ."
+        )

@@ -1,0 +1,133 @@
+"""The agent that `torch.distributed.rpc` gets, from `init_rpc` to `shutdown`."""
+
+from __future__ import annotations
+
+import operator
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+from torch._C._distributed_c10d import PrefixStore, Store
+from torch._C._distributed_rpc import RpcBackendOptions, _get_current_rpc_agent, _is_current_rpc_agent_set
+from torch.distributed.rpc import api
+
+from .. import InvalidArgument, TimedOut
+from ..rpc import _native, _session
+from ..rpc._directory import Directory
+from ..rpc._joining import NamesAndUrls, Plan
+from ..rpc._rendezvous import Meeting, store_key
+from ._options import adopt
+
+_MOST_WORKERS = 2**15
+
+
+class Agent(_native.BackendAgent):
+    """Keeps the store, as TensorPipe's does: a process group on the same port may be about to share it."""
+
+    def __init__(
+        self, plan: Plan, worker: _native.Worker, rank: int, group: NamesAndUrls, store: Store
+    ) -> None:
+        fresh_ids = store.check([store_key("veteran")])
+        super().__init__(worker, plan.wishes.name, rank, group, plan.options.rpc_timeout, fresh_ids)
+        self.is_static_group = bool(group)
+        self.store = store
+        self._worker = worker
+        self._marks_the_store = self.is_static_group and rank == 0
+        self._timed_out = False
+
+    def join(self, shutdown: bool = False, timeout: float = 0) -> None:
+        if _native.in_handler():
+            raise RuntimeError(
+                "a graceful shutdown waits for all calls to end, so a called function or callback cannot "
+                "use it"
+            )
+        self._timed_out = False
+        self._free_the_store()
+        try:
+            super().join(shutdown, timeout)
+        except TimedOut:
+            self._timed_out = True
+            raise
+
+    def shutdown(self) -> None:
+        """Waits for the functions that are running, unless the time for that has run out."""
+        self._free_the_store()
+        super().shutdown()  # type: ignore[no-untyped-call]
+        try:
+            _session.stop(self._worker, wait=not self._timed_out)
+        finally:
+            if self._worker in _session.running:
+                # Destroying this would wait for them after all.
+                _session.leak(self)
+
+    def _free_the_store(self) -> None:
+        """For an open group, which another worker may start as soon as it has left this one."""
+        if self._marks_the_store:
+            self._marks_the_store = False
+            with suppress(RuntimeError):
+                self.store.delete_key(store_key("fixed"))
+
+
+# Torch holds only the C++ half.
+_latest: Agent | None = None
+
+
+def current() -> Agent | None:
+    """Torch's current agent, if it is ours."""
+    return _latest if _is_current_rpc_agent_set() and _get_current_rpc_agent() is _latest else None
+
+
+def init_backend(
+    store: Store, name: str, rank: int, world_size: int | None, rpc_backend_options: RpcBackendOptions
+) -> Agent:
+    plan = Plan.of(name, adopt(rpc_backend_options))
+    rank, size = operator.index(rank), operator.index(world_size or 0)
+    if not 0 <= rank < (size or _MOST_WORKERS) <= _MOST_WORKERS:
+        raise InvalidArgument(
+            f"rank must be from 0 to world_size - 1, and torch takes at most {_MOST_WORKERS} workers: "
+            f"got rank {rank} and world_size {world_size}"
+        )
+    # Torch's prefix counts this process's calls of init_rpc, so it would part a newcomer from the others.
+    if isinstance(store, PrefixStore):
+        store = store.underlying_store
+    if _latest is not None:
+        # This process may still have references and autograd contexts of one whose rank is now another's.
+        store.set(store_key("veteran"), "")
+
+    def start(worker: _native.Worker, group: NamesAndUrls) -> Agent:
+        global _latest
+        _latest = agent = Agent(plan, worker, rank, group, store)
+        api._init_rpc_states(agent)  # type: ignore[no-untyped-call]
+        return agent
+
+    with _undone_on_error():
+        if size:
+            with plan.joining_fixed(Meeting(store, rank, size, plan.options.init_timeout)) as (worker, group):
+                return start(worker, group)
+        if store.check([store_key("fixed")]):
+            # Programs written for PyTorch look for the first sentence.
+            raise InvalidArgument(
+                "RPC group mixes statically and dynamically initialized members which is not supported. "
+                "A group with a world_size has met through this init_method, and has not shut down"
+            )
+        with plan.joining_open(Directory(store)) as worker:
+            return start(worker, [])
+
+
+@contextmanager
+def _undone_on_error() -> Iterator[None]:
+    """So that `init_rpc` can be tried again."""
+    try:
+        yield
+    except BaseException:
+        if current() is not None:
+            api.shutdown(graceful=False)
+        raise
+
+
+def _leak_in_child() -> None:
+    """Destroying the agent or its store would stop threads that only the parent has."""
+    _session.leak(_latest)
+
+
+os.register_at_fork(after_in_child=_leak_in_child)

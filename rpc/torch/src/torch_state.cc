@@ -1,0 +1,78 @@
+#include "torch_state.h"
+
+#include <torch/csrc/distributed/autograd/context/container.h>
+#include <torch/csrc/distributed/rpc/rref_context.h>
+
+#include <random>
+#include <tuple>
+
+namespace tensorway::rpc::detail {
+namespace {
+
+using ::torch::distributed::autograd::DistAutogradContainer;
+using ::torch::distributed::rpc::GloballyUniqueId;
+using ::torch::distributed::rpc::RpcAgent;
+using ::torch::distributed::rpc::RRefContext;
+
+// The members are private, and an explicit instantiation is the one place where C++ lets them be named.
+// A torch that renames one fails to compile here.
+
+struct References {
+  friend auto members_of(References group);
+};
+struct Forks {
+  friend auto members_of(Forks group);
+};
+struct Numbers {
+  friend auto members_of(Numbers group);
+};
+
+template <typename Group, auto... kMembers>
+struct Expose {
+  friend auto members_of(Group /*group*/) { return std::tuple(kMembers...); }
+};
+
+template struct Expose<References, &RRefContext::agent_, &RRefContext::destroyed_,
+                       &RRefContext::destroyedMutex_>;
+
+template struct Expose<Forks, &RRefContext::forks_, &RRefContext::mutex_>;
+
+template struct Expose<Numbers, &RRefContext::nextLocalId_, &DistAutogradContainer::getInstanceInternal,
+                       &DistAutogradContainer::next_context_id_,
+                       &DistAutogradContainer::next_autograd_message_id_>;
+
+}  // namespace
+
+void reopen_references(std::shared_ptr<RpcAgent> agent) {
+  const auto [own_agent, closed, closed_mutex] = members_of(References());
+  const auto [forks, forks_mutex] = members_of(Forks());
+  RRefContext& references = RRefContext::getInstance();
+  const std::scoped_lock lock(references.*closed_mutex, references.*forks_mutex);
+  if (references.*own_agent == agent) return;
+  const_cast<std::shared_ptr<RpcAgent>&>(references.*own_agent).swap(agent);
+  // Left by a shutdown that was not graceful.
+  (references.*forks).clear();
+  references.*closed = false;
+}
+
+bool has_fork(const GloballyUniqueId& reference, const GloballyUniqueId& fork) {
+  const auto [forks, mutex] = members_of(Forks());
+  RRefContext& references = RRefContext::getInstance();
+  const std::lock_guard lock(references.*mutex);
+  const auto found = (references.*forks).find(reference);
+  return found != (references.*forks).end() && found->second.contains(fork);
+}
+
+void draw_fresh_ids() {
+  const auto [next_reference, find_contexts, next_context, next_message] = members_of(Numbers());
+  // Autograd has 48 bits below the worker's id, and the upper half of them is left for counting.
+  std::random_device entropy;
+  const std::int64_t first = std::uniform_int_distribution<std::int64_t>(0, std::int64_t{1} << 47)(entropy);
+  *next_reference = first;
+  DistAutogradContainer& contexts = find_contexts();
+  const std::int64_t own = std::int64_t{contexts.getWorkerId()} << 48;
+  contexts.*next_context = own + first;
+  contexts.*next_message = own + first;
+}
+
+}  // namespace tensorway::rpc::detail

@@ -1,0 +1,27 @@
+#pragma once
+
+#include <memory>
+
+namespace torch::distributed::rpc {
+class RpcAgent;
+struct GloballyUniqueId;
+}  // namespace torch::distributed::rpc
+
+// Torch's state of the process, where torch offers no way to it.
+
+namespace tensorway::rpc::detail {
+
+/// Makes torch's references use `agent`. Otherwise they stay with the process's first agent, and after its
+/// shutdown can neither be passed on nor freed. No other thread may be using references.
+void reopen_references(std::shared_ptr<::torch::distributed::rpc::RpcAgent> agent);
+
+/// Makes torch number references and autograd contexts from a random start. Otherwise a restarted worker
+/// repeats the numbers of the dead one, and is given the values and gradients that others still hold for
+/// that.
+void draw_fresh_ids();
+
+/// Whether this worker owns `reference`, and counts `fork` among its users.
+bool has_fork(const ::torch::distributed::rpc::GloballyUniqueId& reference,
+              const ::torch::distributed::rpc::GloballyUniqueId& fork);
+
+}  // namespace tensorway::rpc::detail
