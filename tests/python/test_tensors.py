@@ -49,7 +49,7 @@ ODD = {
     "channels last": lambda x: x.reshape(2, 3, 2, 4).to(memory_format=torch.channels_last),
     "conjugate": lambda x: torch.complex(x, -x).conj(),
     "negative": lambda x: torch.complex(x, -x).conj().imag,
-    "named": lambda x: x.refine_names("rows", None),
+    **({"named": lambda x: x.refine_names("rows", None)} if hasattr(torch.Tensor, "refine_names") else {}),
     "meta": lambda x: x.t().to("meta"),
     "needs grad": lambda x: x.requires_grad_() * 2,
     "quantized": lambda x: torch.quantize_per_tensor(x, 0.1, 3, torch.qint8)[1:, ::2],
@@ -99,7 +99,7 @@ def traits(tensor):
     return (
         (type(tensor), tensor.dtype, tensor.layout, tensor.device, tensor.requires_grad),
         (tensor.is_conj(), tensor.is_neg(), tensor.is_sparse and tensor.is_coalesced()),
-        plain and (tensor.shape, tensor.stride(), tensor.names),
+        plain and (tensor.shape, tensor.stride(), getattr(tensor, "names", None)),
         tensor.is_quantized and tensor.qscheme(),
     )
 

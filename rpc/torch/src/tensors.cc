@@ -1,6 +1,5 @@
 #include "tensorway/torch/tensors.h"
 
-#include <ATen/NamedTensorUtils.h>
 #include <ATen/NestedTensorImpl.h>
 #include <ATen/ops/_sparse_compressed_tensor_unsafe.h>
 #include <ATen/ops/_sparse_coo_tensor_unsafe.h>
@@ -16,6 +15,12 @@
 #include "strided.h"
 #include "tensorway/torch/devices.h"
 #include "wire.h"
+
+// Later releases of torch have no named dimensions.
+#if __has_include(<ATen/NamedTensorUtils.h>)
+#include <ATen/NamedTensorUtils.h>
+#define TENSORWAY_NAMED_DIMENSIONS
+#endif
 
 // After the payload come the parts, then for each tensor a record of how to build it from the next few parts,
 // and last the payload's size.
@@ -119,9 +124,13 @@ class Encoder {
       add_sparse(tensor.detach());
     }
     out_.put(tensor.requires_grad());
+#ifdef TENSORWAY_NAMED_DIMENSIONS
     out_.put(tensor.has_names());
     if (!tensor.has_names()) return;
     for (const at::Dimname name : tensor.names()) out_.put_text(name.symbol().toUnqualString());
+#else
+    out_.put(false);
+#endif
   }
 
   void finish(Message& message) {
@@ -227,11 +236,15 @@ class Decoder {
     at::Tensor tensor = read_body(kind);
     if (in_.get<bool>()) tensor.requires_grad_();
     if (in_.get<bool>()) {
+#ifdef TENSORWAY_NAMED_DIMENSIONS
       std::vector<at::Dimname> names;
       for (std::int64_t dim = 0; dim < tensor.dim(); ++dim) {
         names.push_back(at::Dimname::fromSymbol(c10::Symbol::dimname(std::string(in_.get_text()))));
       }
       at::internal_set_names_inplace(tensor, names);
+#else
+      throw InvalidMessage("a tensor has named dimensions, which this torch lacks");
+#endif
     }
     return tensor;
   }
