@@ -1,5 +1,6 @@
 """Groups on the tensorway backend: their options, their start and end, and workers that die."""
 
+import gc
 import os
 import signal
 import socket
@@ -262,6 +263,28 @@ def fixed_then_open(rank, folder, joined, refused):
     assert refused.wait(PATIENCE)
     rpc.shutdown()
     join(rank, None, folder)
+    rpc.shutdown()
+
+
+def test_ddp_works_under_distributed_autograd_and_its_group_outlives_its_reducer(tmp_path):
+    run_workers(data_parallel, 2, tmp_path)
+
+
+def data_parallel(rank, folder):
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    join(rank, 2, folder)
+    torch.distributed.init_process_group("gloo", f"file://{folder}/gloo", rank=rank, world_size=2)
+    model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1))
+    with autograd.context() as context:
+        autograd.backward(context, [model(rpc.rpc_sync(1 - rank, torch.full, ([1], 2.0 * rank))).sum()])
+        assert autograd.get_gradients(context)[model.module.weight].item() == 1
+    ends = []
+    weakref.finalize(model.process_group, ends.append, "group")
+    weakref.finalize(model.reducer, ends.append, "reducer")
+    torch.distributed.destroy_process_group()
+    del model
+    gc.collect()
+    assert ends[0] == "reducer"
     rpc.shutdown()
 
 

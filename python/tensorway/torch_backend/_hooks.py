@@ -1,8 +1,9 @@
-"""Everything that is changed inside `torch.distributed.rpc`. Under other backends it behaves as before."""
+"""Everything that is changed inside torch. Under other backends it behaves as before."""
 
 from __future__ import annotations
 
 import functools
+import weakref
 from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
@@ -12,6 +13,7 @@ from . import _options  # isort: skip (it checks that torch is there, and the ri
 from torch.distributed import rpc
 from torch.distributed.rpc import api, backend_registry, internal
 from torch.distributed.rpc.internal import RPCExecMode
+from torch.nn.parallel import DistributedDataParallel
 
 from ..rpc._native import call_from_torch, expect_wait
 from . import _agent
@@ -67,8 +69,24 @@ def _delete_all_user_and_unforked_owner_rrefs(original: Callable[..., None], *ar
         original(*args or [_PATIENCE_FOR_REFERENCES])
 
 
+def _keep_groups_beyond_reducers() -> None:
+    """A reducer that has the last reference to its group ends Gloo's threads under the GIL.
+
+    That hangs if one of them still needs the GIL, a race that TensorPipe's busy threads happen to hide. The
+    group's own Python object lets go of the GIL first.
+    """
+    original = DistributedDataParallel._ddp_init_helper
+
+    def make_reducer(self: Any, *args: Any, **kwargs: Any) -> None:
+        original(self, *args, **kwargs)  # type: ignore[no-untyped-call]
+        weakref.finalize(self.reducer, lambda _group: None, self.process_group)
+
+    DistributedDataParallel._ddp_init_helper = make_reducer  # type: ignore[method-assign]
+
+
 def install() -> None:
     _register()
+    _keep_groups_beyond_reducers()
     for hook in _invoke_rpc, _wait_all_workers, _delete_all_user_and_unforked_owner_rrefs:
         setattr(api, hook.__name__, functools.partial(hook, getattr(api, hook.__name__)))
     internal._run_function = functools.partial(call_from_torch, internal._run_function)
