@@ -2,6 +2,7 @@
 
 #include <atomic>
 #include <chrono>
+#include <cstdint>
 #include <memory>
 #include <optional>
 #include <type_traits>
@@ -34,8 +35,11 @@ class Promise;
 struct FutureState {
   explicit FutureState(std::shared_ptr<Engine> owner) : engine(std::move(owner)) {}
 
+  /// See `Future::on_done` and `FutureAccess`.
+  enum class Run : std::uint8_t { kAsCallback, kAsRelay, kOnUnlock };
+
   bool wait(Timeout timeout, InterruptCheck check);
-  void on_done(Callback<void()> callback, bool relay = false);
+  void on_done(Callback<void()> callback, Run how = Run::kAsCallback);
   void finish(Failure outcome);
 
   std::shared_ptr<Engine> engine;
@@ -43,7 +47,7 @@ struct FutureState {
   Failure failure;
   struct Listener {
     Callback<void()> callback;
-    bool relay = false;
+    Run how = Run::kAsCallback;
   };
   Vector<Listener> listeners;
   Vector<Waiter*> waiters;

@@ -16,8 +16,14 @@ constexpr Clock::duration kShortGap = std::chrono::microseconds(20);
 constexpr std::size_t kLongStreak = 64;
 
 void post_listeners(detail::FutureState& future) {
-  for (auto& [callback, relay] : future.listeners) {
-    future.engine->post(relay ? Engine::Queue::kRelays : Engine::Queue::kCallbacks, std::move(callback));
+  using enum detail::FutureState::Run;
+  for (auto& [callback, how] : future.listeners) {
+    if (how == kOnUnlock) {
+      future.engine->defer(std::move(callback));
+    } else {
+      future.engine->post(how == kAsRelay ? Engine::Queue::kRelays : Engine::Queue::kCallbacks,
+                          std::move(callback));
+    }
   }
   future.listeners.clear();
 }
@@ -139,11 +145,11 @@ namespace detail {
 
 bool FutureState::wait(Timeout timeout, InterruptCheck check) { return engine->wait(*this, timeout, check); }
 
-void FutureState::on_done(Callback<void()> callback, bool relay) {
+void FutureState::on_done(Callback<void()> callback, Run how) {
   // The callback may own the last reference to this state, and may have run before the lock is gone.
   const std::shared_ptr<Engine> owner = engine;
   const Engine::Lock lock(*owner);
-  listeners.push_back({std::move(callback), relay});
+  listeners.push_back({std::move(callback), how});
   if (done.load(std::memory_order_relaxed)) post_listeners(*this);
 }
 

@@ -7,6 +7,7 @@
 
 #include "device_memory.h"
 #include "early_deletes.h"
+#include "tensorway/detail/promise.h"
 #include "tensorway/torch/detail/seconds.h"
 #include "tensorway/torch/devices.h"
 #include "tensorway/torch/tensors.h"
@@ -68,6 +69,13 @@ bool is_moot(TorchType request, const Error& error) {
   // Confirming a reference during a shutdown would start the call that waits for it.
   return error.kind() == ErrorKind::kPeerLost ||
          (error.kind() == ErrorKind::kClosed && request != TorchType::RREF_FORK_REQUEST);
+}
+
+/// Whether torch's one callback for the answer only keeps count. Waking a thread for that would cost more
+/// than the whole call.
+bool only_counts(TorchType request) {
+  return request == TorchType::PYTHON_REMOTE_CALL || request == TorchType::SCRIPT_REMOTE_CALL ||
+         (receipt_for(request) && request != TorchType::RREF_FORK_REQUEST);
 }
 
 /// Autograd and the profiler wrap any kind of request.
@@ -252,10 +260,21 @@ c10::intrusive_ptr<JitFuture> TorchAgent::send(const torch_rpc::WorkerInfo& to, 
     shared_->complete(*future, type, response);
     return future;
   }
-  response.on_done([shared = shared_, future, type, active = std::move(active)](const auto& done) mutable {
+  auto finish = [shared = shared_, future, type,
+                 active = std::move(active)](const Future<Message>& done) mutable {
     active.end();
     shared->options.run_task([&] { shared->complete(*std::exchange(future, {}), type, done); });
-  });
+  };
+  if (!only_counts(type)) {
+    response.on_done(std::move(finish));
+    return future;
+  }
+  tensorway::detail::FutureAccess::on_unlock(
+      response,
+      [shared = shared_, future, type, finish = std::move(finish)](const Future<Message>& done) mutable {
+        if (done.failure() || detail::count_callbacks(*future) > 1) return done.on_done(std::move(finish));
+        shared->complete(*future, type, done);
+      });
   return future;
 }
 

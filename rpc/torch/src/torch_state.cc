@@ -23,6 +23,9 @@ struct References {
 struct Forks {
   friend auto members_of(Forks group);
 };
+struct Callbacks {
+  friend auto members_of(Callbacks group);
+};
 struct Numbers {
   friend auto members_of(Numbers group);
 };
@@ -36,6 +39,8 @@ template struct Expose<References, &RRefContext::agent_, &RRefContext::destroyed
                        &RRefContext::destroyedMutex_>;
 
 template struct Expose<Forks, &RRefContext::forks_, &RRefContext::mutex_>;
+
+template struct Expose<Callbacks, &c10::ivalue::Future::callbacks_, &c10::ivalue::Future::mutex_>;
 
 template struct Expose<Numbers, &RRefContext::nextLocalId_, &DistAutogradContainer::getInstanceInternal,
                        &DistAutogradContainer::next_context_id_,
@@ -53,6 +58,12 @@ void reopen_references(std::shared_ptr<RpcAgent> agent) {
   // Left by a shutdown that was not graceful.
   (references.*forks).clear();
   references.*closed = false;
+}
+
+std::size_t count_callbacks(c10::ivalue::Future& future) {
+  const auto [callbacks, mutex] = members_of(Callbacks());
+  const std::lock_guard lock(future.*mutex);
+  return (future.*callbacks).size();
 }
 
 bool has_fork(const GloballyUniqueId& reference, const GloballyUniqueId& fork) {

@@ -1,6 +1,11 @@
 #pragma once
 
+#include <cstddef>
 #include <memory>
+
+namespace c10::ivalue {
+struct Future;
+}
 
 namespace torch::distributed::rpc {
 class RpcAgent;
@@ -19,6 +24,8 @@ void reopen_references(std::shared_ptr<::torch::distributed::rpc::RpcAgent> agen
 /// repeats the numbers of the dead one, and is given the values and gradients that others still hold for
 /// that.
 void draw_fresh_ids();
+
+std::size_t count_callbacks(c10::ivalue::Future& future);
 
 /// Whether this worker owns `reference`, and counts `fork` among its users.
 bool has_fork(const ::torch::distributed::rpc::GloballyUniqueId& reference,

@@ -16,7 +16,16 @@ struct FutureAccess {
   /// Like `Future::on_done`, but never held up by users' callbacks, which may be waiting for this very one.
   template <typename T, typename Body>
   static void relay(const Future<T>& future, Body callback) {
-    future.state_->on_done([future, callback = std::move(callback)]() mutable { callback(future); }, true);
+    future.state_->on_done([future, callback = std::move(callback)]() mutable { callback(future); },
+                           FutureState::Run::kAsRelay);
+  }
+
+  /// Runs `callback` on whichever thread ends the future, a user's too, so that none has to be woken. For
+  /// short work that runs no code of the user's.
+  template <typename T, typename Body>
+  static void on_unlock(const Future<T>& future, Body callback) {
+    future.state_->on_done([future, callback = std::move(callback)]() mutable { callback(future); },
+                           FutureState::Run::kOnUnlock);
   }
 };
 
