@@ -35,7 +35,7 @@ thread_local const Engine* stepping = nullptr;
 
 bool Engine::in_step() const { return stepping == this; }
 
-bool Engine::wait(detail::FutureState& future, Timeout timeout, InterruptCheck check) {
+bool Engine::wait(detail::FutureState& future, Timeout timeout, InterruptCheck check, Clock::duration slack) {
   refuse_if_inherited();
   const Clock::time_point began = Clock::now();
   const Clock::time_point deadline = timeout ? detail::after(began, *timeout) : Clock::time_point::max();
@@ -59,7 +59,7 @@ bool Engine::wait(detail::FutureState& future, Timeout timeout, InterruptCheck c
   bool polling = true;
   for (Clock::time_point now = began;;) {
     if (polling) {
-      polling = poll_for(future, now, std::min(deadline, next_check));
+      polling = poll_for(future, now, std::min(deadline, next_check), slack);
     } else {
       park_for(future, std::min(deadline, next_check));
     }
@@ -72,7 +72,8 @@ bool Engine::wait(detail::FutureState& future, Timeout timeout, InterruptCheck c
   }
 }
 
-bool Engine::poll_for(const detail::FutureState& future, Clock::time_point now, Clock::time_point until) {
+bool Engine::poll_for(const detail::FutureState& future, Clock::time_point now, Clock::time_point until,
+                      Clock::duration slack) {
   detail::Backoff backoff(*this);
   backoff.renew(now);
   for (bool first = true, stepped = false;; first = false) {
@@ -85,7 +86,7 @@ bool Engine::poll_for(const detail::FutureState& future, Clock::time_point now, 
       if (!first && poller_ != &backoff) return false;
       poller_ = nullptr;
       waiter_expected_ = false;
-      if (first) wait_streak_ = now - wait_ended_ < kShortGap ? wait_streak_ + 1 : wait_streak_ / 2;
+      if (first) wait_streak_ = now - wait_ended_ < kShortGap + slack ? wait_streak_ + 1 : wait_streak_ / 2;
       if (!future.done.load(std::memory_order_relaxed)) reactor_->poll_hot(now);
       if (future.done.load(std::memory_order_relaxed)) {
         expect_next_wait(now);
@@ -143,7 +144,9 @@ Task Engine::take_step() {
 
 namespace detail {
 
-bool FutureState::wait(Timeout timeout, InterruptCheck check) { return engine->wait(*this, timeout, check); }
+bool FutureState::wait(Timeout timeout, InterruptCheck check, Clock::duration slack) {
+  return engine->wait(*this, timeout, check, slack);
+}
 
 void FutureState::on_done(Callback<void()> callback, Run how) {
   // The callback may own the last reference to this state, and may have run before the lock is gone.

@@ -21,9 +21,13 @@ namespace tensorway::rpc {
 namespace {
 
 using detail::to_timeout;
+using tensorway::detail::FutureAccess;
 using torch_rpc::JitFuture;
 using TorchMessage = c10::intrusive_ptr<torch_rpc::Message>;
 using TorchType = torch_rpc::MessageType;
+
+/// The most that torch's layers take between one wait of a busy caller and its next.
+constexpr Clock::duration kTorchsOverhead = std::chrono::microseconds(270);
 
 thread_local bool wait_expected = false;
 /// Of the send that this thread is in.
@@ -255,7 +259,7 @@ c10::intrusive_ptr<JitFuture> TorchAgent::send(const torch_rpc::WorkerInfo& to, 
                                               {.timeout = timeout, .wait_for_room = wait_for_room}, delivery)
                                        .result;
   if (awaited) {
-    response.wait(shared_->options.interrupt_check());
+    FutureAccess::wait(response, shared_->options.interrupt_check(), kTorchsOverhead);
     // It has no callbacks yet, so nothing but its value is made on this thread.
     shared_->complete(*future, type, response);
     return future;
@@ -269,12 +273,11 @@ c10::intrusive_ptr<JitFuture> TorchAgent::send(const torch_rpc::WorkerInfo& to, 
     response.on_done(std::move(finish));
     return future;
   }
-  tensorway::detail::FutureAccess::on_unlock(
-      response,
-      [shared = shared_, future, type, finish = std::move(finish)](const Future<Message>& done) mutable {
-        if (done.failure() || detail::count_callbacks(*future) > 1) return done.on_done(std::move(finish));
-        shared->complete(*future, type, done);
-      });
+  FutureAccess::on_unlock(response, [shared = shared_, future, type,
+                                     finish = std::move(finish)](const Future<Message>& done) mutable {
+    if (done.failure() || detail::count_callbacks(*future) > 1) return done.on_done(std::move(finish));
+    shared->complete(*future, type, done);
+  });
   return future;
 }
 

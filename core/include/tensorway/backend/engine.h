@@ -176,9 +176,10 @@ class Engine : public std::enable_shared_from_this<Engine> {
   [[nodiscard]] detail::Worker* current_worker() const;
 
   // engine_wait.cc: a thread that waits for a future.
-  bool wait(detail::FutureState& future, Timeout timeout, InterruptCheck check);
+  bool wait(detail::FutureState& future, Timeout timeout, InterruptCheck check, Clock::duration slack);
   /// Returns false once this thread should park instead.
-  bool poll_for(const detail::FutureState& future, Clock::time_point now, Clock::time_point until);
+  bool poll_for(const detail::FutureState& future, Clock::time_point now, Clock::time_point until,
+                Clock::duration slack);
   void park_for(detail::FutureState& future, Clock::time_point until);
   void expect_next_wait(Clock::time_point now);
   Task take_step();
