@@ -97,15 +97,16 @@ std::vector<std::string> torch_seeds() {
   const at::Tensor x = at::arange(8, at::kFloat).view({2, 4});
   for (const at::Tensor& tensor :
        {x.t(), x.slice(0, 1, 1), x.to(at::kMeta), x.to(at::kComplexFloat).conj(), x.clone().requires_grad_(),
-#if __has_include(<ATen/NamedTensorUtils.h>)
-        x.refine_names({at::Dimname::wildcard(), at::Dimname::fromSymbol(c10::Symbol::dimname("C"))}),
-#endif
         x.to_sparse(), x.to_sparse_csr(), x.to_sparse_bsc({1, 2}), at::hasMKLDNN() ? x.to_mkldnn() : x,
         at::quantize_per_tensor(x, 2.0, 1, at::kQUInt4x2),
         at::quantize_per_channel(x, at::arange(2, at::kDouble).add(1), at::arange(2), 0, at::kQInt8),
         at::_nested_tensor_from_tensor_list({x, x.slice(0, 1)})}) {
     add(kTensors, "", {tensor});
   }
+#if __has_include(<ATen/NamedTensorUtils.h>)
+  add(kTensors, "",
+      {x.refine_names({at::Dimname::wildcard(), at::Dimname::fromSymbol(c10::Symbol::dimname("C"))})});
+#endif
 
   const rpc::OperatorCall call{"fuzz::absent",
                                {{x},
