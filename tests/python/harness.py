@@ -28,9 +28,9 @@ def join(rank, size, folder, **more):
     rpc.init_rpc(f"w{rank}", rank=rank, world_size=size, rpc_backend_options=options(folder, **more))
 
 
-def serve(rank, size, folder, more):
+def serve(rank, size, folder, more, join=join, shutdown=rpc.shutdown):
     join(rank, size, folder, **more)
-    rpc.shutdown()
+    shutdown()
 
 
 def _main(body, *args):
@@ -65,14 +65,14 @@ def run_workers(body, size, *args, may_fail=()):
 
 
 @contextmanager
-def group(size, folder, **more):
+def group(size, folder, join=join, shutdown=rpc.shutdown, **more):
     """This process is w0, and the others serve."""
-    with started(serve, range(1, size), size, folder, more):
+    with started(serve, range(1, size), size, folder, more, join, shutdown):
         join(0, size, folder, **more)
         try:
             yield
         finally:
-            rpc.shutdown(timeout=PATIENCE)
+            shutdown(timeout=PATIENCE)
 
 
 def run_script(source, *args, **variables):

@@ -180,7 +180,7 @@ Device device_of(c10::Device device) {
   if (device.is_cpu()) return {};
   torch_runtime(device.type());
   if (!device.has_index()) throw InvalidArgument("the device " + device.str() + " needs an index");
-  return {DeviceType::kCuda, static_cast<std::uint8_t>(device.index())};
+  return map_end(device);
 }
 
 Device map_end(c10::Device device) {
