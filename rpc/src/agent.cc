@@ -16,6 +16,7 @@ detail::Packed pack_response(const detail::Request& request, Message response) {
   const MessageType type = request.header.type;
   const auto packed = [&](Message message) {
     message.id = request.header.id;
+    request.link->agent().check_references(message);
     std::shared_ptr<detail::Marks> marks = request.link->agent().placement().direct(
         message.tensors, request.response_map, request.link->peer(), detail::Placement::Way::kResponse);
     return detail::Packed(std::move(message), kNoLane, detail::Traffic::kReply, std::move(marks));
@@ -80,12 +81,15 @@ Agent::Agent(Agent&& other) noexcept = default;
 Agent& Agent::operator=(Agent&& other) noexcept {
   Agent taken(std::move(other));
   std::swap(core_, taken.core_);
+  std::swap(borrowed_, taken.borrowed_);
   return *this;
 }
 
 Agent::~Agent() {
-  if (core_ && !core_->engine().inherited()) shutdown();
+  if (core_ && !borrowed_ && !core_->engine().inherited()) shutdown();
 }
+
+Agent Agent::borrow() const { return alive(core_).borrow(); }
 
 const std::string& Agent::url() const { return alive(core_).url(); }
 const Config& Agent::config() const { return alive(core_).context()->config(); }
@@ -129,6 +133,14 @@ Operation<void> Agent::post(WorkerId to, Message message, const SendOptions& opt
   return alive(core_).post(to, std::move(message), options);
 }
 
+Reference Agent::own(std::shared_ptr<Value> value) { return alive(core_).own(std::move(value)); }
+Reference Agent::reserve(WorkerId owner) { return alive(core_).reserve(owner); }
+void Agent::set_tracer(Tracer tracer) { alive(core_).set_tracer(std::move(tracer)); }
+
+std::size_t Agent::collect_cycles(Timeout timeout, InterruptCheck check) {
+  return alive(core_).cycles().collect(timeout, check);
+}
+
 void Agent::sync(Timeout timeout, InterruptCheck check) {
   if (const Failure failure = pass_barrier(alive(core_), false, timeout, check)) failure->raise();
 }
@@ -147,6 +159,8 @@ void Agent::shutdown() {
 std::optional<PipeInfo> Agent::pipe_info(WorkerId to) const { return alive(core_).pipe_info(to); }
 
 const std::shared_ptr<Streams>& Agent::streams() const { return alive(core_).placement().streams(); }
+
+Engine& Agent::engine() const { return alive(core_).engine(); }
 
 Buffer Agent::allocate(std::size_t size) { return alive(core_).context()->allocate(size); }
 

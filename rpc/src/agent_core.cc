@@ -4,6 +4,8 @@
 
 #include <algorithm>
 
+#include "tensorway/backend/process.h"
+
 namespace tensorway::rpc::detail {
 
 std::shared_ptr<AgentCore> AgentCore::create(std::string name, Registry registry, Config config,
@@ -19,6 +21,11 @@ std::shared_ptr<AgentCore> AgentCore::create(std::string name, Registry registry
     self->shutdown();
     throw;
   }
+  // The agent outlasts its handlers.
+  self->add_handler(MessageType::COLLECT_CYCLES_REQ,
+                    Handler([&cycles = self->cycles_](const Message& request, const WorkerInfo& /*caller*/) {
+                      return cycles.serve(request);
+                    }));
   const Engine::Lock lock(self->engine());
   self->engine().set_limit(Engine::Queue::kHandlers, options.handler_threads);
   return self;
@@ -77,6 +84,7 @@ void AgentCore::start(std::vector<WorkerInfo> workers, bool open) {
   const Engine::Lock lock(engine());
   require_unstarted("the agent has started already");
   roster_ = std::move(roster);
+  references_.start(roster_->self().info.id, WireReader(random_nonce()).get<std::uint64_t>());
   started_.store(true, std::memory_order_release);
   membership_.start();
 }
@@ -95,11 +103,42 @@ std::vector<WorkerInfo> AgentCore::workers() {
   return workers;
 }
 
+Reference AgentCore::own(std::shared_ptr<Value> value) {
+  static_cast<void>(roster());
+  const Engine::Lock lock(engine());
+  return references_.own(std::move(value));
+}
+
+Reference AgentCore::reserve(WorkerId owner) {
+  static_cast<void>(roster().at(owner));
+  const Engine::Lock lock(engine());
+  return references_.reserve(owner);
+}
+
+void AgentCore::set_tracer(Tracer tracer) {
+  const Engine::Lock lock(engine());
+  require_unstarted("the tracer must be set before start");
+  cycles_.swap_tracer(tracer);
+}
+
+void AgentCore::check_references(const Message& message) const {
+  const std::size_t limit = context_->config().max_buffers;
+  if (message.references.size() > limit) {
+    throw InvalidMessage(fmt::format("a message with {} references is over the limit of {} (max_buffers)",
+                                     message.references.size(), limit));
+  }
+  for (const Reference& reference : message.references) {
+    if (&References::anchor_of(reference).core != this)
+      throw InvalidArgument("cannot send a reference that belongs to another agent, or to an earlier group");
+  }
+}
+
 template <typename T>
 Operation<T> AgentCore::send(WorkerId to, Message message, SendOptions options, const Delivery& delivery,
                              Operation<T> (Link::*how)(Packed&, Timeout)) {
   Peer& peer = roster().at(to);
   const WorkerInfo& worker = peer.info;
+  check_references(message);
   if (delivery.device_map) check_map(worker.name, *delivery.device_map);
   const DeviceMap& map = delivery.device_map ? *delivery.device_map : placement_.map_to(worker);
   std::shared_ptr<Marks> marks = placement_.direct(message.tensors, map, worker, Placement::Way::kRequest);
@@ -185,6 +224,7 @@ void AgentCore::close() {
   // At once, so that nothing comes in to find the handlers gone.
   if (listener_) listener_->close();
   membership_.close();
+  references_.close();
 }
 
 void AgentCore::shutdown() {

@@ -7,6 +7,8 @@
 #include "barrier.h"
 #include "coordinator.h"
 #include "membership.h"
+#include "references/cycles.h"
+#include "references/references.h"
 
 namespace tensorway::rpc::detail {
 
@@ -29,6 +31,10 @@ class AgentCore final : public tensorway::detail::ListenerEnd::Sink,
   /// Throws `InvalidArgument` before `start`.
   [[nodiscard]] Roster& roster() const;
   [[nodiscard]] Error closed_error() const;
+  [[nodiscard]] Agent borrow() { return Agent(shared_from_this()); }
+  [[nodiscard]] CycleCollector& cycles() { return cycles_; }
+  /// Throws `InvalidArgument` or `InvalidMessage` if they cannot be sent.
+  void check_references(const Message& message) const;
 
   // These take the lock.
 
@@ -38,6 +44,9 @@ class AgentCore final : public tensorway::detail::ListenerEnd::Sink,
   std::vector<WorkerInfo> workers();
   Operation<Message> call(WorkerId to, Message request, const SendOptions& options, const Delivery& delivery);
   Operation<void> post(WorkerId to, Message message, const SendOptions& options);
+  Reference own(std::shared_ptr<Value> value);
+  Reference reserve(WorkerId owner);
+  void set_tracer(Tracer tracer);
   std::optional<PipeInfo> pipe_info(WorkerId to);
   /// The part of `shutdown` that does not wait.
   void close();
@@ -50,6 +59,7 @@ class AgentCore final : public tensorway::detail::ListenerEnd::Sink,
   Activity& activity() { return activity_; }
   Coordinator& coordinator() { return coordinator_; }
   Membership& membership() { return membership_; }
+  References& references() { return references_; }
   Barrier::Shared& barrier() { return barrier_; }
 
   Future<Message> call_own(Link& link, MessageType type, std::uint8_t flags = 0, Epoch epoch = 0);
@@ -80,6 +90,9 @@ class AgentCore final : public tensorway::detail::ListenerEnd::Sink,
 
   Membership membership_{*this};
   MessageId last_id_ = 0;
+
+  References references_{*this};
+  CycleCollector cycles_{*this};
 
   Activity activity_;
   Barrier::Shared barrier_;

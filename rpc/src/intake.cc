@@ -29,7 +29,8 @@ std::optional<Epoch> Intake::running_epoch(const AgentCore& agent) {
   return running.agent == &agent ? std::optional(running.epoch) : std::nullopt;
 }
 
-void Intake::add(std::shared_ptr<Incoming> incoming, const Header& header) {
+void Intake::add(std::shared_ptr<Incoming> incoming, const Header& header,
+                 std::shared_ptr<Received> received) {
   AgentCore& agent = link_.agent();
   auto request = make_pooled<Request>();
   request->handler = agent.handler_for(header.type);
@@ -42,10 +43,15 @@ void Intake::add(std::shared_ptr<Incoming> incoming, const Header& header) {
   request->incoming = std::move(incoming);
   request->header = header;
   link_.begin_work(header.epoch);
+  if (received && !received->settled()) {
+    ++request->missing;
+    received->arrival->then = [this, request] { on_part_ready(request); };
+  }
+  request->received = std::move(received);
 
   const Incoming& message = *request->incoming;
   if (message.lane != kNoLane) lanes_[message.lane].requests.push_back(request);
-  if (message.bulk_bytes == 0) return on_ready(request);
+  if (message.bulk_bytes == 0) return on_part_ready(request);
   Window& window = window_of(*request);
   window.waiting.push_back(std::move(request));
   admit(window);
@@ -70,13 +76,13 @@ void Intake::admit(Window& window) {
           [this, request](Message* message, const Failure& failure) {
             if (message != nullptr) request->message = std::move(*message);
             request->failure = failure;
-            on_ready(request);
+            on_part_ready(request);
           });
   }
 }
 
-void Intake::on_ready(const std::shared_ptr<Request>& request) {
-  request->ready = true;
+void Intake::on_part_ready(const std::shared_ptr<Request>& request) {
+  if (--request->missing > 0) return;
   const Lane lane = request->incoming->lane;
   lane == kNoLane ? dispatch(request) : advance_lane(lane);
 }
@@ -86,7 +92,7 @@ void Intake::advance_lane(Lane lane) {
   if (queue.running) return;
   if (queue.requests.empty()) {
     if (!queue.broken) lanes_.erase(lane);
-  } else if (queue.requests.front()->ready) {
+  } else if (queue.requests.front()->missing == 0) {
     queue.running = true;
     if (queue.broken) queue.requests.front()->failure = queue.broken;
     dispatch(std::move(queue.requests.front()));
@@ -137,7 +143,9 @@ void Intake::run(const std::shared_ptr<Request>& request) {
 }
 
 Failure Intake::invoke(const std::shared_ptr<Request>& request, const AnyHandler& handler) {
+  const std::shared_ptr<Received> received = std::move(request->received);
   if (request->failure) return request->failure;
+  if (received && received->failure) return received->failure;
   const Placement& placement = link_.agent().placement();
   std::optional<Streams::Scope> streams;
   Message message;
@@ -145,6 +153,7 @@ Failure Intake::invoke(const std::shared_ptr<Request>& request, const AnyHandler
         const Incoming& incoming = *request->incoming;
         message = request->message ? std::move(*request->message)
                                    : unpack(link_.agent(), incoming, request->header);
+        if (received) message.references = std::move(received->references);
         request->response_map = response_map_of(incoming);
         streams.emplace(*placement.streams(), incoming.lane);
         placement.give_to_handler(message.tensors);

@@ -10,6 +10,7 @@
 namespace tensorway::rpc::detail {
 
 class Link;
+struct Received;
 
 using AnyHandler = std::variant<Handler, AsyncHandler, OneWayHandler>;
 
@@ -22,18 +23,21 @@ struct Request {
   std::shared_ptr<const AnyHandler> handler;
   /// Filled early only if it has bulk buffers.
   std::optional<Message> message;
+  /// Null if it has no references.
+  std::shared_ptr<Received> received;
   DeviceMap response_map;
   Failure failure;
-  bool ready = false;
+  /// Of its buffers and its references.
+  int missing = 1;
 };
 
 /// Takes one pipe's requests to their handlers: fetches bulk buffers as far ahead as the receive window
-/// allows, and keeps lanes in order. Owned by the progress lock.
+/// allows, waits for references to settle, and keeps lanes in order. Owned by the progress lock.
 class Intake {
  public:
   explicit Intake(Link& link) : link_(link) {}
 
-  void add(std::shared_ptr<Incoming> incoming, const Header& header);
+  void add(std::shared_ptr<Incoming> incoming, const Header& header, std::shared_ptr<Received> received);
 
   /// The epoch of the handler that this thread runs for `agent`, if any.
   static std::optional<Epoch> running_epoch(const AgentCore& agent);
@@ -55,7 +59,7 @@ class Intake {
 
   Window& window_of(const Request& request);
   void admit(Window& window);
-  void on_ready(const std::shared_ptr<Request>& request);
+  void on_part_ready(const std::shared_ptr<Request>& request);
   void advance_lane(Lane lane);
   void dispatch(std::shared_ptr<Request> request);
 

@@ -14,8 +14,10 @@ void Link::admit(Peer& member) {
   member_ = &member;
   admitted_ = true;
   if (!closed_) epoch_ = member.epoch;
-  for (auto& [incoming, header] : std::exchange(held_, {})) {
-    if (!closed_ || !is_agents_own(header.type)) take_in(std::move(incoming), header);
+  for (auto& held : std::exchange(held_, {})) {
+    if (closed_ && is_agents_own(held.second.type)) continue;
+    if (const Failure breach = attempt([&] { take_in(std::move(held.first), held.second); }))
+      pipe_->close(*breach);
   }
 }
 
@@ -71,7 +73,34 @@ Error Link::lost_response(const Error& error) const {
                                     peer().name, error.what()));
 }
 
+Ticket Link::announce_references(Packed& message) {
+  if (message.references.empty() || closed_) return {};
+  WireWriter manifest;
+  const Ticket ticket = agent_->references().send(peer().id, message.references, manifest);
+  Bytes rest = manifest.bytes();
+  std::uint8_t continued = 0;
+  for (; rest.size() > kManifestPartBytes; rest = rest.subspan(kManifestPartBytes))
+    tell_in_metadata(kManifestPart, rest.first(kManifestPartBytes), std::exchange(continued, kContinued));
+  message.header.flags |= kReferences | continued;
+  message.append_metadata(rest);
+  message.append_metadata(bytes_of(static_cast<std::uint32_t>(rest.size())));
+  return ticket;
+}
+
+Operation<void> Link::send(Packed& message, Ticket ticket, Timeout timeout,
+                           Callback<void(const Error&)> on_failure) {
+  if (ticket.number == 0) return pipe_->send(message.envelope(), timeout, std::move(on_failure));
+  // The agent outlasts its pipes.
+  return pipe_->send(message.envelope(), timeout,
+                     [&references = agent_->references(), to = peer().id, ticket,
+                      on_failure = std::move(on_failure)](const Error& error) {
+                       if (on_failure) on_failure(error);
+                       references.withdraw(to, ticket);
+                     });
+}
+
 Operation<Message> Link::call(Packed& request, Timeout timeout) {
+  const Ticket ticket = announce_references(request);
   const MessageId id = request.header.id;
   Call& call = calls_
                    .emplace_hint(calls_.end(), id,
@@ -80,6 +109,7 @@ Operation<Message> Link::call(Packed& request, Timeout timeout) {
   Future<Message> result = call.result.future();
   if (!is_agents_own(call.type)) begin_work(call.epoch);
   call.loan = engine_.lend();
+  call.ticket = ticket;
   auto on_failure = [self = weak_from_this(), id](const Error& error) {
     const std::shared_ptr<Link> link = self.lock();
     if (!link) return;
@@ -88,7 +118,7 @@ Operation<Message> Link::call(Packed& request, Timeout timeout) {
     if (found == link->calls_.end() || found->second.answered || error.kind() == ErrorKind::kTimedOut) return;
     link->end_call(id).fail(link->translate(error));
   };
-  Future<void> released = pipe_->send(request.envelope(), timeout, std::move(on_failure)).released;
+  Future<void> released = send(request, ticket, timeout, std::move(on_failure)).released;
 
   // Started after the send's timer, so that the tensors are taken back before the caller hears of it. Trivial
   // captures are enough: the call is ended, and the timer cancelled, before the link goes.
@@ -115,21 +145,29 @@ Promise<Message> Link::end_call(MessageId id) {
 }
 
 Operation<void> Link::post(Packed& message, Timeout timeout) {
+  const Ticket ticket = announce_references(message);
   agent_->activity().begin(message.header.epoch);
   agent_->activity().end(message.header.epoch);
   unflushed_ = true;
-  return pipe_->send(message.envelope(), timeout, {});
+  return send(message, ticket, timeout, {});
 }
 
 Future<void> Link::respond(Packed& response) {
-  Operation<void> sent = pipe_->send(response.envelope(), {}, {});
-  if (sent.result.done() && sent.result.failure() &&
-      sent.result.failure()->kind() == ErrorKind::kInvalidMessage) {
-    const std::string text = std::string("cannot send the response: ") + sent.result.failure()->what();
+  Future<void> released = agent_->context()->ready();
+  Failure failure = attempt([&] {
+    const Operation<void> sent = send(response, announce_references(response), {}, {});
+    released = sent.released;
+    if (sent.result.done() && sent.result.failure() &&
+        sent.result.failure()->kind() == ErrorKind::kInvalidMessage) {
+      sent.result.failure()->raise();
+    }
+  });
+  if (failure) {
+    const std::string text = std::string("cannot send the response: ") + failure->what();
     Packed excuse(Message::exception(text, response.header.id), kNoLane, Traffic::kReply);
     pipe_->send(excuse.envelope(), {}, {});
   }
-  return std::move(sent.released);
+  return released;
 }
 
 void Link::refuse(const Header& header, const Error& error) {
@@ -146,6 +184,13 @@ void Link::tell(MessageType type, Bytes payload, MessageId id) {
   std::string text(reinterpret_cast<const char*>(payload.data()), payload.size());
   // As a reply would, it passes a full queue.
   Packed message({type, std::move(text), {}, id}, kNoLane, Traffic::kReply);
+  respond(message);
+}
+
+void Link::tell_in_metadata(MessageType type, Bytes contents, std::uint8_t flags) {
+  Packed message({type}, kNoLane, Traffic::kReply);
+  message.header.flags = flags;
+  message.append_metadata(contents);
   respond(message);
 }
 
@@ -168,19 +213,42 @@ void Link::on_message(PipeEnd& /*pipe*/, std::shared_ptr<Incoming> incoming) {
 }
 
 void Link::take_in(std::shared_ptr<Incoming> incoming, Header header) {
-  if (is_response(header.type)) return on_response(std::move(incoming), header);
+  std::shared_ptr<Received> received = take_references(*incoming, header);
+  if (is_response(header.type)) return on_response(std::move(incoming), header, std::move(received));
   if (!is_agents_own(header.type)) {
     if (agent_->roster().open()) header.epoch = kOthersEpoch;
-    return intake_.add(std::move(incoming), header);
+    return intake_.add(std::move(incoming), header, std::move(received));
   }
   pipe_->discard(incoming);
   pipe_->return_credit(*incoming);
-  take_own(header);
+  take_own(header, incoming->metadata.subspan(sizeof header));
 }
 
-void Link::take_own(const Header& header) {
+void Link::continue_manifest(const Header& header, Bytes part) {
+  if ((header.flags & kContinued) == 0) manifest_.clear();
+  if (manifest_.size() + part.size() > Ledger::manifest_size(agent_->context()->config().max_buffers))
+    throw InvalidMessage("a message has more references than this end's limit (max_buffers)");
+  manifest_.insert(manifest_.end(), part.begin(), part.end());
+}
+
+std::shared_ptr<Received> Link::take_references(const Incoming& incoming, const Header& header) {
+  if ((header.flags & kReferences) == 0) return nullptr;
+  if (closed_) {
+    // Nothing would ever end what they began.
+    return make_pooled<Received>(
+        Received{{}, PeerLost("its sender is gone, and with it its references"), {}});
+  }
+  continue_manifest(header, manifest_of(incoming));
+  return agent_->references().receive(peer().id, std::exchange(manifest_, {}));
+}
+
+void Link::take_own(const Header& header, Bytes metadata) {
   const bool open_group = agent_->roster().open();
-  if (header.type == kFlush) {
+  if (header.type == kNotes) {
+    agent_->references().on_frame(peer().id, metadata);
+  } else if (header.type == kManifestPart) {
+    continue_manifest(header, metadata);
+  } else if (header.type == kFlush) {
     acknowledge(header.id);
   } else if (header.type == kRollCall) {
     tell(kPresent);
@@ -208,28 +276,41 @@ void Link::hear_of(std::string_view members) {
 }
 
 // A response is wanted at once and waits for no handler, so it needs no window.
-void Link::on_response(std::shared_ptr<Incoming> incoming, const Header& header) {
+void Link::on_response(std::shared_ptr<Incoming> incoming, const Header& header,
+                       std::shared_ptr<Received> received) {
   pipe_->return_credit(*incoming);
   const auto found = calls_.find(header.id);
   if (found == calls_.end() || std::exchange(found->second.answered, true)) return pipe_->discard(incoming);
   const MessageType asked = found->second.type;
+  // Its handler has run, so the request's references are settled there.
+  if (const Ticket ticket = found->second.ticket; ticket.number != 0 && header.type != MessageType::EXCEPTION)
+    agent_->references().accepted(peer().id, ticket);
   fetch(*agent_, pipe_, std::move(incoming), header,
-        [self = shared_from_this(), header, asked](Message* message, const Failure& failure) {
-          Promise<Message> result = self->end_call(header.id);
-          if (message == nullptr) return result.fail(self->lost_response(*failure));
-          const MessageType expected = response_type(asked);
-          if (header.type == expected) {
-            if (asked == kMembers) self->hear_of(message->payload);
-            return result.succeed(std::move(*message));
-          }
-          const std::string& name = self->peer().name;
-          if (header.type == MessageType::EXCEPTION) {
-            return result.fail(
-                Error(header.error, fmt::format("on worker \"{}\": {}", name, message->payload)));
-          }
-          result.fail(InvalidMessage(fmt::format("worker \"{}\" answered with {} instead of {}", name,
-                                                 to_string(header.type), to_string(expected))));
+        [self = shared_from_this(), header, asked, received = std::move(received)](Message* message,
+                                                                                   const Failure& failure) {
+          if (message == nullptr || !received) return self->finish_call(header, asked, message, failure);
+          if (received->failure) return self->finish_call(header, asked, nullptr, received->failure);
+          message->references = std::move(received->references);
+          if (received->settled()) return self->finish_call(header, asked, message, failure);
+          received->arrival->then = [self, header, asked, kept = std::move(*message)]() mutable {
+            self->finish_call(header, asked, &kept, std::nullopt);
+          };
         });
+}
+
+void Link::finish_call(const Header& header, MessageType asked, Message* message, const Failure& failure) {
+  Promise<Message> result = end_call(header.id);
+  if (message == nullptr) return result.fail(lost_response(*failure));
+  const MessageType expected = response_type(asked);
+  if (header.type == expected) {
+    if (asked == kMembers) hear_of(message->payload);
+    return result.succeed(std::move(*message));
+  }
+  const std::string& name = peer().name;
+  if (header.type == MessageType::EXCEPTION)
+    return result.fail(Error(header.error, fmt::format("on worker \"{}\": {}", name, message->payload)));
+  result.fail(InvalidMessage(fmt::format("worker \"{}\" answered with {} instead of {}", name,
+                                         to_string(header.type), to_string(expected))));
 }
 
 }  // namespace tensorway::rpc::detail

@@ -2,6 +2,7 @@
 
 #include "hello.h"
 #include "intake.h"
+#include "references/ledger.h"
 #include "roster.h"
 
 namespace tensorway::rpc::detail {
@@ -46,6 +47,7 @@ class Link final : public PipeEnd::Sink, public std::enable_shared_from_this<Lin
   void refuse(const Header& header, const Error& error);
   /// Sends one of the agent's own one-way messages.
   void tell(MessageType type, Bytes payload = {}, MessageId id = 0);
+  void tell_in_metadata(MessageType type, Bytes contents, std::uint8_t flags = 0);
   /// Answers one of its own requests.
   void acknowledge(MessageId id, Bytes payload = {}) { tell(kOwnResponse, payload, id); }
 
@@ -62,6 +64,7 @@ class Link final : public PipeEnd::Sink, public std::enable_shared_from_this<Lin
     Epoch epoch = 0;
     Engine::TimerId deadline{};
     Engine::Loan loan{};
+    Ticket ticket{};
     /// Its response has been announced, and what becomes of that decides the call.
     bool answered = false;
   };
@@ -72,9 +75,19 @@ class Link final : public PipeEnd::Sink, public std::enable_shared_from_this<Lin
 
   void on_refusal(const std::string& reason);
   void take_in(std::shared_ptr<Incoming> incoming, Header header);
-  void take_own(const Header& header);
+  void take_own(const Header& header, Bytes metadata);
+  /// Gives a message the manifest of its references, if it has any. Throws as `Ledger::send` does, before any
+  /// change.
+  Ticket announce_references(Packed& message);
+  Operation<void> send(Packed& message, Ticket ticket, Timeout timeout,
+                       Callback<void(const Error&)> on_failure);
+  void continue_manifest(const Header& header, Bytes part);
+  /// Null if it has none.
+  std::shared_ptr<Received> take_references(const Incoming& incoming, const Header& header);
   void hear_of(std::string_view members);
-  void on_response(std::shared_ptr<Incoming> incoming, const Header& header);
+  void on_response(std::shared_ptr<Incoming> incoming, const Header& header,
+                   std::shared_ptr<Received> received);
+  void finish_call(const Header& header, MessageType asked, Message* message, const Failure& failure);
   /// Ends the call, unless it is over already, and gives its promise.
   Promise<Message> end_call(MessageId id);
   /// The pipe's word for its end, as a caller should hear it.
@@ -96,6 +109,8 @@ class Link final : public PipeEnd::Sink, public std::enable_shared_from_this<Lin
   /// A `kLeave` that waits for that to be done.
   std::optional<MessageId> leave_;
   Deque<std::pair<std::shared_ptr<Incoming>, Header>> held_;
+  /// The parts that have come ahead of the next message.
+  Vector<std::byte> manifest_;
   Map<MessageId, Call> calls_;
   Intake intake_{*this};
 };

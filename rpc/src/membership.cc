@@ -217,6 +217,10 @@ void Membership::on_link_closed(Link& link, const Error& reason, bool orderly) {
   if (reachable &&
       std::ranges::any_of(challengers_, [&](const auto& entry) { return entry.second == &peer; }))
     call_the_roll(peer);
+  // Before a challenger takes the name.
+  const bool ended =
+      (peer.in_contact ? !reachable : peer.links.empty()) && agent_.roster().find(peer.info.id) == &peer;
+  agent_.references().on_link_closed(peer.info.id, ended ? Failure(reason) : std::nullopt);
   if (!reachable && peer.in_contact) {
     peer.in_contact = false;
     peer.gone |= orderly && agent_.roster().open();

@@ -10,6 +10,7 @@ namespace tensorway::rpc::detail {
 
 Packed::Packed(Message message, Lane lane, Traffic traffic, std::shared_ptr<Marks> marks)
     : header{.id = message.id, .type = message.type},
+      references(std::move(message.references)),
       lane_(lane),
       traffic_(traffic),
       marks_(std::move(marks)) {
@@ -21,11 +22,12 @@ Packed::Packed(Message message, Lane lane, Traffic traffic, std::shared_ptr<Mark
 }
 
 void Packed::attach(const DeviceMap& map) {
-  if (map.empty()) return;
-  WireWriter metadata;
-  metadata.put(header);
-  for (const auto& [source, target] : map) metadata.put(source).put(target);
-  long_metadata_.assign(metadata.bytes().begin(), metadata.bytes().end());
+  for (const auto& [source, target] : map) append_metadata(WireWriter().put(source).put(target).bytes());
+}
+
+void Packed::append_metadata(Bytes more) {
+  if (long_metadata_.empty()) long_metadata_.resize(sizeof header);
+  long_metadata_.insert(long_metadata_.end(), more.begin(), more.end());
 }
 
 tensorway::detail::Envelope Packed::envelope() {
@@ -46,9 +48,22 @@ Header header_of(const Incoming& incoming) {
   return header;
 }
 
+Bytes manifest_of(const Incoming& incoming) {
+  Bytes rest = incoming.metadata.subspan(sizeof(Header));
+  if (rest.size() >= sizeof(std::uint32_t)) {
+    const auto size = WireReader(rest.last(sizeof(std::uint32_t))).get<std::uint32_t>();
+    rest = rest.first(rest.size() - sizeof size);
+    if (size <= rest.size()) return rest.last(size);
+  }
+  throw InvalidMessage("a message's list of references is cut short");
+}
+
 DeviceMap response_map_of(const Incoming& incoming) {
+  Bytes map = incoming.metadata.subspan(sizeof(Header));
+  if ((header_of(incoming).flags & kReferences) != 0)
+    map = map.first(map.size() - sizeof(std::uint32_t) - manifest_of(incoming).size());
   DeviceMap inverse;
-  for (WireReader entries(incoming.metadata.subspan(sizeof(Header))); !entries.rest().empty();) {
+  for (WireReader entries(map); !entries.rest().empty();) {
     const auto source = entries.get<Device>();
     inverse[entries.get<Device>()] = source;
   }

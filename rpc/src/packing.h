@@ -21,6 +21,8 @@ using tensorway::detail::Vector;
 // On a pipe, a message is a `Header` as metadata, the payload as the first buffer, and then the tensors. So a
 // large payload leaves the control connection just as a large tensor does. After a request's header come the
 // entries of its device map, so that the callee can place the response without knowing its callers' options.
+// With `kReferences`, the metadata ends with a manifest and its size. That way the receiver learns of them
+// even if it never takes the message.
 
 /// Which side of a `sync` a message belongs to: see `Activity`.
 using Epoch = std::uint32_t;
@@ -33,6 +35,9 @@ inline constexpr std::uint8_t kNested = 1;
 inline constexpr std::uint8_t kRestless = 2;
 inline constexpr std::uint8_t kFirstReport = 4;
 inline constexpr std::uint8_t kWithdrawn = 8;
+inline constexpr std::uint8_t kReferences = 16;
+/// The manifest began in the `kManifestPart` before this message.
+inline constexpr std::uint8_t kContinued = 32;
 
 struct Header {
   MessageId id = 0;
@@ -60,32 +65,46 @@ inline constexpr auto kRefusal = static_cast<MessageType>(0x07);
 /// A test of life, and its answer.
 inline constexpr auto kRollCall = static_cast<MessageType>(0x0b);
 inline constexpr auto kPresent = static_cast<MessageType>(0x0f);
+// These two have their contents in the metadata, which never waits for credit.
+/// A frame of a `Correspondence`.
+inline constexpr auto kNotes = static_cast<MessageType>(0xe3);
+/// Of a manifest that is too long for its message's metadata.
+inline constexpr auto kManifestPart = static_cast<MessageType>(0xe7);
+inline constexpr std::size_t kManifestPartBytes = kMaxMetadataBytes / 2;
 
-constexpr bool is_agents_own(MessageType type) { return static_cast<unsigned>(type) < 0x10; }
+constexpr bool is_agents_own(MessageType type) {
+  const unsigned family = static_cast<unsigned>(type) >> 4;
+  return family == 0x0 || family == 0xe;
+}
 
 /// A message ready for a pipe. It holds the tensors' owners and events, so it must not be dropped under the
-/// lock if it has tensors.
+/// lock if it has tensors or references.
 class Packed {
  public:
   /// `marks` are from `Placement::direct`. Throws as `Pipe::send` does.
   Packed(Message message, Lane lane, Traffic traffic, std::shared_ptr<Marks> marks = nullptr);
 
   void attach(const DeviceMap& map);
+  void append_metadata(Bytes more);
   [[nodiscard]] tensorway::detail::Envelope envelope();
 
   Header header;
+  std::vector<Reference> references;
 
  private:
   Vector<Buffer> buffers_;
   Lane lane_;
   Traffic traffic_;
   std::shared_ptr<Marks> marks_;
-  /// Room for the header, and then the map. Empty without a map.
+  /// Room for the header, and then the rest. Empty without any.
   Vector<std::byte> long_metadata_;
 };
 
 /// Throws `InvalidMessage` if the peer is no agent.
 Header header_of(const Incoming& incoming);
+
+/// What of a manifest lies in the metadata. Throws `InvalidMessage`.
+Bytes manifest_of(const Incoming& incoming);
 
 /// The inverse of the map that came with a request. Throws `InvalidMessage`.
 DeviceMap response_map_of(const Incoming& incoming);

@@ -105,7 +105,17 @@ std::vector<std::string> agent_seeds() {
   const std::string request = header(1, rpc::user_request(0));
   const std::string note = header(2, rpc::user_one_way(0));
   const std::string bulk = entry(3, false) + entry(200, false);
+  const std::string stamp = u64(9) + u64(0) + u64(0);
+  const auto value = [](std::uint64_t number) { return u32(1) + u32(4) + u64(number); };
+  // The agent is to own the first; the second is the peer's, and the third may be early.
+  const std::string references =
+      stamp + u64(1) + value(1) + u32(0) + u32(1) + value(2) + u32(1) + u32(0) + value(3) + u32(0) + u32(2);
+  const std::string notes = stamp + u64(0) + u64(0) + u64(3) + value(3) + u64(0) + u64(0x6d) + value(1) +
+                            u64(5) + u64(0x65) + value(1) + u64(0) + u64(4) + value(0) + u64(2);
   return {
+      u8(kPeerDials) + fixed + small(header(0, 0xe7) + references.substr(0, 40)) +
+          small(header(1, rpc::user_request(0), 48) + references.substr(40) + u32(references.size() - 40)) +
+          small(header(0, 0xe3) + notes) + small(header(2, rpc::MessageType::COLLECT_CYCLES_REQ), u8(1)),
       u8(kPeerDials) + fixed + message(request + u16(1) + u16(1), entry(2, true) + entry(3, true), "hiabc") +
           small(header(3, rpc::user_request(5))) + message(request, entry(0, true) + entry(0, true, 1, 1)),
       u8(kPeerDials | kStartsLate) + fixed + small(note, "a", 1) + small(request, "b", 1) +

@@ -21,8 +21,6 @@ class Intake;
 struct Request;
 }  // namespace detail
 
-using WorkerId = std::uint32_t;
-
 struct WorkerInfo {
   std::string name;
   WorkerId id = 0;
@@ -122,6 +120,10 @@ class Agent {
   /// Calls `shutdown`.
   ~Agent();
 
+  /// Another handle to this agent, whose end shuts nothing down. For handlers, and whatever else may outlive
+  /// it.
+  [[nodiscard]] Agent borrow() const;
+
   [[nodiscard]] const std::string& url() const;
   [[nodiscard]] const Config& config() const;
   /// As given, but `devices` are all of this worker's, in order.
@@ -164,6 +166,20 @@ class Agent {
   /// If one on a lane is lost, to a time-out say, the callee refuses the later messages of that lane.
   Operation<void> post(WorkerId to, Message message, const SendOptions& options = {});
 
+  /// After `start`. A reference to a value of this worker's.
+  [[nodiscard]] Reference own(std::shared_ptr<Value> value);
+
+  /// After `start`. A reference to a value that `owner` is yet to make. The first message that carries it
+  /// must go there, and its handler sets the value. From then on it may be passed to anybody.
+  [[nodiscard]] Reference reserve(WorkerId owner);
+
+  /// Before `start`. Without one, the references in this worker's values count as held from outside.
+  void set_tracer(Tracer tracer);
+
+  /// Frees the group's values that are alive only through each other's references, and gives their number.
+  /// The others need not call it, and go on working. After a shutdown it looks at this worker alone.
+  std::size_t collect_cycles(Timeout timeout = {}, InterruptCheck check = nullptr);
+
   /// Returns once every worker has reached it, every call made before that has ended and every handler for
   /// those messages has returned, and likewise for all that those handlers sent. If a worker is gone, the
   /// others still wait for each other and then throw `PeerLost`. After `TimedOut` or an interrupt it may be
@@ -188,11 +204,18 @@ class Agent {
   /// For work on the device tensors of a response, and for callbacks that want streams as handlers have.
   [[nodiscard]] const std::shared_ptr<Streams>& streams() const;
 
+  /// For services that make futures of their own.
+  [[nodiscard]] Engine& engine() const;
+
   /// As `Context::allocate`. The CPU tensors of incoming messages come from there, and may outlive the agent.
   [[nodiscard]] Buffer allocate(std::size_t size);
 
  private:
+  friend class detail::AgentCore;
+  explicit Agent(std::shared_ptr<detail::AgentCore> core) : core_(std::move(core)), borrowed_(true) {}
+
   std::shared_ptr<detail::AgentCore> core_;
+  bool borrowed_ = false;
 };
 
 }  // namespace tensorway::rpc

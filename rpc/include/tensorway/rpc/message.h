@@ -8,6 +8,7 @@
 
 #include "tensorway/buffer.h"
 #include "tensorway/error.h"
+#include "tensorway/rpc/reference.h"
 
 namespace tensorway::rpc {
 
@@ -25,16 +26,20 @@ enum class MessageType : std::uint16_t {
   SCRIPT_RREF_FETCH_RET = 0x42,
   PYTHON_RREF_FETCH_CALL = 0x51,
   PYTHON_RREF_FETCH_RET = 0x52,
+  /// These name the notes of the lifetime protocol, which the agent sends in batches.
   RREF_USER_ACCEPT = 0x61,
   RREF_USER_DELETE = 0x65,
   RREF_CHILD_ACCEPT = 0x69,
   RREF_FORK_REQUEST = 0x6d,
   RREF_ACK = 0x62,
+  COLLECT_CYCLES_REQ = 0xc1,
+  COLLECT_CYCLES_RESP = 0xc2,
 
   FORWARD_AUTOGRAD_REQ = 0x71,
   FORWARD_AUTOGRAD_RESP = 0x72,
   BACKWARD_AUTOGRAD_REQ = 0x81,
   BACKWARD_AUTOGRAD_RESP = 0x82,
+  /// Reserved: an autograd context ends with the references to it.
   CLEANUP_AUTOGRAD_CONTEXT_REQ = 0x91,
   CLEANUP_AUTOGRAD_CONTEXT_RESP = 0x92,
   RUN_WITH_PROFILING_REQ = 0xa1,
@@ -97,6 +102,8 @@ struct Message {
   std::vector<Buffer> tensors{};
   /// Set by the agent; a response has the id of its request.
   MessageId id = 0;
+  /// Of the agent that sends it; at most `Config::max_buffers`.
+  std::vector<Reference> references{};
 
   [[nodiscard]] bool is_request() const { return rpc::is_request(type); }
   [[nodiscard]] bool is_response() const { return rpc::is_response(type); }

@@ -1,0 +1,96 @@
+#pragma once
+
+#include <compare>
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <span>
+#include <utility>
+#include <vector>
+
+#include "tensorway/future.h"
+
+namespace tensorway::rpc {
+
+namespace detail {
+struct Anchor;
+class References;
+}  // namespace detail
+
+class Agent;
+struct WorkerInfo;
+using WorkerId = std::uint32_t;
+
+/// Names one value in the whole group, across restarts too.
+struct ReferenceId {
+  WorkerId creator = 0;
+  /// Drawn at random by the creator's agent.
+  std::uint32_t incarnation = 0;
+  std::uint64_t number = 0;
+
+  auto operator<=>(const ReferenceId&) const = default;  // NOLINT(modernize-use-nullptr): the implicit 0
+};
+
+/// Base of whatever a `Reference` refers to.
+class Value {
+ public:
+  virtual ~Value() = default;
+};
+
+/// Constant, so that `get` on a temporary future cannot move it away from the other users.
+using SharedValue = const std::shared_ptr<Value>;
+
+/// Keeps a value alive on its owner, from any worker. It travels in `Message::references`. Copies are cheap,
+/// and any thread may use them.
+///
+/// A handler or a call's result gets a reference only once it is settled: confirmed by the owner, or lost.
+/// It is lost for good when its worker and the owner give each other up. It may also arrive lost, if the
+/// owner gave up its sender while it was on its way.
+class Reference {
+ public:
+  [[nodiscard]] const ReferenceId& id() const;
+  /// What the owner knows this worker's use of the value by.
+  [[nodiscard]] std::uint64_t fork() const;
+  [[nodiscard]] const WorkerInfo& owner() const;
+  [[nodiscard]] bool is_owner() const;
+  /// Whether the owner is known to keep the value for this worker.
+  [[nodiscard]] bool confirmed() const;
+  /// Why it is lost, if it is.
+  [[nodiscard]] Failure failure() const;
+  /// The agent that it belongs to, borrowed.
+  [[nodiscard]] Agent& agent() const;
+
+  /// Only on the owner. It fails if the reference is lost, or the message that created it has been dropped
+  /// and nothing was set.
+  [[nodiscard]] Future<SharedValue> value() const;
+  /// Only on the owner, for a reference from `Agent::reserve`. The first of these counts.
+  void set_value(std::shared_ptr<Value> value) const;
+  void set_failure(const Error& error) const;
+
+ private:
+  friend class detail::References;
+  explicit Reference(std::shared_ptr<detail::Anchor> anchor) : anchor_(std::move(anchor)) {}
+
+  std::shared_ptr<detail::Anchor> anchor_;
+};
+
+/// The objects that are garbage, or would be but for an agent's values. Node `i` is value `i`, and other
+/// objects come after those.
+struct HeapGraph {
+  using Node = std::uint32_t;
+
+  /// The first keeps the second alive.
+  std::vector<std::pair<Node, Node>> edges;
+  /// One entry for each copy of a `Reference` that only its node can reach.
+  std::vector<std::pair<Node, Reference>> references;
+};
+
+/// How `Agent::collect_cycles` sees into values. Both run on the agent's threads.
+struct Tracer {
+  /// Frees the garbage that the language can find by itself, once values have been dropped.
+  std::function<void()> tidy;
+  /// Looks at all of `values` at one moment.
+  std::function<HeapGraph(std::span<const std::shared_ptr<Value>> values)> trace;
+};
+
+}  // namespace tensorway::rpc

@@ -1,0 +1,188 @@
+#pragma once
+
+#include <map>
+#include <optional>
+#include <unordered_map>
+
+#include "references/correspondence.h"
+
+// The lifetime protocol of remote references; docs/architecture.md explains why it is safe.
+//
+// An owner lists the workers that use a value, and frees it when none is left and nothing of its own holds
+// it. Whoever sends a reference holds it until the receiver is on that list:
+//
+//   parent --message--> child --fork request--> owner --user accept--> child --child accept--> parent
+
+namespace tensorway::rpc::detail {
+
+using tensorway::detail::Vector;
+
+struct Arrival;
+
+/// What one worker knows of one value. The first four fields are constant.
+struct Record {
+  enum class State : std::uint8_t {
+    kReserved,         ///< The owner has not been told of it.
+    kCreating,         ///< The message that tells it is on its way.
+    kRequested,        ///< A fork request is on its way.
+    kAwaitingCreator,  ///< The owner does not know it, but the creating message may have been overtaken.
+    kConfirmed,
+    kLost,
+  };
+
+  ReferenceId id;
+  WorkerId owner = 0;
+  bool owned = false;
+  std::uint64_t fork = 0;
+
+  State state = State::kReserved;
+  /// Its creator sent it before the owner had confirmed that.
+  bool may_be_early = false;
+  Failure failure{};
+  /// Handles, messages on their way out, and arrivals that are not settled.
+  std::size_t holds = 0;
+  /// Of an owned value. A value rarely has many.
+  Vector<WorkerId> users{};
+  /// Changes whenever the value may have changed hands.
+  std::uint64_t touched = 0;
+  /// Who waits for it to settle.
+  Vector<std::shared_ptr<Arrival>> arrivals{};
+  Vector<WorkerId> askers{};
+  /// The ledger's user keeps the value here.
+  std::shared_ptr<void> slot{};
+
+  [[nodiscard]] bool settled() const { return state >= State::kConfirmed; }
+};
+
+using RecordPtr = std::shared_ptr<Record>;
+
+/// Stands for the references of one outgoing message.
+struct Ticket {
+  std::uint64_t term = 0;
+  std::uint64_t number = 0;
+};
+
+/// The references of one incoming message.
+struct Arrival {
+  struct Item {
+    RecordPtr record;
+    /// This message creates the value.
+    bool creates = false;
+  };
+
+  WorkerId from = 0;
+  /// The term is the receiver's.
+  Ticket ticket{};
+  Vector<Item> items{};
+  std::size_t unsettled = 0;
+  /// The ledger's user keeps here what to do once it is settled.
+  Callback<void()> then{};
+};
+
+/// One worker's side of the protocol. It has no I/O, clock, lock or callback: its user carries the frames
+/// and manifests, and takes the news after each step.
+class Ledger {
+ public:
+  struct News {
+    Vector<std::shared_ptr<Arrival>> settled;
+    /// Owned values that nothing refers to any more, and records that were lost.
+    Vector<RecordPtr> ended;
+    /// Somebody waits for the next frame to these.
+    Vector<WorkerId> urgent;
+  };
+
+  /// Bytes of a manifest.
+  static std::size_t manifest_size(std::size_t references);
+
+  /// `nonce` is random.
+  Ledger(WorkerId self, std::uint64_t nonce) : self_(self), nonce_(nonce) {}
+
+  // These give a record with one hold.
+  RecordPtr own();
+  /// The first message that carries it must go to `owner`, and creates the value.
+  RecordPtr reserve(WorkerId owner);
+
+  void drop(const RecordPtr& record);
+  void touch(Record& record) { record.touched = ++clock_; }
+
+  /// Writes the manifest that must go with the message. Throws `InvalidArgument`, before any change.
+  Ticket send(WorkerId to, std::span<const RecordPtr> records, WireWriter& manifest);
+  /// For a message that may never arrive.
+  void withdraw(WorkerId to, Ticket ticket);
+  void withdraw_all(WorkerId to);
+  /// For news that a message's references are settled which came another way, such as its response.
+  void accepted(WorkerId by, Ticket ticket);
+
+  /// Each item has one hold for the caller. Null if the message must be refused, since its sender has
+  /// withdrawn it or been given up. Throws `InvalidMessage`.
+  std::shared_ptr<Arrival> receive(WorkerId from, Bytes manifest);
+  /// Throws `InvalidMessage`.
+  void on_frame(WorkerId from, Bytes frame);
+
+  /// Gives `peer` up: its uses end, and references to its values are lost. It learns so from the next frame.
+  void lose(WorkerId peer, const Error& reason);
+
+  [[nodiscard]] bool has_news() const {
+    return !news_.settled.empty() || !news_.ended.empty() || !news_.urgent.empty();
+  }
+  News take_news() { return std::exchange(news_, {}); }
+  /// Those for which there has been a frame to send since this was last asked.
+  std::set<WorkerId> take_due() { return std::exchange(due_, {}); }
+  [[nodiscard]] bool has_due() const { return !due_.empty(); }
+  Correspondence& mail(WorkerId peer) { return contact(peer).mail; }
+  /// To be called at intervals much longer than a round trip, for as long as it gives true.
+  bool retry();
+
+  [[nodiscard]] std::vector<RecordPtr> records() const;
+  [[nodiscard]] std::vector<WorkerId> peers() const;
+  /// Whether a reference is between two workers, as far as this one knows.
+  [[nodiscard]] bool in_transit() const;
+
+ private:
+  struct Contact {
+    Correspondence mail;
+    std::uint64_t last_ticket = 0;
+    /// Held until the child accepts.
+    tensorway::detail::Map<std::uint64_t, Vector<Arrival::Item>> sent{};
+  };
+
+  struct Hash {
+    std::size_t operator()(const ReferenceId& id) const noexcept {
+      return id.number + (std::uint64_t{id.incarnation} << 20);
+    }
+  };
+
+  struct Entry;
+
+  Contact& contact(WorkerId peer);
+  /// False if what bears the stamp is from an earlier term.
+  bool admit(WorkerId peer, const Stamp& stamp);
+  void tell(WorkerId peer, const Note& note, bool urgent);
+  void on_note(WorkerId from, const Note& note);
+
+  RecordPtr add(const ReferenceId& id, WorkerId owner, Record::State state);
+  [[nodiscard]] RecordPtr find(const ReferenceId& id) const;
+  RecordPtr take_in(WorkerId from, const Entry& entry);
+  void add_user(Record& record, WorkerId user);
+  void free_if_unused(const RecordPtr& record);
+
+  void request_fork(Record& record);
+  void on_unknown(const RecordPtr& record);
+  void on_creation_over(const RecordPtr& record);
+  /// Confirms it, or loses it with `failure`.
+  void settle(const RecordPtr& record, const Failure& failure);
+  void finish(const std::shared_ptr<Arrival>& arrival);
+  void release(WorkerId peer, std::uint64_t ticket, const Failure& failure);
+
+  const WorkerId self_;
+  const std::uint64_t nonce_;
+  std::uint64_t next_number_ = 0;
+  std::uint64_t clock_ = 0;
+  /// All but the lost.
+  std::unordered_map<ReferenceId, RecordPtr, Hash> records_;
+  std::map<WorkerId, Contact> contacts_;
+  std::set<WorkerId> due_;
+  News news_;
+};
+
+}  // namespace tensorway::rpc::detail
