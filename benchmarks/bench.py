@@ -25,17 +25,18 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import torch.distributed.autograd
 import torch.distributed.rpc
 import torch.multiprocessing
 from scale import measure_scale, print_scale
 
+import tensorway.autograd
 import tensorway.rpc
 import tensorway.torch_backend
 
 OURS, BACKEND, STOCK = "tensorway", "backend", "torch.distributed.rpc"
 TCP_ONLY = {"TENSORWAY_TRANSPORTS": "tcp", "TENSORWAY_CHANNELS": "basic"}
 BURST = 256
-REFERENCE = "remote, then to_here"
 IDLE = "idle worker, CPU per second"
 CROWD = "4 workers on 2 cores, empty call"
 
@@ -86,8 +87,20 @@ def pair_workloads(rpc: Any, seconds: float) -> Iterator[tuple[str, float]]:
     terms = torch.randn(16), torch.randn(16)
     yield "torch.add", time_step(partial(call, torch.add, terms), torch.add(*terms), seconds)
 
-    if hasattr(rpc, "remote"):
-        yield REFERENCE, time_step(lambda: rpc.remote("1", identity, (terms,)).to_here(), terms, seconds)
+    yield (
+        "remote, then to_here",
+        time_step(lambda: rpc.remote("1", identity, (terms,)).to_here(), terms, seconds),
+    )
+
+    autograd = tensorway.autograd if rpc is tensorway.rpc else torch.distributed.autograd
+    leaf = torch.randn(1024, requires_grad=True)
+
+    def forward_and_backward() -> object:
+        with autograd.context() as context:
+            autograd.backward(context, [call(torch.neg, (leaf,)).sum()])
+            return autograd.get_gradients(context)[leaf]
+
+    yield "forward and backward", time_step(forward_and_backward, -torch.ones(1024), seconds)
 
     state = {f"weight{index}": torch.randn(1024) for index in range(200)}
     yield "echo 200 x 4 KiB", time_step(partial(call, identity, (state,)), state, seconds)

@@ -3,37 +3,44 @@
 #include "interpreter.h"
 #include "operators.h"
 #include "tensorway/callback.h"
-#include "tensorway/rpc/agent.h"
+#include "tensorway/torch/detail/calls.h"
 
-// Both ends of a call: from a Python callable to a request, and from the response to a value or an exception.
+// From a Python callable to a request, and from the response to a value or an exception. All under the GIL,
+// unless it says otherwise.
 
 namespace tensorway::python {
 
 struct Request {
-  rpc::Message message;
+  rpc::detail::Parcel parcel;
   ResultStyle style{};
 };
 
-/// Under the GIL. Takes the arguments of `rpc_sync`.
-Request make_request(py::handle function, py::handle args, py::handle kwargs);
+/// Takes the arguments of `rpc_sync`. `function` may also be an `RRef` and a name, for a method of its value.
+/// `kept` is for `remote`, whose result must need no style.
+Request make_request(py::handle function, py::handle args, py::handle kwargs, std::size_t max_nesting,
+                     bool kept = false);
 
-/// Whether `response_value` would raise what the function raised. Needs no GIL.
-bool response_failed(const rpc::Message& response);
+/// What a profile calls a function. Takes the GIL itself.
+std::string name_of(py::handle function);
 
-/// Under the GIL.
-py::object response_value(const rpc::Message& response, ResultStyle style);
+py::object response_value(rpc::detail::Opened response, ResultStyle style);
 
-/// Under the GIL. The response that raises what a callback of `then` raised, which `passed_on` says may
-/// be the error of its future.
-rpc::Message callback_failure(const py::error_already_set& error, bool passed_on);
+rpc::detail::Parcel python_result(py::handle value);
+/// The response that raises `error`. `stage` is as for `_exceptions._pack`; a `worker` that is named logs it.
+rpc::detail::Parcel python_failure(const py::error_already_set& error, std::string_view worker,
+                                   const char* stage);
 
-/// Runs what may call Python code. Afterwards the thread is as before, grad mode and all.
+/// For `SendOptions`, on a thread that has let go of the GIL.
+void wait_for_room(const Future<void>& room);
+
+inline std::size_t max_nesting_of(const rpc::RRef& rref) {
+  return rpc::detail::RRefAccess::reference(rref).agent().config().max_nesting;
+}
+
+/// Runs what may call Python code, and needs no GIL. Afterwards the thread is as before, grad mode and all.
 void run_on_agent_thread(const Callback<void()>& body);
-/// The same for a handler or callback, under the GIL.
+/// The same for a handler or callback, for which it takes the GIL.
 void run_user_code(const Callback<void()>& body);
-
-/// Makes the agent run Python functions and operators for its peers.
-void serve_calls(rpc::Agent& agent, std::string worker_name);
 
 void bind_calls(py::module_& module);
 

@@ -7,7 +7,8 @@
 #include <vector>
 
 #include "tensorway/detail/promise.h"
-#include "tensorway/torch/devices.h"
+#include "tensorway/torch/detail/server.h"
+#include "values.h"
 
 namespace tensorway::python {
 namespace {
@@ -16,33 +17,27 @@ using detail::FutureAccess;
 using rpc::Streams;
 using TorchFuture = c10::ivalue::Future;
 
-/// Set once on import, and never dropped.
-py::handle tensors_in;
-
-/// Under the GIL, with the streams current on which a callback has made `value`.
-Streams::Handover hand_over(const std::shared_ptr<Streams>& streams, py::handle value) {
-  if (streams->empty()) return {};
-  return {streams, rpc::device_memory_of(call(tensors_in, {value}).cast<std::vector<at::Tensor>>())};
-}
-
 /// The error of a torch future whose call raised. Each wait makes a new Python exception of it: a kept one
 /// would refer to its future through the traceback, in a cycle that the collector cannot see.
 class Raised : public std::runtime_error {
  public:
-  explicit Raised(const rpc::Message& response, Streams::Handover handover = {})
+  using Response = std::variant<Future<rpc::Message>, rpc::detail::Parcel>;
+
+  explicit Raised(Response response, Streams::Handover handover = {})
       : std::runtime_error("the remote call raised an exception"),
-        response_(std::make_shared<rpc::Message>(response)),
+        response_(std::make_shared<Response>(std::move(response))),
         handover_(std::move(handover)) {}
 
   /// Under the GIL.
   void raise() const {
-    if (response_->type == rpc::MessageType::EXCEPTION) throw RemoteError(response_->payload);
     handover_.take();
-    response_value(*response_, {});
+    const auto* parcel = std::get_if<rpc::detail::Parcel>(response_.get());
+    response_value(
+        parcel != nullptr ? parcel->opened() : rpc::detail::open_response(std::get<0>(*response_).get()), {});
   }
 
  private:
-  std::shared_ptr<const rpc::Message> response_;
+  std::shared_ptr<const Response> response_;
   Streams::Handover handover_;
 };
 
@@ -61,7 +56,7 @@ class Value final : public c10::ivalue::PyObjectHolder {
   PyObject* getPyObject() override {
     const Gil gil;
     if (!value_.get()) {
-      py::object value = response_value(response_.get(), style_);
+      py::object value = response_value(rpc::detail::open_response(response_.get()), style_);
       // The tensors have landed, but unpickling may have made others, on this thread's streams.
       Streams::Handover handover = hand_over(streams_, value);
       // Either may have let another thread in.
@@ -138,8 +133,8 @@ class CallFuture : public torch::jit::PythonFutureWrapper, public std::enable_sh
                           run_on_agent_thread([&] {
                             if (response.failure())
                               return future->setError(std::make_exception_ptr(*response.failure()));
-                            if (response_failed(response.get()))
-                              return future->setError(std::make_exception_ptr(Raised(response.get())));
+                            if (rpc::detail::response_failed(response.get()))
+                              return future->setError(std::make_exception_ptr(Raised(response)));
                             succeed(*future, value);
                           });
                         });
@@ -174,7 +169,7 @@ class CallFuture : public torch::jit::PythonFutureWrapper, public std::enable_sh
   }
 
   void add(py::function callback, std::shared_ptr<CallFuture> child) {
-    steps_.push_back({Held(std::move(callback)), std::move(child)});
+    steps_.push_back({Held(std::move(callback)), std::move(child), rpc::detail::Ambience::current()});
     if (std::exchange(scheduled_, true)) return;
     fut->addCallback([self = shared()](TorchFuture& /*done*/) { self->schedule(); });
   }
@@ -184,6 +179,7 @@ class CallFuture : public torch::jit::PythonFutureWrapper, public std::enable_sh
     Held callback;
     /// Null for `add_done_callback`.
     std::shared_ptr<CallFuture> child;
+    rpc::detail::Ambience ambience;
   };
 
   CallFuture(Operation<rpc::Message> operation, std::shared_ptr<Streams> streams)
@@ -220,6 +216,7 @@ class CallFuture : public torch::jit::PythonFutureWrapper, public std::enable_sh
     c10::intrusive_ptr<Value> value;
     std::exception_ptr error;
     try {
+      const rpc::detail::Ambience::Scope ambience(step.ambience);
       const Streams::Scope scope(*streams_);
       made_.take();
       try {
@@ -229,9 +226,10 @@ class CallFuture : public torch::jit::PythonFutureWrapper, public std::enable_sh
         value = c10::make_intrusive<Value>(std::move(result), step.child->made_);
       } catch (py::error_already_set& raised) {
         if (!step.child) return raised.discard_as_unraisable(step.callback.get());
-        const rpc::Message response = callback_failure(raised, fut->hasError());
+        // What it raised may be the error of its future, passed on.
+        rpc::detail::Parcel response = python_failure(raised, {}, fut->hasError() ? "call" : "callback");
         step.child->made_ = {streams_, {}};
-        error = std::make_exception_ptr(Raised(response, step.child->made_));
+        error = std::make_exception_ptr(Raised(std::move(response), step.child->made_));
       }
     } catch (const std::exception& failure) {
       // A device has failed.
@@ -274,8 +272,6 @@ void bind_future(py::module_& module) {
       raised.raise();
     }
   });
-
-  module.def("install_devices", [](py::function find) { tensors_in = find.release(); });
 
   py::class_<CallFuture, torch::jit::PythonFutureWrapper, std::shared_ptr<CallFuture>>(module, "Future")
       .def("done", &CallFuture::is_done)

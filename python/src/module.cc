@@ -5,12 +5,17 @@
 
 #include <tuple>
 
+#include "autograd.h"
 #include "backend.h"
 #include "calls.h"
 #include "future.h"
 #include "pickling.h"
+#include "profiling.h"
+#include "rref.h"
+#include "serving.h"
 #include "tensorway/tensorway.h"
 #include "tensorway/torch/devices.h"
+#include "values.h"
 #include "worker.h"
 
 namespace tensorway::python {
@@ -63,7 +68,7 @@ using DeviceMaps = std::map<std::string, std::vector<std::pair<c10::Device, c10:
 /// `devices` are all of this worker's.
 std::unique_ptr<Worker> make_worker(const std::string& name, Config config, std::string url,
                                     std::size_t handler_threads, const Devices& devices,
-                                    const DeviceMaps& maps) {
+                                    const DeviceMaps& maps, double timeout) {
   rpc::AgentOptions options{.url = std::move(url), .handler_threads = handler_threads};
   for (const c10::Device device : devices) {
     torch::utils::device_lazy_init(device.type());
@@ -74,7 +79,7 @@ std::unique_ptr<Worker> make_worker(const std::string& name, Config config, std:
     for (const auto& [source, target] : entries)
       options.device_maps[to][rpc::map_end(source)] = rpc::map_end(target);
   }
-  return std::make_unique<Worker>(name, std::move(config), options);
+  return std::make_unique<Worker>(name, std::move(config), options, timeout);
 }
 
 using Member = std::tuple<std::string, rpc::WorkerId, std::string>;
@@ -106,7 +111,12 @@ void bind(py::module_& module) {
   py::register_exception_translator(translate_error);
   bind_future(module);
   bind_pickling(module);
+  bind_values(module);
   bind_calls(module);
+  bind_serving(module);
+  bind_rref(module);
+  bind_autograd(module);
+  bind_profiling(module);
 
   py::class_<Config>(module, "Config")
       .def(py::init(&load_config))
@@ -126,6 +136,10 @@ void bind(py::module_& module) {
       .def("member", [](Worker& worker, rpc::WorkerId id) { return to_member(worker.agent().worker(id)); })
       .def("call_sync", &Worker::call_sync)
       .def("call_async", &Worker::call_async)
+      .def("remote", &Worker::remote)
+      .def("own", &Worker::own)
+      .def("collect_cycles", &Worker::collect_cycles)
+      .def("autograd", &Worker::autograd)
       .def("route", route)
       .def("sync", &Worker::sync)
       .def("join", &Worker::join)

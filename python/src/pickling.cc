@@ -1,11 +1,12 @@
 #include "pickling.h"
 
+#include <pybind11/stl.h>
 #include <torch/csrc/autograd/python_variable.h>
 
 #include <array>
 #include <utility>
 
-#include "tensorway/torch/tensors.h"
+#include "rref.h"
 
 namespace tensorway::python {
 namespace {
@@ -22,6 +23,7 @@ struct Helpers {
   py::handle loads;
   py::handle tensor;
   py::handle parameter;
+  py::handle rref;
 } helpers;
 
 /// A pickler's bound methods.
@@ -32,10 +34,7 @@ struct Pickler {
 
 Pickler spare_pickler;
 
-struct Output {
-  std::string& pickle;
-  std::vector<at::Tensor> tensors;
-};
+using Output = rpc::detail::Parcel;
 
 /// Pickle calls back without a context, and a `__reduce__` may itself make a call: hence a stack per thread.
 template <typename T>
@@ -60,7 +59,7 @@ class Current {
   T* outer_;
 };
 
-using Input = const std::vector<at::Tensor>;
+using Input = const rpc::detail::Opened;
 
 /// Shields the C API from C++ exceptions.
 template <PyObject* (*Body)(PyObject*)>
@@ -78,7 +77,7 @@ PyObject* write(PyObject* data) {
   Py_buffer view;
   if (output == nullptr || PyObject_GetBuffer(data, &view, PyBUF_ANY_CONTIGUOUS) != 0) return nullptr;
   const std::unique_ptr<Py_buffer, decltype(&PyBuffer_Release)> release(&view, PyBuffer_Release);
-  output->pickle.append(static_cast<const char*>(view.buf), static_cast<std::size_t>(view.len));
+  output->payload.append(static_cast<const char*>(view.buf), static_cast<std::size_t>(view.len));
   Py_RETURN_NONE;
 }
 
@@ -98,6 +97,12 @@ PyObject* reduce(PyObject* object) {
     return Py_BuildValue("O(n)", (plain ? helpers.tensor : helpers.parameter).ptr(),
                          static_cast<Py_ssize_t>(output->tensors.size() - 1));
   }
+  if (const rpc::RRef* rref = rref_in(object)) {
+    Output* output = Current<Output>::get();
+    if (output == nullptr) return nullptr;
+    output->references.push_back(rpc::detail::RRefAccess::reference(*rref));
+    return Py_BuildValue("O(n)", helpers.rref.ptr(), static_cast<Py_ssize_t>(output->references.size() - 1));
+  }
   for (const py::handle type : py::reinterpret_borrow<py::tuple>(helpers.special_types)) {
     if (PyObject_TypeCheck(object, reinterpret_cast<PyTypeObject*>(type.ptr())) != 0) {
       return PyObject_CallOneArg(helpers.reduce_special.ptr(), object);
@@ -108,10 +113,18 @@ PyObject* reduce(PyObject* object) {
 
 template <PyObject** Class>
 PyObject* restore(PyObject* number) {
-  Input* tensors = Current<Input>::get();
-  if (tensors == nullptr) return nullptr;
+  Input* input = Current<Input>::get();
+  if (input == nullptr) return nullptr;
   const auto index = py::cast<std::size_t>(number);
-  return THPVariable_Wrap(tensors->at(index), reinterpret_cast<PyTypeObject*>(*Class));
+  return THPVariable_Wrap(input->tensors.at(index), reinterpret_cast<PyTypeObject*>(*Class));
+}
+
+PyObject* restore_rref(PyObject* number) {
+  Input* input = Current<Input>::get();
+  if (input == nullptr) return nullptr;
+  const auto index = py::cast<std::size_t>(number);
+  if (index >= input->references.size()) throw InvalidMessage("malformed message: a reference is missing");
+  return rref_to_python(rpc::detail::RRefAccess::make(input->references[index])).release().ptr();
 }
 
 void dump_by_reference(py::handle value, const Output& output) {
@@ -123,56 +136,47 @@ void dump_by_reference(py::handle value, const Output& output) {
     clear_memo = pickler.attr("clear_memo");
   }
   call(dump, {value});
-  if (output.pickle.size() > kMaxBytesForReuse) return;
+  if (output.payload.size() > kMaxBytesForReuse) return;
   call(clear_memo);
   if (!spare_pickler.dump) spare_pickler = {dump.release(), clear_memo.release()};
 }
 
-std::vector<at::Tensor> append_pickle(py::handle value, std::string& pickle) {
-  Output output{pickle, {}};
-  const Current<Output> current(output);
-  const std::size_t start = pickle.size();
+}  // namespace
+
+void dump(py::handle value, Output& parcel) {
+  const Current<Output> current(parcel);
+  const std::size_t start = parcel.payload.size();
   try {
-    dump_by_reference(value, output);
-    return std::move(output.tensors);
+    return dump_by_reference(value, parcel);
   } catch (const py::error_already_set& error) {
     if (!error.matches(PyExc_Exception)) throw;
   }
-  pickle.resize(start);
-  output.tensors.clear();
+  parcel.payload.resize(start);
+  parcel.tensors.clear();
+  parcel.references.clear();
   call(helpers.dump_by_value, {value});
-  return std::move(output.tensors);
 }
 
-py::object read_pickle(std::string_view pickle, Input& tensors) {
-  const Current<Input> current(tensors);
+py::object load(Input& message, std::size_t offset) {
+  if (offset > message.payload.size()) throw InvalidMessage("malformed message: it is cut short");
+  const Current<Input> current(message);
   // The view ends with this call: pickle keeps no reference to its input.
-  return call(helpers.loads, {py::memoryview::from_memory(pickle)});
-}
-
-}  // namespace
-
-void dump(py::handle value, rpc::Message& message) {
-  rpc::attach_tensors(message, append_pickle(value, message.payload));
-}
-
-py::object load(const rpc::Message& message, std::size_t offset) {
-  const rpc::Contents contents = rpc::read_contents(message);
-  if (offset > contents.payload.size()) throw InvalidMessage("malformed message: it is cut short");
-  return read_pickle(contents.payload.substr(offset), contents.tensors);
+  return call(helpers.loads, {py::memoryview::from_memory(message.payload.substr(offset))});
 }
 
 void bind_pickling(py::module_& module) {
-  // Not through pybind11: these run once for each tensor, and pickle must find the last two by name.
-  static std::array<PyMethodDef, 5> functions{
+  // Not through pybind11: these run once for each tensor, and pickle must find the last three by name.
+  static std::array<PyMethodDef, 6> functions{
       {{"write", c_function<write>, METH_O, nullptr},
        {"reduce", c_function<reduce>, METH_O, nullptr},
        {"tensor", c_function<restore<&THPVariableClass>>, METH_O, nullptr},
        {"parameter", c_function<restore<&ParameterClass>>, METH_O, nullptr},
+       {"rref", c_function<restore_rref>, METH_O, nullptr},
        {}}};
   if (PyModule_AddFunctions(module.ptr(), functions.data()) != 0) throw py::error_already_set();
   helpers.tensor = py::object(module.attr("tensor")).release();
   helpers.parameter = py::object(module.attr("parameter")).release();
+  helpers.rref = py::object(module.attr("rref")).release();
   helpers.loads = py::object(py::module_::import("pickle").attr("loads")).release();
 
   module.def("install_pickling", [](py::function new_pickler, py::function dump_by_value,
@@ -183,11 +187,19 @@ void bind_pickling(py::module_& module) {
     helpers.reduce_special = reduce_special.release();
   });
   module.def("dumps", [](py::handle value) {
-    std::string pickle;
-    std::vector<at::Tensor> tensors = append_pickle(value, pickle);
-    return py::make_tuple(py::bytes(pickle), std::move(tensors));
+    Output parcel;
+    dump(value, parcel);
+    py::list rrefs;
+    for (rpc::Reference& reference : parcel.references)
+      rrefs.append(rref_to_python(rpc::detail::RRefAccess::make(std::move(reference))));
+    return py::make_tuple(py::bytes(parcel.payload), std::move(parcel.tensors), rrefs);
   });
-  module.def("loads", [](const py::bytes& pickle, Input& tensors) { return read_pickle(pickle, tensors); });
+  module.def("loads", [](const py::bytes& pickle, std::vector<at::Tensor> tensors, const py::list& rrefs) {
+    std::vector<rpc::Reference> references;
+    for (const py::handle rref : rrefs)
+      references.push_back(rpc::detail::RRefAccess::reference(rref.attr("_handle").cast<const rpc::RRef&>()));
+    return load({rpc::MessageType::PYTHON_RET, pickle, std::move(tensors), references});
+  });
 }
 
 }  // namespace tensorway::python

@@ -6,15 +6,16 @@
 
 #include "calls.h"
 #include "future.h"
+#include "rref.h"
+#include "serving.h"
 #include "tensorway/tensorway.h"
 #include "tensorway/torch/detail/seconds.h"
+#include "tracer.h"
 
 namespace tensorway::python {
 namespace {
 
 using rpc::detail::to_timeout;
-
-void wait_for_room(const Future<void>& room) { room.wait(signal_check()); }
 
 void wait_for_room_without_gil(const Future<void>& room) {
   const NoGil no_gil;
@@ -31,10 +32,11 @@ std::vector<rpc::WorkerInfo> by_rank(const NamesAndUrls& group) {
   return workers;
 }
 
-Worker::Worker(const std::string& name, Config config, const rpc::AgentOptions& options) {
+Worker::Worker(const std::string& name, Config config, const rpc::AgentOptions& options, double timeout) {
   find_main_thread();
   agent_ = std::make_shared<rpc::Agent>(name, builtin_registry(), std::move(config), options);
-  serve_calls(*agent_, name);
+  agent_->set_tracer(python_tracer());
+  server_ = serve_calls(*agent_, to_timeout(timeout));
 }
 
 Worker::~Worker() {
@@ -45,22 +47,45 @@ Worker::~Worker() {
 py::object Worker::call_sync(rpc::WorkerId to, py::handle function, py::handle args, py::handle kwargs,
                              double timeout) {
   const SendOptions options{.timeout = to_timeout(timeout), .wait_for_room = wait_for_room};
-  Request request = make_request(function, args, kwargs);
+  Request request = make_request(function, args, kwargs, server_->max_nesting());
   Future<rpc::Message> response;
   {
     const NoGil no_gil;
-    response = agent_->call(to, std::move(request.message), options).result;
+    response = rpc::detail::call(*agent_, to, std::move(request.parcel), options, [&] {
+                 return "rpc_sync#" + name_of(function);
+               }).result;
     response.wait(signal_check());
   }
-  return response_value(response.get(), request.style);
+  return response_value(rpc::detail::open_response(response.get()), request.style);
 }
 
 py::object Worker::call_async(rpc::WorkerId to, py::handle function, py::handle args, py::handle kwargs,
                               double timeout) {
   // The GIL is kept for the send: getting it back from a busy thread takes milliseconds.
   const SendOptions options{.timeout = to_timeout(timeout), .wait_for_room = wait_for_room_without_gil};
-  Request request = make_request(function, args, kwargs);
-  return make_future(agent_->call(to, std::move(request.message), options), request.style, agent_->streams());
+  Request request = make_request(function, args, kwargs, server_->max_nesting());
+  const auto label = [&] { return "rpc_async#" + name_of(function); };
+  return make_future(rpc::detail::call(*agent_, to, std::move(request.parcel), options, label), request.style,
+                     agent_->streams());
+}
+
+py::object Worker::remote(rpc::WorkerId to, py::handle function, py::handle args, py::handle kwargs,
+                          double timeout) {
+  const SendOptions options{.timeout = to_timeout(timeout), .wait_for_room = wait_for_room_without_gil};
+  Request request = make_request(function, args, kwargs, server_->max_nesting(), /*kept=*/true);
+  const auto label = [&] { return "remote#" + name_of(function); };
+  return rref_to_python(rpc::detail::remote(*agent_, to, std::move(request.parcel), options, label));
+}
+
+rpc::RRef Worker::own(py::object value) {
+  return rpc::detail::RRefAccess::make(
+      agent_->own(std::make_shared<PythonOutcome>(std::move(value), agent_->streams())));
+}
+
+std::size_t Worker::collect_cycles(double timeout) {
+  const Timeout limit = to_timeout(timeout);
+  const NoGil no_gil;
+  return agent_->collect_cycles(limit, signal_check());
 }
 
 void Worker::on_member_change(py::function callback) {

@@ -5,7 +5,7 @@
 #include <string>
 
 #include "interpreter.h"
-#include "tensorway/rpc/agent.h"
+#include "tensorway/torch/detail/server.h"
 
 namespace tensorway::python {
 
@@ -18,7 +18,7 @@ std::vector<rpc::WorkerInfo> by_rank(const NamesAndUrls& group);
 /// seconds, and 0 means none.
 class Worker {
  public:
-  Worker(const std::string& name, Config config, const rpc::AgentOptions& options);
+  Worker(const std::string& name, Config config, const rpc::AgentOptions& options, double timeout);
   Worker(const Worker&) = delete;
   Worker& operator=(const Worker&) = delete;
   ~Worker();
@@ -30,6 +30,14 @@ class Worker {
                        double timeout);
   py::object call_async(rpc::WorkerId to, py::handle function, py::handle args, py::handle kwargs,
                         double timeout);
+  py::object remote(rpc::WorkerId to, py::handle function, py::handle args, py::handle kwargs,
+                    double timeout);
+
+  rpc::RRef own(py::object value);
+  std::size_t collect_cycles(double timeout);
+  [[nodiscard]] std::shared_ptr<rpc::detail::Autograd> autograd() const {
+    return server_->autograd().shared_from_this();
+  }
 
   /// `callback` gets the name, id, change, incarnation, epoch and reason.
   void on_member_change(py::function callback);
@@ -46,6 +54,7 @@ class Worker {
 
  private:
   std::shared_ptr<rpc::Agent> agent_;
+  std::shared_ptr<rpc::detail::Server> server_;
   std::shared_future<void> stopped_;
 };
 

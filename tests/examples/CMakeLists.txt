@@ -8,3 +8,8 @@ endfunction()
 
 tensorway_add_example(pipe "4194304 bytes arrived intact")
 tensorway_add_example(agent "hello, client")
+if(TENSORWAY_BUILD_TORCH)
+  tensorway_add_example(functions "0 \\+ 1 \\+ 8 \\+ 27 = 36")
+  target_link_libraries(example_functions PRIVATE tensorway::torch)
+  target_compile_options(example_functions PRIVATE -O0)
+endif()

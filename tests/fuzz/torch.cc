@@ -1,5 +1,6 @@
-// The description of tensors, an operator's arguments and results, and the choice of its overload. No
-// operator is run: some would write files, or allocate whatever they are told to.
+// The description of tensors, an operator's arguments and results, the choice of its overload, and what
+// `wire_deserialize` reads. No operator is run: some would write files, or allocate whatever they are told
+// to.
 
 #include <ATen/EmptyTensor.h>
 #include <ATen/ops/_nested_tensor_from_tensor_list.h>
@@ -9,14 +10,19 @@
 #include <c10/core/CPUAllocator.h>
 
 #include "fuzz/target.h"
-#include "tensorway/torch/operators.h"
+#include "tensorway/torch/detail/calls.h"
+#include "tensorway/torch/detail/operators.h"
+#include "tensorway/torch/serialize.h"
 #include "tensorway/torch/tensors.h"
 
 namespace tensorway::fuzz {
 namespace {
 
 /// An input is one of these, the number of buffers, each with its size in front, and then the payload.
-enum Reading : std::uint8_t { kTensors, kRequest, kResults, kReadings };
+/// After `kSerialized` come just its bytes.
+enum Reading : std::uint8_t { kTensors, kRequest, kResults, kSerialized, kReadings };
+
+constexpr std::size_t kNesting = 64;
 
 rpc::Message message_from(std::string_view input) {
   rpc::Message message;
@@ -37,8 +43,8 @@ std::string input_from(Reading reading, const rpc::Message& message) {
   return input + message.payload;
 }
 
-void read_tensors(const rpc::Message& message) {
-  for (const at::Tensor& tensor : rpc::read_contents(message).tensors) {
+void check_tensors(const std::vector<at::Tensor>& tensors) {
+  for (const at::Tensor& tensor : tensors) {
     if (!tensor.defined() || tensor.is_nested() || tensor.is_quantized() || tensor.layout() != at::kStrided ||
         tensor.is_meta() || tensor.numel() == 0)
       continue;
@@ -48,40 +54,27 @@ void read_tensors(const rpc::Message& message) {
   }
 }
 
-/// A request is read whole before its operator is looked for.
-bool read_request(const rpc::Message& request) try {
-  std::string_view rest = request.payload;
-  const auto size = take<std::uint64_t>(rest);
-  if (rpc::matching_overloads({std::string(rest.substr(0, size)), {}})) return false;
-  rpc::run_operator(request);
-  check(false, "an operator that does not exist is refused");
-  return false;
-} catch (const InvalidArgument&) {
-  return true;
-}
-
-/// The results then serve as a call: the operator's name, and its arguments.
-bool read_results(const rpc::Message& response) {
-  std::vector<c10::IValue> results;
+void read_results(rpc::Message response) {
+  response.type = rpc::MessageType::SCRIPT_RET;
   try {
-    results = rpc::operator_results(response);
+    rpc::detail::read_result(rpc::detail::open_response(response), kNesting);
   } catch (const c10::Error&) {
-    check(rpc::operator_failed(response), "only the operator's own error is one of torch's");
-    return true;
+    check(rpc::detail::response_failed(response), "only the operator's own error is one of torch's");
   }
-  if (results.empty() || !results[0].isString()) return true;
-  rpc::OperatorCall call{results[0].toStringRef(), {}};
-  for (std::size_t i = 1; i < results.size(); ++i) call.arguments.push_back({results[i]});
-  rpc::matching_overloads(call);
-  return true;
 }
 
 bool run_torch(std::string_view input) try {
   const int reading = take<std::uint8_t>(input) % kReadings;
-  const rpc::Message message = message_from(input);
-  if (reading == kRequest) return read_request(message);
-  if (reading == kResults) return read_results(message);
-  read_tensors(message);
+  if (reading == kSerialized) {
+    check_tensors(rpc::wire_deserialize(input).tensors);
+  } else if (reading == kRequest) {
+    rpc::detail::matching_overloads(
+        rpc::detail::read_call(rpc::detail::open_response(message_from(input)), kNesting));
+  } else if (reading == kResults) {
+    read_results(message_from(input));
+  } else {
+    check_tensors(rpc::read_contents(message_from(input)).tensors);
+  }
   return true;
 } catch (const InvalidMessage&) {
   return false;
@@ -102,35 +95,31 @@ std::vector<std::string> torch_seeds() {
         at::quantize_per_channel(x, at::arange(2, at::kDouble).add(1), at::arange(2), 0, at::kQInt8),
         at::_nested_tensor_from_tensor_list({x, x.slice(0, 1)})}) {
     add(kTensors, "", {tensor});
+    seeds.push_back(u8(kSerialized) + rpc::wire_serialize("payload", std::vector{tensor, x}));
   }
 #if __has_include(<ATen/NamedTensorUtils.h>)
   add(kTensors, "",
       {x.refine_names({at::Dimname::wildcard(), at::Dimname::fromSymbol(c10::Symbol::dimname("C"))})});
 #endif
 
-  const rpc::OperatorCall call{"fuzz::absent",
-                               {{x},
-                                {c10::IValue(std::vector<std::int64_t>{1, 2})},
-                                {c10::IValue(c10::complex<double>(1, 2))},
-                                {c10::IValue(c10::Device(at::kCUDA, 1)), "device"},
-                                {at::kHalf, "dtype"},
-                                {at::kSparse, "layout"},
-                                {c10::MemoryFormat::ChannelsLast, "memory_format"}}};
-  seeds.push_back(input_from(kRequest, rpc::operator_request(call)));
-
-  // A call's name and arguments are results too, but for the count, the keywords and the kinds in between.
-  const auto as_results = [&](const std::string& name, const std::vector<c10::IValue>& arguments) {
-    c10::impl::GenericList values(c10::AnyType::get());
-    values.emplace_back(name);
-    for (const c10::IValue& argument : arguments) values.push_back(argument);
-    const rpc::Message request = rpc::operator_request({"", {{c10::IValue(values)}}});
-    const rpc::Contents contents = rpc::read_contents(request);
-    constexpr std::size_t kBeforeTheListsCount = 3 * sizeof(std::uint64_t) + 2;
-    add(kResults, u8(0).append(contents.payload.substr(kBeforeTheListsCount)), contents.tensors);
-  };
-  as_results("aten::add", {x, 1.5, true});
-  as_results("aten::max_pool2d.default", {x, 2, std::vector<std::int64_t>{1, 1}});
-  as_results("aten::to", {x, c10::Device(at::kCPU), c10::IValue()});
+  c10::Dict<std::string, at::Tensor> table;
+  table.insert("key", x);
+  const c10::IValue nested = c10::ivalue::Tuple::create(table, std::vector<std::int64_t>{1, 2}, 1.5);
+  for (const rpc::detail::NamedCall& call : std::vector<rpc::detail::NamedCall>{
+           {"fuzz::absent",
+            {nested,
+             c10::complex<double>(1, 2),
+             {at::kHalf, "dtype"},
+             {at::kSparse, "layout"},
+             {c10::MemoryFormat::ChannelsLast, "memory_format"}}},
+           {"aten::add", {x, 1.5, true}},
+           {"aten::max_pool2d.default", {x, 2, std::vector<std::int64_t>{1, 1}}},
+           {"aten::to", {x, c10::Device(at::kCUDA, 1), c10::IValue()}}}) {
+    const rpc::detail::Parcel request = rpc::detail::write_call(call, kNesting);
+    add(kRequest, request.payload, request.tensors);
+  }
+  const rpc::detail::Parcel result = rpc::detail::write_result(nested, kNesting);
+  add(kResults, result.payload, result.tensors);
   add(kResults, u8(2) + u64(2) + "no", {});
   // A tensor for oneDNN, which that library refuses with an error class of its own.
   seeds.emplace_back(

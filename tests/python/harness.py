@@ -17,7 +17,7 @@ PATIENCE = 90
 
 # Workers are forked from a clean process that has paid for the imports once.
 PROCESSES = multiprocessing.get_context("forkserver")
-PROCESSES.set_forkserver_preload(["pytest", "torch", "tensorway.rpc", "tensorway.torch_backend"])
+PROCESSES.set_forkserver_preload(["pytest", "torch._dynamo", "tensorway.rpc", "tensorway.torch_backend"])
 
 
 def options(folder, **more):

@@ -10,7 +10,7 @@ from devices import Gpus, free_memory, has_context, stalled, use_expandable_segm
 from harness import echo, join, run_workers, until
 
 import tensorway
-from tensorway import rpc
+from tensorway import autograd, rpc
 
 COUNT = 1 << 18
 
@@ -358,3 +358,43 @@ def test_maps_are_checked_as_they_are_set():
     assert options.device_maps == {"w1": expected}
     with pytest.raises(TypeError, match="must be a list"):
         options.set_devices("cuda:0")
+
+
+def test_a_references_value_is_used_after_the_work_that_makes_it(on_pair):
+    on_pair(check_references)
+
+
+def check_references(gpus):
+    for owner, device in ("w1", gpus[1]), ("w0", gpus[0]):
+        made = rpc.remote(owner, slowly_filled, (gpus, device, 3))
+        assert describe(made.to_here()) == (gpus[0], [3])
+    made = rpc.remote("w1", slowly_filled, (gpus, gpus[1], 4))
+    assert describe(rpc.rpc_sync("w1", torch.clone, (made,))) == (gpus[0], [4])
+    mine = rpc.RRef(slowly_filled(gpus, gpus[0], 5))
+    assert rpc.rpc_sync("w0", lambda rref: values(rref.local_value()), (mine,)) == [5]
+
+
+def test_gradients_return_to_their_devices_after_the_work_that_makes_them(on_pair):
+    on_pair(check_gradients)
+
+
+class SlowBackward(torch.autograd.Function):
+    @staticmethod
+    def forward(context, gpus, tensor, gradient):
+        context.made_from = gpus, tensor.device, gradient
+        return tensor.clone()
+
+    @staticmethod
+    def backward(context, incoming):
+        gpus, device, gradient = context.made_from
+        assert describe(incoming) == (device, [gradient - 1])
+        return None, slowly_filled(gpus, device, gradient), None
+
+
+def check_gradients(gpus):
+    leaf = full(0, gpus[0]).requires_grad_()
+    with autograd.context() as context:
+        near = SlowBackward.apply(gpus, leaf, 3)
+        far = rpc.rpc_sync("w1", SlowBackward.apply, (gpus, near, 2))
+        autograd.backward(context, [far.cpu().mul(torch.ones(COUNT)).sum()])
+        assert describe(autograd.get_gradients(context)[leaf]) == (gpus[0], [3])

@@ -8,8 +8,6 @@ from pathlib import Path
 import pytest
 from harness import run_script
 
-from tensorway import autograd, rpc
-
 ROOT = Path(__file__).parents[2]
 
 
@@ -17,7 +15,7 @@ def test_package_imports_without_torch():
     run = run_script("""
         import os, sys
         sys.modules["torch"] = None
-        import tensorway, tensorway.autograd
+        import tensorway
         assert len(os.listdir("/proc/self/task")) == 1
         import tensorway.rpc
     """)
@@ -59,12 +57,6 @@ def test_import_starts_no_thread_and_binds_one_libuv(first):
     assert set(run.stdout.split()) == {"libuv.so.1"}
 
 
-@pytest.mark.parametrize(("module", "name"), [(autograd, "context"), (rpc, "RRef"), (rpc, "remote")])
-def test_missing_features_say_so(module, name):
-    with pytest.raises(AttributeError, match="not in this release"):
-        getattr(module, name)
-
-
 def output_of(program, *args):
     return subprocess.check_output([sys.executable, ROOT / program, *args], text=True)
 
@@ -81,5 +73,5 @@ def test_benchmark_measures_each_library():
     arguments = "--link=host --only=calls --rounds=1 --seconds=0.01 --json"
     report = json.loads(output_of("benchmarks/bench.py", *arguments.split()))
     native, backend, stock = report["host"]["calls"].values()
-    assert native.keys() < backend.keys() == stock.keys()
+    assert native.keys() == backend.keys() == stock.keys()
     assert min(*native.values(), *backend.values()) > 0

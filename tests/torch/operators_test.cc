@@ -1,12 +1,9 @@
-#include "tensorway/torch/operators.h"
+#include "tensorway/torch/detail/operators.h"
 
 #include <ATen/ops/arange.h>
 #include <gmock/gmock.h>
 
-#include "tensorway/tensorway.h"
-#include "tensorway/torch/tensors.h"
-
-namespace tensorway::rpc {
+namespace tensorway::rpc::detail {
 namespace {
 
 using c10::IValue;
@@ -17,15 +14,11 @@ using testing::ThrowsMessage;
 
 IValue numbers(std::int64_t count = 4) { return at::arange(count); }
 
-std::vector<std::string> overload_names(const OperatorCall& call) {
+std::vector<std::string> overload_names(const NamedCall& call) {
   const auto schemas = matching_overloads(call);
   std::vector<std::string> names;
   for (const c10::FunctionSchema* schema : schemas.value()) names.push_back(schema->overload_name());
   return names;
-}
-
-std::vector<IValue> run(const OperatorCall& call) {
-  return operator_results(run_operator(operator_request(call)));
 }
 
 TEST(Operators, TypesChooseTheOverload) {
@@ -44,28 +37,16 @@ TEST(Operators, EveryArgumentMustFindExactlyOnePlace) {
   EXPECT_THAT(overload_names({"aten::add", {{numbers()}, {numbers()}, {numbers(), "self"}}}), IsEmpty());
 }
 
-TEST(Operators, ErrorsKeepTheirClass) {
-  const Message response =
-      run_operator(operator_request({"aten::select", {{numbers()}, {IValue(0)}, {IValue(9)}}}));
-  EXPECT_TRUE(operator_failed(response));
-  EXPECT_THAT([&] { operator_results(response); }, ThrowsMessage<c10::IndexError>(HasSubstr("out of range")));
-  const OperatorCall too_few{"aten::add", {{numbers()}}};
-  EXPECT_THAT([&] { run(too_few); },
-              ThrowsMessage<InvalidArgument>(HasSubstr("aten::add.Scalar(Tensor self")));
-}
-
 TEST(Operators, RefusesWhatCannotTravel) {
-  EXPECT_THROW(operator_request({"aten::add", {{IValue(c10::Dict<std::string, double>())}}}),
-               InvalidArgument);
-  const Message whole = operator_request({"aten::ones", {{IValue(std::vector<std::int64_t>{2, 3})}}});
-  for (std::size_t size = 0; size + sizeof(std::uint64_t) < whole.payload.size(); ++size) {
-    Message cut{.payload = whole.payload.substr(0, size)};
-    attach_tensors(cut, {});
-    EXPECT_THROW(run_operator(cut), InvalidMessage) << size;
+  EXPECT_THROW(write_call({"aten::add", {c10::Stream(c10::Stream::DEFAULT, at::kCPU)}}, 1), InvalidArgument);
+  const Parcel whole = write_call({"aten::ones", {std::vector<std::int64_t>{2, 3}}}, 1);
+  for (std::size_t size = 0; size < whole.payload.size(); ++size) {
+    const Parcel cut{.payload = whole.payload.substr(0, size)};
+    EXPECT_THROW(read_call(cut.opened(), 1), InvalidMessage) << size;
   }
 }
 
-OperatorCall nested_call(std::size_t levels) {
+NamedCall nested_call(std::size_t levels) {
   IValue value(1);
   for (; levels > 0; --levels) {
     c10::impl::GenericList list(c10::AnyType::get());
@@ -76,35 +57,12 @@ OperatorCall nested_call(std::size_t levels) {
 }
 
 TEST(Operators, NestingIsLimitedAtBothEnds) {
-  EXPECT_EQ(kMaxNesting, Config::defaults().max_nesting);
-  EXPECT_NO_THROW(operator_request(nested_call(kMaxNesting)));
-  EXPECT_THAT([] { operator_request(nested_call(kMaxNesting + 1)); },
-              ThrowsMessage<InvalidMessage>(HasSubstr("max_nesting")));
-
-  Config config = Config::defaults();
-  config.max_nesting = 1;
-  Agent agent("alone", builtin_registry(), config);
-  serve_operators(agent);
-  agent.start({{"alone", 0, agent.url()}});
-  EXPECT_THAT([&] { agent.call(0, operator_request(nested_call(2))).result.get(); },
-              ThrowsMessage<RemoteError>(HasSubstr("limit of 1 (max_nesting)")));
-  EXPECT_EQ(operator_results(agent.call(0, operator_request(nested_call(1))).result.get()).size(), 1U);
-}
-
-TEST(Operators, RunBetweenAgentsWithoutPython) {
-  Agent client("client", builtin_registry(), Config::defaults());
-  Agent server("server", builtin_registry(), Config::defaults());
-  serve_operators(server);
-  const std::vector<WorkerInfo> group{{"client", 0, client.url()}, {"server", 1, server.url()}};
-  client.start(group);
-  server.start(group);
-
-  const IValue large = numbers(1 << 20);
-  const OperatorCall call{"aten::add", {{large}, {large}, {IValue(2), "alpha"}}};
-  const std::vector<IValue> results = operator_results(client.call(1, operator_request(call)).result.get());
-  ASSERT_EQ(results.size(), 1U);
-  EXPECT_TRUE(results[0].toTensor().equal(large.toTensor().mul(3)));
+  const Parcel deepest = write_call(nested_call(3), 3);
+  EXPECT_EQ(read_call(deepest.opened(), 3).name, "aten::ones");
+  EXPECT_THAT([] { write_call(nested_call(4), 3); }, ThrowsMessage<InvalidMessage>(HasSubstr("max_nesting")));
+  EXPECT_THAT([&] { read_call(deepest.opened(), 2); },
+              ThrowsMessage<InvalidMessage>(HasSubstr("limit of 2 (max_nesting)")));
 }
 
 }  // namespace
-}  // namespace tensorway::rpc
+}  // namespace tensorway::rpc::detail

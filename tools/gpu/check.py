@@ -170,7 +170,7 @@ class Check:
 
     def test_python(self) -> None:
         chosen = ["-k", "standin"] if self.rehearsal else ["-m", "gpu"]
-        files = ["tests/python/test_devices.py", "tests/python/test_backend_devices.py"]
+        files = [f"tests/python/test_{name}.py" for name in ("devices", "backend_devices", "optim")]
         self.run_pytest("Python tests", [*chosen, *files], 0.7)
 
     def test_pytorch(self) -> None:

@@ -150,7 +150,7 @@ need_venv() {
     "${pip[@]}" install --quiet uv
     "$python" -m uv pip install --python "$python" --requirements - "$torch_requirement" <"$requirements"
     # uv writes no bytecode, and without it every worker that may not write any takes seconds longer to start.
-    env -u PYTHONDONTWRITEBYTECODE "$python" -W ignore -c 'import pytest, torch.distributed.rpc'
+    env -u PYTHONDONTWRITEBYTECODE "$python" -W ignore -c 'import pytest, torch._dynamo, torch.distributed.rpc'
   fi
   # These build trees remember where Python and torch were.
   rm -f "$root"/build/{release,lint}/.configured

@@ -1,7 +1,5 @@
 """Runs functions on other workers, with the names and signatures of `torch.distributed.rpc`."""
 
-from typing import TYPE_CHECKING, NoReturn
-
 try:
     # First, because the extension finds torch's libraries by their being loaded.
     import torch
@@ -14,30 +12,41 @@ from ._build import check_torch
 
 check_torch(torch.__version__)
 
+from . import _profiling, functions  # noqa: F401
 from ._calls import Route, get_route, get_rpc_timeout, get_worker_info, get_worker_infos, rpc_async, rpc_sync
 from ._group import init_rpc, join_rpc, shutdown, sync_rpc
-from ._options import BackendOptions, MemberEvent, WorkerInfo
+from ._options import BackendOptions, BackendType, MemberEvent, WorkerInfo
+from ._rref import RRef, collect_cycles, remote
 
 __all__ = [
     "BackendOptions",
+    "BackendType",
     "MemberEvent",
+    "PyRRef",
+    "RRef",
     "Route",
+    "TensorPipeRpcBackendOptions",
     "WorkerInfo",
+    "collect_cycles",
+    "functions",
     "get_route",
     "get_rpc_timeout",
     "get_worker_info",
     "get_worker_infos",
     "init_rpc",
+    "is_available",
     "join_rpc",
+    "remote",
     "rpc_async",
     "rpc_sync",
     "shutdown",
     "sync_rpc",
 ]
 
-if not TYPE_CHECKING:
+# So that a program written for PyTorch has only its imports to change.
+PyRRef = RRef
+TensorPipeRpcBackendOptions = BackendOptions
 
-    def __getattr__(name: str) -> NoReturn:
-        missing = name in ("RRef", "remote", "functions")
-        reason = ": remote references and async_execution are not in this release" if missing else ""
-        raise AttributeError(f"module 'tensorway.rpc' has no attribute {name!r}{reason}")
+
+def is_available() -> bool:
+    return True

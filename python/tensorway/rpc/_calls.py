@@ -11,7 +11,7 @@ from torch.futures import Future
 from ._options import WorkerInfo
 from ._session import current
 
-_DEFAULT_TIMEOUT = -1.0
+DEFAULT_TIMEOUT = -1.0
 
 
 def rpc_sync(
@@ -19,7 +19,7 @@ def rpc_sync(
     func: Callable[..., Any] | str,
     args: Sequence[Any] | None = None,
     kwargs: Mapping[str, Any] | None = None,
-    timeout: float | None = _DEFAULT_TIMEOUT,
+    timeout: float | None = DEFAULT_TIMEOUT,
 ) -> Any:
     """Runs `func(*args, **kwargs)` on a worker, and returns its result or raises its exception.
 
@@ -29,7 +29,7 @@ def rpc_sync(
         timeout: Seconds before `TimedOut` is raised; 0 for no limit. By default `get_rpc_timeout()`.
     """
     session = current()
-    if timeout == _DEFAULT_TIMEOUT or timeout is None:
+    if timeout == DEFAULT_TIMEOUT or timeout is None:
         timeout = session.timeout
     return session.worker.call_sync(session.ranks[to], func, args, kwargs, timeout)
 
@@ -39,7 +39,7 @@ def rpc_async(
     func: Callable[..., Any] | str,
     args: Sequence[Any] | None = None,
     kwargs: Mapping[str, Any] | None = None,
-    timeout: float | None = _DEFAULT_TIMEOUT,
+    timeout: float | None = DEFAULT_TIMEOUT,
 ) -> Future[Any]:
     """Starts a call as `rpc_sync` does, and returns its future.
 
@@ -47,7 +47,7 @@ def rpc_async(
     on a device are read after the work that its current stream has now; this does not wait for that.
     """
     session = current()
-    if timeout == _DEFAULT_TIMEOUT or timeout is None:
+    if timeout == DEFAULT_TIMEOUT or timeout is None:
         timeout = session.timeout
     return session.worker.call_async(session.ranks[to], func, args, kwargs, timeout)
 

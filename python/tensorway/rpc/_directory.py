@@ -7,11 +7,11 @@ import logging
 from collections.abc import Callable
 from contextlib import suppress
 
-from torch._C._distributed_c10d import Store
+from torch._C._distributed_c10d import FileStore, Store
 
 from .. import PeerLost
 from . import _native
-from ._rendezvous import store_key
+from ._rendezvous import refuse_if_fixed, store_key
 
 
 class Directory:
@@ -25,6 +25,9 @@ class Directory:
 
     def enter(self, worker: _native.Worker, timeout: float) -> None:
         """Of two workers that enter at once, the second finds the first in the list."""
+        # Only a file is sure to have lost the mark of a fixed group that has shut down.
+        if isinstance(self.store, FileStore):
+            refuse_if_fixed(self.store)
         earlier = self._update(lambda urls: urls | {worker.url()}) - {worker.url()}
         if self.store.check([store_key("fixed")]):
             earlier.add(self.store.get(store_key("fixed")).decode())

@@ -15,7 +15,7 @@ from . import _native
 
 _log = logging.getLogger("tensorway.rpc")
 
-Pickled = tuple[bytes, list[Tensor]]
+Pickled = tuple[bytes, list[Tensor], list[Any]]
 
 
 class RemoteTraceback(Exception):

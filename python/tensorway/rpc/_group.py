@@ -3,29 +3,34 @@
 from __future__ import annotations
 
 import operator
+import os
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 import torch.distributed as dist
+from torch._C._distributed_c10d import FileStore
 
-from .. import Error, TimedOut
-from . import _devices, _exceptions, _native, _operators, _pickling, _session
+from .. import Error, InvalidArgument, TimedOut
+from . import _devices, _exceptions, _native, _operators, _pickling, _session, functions
 from ._directory import Directory
 from ._joining import Plan
-from ._options import BackendOptions, WorkerInfo
-from ._rendezvous import Meeting, open_store, rank_and_size
+from ._options import BackendOptions, BackendType, WorkerInfo
+from ._rendezvous import Meeting, open_store, rank_and_size, unmark_fixed
+from ._rref import RRef
 from ._session import Ranks, Session
 
 _devices.install()
 _exceptions.install()
 _operators.install()
 _pickling.install()
+_native.install_rref(RRef)
+_native.install_serving(functions._follow, _operators.function_named)
 
 
 def init_rpc(
     name: str,
-    backend: None = None,
+    backend: BackendType | None = None,
     rank: int = -1,
     world_size: int | None = None,
     rpc_backend_options: BackendOptions | None = None,
@@ -34,15 +39,13 @@ def init_rpc(
 
     Args:
         name: Unique in the group: 1 to 127 letters, digits, `-`, `_` and `:`.
-        backend: Always None; it holds the place of PyTorch's argument.
+        backend: Makes no difference; it holds the place of PyTorch's argument.
         rank, world_size: By default those of the default process group, or of torchrun, Open MPI or Slurm.
             A rank without a size joins an open group, whose workers come and go at any time.
         rpc_backend_options: Where the workers meet, time-outs and configuration.
     """
-    if backend is not None:
-        raise TypeError(
-            "Argument backend must be a member of BackendType, and tensorway.rpc has none: omit it"
-        )
+    if backend is not None and not isinstance(backend, BackendType):
+        raise TypeError("Argument backend must be a member of BackendType, that of tensorway.rpc; or omit it")
     options = BackendOptions() if rpc_backend_options is None else rpc_backend_options
     if not isinstance(options, BackendOptions):
         raise TypeError(
@@ -64,6 +67,8 @@ def init_rpc(
 
 def _join(plan: Plan, rank: int | None, size: int | None) -> None:
     method, patience = plan.options.init_method, plan.options.init_timeout
+    if method.startswith("worker+"):
+        return _join_at(plan, method.removeprefix("worker+"), rank, size)
     by_name_alone = rank is None and size is None and method == "env://"
     rank, size = rank_and_size(method, rank, size)
     own = WorkerInfo(plan.wishes.name, rank)
@@ -81,10 +86,21 @@ def _join(plan: Plan, rank: int | None, size: int | None) -> None:
         meeting = Meeting(dist.distributed_c10d._get_default_store(), rank, size, patience)
     else:
         meeting = Meeting(open_store(method, rank, size, patience), rank, size, patience)
+    in_file = rank == 0 and isinstance(meeting.store, FileStore)
+    marked_file = meeting.store.path if in_file else None  # type: ignore[attr-defined]
     with plan.joining_fixed(meeting) as (worker, group):
         workers = [WorkerInfo(name, index) for index, (name, _) in enumerate(group)]
-        _session.active = Session(worker, own, Ranks(worker, workers), timeout)
+        _session.active = Session(worker, own, Ranks(worker, workers), timeout, marked_file=marked_file)
         worker.start(group)
+
+
+def _join_at(plan: Plan, url: str, rank: int | None, size: int | None) -> None:
+    if rank is None or not 0 <= rank < 2**32 or size is not None:
+        raise InvalidArgument("init_method worker+URL joins an open group: give a rank, and no world_size")
+    with plan.joining_at(url) as worker:
+        own = WorkerInfo(plan.wishes.name, rank)
+        _session.active = Session(worker, own, Ranks(worker, []), plan.options.rpc_timeout)
+        worker.start_open(rank)
 
 
 @contextmanager
@@ -136,6 +152,10 @@ def join_rpc() -> None:
 
 
 def _leave(session: Session, graceful: bool, timeout: float) -> None:
+    # Before the barrier, since the others may start an open group right after it.
+    file, session.marked_file = session.marked_file, None
+    if file is not None and os.path.exists(file):
+        unmark_fixed(FileStore(file))
     if graceful:
         if session.in_barrier.get(threading.get_ident()):
             return  # A signal handler asks for the shutdown that it has interrupted.

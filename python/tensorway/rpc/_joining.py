@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
+from urllib.parse import urlparse
 
 import torch
 from torch._C._distributed_c10d import Store
@@ -78,16 +79,34 @@ class Plan:
                 _session.stop(worker)
             raise
 
+    @contextmanager
+    def joining_at(self, url: str) -> Iterator[_native.Worker]:
+        """The open group of whoever listens at `url`."""
+        host = urlparse(url).hostname
+        if host is None:
+            raise InvalidArgument(f"init_method must be like worker+tcp://HOST:PORT: got worker+{url}")
+        worker = self._make_worker(host, self.wishes.own_devices([]), self.wishes.own_maps())
+        try:
+            yield worker
+            worker.introduce([url], self.options.init_timeout)
+        except BaseException:
+            _session.stop(worker)
+            raise
+
     def _make_worker(
         self,
-        store: Store,
+        meeting_place: Store | str,
         devices: list[torch.device],
         maps: dict[str, list[tuple[torch.device, torch.device]]],
     ) -> _native.Worker:
         config, options = self.config, self.options
-        config.secret = config.secret or shared_secret(store)
-        url = "" if config.interface else listen_url(store, config)
-        worker = _native.Worker(self.wishes.name, config, url, options.num_worker_threads, devices, maps)
+        if isinstance(meeting_place, str):
+            url = "" if config.interface else _native.url_towards(config, meeting_place)
+        else:
+            config.secret = config.secret or shared_secret(meeting_place)
+            url = "" if config.interface else listen_url(meeting_place, config)
+        threads, timeout = options.num_worker_threads, options.rpc_timeout
+        worker = _native.Worker(self.wishes.name, config, url, threads, devices, maps, timeout)
         _session.running.add(worker)
         if options.on_member_change is not None:
             worker.on_member_change(partial(_report, options.on_member_change))

@@ -1,20 +1,23 @@
-"""Which callables stand for operators that the callee can run in C++."""
+"""Which callables go by name, so that the callee can run them in C++."""
 
 from __future__ import annotations
 
+import pkgutil
 import re
 from collections.abc import Callable
 from functools import cache, partial
-from types import BuiltinFunctionType
+from types import BuiltinFunctionType, MethodDescriptorType
 from typing import Any, NamedTuple
 
 import torch
 from torch._ops import OpOverload, OpOverloadPacket
+from torch.utils._pytree import tree_map_only
 
 from .. import InvalidArgument
 from . import _native
+from ._rref import RRef
 
-_NAME = re.compile(r"\w+::\w+(\.\w+)?", re.ASCII)
+_NAME = re.compile(r"\w+::\w+(\.\w+)?|\w+(\.\w+)*", re.ASCII)
 
 # Their Python bindings do more than pass the arguments on, such as inferring a dtype.
 _BOUND_BY_HAND = re.compile(r"_?sparse_\w*tensor\w*|range|tensor|as_tensor|asarray")
@@ -78,11 +81,52 @@ def _find(func: object) -> Operator | None:
         if not _NAME.fullmatch(func):
             raise InvalidArgument(f'{func!r} is not the qualified name of an operator, such as "aten::add"')
         return Operator(func)
+    if isinstance(func, torch.jit.ScriptFunction):
+        return Operator(func.qualified_name)
     return _aten_operator(func) if isinstance(func, OpOverload | OpOverloadPacket) else None
 
 
 def _call_by_name(name: str, /, *args: Any, **kwargs: Any) -> Any:
-    return by_name(name)(*args, **kwargs)
+    return (by_name(name) if "::" in name else function_named(name))(*args, **kwargs)
+
+
+def function_named(name: str) -> Any:
+    """A TorchScript function that this worker has compiled, or "module.function"."""
+    if (script := torch.jit._state._python_cu.find_function(name)) is not None:
+        return partial(_call_with_values, script)
+    if "." not in name or name.startswith("__torch__."):
+        raise InvalidArgument(
+            f'there is no function "{name}". Name it like "aten::add" or "module.function", and compile a '
+            "TorchScript function on the worker that runs it too"
+        )
+    return pkgutil.resolve_name(name)
+
+
+def _call_with_values(func: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    args, kwargs = tree_map_only(RRef, RRef.to_here, (args, kwargs))
+    return func(*args, **kwargs)
+
+
+def _with_values(func: Any, fallback: Callable[..., Any]) -> Callable[..., Any]:
+    """What to call in Python when there are RRefs among the arguments: an operator gets their values."""
+    if isinstance(func, str):
+        is_operator = "::" in func
+    elif isinstance(func, BuiltinFunctionType | MethodDescriptorType):
+        home = getattr(func, "__objclass__", func)
+        is_operator = (home.__module__ or "").partition(".")[0] == "torch"
+    else:
+        is_operator = isinstance(func, OpOverload | OpOverloadPacket)
+    return partial(_call_with_values, fallback) if is_operator else fallback
+
+
+def _describe(func: Any) -> bytes:
+    if isinstance(func, tuple):
+        name = func[1]
+    elif (operator := _find(func)) is not None:
+        name = operator.name
+    else:
+        name = getattr(func, "__qualname__", type(func).__qualname__)
+    return str(name).encode(errors="backslashreplace")
 
 
 def _call_unmatched(func: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -95,10 +139,10 @@ def _call_unmatched(func: Callable[..., Any], /, *args: Any, **kwargs: Any) -> A
 
 def _fallback(func: Any, mismatch: bool) -> Any:
     """What to call in Python when the operator cannot take the arguments."""
-    if isinstance(func, str):
-        return partial(_call_by_name, func)
+    if isinstance(func, str | torch.jit.ScriptFunction):
+        return partial(_call_by_name, func if isinstance(func, str) else func.qualified_name)
     return partial(_call_unmatched, func) if mismatch else func
 
 
 def install() -> None:
-    _native.install_operators(_find, _fallback)
+    _native.install_operators(_find, _fallback, _with_values, _describe)

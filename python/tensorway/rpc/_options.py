@@ -6,12 +6,19 @@ import os
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from enum import Enum
 from typing import TYPE_CHECKING, Any, Literal
 
 from .. import InvalidArgument
 from ._devices import DeviceLike, to_devices, to_map
 
 Setting = str | int | float | bool | Sequence[str]
+
+
+class BackendType(Enum):
+    """There is only one. It also goes by the name that programs written for PyTorch use."""
+
+    TENSORWAY = TENSORPIPE = "tensorway"
 
 
 @dataclass(frozen=True)
@@ -109,7 +116,8 @@ class BackendOptions(Options):
     Args:
         num_worker_threads: Functions that this worker runs at once, not counting those that wait for a call.
         rpc_timeout: Seconds that a call may take unless it says otherwise; 0 for no limit.
-        init_method: Where the workers meet: `env://`, `tcp://HOST:PORT` or `file:///PATH`.
+        init_method: Where the workers meet: `env://`, `tcp://HOST:PORT` or `file:///PATH`. With
+            `worker+tcp://HOST:PORT` there is no store: this one joins the open group of the worker there.
         init_timeout: Seconds that `init_rpc` waits for the other workers.
         device_maps: For each callee's name, a map as for `set_device_map`.
         devices: As for `set_devices`.

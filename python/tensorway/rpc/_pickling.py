@@ -62,12 +62,16 @@ def _reduce_tensor(tensor: torch.Tensor) -> Any:
         # It has its own way, which comes down to plain tensors and storages.
         return NotImplemented
     with torch._C.DisableTorchFunctionSubclass():
-        arguments = kind, torch.Tensor.detach(tensor), tensor.requires_grad
+        # Unlike `detach`, this leaves it in its graph.
+        arguments = kind, torch.Tensor.as_subclass(tensor, torch.Tensor), tensor.requires_grad
     state = torch._utils._get_obj_state(tensor)  # type: ignore[no-untyped-call]
     return _subclass, arguments, state or None, None, None, _set_state
 
 
 def _subclass(kind: type[torch.Tensor], plain: torch.Tensor, requires_grad: bool) -> torch.Tensor:
+    if plain.grad_fn is not None:
+        with torch.enable_grad():
+            return plain.as_subclass(kind)
     return torch.Tensor._make_subclass(kind, plain, requires_grad)
 
 

@@ -107,6 +107,21 @@ def store_key(name: str) -> str:
     return f"tensorway/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{name}"
 
 
+def refuse_if_fixed(store: Store) -> None:
+    """For a worker that is about to join an open group."""
+    if store.check([store_key("fixed")]):
+        # Programs written for PyTorch look for the first sentence.
+        raise InvalidArgument(
+            "RPC group mixes statically and dynamically initialized members which is not supported. "
+            "A group with a world_size has met through this init_method, and has not shut down"
+        )
+
+
+def unmark_fixed(store: Store) -> None:
+    with suppress(RuntimeError):
+        store.delete_key(store_key("fixed"))
+
+
 def shared_secret(store: Store) -> str:
     """The first worker's proposal."""
     return store.compare_set(store_key("secret"), "", secrets.token_hex(32)).decode()

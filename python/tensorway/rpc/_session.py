@@ -8,6 +8,7 @@ import os
 import threading
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import cached_property
 
 from .. import InvalidArgument
 from . import _native
@@ -44,8 +45,14 @@ class Session:
     timeout: float
     # Of an open group, whose store must last: this process may be its host.
     directory: Directory | None = None
+    # On rank 0 of a fixed group: the store's file, which bears the group's mark if it still exists.
+    marked_file: str | None = None
     # The threads that are in a barrier, and whether it is that of a shutdown.
     in_barrier: dict[int, bool] = field(default_factory=dict)
+
+    @cached_property
+    def autograd(self) -> _native.Autograd:
+        return self.worker.autograd()
 
 
 active: Session | None = None
@@ -75,6 +82,8 @@ def stop(worker: _native.Worker, wait: bool = True) -> None:
     if wait and not _native.in_handler():
         worker.wait_stopped(0)
         running.discard(worker)
+        # No other worker holds a value now, so what is left of cycles lies here.
+        worker.collect_cycles(0)
 
 
 def _stop_at_exit() -> None:

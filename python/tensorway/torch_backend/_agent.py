@@ -5,7 +5,7 @@ from __future__ import annotations
 import operator
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 
 from torch._C._distributed_c10d import PrefixStore, Store
 from torch._C._distributed_rpc import RpcBackendOptions, _get_current_rpc_agent, _is_current_rpc_agent_set
@@ -15,7 +15,7 @@ from .. import InvalidArgument, TimedOut
 from ..rpc import _native, _session
 from ..rpc._directory import Directory
 from ..rpc._joining import NamesAndUrls, Plan
-from ..rpc._rendezvous import Meeting, store_key
+from ..rpc._rendezvous import Meeting, refuse_if_fixed, store_key, unmark_fixed
 from ._options import adopt
 
 _MOST_WORKERS = 2**15
@@ -64,8 +64,7 @@ class Agent(_native.BackendAgent):
         """For an open group, which another worker may start as soon as it has left this one."""
         if self._marks_the_store:
             self._marks_the_store = False
-            with suppress(RuntimeError):
-                self.store.delete_key(store_key("fixed"))
+            unmark_fixed(self.store)
 
 
 # Torch holds only the C++ half.
@@ -104,12 +103,7 @@ def init_backend(
         if size:
             with plan.joining_fixed(Meeting(store, rank, size, plan.options.init_timeout)) as (worker, group):
                 return start(worker, group)
-        if store.check([store_key("fixed")]):
-            # Programs written for PyTorch look for the first sentence.
-            raise InvalidArgument(
-                "RPC group mixes statically and dynamically initialized members which is not supported. "
-                "A group with a world_size has met through this init_method, and has not shut down"
-            )
+        refuse_if_fixed(store)
         with plan.joining_open(Directory(store)) as worker:
             return start(worker, [])
 

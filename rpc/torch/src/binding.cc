@@ -1,5 +1,4 @@
-#include "binding.h"
-
+#include <ATen/core/dispatch/Dispatcher.h>
 #include <torch/csrc/jit/runtime/operator.h>
 
 #include <algorithm>
@@ -7,7 +6,11 @@
 #include <span>
 #include <string_view>
 
-namespace tensorway::rpc {
+#include "tensorway/torch/detail/operators.h"
+
+// Fits a call's arguments to the schema of an operator or a TorchScript function, and runs that.
+
+namespace tensorway::rpc::detail {
 namespace {
 
 using c10::IValue;
@@ -21,14 +24,43 @@ std::optional<IValue> coerce_enum(const Argument& argument) {
 
 std::optional<IValue> coerce(const IValue& value, const c10::Type& type, std::optional<std::int32_t> length);
 
+c10::ArrayRef<IValue> items_of(const IValue& sequence) {
+  return sequence.isList() ? sequence.toListRef() : sequence.toTupleRef().elements().asArrayRef();
+}
+
+// NOLINTNEXTLINE(misc-no-recursion): as deep as the schema's type
+std::optional<IValue> coerce_tuple(const IValue& value, c10::ArrayRef<c10::TypePtr> types) {
+  if ((!value.isList() && !value.isTuple()) || items_of(value).size() != types.size()) return std::nullopt;
+  std::vector<IValue> items;
+  for (const IValue& item : items_of(value)) {
+    std::optional<IValue> coerced = coerce(item, *types[items.size()], std::nullopt);
+    if (!coerced) return std::nullopt;
+    items.push_back(std::move(*coerced));
+  }
+  return c10::ivalue::Tuple::create(std::move(items));
+}
+
+// NOLINTNEXTLINE(misc-no-recursion): as deep as the schema's type
+std::optional<IValue> coerce_dict(const IValue& value, const c10::TypePtr& keys, const c10::TypePtr& items) {
+  if (!value.isGenericDict()) return std::nullopt;
+  c10::impl::GenericDict dict(keys, items);
+  for (const auto& entry : value.toGenericDict()) {
+    std::optional<IValue> key = coerce(entry.key(), *keys, std::nullopt);
+    std::optional<IValue> item = coerce(entry.value(), *items, std::nullopt);
+    if (!key || !item) return std::nullopt;
+    dict.insert(std::move(*key), std::move(*item));
+  }
+  return dict;
+}
+
 // NOLINTNEXTLINE(misc-no-recursion): as deep as the schema's type
 std::optional<IValue> coerce_list(const IValue& value, const c10::TypePtr& element,
                                   std::optional<std::int32_t> length) {
   const bool of_ints = element->kind() == TypeKind::IntType || element->kind() == TypeKind::SymIntType;
   if (of_ints && length && value.isInt()) return std::vector<std::int64_t>(*length, value.toInt());
-  if (!value.isList()) return std::nullopt;
+  if (!value.isList() && !value.isTuple()) return std::nullopt;
   c10::impl::GenericList list(of_ints ? c10::TypePtr(c10::IntType::get()) : element);
-  for (const IValue& item : value.toListRef()) {
+  for (const IValue& item : items_of(value)) {
     std::optional<IValue> coerced = coerce(item, *element, std::nullopt);
     if (!coerced) return std::nullopt;
     list.push_back(std::move(*coerced));
@@ -46,8 +78,15 @@ std::optional<IValue> coerce(const IValue& value, const c10::Type& type, std::op
       return coerce(value, *type.containedType(0), length);
     case TypeKind::ListType:
       return coerce_list(value, type.containedType(0), length);
+    case TypeKind::TupleType:
+      return coerce_tuple(value, type.containedTypes());
+    case TypeKind::DictType:
+      return coerce_dict(value, type.containedType(0), type.containedType(1));
+    case TypeKind::AnyType:
+      return value;
     case TypeKind::TensorType:
-      return accept_if(value.isTensor());
+      // Only the caller sees an `RRef`: the callee binds its value.
+      return accept_if(value.isTensor() || value.isRRef());
     case TypeKind::IntType:
     case TypeKind::SymIntType:
       return accept_if(value.isInt());
@@ -119,7 +158,7 @@ Overloads look_up(std::string_view name) {
     const std::string_view overload = name.substr(dot + 1);
     names.emplace_back(base, std::string(overload == "default" ? "" : overload));
   } else if (base.find("::") != std::string::npos) {
-    for (const auto& op : torch::jit::getAllOperatorsFor(c10::Symbol::fromQualString(base))) {
+    for (const auto& op : ::torch::jit::getAllOperatorsFor(c10::Symbol::fromQualString(base))) {
       if (op->isC10Op()) names.push_back(op->schema().operator_name());
     }
   }
@@ -142,7 +181,7 @@ const Overloads& overloads_of(std::string_view name, Overloads& scratch) {
 
 }  // namespace
 
-std::optional<std::vector<const c10::FunctionSchema*>> matching_overloads(const OperatorCall& call) {
+std::optional<std::vector<const c10::FunctionSchema*>> matching_overloads(const NamedCall& call) {
   Overloads scratch;
   const Overloads& overloads = overloads_of(call.name, scratch);
   if (overloads.empty()) return std::nullopt;
@@ -154,20 +193,31 @@ std::optional<std::vector<const c10::FunctionSchema*>> matching_overloads(const 
   return matches;
 }
 
-detail::BoundCall detail::bind(const OperatorCall& call) {
+IValue run_operator(const NamedCall& call) {
   Overloads scratch;
   const Overloads& overloads = overloads_of(call.name, scratch);
   if (overloads.empty()) {
-    throw InvalidArgument("there is no operator \"" + call.name +
+    throw InvalidArgument("there is no function or operator \"" + call.name +
                           "\"; name it like \"aten::add\", and load its library on the worker that runs it");
   }
   std::vector<IValue> stack;
   for (const c10::OperatorHandle& op : overloads) {
-    if (try_bind(op.schema(), call.arguments, stack)) return {op, std::move(stack)};
+    if (!try_bind(op.schema(), call.arguments, stack)) continue;
+    op.callBoxed(stack);
+    if (stack.size() > 1) return c10::ivalue::Tuple::create(std::move(stack));
+    return stack.empty() ? IValue() : std::move(stack.front());
   }
   std::string text = "the arguments fit no overload of " + call.name + ":";
   for (const c10::OperatorHandle& op : overloads) text += "\n  " + c10::toString(op.schema());
   throw InvalidArgument(text);
 }
 
-}  // namespace tensorway::rpc
+IValue run_script(::torch::jit::Function& function, const NamedCall& call) {
+  std::vector<IValue> stack;
+  if (!try_bind(function.getSchema(), call.arguments, stack))
+    throw InvalidArgument("the arguments do not fit " + c10::toString(function.getSchema()));
+  function.run(stack);
+  return std::move(stack.at(0));
+}
+
+}  // namespace tensorway::rpc::detail

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <ATen/core/Tensor.h>
 #include <c10/core/Storage.h>
 
 #include "tensorway/buffer.h"
@@ -8,6 +9,10 @@
 // allocator ignores `record_stream` on a data pointer that it has not made itself.
 
 namespace tensorway::rpc::detail {
+
+/// Those of a tensor of any layout. One that Python dispatches has its memory in other tensors, and gives
+/// none.
+std::vector<c10::Storage> storages_of(const at::Tensor& tensor);
 
 /// All of a storage that is on a device, with the current stream.
 Buffer buffer_of(c10::Storage storage);

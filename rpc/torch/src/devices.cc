@@ -193,29 +193,36 @@ c10::Device torch_device(Device device) {
   return {runtime != nullptr ? runtime->type() : at::kCUDA, static_cast<c10::DeviceIndex>(device.index)};
 }
 
+std::vector<c10::Storage> detail::storages_of(const at::Tensor& tensor) {
+  std::vector<c10::Storage> storages;
+  const auto add = [&](const at::Tensor& part) {
+    if (part.has_storage()) storages.push_back(part.storage());
+  };
+  if (tensor.key_set().has(c10::DispatchKey::Python)) return storages;
+  if (tensor.is_sparse()) {
+    add(tensor._indices());
+    add(tensor._values());
+  } else if (tensor.layout() == at::kStrided) {
+    add(tensor);
+  } else {
+    const bool rows = tensor.layout() == at::kSparseCsr || tensor.layout() == at::kSparseBsr;
+    add(rows ? tensor.crow_indices() : tensor.ccol_indices());
+    add(rows ? tensor.col_indices() : tensor.row_indices());
+    add(tensor.values());
+  }
+  return storages;
+}
+
 std::vector<Buffer> device_memory_of(std::span<const at::Tensor> tensors) {
   std::vector<Buffer> buffers;
-  const auto add = [&](const at::Tensor& part) {
-    if (part.has_storage()) buffers.push_back(detail::buffer_of(part.storage()));
-  };
+  const TorchRuntime* runtime = chosen.load();
   for (const at::Tensor& tensor : tensors) {
-    const TorchRuntime* runtime = chosen.load();
-    // One that Python dispatches has its memory in other tensors.
-    if (runtime == nullptr || tensor.key_set().has(c10::DispatchKey::Python) || !tensor.defined() ||
+    if (runtime == nullptr || !tensor.defined() || tensor.key_set().has(c10::DispatchKey::Python) ||
         tensor.device().type() != runtime->type()) {
       continue;
     }
-    if (tensor.is_sparse()) {
-      add(tensor._indices());
-      add(tensor._values());
-    } else if (tensor.layout() == at::kStrided) {
-      add(tensor);
-    } else {
-      const bool rows = tensor.layout() == at::kSparseCsr || tensor.layout() == at::kSparseBsr;
-      add(rows ? tensor.crow_indices() : tensor.ccol_indices());
-      add(rows ? tensor.col_indices() : tensor.row_indices());
-      add(tensor.values());
-    }
+    for (c10::Storage& storage : detail::storages_of(tensor))
+      buffers.push_back(detail::buffer_of(std::move(storage)));
   }
   return buffers;
 }

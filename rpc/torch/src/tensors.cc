@@ -379,8 +379,8 @@ void attach_tensors(Message& message, std::span<const at::Tensor> tensors) {
   }
 }
 
-Contents read_contents(const Message& message) {
-  std::string_view rest = message.payload;
+Contents read_contents(std::string_view payload, std::span<const Buffer> buffers) {
+  std::string_view rest = payload;
   require(rest.size() >= sizeof(std::uint64_t), "it is cut short");
   const auto payload_size =
       wire::Reader(rest.substr(rest.size() - sizeof(std::uint64_t))).get<std::uint64_t>();
@@ -391,7 +391,7 @@ Contents read_contents(const Message& message) {
   rest.remove_prefix(payload_size);
   if (rest.empty()) return contents;
   try {
-    contents.tensors = Decoder(rest, message.tensors).read_all();
+    contents.tensors = Decoder(rest, buffers).read_all();
   } catch (const c10::Error& error) {
     throw InvalidMessage(std::string("malformed message: ") + error.what_without_backtrace());
   } catch (const Error&) {

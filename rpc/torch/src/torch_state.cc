@@ -17,8 +17,8 @@ using ::torch::distributed::rpc::RRefContext;
 // The members are private, and an explicit instantiation is the one place where C++ lets them be named.
 // A torch that renames one fails to compile here.
 
-struct References {
-  friend auto members_of(References group);
+struct Binding {
+  friend auto members_of(Binding group);
 };
 struct Forks {
   friend auto members_of(Forks group);
@@ -35,7 +35,7 @@ struct Expose {
   friend auto members_of(Group /*group*/) { return std::tuple(kMembers...); }
 };
 
-template struct Expose<References, &RRefContext::agent_, &RRefContext::destroyed_,
+template struct Expose<Binding, &RRefContext::agent_, &RRefContext::destroyed_,
                        &RRefContext::destroyedMutex_>;
 
 template struct Expose<Forks, &RRefContext::forks_, &RRefContext::mutex_>;
@@ -49,7 +49,7 @@ template struct Expose<Numbers, &RRefContext::nextLocalId_, &DistAutogradContain
 }  // namespace
 
 void reopen_references(std::shared_ptr<RpcAgent> agent) {
-  const auto [own_agent, closed, closed_mutex] = members_of(References());
+  const auto [own_agent, closed, closed_mutex] = members_of(Binding());
   const auto [forks, forks_mutex] = members_of(Forks());
   RRefContext& references = RRefContext::getInstance();
   const std::scoped_lock lock(references.*closed_mutex, references.*forks_mutex);

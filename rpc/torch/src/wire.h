@@ -84,6 +84,7 @@ class Reader {
     return values;
   }
 
+  [[nodiscard]] bool at_end() const { return in_.empty(); }
   void expect_end() const { require(in_.empty(), "it has bytes left over"); }
 
  private:

@@ -32,6 +32,10 @@ struct Contents {
 ///
 /// Tensors on a device are recorded on its current stream. They need an agent with `torch_runtime`. To check
 /// the indices of a sparse one, the caller waits for that stream.
-Contents read_contents(const Message& message);
+Contents read_contents(std::string_view payload, std::span<const Buffer> buffers);
+
+inline Contents read_contents(const Message& message) {
+  return read_contents(message.payload, message.tensors);
+}
 
 }  // namespace tensorway::rpc

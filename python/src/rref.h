@@ -1,0 +1,51 @@
+#pragma once
+
+#include "interpreter.h"
+#include "tensorway/torch/detail/calls.h"
+
+// Python's `RRef` holds a C++ one, its handle. All under the GIL, unless it says otherwise.
+
+namespace tensorway::python {
+
+/// Null unless it is an `RRef`, or for the second a handle. The result lasts as long as `object`.
+const rpc::RRef* rref_in(py::handle object);
+const rpc::RRef* handle_in(py::handle object);
+
+py::object rref_to_python(rpc::RRef rref);
+
+/// A Python value. It may be used and dropped without the GIL.
+class PythonOutcome final : public rpc::detail::Outcome {
+ public:
+  PythonOutcome(py::object value, const std::shared_ptr<rpc::Streams>& streams);
+
+  [[nodiscard]] rpc::detail::Parcel encode(bool for_python, std::size_t max_nesting) const override;
+  [[nodiscard]] c10::IValue to_ivalue() const override;
+  [[nodiscard]] py::handle value() const { return value_.get(); }
+
+ private:
+  mutable Held value_;
+};
+
+/// An exception, as the response that raises it. It needs no GIL.
+class PythonFailure final : public rpc::detail::Outcome {
+ public:
+  PythonFailure(rpc::detail::Parcel response, std::string text)
+      : response_(std::move(response)), text_(std::move(text)) {}
+
+  [[nodiscard]] rpc::detail::Parcel encode(bool for_python, std::size_t /*max_nesting*/) const override {
+    if (!for_python) throw RemoteError(text_);
+    return response_;
+  }
+  [[nodiscard]] c10::IValue to_ivalue() const override { throw RemoteError(text_); }
+
+ private:
+  const rpc::detail::Parcel response_;
+  const std::string text_;
+};
+
+/// Only on the owner. Waits without the GIL, and raises what the value's function raised.
+py::object local_value(const rpc::RRef& rref, Timeout timeout = {});
+
+void bind_rref(py::module_& module);
+
+}  // namespace tensorway::python

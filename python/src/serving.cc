@@ -1,0 +1,187 @@
+#include "serving.h"
+
+#include <torch/csrc/Exceptions.h>
+
+#include "calls.h"
+#include "pickling.h"
+#include "rref.h"
+#include "values.h"
+
+namespace tensorway::python {
+namespace {
+
+using rpc::detail::Reply;
+
+/// Set once on import, and never dropped.
+struct ServingHelpers {
+  py::handle async_mark;
+  py::handle follow_future;
+  py::handle call_by_name;
+} serving_helpers;
+
+/// One call of a Python function, on the callee. Owned by the thread that goes on with it. It makes the
+/// answer under the GIL, and is best left to deliver that without.
+class Invocation {
+ public:
+  /// `by_name` is for a caller that may have no Python.
+  Invocation(Reply& reply, bool by_name) : reply_(reply), by_name_(by_name) {}
+
+  /// Answers with what `body` returns or raises, unless it returns null.
+  void settle(c10::function_ref<py::object()> body) {
+    try {
+      if (py::object result = body()) succeed(std::move(result));
+    } catch (const py::error_already_set& error) {
+      fail(error);
+    }
+  }
+
+  /// For a `body`: the (function, args, kwargs) of a `PYTHON_CALL`.
+  py::object load_and_run(const rpc::detail::Opened& request) {
+    stage_ = "load";
+    const auto invocation = py::tuple(load(request));
+    stage_ = "call";
+    return run(invocation);
+  }
+
+  /// For a `body`: a call by name.
+  py::object find_and_run(const rpc::detail::NamedCall& named) {
+    py::list args;
+    py::dict kwargs;
+    for (const rpc::Argument& argument : named.arguments) {
+      py::object value = argument_to_python(argument);
+      argument.keyword.empty() ? args.append(value) : void(kwargs[py::str(argument.keyword)] = value);
+    }
+    return run(py::make_tuple(call(serving_helpers.call_by_name, {py::str(named.name)}), args, kwargs));
+  }
+
+  void deliver() {
+    if (response_) reply_.send(std::move(*response_));
+    if (outcome_) reply_.keep(std::move(outcome_));
+  }
+
+ private:
+  // NOLINTNEXTLINE(misc-no-recursion): once, on another thread
+  py::object run(const py::tuple& invocation) {
+    py::object function = invocation[0];
+    if (PyTuple_CheckExact(function.ptr())) {
+      const rpc::RRef rref = *rref_in(function[py::int_(0)]);
+      if (const auto value = rpc::detail::RRefAccess::reference(rref).value(); !value.done()) {
+        postpone(value, invocation);
+        return {};
+      }
+      function = py::getattr(local_value(rref), function[py::int_(1)]);
+    }
+    const py::object kwargs = invocation[2];
+    py::object result =
+        call(function, py::tuple(invocation[1]), kwargs.is_none() ? py::object() : py::dict(kwargs));
+    if (PyObject_HasAttr(function.ptr(), serving_helpers.async_mark.ptr()) == 0) return result;
+    answer_later(result);
+    return {};
+  }
+
+  void postpone(const Future<rpc::SharedValue>& value, const py::tuple& invocation) {
+    const rpc::Streams::Handover handover = hand_over(reply_.agent().streams(), invocation);
+    reply_.resume(value, [held = std::make_shared<Held>(invocation), handover](Reply& reply) {
+      handover.take();
+      Invocation resumed(reply, /*by_name=*/false);
+      run_user_code([&] { resumed.settle([&] { return resumed.run(std::exchange(held->get(), {})); }); });
+      resumed.deliver();
+    });
+  }
+
+  /// The callback runs on whichever thread completes the future, whose streams are then those of its value.
+  void answer_later(py::handle future) {
+    const auto later = std::make_shared<Reply>(std::move(reply_));
+    const py::cpp_function on_done([later, by_name = by_name_](py::handle get_value) {
+      Invocation rest(*later, by_name);
+      try {
+        rest.settle([&] { return call(get_value); });
+        rest.deliver();
+      } catch (const std::exception& error) {
+        later->fail(error.what());
+      }
+    });
+    try {
+      call(serving_helpers.follow_future, {future, on_done});
+    } catch (const py::error_already_set&) {
+      reply_ = std::move(*later);
+      throw;
+    }
+  }
+
+  void succeed(py::object result) {
+    if (reply_.keeps()) {
+      outcome_ = std::make_shared<PythonOutcome>(std::move(result), reply_.agent().streams());
+    } else if (by_name_) {
+      response_ =
+          reply_.seal(rpc::detail::write_result(require_ivalue(result), reply_.agent().config().max_nesting));
+    } else {
+      response_ = reply_.seal(python_result(result));
+    }
+  }
+
+  void fail(const py::error_already_set& error) {
+    rpc::detail::Parcel failure = python_failure(error, reply_.agent().self().name, stage_);
+    if (reply_.keeps()) {
+      outcome_ = std::make_shared<PythonFailure>(std::move(failure), error.what());
+      return;
+    }
+    try {
+      if (!by_name_) response_ = reply_.seal(std::move(failure));
+    } catch (const InvalidArgument&) {
+      // A field holds a tensor that cannot be sent. The first error matters more than this one.
+    }
+    if (!response_) response_ = rpc::Message::exception(error);
+  }
+
+  Reply& reply_;
+  const bool by_name_;
+  const char* stage_ = "call";
+  std::optional<rpc::Message> response_;
+  std::shared_ptr<rpc::detail::Outcome> outcome_;
+};
+
+void run_backward_code(const Callback<void()>& body) {
+  const TorchCode scope;
+  run_on_agent_thread([&body] {
+    try {
+      body();
+    } catch (const python_error& error) {
+      // Torch's engine has left the exception pending on this thread.
+      const Gil gil;
+      if (PyErr_Occurred() == nullptr) throw;
+      throw RemoteError(std::string(error.what()) + "\n" + py::error_already_set().what());
+    }
+  });
+}
+
+}  // namespace
+
+std::shared_ptr<rpc::detail::Server> serve_calls(rpc::Agent& agent, Timeout timeout) {
+  const auto python_call = [](rpc::detail::Opened request, Reply& reply) {
+    Invocation invocation(reply, /*by_name=*/false);
+    run_user_code([&] {
+      invocation.settle([&] { return invocation.load_and_run(request); });
+      // Their Python objects go with them.
+      request.tensors.clear();
+    });
+    invocation.deliver();
+  };
+  const auto other_name = [](const rpc::detail::NamedCall& call, Reply& reply) {
+    Invocation invocation(reply, /*by_name=*/true);
+    run_user_code([&] { invocation.settle([&] { return invocation.find_and_run(call); }); });
+    invocation.deliver();
+  };
+  return rpc::detail::Server::start(agent, timeout, {python_call, other_name, run_backward_code});
+}
+
+void bind_serving(py::module_& module) {
+  // The name that `torch.distributed.rpc` gives it, so that its decorator works too.
+  serving_helpers.async_mark = checked(PyUnicode_InternFromString("_wrapped_async_rpc_function")).release();
+  module.def("install_serving", [](py::function follow_future, py::function call_by_name) {
+    serving_helpers.follow_future = follow_future.release();
+    serving_helpers.call_by_name = call_by_name.release();
+  });
+}
+
+}  // namespace tensorway::python

@@ -1,0 +1,132 @@
+#include "values.h"
+
+#include <ATen/core/jit_type.h>
+#include <pybind11/stl.h>
+#include <torch/csrc/Device.h>
+#include <torch/csrc/Size.h>
+#include <torch/csrc/autograd/python_variable.h>
+#include <torch/csrc/utils/pybind.h>
+
+#include "rref.h"
+#include "tensorway/torch/devices.h"
+
+// NOLINTBEGIN(misc-no-recursion): `kDeepest` and the codec bound the depth
+
+namespace tensorway::python {
+namespace {
+
+using c10::IValue;
+
+/// A list may hold itself. The codec has a lower limit of its own.
+constexpr std::size_t kDeepest = 1024;
+
+/// Set once on import, and never dropped.
+py::handle tensors_in;
+
+bool is_a(PyObject* object, PyTypeObject& type, bool exact) {
+  return exact ? Py_IS_TYPE(object, &type) != 0 : PyObject_TypeCheck(object, &type) != 0;
+}
+
+std::optional<IValue> text_to_ivalue(PyObject* text) {
+  Py_ssize_t size = 0;
+  if (const char* bytes = PyUnicode_AsUTF8AndSize(text, &size)) return std::string(bytes, size);
+  PyErr_Clear();
+  return std::nullopt;
+}
+
+std::optional<IValue> dict_to_ivalue(py::handle given, bool exact, std::size_t depth) {
+  c10::impl::GenericDict dict(c10::AnyType::get(), c10::AnyType::get());
+  for (const auto entry : py::reinterpret_borrow<py::dict>(given)) {
+    std::optional<IValue> key = to_ivalue(entry.first, exact, depth + 1);
+    std::optional<IValue> item = to_ivalue(entry.second, exact, depth + 1);
+    if (!key || !item || !(key->isScalar() || key->isString() || key->isTensor() || key->isDevice()))
+      return std::nullopt;
+    dict.insert_or_assign(std::move(*key), std::move(*item));
+  }
+  return dict;
+}
+
+std::optional<IValue> sequence_to_ivalue(py::handle given, bool exact, std::size_t depth) {
+  c10::impl::GenericList list(c10::AnyType::get());
+  for (const py::handle element : given) {
+    std::optional<IValue> item = to_ivalue(element, exact, depth + 1);
+    if (!item) return std::nullopt;
+    list.push_back(std::move(*item));
+  }
+  return PyList_Check(given.ptr()) ? IValue(list) : c10::ivalue::Tuple::create(list.vec());
+}
+
+py::list items_to_python(c10::ArrayRef<IValue> items, bool lists_as_tuples) {
+  py::list list(items.size());
+  for (std::size_t index = 0; index < items.size(); ++index)
+    list[index] = to_python(items[index], lists_as_tuples);
+  return list;
+}
+
+}  // namespace
+
+std::optional<IValue> to_ivalue(py::handle value, bool exact, std::size_t depth) {
+  PyObject* const object = value.ptr();
+  if (THPVariable_CheckExact(object)) return THPVariable_Unpack(object);
+  if (object == Py_None) return IValue();
+  if (PyBool_Check(object)) return object == Py_True;
+  if (is_a(object, PyFloat_Type, exact)) return PyFloat_AS_DOUBLE(object);
+  if (is_a(object, PyLong_Type, exact)) {
+    int overflow = 0;
+    const std::int64_t number = PyLong_AsLongLongAndOverflow(object, &overflow);
+    return overflow == 0 ? std::optional<IValue>(number) : std::nullopt;
+  }
+  if (is_a(object, PyComplex_Type, exact))
+    return c10::complex<double>(PyComplex_RealAsDouble(object), PyComplex_ImagAsDouble(object));
+  if (is_a(object, PyUnicode_Type, exact)) return text_to_ivalue(object);
+  if (THPDevice_Check(object)) return reinterpret_cast<THPDevice*>(object)->device;
+  if (const rpc::RRef* rref = rref_in(value)) return IValue(*rref);
+  if (!exact && THPVariable_Check(object)) return THPVariable_Unpack(object);
+  if (depth == kDeepest) return std::nullopt;
+  if (is_a(object, PyDict_Type, exact)) return dict_to_ivalue(value, exact, depth);
+  if (is_a(object, PyList_Type, exact) || is_a(object, PyTuple_Type, exact) || THPSize_Check(object))
+    return sequence_to_ivalue(value, exact, depth);
+  return std::nullopt;
+}
+
+IValue require_ivalue(py::handle value) {
+  if (std::optional<IValue> converted = to_ivalue(value, /*exact=*/false)) return std::move(*converted);
+  throw InvalidArgument(std::string("an operator or a C++ worker cannot take this ") +
+                        Py_TYPE(value.ptr())->tp_name +
+                        ": only None, tensors, numbers, strings, devices and RRefs, and lists, tuples and "
+                        "dicts of those");
+}
+
+py::object to_python(const IValue& value, bool lists_as_tuples) {
+  if (value.isTensor()) return checked(THPVariable_Wrap(value.toTensor()));
+  if (value.isList() && !lists_as_tuples) return items_to_python(value.toListRef(), false);
+  if (value.isList()) return py::tuple(items_to_python(value.toListRef(), true));
+  if (value.isTuple()) return py::tuple(items_to_python(value.toTupleRef().elements(), lists_as_tuples));
+  if (value.isBool()) return py::bool_(value.toBool());
+  if (value.isInt()) return py::int_(value.toInt());
+  if (value.isDouble()) return py::float_(value.toDouble());
+  if (value.isString()) return py::str(value.toStringRef());
+  if (value.isDevice()) return checked(THPDevice_New(value.toDevice()));
+  if (value.isRRef()) return rref_to_python(rpc::RRef(value));
+  if (value.isComplexDouble())
+    return checked(PyComplex_FromDoubles(value.toComplexDouble().real(), value.toComplexDouble().imag()));
+  if (value.isNone()) return py::none();
+  if (!value.isGenericDict())
+    throw InvalidArgument("Python cannot take a value of type " + value.type()->str());
+  py::dict dict;
+  for (const auto& entry : value.toGenericDict()) dict[to_python(entry.key())] = to_python(entry.value());
+  return dict;
+}
+
+rpc::Streams::Handover hand_over(const std::shared_ptr<rpc::Streams>& streams, py::handle value) {
+  if (streams->empty()) return {};
+  return {streams, rpc::device_memory_of(call(tensors_in, {value}).cast<std::vector<at::Tensor>>())};
+}
+
+void bind_values(py::module_& module) {
+  module.def("install_devices", [](py::function find) { tensors_in = find.release(); });
+}
+
+}  // namespace tensorway::python
+
+// NOLINTEND(misc-no-recursion)

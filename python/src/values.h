@@ -1,0 +1,28 @@
+#pragma once
+
+#include <ATen/core/ivalue.h>
+
+#include <optional>
+
+#include "interpreter.h"
+#include "tensorway/rpc/streams.h"
+
+// Python values as `IValue`s, and on streams. All under the GIL.
+
+namespace tensorway::python {
+
+/// Empty if it is, or holds, anything else than `Argument` lists. `exact` refuses subclasses, which may mean
+/// something else to a local call.
+std::optional<c10::IValue> to_ivalue(py::handle value, bool exact, std::size_t depth = 0);
+
+/// Throws a `TypeError` instead.
+c10::IValue require_ivalue(py::handle value);
+
+py::object to_python(const c10::IValue& value, bool lists_as_tuples = false);
+
+/// With the streams current on which `value` was made.
+rpc::Streams::Handover hand_over(const std::shared_ptr<rpc::Streams>& streams, py::handle value);
+
+void bind_values(py::module_& module);
+
+}  // namespace tensorway::python

@@ -1,0 +1,182 @@
+"""References to values that stay on their owners."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Generic, NoReturn, TypeVar
+
+import torch
+
+from .. import InvalidArgument
+from . import _native
+from ._calls import DEFAULT_TIMEOUT, rpc_async, rpc_sync
+from ._options import WorkerInfo
+from ._session import current
+
+_T = TypeVar("_T", covariant=True)
+
+
+class RRef(Generic[_T]):
+    """Keeps a value alive on its owner. It may be an argument or a result, or lie anywhere inside one.
+
+    `RRef(value)` makes one that this worker owns. Two are equal if they refer to the same value.
+    """
+
+    __slots__ = ("__weakref__", "_handle", "_lacks")
+    _handle: _native.Handle
+    _lacks: tuple[str, str]
+
+    def __init__(self, value: _T, type_hint: object = None) -> None:
+        self._handle = current().worker.own(value)
+
+    def to_here(self, timeout: float | None = DEFAULT_TIMEOUT) -> _T:
+        """Waits for the value and returns a copy, or on the owner the value itself.
+
+        Raises what its function raised, or `PeerLost` if the owner has died, restarted or been given up.
+        """
+        if timeout == DEFAULT_TIMEOUT or timeout is None:
+            timeout = current().timeout
+        value: _T = self._handle.to_here(timeout)
+        return value
+
+    def local_value(self) -> _T:
+        """On the owner, waits for the value and returns it."""
+        if not self._handle.is_owner():
+            name, rank, fork = self._handle.holder()
+            owner_name, owner_rank = self._handle.owner()
+            # Programs written for PyTorch look for this wording.
+            raise InvalidArgument(
+                f"For UserRRef(rref_id={_id(*self._handle.id()[:2])}, fork_id={_id(rank, fork)}), can't call "
+                f"localValue() on user WorkerInfo(id={rank}, name={name}). "
+                f"Call it on owner WorkerInfo(id={owner_rank}, name={owner_name}), or use to_here()"
+            )
+        value: _T = self._handle.local_value()
+        return value
+
+    def owner(self) -> WorkerInfo:
+        return WorkerInfo(*self._handle.owner())
+
+    def owner_name(self) -> str:
+        return self._handle.owner()[0]
+
+    def is_owner(self) -> bool:
+        return self._handle.is_owner()
+
+    def confirmed_by_owner(self) -> bool:
+        """Whether the owner is known to keep the value for this worker."""
+        return self._handle.confirmed()
+
+    def rpc_sync(self, timeout: float | None = DEFAULT_TIMEOUT) -> Any:
+        """A stand-in whose methods run on the value, on its owner, through `rpc_sync`."""
+        return _Proxy(self, rpc_sync, timeout)
+
+    def rpc_async(self, timeout: float | None = DEFAULT_TIMEOUT) -> Any:
+        """The same through `rpc_async`. It does not wait for the value to be made."""
+        return _Proxy(self, rpc_async, timeout)
+
+    def remote(self, timeout: float | None = DEFAULT_TIMEOUT) -> Any:
+        """The same through `remote`.
+
+        A method that the value lacks raises when the result is used, or at once if `rpc_sync()` has just
+        found that.
+        """
+        return _Proxy(self, remote, timeout)
+
+    def backward(self, dist_autograd_ctx_id: int = -1, retain_graph: bool = False) -> None:
+        """Runs a backward pass from the value, a scalar: in that autograd context, or a local one without."""
+        if not self.is_owner():
+            if dist_autograd_ctx_id == -1:
+                raise InvalidArgument("User RRefs require 'dist_autograd_ctx_id' to be specified")
+            rpc_sync(self.owner(), RRef.backward, (self, dist_autograd_ctx_id, retain_graph))
+            return
+        root = self.local_value()
+        if not isinstance(root, torch.Tensor):
+            raise InvalidArgument(f"RRef should contain a tensor for .backward(), not {type(root).__name__}")
+        if dist_autograd_ctx_id == -1:
+            torch.autograd.backward(root, retain_graph=retain_graph)
+        else:
+            current().autograd.backward(dist_autograd_ctx_id, [root], retain_graph)
+
+    def __eq__(self, other: object) -> bool:
+        return self._handle.id() == other._handle.id() if isinstance(other, RRef) else NotImplemented
+
+    def __hash__(self) -> int:
+        return hash(self._handle.id())
+
+    def __repr__(self) -> str:
+        value = _id(*self._handle.id()[:2])
+        if self.is_owner():
+            return f"OwnerRRef({value})"
+        return f"UserRRef(RRefId = {value}, ForkId = {_id(*self._handle.holder()[1:])})"
+
+    def __reduce__(self) -> NoReturn:
+        raise RuntimeError("Can not pickle rref in python pickler: only a call can carry an RRef")
+
+    def __copy__(self) -> RRef[_T]:
+        return self
+
+    def __deepcopy__(self, memo: object) -> RRef[_T]:
+        return self
+
+
+def _id(creator: int, number: int) -> str:
+    return f"GloballyUniqueId(created_on={creator}, local_id={number})"
+
+
+class _Proxy:
+    def __init__(self, rref: RRef[Any], call: Callable[..., Any], timeout: float | None) -> None:
+        self.__target = rref, call, timeout
+
+    def __getattr__(self, name: str) -> Callable[..., Any]:
+        # Special methods and those of `copy` are looked up before there is a target.
+        if name == "_Proxy__target":
+            raise AttributeError(name)
+        rref, call, timeout = self.__target
+
+        def method(*args: Any, **kwargs: Any) -> Any:
+            handle = rref._handle
+            handle.check()
+            lacks = getattr(rref, "_lacks", None)
+            if lacks is not None:
+                if call is remote and lacks[0] == name:
+                    raise AttributeError(lacks[1])
+                if call is not rpc_async:
+                    del rref._lacks
+            try:
+                return call(handle.owner()[1], (rref, name), args, kwargs, timeout)
+            except AttributeError as error:
+                if f"has no attribute {name!r}" in str(error):
+                    rref._lacks = name, str(error)
+                raise
+
+        return method
+
+
+def remote(
+    to: str | int | WorkerInfo,
+    func: Callable[..., Any] | str,
+    args: Sequence[Any] | None = None,
+    kwargs: Mapping[str, Any] | None = None,
+    timeout: float | None = DEFAULT_TIMEOUT,
+) -> RRef[Any]:
+    """Starts a call as `rpc_async` does, but leaves the result on the callee and returns a reference to it.
+
+    If the call fails, or takes longer than `timeout`, using the reference raises that.
+    """
+    session = current()
+    if timeout == DEFAULT_TIMEOUT or timeout is None:
+        timeout = session.timeout
+    rref: RRef[Any] = session.worker.remote(session.ranks[to], func, args, kwargs, timeout)
+    return rref
+
+
+def collect_cycles(timeout: float | None = DEFAULT_TIMEOUT) -> int:
+    """Frees the group's values that keep each other alive only through RRefs, and returns their number.
+
+    Any one worker may call it, while the others go on working. Each of them pauses to look at all of its
+    objects, as for `gc.collect()`.
+    """
+    session = current()
+    if timeout == DEFAULT_TIMEOUT or timeout is None:
+        timeout = session.timeout
+    return session.worker.collect_cycles(timeout)

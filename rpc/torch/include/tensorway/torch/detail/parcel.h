@@ -1,0 +1,35 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <span>
+#include <string>
+#include <vector>
+
+#include "tensorway/rpc/message.h"
+
+namespace tensorway::rpc::detail {
+
+/// A message without its wrappers, and with its tensors decoded. Points into the message.
+struct Opened {
+  MessageType type;
+  std::string_view payload;
+  std::vector<at::Tensor> tensors;
+  std::span<const Reference> references;
+};
+
+/// A call or a result, before its tensors are encoded and the services wrap it.
+struct Parcel {
+  MessageType type = MessageType::EXCEPTION;
+  std::string payload{};
+  std::vector<at::Tensor> tensors{};
+  std::vector<Reference> references{};
+
+  /// As its receiver would see it, but with the very same tensors.
+  [[nodiscard]] Opened opened() const { return {type, payload, tensors, references}; }
+};
+
+/// The first byte of a `SCRIPT_RET` or `PYTHON_RET` that holds no error.
+inline constexpr char kReturned = 0;
+
+}  // namespace tensorway::rpc::detail

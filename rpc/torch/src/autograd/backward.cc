@@ -1,0 +1,270 @@
+#include "autograd/backward.h"
+
+#include <ATen/ops/ones_like.h>
+#include <c10/util/ScopeExit.h>
+#include <torch/csrc/autograd/engine.h>
+
+#include "autograd/pass.h"
+#include "tensorway/backend/attempt.h"
+#include "wire.h"
+
+// A BACKWARD_AUTOGRAD_REQ holds an `Order` and a shipment: the numbers of send nodes and, in the second
+// round, a gradient for each. It is answered once all that it has set going is done, on every worker, or at
+// the first failure. So the root knows when a round is over, and hears of a death from whoever was waiting
+// for the dead.
+//
+// The response holds the kind and text of an error; or `kReturned` and perhaps a shipment for the requester,
+// which then needs no thread woken for it.
+
+namespace tensorway::rpc::detail {
+namespace {
+
+using tensorway::detail::FutureAccess;
+using tensorway::detail::Promise;
+
+struct Order {
+  std::int64_t context = 0;
+  std::uint64_t pass = 0;
+  bool retain_graph = false;
+  /// Else gradients are only announced.
+  bool delivers = false;
+  /// The way that the response goes; none at the root.
+  std::optional<Route> back{};
+
+  static Order read(wire::Reader& in) {
+    const auto device = [&in] { return Device{in.get<DeviceType>(), in.get<std::uint8_t>()}; };
+    return {in.get<std::int64_t>(), in.get<std::uint64_t>(), in.get<bool>(), in.get<bool>(),
+            Route{in.get<WorkerId>(), device(), device()}};
+  }
+
+  void write(wire::Writer out, WorkerId sender, const Route& route) const {
+    out.put(context);
+    out.put(pass);
+    out.put(retain_graph);
+    out.put(delivers);
+    out.put(sender);
+    for (const Device device : {route.there, route.here}) {
+      out.put(device.type);
+      out.put(device.index);
+    }
+  }
+};
+
+void append_shipment(Parcel& parcel, const Shipment& shipment) {
+  wire::Writer out(parcel.payload);
+  for (const std::uint64_t number : shipment.numbers) out.put(number);
+  parcel.tensors = shipment.gradients;
+}
+
+/// This worker's work for one request, and the requests that it makes in turn. Any thread may use it.
+class Errand : public std::enable_shared_from_this<Errand> {
+ public:
+  struct Hooks {
+    /// Called once.
+    Callback<void(const Failure&, const Shipment& for_requester)> done;
+    /// Has a task run on a thread that may run the user's code.
+    Callback<void(Task)> post;
+  };
+
+  Errand(AutogradContextPtr context, const Order& order, Hooks hooks)
+      : context_(std::move(context)), order_(order), hooks_(std::move(hooks)) {}
+
+  /// Each of these is one part: the first, or that of the response that brought it.
+  void work(std::vector<Edge> edges, std::vector<at::Tensor> gradients) {
+    const std::shared_ptr<Pass> pass = context_->pass(order_.pass, order_.retain_graph);
+    if (!order_.delivers) return finish_part(attempt([&] { ship(pass->count(*context_, edges), true); }));
+    pass->run(*context_,
+              {.edges = std::move(edges),
+               .gradients = std::move(gradients),
+               .ship = [this](Shipments shipments, bool last) { ship(std::move(shipments), last); },
+               .done = [self = shared_from_this()](const Failure& end) { self->finish_part(end); }});
+  }
+
+  void take_shipment(wire::Reader numbers, std::vector<at::Tensor> gradients) {
+    std::vector<Edge> edges;
+    while (!numbers.at_end()) edges.push_back(context_->sent(numbers.get<std::uint64_t>()));
+    if (order_.delivers)
+      ::torch::autograd::validate_outputs(edges, gradients,
+                                          [](const std::string& problem) { return problem; });
+    for (at::Tensor& gradient : gradients) {
+      // One tensor that was sent twice has become two that share memory, and each may be added to in place.
+      if (gradients.size() > 1 && gradient.defined() &&
+          (!gradient.has_storage() || gradient.storage().use_count() > 1)) {
+        gradient = gradient.clone();
+      }
+    }
+    work(std::move(edges), std::move(gradients));
+  }
+
+  void finish_part(const Failure& failure) {
+    // A part that fails is never counted off, so that no other reports success first.
+    if ((failure || --parts_ == 0) && !ended_.exchange(true))
+      hooks_.done(failure, failure ? Shipment() : for_requester_);
+  }
+
+ private:
+  void ship(Shipments shipments, bool last) {
+    if (last && parts_ == 1 && shipments.size() == 1 && shipments.begin()->first == order_.back) {
+      for_requester_ = std::move(shipments.begin()->second);
+      return;
+    }
+    for (auto& entry : shipments) send(entry.first, std::move(entry.second));
+  }
+
+  void send(const Route& route, Shipment shipment) {
+    Autograd& autograd = *context_->autograd;
+    Parcel request{.type = MessageType::BACKWARD_AUTOGRAD_REQ};
+    order_.write(wire::Writer(request.payload), autograd.agent.self().id, route);
+    append_shipment(request, shipment);
+    Delivery delivery{DeviceMap()};
+    if (!route.here.is_cpu() || !route.there.is_cpu()) delivery.device_map->emplace(route.here, route.there);
+    const auto label = [this] { return order_.delivers ? "backward" : "backward#count"; };
+    const Operation<Message> sent =
+        call(autograd.agent, route.to, std::move(request), {.timeout = autograd.timeout}, label, delivery);
+    ++parts_;
+    // While the gradients have this owner too, nothing adds to them in place.
+    FutureAccess::on_unlock(sent.result,
+                            [self = shared_from_this(), kept = std::move(shipment)](
+                                const Future<Message>& response) { self->on_response(response); });
+  }
+
+  void on_response(const Future<Message>& response) {
+    if (response.failure()) return finish_part(response.failure());
+    hooks_.post([self = shared_from_this(), response] {
+      if (const Failure failure = attempt([&] { self->take_response(open_response(response.get())); }))
+        self->finish_part(failure);
+    });
+  }
+
+  void take_response(Opened response) {
+    wire::Reader in(response.payload);
+    if (const auto kind = in.get_below(static_cast<ErrorKind>(8)); static_cast<char>(kind) != kReturned)
+      return finish_part(Error(kind, std::string(response.payload.substr(1))));
+    in.at_end() ? finish_part(std::nullopt) : take_shipment(in, std::move(response.tensors));
+  }
+
+  const AutogradContextPtr context_;
+  const Order order_;
+  const Hooks hooks_;
+  std::atomic<std::size_t> parts_ = 1;
+  std::atomic<bool> ended_ = false;
+  /// Written by the only part that is left.
+  Shipment for_requester_;
+};
+
+/// What the thread that has called `backward` waits on, so that it does its worker's part itself. Owned by
+/// the progress lock.
+class RootQueue {
+ public:
+  explicit RootQueue(Engine& engine) : engine_(engine) {}
+
+  void post(Task task) {
+    const Engine::Lock lock(engine_);
+    if (abandoned_) return engine_.defer([task = std::move(task)] {});
+    tasks_.push_back(std::move(task));
+    wake_.succeed();
+  }
+
+  void run_one(InterruptCheck check) {
+    for (;;) {
+      Task task;
+      Future<void> woken;
+      {
+        const Engine::Lock lock(engine_);
+        if (tasks_.empty()) {
+          wake_ = Promise<void>(engine_);
+          woken = wake_.future();
+        } else {
+          task = std::move(tasks_.front());
+          tasks_.pop_front();
+        }
+      }
+      if (!woken.valid()) return task();
+      woken.wait(check);
+    }
+  }
+
+  /// Its tasks refer to it.
+  void abandon() {
+    std::deque<Task> tasks;
+    const Engine::Lock lock(engine_);
+    abandoned_ = true;
+    tasks.swap(tasks_);
+  }
+
+ private:
+  Engine& engine_;
+  std::deque<Task> tasks_;
+  Promise<void> wake_;
+  bool abandoned_ = false;
+};
+
+void run_round(const AutogradContextPtr& context, const Order& order, std::vector<Edge> edges,
+               std::vector<at::Tensor> gradients, InterruptCheck check) {
+  const auto queue = std::make_shared<RootQueue>(context->autograd->agent.engine());
+  const auto abandon = c10::make_scope_exit([&] { queue->abandon(); });
+  // Only tasks touch it, and they run on this thread.
+  bool over = false;
+  const auto done = [queue, &over](const Failure& failure, const Shipment& /*for_requester*/) {
+    queue->post([&over, failure] {
+      if (failure) failure->raise();
+      over = true;
+    });
+  };
+  const auto post = [queue](Task task) { queue->post(std::move(task)); };
+  std::make_shared<Errand>(context, order, Errand::Hooks{done, post})
+      ->work(std::move(edges), std::move(gradients));
+  while (!over) queue->run_one(check);
+}
+
+void check_root(const at::Tensor& root, std::size_t index) {
+  const auto refuse = [index](const char* reason) {
+    throw InvalidArgument("backward cannot start from root " + std::to_string(index) + ": " + reason);
+  };
+  if (!root.defined() || !root.requires_grad()) refuse("requires_grad not set on it");
+  if (root.numel() != 1) refuse("it is not a scalar, all roots need to be scalar");
+  if (!root.grad_fn()) refuse("it is a leaf, so it does not have a valid gradient function");
+}
+
+}  // namespace
+
+void Autograd::backward(const AutogradContextPtr& context, std::span<const at::Tensor> roots,
+                        bool retain_graph, InterruptCheck check) {
+  if (roots.empty()) throw InvalidArgument("No tensors provided for gradient computation");
+  std::vector<Edge> edges;
+  std::vector<at::Tensor> ones;
+  for (const at::Tensor& root : roots) {
+    check_root(root, edges.size());
+    edges.push_back(::torch::autograd::impl::gradient_edge(root));
+    ones.push_back(at::ones_like(root));
+  }
+  Order order{context->id, context->autograd->draw(), retain_graph};
+  run_round(context, order, edges, {}, check);
+  order.delivers = true;
+  run_round(context, order, std::move(edges), std::move(ones), check);
+}
+
+void serve_backward(Autograd& autograd, Opened request, Reply& reply) {
+  wire::Reader in(request.payload);
+  const Order order = Order::read(in);
+  AutogradContextPtr context = autograd.at(order.context);
+  const auto post = [owner = context->autograd, ambience = reply.ambience()](Task task) {
+    post_as_handler(owner->agent, [ambience, task = std::move(task)] {
+      const Ambience::Scope scope(ambience);
+      task();
+    });
+  };
+  const auto done = [reply = std::make_shared<Reply>(std::move(reply))](const Failure& failure,
+                                                                        const Shipment& for_requester) {
+    Parcel response{.type = MessageType::BACKWARD_AUTOGRAD_RESP, .payload = {kReturned}};
+    append_shipment(response, for_requester);
+    if (failure) response.payload = static_cast<char>(failure->kind()) + std::string(failure->what());
+    if (const Failure unsendable = attempt([&] { reply->send(reply->seal(std::move(response))); }))
+      reply->fail(unsendable->what());
+  };
+  const auto errand = std::make_shared<Errand>(std::move(context), order, Errand::Hooks{done, post});
+  if (const Failure failure = attempt([&] { errand->take_shipment(in, std::move(request.tensors)); }))
+    errand->finish_part(failure);
+}
+
+}  // namespace tensorway::rpc::detail

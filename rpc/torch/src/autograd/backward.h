@@ -1,0 +1,10 @@
+#pragma once
+
+#include "tensorway/torch/detail/server.h"
+
+namespace tensorway::rpc::detail {
+
+/// Serves a `BACKWARD_AUTOGRAD_REQ`. It moves from `reply`.
+void serve_backward(Autograd& autograd, Opened request, Reply& reply);
+
+}  // namespace tensorway::rpc::detail

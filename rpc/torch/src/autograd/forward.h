@@ -1,0 +1,32 @@
+#pragma once
+
+#include <c10/util/FunctionRef.h>
+
+#include "tensorway/torch/detail/autograd.h"
+#include "wrapping.h"
+
+// The wrappers of the forward pass. Each tensor that requires a gradient leaves a send node with its sender,
+// and gets a receive node that names that.
+
+namespace tensorway::rpc::detail {
+
+/// `tensors` are those attached to `message`. Gives whether the request carries a share of the context, and
+/// then its response must be followed.
+bool wrap_request(AutogradContext& context, WorkerId to, Message& message,
+                  std::span<const at::Tensor> tensors);
+void follow_share(const AutogradContextPtr& context, WorkerId to, const Future<Message>& response);
+
+struct Joined {
+  AutogradContextPtr context;
+  /// False for a call that was made with gradients switched off.
+  bool tracks = false;
+};
+
+/// From a request's wrapper. `take_share` gives its last reference. These throw `InvalidMessage`.
+Joined join_context(Autograd& autograd, std::string_view fields, c10::function_ref<Reference()> take_share);
+void attach_receive_nodes(std::string_view fields, std::span<const at::Tensor> tensors);
+
+void wrap_response(AutogradContext& context, Message& message, std::span<const at::Tensor> tensors,
+                   bool tracks);
+
+}  // namespace tensorway::rpc::detail

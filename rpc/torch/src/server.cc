@@ -1,0 +1,284 @@
+#include "tensorway/torch/detail/server.h"
+
+#include <ATen/Parallel.h>
+
+#include "autograd/backward.h"
+#include "autograd/forward.h"
+#include "profiling.h"
+#include "tensorway/torch/devices.h"
+#include "tensorway/torch/tensors.h"
+#include "values.h"
+
+namespace tensorway::rpc::detail {
+namespace {
+
+/// What an operator or a function of torch's has thrown.
+class TorchFailure final : public Outcome {
+ public:
+  explicit TorchFailure(const c10::Error& error) : response_(write_error(error)) {}
+
+  [[nodiscard]] Parcel encode(bool /*for_python*/, std::size_t /*max_nesting*/) const override {
+    return response_;
+  }
+  [[nodiscard]] c10::IValue to_ivalue() const override { return read_result(response_.opened(), 0); }
+
+ private:
+  const Parcel response_;
+};
+
+/// Whatever `work` throws fails the call.
+template <typename Work>
+void answer_with(Reply& reply, Work work) {
+  const Ambience::Scope scope(reply.ambience());
+  try {
+    work();
+  } catch (const c10::Error& error) {
+    reply.fail(error.what_without_backtrace());
+  } catch (const std::exception& error) {
+    reply.fail(error.what());
+  }
+}
+
+Reference take_last(std::span<const Reference>& references) {
+  wire::require(!references.empty(), "a reference is missing");
+  Reference last = references.back();
+  references = references.first(references.size() - 1);
+  return last;
+}
+
+void map_arguments(NamedCall& call, c10::function_ref<c10::IValue(const c10::IValue&)> change) {
+  for (Argument& argument : call.arguments) {
+    if (auto* value = std::get_if<c10::IValue>(&argument.value)) *value = map_leaves(*value, change);
+  }
+}
+
+}  // namespace
+
+struct Ambience::Scope::Profiling : CalleeProfile::Scope {
+  using CalleeProfile::Scope::Scope;
+};
+
+Ambience::Scope::Scope(const Ambience& ambience)
+    : autograd_(ambience.context),
+      profiling_(ambience.profile ? std::make_unique<Profiling>(ambience.profile) : nullptr) {}
+
+Ambience::Scope::~Scope() = default;
+
+Ambience Ambience::current() { return {AutogradScope::current(), CalleeProfile::current()}; }
+
+Message Reply::seal(Parcel result) const {
+  Message response{
+      .type = result.type, .payload = std::move(result.payload), .references = std::move(result.references)};
+  if (response.type == MessageType::EXCEPTION) return response;
+  attach_tensors(response, result.tensors);
+  if (response.type != response_type_) wrap(response, response_type_);
+  if (ambience_.context) wrap_response(*ambience_.context, response, result.tensors, tracks_);
+  return response;
+}
+
+void Reply::send(Message sealed) {
+  if (ambience_.profile) ambience_.profile->finish(sealed);
+  std::exchange(responder_, nullptr)->respond(std::move(sealed));
+}
+
+void post_as_handler(const Agent& agent, Task task) {
+  auto on_streams = [streams = agent.streams(), task = std::move(task)] {
+    const Streams::Scope scope(*streams);
+    task();
+  };
+  const Engine::Lock lock(agent.engine());
+  agent.engine().post(Engine::Queue::kHandlers, std::move(on_streams), /*awaited=*/true);
+}
+
+void Reply::post(std::function<void(Reply&)> work) {
+  const std::shared_ptr<const Agent> agent = agent_;
+  post_as_handler(*agent, [reply = std::move(*this), work = std::move(work)]() mutable {
+    answer_with(reply, [&] { work(reply); });
+  });
+}
+
+void Reply::keep(std::shared_ptr<Outcome> outcome) {
+  // First, so that its caller has the reference confirmed before it can have the value.
+  send(seal({.type = MessageType::REMOTE_RET}));
+  std::exchange(target_, {})->set_value(std::move(outcome));
+}
+
+void Reply::fail(const std::string& reason) {
+  if (!responder_) return;
+  if (target_) std::exchange(target_, {})->set_failure(RemoteError(reason));
+  send(Message::exception(reason));
+}
+
+/// Gets the values of a call's `RRef`s, holding no thread while it waits. Owned by the thread that goes on
+/// with it.
+class Server::Resolution : public std::enable_shared_from_this<Resolution> {
+ public:
+  Resolution(std::shared_ptr<Server> server, const Definition& definition, NamedCall call)
+      : server_(std::move(server)), definition_(definition), call_(std::move(call)) {
+    std::vector<at::Tensor> tensors;
+    map_arguments(call_, [&](const c10::IValue& leaf) {
+      if (leaf.isTensor()) tensors.push_back(leaf.toTensor());
+      if (leaf.isRRef()) add(RRef(leaf));
+      return leaf;
+    });
+    if (const auto& streams = server_->agent().streams(); !streams->empty())
+      handover_ = {streams, device_memory_of(tensors)};
+  }
+
+  void go_on(Reply& reply) {
+    const auto again = [self = shared_from_this()](Reply& moved) { self->go_on(moved); };
+    for (const auto& [id, source] : sources_) {
+      if (source.owned.valid() && !source.owned.done()) return reply.resume(source.owned, again);
+      if (source.fetched.valid() && !source.fetched.done()) return reply.resume(source.fetched, again);
+    }
+    handover_.take();
+    const auto with_values = [this](const NamedCall& /*unresolved*/) {
+      map_arguments(call_,
+                    [this](const c10::IValue& leaf) { return leaf.isRRef() ? value_of(RRef(leaf)) : leaf; });
+      return definition_.run(call_);
+    };
+    server_->run({with_values}, call_, reply);
+  }
+
+ private:
+  struct Source {
+    Future<SharedValue> owned;
+    Future<Message> fetched;
+    std::optional<c10::IValue> value;
+  };
+
+  void add(const RRef& rref) {
+    const Reference& reference = RRefAccess::reference(rref);
+    const auto [entry, fresh] = sources_.try_emplace(reference.id());
+    if (!fresh) return;
+    if (reference.is_owner()) {
+      entry->second.owned = reference.value();
+    } else {
+      entry->second.fetched = RRefAccess::fetch(rref, false, {.timeout = server_->autograd().timeout});
+    }
+  }
+
+  c10::IValue value_of(const RRef& rref) {
+    Source& source = sources_.at(RRefAccess::reference(rref).id());
+    if (!source.value) {
+      source.value = rref.is_owner()
+                         ? rref.local_value()
+                         : read_result(open_response(source.fetched.get()), server_->max_nesting());
+    }
+    return *source.value;
+  }
+
+  const std::shared_ptr<Server> server_;
+  const Definition& definition_;
+  NamedCall call_;
+  std::map<ReferenceId, Source> sources_;
+  Streams::Handover handover_;
+};
+
+Server::Server(Agent& agent, Timeout timeout, FrontEnd front_end)
+    : autograd_(std::make_shared<Autograd>(agent.borrow(), timeout, front_end.run_code)),
+      front_end_(std::move(front_end)),
+      max_nesting_(agent.config().max_nesting) {}
+
+std::shared_ptr<Server> Server::start(Agent& agent, Timeout timeout, FrontEnd front_end) {
+  using enum MessageType;
+  auto server = std::make_shared<Server>(agent, timeout, std::move(front_end));
+  for (const MessageType type :
+       {SCRIPT_CALL, PYTHON_CALL, SCRIPT_REMOTE_CALL, PYTHON_REMOTE_CALL, SCRIPT_RREF_FETCH_CALL,
+        PYTHON_RREF_FETCH_CALL, FORWARD_AUTOGRAD_REQ, BACKWARD_AUTOGRAD_REQ, RUN_WITH_PROFILING_REQ}) {
+    agent.handle_async(type, [server](const Message& request, Responder& responder) {
+      Reply reply({server->autograd_, &server->agent()}, std::move(responder));
+      answer_with(reply, [&] { server->serve(request, reply); });
+    });
+  }
+  return server;
+}
+
+void Server::define(const std::string& name, Definition definition) {
+  const std::lock_guard lock(mutex_);
+  if (!definitions_.emplace(name, std::move(definition)).second)
+    throw InvalidArgument("a function named \"" + name + "\" is defined already");
+}
+
+void Server::serve(const Message& request, Reply& reply) {
+  using enum MessageType;
+  Layers layers(request);
+  std::span<const Reference> references = request.references;
+  if (layers.type == RUN_WITH_PROFILING_REQ)
+    reply.ambience_.profile = std::make_shared<CalleeProfile>(layers.unwrap(), agent().self());
+  std::optional<std::string_view> autograd;
+  if (layers.type == FORWARD_AUTOGRAD_REQ) {
+    autograd = layers.unwrap();
+    const Joined joined = join_context(*autograd_, *autograd, [&] { return take_last(references); });
+    reply.ambience_.context = joined.context;
+    reply.tracks_ = joined.tracks;
+  }
+  reply.response_type_ = response_type(layers.type);
+  if (reply.response_type_ == REMOTE_RET) reply.target_ = take_last(references);
+
+  Contents contents = read_contents(layers.payload, request.tensors);
+  if (autograd) attach_receive_nodes(*autograd, contents.tensors);
+  Opened opened{layers.type, contents.payload, std::move(contents.tensors), references};
+  const Ambience::Scope scope(reply.ambience_);
+  switch (layers.type) {
+    case SCRIPT_CALL:
+    case SCRIPT_REMOTE_CALL: {
+      const bool has_references = !references.empty();
+      return serve_named(read_call(std::move(opened), max_nesting_), has_references, reply);
+    }
+    case PYTHON_CALL:
+    case PYTHON_REMOTE_CALL:
+      if (!front_end_.python_call)
+        throw InvalidArgument("it has no Python; call an operator or one of its functions by name");
+      return front_end_.python_call(std::move(opened), reply);
+    case SCRIPT_RREF_FETCH_CALL:
+    case PYTHON_RREF_FETCH_CALL:
+      return serve_fetch(RRefAccess::make(take_last(references)), layers.type == PYTHON_RREF_FETCH_CALL,
+                         reply);
+    case BACKWARD_AUTOGRAD_REQ:
+      return serve_backward(*autograd_, std::move(opened), reply);
+    default:
+      throw InvalidMessage("malformed message: it wraps " + to_string(layers.type));
+  }
+}
+
+void Server::serve_named(NamedCall call, bool has_references, Reply& reply) {
+  static const Definition operators{run_operator, true};
+  const Definition* definition = &operators;
+  {
+    const std::shared_lock lock(mutex_);
+    if (const auto found = definitions_.find(call.name); found != definitions_.end())
+      definition = &found->second;
+  }
+  if (definition == &operators && front_end_.other_name && call.name.find("::") == std::string::npos)
+    return front_end_.other_name(std::move(call), reply);
+  if (!has_references || !definition->wants_values) return run(*definition, call, reply);
+  std::make_shared<Resolution>(shared_from_this(), *definition, std::move(call))->go_on(reply);
+}
+
+void Server::run(const Definition& definition, const NamedCall& call, Reply& reply) const {
+  // MKL reads its number of threads from a setting of the calling thread.
+  at::internal::lazy_init_num_threads();
+  // A function may switch gradients or autocast, which must not reach the thread's next call.
+  const c10::AutoGradMode grad_mode(c10::GradMode::is_enabled());
+  const c10::impl::ForceDispatchKeyGuard dispatch_keys;
+  c10::IValue result;
+  try {
+    result = definition.run(call);
+  } catch (const c10::Error& error) {
+    return reply.keeps() ? reply.keep(std::make_shared<TorchFailure>(error))
+                         : reply.send(reply.seal(write_error(error)));
+  }
+  reply.keeps() ? reply.keep(outcome_of(agent(), std::move(result)))
+                : reply.send(reply.seal(write_result(result, max_nesting_)));
+}
+
+void Server::serve_fetch(const RRef& rref, bool for_python, Reply& reply) {
+  const Future<SharedValue> value = RRefAccess::reference(rref).value();
+  const auto send = [rref, for_python, max_nesting = max_nesting_](Reply& to) {
+    to.send(to.seal(RRefAccess::outcome(rref, {}, nullptr)->encode(for_python, max_nesting)));
+  };
+  value.done() ? send(reply) : reply.resume(value, send);
+}
+
+}  // namespace tensorway::rpc::detail

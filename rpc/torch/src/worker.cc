@@ -1,0 +1,69 @@
+#include "tensorway/torch/worker.h"
+
+#include "tensorway/torch/detail/server.h"
+
+namespace tensorway::rpc {
+
+c10::IValue ValueFuture::get() const {
+  return detail::read_result(detail::open_response(response_.get()), max_nesting_);
+}
+
+void ValueFuture::on_done(std::function<void(const ValueFuture&)> callback) const {
+  response_.on_done([self = *this, callback = std::move(callback),
+                     ambience = detail::Ambience::current()](const Future<Message>& /*done*/) {
+    const detail::Ambience::Scope scope(ambience);
+    callback(self);
+  });
+}
+
+Worker::Worker(Agent& agent, Timeout timeout) : server_(detail::Server::start(agent, timeout, {})) {}
+
+void Worker::define(const std::string& name, Function function) {
+  if (!function) throw InvalidArgument("the function is empty");
+  server_->define(
+      name, {[function = std::move(function)](const detail::NamedCall& call) {
+        std::vector<c10::IValue> values;
+        values.reserve(call.arguments.size());
+        for (const Argument& argument : call.arguments) {
+          if (!argument.keyword.empty())
+            throw InvalidArgument(call.name + " takes no keyword, but got " + argument.keyword);
+          values.push_back(std::visit([](auto value) { return c10::IValue(value); }, argument.value));
+        }
+        return function(std::move(values));
+      }});
+}
+
+void Worker::define_one_script(std::shared_ptr<::torch::jit::Function> function) {
+  const std::string name = function->qualname().qualifiedName();
+  const auto run = [function = std::move(function)](const detail::NamedCall& call) {
+    return detail::run_script(*function, call);
+  };
+  server_->define(name, {run, /*wants_values=*/true});
+}
+
+ValueFuture Worker::rpc_async(WorkerId to, std::string name, std::vector<Argument> arguments,
+                              Timeout timeout) {
+  const detail::NamedCall call{std::move(name), std::move(arguments)};
+  const Operation<Message> operation =
+      detail::call(server_->agent(), to, detail::write_call(call, server_->max_nesting()),
+                   {.timeout = timeout}, [&] { return "rpc_async#" + call.name; });
+  return {operation.result, server_->max_nesting()};
+}
+
+c10::IValue Worker::rpc_sync(WorkerId to, std::string name, std::vector<Argument> arguments,
+                             Timeout timeout) {
+  return rpc_async(to, std::move(name), std::move(arguments), timeout).get();
+}
+
+RRef Worker::remote(WorkerId to, std::string name, std::vector<Argument> arguments, Timeout timeout) {
+  const detail::NamedCall call{std::move(name), std::move(arguments)};
+  return detail::remote(server_->agent(), to, detail::write_call(call, server_->max_nesting()),
+                        {.timeout = timeout}, [&] { return "remote#" + call.name; });
+}
+
+RRef Worker::own(c10::IValue value) {
+  Agent& agent = server_->agent();
+  return detail::RRefAccess::make(agent.own(detail::outcome_of(agent, std::move(value))));
+}
+
+}  // namespace tensorway::rpc
