@@ -63,7 +63,8 @@ class Invocation {
   // NOLINTNEXTLINE(misc-no-recursion): once, on another thread
   py::object run(const py::tuple& invocation) {
     py::object function = invocation[0];
-    if (PyTuple_CheckExact(function.ptr())) {
+    if (PyTuple_CheckExact(function.ptr()) && py::len(function) == 2 &&
+        rref_in(function[py::int_(0)]) != nullptr) {
       const rpc::RRef rref = *rref_in(function[py::int_(0)]);
       if (const auto value = rpc::detail::RRefAccess::reference(rref).value(); !value.done()) {
         postpone(value, invocation);

@@ -41,8 +41,8 @@ class HeapWalk {
     forget_what_is_held_from_outside();
   }
 
-  /// Without the objects that lead to no reference.
-  rpc::HeapGraph graph() {
+  /// Without the objects that lead to no reference. Adds the handles that it finds to `pins`.
+  rpc::HeapGraph graph(py::list& pins) {
     std::unordered_multimap<PyObject*, PyObject*> holders;
     for (const auto& entry : unexplained_) {
       for_each_held(entry.first, [&](PyObject* held) {
@@ -58,8 +58,10 @@ class HeapWalk {
       return entry->second;
     };
     for (const auto& entry : unexplained_) {
-      if (const rpc::RRef* handle = handle_in(entry.first))
-        graph.references.emplace_back(node_of(entry.first), rpc::detail::RRefAccess::reference(*handle));
+      const rpc::RRef* handle = handle_in(entry.first);
+      if (handle == nullptr) continue;
+      graph.references.emplace_back(node_of(entry.first), rpc::detail::RRefAccess::reference(*handle));
+      pins.append(py::handle(entry.first));
     }
     while (!open.empty()) {
       PyObject* const object = open.back();
@@ -107,9 +109,13 @@ rpc::Tracer python_tracer() {
       const auto* python = dynamic_cast<const PythonOutcome*>(value.get());
       objects.push_back(python != nullptr ? python->value().ptr() : nullptr);
     }
+    py::list pins;
     // Python's own garbage too, which may be all that holds a reference.
-    return HeapWalk(call(py::object(py::module_::import("gc").attr("get_objects"))), std::move(objects))
-        .graph();
+    rpc::HeapGraph graph =
+        HeapWalk(call(py::object(py::module_::import("gc").attr("get_objects"))), std::move(objects))
+            .graph(pins);
+    graph.pins = std::make_shared<Held>(std::move(pins));
+    return graph;
   };
   return {tidy, trace};
 }

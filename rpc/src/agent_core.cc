@@ -162,6 +162,7 @@ Operation<T> AgentCore::send(WorkerId to, Message message, SendOptions options, 
   });
   if (!refused) return operation;
   const Engine::Lock lock(engine());
+  references().refused(to, packed.references, *refused);
   return {Promise<T>::failed(engine(), *refused), context_->ready()};
 }
 

@@ -221,3 +221,9 @@ def test_thread_state_does_not_reach_the_next_call(workers):
     for _ in range(200):
         assert rpc.rpc_sync("w3", observe_then_disturb) == (True, False, "cpu", None, {}, None)
         rpc.rpc_sync("w3", "disturbing::grad_off", (torch.ones(1),))
+
+
+@pytest.mark.parametrize("name", ["sys.builtin_module_names", "math.pi"])
+def test_a_name_of_something_that_is_not_callable_raises(workers, name):
+    with pytest.raises(TypeError, match="not callable"):
+        rpc.rpc_sync("w1", name)

@@ -134,6 +134,38 @@ TEST_F(ReferencesTest, ALostUserHoldsNothingAndALostOwnersAreLost) {
   EXPECT_THAT(outcome(passed_on.references.at(0).failure()), StartsWith("PeerLost"));
 }
 
+TEST_F(ReferencesTest, ARefusedCreationLosesTheReference) {
+  group_.start();
+  group_[0].call(1, {kEcho}).result.get();
+  group_[1].shutdown();
+  group_[0].call(1, {kEcho}).result.wait();
+  const Reference refused = make(0, 1);
+  EXPECT_THAT(outcome(refused.failure()), StartsWith("PeerLost"));
+  EXPECT_EQ(outcome(group_[0].call(2, carrying(kEcho, {refused}))), "ok");
+}
+
+TEST_F(ReferencesTest, ShutdownFailsAValueThatIsStillToCome) {
+  auto caught = catch_references(1);
+  group_.start();
+  group_[0].call(1, carrying(kAsk, {group_[0].reserve(1)}));
+  const std::vector<Reference> pending = caught.get();
+  group_[1].shutdown();
+  EXPECT_THAT(outcome(pending.at(0).value().failure()), StartsWith("Closed"));
+}
+
+TEST_F(ReferencesTest, AReferenceWaitsForAnOwnerThatIsJoining) {
+  auto caught = catch_references(2);
+  for (WorkerId id = 0; id < 3; ++id) group_[id].start_open(id);
+  group_[2].introduce({group_[0].url()});
+  group_[0].introduce({group_[1].url()});
+  group_[0].call(2, carrying(kAsk, {make(0, 1)}));
+  group_[0].call(2, {kEcho}).result.get();
+  group_[1].introduce({group_[2].url()});
+  const Reference early = caught.get().at(0);
+  EXPECT_TRUE(early.confirmed());
+  EXPECT_EQ(early.owner().name, "w1");
+}
+
 class OneThreadReferencesTest : public ReferencesTest {
  protected:
   OneThreadReferencesTest() : ReferencesTest({.handler_threads = 1}) {}

@@ -132,6 +132,10 @@ void Ledger::withdraw_all(WorkerId to) {
   for (const auto& [ticket, held] : contact(to).sent) tell(to, {Verb::kWithdraw, {}, ticket}, false);
 }
 
+void Ledger::refused(WorkerId to, const RecordPtr& record, const Error& reason) {
+  if (record->state == State::kReserved && record->owner == to) settle(record, reason);
+}
+
 void Ledger::accepted(WorkerId by, Ticket ticket) {
   Contact& peer = contact(by);
   const auto found = peer.sent.find(ticket.number);

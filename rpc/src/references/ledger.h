@@ -110,6 +110,8 @@ class Ledger {
   /// For a message that may never arrive.
   void withdraw(WorkerId to, Ticket ticket);
   void withdraw_all(WorkerId to);
+  /// For each reference of a message that was never sent. One that it was to create is lost.
+  void refused(WorkerId to, const RecordPtr& record, const Error& reason);
   /// For news that a message's references are settled which came another way, such as its response.
   void accepted(WorkerId by, Ticket ticket);
 

@@ -21,7 +21,15 @@ detail::Slot& owned_slot(const detail::Anchor& anchor) {
 
 const ReferenceId& Reference::id() const { return alive(anchor_).record->id; }
 std::uint64_t Reference::fork() const { return alive(anchor_).record->fork; }
-const WorkerInfo& Reference::owner() const { return alive(anchor_).owner; }
+
+const WorkerInfo& Reference::owner() const {
+  const detail::Anchor& anchor = alive(anchor_);
+  if (!anchor.owner.url.empty()) return anchor.owner;
+  // It was unknown when the reference came.
+  const Engine::Lock lock(anchor.core.engine());
+  return anchor.core.references().info_of(anchor.record->owner);
+}
+
 bool Reference::is_owner() const { return alive(anchor_).record->owned; }
 Agent& Reference::agent() const { return alive(anchor_).agent; }
 

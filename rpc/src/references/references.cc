@@ -76,6 +76,11 @@ void References::withdraw(WorkerId to, Ticket ticket) {
   react();
 }
 
+void References::refused(WorkerId to, std::span<const Reference> references, const Error& reason) {
+  for (const Reference& reference : references) ledger_->refused(to, reference.anchor_->record, reason);
+  react();
+}
+
 void References::accepted(WorkerId by, Ticket ticket) {
   ledger_->accepted(by, ticket);
   react();
@@ -120,6 +125,10 @@ void References::close() {
   agent_.engine().cancel_timer(retry_);
   if (!ledger_) return;
   for (const WorkerId peer : ledger_->peers()) ledger_->lose(peer, agent_.closed_error());
+  for (const RecordPtr& record : ledger_->records()) {
+    if (!record->owned) continue;
+    if (auto& promise = slot_of(record).promise; promise.pending()) promise.fail(agent_.closed_error());
+  }
   react();
 }
 
@@ -164,8 +173,16 @@ void References::flush() {
   react();
 }
 
+bool References::may_yet_come(WorkerId id) {
+  if (agent_.roster().find(id) != nullptr || !agent_.roster().open()) return false;
+  const Clock::time_point since = awaited_since_.try_emplace(id, Clock::now()).first->second;
+  return Clock::now() - since < agent_.context()->config().peer_timeout;
+}
+
 void References::transmit(WorkerId to) {
   Correspondence& mail = ledger_->mail(to);
+  if (may_yet_come(to)) return schedule_retry();
+  awaited_since_.erase(to);
   const Failure failure = attempt([&] {
     while (mail.has_frame()) {
       Peer& peer = agent_.roster().at(to);

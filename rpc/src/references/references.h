@@ -61,6 +61,7 @@ class References {
   /// As those of `Ledger`.
   Ticket send(WorkerId to, std::span<const Reference> references, WireWriter& manifest);
   void withdraw(WorkerId to, Ticket ticket);
+  void refused(WorkerId to, std::span<const Reference> references, const Error& reason);
   void accepted(WorkerId by, Ticket ticket);
   void on_frame(WorkerId from, Bytes frame);
   void drop(const Anchor& anchor);
@@ -84,6 +85,8 @@ class References {
   /// After every step of the ledger. Values that end are dropped on the agent's threads, unless `local`.
   void react(bool local = false);
   void transmit(WorkerId to);
+  /// Whether a worker that is unknown here may be a newcomer that has yet to introduce itself.
+  bool may_yet_come(WorkerId id);
   void schedule_retry();
 
   AgentCore& agent_;
@@ -93,6 +96,7 @@ class References {
   bool reacting_ = false;
   std::size_t freeing_ = 0;
   std::map<WorkerId, WorkerInfo> strangers_;
+  std::map<WorkerId, Clock::time_point> awaited_since_;
 };
 
 }  // namespace tensorway::rpc::detail

@@ -83,6 +83,8 @@ struct HeapGraph {
   std::vector<std::pair<Node, Node>> edges;
   /// One entry for each copy of a `Reference` that only its node can reach.
   std::vector<std::pair<Node, Reference>> references;
+  /// Keeps those copies from ending while they are counted.
+  std::shared_ptr<void> pins;
 };
 
 /// How `Agent::collect_cycles` sees into values. Both run on the agent's threads.
