@@ -28,6 +28,7 @@ import torch
 import torch.distributed.autograd
 import torch.distributed.rpc
 import torch.multiprocessing
+from controller import measure_mesh, print_mesh
 from scale import measure_scale, print_scale
 
 import tensorway.autograd
@@ -203,7 +204,7 @@ def print_calls(link: str, figures: dict[str, Figures]) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--link", choices=["host", "tcp"], help="default: both")
-    parser.add_argument("--only", choices=["pipes", "calls", "scale"], help="default: all")
+    parser.add_argument("--only", choices=["pipes", "calls", "scale", "mesh"], help="default: all")
     parser.add_argument("--rounds", type=int, default=2, help="of the calls; default: %(default)s")
     parser.add_argument("--seconds", type=float, default=0.5, help="for each workload; default: %(default)s")
     parser.add_argument("--json", action="store_true", help="print the figures as JSON in place of tables")
@@ -231,6 +232,10 @@ def main() -> None:
             )
             if not args.json:
                 print_scale(link, scale)
+        if args.only in (None, "mesh"):
+            report[link]["mesh"] = chains = measure_mesh(TCP_ONLY if link == "tcp" else {}, args.rounds)
+            if not args.json:
+                print_mesh(link, chains)
     if args.json:
         print(json.dumps(report, indent=2))
 

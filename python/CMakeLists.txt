@@ -18,10 +18,11 @@ get_target_property(torch_dir tensorway::libtorch TORCH_DIR)
 # pybind11 comes from torch's include folder: with any other version the module would not see torch's types.
 Python_add_library(tensorway_python MODULE WITH_SOABI
   src/autograd.cc src/backend.cc src/calls.cc src/future.cc src/interpreter.cc src/module.cc src/operators.cc
-  src/pickling.cc src/profiling.cc src/rref.cc src/serving.cc src/tracer.cc src/values.cc src/worker.cc)
+  src/pickling.cc src/profiling.cc src/rref.cc src/serving.cc src/tracer.cc src/values.cc src/worker.cc
+  src/mesh.cc src/mesh_controller.cc)
 # Most of the time goes to torch's headers.
-set_target_properties(tensorway_python PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 7)
-target_link_libraries(tensorway_python PRIVATE tensorway::torch ${torch_dir}/lib/libtorch_python.so)
+set_target_properties(tensorway_python PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 8)
+target_link_libraries(tensorway_python PRIVATE tensorway_mesh ${torch_dir}/lib/libtorch_python.so)
 target_compile_definitions(tensorway_python PRIVATE AT_PER_OPERATOR_HEADERS)
 set_target_properties(tensorway_python PROPERTIES
   OUTPUT_NAME _native

@@ -9,6 +9,7 @@
 #include "backend.h"
 #include "calls.h"
 #include "future.h"
+#include "mesh.h"
 #include "pickling.h"
 #include "profiling.h"
 #include "rref.h"
@@ -86,6 +87,8 @@ using Member = std::tuple<std::string, rpc::WorkerId, std::string>;
 
 Member to_member(const rpc::WorkerInfo& info) { return {info.name, info.id, info.url}; }
 
+rpc::WorkerInfo to_info(const Member& member) { return {get<0>(member), get<1>(member), get<2>(member)}; }
+
 std::vector<Member> members(Worker& worker) {
   std::vector<Member> all;
   for (const rpc::WorkerInfo& info : worker.agent().workers()) all.push_back(to_member(info));
@@ -128,6 +131,11 @@ void bind(py::module_& module) {
       .def("url", [](Worker& worker) { return worker.agent().url(); })
       .def("on_member_change", &Worker::on_member_change)
       .def("start", [](Worker& worker, const NamesAndUrls& group) { worker.agent().start(by_rank(group)); })
+      .def("start_as", [](Worker& worker, const Member& self) { worker.agent().start({to_info(self)}); })
+      .def("extend",
+           [](Worker& worker, const std::vector<Member>& others) {
+             for (const Member& other : others) worker.agent().extend({to_info(other)});
+           })
       .def("start_open", [](Worker& worker, rpc::WorkerId id) { worker.agent().start_open(id); })
       .def("introduce", &Worker::introduce)
       .def("members", members)
@@ -146,6 +154,7 @@ void bind(py::module_& module) {
       .def("begin_stop", &Worker::begin_stop)
       .def("wait_stopped", &Worker::wait_stopped);
   bind_backend(module);
+  bind_mesh(module);
 
   module.def("url_towards", [](const Config& config, const std::string& host) {
     const NoGil no_gil;

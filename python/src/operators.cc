@@ -15,16 +15,16 @@ namespace {
 
 using c10::IValue;
 
-std::optional<rpc::Argument::Value> to_value(PyObject* object) {
-  if (std::optional<IValue> item = to_ivalue(object, /*exact=*/true)) return std::move(*item);
+std::optional<rpc::Argument::Value> to_value(PyObject* object, bool exact) {
+  if (std::optional<IValue> item = to_ivalue(object, exact)) return std::move(*item);
   if (THPDtype_Check(object)) return reinterpret_cast<THPDtype*>(object)->scalar_type;
   if (THPLayout_Check(object)) return reinterpret_cast<THPLayout*>(object)->layout;
   if (THPMemoryFormat_Check(object)) return reinterpret_cast<THPMemoryFormat*>(object)->memory_format;
   return std::nullopt;
 }
 
-bool add_argument(rpc::detail::NamedCall& call, py::handle object, std::string keyword) {
-  auto value = to_value(object.ptr());
+bool add_argument(rpc::detail::NamedCall& call, py::handle object, std::string keyword, bool exact = true) {
+  auto value = to_value(object.ptr(), exact);
   if (value) call.arguments.emplace_back(std::move(*value), std::move(keyword));
   return value.has_value();
 }
@@ -100,6 +100,18 @@ py::object operator_result(rpc::detail::Opened response, ResultStyle style) {
   const py::object result =
       to_python(rpc::detail::read_result(std::move(response), style.max_nesting), style.lists_as_tuples);
   return style.named_tuple ? style.named_tuple(result) : result;
+}
+
+bool add_arguments(rpc::detail::NamedCall& call, const py::tuple& args, py::handle kwargs) {
+  call.arguments.reserve(args.size() + 2);
+  for (const py::handle argument : args) {
+    if (!add_argument(call, argument, {}, /*exact=*/false)) return false;
+  }
+  if (kwargs.is_none()) return true;
+  for (const auto [key, argument] : py::reinterpret_borrow<py::dict>(kwargs)) {
+    if (!add_argument(call, argument, py::str(key), /*exact=*/false)) return false;
+  }
+  return true;
 }
 
 py::object argument_to_python(const rpc::Argument& argument) {

@@ -34,6 +34,9 @@ OperatorRequest operator_request(const py::tuple& target, const py::tuple& args,
 /// What the local call would have returned or raised.
 py::object operator_result(rpc::detail::Opened response, ResultStyle style);
 
+/// Takes subclasses of tensors too. False if an argument cannot be sent. `kwargs` is a dict or None.
+bool add_arguments(rpc::detail::NamedCall& call, const py::tuple& args, py::handle kwargs);
+
 py::object argument_to_python(const rpc::Argument& argument);
 
 }  // namespace tensorway::python

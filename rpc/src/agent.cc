@@ -113,6 +113,13 @@ void Agent::on_member_change(std::function<void(const MemberEvent&)> callback) {
 
 void Agent::start(std::vector<WorkerInfo> workers) { alive(core_).start(std::move(workers), false); }
 
+void Agent::extend(std::vector<WorkerInfo> workers) {
+  detail::Roster& roster = alive(core_).roster();
+  if (roster.open()) throw InvalidArgument("an open group grows by introduce");
+  const Engine::Lock lock(core_->engine());
+  for (WorkerInfo& worker : workers) roster.add_unique(std::move(worker));
+}
+
 void Agent::start_open(WorkerId id) { alive(core_).start({{core_->context()->name(), id, url()}}, true); }
 
 void Agent::introduce(const std::vector<std::string>& urls, Timeout timeout, InterruptCheck check) {

@@ -43,6 +43,9 @@ constexpr std::array kKnown{
     Known{RUN_WITH_PROFILING_RESP, "RUN_WITH_PROFILING_RESP"},
     Known{TORCH_CALL, "TORCH_CALL"},
     Known{TORCH_RET, "TORCH_RET"},
+    Known{MESH_COMMANDS, "MESH_COMMANDS"},
+    Known{MESH_TAKE, "MESH_TAKE"},
+    Known{MESH_RET, "MESH_RET"},
     Known{EXCEPTION, "EXCEPTION"},
 };
 

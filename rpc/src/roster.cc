@@ -18,17 +18,19 @@ void check_worker_name(std::string_view name) {
 
 Roster::Roster(std::vector<WorkerInfo> workers, std::string_view own_name, bool open) : open_(open) {
   std::ranges::sort(workers, {}, &WorkerInfo::id);
-  for (WorkerInfo& worker : workers) {
-    check_worker_name(worker.name);
-    if (find(worker.name) != nullptr)
-      throw InvalidArgument(fmt::format("the worker name \"{}\" is not unique", worker.name));
-    if (find(worker.id) != nullptr)
-      throw InvalidArgument(fmt::format("the worker id {} is not unique", worker.id));
-    add(std::move(worker));
-  }
+  for (WorkerInfo& worker : workers) add_unique(std::move(worker));
   self_ = find(own_name);
   if (self_ == nullptr)
     throw InvalidArgument(fmt::format("the list of workers lacks this one, \"{}\"", own_name));
+}
+
+void Roster::add_unique(WorkerInfo worker) {
+  check_worker_name(worker.name);
+  if (find(worker.name) != nullptr)
+    throw InvalidArgument(fmt::format("the worker name \"{}\" is not unique", worker.name));
+  if (find(worker.id) != nullptr)
+    throw InvalidArgument(fmt::format("the worker id {} is not unique", worker.id));
+  add(std::move(worker));
 }
 
 Peer& Roster::add(WorkerInfo worker) {

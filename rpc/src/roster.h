@@ -56,6 +56,8 @@ class Roster {
 
   /// Takes the name and the id from whoever had them.
   Peer& add(WorkerInfo worker);
+  /// Throws `InvalidArgument` instead.
+  void add_unique(WorkerInfo worker);
 
  private:
   [[noreturn]] void unknown(std::string_view what) const;

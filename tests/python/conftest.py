@@ -5,7 +5,7 @@ import torch
 from devices import STANDIN
 from harness import group
 
-from tensorway import rpc
+from tensorway import mesh, rpc
 
 for variable in [name for name in os.environ if name.startswith("TENSORWAY_")]:
     del os.environ[variable]
@@ -38,3 +38,17 @@ def kind(request):
     if request.param == "standin" and not STANDIN.exists():
         pytest.skip("the stand-in was not built: it needs the CUDA toolkit's headers")
     return request.param
+
+
+@pytest.fixture(scope="session")
+def shared_world():
+    context = mesh.Context()
+    yield mesh.world_mesh(context, context.request_hosts(2), gpu_per_host=2)
+    context.shutdown(timeout=0)
+
+
+@pytest.fixture
+def world(shared_world):
+    """The active mesh, of two by two."""
+    with mesh.active_mesh(shared_world):
+        yield shared_world

@@ -170,7 +170,9 @@ class Check:
 
     def test_python(self) -> None:
         chosen = ["-k", "standin"] if self.rehearsal else ["-m", "gpu"]
-        files = [f"tests/python/test_{name}.py" for name in ("devices", "backend_devices", "optim")]
+        files = [
+            f"tests/python/test_{name}.py" for name in ("devices", "backend_devices", "optim", "mesh_devices")
+        ]
         self.run_pytest("Python tests", [*chosen, *files], 0.7)
 
     def test_pytorch(self) -> None:

@@ -1,3 +1,4 @@
+#include <ATen/ScalarOps.h>
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <torch/csrc/jit/runtime/operator.h>
 
@@ -122,9 +123,20 @@ std::optional<IValue> coerce(const Argument& argument, const c10::Argument& para
   }
 }
 
+/// As torch passes a Python number where a tensor is expected.
+std::optional<IValue> as_wrapped_number(const Argument& argument, const c10::Argument& parameter) {
+  const auto* value = std::get_if<IValue>(&argument.value);
+  if (value == nullptr || !value->isScalar() ||
+      !parameter.type()->isSubtypeOf(*c10::OptionalType::ofTensor()))
+    return std::nullopt;
+  const at::Tensor tensor = c10::scalar_to_tensor(value->toScalar());
+  tensor.unsafeGetTensorImpl()->set_wrapped_number(true);
+  return tensor;
+}
+
 /// Fills `stack` and returns true if the schema takes the arguments.
 bool try_bind(const c10::FunctionSchema& schema, std::span<const Argument> arguments,
-              std::vector<IValue>& stack) {
+              std::vector<IValue>& stack, bool wraps_numbers = false) {
   stack.clear();
   if (arguments.size() > schema.arguments().size()) return false;
   std::size_t used = 0;
@@ -136,6 +148,7 @@ bool try_bind(const c10::FunctionSchema& schema, std::span<const Argument> argum
     }
     std::optional<IValue> value =
         given == arguments.end() ? parameter.default_value() : coerce(*given, parameter);
+    if (!value && wraps_numbers && given != arguments.end()) value = as_wrapped_number(*given, parameter);
     if (!value) return false;
     used += given == arguments.end() ? 0 : 1;
     stack.push_back(std::move(*value));
@@ -202,7 +215,7 @@ IValue run_operator(const NamedCall& call) {
   }
   std::vector<IValue> stack;
   for (const c10::OperatorHandle& op : overloads) {
-    if (!try_bind(op.schema(), call.arguments, stack)) continue;
+    if (!try_bind(op.schema(), call.arguments, stack, /*wraps_numbers=*/overloads.size() == 1)) continue;
     op.callBoxed(stack);
     if (stack.size() > 1) return c10::ivalue::Tuple::create(std::move(stack));
     return stack.empty() ? IValue() : std::move(stack.front());

@@ -140,6 +140,10 @@ class Agent {
   /// Gives the whole group, this worker included, with unique names and ids. Dials nobody yet.
   void start(std::vector<WorkerInfo> workers);
 
+  /// After `start`: adds workers to a group that uses neither `sync` nor `join`. Each must be added before it
+  /// calls this one. Throws `InvalidArgument` if a name or id is taken.
+  void extend(std::vector<WorkerInfo> workers);
+
   /// In place of `start`: makes this worker an open group of one, which others may join and leave at any
   /// time.
   void start_open(WorkerId id);

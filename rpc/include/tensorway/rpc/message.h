@@ -49,6 +49,10 @@ enum class MessageType : std::uint16_t {
   TORCH_CALL = 0xb1,
   TORCH_RET = 0xb2,
 
+  MESH_COMMANDS = 0xd1,
+  MESH_TAKE = 0xd5,
+  MESH_RET = 0xd2,
+
   /// May answer any request.
   EXCEPTION = 0xf2,
 

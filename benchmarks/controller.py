@@ -1,0 +1,157 @@
+"""What a mesh's controller costs: a chain of small operators, beside the same through torch's rpc.remote."""
+
+from __future__ import annotations
+
+import multiprocessing
+import os
+import tempfile
+import threading
+import time
+import warnings
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed.rpc
+
+from tensorway import mesh
+from tensorway.mesh._launch import CONTROLLER, Settings
+from tensorway.rpc import _native
+
+CHAIN = 10_000
+STAND_INS = 1, 8, 64, 256
+FORK = multiprocessing.get_context("fork")
+
+Figures = dict[str, float]
+
+
+def in_new_process(function: Callable[..., Figures], *args: object) -> Figures:
+    with ProcessPoolExecutor(1, FORK) as pool:
+        return pool.submit(function, *args).result()
+
+
+def cost_of(chain: Callable[[], object], rounds: int) -> Figures:
+    """Microseconds for each operator: the least of the rounds, after one to warm up."""
+    walls, cpus = [], []
+    for _ in range(rounds + 1):
+        wall, cpu = time.perf_counter(), time.process_time()
+        chain()
+        walls.append(time.perf_counter() - wall)
+        cpus.append(time.process_time() - cpu)
+    return {"wall_us": min(walls[1:]) / CHAIN * 1e6, "cpu_us": min(cpus[1:]) / CHAIN * 1e6}
+
+
+def issue_chain() -> torch.Tensor:
+    value = torch.zeros(16)
+    for _ in range(CHAIN):
+        value = torch.add(value, 1)
+    return value
+
+
+def run_chain() -> None:
+    assert issue_chain().tolist() == [CHAIN] * 16
+
+
+def resident_mib() -> float:
+    return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE") / 2**20
+
+
+def on_workers(settings: dict[str, str], workers: int, rounds: int) -> Figures:
+    os.environ.update(settings)
+    with (
+        mesh.Context() as context,
+        mesh.active_mesh(mesh.world_mesh(context, context.request_hosts(1), workers)),
+    ):
+        figures = cost_of(run_chain, rounds)
+        if workers == 1:
+            value = torch.zeros(16)
+            for done in range(1, 1_000_001):
+                value = torch.add(value, 1)
+                if done in (100_000, 1_000_000):
+                    figures[f"mib_after_{done}"] = resident_mib()
+            assert value.tolist() == [1_000_000] * 16
+    return figures
+
+
+def acknowledge(settings: Settings, ranks: range, urls: Any) -> None:
+    """Real agents and executors, but under a rank that no command is for, so they only answer."""
+    for rank in ranks:
+        agent = settings.agent(f"rank{rank}")
+        _native.serve_commands(agent, CONTROLLER[1], None, lambda *_: None)
+        agent.start_as((f"rank{rank}", rank, agent.url()))
+        agent.extend([CONTROLLER])
+        urls.send(agent.url())
+    threading.Event().wait()
+
+
+def on_stand_ins(settings: dict[str, str], workers: int, rounds: int) -> Figures:
+    os.environ.update(settings, TENSORWAY_SECRET=os.urandom(16).hex())
+    reading, writing = FORK.Pipe(duplex=False)
+    # They share one core here, so they must not poll.
+    others = FORK.Process(target=acknowledge, args=(Settings({"spin_us": "0"}), range(workers), writing))
+    others.start()
+    writing.close()
+    try:
+        with mesh.Context() as context:
+            context._add_workers([(reading.recv(), None) for _ in range(workers)])
+
+            def chain() -> None:
+                issue_chain()
+                assert context._controller.drain(600)
+
+            with mesh.active_mesh(mesh.DeviceMesh._of(context, ["all"], mesh.NDSlice(0, [workers], [1]))):
+                figures = cost_of(chain, rounds)
+            assert context._controller.close() is None
+            return figures
+    finally:
+        others.kill()
+
+
+def add_one(value: Any) -> torch.Tensor:
+    return torch.add(value.local_value(), 1)
+
+
+def stock_worker(rank: int, store: str, tcp: bool, rounds: int) -> Figures:
+    rpc: Any = torch.distributed.rpc
+    torch.set_num_threads(1)
+    os.environ.update(TP_SOCKET_IFNAME="lo", GLOO_SOCKET_IFNAME="lo")
+    warnings.filterwarnings("ignore", "You are using a Backend")
+    backends = {"_transports": ["uv"], "_channels": ["mpt_uv", "basic"]} if tcp else {}
+    rpc.init_rpc(str(rank), None, rank, 2, rpc.TensorPipeRpcBackendOptions(init_method=store, **backends))
+
+    def chain() -> None:
+        value = rpc.remote("1", torch.zeros, (16,))
+        for _ in range(CHAIN):
+            value = rpc.remote("1", add_one, (value,))
+        assert value.to_here().tolist() == [CHAIN] * 16
+
+    figures = cost_of(chain, rounds) if rank == 0 else {}
+    rpc.shutdown()
+    return figures
+
+
+def measure_mesh(settings: dict[str, str], rounds: int) -> dict[str, Figures]:
+    with tempfile.TemporaryDirectory() as folder, ProcessPoolExecutor(2, FORK) as pool:
+        ranks = [
+            pool.submit(stock_worker, rank, f"file://{folder}/store", bool(settings), rounds)
+            for rank in (0, 1)
+        ]
+        figures = {"stock rpc.remote": ranks[0].result()}
+    for workers in 1, 8:
+        figures[f"mesh of {workers}"] = in_new_process(on_workers, settings, workers, 3 * rounds)
+    for workers in STAND_INS:
+        figures[f"stand-ins: {workers}"] = in_new_process(on_stand_ins, settings, workers, 3 * rounds)
+    return figures
+
+
+def print_mesh(link: str, figures: dict[str, Figures]) -> None:
+    print(f"\n{f'Chain of {CHAIN:,}, {link}':36}{'us per operator':>20}{'of its own CPU':>20}")
+    for name, row in figures.items():
+        print(f"{name:36}{row['wall_us']:20.1f}{row['cpu_us']:20.1f}")
+    stock, one, eight = figures["stock rpc.remote"], figures["mesh of 1"], figures["mesh of 8"]
+    print(f"speed-up over stock: {stock['wall_us'] / one['wall_us']:.1f}x (target: 10x)")
+    print(f"controller's CPU, 8 workers to 1: {eight['cpu_us'] / one['cpu_us']:.2f}x (target: under 1.5x)")
+    early, late = one["mib_after_100000"], one["mib_after_1000000"]
+    print(f"controller's MiB: {early:.1f} after 100,000 operators, {late:.1f} after 1,000,000", flush=True)

@@ -1,0 +1,98 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+#include <c10/util/DimVector.h>
+
+#include "tensorway/backend/wire.h"
+#include "tensorway/mesh/nd_slice.h"
+
+// What the controller sends. A `MESH_COMMANDS` is a batch for one stream, the same for all ranks: the
+// stream's number, and then commands. Its response lists those that failed, each as its number and a text.
+
+namespace tensorway::mesh {
+
+using TensorId = std::uint64_t;
+using StreamId = std::uint32_t;
+
+/// With this bit, an input is the batch's tensor of that index.
+inline constexpr TensorId kConstant = TensorId{1} << 63;
+
+/// All that the controller knows of a tensor.
+struct Shape {
+  static Shape of(const at::Tensor& tensor);
+  static Shape read(WireReader& in);
+  void write(WireWriter& out) const;
+  [[nodiscard]] std::size_t storage_bytes() const;
+
+  c10::ScalarType dtype = at::kFloat;
+  c10::DeviceType device = at::kCPU;
+  std::int64_t offset = 0;
+  c10::DimVector sizes{};
+  c10::DimVector strides{};
+  /// The bits of a lazy conjugate or negation.
+  bool conj = false;
+  bool neg = false;
+
+  bool operator==(const Shape&) const = default;
+};
+
+/// What a command does to tensors, as inferred without data.
+struct Effects {
+  static constexpr std::int32_t kFresh = -1;
+  /// The result is an input itself, or no tensor, and needs no place in the table.
+  static constexpr std::int32_t kIgnored = -2;
+
+  struct Output {
+    Shape shape;
+    /// Or the input that it is a view of. Past the inputs, the count goes on with the outputs.
+    std::int32_t base = kFresh;
+  };
+
+  std::vector<Output> outputs{};
+  /// Indices of inputs.
+  std::vector<std::uint32_t> mutated{};
+};
+
+enum class Kind : std::uint8_t {
+  kSelect,      ///< The next commands are for the ranks in `argument`.
+  kOperator,    ///< `argument` is a call by name.
+  kFunction,    ///< `argument` is for the front end.
+  kCollective,  ///< The same, but it also runs on poisoned inputs, since other ranks wait for this one.
+  kOffer,       ///< Keeps a copy of the input for the ranks that take it. `argument` holds `Hop`s.
+  kTake,        ///< Fetches what the command before has offered; a rank without a hop gets zeros.
+  kDrop,
+  kLend,     ///< Begins the loan that has this command's number.
+  kBorrow,   ///< Its output is what the loan of its number lends, from its first use on.
+  kMark,     ///< The loan in `argument` has been used for the time that `number` says.
+  kReclaim,  ///< `argument` holds a loan, and the mark to wait for.
+  kEnd
+};
+
+struct Hop {
+  std::uint32_t from = 0;
+  std::uint32_t to = 0;
+  /// The index of the source's GPU.
+  std::uint32_t device = 0;
+};
+
+/// Points into its batch.
+struct Command {
+  /// Takes the kind, and gives the rest of a command, which need not be read.
+  static std::pair<Kind, WireReader> next(WireReader& batch);
+  static Command read(Kind kind, WireReader in);
+  void write(WireWriter& batch, const Effects& effects) const;
+
+  Kind kind = Kind::kSelect;
+  std::uint64_t number = 0;
+  c10::SmallVector<TensorId, 4> inputs{};
+  /// Outputs that are not ignored take this id, and the following.
+  TensorId first_output = 0;
+  Bytes argument{};
+  /// Only when read.
+  Effects effects{};
+};
+
+WireWriter write_slice(const NDSlice& ranks);
+NDSlice read_slice(WireReader in);
+
+}  // namespace tensorway::mesh

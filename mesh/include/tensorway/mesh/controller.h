@@ -1,0 +1,162 @@
+#pragma once
+
+#include <list>
+#include <map>
+#include <mutex>
+
+#include "tensorway/detail/promise.h"
+#include "tensorway/mesh/command.h"
+#include "tensorway/mesh/history.h"
+#include "tensorway/rpc/agent.h"
+
+namespace tensorway::mesh {
+
+class Controller;
+
+/// The ranks of a mesh, whose workers have them as their ids. Tensors are on the same mesh if they have the
+/// same object.
+struct Place {
+  std::shared_ptr<Controller> controller;
+  NDSlice ranks;
+  /// For the front end.
+  std::size_t label = 0;
+};
+
+using PlacePtr = std::shared_ptr<const Place>;
+
+/// A tensor and its views, or a borrow and its views. Owned by the controller's mutex, but for the constants.
+struct Family {
+  ~Family();
+
+  const PlacePtr place;
+  const StreamId stream = 0;
+  /// The last command to write the memory, which borrows share.
+  const std::shared_ptr<History::EntryPtr> last_write = detail::make_pooled<History::EntryPtr>();
+  detail::List<TensorId> members{};
+  std::atomic<bool> dropped = false;
+
+  std::size_t shared_loans = 0;
+  bool lent_mutably = false;
+  // Of a borrow.
+  std::shared_ptr<Family> lender{};
+  bool writable = true;
+  std::uint64_t loan = 0;
+  std::uint64_t last_mark = 0;
+};
+
+/// One tensor on the workers, which drop it when this ends. A torch tensor on the controller carries it.
+struct Shard final : c10::BackendMeta {
+  ~Shard() override;
+
+  /// Null for a local tensor.
+  static Shard* of(const at::Tensor& tensor) {
+    return tensor.defined() ? dynamic_cast<Shard*>(tensor.unsafeGetTensorImpl()->get_backend_meta())
+                            : nullptr;
+  }
+
+  TensorId id = 0;
+  std::shared_ptr<Family> family;
+  detail::List<TensorId>::iterator membership;
+  History::EntryPtr made_by;
+};
+
+using ShardPtr = c10::intrusive_ptr<Shard>;
+using Shards = c10::SmallVector<ShardPtr, 2>;
+
+/// A write, or any use, that a borrow forbids.
+struct BorrowConflict : std::runtime_error {
+  BorrowConflict(std::size_t index, const char* reason) : std::runtime_error(reason), input(index) {}
+  std::size_t input;
+};
+
+/// Numbers commands, sends them in batches, and follows what becomes of them. Any thread may use it, and hold
+/// the GIL meanwhile unless a method says otherwise. Nothing but `make_room` waits for a worker.
+class Controller : public std::enable_shared_from_this<Controller> {
+ public:
+  struct Order {
+    Kind kind;
+    const PlacePtr& place;
+    StreamId stream;
+    std::uint32_t site;
+    /// Each has a shard on this stream, or is a local tensor that nothing else will touch.
+    std::span<const at::Tensor> inputs;
+    const Effects& effects;
+    Bytes argument;
+  };
+
+  explicit Controller(rpc::Agent agent) : agent_(std::move(agent)) {}
+
+  /// These give a shard for each output that is not ignored, and throw `BorrowConflict` or `Closed`.
+  Shards issue(const Order& order);
+  /// `offer` has the input, and `take` the output.
+  ShardPtr transfer(const Order& offer, const Order& take);
+  ShardPtr borrow(const Shard& lent, StreamId stream, bool mutably, std::uint32_t site);
+  /// The future gives the command's fault, or null, once that is final.
+  Future<const FaultPtr> watch(const Order& order);
+
+  /// Frees the family at once. Throws `BorrowConflict`.
+  void drop(Family& family);
+  void forget(const Shard& shard);
+
+  /// Whether the caller should `make_room` before it goes on.
+  [[nodiscard]] bool crowded() const { return crowded_; }
+  /// Not under the GIL. Sends what is due, and waits while too many commands are unsettled.
+  void make_room(InterruptCheck check);
+  /// Not under the GIL. Gives whether every command has settled in time.
+  bool drain(Timeout timeout, InterruptCheck check);
+  /// Not under the GIL.
+  void flush();
+
+  /// Later orders throw `Closed`. Gives the first fault that any worker has reported.
+  FaultPtr close();
+
+ private:
+  /// A batch's commands for one place.
+  struct Part {
+    PlacePtr place;
+    std::vector<History::EntryPtr> entries{};
+    std::int64_t unanswered = 0;
+  };
+  struct Batch {
+    WireWriter bytes;
+    std::vector<at::Tensor> constants;
+    std::list<Part> parts;
+    Part* selected = nullptr;
+  };
+  /// Holds the mutex, and afterwards sees to it that new commands leave soon.
+  class Editing;
+
+  // Under the mutex.
+  Part& select(StreamId stream, const PlacePtr& place);
+  History::EntryPtr append(const Order& order, Shards& outputs);
+  void append_plain(const Family& family, StreamId stream, const Command& command);
+  ShardPtr add_shard(std::shared_ptr<Family> family, History::EntryPtr made_by);
+  /// Of borrows, whose lenders wait for the last.
+  void mark_use(Family& family);
+  void mark_uses(const Order& order);
+  void end_loan(Family& borrowed);
+
+  void send(StreamId stream, const std::shared_ptr<Batch>& batch);
+  void on_answer(Batch& batch, rpc::WorkerId rank, const Future<rpc::Message>& answer);
+  bool wait_until_at_most(std::size_t unsettled, Timeout timeout, InterruptCheck check);
+
+  rpc::Agent agent_;
+  /// Keeps each stream's batches in order. Its holder may need the GIL.
+  std::mutex sending_;
+  std::atomic<bool> crowded_ = false;
+
+  /// Its holder neither takes another lock nor drops a shard or a family.
+  std::mutex mutex_;
+  History history_;
+  TensorId last_id_ = 0;
+  std::map<StreamId, std::shared_ptr<Batch>> unsent_;
+  bool timer_set_ = false;
+  bool closed_ = false;
+  FaultPtr first_fault_;
+  std::map<rpc::WorkerId, std::string> lost_;
+  std::map<std::uint64_t, detail::Promise<const FaultPtr>> watchers_;
+  /// Of threads that wait for the next answer.
+  std::vector<detail::Promise<void>> sleepers_;
+};
+
+}  // namespace tensorway::mesh

@@ -1,0 +1,94 @@
+#include "tensorway/mesh/command.h"
+
+#include <ATen/EmptyTensor.h>
+
+namespace tensorway::mesh {
+namespace {
+
+template <typename Items>
+void put_all(WireWriter& out, const Items& items) {
+  out.put(static_cast<std::uint32_t>(items.size()))
+      .append(std::as_bytes(std::span(items.data(), items.size())));
+}
+
+template <typename Items>
+Items get_all(WireReader& in) {
+  Items items;
+  for (auto left = in.get<std::uint32_t>(); left > 0; --left)
+    items.push_back(in.get<typename Items::value_type>());
+  return items;
+}
+
+}  // namespace
+
+Shape Shape::of(const at::Tensor& tensor) {
+  return {tensor.scalar_type(),
+          tensor.device().type(),
+          tensor.storage_offset(),
+          c10::DimVector(tensor.sizes()),
+          c10::DimVector(tensor.strides()),
+          tensor.is_conj(),
+          tensor.is_neg()};
+}
+
+Shape Shape::read(WireReader& in) {
+  return {in.get<c10::ScalarType>(),   in.get<c10::DeviceType>(),   in.get<std::int64_t>(),
+          get_all<c10::DimVector>(in), get_all<c10::DimVector>(in), in.get<std::uint8_t>() != 0,
+          in.get<std::uint8_t>() != 0};
+}
+
+void Shape::write(WireWriter& out) const {
+  out.put(dtype).put(device).put(offset);
+  put_all(out, sizes);
+  put_all(out, strides);
+  out.put<std::uint8_t>(conj ? 1 : 0).put<std::uint8_t>(neg ? 1 : 0);
+}
+
+std::size_t Shape::storage_bytes() const {
+  return at::detail::computeStorageNbytes(sizes, strides, c10::elementSize(dtype), offset);
+}
+
+std::pair<Kind, WireReader> Command::next(WireReader& batch) {
+  const auto kind = batch.get<Kind>();
+  if (kind >= Kind::kEnd) throw InvalidMessage("a batch has an unknown command");
+  return {kind, WireReader(batch.take(batch.get<std::uint64_t>()))};
+}
+
+Command Command::read(Kind kind, WireReader in) {
+  Command command{kind, in.get<std::uint64_t>(), get_all<decltype(inputs)>(in), in.get<TensorId>()};
+  for (auto left = in.get<std::uint32_t>(); left > 0; --left)
+    command.effects.outputs.push_back({Shape::read(in), in.get<std::int32_t>()});
+  command.effects.mutated = get_all<std::vector<std::uint32_t>>(in);
+  command.argument = in.rest();
+  return command;
+}
+
+void Command::write(WireWriter& batch, const Effects& effects) const {
+  WireWriter out;
+  out.put(number);
+  put_all(out, inputs);
+  out.put(first_output).put(static_cast<std::uint32_t>(effects.outputs.size()));
+  for (const Effects::Output& output : effects.outputs) {
+    output.shape.write(out);
+    out.put(output.base);
+  }
+  put_all(out, effects.mutated);
+  batch.put(kind)
+      .put<std::uint64_t>(out.bytes().size() + argument.size())
+      .append(out.bytes())
+      .append(argument);
+}
+
+WireWriter write_slice(const NDSlice& ranks) {
+  WireWriter out;
+  out.put(ranks.offset());
+  put_all(out, ranks.sizes());
+  put_all(out, ranks.strides());
+  return out;
+}
+
+NDSlice read_slice(WireReader in) {
+  return NDSlice{in.get<std::int64_t>(), get_all<NDSlice::Ints>(in), get_all<NDSlice::Ints>(in)};
+}
+
+}  // namespace tensorway::mesh

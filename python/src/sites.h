@@ -1,0 +1,48 @@
+#pragma once
+
+#include <map>
+#include <vector>
+
+#include "interpreter.h"
+
+namespace tensorway::python {
+
+/// Numbers the places in a program from which commands come, so that one costs no formatting until it fails.
+/// Under the GIL.
+class Sites {
+ public:
+  std::uint32_t here() {
+    stack_.clear();
+    auto frame = py::reinterpret_borrow<py::object>(reinterpret_cast<PyObject*>(PyEval_GetFrame()));
+    while (frame && stack_.size() < kDeepest) {
+      auto* const raw = reinterpret_cast<PyFrameObject*>(frame.ptr());
+      // The frame keeps its code alive.
+      const auto code = py::reinterpret_steal<py::object>(reinterpret_cast<PyObject*>(PyFrame_GetCode(raw)));
+      stack_.emplace_back(code.ptr(), PyFrame_GetLineNumber(raw));
+      frame = py::reinterpret_steal<py::object>(reinterpret_cast<PyObject*>(PyFrame_GetBack(raw)));
+    }
+    const auto [entry, fresh] = numbers_.try_emplace(stack_, static_cast<std::uint32_t>(stacks_.size()));
+    if (fresh) {
+      for (const Frame& kept : stack_) Py_INCREF(kept.first);
+      stacks_.push_back(&entry->first);
+    }
+    return entry->second;
+  }
+
+  /// The (code, line) of each frame, innermost first.
+  [[nodiscard]] py::list frames(std::uint32_t site) const {
+    py::list frames;
+    for (const auto& [code, line] : *stacks_.at(site)) frames.append(py::make_tuple(py::handle(code), line));
+    return frames;
+  }
+
+ private:
+  using Frame = std::pair<PyObject*, int>;
+  static constexpr std::size_t kDeepest = 20;
+
+  std::vector<Frame> stack_;
+  std::map<std::vector<Frame>, std::uint32_t> numbers_;
+  std::vector<const std::vector<Frame>*> stacks_;
+};
+
+}  // namespace tensorway::python

@@ -1,0 +1,152 @@
+"""Which mesh and stream a thread's operators go to."""
+
+from __future__ import annotations
+
+import bisect
+import operator
+import threading
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import torch
+
+from ..rpc import _native
+from ._errors import Refused
+
+if TYPE_CHECKING:
+    from ._device_mesh import DeviceMesh
+    from ._tensor import Tensor
+
+_MOST_SWITCHES = 100_000
+
+backward_pass = torch._C._current_graph_task_id
+streams: list[Stream] = []
+
+
+class Stream:
+    """An ordered queue on each worker. Streams overlap, and a tensor belongs to the one that made it."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+        streams.append(self)
+        self._id = streams.index(self)
+
+    def __repr__(self) -> str:
+        return f"Stream({self.name!r})"
+
+    def borrow(self, tensor: Tensor, mutable: bool = False) -> Tensor:
+        """An alias on this stream, until it is dropped. Its first use waits for the owner's earlier work.
+
+        While a borrow is shared nobody writes, and while it is mutable only the borrow has access.
+        """
+        if mutable and tensor.requires_grad and torch.is_grad_enabled():
+            raise ValueError("a tensor that requires a gradient can be borrowed mutably only under no_grad")
+        try:
+            borrowed: Tensor = _Borrow.apply(tensor, self, mutable)  # type: ignore[no-untyped-call]
+        except Refused as refused:
+            raise refused.naming("borrow", {"tensor": tensor}) from None
+        return borrowed
+
+
+class _Borrow(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, tensor: Tensor, stream: Stream, mutable: bool) -> Any:
+        borrowed = _native.borrow(tensor, stream._id, mutable)
+        context.owner = tensor.stream
+        return borrowed
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> Any:
+        return context.owner.borrow(gradient).clone(), None, None
+
+
+class Target(NamedTuple):
+    mesh: DeviceMesh | None
+    stream: Stream
+    # The backward pass in which it was chosen, or -1.
+    chosen_in: int = -1
+
+
+_DEFAULT = Target(None, Stream("main"))
+
+
+class _State(threading.local):
+    target = _DEFAULT
+    intercepting = False
+    # Why an operator has just been refused.
+    refusal = ""
+
+
+state = _State()
+# From which of autograd's sequence numbers on each target was active.
+_switches: list[tuple[int, Target]] = [(0, _DEFAULT)]
+
+
+def current() -> Target:
+    """In a backward pass, what was active when the node that is running was made."""
+    if state.target.chosen_in == backward_pass():
+        return state.target
+    node = torch._C._current_autograd_node()
+    if node is None:
+        return state.target
+    return _switches[bisect.bisect(_switches, node._sequence_nr(), key=operator.itemgetter(0)) - 1][1]
+
+
+def stream_for(tensor: Tensor) -> Stream:
+    """For a method of `tensor`, which in a backward pass follows that."""
+    return state.target.stream if state.target.chosen_in == backward_pass() else tensor.stream
+
+
+def _switch(target: Target) -> None:
+    state.target = target
+    number = torch.autograd._get_sequence_nr()  # type: ignore[attr-defined]
+    if _switches[-1][0] == number:
+        _switches.pop()
+    _switches.append((number, target))
+    if len(_switches) > _MOST_SWITCHES:
+        del _switches[1 : _MOST_SWITCHES // 2]
+
+
+@contextmanager
+def targeting(mesh: DeviceMesh | None, stream: Stream) -> Iterator[None]:
+    from ._operators import Interception
+
+    outer, intercepting = state.target, state.intercepting
+    _switch(Target(mesh, stream, backward_pass()))
+    state.intercepting = intercepting or mesh is not None
+    try:
+        with nullcontext() if intercepting or mesh is None else Interception():
+            yield
+    finally:
+        state.intercepting = intercepting
+        _switch(outer)
+
+
+@contextmanager
+def active_mesh(mesh: DeviceMesh | None) -> Iterator[None]:
+    """Sends this thread's torch operators, factories included, to `mesh`. None restores local execution."""
+    from ._device_mesh import DeviceMesh
+
+    if mesh is not None and not isinstance(mesh, DeviceMesh):
+        raise TypeError(f"active_mesh takes a DeviceMesh or None, not {type(mesh).__name__}")
+    with targeting(mesh, current().stream):
+        yield
+
+
+@contextmanager
+def active_stream(stream: Stream) -> Iterator[None]:
+    """Puts this thread's commands on `stream`."""
+    if not isinstance(stream, Stream):
+        raise TypeError(f"active_stream takes a mesh.Stream, not {type(stream).__name__}")
+    with targeting(current().mesh, stream):
+        yield
+
+
+def get_active_stream() -> Stream:
+    return current().stream
+
+
+def where(tensor: Tensor) -> AbstractContextManager[None]:
+    """Makes its mesh and stream the active ones."""
+    return targeting(tensor.mesh, tensor.stream)

@@ -1,0 +1,164 @@
+"""`reduce` and `to_mesh` on the controller, and their gradients.
+
+The gradients are those of the sum of the roots on all ranks.
+"""
+
+from __future__ import annotations
+
+import itertools
+import struct
+from functools import lru_cache
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from ._active import stream_for, targeting, where
+from ._device_mesh import DeviceMesh
+from ._errors import Refused
+from ._functions import RemoteFunction
+
+if TYPE_CHECKING:
+    from ._tensor import Tensor
+
+_BITWISE = "band", "bor", "bxor"
+_REDUCTIONS = "sum", "avg", "product", "min", "max", *_BITWISE, "stack"
+
+
+def _shape_of_reduction(
+    tensor: torch.Tensor,
+    like: object,
+    mesh: DeviceMesh,
+    dim: str,
+    reduction: str,
+    scatter: bool,
+    in_place: bool,
+) -> torch.Tensor:
+    if in_place:
+        return tensor.zero_()
+    shape = tensor.shape[1:] if scatter else tensor.shape
+    return tensor.new_empty((mesh.size(dim), *shape) if reduction == "stack" else shape)
+
+
+_reduction = RemoteFunction("tensorway.mesh._groups.reduce", _shape_of_reduction)
+_reduction._collective = True
+
+
+def _issue_reduction(tensor: Tensor, dim: str, reduction: str, scatter: bool, in_place: bool = False) -> Any:
+    like = tuple(tensor.shape), tensor.dtype, tensor.device.type
+    with targeting(tensor.mesh, stream_for(tensor)):
+        return _reduction(tensor, like, tensor.mesh, dim, reduction, scatter, in_place)
+
+
+def _check_reduction(tensor: Tensor, dim: str, reduction: str, scatter: bool) -> None:
+    size = tensor.mesh.size(dim)
+    if reduction not in _REDUCTIONS:
+        raise ValueError(f"reduction must be one of {', '.join(_REDUCTIONS)}: got {reduction!r}")
+    if scatter and tensor.shape[:1] != (size,):
+        raise ValueError(
+            f"to scatter along {dim}, the leading size must be {size}: got {tuple(tensor.shape)}"
+        )
+    whole = not tensor.is_floating_point() and not tensor.is_complex()
+    unfit = {"avg": whole, "sum": False, "stack": False}.get(reduction, tensor.is_complex())
+    if unfit or (reduction in _BITWISE and not whole):
+        raise TypeError(f"reduction {reduction!r} does not take {tensor.dtype}")
+
+
+class _Reduce(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, tensor: Tensor, dim: str, reduction: str, scatter: bool) -> Any:
+        result = _issue_reduction(tensor, dim, reduction, scatter)
+        context.how = dim, reduction, scatter
+        if reduction in ("product", "min", "max"):
+            context.save_for_backward(tensor)
+        return result
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> Any:
+        dim, reduction, scatter = context.how
+        if reduction == "stack":
+            return gradient.reduce(dim, "stack" if scatter else "sum", scatter=True), None, None, None
+        total: torch.Tensor = gradient.reduce(dim, "stack" if scatter else "sum")
+        mesh = gradient.mesh
+        if reduction == "avg":
+            total = total / mesh.size(dim)
+        elif reduction == "product":
+            everyone = context.saved_tensors[0].reduce(dim, "stack")
+            with where(gradient):
+                total = total * everyone.index_fill(0, mesh.rank(dim).to(everyone.device), 1).prod(0)
+        elif reduction != "sum":
+            (tensor,) = context.saved_tensors
+            # Ranks that tie share it.
+            chosen = (tensor == tensor.reduce(dim, reduction)).to(total.dtype)
+            total = total * chosen / chosen.reduce(dim)
+        return total, None, None, None
+
+
+def reduce(tensor: Tensor, dim: str, reduction: str, scatter: bool) -> Tensor:
+    _check_reduction(tensor, dim, reduction, scatter)
+    result: Tensor = _Reduce.apply(tensor, dim, reduction, scatter)  # type: ignore[no-untyped-call]
+    return result
+
+
+def reduce_in_place(tensor: Tensor, dim: str, reduction: str) -> Tensor:
+    if reduction == "stack":
+        raise ValueError("stack changes the shape, so it cannot be done in place")
+    _check_reduction(tensor, dim, reduction, False)
+    if tensor.requires_grad and torch.is_grad_enabled():
+        with targeting(tensor.mesh, stream_for(tensor)):
+            tensor.copy_(_Reduce.apply(tensor.clone(), dim, reduction, False))  # type: ignore[no-untyped-call]
+    else:
+        _issue_reduction(tensor, dim, reduction, False, in_place=True)
+    return tensor
+
+
+@lru_cache(maxsize=256)
+def _hops(source: DeviceMesh, dest: DeviceMesh) -> bytes:
+    """For each rank of `dest`: its source, itself, and the source's GPU."""
+    if source._context is not dest._context:
+        raise ValueError("to_mesh cannot leave its Context")
+    for name in source.names:
+        if name not in dest.names:
+            raise ValueError(
+                f"{dest} has no dimension {name!r}; pick one rank of it with slice_mesh({name}=...)"
+            )
+        if source.size(name) != dest.size(name):
+            raise ValueError(f"dimension {name!r} differs in size between {source} and {dest}")
+    shared = [dest.names.index(name) for name in source.names]
+    hops = bytearray()
+    for coordinates in itertools.product(*map(range, dest.processes.sizes)):
+        rank = source.processes.nditem([coordinates[dim] for dim in shared])
+        hops += struct.pack(
+            "<III", rank, dest.processes.nditem(coordinates), source._context._gpus[rank] or 0
+        )
+    return bytes(hops)
+
+
+def _transfer(tensor: Tensor, source: DeviceMesh, dest: DeviceMesh, result_on: DeviceMesh) -> Any:
+    """Ranks of `result_on` outside `dest` get zeros."""
+    try:
+        return source._place.transfer(result_on._place, stream_for(tensor)._id, tensor, _hops(source, dest))
+    except Refused as refused:
+        raise refused.naming("to_mesh", {"self": tensor}) from None
+
+
+class _ToMesh(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, tensor: Tensor, source: DeviceMesh, dest: DeviceMesh) -> Any:
+        context.meshes = tensor.mesh, source, dest
+        return _transfer(tensor, source, dest, dest)
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> Any:
+        whole, source, dest = context.meshes
+        repeated = [name for name in dest.names if name not in source.names]
+        for name in repeated:
+            gradient = gradient.reduce(name)
+        return _transfer(gradient, dest(**dict.fromkeys(repeated, 0)), source, whole), None, None
+
+
+def to_mesh(tensor: Tensor, selection: dict[str, int | slice], dest: DeviceMesh) -> Tensor:
+    if not isinstance(dest, DeviceMesh):
+        raise TypeError(f"to_mesh takes a DeviceMesh, not {type(dest).__name__}")
+    source = tensor.mesh(**selection) if selection else tensor.mesh
+    result: Tensor = _ToMesh.apply(tensor, source, dest)  # type: ignore[no-untyped-call]
+    return result

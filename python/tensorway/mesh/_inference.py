@@ -1,0 +1,105 @@
+"""Finds out what a call does to tensors, by making it on tensors without data."""
+
+from __future__ import annotations
+
+import logging
+import threading
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import contextmanager
+from functools import cache
+from typing import Any
+
+import torch
+from torch._subclasses.fake_tensor import DynamicOutputShapeException, FakeTensorMode
+from torch.utils._python_dispatch import _disable_current_modes
+from torch.utils._pytree import tree_flatten, tree_unflatten
+
+from ..rpc._native import Plan
+
+_FRESH = -1
+
+NO_EFFECTS = Plan([], {}, [], {}, lambda leaves: None)
+# The fake mode has state, which the threads would share.
+_one_at_a_time = threading.RLock()
+
+
+@cache
+def _fake_mode() -> FakeTensorMode:
+    return FakeTensorMode(allow_fallback_kernels=False)
+
+
+@contextmanager
+def _without_data() -> Iterator[None]:
+    # Torch would log each error that the program is about to get.
+    log = logging.getLogger("torch._subclasses.fake_tensor")
+    was_disabled, log.disabled = log.disabled, True
+    try:
+        with torch.inference_mode(False), torch.no_grad(), _fake_mode():
+            yield
+    except DynamicOutputShapeException as error:
+        raise TypeError(
+            f"the shape of the result of {error.func} depends on the data, so it may differ between ranks; "
+            "use it inside a remote function, or in the preprocess of a fetch"
+        ) from None
+    finally:
+        log.disabled = was_disabled
+
+
+def layout_of(tensor: torch.Tensor) -> tuple[object, ...]:
+    bits = tensor.is_conj(), tensor.is_neg()
+    return tensor.shape, tensor.stride(), tensor.storage_offset(), tensor.dtype, tensor.device, bits
+
+
+def _fake(tensor: torch.Tensor) -> torch.Tensor:
+    elements = tensor.untyped_storage().nbytes() // tensor.element_size()
+    # More than any view needs, since a plan also serves tensors with larger storages.
+    memory = torch.empty(max(elements, 2**40), dtype=tensor.dtype, device=tensor.device)
+    fake = memory.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
+    torch._C._set_conj(fake, tensor.is_conj())
+    torch._C._set_neg(fake, tensor.is_neg())
+    return fake
+
+
+def infer(
+    inputs: Sequence[torch.Tensor], run: Callable[[list[torch.Tensor]], object], written: Collection[int] = ()
+) -> Plan:
+    """`run` gets a stand-in for each input. It writes the `written` ones without counting a version."""
+    with _one_at_a_time, _disable_current_modes():  # type: ignore[no-untyped-call]
+        return _infer(inputs, run, written)
+
+
+def _infer(
+    inputs: Sequence[torch.Tensor], run: Callable[[list[torch.Tensor]], object], written: Collection[int]
+) -> Plan:
+    with _without_data():
+        fakes = [_fake(tensor) for tensor in inputs]
+        versions = [fake._version for fake in fakes]
+        result = run(fakes)
+    leaves, structure = tree_flatten(result)
+
+    bases = {fake.untyped_storage()._cdata: index for index, fake in enumerate(fakes)}
+    identities = {id(fake): index for index, fake in enumerate(fakes)}
+    outputs: list[tuple[torch.Tensor | None, int]] = []
+    returned, constants = {}, {}
+    for index, leaf in enumerate(leaves):
+        if not isinstance(leaf, torch.Tensor):
+            constants[index] = leaf
+        elif id(leaf) in identities:
+            returned[index] = identities[id(leaf)]
+        elif leaf.layout != torch.strided or leaf.is_nested or leaf.is_quantized:
+            raise TypeError("a mesh has only dense tensors")
+        else:
+            base = bases.setdefault(leaf.untyped_storage()._cdata, len(fakes) + index)
+            outputs.append((leaf, _FRESH if base == len(fakes) + index else base))
+            continue
+        outputs.append((None, _FRESH))
+
+    def rebuild(made: list[Any]) -> Any:
+        return tree_unflatten([constants.get(index, leaf) for index, leaf in enumerate(made)], structure)
+
+    reshaped = {
+        index: fake for index, fake in enumerate(fakes) if layout_of(fake) != layout_of(inputs[index])
+    }
+    mutated = {index for index, fake in enumerate(fakes) if fake._version != versions[index]}
+    plain = isinstance(result, torch.Tensor)
+    return Plan(outputs, returned, sorted(mutated.union(written)), reshaped, None if plain else rebuild)

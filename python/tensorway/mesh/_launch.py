@@ -1,0 +1,147 @@
+"""Starts a host's workers. One process imports torch and forks them all, and they end with that."""
+
+from __future__ import annotations
+
+import ctypes
+import json
+import os
+import signal
+import subprocess
+import sys
+import traceback
+from dataclasses import asdict, dataclass
+
+import torch
+
+from .. import Error
+from ..rpc import _native, _session
+
+# The workers never dial it: they answer on the pipe that it has opened.
+CONTROLLER = "controller", 2**32 - 1, ""
+
+_SET_PARENT_DEATH_SIGNAL = 1
+
+
+@dataclass(frozen=True)
+class Settings:
+    """What the agents of one context have in common."""
+
+    config: dict[str, str]
+    # An address that they must be able to reach.
+    towards: str = "127.0.0.1"
+
+    def agent(
+        self, name: str, threads: int = 16, gpu: torch.device | None = None, url: str | None = None
+    ) -> _native.Worker:
+        config = _native.Config(None, self.config)
+        if url is None:
+            url = "" if config.interface else _native.url_towards(config, self.towards)
+        agent = _native.Worker(name, config, url, threads, [] if gpu is None else [gpu], {}, 0)
+        _session.running.add(agent)
+        return agent
+
+    @staticmethod
+    def environment() -> dict[str, str]:
+        """For a process that is to import what this one can."""
+        return os.environ | {"PYTHONPATH": os.pathsep.join(entry or os.getcwd() for entry in sys.path)}
+
+
+@dataclass(frozen=True)
+class Order:
+    first_rank: int
+    count: int
+    # For the choice of GPUs and threads: how many of this machine's workers come before, and in all.
+    earlier_here: int
+    total_here: int
+    seed: int
+
+
+def python_command(module: str) -> list[str]:
+    return [sys.executable, "-u", "-c", f"from tensorway.mesh.{module} import main; main()"]
+
+
+def die_with_parent() -> None:
+    parent = os.getppid()
+    ctypes.CDLL(None).prctl(_SET_PARENT_DEATH_SIGNAL, signal.SIGKILL)
+    if os.getppid() != parent:
+        os._exit(1)
+
+
+class Workers:
+    """They run until `stop`, or until this process ends in any way."""
+
+    def __init__(self, settings: Settings, order: Order) -> None:
+        self._count = order.count
+        reading, writing = os.pipe()
+        self._reports = os.fdopen(reading)
+        try:
+            # In a session of their own, Ctrl-C passes them by.
+            self._process = subprocess.Popen(
+                python_command("_launch"),
+                stdin=subprocess.PIPE,
+                env=settings.environment(),
+                pass_fds=[writing],
+                start_new_session=True,
+            )
+        finally:
+            os.close(writing)
+        assert self._process.stdin is not None
+        # Not as an argument, where anybody could read the secret.
+        self._process.stdin.write(json.dumps([asdict(settings), asdict(order), writing]).encode() + b"\n")
+        self._process.stdin.flush()
+
+    def wait_started(self) -> list[tuple[str, int | None]]:
+        """Each one's URL and GPU, by rank."""
+        with self._reports:
+            reports = sorted(map(json.loads, self._reports))
+        problems = [report[1] for report in reports if len(report) == 2]
+        if problems or len(reports) < self._count:
+            raise Error(
+                f"a worker of the mesh could not start: {problems[0] if problems else 'see its output'}"
+            )
+        return [(url, gpu) for _, url, gpu in reports]
+
+    def stop(self) -> None:
+        self._reports.close()
+        # A byte, since a forked child of this process may hold the pipe open.
+        self._process.communicate(b"\n")
+
+
+def _become_worker(settings: Settings, order: Order, index: int, reports: int) -> None:
+    from . import _worker
+
+    die_with_parent()
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    rank, threads = order.first_rank + index, max(1, len(os.sched_getaffinity(0)) // order.total_here)
+    report: list[object]
+    try:
+        report = [rank, *_worker.start(settings, rank, order.earlier_here + index, order.seed, threads)]
+    except Exception as error:
+        report = [rank, "".join(traceback.format_exception_only(error))[:1000]]
+    os.write(reports, json.dumps(report).encode() + b"\n")
+    os.close(reports)
+    while True:
+        signal.pause()
+
+
+def main() -> None:
+    # Before the fork, so that it is done once.
+    from . import _groups, _pipe_ends  # noqa: F401
+
+    given_settings, given_order, reports = json.loads(sys.stdin.readline())
+    settings, order = Settings(**given_settings), Order(**given_order)
+    workers = []
+    for index in range(order.count):
+        if (pid := os.fork()) == 0:
+            try:
+                _become_worker(settings, order, index, reports)
+            finally:
+                os._exit(1)
+        workers.append(pid)
+    os.close(reports)
+    sys.stdin.readline()
+    for pid in workers:
+        os.kill(pid, signal.SIGKILL)
+    for pid in workers:
+        os.waitpid(pid, 0)
+    os._exit(0)

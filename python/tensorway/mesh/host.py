@@ -1,0 +1,47 @@
+"""Lends this machine to the controller of a mesh. Start it once on each machine, with any launcher.
+
+It and its workers end when the controller does. Beyond loopback, both need the same TENSORWAY_SECRET.
+"""
+
+from __future__ import annotations
+
+import argparse
+import os
+import sys
+
+from .. import Error
+from ._hosting import serve_controller
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m tensorway.mesh.host", description=__doc__)
+    url = os.environ.get("MESH_CONTROLLER")
+    parser.add_argument(
+        "--controller",
+        default=url,
+        required=url is None,
+        metavar="URL",
+        help="its Context's `listen`, such as tcp://10.0.0.1:29600; by default $MESH_CONTROLLER",
+    )
+    ranks = (os.environ.get(name) for name in ("RANK", "OMPI_COMM_WORLD_RANK", "SLURM_PROCID"))
+    parser.add_argument(
+        "--rank",
+        type=int,
+        default=next(filter(None, ranks), "0"),
+        help="hosts are handed out in this order; by default the launcher's",
+    )
+    parser.add_argument(
+        "--timeout", type=float, default=1800, metavar="S", help="how long to wait for the controller"
+    )
+    arguments = parser.parse_args()
+    try:
+        if not serve_controller(arguments.controller, arguments.rank, arguments.timeout):
+            sys.exit("tensorway.mesh.host: the controller is lost")
+    except Error as error:
+        sys.exit(f"tensorway.mesh.host: {error}")
+    except KeyboardInterrupt:
+        sys.exit(130)
+
+
+if __name__ == "__main__":
+    main()

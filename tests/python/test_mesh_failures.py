@@ -1,0 +1,190 @@
+"""Failed commands, lost workers and controllers, and the life of a context."""
+
+import os
+import signal
+import subprocess
+import sys
+import textwrap
+from contextlib import contextmanager
+from pathlib import Path
+
+import pytest
+import torch
+from harness import PATIENCE, until
+from meshes import (
+    block_where,
+    fail_where,
+    fetch,
+    fetch_all,
+    has_ended,
+    launchers_rank,
+    next_line,
+    numbers,
+    process_id,
+    wait_for_file,
+)
+
+import tensorway
+from tensorway import mesh
+
+
+def test_an_operators_failure_names_the_line_and_spares_the_rest(world):
+    source = torch.ones(3)
+    line = next_line()
+    bad = source.index_select(0, numbers(world)[None])
+    with pytest.raises(mesh.RemoteException, match=r"(?s)rank 3.*index_select.*out of range") as caught:
+        fetch(bad.reduce("gpu") + 1)
+    assert (caught.value.rank, caught.value.controller_frames[-1].lineno) == (3, line)
+    assert fetch_all(source.reduce("gpu")) == [[2, 2, 2]] * 4
+
+
+def test_a_future_waits_for_a_failure_that_may_still_come(world, tmp_path):
+    late = wait_for_file(numbers(world) == 3, tmp_path / "go")
+    future = mesh.fetch_shard(fail_where(late, torch.ones(1)))
+    # The fetching rank has done its part by the time that it has done this.
+    with mesh.active_mesh(world(host=0, gpu=0)):
+        torch.ones(()).item()
+    assert not future.done()
+    (tmp_path / "go").touch()
+    assert future.exception(PATIENCE).rank == 3
+
+
+@pytest.mark.parametrize("loss", [signal.SIGKILL, signal.SIGSTOP])
+def test_a_worker_lost_in_a_collective_fails_its_dependents(loss):
+    with mesh.Context(peer_timeout_s=10 if loss == signal.SIGKILL else 3) as context:
+        world = mesh.world_mesh(context, context.request_hosts(1), 3)(host=0)
+        survivors = world(gpu=slice(2))
+        with mesh.active_mesh(survivors):
+            kept = torch.ones(1)
+        with mesh.active_mesh(world):
+            victim = fetch_all(process_id())[2]
+            assert fetch_all(torch.ones(()).reduce("gpu")) == [3] * 3
+            late = block_where(world.rank("gpu") == 2).long()
+            reduced = mesh.fetch_shard(late.reduce("gpu"))
+            # This group has yet to connect.
+            with mesh.active_stream(side := mesh.Stream("side")):
+                connecting = mesh.fetch_shard(side.borrow(late).reduce("gpu"))
+            moved = late.slice_mesh(gpu=2).to_mesh(survivors)
+            with pytest.raises(TimeoutError):
+                reduced.result(0.2)
+            os.kill(victim, loss)
+            for future in reduced, connecting, mesh.fetch_shard(torch.ones(1).reduce("gpu")):
+                error = future.exception(PATIENCE)
+                assert error.rank == 2 and "rank2" in error.worker_traceback
+        with mesh.active_mesh(survivors):
+            assert mesh.fetch_shard(moved).exception(PATIENCE).rank == 2
+            assert fetch_all(kept.reduce("gpu")) == [[2]] * 2
+    assert has_ended(victim)
+
+
+def test_hosts_are_returned_and_a_context_shuts_down(caplog):
+    with mesh.Context() as context:
+        hosts = context.request_hosts(2)
+        first, second = (mesh.world_mesh(context, [host], 1) for host in hosts)
+        with mesh.active_mesh(first):
+            number = process_id()
+            moved = number.to_mesh(second)
+            assert fetch_all(moved) == (processes := fetch_all(number))
+            fail_where(torch.tensor(True), number, "unseen").to_mesh(second)
+            torch.ones(()).item()
+        context.return_hosts(hosts[:1])
+        assert has_ended(processes[0])
+        with pytest.raises(ValueError, match="returned"):
+            mesh.world_mesh(context, hosts, 1)
+        with mesh.active_mesh(second):
+            processes = fetch_all(process_id())
+            pending = mesh.fetch_shard(moved * 0)
+    assert pending.result(0).item() == 0
+    assert has_ended(processes[0])
+    assert "unseen" in caplog.text
+    for too_late in lambda: fetch_all(moved), lambda: context.request_hosts(1):
+        with pytest.raises(tensorway.Closed):
+            too_late()
+
+
+def test_bad_settings_are_refused():
+    with pytest.raises(ValueError, match="carrier_pigeon"):
+        mesh.Context(transports=["carrier_pigeon"])
+    with pytest.raises(ValueError, match="tcp://HOST:PORT"):
+        mesh.Context(listen="29600")
+    with (
+        mesh.Context(listen="tcp://127.0.0.1:0") as context,
+        pytest.raises(tensorway.TimedOut, match="only 0 of 1"),
+    ):
+        context.request_hosts(1, timeout=0.01)
+
+
+@contextmanager
+def process(*arguments, **more):
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+    with subprocess.Popen([sys.executable, "-u", *arguments], text=True, env=environment, **more) as started:
+        try:
+            yield started
+        finally:
+            started.kill()
+
+
+STUCK_CONTROLLER = textwrap.dedent("""
+    import os, time, torch
+    from meshes import block_where, fetch_all, process_id
+    from tensorway import mesh
+
+    def helper(end, coordinates):
+        end.push(torch.tensor(os.getpid()))
+        time.sleep(1000)
+
+    with mesh.Context() as context, mesh.active_mesh(mesh.world_mesh(context, context.request_hosts(1), 2)) :
+        pipe = mesh.create_pipe(helper)
+        processes = *fetch_all(process_id()), *fetch_all(pipe.pop([], dtype=torch.int64))
+        stuck = block_where(torch.tensor(True))
+        try:
+            print(*processes)
+            stuck.item()
+        except KeyboardInterrupt:
+            # Now it waits for room.
+            print("interrupted")
+            while True:
+                stuck = ~stuck
+""")
+
+
+@pytest.mark.parametrize("ending", [signal.SIGKILL, signal.SIGINT])
+def test_nothing_outlives_the_controller(ending):
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    with process("-c", STUCK_CONTROLLER, start_new_session=True, **pipes) as controller:
+        others = list(map(int, controller.stdout.readline().split()))
+        assert len(others) == 4, controller.stderr.read()
+        if ending == signal.SIGINT:
+            os.killpg(controller.pid, ending)
+            assert controller.stdout.readline() == "interrupted\n"
+            assert not any(map(has_ended, others))
+        os.killpg(controller.pid, ending)
+        _, errors = controller.communicate(timeout=PATIENCE)
+        assert controller.returncode == -ending, errors
+    until(lambda: all(map(has_ended, others)))
+
+
+def test_torchrun_starts_hosts():
+    with mesh.Context(listen="tcp://127.0.0.1:0") as context:
+        launcher = (
+            "-m",
+            "torch.distributed.run",
+            "--master-addr=127.0.0.1",
+            "--master-port=0",
+            "--nproc-per-node=2",
+        )
+        with process(*launcher, "-m", "tensorway.mesh.host", "--controller", context.url) as torchrun:
+            world = mesh.world_mesh(context, context.request_hosts(2, PATIENCE), 1)
+            with mesh.active_mesh(world):
+                assert fetch_all(launchers_rank().reduce("host", "stack")) == [[0, 1]] * 2
+            context.shutdown()
+            assert torchrun.wait(PATIENCE) == 0
+
+
+def test_a_mesh_over_two_hosts():
+    with process(Path(__file__).parents[1] / "failure/mesh_hosts.py", stdout=subprocess.PIPE) as run:
+        output, _ = run.communicate(timeout=PATIENCE)
+    assert run.returncode == 0
+    if output.startswith("skipped"):
+        pytest.skip(output)
+    assert output == "passed\n"
