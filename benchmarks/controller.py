@@ -122,14 +122,15 @@ def stock_worker(rank: int, store: str, tcp: bool, rounds: int) -> Figures:
     rpc.init_rpc(str(rank), None, rank, 2, rpc.TensorPipeRpcBackendOptions(init_method=store, **backends))
 
     def chain() -> None:
-        value = rpc.remote("1", torch.zeros, (16,))
+        value = rpc.remote("1", torch.zeros, ([16],))
         for _ in range(CHAIN):
             value = rpc.remote("1", add_one, (value,))
         assert value.to_here().tolist() == [CHAIN] * 16
 
-    figures = cost_of(chain, rounds) if rank == 0 else {}
-    rpc.shutdown()
-    return figures
+    try:
+        return cost_of(chain, rounds) if rank == 0 else {}
+    finally:
+        rpc.shutdown()
 
 
 def measure_mesh(settings: dict[str, str], rounds: int) -> dict[str, Figures]:
