@@ -24,6 +24,8 @@ if(TARGET tensorway_plugin_nccl)
   add_standin(nccl 2 nccl/nccl.cc nccl/wires.cc)
   target_include_directories(standin_nccl SYSTEM PRIVATE ${TENSORWAY_NCCL_INCLUDE})
   target_link_libraries(standin_nccl PRIVATE standin_cuda)
+  # GCC lets ncclComm have members of file-local types only in the file that it was given.
+  set_target_properties(standin_nccl PROPERTIES UNITY_BUILD OFF)
 endif()
 
 if(TENSORWAY_BUILD_TORCH)

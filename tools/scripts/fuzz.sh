@@ -6,19 +6,14 @@ fuzz_targets=(agent config pipe plugins ring torch)
 
 fuzzer_of() { if [[ $1 == torch ]]; then echo fuzzer_torch; else echo fuzzer; fi; }
 
-# build_fuzzers TARGET...
-build_fuzzers() {
-  local target programs=()
+need_libfuzzer() {
   need_commands clang++:clang llvm-symbolizer:llvm
   compgen -G "$(clang++ --print-runtime-dir)/libclang_rt.fuzzer*" >/dev/null || install_packages libclang-rt-dev
-  need_venv
-  for target; do programs+=("$(fuzzer_of "$target")"); done
-  build fuzz "${programs[@]}"
 }
 
 # fuzz [SECONDS] [TARGET...]
 fuzz() {
-  local seconds=60 tree=$root/build/fuzz target launcher=() failed=()
+  local seconds=60 tree=$root/build/fuzz target launcher=() programs=() failed=()
   if [[ ${1:-} =~ ^[1-9][0-9]*$ ]]; then
     seconds=$1
     shift
@@ -27,8 +22,10 @@ fuzz() {
   for target; do
     [[ " ${fuzz_targets[*]} " == *" $target "* ]] ||
       fail "'$target' is neither a number of seconds nor one of the targets: ${fuzz_targets[*]}"
+    programs+=("$(fuzzer_of "$target")")
   done
-  prepare build_fuzzers "$@"
+  prepare need_libfuzzer
+  build fuzz "${programs[@]}"
   unset "${!TENSORWAY_@}"
   if can_fix_addresses; then launcher=(setarch -R); fi
   export ASAN_OPTIONS="allocator_may_return_null=1 intercept_tls_get_addr=0" UBSAN_OPTIONS=print_stacktrace=1

@@ -6,11 +6,9 @@
 # The layout and the findings differ between LLVM releases, so the project's own comes first.
 llvm_tool() { command -v "$1-14" || echo "$1"; }
 
-# need_linters PRESET
 need_linters() {
   need_commands git:git shellcheck:shellcheck "$(llvm_tool clang-format):clang-format" \
     "$(llvm_tool clang-tidy):clang-tidy"
-  configure "$1"
 }
 
 # check NAME COMMAND...: notes a failure in the caller's `failed` and goes on, so that one run shows them all.
@@ -35,14 +33,15 @@ units_of() {
 }
 
 lint() {
-  local preset=release file files=() cpp=() tidied=() python=() typed=() shell=() failed=()
+  local preset=files file files=() cpp=() tidied=() python=() typed=() shell=() failed=()
   for file; do
     [[ -f $file ]] || fail "$file is not a file"
     files+=("$(realpath --relative-to="$root" -- "$file")")
   done
   # Most of clang-tidy's time goes to headers, so a full run gives it each target as one unit.
   (($# > 0)) || preset=lint
-  prepare need_linters "$preset"
+  prepare need_linters
+  build "$preset"
   cd "$root" || return
   if (($# == 0)); then
     mapfile -d '' files < <(git ls-files -z --cached --others --exclude-standard)

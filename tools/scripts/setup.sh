@@ -11,8 +11,9 @@ fail() {
   exit 1
 }
 
-# prepare STEP...: runs a step alone in this checkout, leaving stdin and stdout to the task.
-prepare() {
+# alone LOCK STEP...: runs a step while nothing else in this checkout holds LOCK, leaving stdin and stdout to the
+# task.
+alone() {
   mkdir -p "$root/build"
   (
     cd "$root" || exit
@@ -20,9 +21,12 @@ prepare() {
       echo "run: waiting for another ./run to finish its set-up"
       flock 9
     fi
-    "$@"
-  ) 9>"$root/build/.lock" </dev/null >&2
+    "${@:2}"
+  ) 9>"$root/build/$1" </dev/null >&2
 }
+
+# prepare STEP...: for a step that installs something.
+prepare() { alone .lock "$@"; }
 
 is_recorded() { [[ -f $1 && $(<"$1") == "$2" ]]; }
 
@@ -153,29 +157,36 @@ need_venv() {
     env -u PYTHONDONTWRITEBYTECODE "$python" -W ignore -c 'import pytest, torch._dynamo, torch.distributed.rpc'
   fi
   # These build trees remember where Python and torch were.
-  rm -f "$root"/build/{release,lint}/.configured
+  rm -f "$root"/build/{release,lint,files,fuzz}/.configured
   echo "$wanted" >"$venv/.installed"
 }
 
-# configure PRESET
-configure() {
-  local tree=$root/build/$1 extra wanted
+# need_for PRESET
+need_for() {
   need_toolchain
-  if [[ $1 == release || $1 == lint ]]; then need_venv; fi
+  if [[ $1 =~ ^(release|lint|files|fuzz)$ ]]; then need_venv; fi
   need_ucx
-  wanted="$root ${CMAKE_ARGS:-} $(<CMakePresets.json)"
-  if [[ -f $tree/build.ninja ]] && is_recorded "$tree/.configured" "$wanted"; then return; fi
-  read -ra extra <<<"${CMAKE_ARGS:-}"
-  rm -f "$tree/.configured" "$tree/CMakeCache.txt"
-  cmake --preset "$1" -DCMAKE_CXX_COMPILER_LAUNCHER=ccache "${extra[@]}"
-  echo "$wanted" >"$tree/.configured"
 }
 
-# build PRESET TARGET...
-build() {
-  configure "$1"
-  ninja -C "build/$1" -j "$(job_count)" "${@:2}" |
+# update_tree PRESET [TARGET...]
+update_tree() {
+  local tree=$root/build/$1 extra wanted
+  wanted="$root ${CMAKE_ARGS:-} $(<CMakePresets.json)"
+  if [[ ! -f $tree/build.ninja ]] || ! is_recorded "$tree/.configured" "$wanted"; then
+    read -ra extra <<<"${CMAKE_ARGS:-}"
+    rm -f "$tree/.configured" "$tree/CMakeCache.txt"
+    cmake --preset "$1" -DCMAKE_CXX_COMPILER_LAUNCHER=ccache "${extra[@]}"
+    echo "$wanted" >"$tree/.configured"
+  fi
+  (($# > 1)) || set -- "$1" build.ninja
+  ninja -C "$tree" -j "$(job_count)" "${@:2}" |
     sed -uE '/^ninja: (Entering directory|no work to do)|Re-checking globbed directories/d'
+}
+
+# build PRESET [TARGET...]: without a target it only configures. Different presets can be built at once.
+build() {
+  prepare need_for "$1"
+  alone ".lock-$1" update_tree "$@"
 }
 
 export_product() {
