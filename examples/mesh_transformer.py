@@ -35,7 +35,8 @@ class Block(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         heads = self.attend(self.first_norm(x)).unflatten(2, (self.heads, -1)).transpose(1, 2)
-        attended = functional.scaled_dot_product_attention(*heads.chunk(3, dim=3), is_causal=True)
+        query, key, value = heads.chunk(3, dim=3)
+        attended = functional.scaled_dot_product_attention(query, key, value, is_causal=True)
         x = x + self.combine(self.mix(attended.transpose(1, 2).flatten(2)))
         return x + self.combine(self.contract(functional.gelu(self.expand(self.second_norm(x)))))
 

@@ -13,6 +13,7 @@ constexpr std::size_t kFullBatchBytes = std::size_t{64} << 10;
 constexpr Clock::duration kLinger = std::chrono::milliseconds(2);
 /// How far the controller may be ahead of its workers, which bounds its memory and theirs.
 constexpr std::size_t kMostUnsettled = 32'768;
+constexpr std::size_t kMostUploadBytes = std::size_t{256} << 20;
 
 const Effects kNoEffects;
 
@@ -110,6 +111,9 @@ History::EntryPtr Controller::append(const Order& order, Shards& outputs) {
     command.inputs.push_back(shard != nullptr ? shard->id : kConstant | batch.constants.size());
     if (shard == nullptr) {
       batch.constants.push_back(order.inputs[index]);
+      batch.upload_bytes += order.inputs[index].nbytes();
+      upload_bytes_ += order.inputs[index].nbytes();
+      if (upload_bytes_ > kMostUploadBytes) crowded_ = true;
       continue;
     }
     History::depend(entry, shard->made_by);
@@ -119,7 +123,7 @@ History::EntryPtr Controller::append(const Order& order, Shards& outputs) {
 
   for (const std::uint32_t input : order.effects.mutated) *shards[input]->family->last_write = entry;
   for (const Effects::Output& output : order.effects.outputs) {
-    if (output.base == Effects::kIgnored) {
+    if (output.base <= Effects::kIgnored) {
       shards.push_back(nullptr);
       continue;
     }
@@ -209,11 +213,11 @@ void Controller::end_loan(Family& borrowed) {
 void Controller::drop(Family& family) {
   if (agent_.engine().inherited()) return;
   const Editing editing(*this);
+  if (closed_) family.dropped = true;
   if (family.dropped) return;
   if (family.lent_mutably || family.shared_loans > 0)
     throw BorrowConflict(0, "it is borrowed; drop the borrow first");
   family.dropped = true;
-  if (closed_) return;
   append_plain(family, family.stream, {Kind::kDrop, 0, {family.members.begin(), family.members.end()}});
   if (family.lender) end_loan(family);
 }
@@ -244,6 +248,7 @@ void Controller::send(StreamId stream, const std::shared_ptr<Batch>& batch) {
     for (std::int64_t index = 0; index < part.unanswered; ++index)
       ranks.insert(static_cast<rpc::WorkerId>(part.place->ranks.at(index)));
   }
+  batch->unanswered = ranks.size();
   const auto commands = std::make_shared<WireWriter>(std::move(batch->bytes));
   rpc::Message message{rpc::MessageType::MESH_COMMANDS};
   const Failure unsendable =
@@ -286,6 +291,7 @@ void Controller::on_answer(Batch& batch, rpc::WorkerId rank, const Future<rpc::M
   {
     const std::lock_guard lock(mutex_);
     if (lost) lost_.emplace(rank, lost->what());
+    if (--batch.unanswered == 0) upload_bytes_ -= batch.upload_bytes;
     std::vector<History::EntryPtr> settled;
     for (Part& part : batch.parts) {
       if (!part.place->ranks.coordinates(rank)) continue;
@@ -316,7 +322,7 @@ bool Controller::wait_until_at_most(std::size_t unsettled, Timeout timeout, Inte
     Future<void> answered;
     {
       const std::lock_guard lock(mutex_);
-      if (history_.unsettled() <= unsettled) return true;
+      if (history_.unsettled() <= unsettled && upload_bytes_ <= kMostUploadBytes) return true;
       answered = sleepers_.emplace_back(agent_.engine()).future();
     }
     if (!timeout) {

@@ -157,7 +157,7 @@ class StreamExecutor {
     const bool good = outputs && !fault;
     TensorId id = command.first_output;
     for (std::size_t index = 0; index < command.effects.outputs.size(); ++index) {
-      if (command.effects.outputs[index].base != Effects::kIgnored)
+      if (command.effects.outputs[index].base > Effects::kIgnored)
         table_[id++].tensor = good ? std::move((*outputs)[index]) : at::Tensor();
     }
     for (const std::uint32_t input : command.effects.mutated) {
@@ -177,7 +177,7 @@ class StreamExecutor {
           rpc::detail::read_call({rpc::MessageType::SCRIPT_CALL, call, inputs, {}}, common_.max_nesting));
       flatten(result, outputs);
     } else if (command.kind == Kind::kOffer) {
-      common_.transfers.offer(command, inputs.at(0));
+      common_.transfers.offer(command, inputs.at(0), id_);
     } else if (command.kind == Kind::kTake) {
       const Shape& shape = command.effects.outputs.at(0).shape;
       const std::optional<at::Tensor> taken = common_.transfers.take(command, device_for(shape));
@@ -213,7 +213,13 @@ class StreamExecutor {
     for (std::size_t index = 0; index < outputs.size(); ++index) {
       const auto& [shape, base] = promised[index];
       at::Tensor& output = outputs[index];
-      if (base == Effects::kIgnored) continue;
+      if (base < Effects::kIgnored && command.kind == Kind::kFunction &&
+          !(output.defined() && output.is_set_to(inputs.at(Effects::returned(base))))) {
+        throw InvalidArgument(c10::str("result ", index,
+                                       " was promised to be an argument itself, but is another tensor; ",
+                                       "have the stand-in return torch.empty_like of it"));
+      }
+      if (base <= Effects::kIgnored) continue;
       // Kernels may leave out a result that their caller has not asked for.
       if (!output.defined() && command.kind == Kind::kOperator) output = allocate(shape);
       if (!output.defined())
@@ -231,7 +237,9 @@ class StreamExecutor {
       if (base != Effects::kFresh) {
         const auto which = static_cast<std::size_t>(base);
         if (!aliases(which < inputs.size() ? inputs[which] : outputs.at(which - inputs.size())))
-          throw InvalidArgument(c10::str("result ", index, " was promised as a view, but is none"));
+          throw InvalidArgument(c10::str("result ", index,
+                                         " was promised as a view, but is none; for a new tensor, have the "
+                                         "stand-in return torch.empty_like"));
       } else if (!laid_out_as(output, shape) || std::ranges::any_of(inputs, aliases) ||
                  std::ranges::any_of(std::span(outputs).first(index), aliases)) {
         output = allocate(shape).copy_(output);
@@ -258,8 +266,9 @@ struct Executor {
 
 }  // namespace
 
-void serve_commands(rpc::Agent& agent, std::uint32_t rank, std::optional<c10::Device> gpu,
-                    FunctionRunner run_function) {
+std::function<void(std::uint32_t)> serve_commands(rpc::Agent& agent, std::uint32_t rank,
+                                                  std::optional<c10::Device> gpu,
+                                                  FunctionRunner run_function) {
   const std::shared_ptr<Executor> executor(new Executor{
       {rank, gpu, std::move(run_function), agent.config().max_nesting, Transfers(agent.borrow(), rank)}});
   agent.handle(rpc::MessageType::MESH_COMMANDS, [executor](const rpc::Message& request,
@@ -275,6 +284,7 @@ void serve_commands(rpc::Agent& agent, std::uint32_t rank, std::optional<c10::De
                      [executor](const rpc::Message& request, rpc::Responder& responder) {
                        executor->common.transfers.serve(request, responder);
                      });
+  return [executor](std::uint32_t lost) { executor->common.transfers.lose(lost); };
 }
 
 }  // namespace tensorway::mesh

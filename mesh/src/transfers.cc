@@ -5,6 +5,8 @@
 
 namespace tensorway::mesh {
 
+constexpr std::size_t kMostUntakenBytes = std::size_t{256} << 20;
+
 void Transfers::hand_out(const Offer& offer, rpc::Responder& responder) {
   offer.handover.take();
   rpc::Message response{rpc::MessageType::MESH_RET};
@@ -12,15 +14,21 @@ void Transfers::hand_out(const Offer& offer, rpc::Responder& responder) {
   responder.respond(std::move(response));
 }
 
-void Transfers::offer(const Command& command, const at::Tensor& tensor) {
+void Transfers::offer(const Command& command, const at::Tensor& tensor, StreamId stream) {
   std::vector<Key> keys;
   for (WireReader hops(command.argument); !hops.rest().empty();) {
     if (const auto hop = hops.get<Hop>(); hop.from == rank_) keys.emplace_back(command.number, hop.to);
   }
-  Offer offer;
+  if (keys.empty()) return;
+  {
+    // Their takers wait only for commands that are earlier still.
+    std::unique_lock lock(mutex_);
+    taken_.wait(lock, [&] { return untaken_bytes_[stream] < kMostUntakenBytes; });
+  }
+  Offer offer{{}, {}, stream, tensor.defined() ? tensor.nbytes() : 0};
   std::exception_ptr problem;
   try {
-    if (tensor.defined() && !keys.empty()) offer.copy = tensor.clone(at::MemoryFormat::Contiguous);
+    if (tensor.defined()) offer.copy = tensor.clone(at::MemoryFormat::Contiguous);
     if (!agent_.streams()->empty())
       offer.handover = {agent_.streams(), rpc::device_memory_of({&offer.copy, 1})};
   } catch (const std::exception&) {
@@ -32,12 +40,26 @@ void Transfers::offer(const Command& command, const at::Tensor& tensor) {
   {
     const std::lock_guard lock(mutex_);
     for (const Key& key : keys) {
-      auto taker = takers_.extract(key);
-      taker ? waiting.push_back(std::move(taker.mapped())) : void(offers_.emplace(key, offer));
+      if (auto taker = takers_.extract(key)) {
+        waiting.push_back(std::move(taker.mapped()));
+      } else if (!lost_.contains(key.second)) {
+        offers_.emplace(key, offer);
+        untaken_bytes_[offer.stream] += offer.bytes;
+      }
     }
   }
   for (rpc::Responder& responder : waiting) hand_out(offer, responder);
   if (problem) std::rethrow_exception(problem);
+}
+
+void Transfers::lose(std::uint32_t rank) {
+  const std::lock_guard lock(mutex_);
+  lost_.insert(rank);
+  std::erase_if(offers_, [&](const auto& entry) {
+    if (entry.first.second == rank) untaken_bytes_[entry.second.stream] -= entry.second.bytes;
+    return entry.first.second == rank;
+  });
+  taken_.notify_all();
 }
 
 void Transfers::serve(const rpc::Message& request, rpc::Responder& responder) {
@@ -46,7 +68,9 @@ void Transfers::serve(const rpc::Message& request, rpc::Responder& responder) {
   std::unique_lock lock(mutex_);
   const auto offer = offers_.extract(key);
   if (!offer) return void(takers_.emplace(key, std::move(responder)));
+  untaken_bytes_[offer.mapped().stream] -= offer.mapped().bytes;
   lock.unlock();
+  taken_.notify_all();
   hand_out(offer.mapped(), responder);
 }
 

@@ -1,7 +1,9 @@
 #pragma once
 
+#include <condition_variable>
 #include <map>
 #include <mutex>
+#include <set>
 
 #include "tensorway/mesh/command.h"
 #include "tensorway/rpc/agent.h"
@@ -11,13 +13,15 @@ namespace tensorway::mesh {
 /// One worker's ends of `to_mesh`. Any thread may use it.
 ///
 /// The receiver calls for its tensor, so it learns of a dead source as any caller does. The source keeps a
-/// copy and goes on, so it never waits for a receiver.
+/// copy and goes on, unless its stream has too many of those already.
 class Transfers {
  public:
   Transfers(rpc::Agent agent, std::uint32_t rank) : agent_(std::move(agent)), rank_(rank) {}
 
   /// An undefined tensor is poison.
-  void offer(const Command& command, const at::Tensor& tensor);
+  void offer(const Command& command, const at::Tensor& tensor, StreamId stream);
+  /// Drops what waits for that rank, and offers it no more.
+  void lose(std::uint32_t rank);
   /// Empty if this rank has no hop. `device` is where the tensor is to be.
   std::optional<at::Tensor> take(const Command& command, c10::Device device);
   /// The handler of `MESH_TAKE`.
@@ -27,6 +31,8 @@ class Transfers {
   struct Offer {
     at::Tensor copy;
     rpc::Streams::Handover handover;
+    StreamId stream = 0;
+    std::size_t bytes = 0;
   };
   /// The offer's command, and the rank that takes it.
   using Key = std::pair<std::uint64_t, std::uint32_t>;
@@ -39,6 +45,10 @@ class Transfers {
   /// Whichever comes first waits here.
   std::map<Key, Offer> offers_;
   std::map<Key, rpc::Responder> takers_;
+  std::set<std::uint32_t> lost_;
+  /// Of `offers_`.
+  std::map<StreamId, std::size_t> untaken_bytes_;
+  std::condition_variable taken_;
 };
 
 }  // namespace tensorway::mesh

@@ -59,7 +59,8 @@ void bind_slice(py::module_& module) {
 }
 
 /// `run` gives a list of tensors and Nones, or the text of its failure.
-void serve_commands(Worker& worker, std::uint32_t rank, std::optional<c10::Device> gpu, py::function run) {
+py::cpp_function serve_commands(Worker& worker, std::uint32_t rank, std::optional<c10::Device> gpu,
+                                py::function run) {
   const auto run_function = [held = std::make_shared<Held>(std::move(run))](
                                 Bytes argument, std::span<const at::Tensor> inputs, mesh::StreamId stream) {
     std::vector<at::Tensor> outputs;
@@ -73,7 +74,8 @@ void serve_commands(Worker& worker, std::uint32_t rank, std::optional<c10::Devic
     });
     return outputs;
   };
-  mesh::serve_commands(worker.agent(), rank, gpu, run_function);
+  return py::cpp_function(mesh::serve_commands(worker.agent(), rank, gpu, run_function),
+                          py::call_guard<NoGil>());
 }
 
 }  // namespace

@@ -32,8 +32,6 @@ constexpr std::size_t kOperatorNesting = 4;
 /// What inference has found out about a call.
 struct Plan {
   Effects effects;
-  /// For each result that is an input itself, its index.
-  std::map<std::size_t, std::size_t> returned_inputs;
   /// Inputs whose sizes or strides change.
   std::map<std::size_t, mesh::Shape> reshaped;
   /// Makes the result from its leaves; None if it is the only one.
@@ -152,14 +150,12 @@ py::object issue(Kind kind, const PlacePtr& place, StreamId stream, const Inputs
     const auto which = static_cast<std::size_t>(base);
     if (base == Effects::kFresh) {
       leaves[index] = stand_in(shape, *shard++);
-    } else if (base != Effects::kIgnored) {
+    } else if (base > Effects::kIgnored) {
       leaves[index] =
           stand_in(shape, *shard++,
                    which < inputs.size() ? inputs[which] : leaves[which - inputs.size()].cast<at::Tensor>());
     } else {
-      const auto returned = plan.returned_inputs.find(index);
-      leaves[index] =
-          returned != plan.returned_inputs.end() ? py::cast(inputs[returned->second]) : py::none();
+      leaves[index] = base < Effects::kIgnored ? py::cast(inputs[Effects::returned(base)]) : py::none();
     }
   }
   go_on(*place->controller);
@@ -172,10 +168,12 @@ const auto& operator_entry(py::handle function) {
   const auto& schema = function.attr("_schema").cast<const c10::FunctionSchema&>();
   auto& entry = mesh_state.operators[function.inc_ref().ptr()];
   entry.first = schema.name() + "." + (schema.overload_name().empty() ? "default" : schema.overload_name());
+  // In the likes of `arange(n, out=x)`, a number is the shape.
+  const bool fills = std::ranges::any_of(schema.arguments(), &c10::Argument::is_out);
   for (const c10::Argument& parameter : schema.arguments()) {
     const c10::TypeKind kind = parameter.type()->kind();
-    entry.second.emplace_back(parameter.name(),
-                              kind == c10::TypeKind::NumberType || kind == c10::TypeKind::TensorType);
+    entry.second.emplace_back(
+        parameter.name(), !fills && (kind == c10::TypeKind::NumberType || kind == c10::TypeKind::TensorType));
   }
   return entry;
 }
@@ -239,13 +237,14 @@ py::object run_operator(py::handle function, const py::tuple& args, py::handle k
 /// `outputs` are the results' stand-ins or None, each with its base.
 std::shared_ptr<Plan> make_plan(
     const std::vector<std::pair<std::optional<at::Tensor>, std::int32_t>>& outputs,
-    std::map<std::size_t, std::size_t> returned_inputs, std::vector<std::uint32_t> mutated,
+    const std::map<std::size_t, std::int32_t>& returned_inputs, std::vector<std::uint32_t> mutated,
     const std::map<std::size_t, at::Tensor>& reshaped, py::object rebuild) {
-  auto plan = std::make_shared<Plan>(
-      Plan{{{}, std::move(mutated)}, std::move(returned_inputs), {}, std::move(rebuild)});
+  auto plan = std::make_shared<Plan>(Plan{{{}, std::move(mutated)}, {}, std::move(rebuild)});
   for (const auto& [tensor, base] : outputs)
     plan->effects.outputs.push_back(
         {tensor ? mesh::Shape::of(*tensor) : mesh::Shape(), tensor ? base : Effects::kIgnored});
+  for (const auto& [output, input] : returned_inputs)
+    plan->effects.outputs.at(output).base = Effects::returned(input);
   for (const auto& [input, tensor] : reshaped) plan->reshaped[input] = mesh::Shape::of(tensor);
   return plan;
 }
@@ -260,8 +259,8 @@ mesh::Shape contiguous_like(const at::Tensor& tensor) {
 
 py::object upload(const PlacePtr& place, StreamId stream, const at::Tensor& copy) {
   const rpc::detail::Parcel clone = rpc::detail::write_call({"aten::clone.default", {copy}}, 0);
-  return issue(Kind::kOperator, place, stream, clone.tensors,
-               {{{{mesh::Shape::of(copy)}}}, {}, {}, py::none()}, clone.payload);
+  return issue(Kind::kOperator, place, stream, clone.tensors, {{{{mesh::Shape::of(copy)}}}, {}, py::none()},
+               clone.payload);
 }
 
 py::object transfer(const at::Tensor& tensor, const PlacePtr& from, const PlacePtr& to, StreamId stream,
@@ -310,14 +309,7 @@ py::object fault_to_python(const mesh::FaultPtr& fault) {
 void bind_verdict(py::module_& module) {
   py::class_<Verdict>(module, "Verdict")
       .def("done", &Verdict::done)
-      .def("wait",
-           [](const Verdict& verdict, std::optional<double> seconds) {
-             const InterruptCheck check = signal_check();
-             const NoGil no_gil;
-             if (!seconds) verdict.wait(check);
-             return verdict.wait_for(rpc::detail::to_timeout(seconds.value_or(0)).value_or(Clock::duration()),
-                                     check);
-           })
+      .def("wait", wait_without_gil<const mesh::FaultPtr>)
       .def("fault", [](const Verdict& verdict) { return fault_to_python(verdict.get()); })
       .def("on_done", [](const Verdict& verdict, py::function callback) {
         verdict.on_done([held = Held(std::move(callback))](const Verdict& /*done*/) mutable {

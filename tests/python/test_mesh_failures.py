@@ -5,6 +5,8 @@ import signal
 import subprocess
 import sys
 import textwrap
+from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import TimeoutError as FutureTimeout
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -38,6 +40,42 @@ def test_an_operators_failure_names_the_line_and_spares_the_rest(world):
     assert fetch_all(source.reduce("gpu")) == [[2, 2, 2]] * 4
 
 
+def test_a_collective_without_memory_spares_the_next(world):
+    for _ in range(2):
+        with pytest.raises(mesh.RemoteException, match="allocate"):
+            fetch(torch.empty(2**46).reduce("gpu"))
+        assert fetch_all(torch.ones(()).reduce("gpu")) == [2] * 4
+
+
+def test_uploads_and_transfers_wait_for_a_slow_worker(world, tmp_path):
+    source, slow = world(host=0, gpu=0), world(host=1, gpu=1)
+    with mesh.active_mesh(slow):
+        wait_for_file(torch.tensor(True), tmp_path / "go")
+        target = torch.empty(1 << 25)
+    with mesh.active_mesh(source):
+        large = torch.ones(1 << 25)
+        moved = [large.to_mesh(slow) for _ in range(3)]
+        behind = mesh.fetch_shard(None)
+
+    def upload():
+        local = torch.ones(1 << 25)
+        with mesh.active_mesh(slow):
+            for _ in range(3):
+                target.copy_(local)
+
+    with ThreadPoolExecutor() as pool:
+        uploading = pool.submit(upload)
+        try:
+            for waiting in uploading, behind:
+                with pytest.raises((TimeoutError, FutureTimeout)):
+                    waiting.result(1)
+        finally:
+            (tmp_path / "go").touch()
+        uploading.result(PATIENCE)
+    with mesh.active_mesh(slow):
+        assert (moved[2] + target).min().item() == 2
+
+
 def test_a_future_waits_for_a_failure_that_may_still_come(world, tmp_path):
     late = wait_for_file(numbers(world) == 3, tmp_path / "go")
     future = mesh.fetch_shard(fail_where(late, torch.ones(1)))
@@ -65,6 +103,9 @@ def test_a_worker_lost_in_a_collective_fails_its_dependents(loss):
             with mesh.active_stream(side := mesh.Stream("side")):
                 connecting = mesh.fetch_shard(side.borrow(late).reduce("gpu"))
             moved = late.slice_mesh(gpu=2).to_mesh(survivors)
+            # More than a source keeps for a living receiver.
+            for _ in range(3):
+                torch.empty(1 << 25).slice_mesh(gpu=0).to_mesh(world(gpu=2))
             with pytest.raises(TimeoutError):
                 reduced.result(0.2)
             os.kill(victim, loss)
@@ -94,6 +135,8 @@ def test_hosts_are_returned_and_a_context_shuts_down(caplog):
         with mesh.active_mesh(second):
             processes = fetch_all(process_id())
             pending = mesh.fetch_shard(moved * 0)
+            nested = mesh.Stream("inner").borrow(mesh.Stream("outer").borrow(moved))
+    del nested
     assert pending.result(0).item() == 0
     assert has_ended(processes[0])
     assert "unseen" in caplog.text

@@ -175,10 +175,10 @@ def really_place(ranks, target):
 def test_a_remote_function_has_structure_views_and_writes(world):
     first = torch.ones(2)
     made = total({"a": first, "b": [first, first * 2]})
-    assert made["same"] is first and made["note"] == "text"
+    assert made["note"] == "text"
     assert place(world, made["view"]) is None
     assert fetch_all(made["sum"]) == [[4, 4]] * 4
-    assert fetch_all(first) == [[1, 2], [1, 2], [1, 12], [1, 12]]
+    assert fetch_all(first) == fetch_all(made["same"]) == [[1, 2], [1, 2], [1, 12], [1, 12]]
 
 
 @pytest.mark.parametrize(
@@ -188,6 +188,9 @@ def test_a_remote_function_has_structure_views_and_writes(world):
         ("torch.neg", lambda x: x.double(), "Float.*expects.*Double"),
         ("torch.neg", lambda x: (x + 1, x + 1), "1 results, but 2"),
         ("torch.neg", lambda x: x[:], "promised as a view"),
+        ("torch.neg", lambda x: x, "promised as a view"),
+        ("torch.neg", torch.neg_, "promised to be an argument itself"),
+        ("test_mesh_tensors.bounds", lambda x: {"low": x + 1, "top": x + 1}, "has the keys"),
         ("torch.numel", torch.neg, "no tensor"),
         ("torch.no_such_function", torch.neg, "no_such_function"),
     ],
@@ -196,6 +199,58 @@ def test_workers_check_what_a_stand_in_promised(world, path, stand_in, text):
     result = mesh.remote_function(path)(stand_in)(torch.ones(2))
     with pytest.raises(mesh.RemoteException, match=text):
         fetch(result)
+
+
+def bounds(x):
+    return {"high": x + 1, "low": x - 1}
+
+
+def test_a_dicts_results_go_by_their_keys(world):
+    made = mesh.remote_function("test_mesh_tensors.bounds")(lambda x: {"low": x + 0, "high": x + 0})(
+        torch.ones(())
+    )
+    assert (made["low"].item(), made["high"].item()) == (0, 2)
+
+
+@pytest.mark.parametrize("how", ["function", "reduction", "borrow"])
+def test_autograd_notices_every_write(world, how):
+    factor, leaf = torch.ones(2), torch.ones(2, requires_grad=True)
+    stale = (leaf * factor).sum()
+    if how == "borrow":
+        mesh.Stream("side").borrow(factor, mutable=True).drop()
+    else:
+        place(world, factor) if how == "function" else factor.reduce_("gpu")
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        stale.backward()
+    with pytest.raises(ValueError, match="argument target: autograd cannot follow"):
+        place(world, leaf * 2)
+
+
+def test_backward_ignores_what_other_threads_make_active(world):
+    class Ones(torch.autograd.Function):
+        forward = staticmethod(lambda context, x: x * 2)
+        backward = staticmethod(lambda context, gradient: torch.ones(()))
+
+    def switch():
+        with mesh.active_mesh(world(host=0)):
+            pass
+
+    leaf = torch.zeros((), requires_grad=True)
+    result = Ones.apply(leaf)
+    (thread := threading.Thread(target=switch)).start()
+    thread.join()
+    result.backward()
+    assert fetch_all(leaf.grad) == [1] * 4
+
+
+def test_numbers_that_are_shapes_and_the_default_type_are_not_confused(world):
+    assert [torch.arange(end, out=torch.empty(0)).shape for end in (3, 5)] == [(3,), (5,)]
+    torch.set_default_dtype(torch.float64)
+    try:
+        with pytest.raises(ValueError, match="default dtype"), mesh.active_mesh(world):
+            pass
+    finally:
+        torch.set_default_dtype(torch.float32)
 
 
 def test_a_result_that_was_promised_as_new_is_new(world):
@@ -272,7 +327,7 @@ def test_a_future_can_time_out_and_call_back(world, tmp_path):
     assert not future.done() and calls.empty()
     (tmp_path / "go").touch()
     assert calls.get(timeout=PATIENCE) is future
-    assert future.done() and future.exception() is None and future.result().item()
+    assert future.done() and future.exception(float("inf")) is None and future.result().item()
     future.add_callback(calls.put)
     assert calls.get_nowait() is future
 

@@ -46,6 +46,8 @@ class Stream:
             borrowed: Tensor = _Borrow.apply(tensor, self, mutable)  # type: ignore[no-untyped-call]
         except Refused as refused:
             raise refused.naming("borrow", {"tensor": tensor}) from None
+        if mutable:
+            torch.autograd.graph.increment_version(tensor)
         return borrowed
 
 
@@ -77,10 +79,14 @@ class _State(threading.local):
     # Why an operator has just been refused.
     refusal = ""
 
+    def __init__(self) -> None:
+        # From which of this thread's sequence numbers of autograd on each target was active.
+        self.switches = [(0, _DEFAULT)]
+
 
 state = _State()
-# From which of autograd's sequence numbers on each target was active.
-_switches: list[tuple[int, Target]] = [(0, _DEFAULT)]
+# For autograd's own threads: those of the thread that has switched last.
+_latest_switches = state.switches
 
 
 def current() -> Target:
@@ -90,7 +96,8 @@ def current() -> Target:
     node = torch._C._current_autograd_node()
     if node is None:
         return state.target
-    return _switches[bisect.bisect(_switches, node._sequence_nr(), key=operator.itemgetter(0)) - 1][1]
+    switches = state.switches if len(state.switches) > 1 else _latest_switches
+    return switches[bisect.bisect(switches, node._sequence_nr(), key=operator.itemgetter(0)) - 1][1]
 
 
 def stream_for(tensor: Tensor) -> Stream:
@@ -99,13 +106,17 @@ def stream_for(tensor: Tensor) -> Stream:
 
 
 def _switch(target: Target) -> None:
+    global _latest_switches
     state.target = target
+    if backward_pass() != -1:
+        return
+    _latest_switches = switches = state.switches
     number = torch.autograd._get_sequence_nr()  # type: ignore[attr-defined]
-    if _switches[-1][0] == number:
-        _switches.pop()
-    _switches.append((number, target))
-    if len(_switches) > _MOST_SWITCHES:
-        del _switches[1 : _MOST_SWITCHES // 2]
+    if len(switches) > 1 and switches[-1][0] == number:
+        switches.pop()
+    switches.append((number, target))
+    if len(switches) > _MOST_SWITCHES:
+        del switches[1 : _MOST_SWITCHES // 2]
 
 
 @contextmanager
@@ -116,7 +127,7 @@ def targeting(mesh: DeviceMesh | None, stream: Stream) -> Iterator[None]:
     _switch(Target(mesh, stream, backward_pass()))
     state.intercepting = intercepting or mesh is not None
     try:
-        with nullcontext() if intercepting or mesh is None else Interception():
+        with nullcontext() if intercepting or mesh is None else Interception():  # type: ignore[no-untyped-call]
             yield
     finally:
         state.intercepting = intercepting
@@ -130,6 +141,10 @@ def active_mesh(mesh: DeviceMesh | None) -> Iterator[None]:
 
     if mesh is not None and not isinstance(mesh, DeviceMesh):
         raise TypeError(f"active_mesh takes a DeviceMesh or None, not {type(mesh).__name__}")
+    if mesh is not None and torch.get_default_dtype() != mesh._context._default_dtype:
+        raise ValueError(
+            "the workers have the default dtype from when their Context was made; set it before that"
+        )
     with targeting(mesh, current().stream):
         yield
 

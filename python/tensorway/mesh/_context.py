@@ -14,8 +14,8 @@ from typing import Any
 import torch
 
 from .. import Closed, Error, InvalidArgument, PeerLost
-from ..rpc import BackendOptions, _native, _session
-from ..rpc._options import Setting, settings_as_text
+from .._settings import Setting, as_text
+from ..rpc import _native, _session
 from . import _groups, _pipe_ends, _worker
 from ._device_mesh import DeviceMesh
 from ._errors import RemoteException
@@ -56,10 +56,13 @@ class Context:
     """
 
     def __init__(self, listen: str | None = None, **settings: Setting) -> None:
-        config = settings_as_text(BackendOptions(**settings))  # type: ignore[arg-type]
+        config = as_text(settings)
         self._reception = None if listen is None else Reception(Settings(config), listen)
         config["secret"] = _native.Config(None, config).secret or secrets.token_hex(32)
+        # The controller bounds what is under way, and a batch that found no room could not be sent again.
+        config |= {"max_queued_messages": str(2**20), "max_queued_bytes": "1GiB"}
         self._settings = Settings(config)
+        self._default_dtype = torch.get_default_dtype()
         self._hosts: list[Host] = []
         # Of each rank: its name, rank and URL; and its GPU.
         self._members: list[tuple[str, int, str]] = []
@@ -177,7 +180,14 @@ def world_mesh(ctx: Context, hosts: Sequence[Host], gpu_per_host: int) -> Device
             before, total = len(earlier) + index * gpu_per_host, len(earlier) + len(hosts) * gpu_per_host
         else:
             before, total = len(host._ranks), len(host._ranks) + gpu_per_host
-        order = Order(first + index * gpu_per_host, gpu_per_host, before, total, torch.initial_seed())
+        order = Order(
+            first + index * gpu_per_host,
+            gpu_per_host,
+            before,
+            total,
+            torch.initial_seed(),
+            str(ctx._default_dtype).removeprefix("torch."),
+        )
         host._do(Machine.start, ctx._settings, order)
     ranks = ctx._add_workers([worker for host in hosts for worker in host._do(Machine.wait_started)])
     ctx._on_workers(ranks, _worker.meet, ctx._members)

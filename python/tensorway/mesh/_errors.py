@@ -9,7 +9,7 @@ from types import CodeType
 
 from torch.utils._pytree import keystr, tree_flatten_with_path
 
-from .. import RemoteError, TimedOut
+from .. import RemoteError
 
 _PACKAGE = os.path.dirname(__file__)
 
@@ -36,10 +36,6 @@ class RemoteException(RemoteError):
     def __str__(self) -> str:
         issued = "".join(self.controller_frames.format())
         return f"a command failed on rank {self.rank}. It was issued at:\n{issued}{self.worker_traceback}"
-
-
-class NotReady(TimedOut, TimeoutError):
-    """A future has not settled in time. It may be waited for again."""
 
 
 class Refused(Exception):

@@ -4,17 +4,21 @@ from __future__ import annotations
 
 import itertools
 import logging
+import pickle
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Generator, Mapping
+from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from torch._ops import OpOverload
 from torch.utils._pytree import tree_leaves
 
+from .. import NotReady
+from .._futures import in_event_loop
 from ..rpc._native import Verdict
 from ..rpc._operators import qualified_name
 from ._active import Stream, current
-from ._errors import NotReady, Refused, RemoteException
+from ._errors import Refused, RemoteException
 from ._functions import RemoteFunction
 from ._inference import NO_EFFECTS
 from ._packing import pack
@@ -24,6 +28,8 @@ if TYPE_CHECKING:
     from ._device_mesh import DeviceMesh
 
 _T = TypeVar("_T")
+
+_NO_KEYS = pickle.dumps([])
 
 _tokens = itertools.count()
 _awaited: weakref.WeakValueDictionary[int, Future[Any]] = weakref.WeakValueDictionary()
@@ -53,6 +59,11 @@ class Future(Generic[_T]):
         if (failure := self.exception(timeout)) is not None:
             raise failure
         return self._value
+
+    def __await__(self) -> Generator[Any, None, _T]:
+        adapter = SimpleNamespace(done=self.done, add_done_callback=self.add_callback, wait=self.result)
+        value: _T = yield from in_event_loop(adapter, lambda: None)
+        return value
 
     def add_callback(self, fn: Callable[[Future[_T]], object]) -> None:
         """Calls `fn(future)` once it has settled: on a thread of tensorway's, or here if it has already."""
@@ -86,7 +97,7 @@ def _fetch(
     future: Future[Any] = Future()
     future._context = mesh._context
     _awaited[token] = future
-    future._verdict = source._place.watch(stream._id, tensors, NO_EFFECTS, packed)
+    future._verdict = source._place.watch(stream._id, tensors, NO_EFFECTS, _NO_KEYS + packed)
     return future
 
 

@@ -4,16 +4,16 @@ from __future__ import annotations
 
 import functools
 import inspect
+import pickle
 import re
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from ..rpc._native import Plan
 from ._active import current
 from ._errors import Refused
-from ._inference import infer, layout_of
+from ._inference import Inferred, infer, layout_of
 from ._packing import pack, unpack
 
 _MOST_PLANS = 1024
@@ -28,7 +28,7 @@ class RemoteFunction:
         self.path = path
         self._stand_in = stand_in
         self._collective = False
-        self._plans: dict[object, Plan] = {}
+        self._plans: dict[object, Inferred] = {}
 
     def __repr__(self) -> str:
         return f"remote function {self.path}"
@@ -51,15 +51,22 @@ class RemoteFunction:
         try:
             mesh._place.check(stream._id, tensors)
             key = packed, torch.get_default_dtype(), *map(layout_of, tensors)
-            if (plan := self._plans.get(key)) is None:
-                plan = infer(tensors, run)
+            if (known := self._plans.get(key)) is None:
+                known = infer(tensors, run)
                 if len(self._plans) == _MOST_PLANS:
                     self._plans.clear()
                 if len(packed) <= _LONGEST_KEY:
-                    self._plans[key] = plan
-            return mesh._place.call(stream._id, tensors, plan, packed, self._collective)
+                    self._plans[key] = known
+            written = [tensors[index] for index in known.mutated]
+            for tensor in written:
+                if tensor.requires_grad and torch.is_grad_enabled():
+                    raise Refused(tensor, "autograd cannot follow this write; use no_grad", True)
+            promise = pickle.dumps(known.keys)
+            result = mesh._place.call(stream._id, tensors, known.plan, promise + packed, self._collective)
         except Refused as refused:
             raise refused.naming(self, self._by_name(args, kwargs)) from None
+        torch.autograd.graph.increment_version(written)
+        return result
 
     def _by_name(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
         try:

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import functools
 import threading
+import time
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future, wait
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from datetime import timedelta
 from typing import Any
 from urllib.parse import urlparse
@@ -21,6 +22,9 @@ from ._worker import WorkerMesh, running, this
 # A rank may be late by any amount of work. Only the loss of one ends a wait.
 _PATIENCE = timedelta(days=7)
 _LOOK_EVERY = 0.05
+_POLL_EVERY = 5e-5
+_NATIVE_TYPES = {torch.int8, torch.uint8, torch.int32, torch.int64, torch.complex64, torch.complex128}
+_NATIVE_TYPES |= {torch.float16, torch.bfloat16, torch.float32, torch.float64}
 _ARITHMETIC = {"sum": "SUM", "avg": "SUM", "product": "PRODUCT", "min": "MIN", "max": "MAX"}
 _FOLDS: dict[str, Callable[[torch.Tensor, torch.Tensor], torch.Tensor]] = {
     "sum": torch.add,
@@ -39,17 +43,36 @@ class _Key:
     stream: int
     device: str
     ranks: tuple[int, ...]
+    # The last turn that a member has missed. The others may have begun it, so they all need a new group.
+    generation: int = 0
+
+
+@dataclass
+class _Turns:
+    """Every member counts the same collectives of a stream."""
+
+    current: int = 0
+    generation: int = 0
+    missed: dict[int, str] = field(default_factory=dict)
 
 
 # One that is broken stays, since destroying it would wait for its work.
 _groups: dict[_Key, Any] = {}
 _broken: dict[_Key, str] = {}
+_turns: dict[_Key, _Turns] = {}
 _lost: set[int] = set()
 _stored: dict[tuple[_Key, str], bytes] = {}
 _store_changed = threading.Condition()
 
 
+def _turns_of(key: _Key) -> _Turns:
+    return _turns.setdefault(replace(key, generation=0), _Turns())
+
+
 def _trouble(key: _Key) -> str | None:
+    turns = _turns_of(key)
+    if key.generation == turns.generation and turns.current in turns.missed:
+        return turns.missed[turns.current]
     lost = _lost.intersection(key.ranks)
     return f"peer lost: rank {min(lost)} of the collective" if lost else _broken.get(key)
 
@@ -63,12 +86,24 @@ def _abort_what_is_broken() -> None:
 def lose(rank: int) -> None:
     """The controller says so."""
     _lost.add(rank)
+    this().lose(rank)
     _abort_what_is_broken()
 
 
 def _break(key: _Key, reason: str) -> None:
     _broken.setdefault(key, reason)
     _abort_what_is_broken()
+
+
+def _miss(key: _Key, turn: int, reason: str) -> None:
+    _turns_of(key).missed.setdefault(turn, reason)
+    _abort_what_is_broken()
+
+
+def _tell_members(key: _Key, function: Callable[..., None], *args: object) -> None:
+    function(key, *args)
+    for rank in set(key.ranks) - _lost - {this().rank}:
+        this().agent.call_async(rank, function, (key, *args), None, 0)
 
 
 def _check(key: _Key) -> None:
@@ -163,44 +198,69 @@ def _group(key: _Key) -> Any:
 
 
 def _finish(key: _Key, work: Any) -> None:
-    # On a GPU only the stream waits.
-    while key.device != "cuda" and not work.is_completed():
+    """The host waits on a GPU too, since a command that has been answered can no longer fail."""
+    while not work.is_completed():
+        if key.device == "cuda":
+            time.sleep(_POLL_EVERY)
+            continue
         try:
             work.wait(timedelta(seconds=_LOOK_EVERY))
         except RuntimeError:
             _check(key)
+    if key.device == "cuda":
+        # An abort completes it too.
+        _check(key)
     work.wait()
 
 
-def _combine(key: _Key, tensor: torch.Tensor, reduction: str, scatter: bool) -> torch.Tensor:
-    """It may overwrite `tensor`, which is contiguous."""
-    group, size = _group(key), len(key.ranks)
+def _plan(
+    tensor: torch.Tensor, size: int, reduction: str, scatter: bool
+) -> tuple[Callable[[Any], Any], Callable[[], torch.Tensor]]:
+    """Allocates, and gives what starts the collective on a group and what makes its result afterwards.
+
+    It may overwrite `tensor`, which is contiguous.
+    """
     # The backends have no arithmetic for these, or not the same; and Gloo's reduce-scatter cannot be polled.
-    if (
-        reduction not in _ARITHMETIC
-        or tensor.dtype in (torch.bool, torch.int16)
-        or (scatter and tensor.is_cpu)
-    ):
+    if reduction not in _ARITHMETIC or tensor.dtype not in _NATIVE_TYPES or (scatter and tensor.is_cpu):
         gathered = torch.empty_like(tensor) if scatter else tensor.new_empty((size, *tensor.shape))
         source, target = (each.view(-1).view(torch.uint8) for each in (tensor, gathered))
-        _finish(
-            key,
-            group.alltoall_base(target, source, [], []) if scatter else group._allgather_base(target, source),
+
+        def gather(group: Any) -> Any:
+            return (
+                group.alltoall_base(target, source, [], [])
+                if scatter
+                else group._allgather_base(target, source)
+            )
+
+        return (
+            gather,
+            lambda: gathered if reduction == "stack" else functools.reduce(_FOLDS[reduction], gathered),
         )
-        return gathered if reduction == "stack" else functools.reduce(_FOLDS[reduction], gathered)
     options = c10d.ReduceScatterOptions() if scatter else c10d.AllreduceOptions()
     options.reduceOp = getattr(dist.ReduceOp, _ARITHMETIC[reduction])
     result = tensor.new_empty(tensor.shape[1:]) if scatter else tensor
     source, target = (
         (torch.view_as_real(each) if each.is_complex() else each).view(-1) for each in (tensor, result)
     )
-    _finish(
-        key,
-        group._reduce_scatter_base(target, source, options)
-        if scatter
-        else group.allreduce([target], options),
-    )
-    return result
+
+    def combine(group: Any) -> Any:
+        return (
+            group._reduce_scatter_base(target, source, options)
+            if scatter
+            else group.allreduce([target], options)
+        )
+
+    return combine, lambda: result
+
+
+def _run(key: _Key, start: Callable[[Any], Any]) -> None:
+    try:
+        _finish(key, start(_group(key)))
+    except Exception as error:
+        # Some of the others may have got through it, so no later turn is in step.
+        if not _trouble(key):
+            _tell_members(key, _break, f"rank {this().rank} failed in a collective: {error}")
+        raise
 
 
 def reduce(
@@ -217,19 +277,25 @@ def reduce(
     stride = mesh.processes.strides[mesh.names.index(dim)]
     first = this().rank - mesh.rank(dim) * stride
     key = _Key(running.stream, device, tuple(range(first, first + mesh.size(dim) * stride, stride)))
+    turns = _turns_of(key)
+    if turns.missed.pop(turns.current, None):
+        turns.generation = turns.current
+    turns.current += 1
+    key = replace(key, generation=turns.generation)
     try:
         if tensor is None:
             tensor = torch.zeros(shape, dtype=dtype, device=device)
         plain = tensor.detach().resolve_conj().resolve_neg()
         own = plain.contiguous() if in_place else plain.clone(memory_format=torch.contiguous_format)
-        result = _combine(key, own, reduction, scatter)
+        start, make_result = _plan(own, len(key.ranks), reduction, scatter)
     except Exception as error:
-        if not _trouble(key):
-            for rank in key.ranks:
-                this().agent.call_async(
-                    rank, _break, (key, f"rank {this().rank} failed in a collective: {error}"), None, 0
-                )
+        if 0 not in shape:
+            _tell_members(key, _miss, turns.current, f"rank {this().rank} missed a collective: {error}")
         raise
+    # An empty one could end without the others, and so without the news that one has missed it.
+    if 0 not in shape:
+        _run(key, start)
+    result = make_result()
     if reduction == "avg":
         result.div_(len(key.ranks))
     return tensor.detach().copy_(result) if in_place else result

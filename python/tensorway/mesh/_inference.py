@@ -7,12 +7,12 @@ import threading
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch._subclasses.fake_tensor import DynamicOutputShapeException, FakeTensorMode
 from torch.utils._python_dispatch import _disable_current_modes
-from torch.utils._pytree import tree_flatten, tree_unflatten
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_map, tree_unflatten
 
 from ..rpc._native import Plan
 
@@ -21,6 +21,36 @@ _FRESH = -1
 NO_EFFECTS = Plan([], {}, [], {}, lambda leaves: None)
 # The fake mode has state, which the threads would share.
 _one_at_a_time = threading.RLock()
+
+
+class Inferred(NamedTuple):
+    plan: Plan
+    mutated: list[int]
+    # Of each dict in the result, since only their order tells a worker's results apart.
+    keys: list[list[object]]
+
+
+def _is_dict(value: object) -> bool:
+    return isinstance(value, dict)
+
+
+def _keys_in(value: object) -> Iterator[list[object]]:
+    for part in filter(_is_dict, tree_leaves(value, _is_dict)):
+        yield list(part)
+        yield from _keys_in(list(part.values()))
+
+
+def in_promised_order(result: object, keys: Iterator[list[object]]) -> object:
+    """On a worker."""
+
+    def reorder(part: Any) -> object:
+        if not _is_dict(part):
+            return part
+        if set(promised := next(keys, [])) != set(part):
+            raise ValueError(f"a result has the keys {list(part)}, but the stand-in's has {promised}")
+        return [in_promised_order(part[key], keys) for key in promised]
+
+    return tree_map(reorder, result, is_leaf=_is_dict)
 
 
 @cache
@@ -62,15 +92,15 @@ def _fake(tensor: torch.Tensor) -> torch.Tensor:
 
 def infer(
     inputs: Sequence[torch.Tensor], run: Callable[[list[torch.Tensor]], object], written: Collection[int] = ()
-) -> Plan:
+) -> Inferred:
     """`run` gets a stand-in for each input. It writes the `written` ones without counting a version."""
-    with _one_at_a_time, _disable_current_modes():  # type: ignore[no-untyped-call]
+    with _one_at_a_time, _disable_current_modes():
         return _infer(inputs, run, written)
 
 
 def _infer(
     inputs: Sequence[torch.Tensor], run: Callable[[list[torch.Tensor]], object], written: Collection[int]
-) -> Plan:
+) -> Inferred:
     with _without_data():
         fakes = [_fake(tensor) for tensor in inputs]
         versions = [fake._version for fake in fakes]
@@ -78,7 +108,9 @@ def _infer(
     leaves, structure = tree_flatten(result)
 
     bases = {fake.untyped_storage()._cdata: index for index, fake in enumerate(fakes)}
-    identities = {id(fake): index for index, fake in enumerate(fakes)}
+    mutated = {index for index, fake in enumerate(fakes) if fake._version != versions[index]}.union(written)
+    # One that is returned unwritten becomes a view, so that there is something for a failure to reach.
+    identities = {id(fakes[index]): index for index in mutated}
     outputs: list[tuple[torch.Tensor | None, int]] = []
     returned, constants = {}, {}
     for index, leaf in enumerate(leaves):
@@ -100,6 +132,6 @@ def _infer(
     reshaped = {
         index: fake for index, fake in enumerate(fakes) if layout_of(fake) != layout_of(inputs[index])
     }
-    mutated = {index for index, fake in enumerate(fakes) if fake._version != versions[index]}
     plain = isinstance(result, torch.Tensor)
-    return Plan(outputs, returned, sorted(mutated.union(written)), reshaped, None if plain else rebuild)
+    plan = Plan(outputs, returned, sorted(mutated), reshaped, None if plain else rebuild)
+    return Inferred(plan, sorted(mutated), list(_keys_in(result)))

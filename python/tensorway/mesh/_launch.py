@@ -54,6 +54,7 @@ class Order:
     earlier_here: int
     total_here: int
     seed: int
+    default_dtype: str
 
 
 def python_command(module: str) -> list[str]:
@@ -130,6 +131,7 @@ def main() -> None:
 
     given_settings, given_order, reports = json.loads(sys.stdin.readline())
     settings, order = Settings(**given_settings), Order(**given_order)
+    torch.set_default_dtype(getattr(torch, order.default_dtype))
     workers = []
     for index in range(order.count):
         if (pid := os.fork()) == 0:

@@ -47,7 +47,7 @@ def plan_operator(func: OpOverload, args: tuple[Any, ...], kwargs: Kwargs) -> _n
 
     return infer(
         [leaf for _, leaf in found], run, [index for index, (name, _) in enumerate(found) if name in writes]
-    )
+    ).plan
 
 
 def _on_mesh(value: object) -> bool:
@@ -58,7 +58,7 @@ def _on_mesh(value: object) -> bool:
 
 def _upload(local: torch.Tensor, mesh: Any, stream: Any) -> Any:
     # A copy, since the program may change its own before this has left.
-    with _disable_current_modes():  # type: ignore[no-untyped-call]
+    with _disable_current_modes():
         copy = local.detach().to("cpu", memory_format=torch.contiguous_format, copy=True)
     uploaded = mesh._place.upload(stream._id, copy)
     return (
@@ -125,7 +125,7 @@ def dispatch(func: OpOverload, args: tuple[Any, ...], kwargs: Kwargs) -> Any:
     return read_now(func, *args, **kwargs or {}) if result is NotImplemented else result
 
 
-class Interception(TorchDispatchMode):
+class Interception(TorchDispatchMode):  # type: ignore[no-untyped-call]
     """Catches the operators that have no mesh tensor among their arguments, too."""
 
     @classmethod

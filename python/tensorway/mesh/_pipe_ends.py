@@ -126,10 +126,10 @@ class PipeEnd:
         self._agent.start_as((f"helper{number}", number, ""))
         self._agent.extend([worker])
 
-    def _call(self, function: object, *args: object) -> torch.Tensor:
+    def _call(self, function: Any, *args: object) -> torch.Tensor:
         answer: torch.Tensor | str = self._agent.call_sync(
             self._worker, function, (self._number, *args), None, 0
-        )  # type: ignore[arg-type]
+        )
         if isinstance(answer, str):
             raise EOFError(answer)
         return answer

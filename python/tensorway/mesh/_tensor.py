@@ -22,9 +22,9 @@ class Tensor(torch.Tensor):
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
     @classmethod
-    def __torch_dispatch__(
+    def __torch_dispatch__(  # type: ignore[override]
         cls, func: Any, types: object, args: tuple[Any, ...] = (), kwargs: Any = None
-    ) -> Any:  # type: ignore[override]
+    ) -> Any:
         return dispatch(func, args, kwargs)
 
     @property
@@ -69,7 +69,7 @@ class Tensor(torch.Tensor):
         self.mesh(**selection)
         return Slice(self, selection)
 
-    def backward(self, *args: Any, **kwargs: Any) -> None:  # type: ignore[override]
+    def backward(self, *args: Any, **kwargs: Any) -> None:
         with where(self):
             super().backward(*args, **kwargs)  # type: ignore[no-untyped-call]
 

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import io
 import os
+import pickle
 import pkgutil
 import sys
 import threading
@@ -19,6 +21,7 @@ from ..rpc import _native
 from ..rpc._operators import by_name
 from ._fetch import deliver
 from ._functions import RemoteFunction
+from ._inference import in_promised_order
 from ._launch import CONTROLLER, Settings
 from ._packing import unpack
 
@@ -31,6 +34,8 @@ class Worker:
     agent: _native.Worker
     rank: int
     settings: Settings
+    # Tells the executor of a lost rank.
+    lose: Callable[[int], None]
 
 
 _this: Worker | None = None
@@ -67,10 +72,14 @@ def resolve(path: str) -> Callable[..., Any]:
 def _run(packed: bytes, inputs: list[torch.Tensor | None], stream: int) -> list[torch.Tensor | None] | bytes:
     running.stream = stream
     try:
-        path, args, kwargs = unpack(packed, inputs, WorkerMesh)
+        rest = io.BytesIO(packed)
+        keys = pickle.load(rest)
+        path, args, kwargs = unpack(rest.read(), inputs, WorkerMesh)
         result = resolve(path)(*args, **kwargs)
         if path == f"{__name__}.fetch":
             return []
+        if not isinstance(result, torch.Tensor):
+            result = in_promised_order(result, iter(keys))
         return [leaf.detach() if isinstance(leaf, torch.Tensor) else None for leaf in tree_leaves(result)]
     except BaseException:
         return traceback.format_exc().encode(errors="backslashreplace")
@@ -113,13 +122,14 @@ def start(settings: Settings, rank: int, gpu_number: int, seed: int, threads: in
     gpu = torch.device("cuda", gpu_number % gpus) if gpus else None
     if gpu is not None:
         torch.cuda.set_device(gpu)
+        # By default torch ends a process whose peer in a collective has died.
+        os.environ.setdefault("TORCH_NCCL_ASYNC_ERROR_HANDLING", "2")
     if "OMP_NUM_THREADS" not in os.environ:
         torch.set_num_threads(threads)
     torch.manual_seed((seed + rank) % 2**64)
     name = f"rank{rank}"
     agent = settings.agent(name, _MOST_THREADS, gpu)
-    _this = Worker(agent, rank, settings)
-    _native.serve_commands(agent, rank, gpu, _run)
+    _this = Worker(agent, rank, settings, _native.serve_commands(agent, rank, gpu, _run))
     agent.on_member_change(_on_member_change)
     agent.start_as((name, rank, agent.url()))
     agent.extend([CONTROLLER])

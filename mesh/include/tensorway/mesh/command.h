@@ -39,8 +39,10 @@ struct Shape {
 /// What a command does to tensors, as inferred without data.
 struct Effects {
   static constexpr std::int32_t kFresh = -1;
-  /// The result is an input itself, or no tensor, and needs no place in the table.
+  /// The result is no tensor, and needs no place in the table. Nor does one below this: see `returned`.
   static constexpr std::int32_t kIgnored = -2;
+  /// The base of a result that is this input itself, and back.
+  static constexpr std::int32_t returned(std::int32_t input) { return kIgnored - 1 - input; }
 
   struct Output {
     Shape shape;

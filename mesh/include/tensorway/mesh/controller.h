@@ -100,7 +100,7 @@ class Controller : public std::enable_shared_from_this<Controller> {
 
   /// Whether the caller should `make_room` before it goes on.
   [[nodiscard]] bool crowded() const { return crowded_; }
-  /// Not under the GIL. Sends what is due, and waits while too many commands are unsettled.
+  /// Not under the GIL. Sends what is due, and waits while too many commands or uploads are unsettled.
   void make_room(InterruptCheck check);
   /// Not under the GIL. Gives whether every command has settled in time.
   bool drain(Timeout timeout, InterruptCheck check);
@@ -122,6 +122,8 @@ class Controller : public std::enable_shared_from_this<Controller> {
     std::vector<at::Tensor> constants;
     std::list<Part> parts;
     Part* selected = nullptr;
+    std::size_t upload_bytes = 0;
+    std::size_t unanswered = 0;
   };
   /// Holds the mutex, and afterwards sees to it that new commands leave soon.
   class Editing;
@@ -149,6 +151,8 @@ class Controller : public std::enable_shared_from_this<Controller> {
   std::mutex mutex_;
   History history_;
   TensorId last_id_ = 0;
+  /// Of the constants of all batches that are not answered.
+  std::size_t upload_bytes_ = 0;
   std::map<StreamId, std::shared_ptr<Batch>> unsent_;
   bool timer_set_ = false;
   bool closed_ = false;

@@ -15,7 +15,9 @@ using FunctionRunner = std::function<std::vector<at::Tensor>(
 
 /// Makes an agent that has not started run a controller's commands for `rank`, until it shuts down. Each
 /// stream takes one of its handler threads while it has work. `gpu` must be among the agent's devices.
-void serve_commands(rpc::Agent& agent, std::uint32_t rank, std::optional<c10::Device> gpu,
-                    FunctionRunner run_function);
+/// Gives the function that is to be told of each lost rank.
+std::function<void(std::uint32_t)> serve_commands(rpc::Agent& agent, std::uint32_t rank,
+                                                  std::optional<c10::Device> gpu,
+                                                  FunctionRunner run_function);
 
 }  // namespace tensorway::mesh
