@@ -30,6 +30,7 @@ import torch.distributed.rpc
 import torch.multiprocessing
 from controller import measure_mesh, print_mesh
 from scale import measure_scale, print_scale
+from transfers import measure_transfers, print_transfers
 
 import tensorway.autograd
 import tensorway.rpc
@@ -204,7 +205,9 @@ def print_calls(link: str, figures: dict[str, Figures]) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--link", choices=["host", "tcp"], help="default: both")
-    parser.add_argument("--only", choices=["pipes", "calls", "scale", "mesh"], help="default: all")
+    parser.add_argument(
+        "--only", choices=["pipes", "calls", "scale", "mesh", "transfers"], help="default: all"
+    )
     parser.add_argument("--rounds", type=int, default=2, help="of the calls; default: %(default)s")
     parser.add_argument("--seconds", type=float, default=0.5, help="for each workload; default: %(default)s")
     parser.add_argument("--json", action="store_true", help="print the figures as JSON in place of tables")
@@ -236,6 +239,12 @@ def main() -> None:
             report[link]["mesh"] = chains = measure_mesh(TCP_ONLY if link == "tcp" else {}, args.rounds)
             if not args.json:
                 print_mesh(link, chains)
+        if args.only in (None, "transfers"):
+            report[link]["transfers"] = moved = measure_transfers(
+                TCP_ONLY if link == "tcp" else {}, args.rounds
+            )
+            if not args.json:
+                print_transfers(link, moved)
     if args.json:
         print(json.dumps(report, indent=2))
 

@@ -31,6 +31,18 @@ set_target_properties(tensorway_python PROPERTIES
   # The package imports torch first, so its libraries are loaded already, wherever they are.
   INSTALL_RPATH "$ORIGIN/../lib")
 
+# Of torch it uses only the headers of pybind11 and DLPack, so it loads without torch.
+Python_add_library(tensorway_python_core MODULE WITH_SOABI src/interpreter.cc src/pipes/memory.cc src/pipes/module.cc)
+target_include_directories(tensorway_python_core SYSTEM PRIVATE ${torch_dir}/include)
+target_link_libraries(tensorway_python_core PRIVATE tensorway::tensorway)
+set_target_properties(tensorway_python_core PROPERTIES
+  UNITY_BUILD ON
+  OUTPUT_NAME _core
+  LIBRARY_OUTPUT_DIRECTORY ${package}
+  CXX_VISIBILITY_PRESET hidden
+  INSTALL_RPATH "$ORIGIN/lib")
+add_dependencies(tensorway_python tensorway_python_core)
+
 # For the package to check before it loads the extension.
 set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${torch_dir}/version.py)
 file(STRINGS ${torch_dir}/version.py torch_version REGEX "^__version__")
@@ -39,5 +51,6 @@ file(WRITE ${package}/rpc/torch_version.txt "${torch_version}")
 
 if(SKBUILD)
   install(FILES ${package}/rpc/torch_version.txt DESTINATION tensorway/rpc)
+  install(TARGETS tensorway_python_core LIBRARY DESTINATION tensorway)
   install(TARGETS tensorway_python LIBRARY DESTINATION tensorway/rpc)
 endif()

@@ -339,6 +339,7 @@ std::span<const Key* const> all() {
       new CountKey("max_queued_bytes", &Config::max_queued_bytes, Counts::kBytes, 1, Config::kMaxQueuedBytes),
       new CountKey("buffer_cache", &Config::buffer_cache, Counts::kBytes, 0, kUnbounded),
       new CountKey("copy_threads", &Config::copy_threads, Counts::kThings, 1, 64),
+      new FlagKey("metrics", &Config::metrics),
       new FlagKey("cma_allow_ptrace", &Config::cma_allow_ptrace),
       new FlagKey("cuda_ipc_close_idle", &Config::cuda_ipc_close_idle),
   });

@@ -95,6 +95,7 @@ Context::Context(Context&& other) noexcept = default;
 Context& Context::operator=(Context&& other) noexcept {
   Context taken(std::move(other));
   std::swap(core_, taken.core_);
+  std::swap(borrowed_, taken.borrowed_);
   return *this;
 }
 
@@ -120,10 +121,13 @@ Pipe Context::connect(std::string_view url) {
 
 Buffer Context::allocate(std::size_t size) { return alive(core_).allocate(size); }
 
+std::vector<PeerMetrics> Context::metrics() const { return alive(core_).metrics(); }
+
 const Config& Context::config() const { return alive(core_).config(); }
+const Registry& Context::registry() const { return alive(core_).registry(); }
 
 void Context::close() {
-  if (core_) std::shared_ptr(core_)->close();
+  if (core_ && !borrowed_) std::shared_ptr(core_)->close();
 }
 
 }  // namespace tensorway

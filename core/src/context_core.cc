@@ -138,8 +138,27 @@ std::shared_ptr<ListenerEnd> ContextCore::listen(std::string_view url,
   const Engine::Lock lock(*engine_);
   refuse_if_closed();
   auto gate = std::make_shared<Gate>(*engine_, config_, parsed.transport, std::move(acceptor));
-  return *listeners_.insert(std::make_shared<Listener>(shared_from_this(), std::move(gate), std::move(sink)))
-              .first;
+  const auto listener = std::make_shared<Listener>(shared_from_this(), std::move(gate), std::move(sink));
+  if (first_url_.empty()) first_url_ = listener->url();
+  return *listeners_.insert(listener).first;
+}
+
+std::string ContextCore::url_beside_first_listener() {
+  const Engine::Lock lock(*engine_);
+  const std::size_t last = first_url_.find_last_not_of("0123456789");
+  return last != std::string::npos && first_url_[last] == ':' ? first_url_.substr(0, last) + ":0" : "";
+}
+
+std::vector<PeerMetrics> ContextCore::metrics() {
+  if (!config_.metrics) return {};
+  const Engine::Lock lock(*engine_);
+  std::map<std::string, PeerMetrics> totals = past_metrics_;
+  for (const auto& [key, pipe] : pipes_)
+    add_metrics(totals[pipe->peer_label()], pipe->metrics(), /*ended=*/false);
+  std::vector<PeerMetrics> peers;
+  peers.reserve(totals.size());
+  for (auto& [label, total] : totals) peers.push_back(std::move(total));
+  return peers;
 }
 
 std::shared_ptr<PipeEnd> ContextCore::connect(std::string_view url, std::string peer,
@@ -166,6 +185,7 @@ void ContextCore::log_once(LogLevel level, std::string key, std::string text) {
 }
 
 void ContextCore::forget(PipeCore& pipe) {
+  if (!pipe.peer_name().empty()) add_metrics(past_metrics_[pipe.peer_name()], pipe.metrics(), /*ended=*/true);
   engine_->dispose(std::move(pipes_.extract(&pipe).mapped()));
   if (pipes_.empty()) drained_promise_.succeed();
 }

@@ -16,6 +16,8 @@ void Error::raise() const {
       throw Closed(what());
     case ErrorKind::kInvalidArgument:
       throw InvalidArgument(what());
+    case ErrorKind::kCancelled:
+      throw Cancelled(what());
     case ErrorKind::kRemote:
       break;
   }

@@ -21,6 +21,12 @@ std::shared_ptr<Marks> Marks::record(std::span<const Buffer> buffers,
   return marks;
 }
 
+std::shared_ptr<Marks> Marks::both(std::shared_ptr<Marks> first, const std::shared_ptr<Marks>& second) {
+  if (first && second)
+    first->events_.insert(first->events_.end(), second->events_.begin(), second->events_.end());
+  return first ? first : second;
+}
+
 bool Marks::reached() {
   while (!events_.empty() && events_.back()->done()) events_.pop_back();
   return events_.empty();

@@ -1,6 +1,7 @@
 #include "future.h"
 
 #include <ATen/Context.h>
+#include <pybind11/stl.h>
 #include <torch/csrc/jit/python/pybind_utils.h>
 
 #include <utility>
@@ -125,7 +126,9 @@ class CallFuture : public torch::jit::PythonFutureWrapper, public std::enable_sh
     if (value_ && fut.use_count() == 2 && !fut->completed() && PyGILState_Check() != 0) value_->forget();
   }
 
-  void follow_call(ResultStyle style) {
+  void follow_call(ResultStyle style, rpc::Agent agent, const rpc::PendingCall& call) {
+    agent_.emplace(std::move(agent));
+    call_ = call;
     value_ = c10::make_intrusive<Value>(operation_.result, style, streams_);
     FutureAccess::relay(operation_.result,
                         [future = fut, value = value_](const Future<rpc::Message>& response) {
@@ -142,13 +145,20 @@ class CallFuture : public torch::jit::PythonFutureWrapper, public std::enable_sh
 
   [[nodiscard]] bool is_done() const { return value_ ? operation_.result.done() : fut->completed(); }
 
-  py::object wait_for_value() {
-    if (!is_done()) {
-      const InterruptCheck check = signal_check();
-      const NoGil no_gil;
-      value_ ? operation_.result.wait(check) : finished_.wait(check);
+  py::object wait_for_value(std::optional<double> seconds) {
+    if (!is_done() &&
+        !(value_ ? wait_without_gil(operation_.result, seconds) : wait_without_gil(finished_, seconds))) {
+      py::set_error(py::module_::import("tensorway").attr("NotReady"),
+                    py::str("the call has not ended within {:g} s").format(seconds.value_or(0)));
+      throw py::error_already_set();
     }
     return get_value();
+  }
+
+  bool cancel(bool waits) {
+    if (!agent_) return false;
+    const Future<bool> answer = agent_->cancel(call_);
+    return waits && wait_without_gil(answer, {}) && answer.get() && wait_without_gil(operation_.result, {});
   }
 
   py::object get_value() {
@@ -244,8 +254,10 @@ class CallFuture : public torch::jit::PythonFutureWrapper, public std::enable_sh
 
   Operation<rpc::Message> operation_;
   std::shared_ptr<Streams> streams_;
-  /// Of a call.
+  // Of a call.
   c10::intrusive_ptr<Value> value_;
+  std::optional<rpc::Agent> agent_;
+  rpc::PendingCall call_;
   /// Of a chained future. Torch's own wait cannot be interrupted, and would keep its thread counted.
   Future<void> finished_;
   /// Of a chained future: what its callback did, which the next ones follow even if they ignore its value.
@@ -256,10 +268,9 @@ class CallFuture : public torch::jit::PythonFutureWrapper, public std::enable_sh
 
 }  // namespace
 
-py::object make_future(Operation<rpc::Message> operation, ResultStyle style,
-                       std::shared_ptr<Streams> streams) {
-  auto future = CallFuture::make(std::move(operation), std::move(streams));
-  future->follow_call(style);
+py::object make_future(const rpc::PendingCall& call, ResultStyle style, rpc::Agent agent) {
+  auto future = CallFuture::make({call.result, call.released}, agent.streams());
+  future->follow_call(style, std::move(agent), call);
   return py::cast(std::move(future));
 }
 
@@ -275,7 +286,13 @@ void bind_future(py::module_& module) {
 
   py::class_<CallFuture, torch::jit::PythonFutureWrapper, std::shared_ptr<CallFuture>>(module, "Future")
       .def("done", &CallFuture::is_done)
-      .def("wait", &CallFuture::wait_for_value)
+      .def("wait", &CallFuture::wait_for_value, py::arg("timeout") = py::none())
+      .def("cancel", [](CallFuture& self) { return self.cancel(/*waits=*/true); })
+      .def("__await__",
+           [](const std::shared_ptr<CallFuture>& self) {
+             const py::cpp_function abandon([self] { self->cancel(/*waits=*/false); });
+             return py::module_::import("tensorway._futures").attr("in_event_loop")(self, abandon);
+           })
       .def("value", &CallFuture::get_value)
       .def("then", &CallFuture::chain, py::arg("callback"))
       .def(

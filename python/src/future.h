@@ -5,8 +5,7 @@
 namespace tensorway::python {
 
 /// The `torch.Future` of a call. Under the GIL.
-py::object make_future(Operation<rpc::Message> operation, ResultStyle style,
-                       std::shared_ptr<rpc::Streams> streams);
+py::object make_future(const rpc::PendingCall& call, ResultStyle style, rpc::Agent agent);
 
 void bind_future(py::module_& module);
 

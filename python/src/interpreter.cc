@@ -4,6 +4,7 @@
 #include <unistd.h>
 
 #include <atomic>
+#include <cmath>
 #include <mutex>
 #include <vector>
 
@@ -196,6 +197,14 @@ py::object call_from_torch(py::handle function, py::handle argument) {
 
 InterruptCheck signal_check() {
   return PyThread_get_thread_ident() == main_thread ? run_signal_handlers : nullptr;
+}
+
+Timeout limit_of(std::optional<double> seconds) {
+  // Longer ones would overflow the clock.
+  constexpr double kForEver = 1e9;
+  if (!seconds || *seconds >= kForEver) return std::nullopt;
+  if (std::isnan(*seconds)) throw InvalidArgument("a timeout is a number of seconds, or None");
+  return std::chrono::round<Clock::duration>(std::chrono::duration<double>(std::max(*seconds, 0.0)));
 }
 
 void find_main_thread() {

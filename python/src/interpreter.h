@@ -120,6 +120,20 @@ inline py::object checked(PyObject* reference) {
 /// What a wait on this thread should run: Python's signal handlers on the main thread, else nothing.
 InterruptCheck signal_check();
 
+/// From seconds, where none or very many mean no limit, and none to spare mean just that.
+Timeout limit_of(std::optional<double> seconds);
+
+/// Waits under the GIL, which it lets go of, and gives `done()`. Ctrl-C interrupts it.
+template <typename T>
+bool wait_without_gil(const Future<T>& future, std::optional<double> seconds) {
+  const Timeout limit = limit_of(seconds);
+  if (future.done()) return true;
+  const InterruptCheck check = signal_check();
+  const NoGil no_gil;
+  if (!limit) future.wait(check);
+  return future.wait_for(limit.value_or(Clock::duration()), check);
+}
+
 /// Notes which thread is the main one, which a fork may change. Under the GIL.
 void find_main_thread();
 

@@ -8,6 +8,7 @@
 #include "autograd.h"
 #include "backend.h"
 #include "calls.h"
+#include "errors.h"
 #include "future.h"
 #include "mesh.h"
 #include "pickling.h"
@@ -21,39 +22,6 @@
 
 namespace tensorway::python {
 namespace {
-
-const char* class_name(ErrorKind kind) {
-  switch (kind) {
-    case ErrorKind::kTimedOut:
-      return "TimedOut";
-    case ErrorKind::kPeerLost:
-      return "PeerLost";
-    case ErrorKind::kOverloaded:
-      return "Overloaded";
-    case ErrorKind::kInvalidMessage:
-      return "InvalidMessage";
-    case ErrorKind::kClosed:
-      return "Closed";
-    case ErrorKind::kInvalidArgument:
-      return "InvalidArgument";
-    case ErrorKind::kRemote:
-      return "RemoteError";
-  }
-  return "Error";
-}
-
-void translate_error(std::exception_ptr thrown) {
-  static py::handle package;
-  if (!package) package = py::module_::import("tensorway").release();
-  try {
-    std::rethrow_exception(std::move(thrown));
-  } catch (const Error& error) {
-    // The text may quote a file or a peer, in any encoding.
-    const std::string_view text = error.what();
-    py::set_error(package.attr(class_name(error.kind())),
-                  checked(PyUnicode_DecodeUTF8(text.data(), std::ssize(text), "backslashreplace")));
-  }
-}
 
 Config load_config(const std::optional<std::filesystem::path>& file,
                    const std::map<std::string, std::string>& settings) {
@@ -142,8 +110,11 @@ void bind(py::module_& module) {
       .def("member",
            [](Worker& worker, const std::string& name) { return to_member(worker.agent().worker(name)); })
       .def("member", [](Worker& worker, rpc::WorkerId id) { return to_member(worker.agent().worker(id)); })
-      .def("call_sync", &Worker::call_sync)
-      .def("call_async", &Worker::call_async)
+      .def("call_sync", &Worker::call_sync, py::arg(), py::arg(), py::arg(), py::arg(), py::arg(),
+           py::arg("out") = py::none())
+      .def("call_async", &Worker::call_async, py::arg(), py::arg(), py::arg(), py::arg(), py::arg(),
+           py::arg("out") = py::none())
+      .def("context", [](Worker& worker) { return worker.agent().context(); })
       .def("remote", &Worker::remote)
       .def("own", &Worker::own)
       .def("collect_cycles", &Worker::collect_cycles)

@@ -18,14 +18,15 @@ struct RRefTypes {
   py::handle slot_name;
 } rref_types;
 
-py::object to_here(const rpc::RRef& rref, double seconds) {
+py::object to_here(const rpc::RRef& rref, double seconds, py::handle out) {
   const Timeout timeout = rpc::detail::to_timeout(seconds);
-  if (rref.is_owner()) return local_value(rref, timeout);
+  const c10::IValue targets = targets_in(out);
+  if (rref.is_owner() && targets.isNone()) return local_value(rref, timeout);
   Future<rpc::Message> response;
   {
     const NoGil no_gil;
     const SendOptions options{.timeout = timeout, .wait_for_room = wait_for_room};
-    response = RRefAccess::fetch_now(rref, /*for_python=*/true, options, signal_check());
+    response = RRefAccess::fetch_now(rref, /*for_python=*/true, options, signal_check(), targets);
   }
   return response_value(rpc::detail::open_response(response.get()), {.max_nesting = max_nesting_of(rref)});
 }

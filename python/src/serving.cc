@@ -1,5 +1,7 @@
 #include "serving.h"
 
+#include <torch/csrc/autograd/python_variable.h>
+
 #include <torch/csrc/Exceptions.h>
 
 #include "calls.h"
@@ -142,6 +144,26 @@ class Invocation {
   std::shared_ptr<rpc::detail::Outcome> outcome_;
 };
 
+std::vector<at::Tensor> find_tensors(const rpc::detail::Opened& result,
+                                     std::span<const rpc::detail::Path> paths) {
+  std::vector<at::Tensor> found;
+  run_user_code([&] {
+    const py::object whole = response_value(result, {});
+    for (const rpc::detail::Path& path : paths) {
+      py::object part = whole;
+      for (const c10::IValue& key : path) {
+        // Indexing a tensor would give one too.
+        PyObject* item =
+            THPVariable_Check(part.ptr()) ? nullptr : PyObject_GetItem(part.ptr(), to_python(key).ptr());
+        PyErr_Clear();
+        part = item != nullptr ? checked(item) : py::none();
+      }
+      found.push_back(THPVariable_Check(part.ptr()) ? THPVariable_Unpack(part.ptr()) : at::Tensor());
+    }
+  });
+  return found;
+}
+
 void run_backward_code(const Callback<void()>& body) {
   const TorchCode scope;
   run_on_agent_thread([&body] {
@@ -173,7 +195,8 @@ std::shared_ptr<rpc::detail::Server> serve_calls(rpc::Agent& agent, Timeout time
     run_user_code([&] { invocation.settle([&] { return invocation.find_and_run(call); }); });
     invocation.deliver();
   };
-  return rpc::detail::Server::start(agent, timeout, {python_call, other_name, run_backward_code});
+  return rpc::detail::Server::start(agent, timeout,
+                                    {python_call, other_name, run_backward_code, find_tensors});
 }
 
 void bind_serving(py::module_& module) {

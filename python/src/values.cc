@@ -118,6 +118,31 @@ py::object to_python(const IValue& value, bool lists_as_tuples) {
   return dict;
 }
 
+IValue targets_in(py::handle out, std::size_t depth) {
+  PyObject* const object = out.ptr();
+  if (object == Py_None) return {};
+  if (THPVariable_Check(object)) return THPVariable_Unpack(object);
+  const bool mapping = PyDict_Check(object);
+  if (depth == kDeepest) throw InvalidArgument("`out` is nested too deeply");
+  if (!mapping && !PyList_Check(object) && !PyTuple_Check(object)) {
+    // A `state_dict` may hold such values. Anything else may hide tensors, which would not be written.
+    const bool atom =
+        PyLong_Check(object) || PyFloat_Check(object) || PyUnicode_Check(object) || PyBytes_Check(object);
+    if (depth > 0 && atom) return {};
+    throw py::type_error(std::string("out must be a tensor, or a list, tuple or dict of them, not ") +
+                         Py_TYPE(object)->tp_name);
+  }
+  c10::impl::GenericDict parts(c10::AnyType::get(), c10::AnyType::get());
+  for (const py::handle item : out) {
+    const py::handle part = mapping ? PyDict_GetItem(object, item.ptr()) : item;
+    if (mapping && !PyUnicode_Check(item.ptr()) && !PyLong_CheckExact(item.ptr()))
+      throw InvalidArgument("the keys in `out` must be strings or integers");
+    parts.insert(mapping ? require_ivalue(item) : IValue(static_cast<std::int64_t>(parts.size())),
+                 targets_in(part, depth + 1));
+  }
+  return parts;
+}
+
 rpc::Streams::Handover hand_over(const std::shared_ptr<rpc::Streams>& streams, py::handle value) {
   if (streams->empty()) return {};
   return {streams, rpc::device_memory_of(call(tensors_in, {value}).cast<std::vector<at::Tensor>>())};

@@ -11,6 +11,7 @@
 #include "tensorway/tensorway.h"
 #include "tensorway/torch/detail/seconds.h"
 #include "tracer.h"
+#include "values.h"
 
 namespace tensorway::python {
 namespace {
@@ -45,9 +46,10 @@ Worker::~Worker() {
 }
 
 py::object Worker::call_sync(rpc::WorkerId to, py::handle function, py::handle args, py::handle kwargs,
-                             double timeout) {
+                             double timeout, py::handle out) {
   const SendOptions options{.timeout = to_timeout(timeout), .wait_for_room = wait_for_room};
   Request request = make_request(function, args, kwargs, server_->max_nesting());
+  request.parcel.out = targets_in(out);
   Future<rpc::Message> response;
   {
     const NoGil no_gil;
@@ -60,13 +62,14 @@ py::object Worker::call_sync(rpc::WorkerId to, py::handle function, py::handle a
 }
 
 py::object Worker::call_async(rpc::WorkerId to, py::handle function, py::handle args, py::handle kwargs,
-                              double timeout) {
+                              double timeout, py::handle out) {
   // The GIL is kept for the send: getting it back from a busy thread takes milliseconds.
   const SendOptions options{.timeout = to_timeout(timeout), .wait_for_room = wait_for_room_without_gil};
   Request request = make_request(function, args, kwargs, server_->max_nesting());
+  request.parcel.out = targets_in(out);
   const auto label = [&] { return "rpc_async#" + name_of(function); };
   return make_future(rpc::detail::call(*agent_, to, std::move(request.parcel), options, label), request.style,
-                     agent_->streams());
+                     agent_->borrow());
 }
 
 py::object Worker::remote(rpc::WorkerId to, py::handle function, py::handle args, py::handle kwargs,

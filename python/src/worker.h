@@ -27,9 +27,9 @@ class Worker {
   [[nodiscard]] const std::shared_ptr<rpc::Agent>& shared_agent() const { return agent_; }
 
   py::object call_sync(rpc::WorkerId to, py::handle function, py::handle args, py::handle kwargs,
-                       double timeout);
+                       double timeout, py::handle out);
   py::object call_async(rpc::WorkerId to, py::handle function, py::handle args, py::handle kwargs,
-                        double timeout);
+                        double timeout, py::handle out);
   py::object remote(rpc::WorkerId to, py::handle function, py::handle args, py::handle kwargs,
                     double timeout);
 

@@ -1,47 +1,52 @@
 """Moves tensors between processes by the fastest path that works, and runs functions where they are.
 
-This module holds the errors and needs no torch. Calls are in `tensorway.rpc`.
+This module has pipes, gets and puts, and the errors, and needs no torch. Calls are in `tensorway.rpc`.
 """
 
+from ._arrays import Array, Layout
+from ._context import Context
+from ._errors import (
+    Cancelled,
+    Closed,
+    Error,
+    InvalidArgument,
+    InvalidMessage,
+    NotReady,
+    Overloaded,
+    PeerLost,
+    RemoteError,
+    TimedOut,
+)
+from ._futures import Future
+from ._one_sided import Exposure, Handle, Notice, Piece, Transfer
+from ._pipes import Incoming, Listener, Message, Pipe
+
 __all__ = [
+    "Array",
+    "Cancelled",
     "Closed",
+    "Context",
     "Error",
+    "Exposure",
+    "Future",
+    "Handle",
+    "Incoming",
     "InvalidArgument",
     "InvalidMessage",
+    "Layout",
+    "Listener",
+    "Message",
+    "NotReady",
+    "Notice",
     "Overloaded",
     "PeerLost",
+    "Piece",
+    "Pipe",
     "RemoteError",
     "TimedOut",
+    "Transfer",
 ]
 
-
-class Error(RuntimeError):
-    """Base of tensorway's own errors. An exception raised by a remote function keeps its own type."""
-
-
-class TimedOut(Error):
-    """The deadline passed. The call may still run."""
-
-
-class PeerLost(Error):
-    """The peer died, left or cannot be reached. The call may have run."""
-
-
-class Overloaded(Error):
-    """A queue or memory is full, and nothing ran. Try again later."""
-
-
-class InvalidMessage(Error):
-    """A message is malformed or over a limit. Sending it again will not help."""
-
-
-class Closed(Error):
-    """This worker has shut down."""
-
-
-class InvalidArgument(Error, ValueError):
-    """The call or the configuration is wrong."""
-
-
-class RemoteError(Error):
-    """The peer failed in a way that no exception of the called function describes."""
+# So that tracebacks and pickles have the public names.
+for _name in __all__:
+    globals()[_name].__module__ = __name__

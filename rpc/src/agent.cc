@@ -131,10 +131,11 @@ const WorkerInfo& Agent::worker(std::string_view name) const { return alive(core
 const WorkerInfo& Agent::worker(WorkerId id) const { return alive(core_).roster().at(id).info; }
 std::vector<WorkerInfo> Agent::workers() const { return alive(core_).workers(); }
 
-Operation<Message> Agent::call(WorkerId to, Message request, const SendOptions& options,
-                               const Delivery& delivery) {
+PendingCall Agent::call(WorkerId to, Message request, const SendOptions& options, const Delivery& delivery) {
   return alive(core_).call(to, std::move(request), options, delivery);
 }
+
+Future<bool> Agent::cancel(const PendingCall& call) { return alive(core_).cancel(call); }
 
 Operation<void> Agent::post(WorkerId to, Message message, const SendOptions& options) {
   return alive(core_).post(to, std::move(message), options);
@@ -166,6 +167,8 @@ void Agent::shutdown() {
 std::optional<PipeInfo> Agent::pipe_info(WorkerId to) const { return alive(core_).pipe_info(to); }
 
 const std::shared_ptr<Streams>& Agent::streams() const { return alive(core_).placement().streams(); }
+
+Context Agent::context() const { return alive(core_).context()->borrow(); }
 
 Engine& Agent::engine() const { return alive(core_).engine(); }
 

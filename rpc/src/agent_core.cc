@@ -133,9 +133,9 @@ void AgentCore::check_references(const Message& message) const {
   }
 }
 
-template <typename T>
+template <typename T, typename How>
 Operation<T> AgentCore::send(WorkerId to, Message message, SendOptions options, const Delivery& delivery,
-                             Operation<T> (Link::*how)(Packed&, Timeout)) {
+                             How how) {
   Peer& peer = roster().at(to);
   const WorkerInfo& worker = peer.info;
   check_references(message);
@@ -157,7 +157,7 @@ Operation<T> AgentCore::send(WorkerId to, Message message, SendOptions options, 
     packed.header.id = ++last_id_;
     packed.header.epoch = Intake::running_epoch(*this).value_or(activity_.current);
     if (is_request(packed.header.type) && engine().on_own_thread()) packed.header.flags = kNested;
-    operation = (link.*how)(packed, options.timeout);
+    operation = how(link, packed, options.timeout);
     return {};
   });
   if (!refused) return operation;
@@ -166,13 +166,33 @@ Operation<T> AgentCore::send(WorkerId to, Message message, SendOptions options, 
   return {Promise<T>::failed(engine(), *refused), context_->ready()};
 }
 
-Operation<Message> AgentCore::call(WorkerId to, Message request, const SendOptions& options,
-                                   const Delivery& delivery) {
+PendingCall AgentCore::call(WorkerId to, Message request, const SendOptions& options,
+                            const Delivery& delivery) {
   if (!request.is_request() || is_agents_own(request.type)) {
     throw InvalidArgument(
         fmt::format("cannot call with {}, which is not a request type", to_string(request.type)));
   }
-  return send(to, std::move(request), options, delivery, &Link::call);
+  std::shared_ptr<const Landing> landing;
+  if (!delivery.targets.empty()) landing = placement_.landing(delivery.targets);
+  MessageId id = 0;
+  Operation<Message> operation = send<Message>(
+      to, std::move(request), options, delivery, [&](Link& link, Packed& packed, Timeout timeout) {
+        id = packed.header.id;
+        return link.call(packed, timeout, delivery.runs_late, landing);
+      });
+  return {std::move(operation), to, id};
+}
+
+Future<bool> AgentCore::cancel(const PendingCall& call) {
+  const Engine::Lock lock(engine());
+  for (const auto& link : membership_.links()) {
+    if (Future<bool> answer = link->cancel(call.id); answer.valid()) return answer;
+  }
+  Promise<bool> over(engine());
+  Future<bool> answer = over.future();
+  over.succeed(call.result.done() && call.result.failure() &&
+               call.result.failure()->kind() == ErrorKind::kCancelled);
+  return answer;
 }
 
 Operation<void> AgentCore::post(WorkerId to, Message message, const SendOptions& options) {
@@ -180,7 +200,7 @@ Operation<void> AgentCore::post(WorkerId to, Message message, const SendOptions&
     throw InvalidArgument(
         fmt::format("cannot post {}, which is not a one-way type", to_string(message.type)));
   }
-  return send(to, std::move(message), options, {}, &Link::post);
+  return send<void>(to, std::move(message), options, {}, std::mem_fn(&Link::post));
 }
 
 Future<Message> AgentCore::call_own(Link& link, MessageType type, std::uint8_t flags, Epoch epoch) {

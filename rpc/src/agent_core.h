@@ -42,7 +42,8 @@ class AgentCore final : public tensorway::detail::ListenerEnd::Sink,
   void on_member_change(Membership::OnChange callback);
   void start(std::vector<WorkerInfo> workers, bool open);
   std::vector<WorkerInfo> workers();
-  Operation<Message> call(WorkerId to, Message request, const SendOptions& options, const Delivery& delivery);
+  PendingCall call(WorkerId to, Message request, const SendOptions& options, const Delivery& delivery);
+  Future<bool> cancel(const PendingCall& call);
   Operation<void> post(WorkerId to, Message message, const SendOptions& options);
   Reference own(std::shared_ptr<Value> value);
   Reference reserve(WorkerId owner);
@@ -69,9 +70,9 @@ class AgentCore final : public tensorway::detail::ListenerEnd::Sink,
   std::vector<Future<Message>> flush_links();
 
  private:
-  template <typename T>
-  Operation<T> send(WorkerId to, Message message, SendOptions options, const Delivery& delivery,
-                    Operation<T> (Link::*how)(Packed&, Timeout));
+  /// `how` gets the link and the packed message, under the lock.
+  template <typename T, typename How>
+  Operation<T> send(WorkerId to, Message message, SendOptions options, const Delivery& delivery, How how);
 
   void require_unstarted(const char* complaint) const;
 

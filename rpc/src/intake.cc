@@ -43,6 +43,7 @@ void Intake::add(std::shared_ptr<Incoming> incoming, const Header& header,
   request->incoming = std::move(incoming);
   request->header = header;
   link_.begin_work(header.epoch);
+  if (is_request(header.type)) unstarted_.emplace_hint(unstarted_.end(), header.id, request);
   if (received && !received->settled()) {
     ++request->missing;
     received->arrival->then = [this, request] { on_part_ready(request); };
@@ -55,6 +56,16 @@ void Intake::add(std::shared_ptr<Incoming> incoming, const Header& header,
   Window& window = window_of(*request);
   window.waiting.push_back(std::move(request));
   admit(window);
+}
+
+bool Intake::cancel(MessageId id) {
+  const auto node = unstarted_.extract(id);
+  const std::shared_ptr<Request> request = node.empty() ? nullptr : node.mapped().lock();
+  if (!request) return false;
+  link_.engine().dispose(request);
+  request->cancelled = true;
+  link_.refuse(request->header, Cancelled("the call was cancelled before it started"));
+  return true;
 }
 
 Intake::Window& Intake::window_of(const Request& request) {
@@ -119,7 +130,8 @@ void Intake::run(const std::shared_ptr<Request>& request) {
       window.bytes -= request->incoming->bulk_bytes;
       admit(window);
     }
-    wanted = !agent.closed();
+    unstarted_.erase(request->header.id);
+    wanted = !agent.closed() && !request->cancelled;
     if (link_.superseded()) request->failure = PeerLost("its sender has been lost, and has come back, since");
   }
   {

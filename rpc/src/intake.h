@@ -29,6 +29,8 @@ struct Request {
   Failure failure;
   /// Of its buffers and its references.
   int missing = 1;
+  /// It has been answered, and only passes through the queues.
+  bool cancelled = false;
 };
 
 /// Takes one pipe's requests to their handlers: fetches bulk buffers as far ahead as the receive window
@@ -38,6 +40,8 @@ class Intake {
   explicit Intake(Link& link) : link_(link) {}
 
   void add(std::shared_ptr<Incoming> incoming, const Header& header, std::shared_ptr<Received> received);
+  /// Whether the request was yet to start, and now never will.
+  bool cancel(MessageId id);
 
   /// The epoch of the handler that this thread runs for `agent`, if any.
   static std::optional<Epoch> running_epoch(const AgentCore& agent);
@@ -73,6 +77,7 @@ class Intake {
   /// kind.
   std::array<Window, 3> windows_;
   Map<Lane, LaneQueue> lanes_;
+  Map<MessageId, std::weak_ptr<Request>> unstarted_;
 };
 
 }  // namespace tensorway::rpc::detail

@@ -99,7 +99,8 @@ Operation<void> Link::send(Packed& message, Ticket ticket, Timeout timeout,
                      });
 }
 
-Operation<Message> Link::call(Packed& request, Timeout timeout) {
+Operation<Message> Link::call(Packed& request, Timeout timeout, bool runs_late,
+                              const std::shared_ptr<const Landing>& landing) {
   const Ticket ticket = announce_references(request);
   const MessageId id = request.header.id;
   Call& call = calls_
@@ -110,6 +111,11 @@ Operation<Message> Link::call(Packed& request, Timeout timeout) {
   if (!is_agents_own(call.type)) begin_work(call.epoch);
   call.loan = engine_.lend();
   call.ticket = ticket;
+  call.landing = landing;
+  if (PeerMetrics* meter = pipe_->meter(); meter != nullptr && !is_agents_own(call.type)) {
+    ++meter->calls_in_flight;
+    call.began = Clock::now();
+  }
   auto on_failure = [self = weak_from_this(), id](const Error& error) {
     const std::shared_ptr<Link> link = self.lock();
     if (!link) return;
@@ -123,23 +129,43 @@ Operation<Message> Link::call(Packed& request, Timeout timeout) {
   // Started after the send's timer, so that the tensors are taken back before the caller hears of it. Trivial
   // captures are enough: the call is ended, and the timer cancelled, before the link goes.
   if (const auto open = calls_.find(id); timeout && open != calls_.end()) {
-    open->second.deadline = engine_.start_timer(*timeout, [this, id, limit = *timeout] {
+    open->second.deadline = engine_.start_timer(*timeout, [this, id, limit = *timeout, runs_late] {
       unflushed_ = true;
+      // Sending can end the pipe.
+      engine_.dispose(shared_from_this());
+      // First, so that it leaves before anything that the caller does next.
+      if (!runs_late && !calls_.at(id).answered) tell(kCancel, {}, id);
       end_call(id).fail(
           TimedOut(fmt::format("RPC ran for more than its time-out of {:g} s: worker \"{}\" has not "
-                               "answered, and may still run it",
+                               "answered, and may have started it",
                                std::chrono::duration<double>(limit).count(), peer().name)));
     });
   }
   return {std::move(result), std::move(released)};
 }
 
-Promise<Message> Link::end_call(MessageId id) {
+Future<bool> Link::cancel(MessageId id) {
+  const auto found = calls_.find(id);
+  if (found == calls_.end()) return {};
+  Promise<bool>& cancelled = found->second.cancelled;
+  if (cancelled.pending()) return cancelled.future();
+  Future<bool> answer = (cancelled = Promise<bool>(engine_)).future();
+  tell(kCancel, {}, id);
+  return answer;
+}
+
+Promise<Message> Link::end_call(MessageId id, bool succeeded) {
   const auto node = calls_.extract(id);
   if (node.empty()) return {};
   Call& call = node.mapped();
   engine_.cancel_timer(call.deadline);
   engine_.end_loan(call.loan);
+  engine_.dispose(std::const_pointer_cast<Landing>(std::move(call.landing)));
+  call.cancelled.succeed(false);
+  if (PeerMetrics* meter = pipe_->meter(); meter != nullptr && !is_agents_own(call.type)) {
+    --meter->calls_in_flight;
+    succeeded ? meter->call_latency.add(Clock::now() - call.began) : void(++meter->call_errors);
+  }
   if (!is_agents_own(call.type)) end_work(call.epoch);
   return std::move(call.result);
 }
@@ -248,6 +274,11 @@ void Link::take_own(const Header& header, Bytes metadata) {
     agent_->references().on_frame(peer().id, metadata);
   } else if (header.type == kManifestPart) {
     continue_manifest(header, metadata);
+  } else if (header.type == kCancel) {
+    if (!intake_.cancel(header.id)) tell(kTooLate, {}, header.id);
+  } else if (header.type == kTooLate) {
+    if (const auto found = calls_.find(header.id); found != calls_.end())
+      found->second.cancelled.succeed(false);
   } else if (header.type == kFlush) {
     acknowledge(header.id);
   } else if (header.type == kRollCall) {
@@ -282,24 +313,40 @@ void Link::on_response(std::shared_ptr<Incoming> incoming, const Header& header,
   const auto found = calls_.find(header.id);
   if (found == calls_.end() || std::exchange(found->second.answered, true)) return pipe_->discard(incoming);
   const MessageType asked = found->second.type;
+  if (header.error == ErrorKind::kCancelled) found->second.cancelled.succeed(true);
+  const std::shared_ptr<const Landing> landing =
+      (header.flags & kInPlace) != 0 ? found->second.landing : nullptr;
+  if (landing) engine_.cancel_timer(found->second.deadline);
   // Its handler has run, so the request's references are settled there.
   if (const Ticket ticket = found->second.ticket; ticket.number != 0 && header.type != MessageType::EXCEPTION)
     agent_->references().accepted(peer().id, ticket);
-  fetch(*agent_, pipe_, std::move(incoming), header,
-        [self = shared_from_this(), header, asked, received = std::move(received)](Message* message,
-                                                                                   const Failure& failure) {
-          if (message == nullptr || !received) return self->finish_call(header, asked, message, failure);
-          if (received->failure) return self->finish_call(header, asked, nullptr, received->failure);
-          message->references = std::move(received->references);
-          if (received->settled()) return self->finish_call(header, asked, message, failure);
-          received->arrival->then = [self, header, asked, kept = std::move(*message)]() mutable {
-            self->finish_call(header, asked, &kept, std::nullopt);
-          };
-        });
+  if (landing) {
+    const std::span<const BufferInfo> tensors = std::span(incoming->buffers).subspan(1);
+    if (const Failure failure = tensorway::detail::misfit(
+            tensors.last(std::min(tensors.size(), landing->targets.size())), landing->targets)) {
+      pipe_->discard(incoming);
+      return end_call(header.id).fail(InvalidArgument(
+          fmt::format("the response of worker \"{}\" does not fit its targets, or their device map: {}",
+                      peer().name, failure->what())));
+    }
+  }
+  fetch(
+      *agent_, pipe_, std::move(incoming), header,
+      [self = shared_from_this(), header, asked, received = std::move(received)](Message* message,
+                                                                                 const Failure& failure) {
+        if (message == nullptr || !received) return self->finish_call(header, asked, message, failure);
+        if (received->failure) return self->finish_call(header, asked, nullptr, received->failure);
+        message->references = std::move(received->references);
+        if (received->settled()) return self->finish_call(header, asked, message, failure);
+        received->arrival->then = [self, header, asked, kept = std::move(*message)]() mutable {
+          self->finish_call(header, asked, &kept, std::nullopt);
+        };
+      },
+      landing);
 }
 
 void Link::finish_call(const Header& header, MessageType asked, Message* message, const Failure& failure) {
-  Promise<Message> result = end_call(header.id);
+  Promise<Message> result = end_call(header.id, message != nullptr && header.type != MessageType::EXCEPTION);
   if (message == nullptr) return result.fail(lost_response(*failure));
   const MessageType expected = response_type(asked);
   if (header.type == expected) {

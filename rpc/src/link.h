@@ -39,7 +39,10 @@ class Link final : public PipeEnd::Sink, public std::enable_shared_from_this<Lin
   void begin_work(Epoch epoch);
   void end_work(Epoch epoch);
 
-  Operation<Message> call(Packed& request, Timeout timeout);
+  Operation<Message> call(Packed& request, Timeout timeout, bool runs_late = false,
+                          const std::shared_ptr<const Landing>& landing = nullptr);
+  /// No future if the call is not open on this link.
+  Future<bool> cancel(MessageId id);
   Operation<void> post(Packed& message, Timeout timeout);
   /// One that is over either end's limits becomes an `EXCEPTION`.
   Future<void> respond(Packed& response);
@@ -65,6 +68,9 @@ class Link final : public PipeEnd::Sink, public std::enable_shared_from_this<Lin
     Engine::TimerId deadline{};
     Engine::Loan loan{};
     Ticket ticket{};
+    Clock::time_point began{};
+    std::shared_ptr<const Landing> landing{};
+    Promise<bool> cancelled{};
     /// Its response has been announced, and what becomes of that decides the call.
     bool answered = false;
   };
@@ -89,7 +95,7 @@ class Link final : public PipeEnd::Sink, public std::enable_shared_from_this<Lin
                    std::shared_ptr<Received> received);
   void finish_call(const Header& header, MessageType asked, Message* message, const Failure& failure);
   /// Ends the call, unless it is over already, and gives its promise.
-  Promise<Message> end_call(MessageId id);
+  Promise<Message> end_call(MessageId id, bool succeeded = false);
   /// The pipe's word for its end, as a caller should hear it.
   [[nodiscard]] Error translate(const Error& error) const;
   [[nodiscard]] Error lost_response(const Error& error) const;

@@ -46,6 +46,8 @@ constexpr std::array kKnown{
     Known{MESH_COMMANDS, "MESH_COMMANDS"},
     Known{MESH_TAKE, "MESH_TAKE"},
     Known{MESH_RET, "MESH_RET"},
+    Known{IN_PLACE_REQ, "IN_PLACE_REQ"},
+    Known{IN_PLACE_RESP, "IN_PLACE_RESP"},
     Known{EXCEPTION, "EXCEPTION"},
 };
 

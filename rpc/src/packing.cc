@@ -9,7 +9,8 @@
 namespace tensorway::rpc::detail {
 
 Packed::Packed(Message message, Lane lane, Traffic traffic, std::shared_ptr<Marks> marks)
-    : header{.id = message.id, .type = message.type},
+    : header{message.id, message.type, message.in_place && message.is_response() ? kInPlace : std::uint8_t{0},
+             message.error},
       references(std::move(message.references)),
       lane_(lane),
       traffic_(traffic),
@@ -42,7 +43,7 @@ Header header_of(const Incoming& incoming) {
     throw InvalidMessage("it sends messages that are not an agent's");
   }
   const auto header = WireReader(incoming.metadata).get<Header>();
-  if (header.error < ErrorKind::kTimedOut || header.error > ErrorKind::kRemote) {
+  if (header.error < ErrorKind::kTimedOut || header.error > ErrorKind::kCancelled) {
     throw InvalidMessage("a message has a malformed header");
   }
   return header;
@@ -70,7 +71,8 @@ DeviceMap response_map_of(const Incoming& incoming) {
   return inverse;
 }
 
-Message unpack(const AgentCore& agent, const Incoming& incoming, const Header& header) try {
+Message unpack(const AgentCore& agent, const Incoming& incoming, const Header& header,
+               std::span<const Buffer> targets) try {
   Message message{.type = header.type, .id = header.id};
   const std::size_t payload_size = incoming.buffers[0].size;
   if (const std::byte* payload = incoming.inline_data[0]) {
@@ -79,7 +81,7 @@ Message unpack(const AgentCore& agent, const Incoming& incoming, const Header& h
     message.payload.resize(payload_size);
   }
   message.tensors.reserve(incoming.buffers.size() - 1);
-  for (std::size_t i = 1; i < incoming.buffers.size(); ++i) {
+  for (std::size_t i = 1; i < incoming.buffers.size() - targets.size(); ++i) {
     const BufferInfo& info = incoming.buffers[i];
     if (!info.target.is_cpu()) {
       message.tensors.push_back(agent.placement().allocate(info.target, info.size));
@@ -88,28 +90,34 @@ Message unpack(const AgentCore& agent, const Incoming& incoming, const Header& h
     const Buffer& tensor = message.tensors.emplace_back(agent.context()->allocate(info.size));
     if (incoming.inline_data[i] != nullptr) std::memcpy(tensor.data, incoming.inline_data[i], info.size);
   }
+  message.tensors.insert(message.tensors.end(), targets.begin(), targets.end());
+  message.in_place = !targets.empty();
   return message;
 } catch (const std::bad_alloc&) {
   throw Overloaded(fmt::format("out of memory for a payload of {} bytes", incoming.buffers[0].size));
 }
 
 void fetch(const AgentCore& agent, std::shared_ptr<PipeEnd> pipe, std::shared_ptr<Incoming> incoming,
-           const Header& header, Callback<void(Message*, const Failure&)> done) {
+           const Header& header, Callback<void(Message*, const Failure&)> done,
+           std::shared_ptr<const Landing> landing) {
   Engine& engine = agent.engine();
   engine.defer([&engine, &agent, pipe = std::move(pipe), incoming = std::move(incoming), header,
-                done = std::move(done)]() mutable {
+                done = std::move(done), landing = std::move(landing)]() mutable {
     std::shared_ptr<Message> message;
     std::shared_ptr<Marks> marks;
     try {
-      message = make_pooled<Message>(unpack(agent, *incoming, header));
+      const auto given = landing ? std::span(landing->targets) : std::span<const Buffer>();
+      message = make_pooled<Message>(unpack(agent, *incoming, header, given));
       // The stream of the allocation may still have work for the memory's last owner.
-      marks = agent.placement().mark(message->tensors);
+      const auto allocated = std::span(message->tensors).first(message->tensors.size() - given.size());
+      marks = agent.placement().mark(allocated);
+      if (landing) marks = Marks::both(std::move(marks), landing->marks);
     } catch (const Error& error) {
       const Engine::Lock lock(engine);
       pipe->discard(incoming);
       return done(nullptr, error);
     }
-    if (incoming->bulk_bytes == 0) {
+    if (incoming->bulk_bytes == 0 && !landing) {
       const Engine::Lock lock(engine);
       return done(message.get(), std::nullopt);
     }
@@ -117,6 +125,13 @@ void fetch(const AgentCore& agent, std::shared_ptr<PipeEnd> pipe, std::shared_pt
     targets.reserve(incoming->buffers.size());
     targets.push_back({message->payload.data(), message->payload.size(), message});
     targets.insert(targets.end(), message->tensors.begin(), message->tensors.end());
+    if (landing) {
+      const auto whole = std::make_shared<Landing>(Landing{{targets.begin(), targets.end()}, marks});
+      const Engine::Lock lock(engine);
+      return land(engine, pipe, incoming, whole, [message, done = std::move(done)](const Failure& failure) {
+        done(failure ? nullptr : message.get(), failure);
+      });
+    }
     const Engine::Lock lock(engine);
     pipe->receive(incoming, targets, marks,
                   [&engine, message, done = std::move(done)](const Failure& failure) mutable {

@@ -38,6 +38,7 @@ inline constexpr std::uint8_t kWithdrawn = 8;
 inline constexpr std::uint8_t kReferences = 16;
 /// The manifest began in the `kManifestPart` before this message.
 inline constexpr std::uint8_t kContinued = 32;
+inline constexpr std::uint8_t kInPlace = 64;
 
 struct Header {
   MessageId id = 0;
@@ -65,6 +66,9 @@ inline constexpr auto kRefusal = static_cast<MessageType>(0x07);
 /// A test of life, and its answer.
 inline constexpr auto kRollCall = static_cast<MessageType>(0x0b);
 inline constexpr auto kPresent = static_cast<MessageType>(0x0f);
+/// Has the id of a call. The callee answers that with `Cancelled`, or if it has started sends `kTooLate`.
+inline constexpr auto kCancel = static_cast<MessageType>(0xeb);
+inline constexpr auto kTooLate = static_cast<MessageType>(0xef);
 // These two have their contents in the metadata, which never waits for credit.
 /// A frame of a `Correspondence`.
 inline constexpr auto kNotes = static_cast<MessageType>(0xe3);
@@ -110,13 +114,15 @@ Bytes manifest_of(const Incoming& incoming);
 DeviceMap response_map_of(const Incoming& incoming);
 
 /// Allocates the message and copies what came with its descriptor. Without the lock. Throws as
-/// `Placement::allocate` does.
-Message unpack(const AgentCore& agent, const Incoming& incoming, const Header& header);
+/// `Placement::allocate` does. Its last tensors are `targets`, which are not written.
+Message unpack(const AgentCore& agent, const Incoming& incoming, const Header& header,
+               std::span<const Buffer> targets = {});
 
 /// Unpacks a message and brings in its bulk buffers, then calls `done` under the lock with the message or,
 /// if that is null, with why there is none. Call it under the lock; the allocating is deferred. `done` keeps
-/// the agent alive.
+/// the agent alive. With a `landing`, which fits its last tensors, `done` waits until writes have stopped.
 void fetch(const AgentCore& agent, std::shared_ptr<PipeEnd> pipe, std::shared_ptr<Incoming> incoming,
-           const Header& header, Callback<void(Message*, const Failure&)> done);
+           const Header& header, Callback<void(Message*, const Failure&)> done,
+           std::shared_ptr<const Landing> landing = nullptr);
 
 }  // namespace tensorway::rpc::detail

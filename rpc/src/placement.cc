@@ -90,6 +90,13 @@ std::shared_ptr<Marks> Placement::mark(std::span<const Buffer> tensors) const {
                        [this](DeviceType /*type*/) -> DeviceRuntime& { return streams_->runtime_(); });
 }
 
+std::shared_ptr<const Landing> Placement::landing(const std::vector<Buffer>& targets) const {
+  for (const Buffer& target : targets) {
+    if (!target.device.is_cpu()) require_own(target.device);
+  }
+  return std::make_shared<Landing>(Landing{targets, mark(targets)});
+}
+
 void Placement::give_to_handler(std::span<Buffer> tensors) const {
   if (streams_->empty()) return;
   streams_->use(tensors);

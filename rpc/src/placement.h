@@ -1,10 +1,11 @@
 #pragma once
 
-#include "tensorway/detail/marks.h"
+#include "tensorway/detail/landing.h"
 #include "tensorway/rpc/agent.h"
 
 namespace tensorway::rpc::detail {
 
+using tensorway::detail::Landing;
 using tensorway::detail::Marks;
 
 /// Throws `InvalidArgument`.
@@ -31,6 +32,8 @@ class Placement {
   /// Throws `Overloaded`, or `InvalidArgument` if the device is not one of the agent's.
   [[nodiscard]] Buffer allocate(Device device, std::size_t size) const;
   [[nodiscard]] std::shared_ptr<Marks> mark(std::span<const Buffer> tensors) const;
+  /// Throws `InvalidArgument`.
+  [[nodiscard]] std::shared_ptr<const Landing> landing(const std::vector<Buffer>& targets) const;
 
   /// Gives a request's tensors to the current streams.
   void give_to_handler(std::span<Buffer> tensors) const;

@@ -8,7 +8,8 @@ target_include_directories(tensorway_torch_agent PRIVATE include src)
 target_link_libraries(tensorway_torch_agent PRIVATE tensorway::tensorway tensorway::libtorch)
 
 add_library(tensorway_torch STATIC
-  src/binding.cc src/calls.cc src/devices.cc src/event_log.cc src/operators.cc src/profiling.cc src/rref.cc
+  src/binding.cc src/calls.cc src/devices.cc src/event_log.cc src/in_place.cc
+  src/operators.cc src/profiling.cc src/rref.cc
   src/serialize.cc src/server.cc src/strided.cc src/tensors.cc src/values.cc src/worker.cc
   $<TARGET_OBJECTS:tensorway_torch_agent>)
 # Most of the time goes to libtorch's headers.

@@ -44,6 +44,7 @@ buffer_cache = 0
 copy_threads = 3
 cma_allow_ptrace = true
 cuda_ipc_close_idle = false
+metrics = false
 )";
 
 std::string error_of(const std::function<void()>& body) {

@@ -74,7 +74,8 @@ void run(const Settings& arguments) {
   Listener listener = context.listen();
   std::cout << listener.url() << std::endl;
   const std::jthread server([&] {
-    conformance ? conformance::serve(listener, builtin_registry()) : echo_all(context, listener, dial);
+    conformance ? conformance::serve(context, listener, builtin_registry())
+                : echo_all(context, listener, dial);
   });
   std::cin.ignore(std::numeric_limits<std::streamsize>::max());
   context.close();

@@ -11,7 +11,8 @@ namespace tensorway::test {
 class Server {
  public:
   explicit Server(Context& context)
-      : listener_(context.listen()), thread_([this] { conformance::serve(listener_, builtin_registry()); }) {}
+      : listener_(context.listen()),
+        thread_([this, &context] { conformance::serve(context, listener_, builtin_registry()); }) {}
   ~Server() { listener_.close(); }
 
   [[nodiscard]] const std::string& url() const { return listener_.url(); }

@@ -136,6 +136,7 @@ TEST_P(ForbiddenCma, FallsBackInThatDirectionAndSaysWhyOnce) {
   EXPECT_EQ(use_of(pipe, "shm").bytes_sent, 3 * kLarge);
   EXPECT_EQ(use_of(pipe, "cma").bytes_received, 3 * kLarge);
   EXPECT_THAT(use_of(pipe, "cma").unusable, HasSubstr("not permitted"));
+  EXPECT_EQ(context.metrics().at(0).channels.at("cma").fallbacks, 3);
   EXPECT_THAT(pipe.info().routes, testing::Each(Field(&Route::channels, ElementsAre("shm", "basic"))));
 
   const std::string theirs = peer.finish();

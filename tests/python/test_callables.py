@@ -225,5 +225,5 @@ def test_thread_state_does_not_reach_the_next_call(workers):
 
 @pytest.mark.parametrize("name", ["sys.builtin_module_names", "math.pi"])
 def test_a_name_of_something_that_is_not_callable_raises(workers, name):
-    with pytest.raises(TypeError, match="not callable"):
+    with pytest.raises(tensorway.RemoteError, match="not callable"):
         rpc.rpc_sync("w1", name)

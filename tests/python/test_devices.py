@@ -398,3 +398,16 @@ def check_gradients(gpus):
         far = rpc.rpc_sync("w1", SlowBackward.apply, (gpus, near, 2))
         autograd.backward(context, [far.cpu().mul(torch.ones(COUNT)).sum()])
         assert describe(autograd.get_gradients(context)[leaf]) == (gpus[0], [3])
+
+
+def test_a_result_lands_in_place_after_the_targets_stream(on_pair):
+    on_pair(check_in_place)
+
+
+def check_in_place(gpus):
+    out = {"device": slowly_filled(gpus, gpus[0], 1), "host": torch.zeros(2)}
+    rpc.rpc_sync("w1", lambda device: {"device": full(2, device), "host": torch.ones(2)}, (gpus[1],), out=out)
+    assert (values(out["device"]), values(out["host"])) == ([2], [1])
+    with pytest.raises(tensorway.InvalidArgument, match="does not fit its targets"):
+        rpc.rpc_sync("w1", torch.zeros, ([COUNT],), out=out["device"])
+    assert values(out["device"]) == [2]

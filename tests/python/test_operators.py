@@ -147,9 +147,9 @@ def test_error_equals_the_local_one(workers, func, args):
 @pytest.mark.parametrize(
     ("name", "error", "text"),
     [
-        ("add", tensorway.InvalidArgument, "not the qualified name"),
-        ("aten::no_such", tensorway.RemoteError, 'no operator "aten::no_such"'),
-        ("aten::add.NoSuch", tensorway.RemoteError, 'no operator "aten::add.NoSuch"'),
+        ("add", tensorway.RemoteError, 'no function "add". Name it like'),
+        ("aten::no_such", tensorway.RemoteError, 'or operator "aten::no_such"'),
+        ("aten::add.NoSuch", tensorway.RemoteError, 'or operator "aten::add.NoSuch"'),
         ("aten::add", RuntimeError, "schema"),
     ],
 )

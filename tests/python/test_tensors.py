@@ -132,7 +132,7 @@ def test_attributes_travel(kind):
 @pytest.mark.parametrize("case", [*ODD, "storage"])
 def test_tensor_bytes_do_not_pass_through_pickle(case):
     x = torch.full((6, 8), 1.2345)
-    pickled, _ = _native.dumps(x.untyped_storage() if case == "storage" else ODD[case](x))
+    pickled, *_ = _native.dumps(x.untyped_storage() if case == "storage" else ODD[case](x))
     assert bytes(x.untyped_storage())[:4] not in pickled
 
 

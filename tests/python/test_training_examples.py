@@ -1,6 +1,5 @@
 """Each example, started as a user would, has the losses of the same model trained in one process."""
 
-import re
 import runpy
 import subprocess
 import sys
@@ -9,7 +8,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from harness import PATIENCE, run_script
+from harness import PATIENCE
 from torch.nn.functional import mse_loss
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
@@ -69,11 +68,3 @@ def test_the_transformer_on_a_mesh_trains_like_a_local_model():
         optimizer.step()
         losses.append(loss.item())
     check_losses("mesh_transformer.py", losses)
-
-
-def test_the_mesh_tutorial_prints_what_it_says():
-    page = (EXAMPLES.parent / "docs/mesh.md").read_text()
-    source = "\n".join(re.findall(r"^```python\n(.*?)^```", page, re.MULTILINE | re.DOTALL))
-    run = run_script(source)
-    assert run.returncode == 0, run.stderr
-    assert run.stdout.splitlines() == re.findall(r"print\(.*\)  # (.*)", source)

@@ -2,7 +2,7 @@ add_executable(rpc_worker worker_main.cc)
 target_link_libraries(rpc_worker PRIVATE tensorway::tensorway)
 target_include_directories(rpc_worker PRIVATE ${PROJECT_SOURCE_DIR}/tests)
 
-tensorway_add_test(rpc_test barrier_test.cc call_test.cc flow_test.cc ledger_test.cc membership_test.cc
+tensorway_add_test(rpc_test barrier_test.cc call_test.cc delivery_test.cc flow_test.cc ledger_test.cc membership_test.cc
   message_test.cc process_test.cc reference_test.cc)
 target_include_directories(rpc_test PRIVATE ${PROJECT_SOURCE_DIR}/rpc/src)
 target_compile_definitions(rpc_test PRIVATE WORKER_PROGRAM="$<TARGET_FILE:rpc_worker>")

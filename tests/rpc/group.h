@@ -105,7 +105,7 @@ class Group {
 inline std::string outcome(const Failure& failure) {
   if (!failure) return "ok";
   constexpr std::array kNames{"",       "TimedOut",        "PeerLost", "Overloaded", "InvalidMessage",
-                              "Closed", "InvalidArgument", "Remote"};
+                              "Closed", "InvalidArgument", "Remote",   "Cancelled"};
   return std::string(kNames.at(static_cast<std::size_t>(failure->kind()))) + ": " + failure->what();
 }
 

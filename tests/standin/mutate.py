@@ -54,6 +54,34 @@ MUTANTS = {
         LIBRARY,
         cpp("*cuda_ipc*stream*"),
     ),
+    "a post waits for its stream": (
+        "core/src/one_sided/visitor.cc",
+        "visitor.context->mark_streams(prepared.buffers)",
+        "nullptr",
+        LIBRARY,
+        cpp("*cuda_ipc*get_and_put"),
+    ),
+    "an exposure waits for its stream": (
+        "core/src/one_sided/owner.cc",
+        "context_.mark_streams(buffers)",
+        "nullptr",
+        LIBRARY,
+        cpp("*cuda_ipc*get_and_put"),
+    ),
+    "a result in place waits for its target's stream": (
+        "rpc/src/placement.cc",
+        "mark(targets)",
+        "nullptr",
+        LIBRARY,
+        python("in_place"),
+    ),
+    "an operator follows its arguments while it waits for references": (
+        "rpc/torch/src/server.cc",
+        "handover_.take();",
+        "",
+        EXTENSION,
+        python("references"),
+    ),
     "a mark is polled": (
         "core/src/marks.cc",
         " && events_.back()->done()",
@@ -133,7 +161,7 @@ MUTANTS = {
     ),
     "an arrival waits for its memory's last user": (
         "rpc/src/packing.cc",
-        "agent.placement().mark(message->tensors)",
+        "agent.placement().mark(allocated)",
         "nullptr",
         LIBRARY,
         cpp("DeviceAgent.*"),
@@ -196,8 +224,8 @@ MUTANTS = {
     ),
     "a waiter follows a future's error": (
         "python/src/future.cc",
-        "handover_.take();\n    response_value",
-        "response_value",
+        "handover_.take();\n    const auto* parcel",
+        "const auto* parcel",
         EXTENSION,
         python("callbacks"),
     ),
@@ -228,10 +256,20 @@ def build_mutant(copy, file, old, new, product):
     source = ROOT / file
     target = str(next(BUILD.glob(product)).relative_to(BUILD))
     *others, link = commands_for(target)
-    words = shlex.split(next(command for command in others if command.endswith(f"-c {source}")))
-    original = words[words.index("-o") + 1]
     changed, mutant = copy / source.name, copy / "mutant.o"
     changed.write_text(NOT_AWAITED + source.read_text().replace(old, new))
+    for words in map(shlex.split, others):
+        if words[-2:] == ["-c", str(source)]:
+            break
+        if (
+            "/Unity/" in words[-1]
+            and words[-2] == "-c"
+            and str(source) in (unit := Path(words[-1]).read_text())
+        ):
+            (copy / "unit.cc").write_text(unit.replace(str(source), str(changed)))
+            changed = copy / "unit.cc"
+            break
+    original = words[words.index("-o") + 1]
     flags = words[: words.index("-MD")]
     subprocess.run(
         [*flags, "-w", "-O0", f"-I{source.parent}", "-c", changed, "-o", mutant], cwd=BUILD, check=True

@@ -3,6 +3,7 @@ add_library(tensorway_conformance STATIC
   src/cases_content.cc
   src/cases_flow.cc
   src/cases_lifetime.cc
+  src/cases_one_sided.cc
   src/cases_order.cc
   src/cases_streams.cc
   src/mirror.cc

@@ -171,7 +171,8 @@ class Check:
     def test_python(self) -> None:
         chosen = ["-k", "standin"] if self.rehearsal else ["-m", "gpu"]
         files = [
-            f"tests/python/test_{name}.py" for name in ("devices", "backend_devices", "optim", "mesh_devices")
+            f"tests/python/test_{name}.py"
+            for name in ("devices", "backend_devices", "optim", "mesh_devices", "array_devices")
         ]
         self.run_pytest("Python tests", [*chosen, *files], 0.7)
 

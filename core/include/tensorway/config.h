@@ -76,6 +76,8 @@ class Config {
   std::size_t copy_threads = 2;
   /// Let any process of this user read ours, which `cma` needs between siblings under Yama scope 1.
   bool cma_allow_ptrace = false;
+  /// Whether `Context::metrics` has anything to say.
+  bool metrics = true;
   /// Whether `cuda_ipc` closes a peer's mappings once they are idle, which waits for the device, or only with
   /// the pipe.
   bool cuda_ipc_close_idle = true;

@@ -5,6 +5,8 @@
 #include <string_view>
 
 #include "tensorway/config.h"
+#include "tensorway/metrics.h"
+#include "tensorway/one_sided.h"
 #include "tensorway/pipe.h"
 #include "tensorway/registry.h"
 
@@ -68,13 +70,32 @@ class Context {
   /// when memory runs out.
   [[nodiscard]] Buffer allocate(std::size_t size);
 
+  /// Lets peers get, and perhaps put, ranges of `buffers`, once their streams have done the work that they
+  /// have now. The progress engine serves that, on a free port at the address of the context's first
+  /// listener, or else as `listen()` would. The owners are kept until the revocation has ended.
+  [[nodiscard]] Exposure expose(std::vector<Buffer> buffers, Access access = Access::kReadOnly);
+
+  /// Has the owner of an exposure check and keep the pieces. Fails with `InvalidArgument` for one that is out
+  /// of bounds or a put that is not allowed, and with `Closed` for a handle that is unknown or revoked.
+  [[nodiscard]] Future<Transfer> prepare(std::string_view handle, Direction direction,
+                                         std::span<const Piece> pieces, SendOptions options = {});
+
+  /// By peer.
+  [[nodiscard]] std::vector<PeerMetrics> metrics() const;
+
   [[nodiscard]] const Config& config() const;
+  [[nodiscard]] const Registry& registry() const;
 
   /// Closes every listener and pipe, then waits for running callbacks and ends the threads. Repeatable.
   void close();
 
  private:
+  friend class detail::ContextCore;
+  explicit Context(std::shared_ptr<detail::ContextCore> core) : core_(std::move(core)), borrowed_(true) {}
+
   std::shared_ptr<detail::ContextCore> core_;
+  /// It is an agent's, and only that closes it.
+  bool borrowed_ = false;
 };
 
 }  // namespace tensorway

@@ -17,6 +17,7 @@ enum class ErrorKind : std::uint8_t {
   kClosed = 5,           ///< The pipe, listener, context or agent was closed.
   kInvalidArgument = 6,  ///< Fix the call or the configuration.
   kRemote = 7,           ///< The peer's handler failed.
+  kCancelled = 8,        ///< The call was cancelled before it started, and never will.
 };
 
 /// Base of everything that tensorway throws, and the value that a failed future holds.
@@ -55,6 +56,7 @@ using InvalidMessage = ErrorOf<ErrorKind::kInvalidMessage>;
 using Closed = ErrorOf<ErrorKind::kClosed>;
 using InvalidArgument = ErrorOf<ErrorKind::kInvalidArgument>;
 using RemoteError = ErrorOf<ErrorKind::kRemote>;
+using Cancelled = ErrorOf<ErrorKind::kCancelled>;
 
 /// How an operation ended: empty means success.
 using Failure = std::optional<Error>;

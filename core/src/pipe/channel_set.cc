@@ -93,7 +93,9 @@ void ChannelSet::log_fallbacks(const Slot& chosen, Device source, Device target)
     if (slot == &chosen) return;
     if (!slot->factory.carries(source.type, target.type)) continue;
     Slot::Obstacle* obstacle = slot->obstacle(source, target);
-    if (obstacle == nullptr || std::exchange(obstacle->logged, true)) continue;
+    if (obstacle == nullptr) continue;
+    ++slot->meter.fallbacks;
+    if (std::exchange(obstacle->logged, true)) continue;
     const std::string devices =
         slot->ruled_out() ? "" : fmt::format(" from {} to {}", to_string(source), to_string(target));
     context_.log_once(LogLevel::kWarning, slot->use.name + obstacle->reason,
@@ -109,7 +111,8 @@ ChannelSet::Slot& ChannelSet::at(std::uint16_t slot) const {
 
 void ChannelSet::send(std::uint16_t slot, TransferId id, Ranges source, Completion done) {
   at(slot).use.bytes_sent += total_size(source);
-  at(slot).channel->send(id, source, at(slot).once(std::move(done)));
+  ++at(slot).meter.messages_sent;
+  at(slot).channel->send(id, source, at(slot).once(std::move(done), Clock::now()));
 }
 
 void ChannelSet::revoke(std::uint16_t slot, TransferId id) { at(slot).channel->revoke(id); }
@@ -122,6 +125,7 @@ void ChannelSet::check_receiving(std::uint16_t slot, Device source, Device targe
 
 void ChannelSet::recv(std::uint16_t slot, TransferId id, Ranges target, Completion done) {
   at(slot).use.bytes_received += total_size(target);
+  ++at(slot).meter.messages_received;
   at(slot).channel->recv(id, target, at(slot).once(std::move(done)));
 }
 
@@ -137,6 +141,14 @@ void ChannelSet::describe(PipeInfo& info) const {
     for (const DeviceType target : {DeviceType::kCpu, DeviceType::kCuda}) {
       describe_routes(source, target, info.routes);
     }
+  }
+}
+
+void ChannelSet::describe(PeerMetrics& metrics) const {
+  for (const auto& slot : slots_) {
+    ChannelMetrics& channel = metrics.channels[slot->use.name] = slot->meter;
+    channel.bytes_sent = slot->use.bytes_sent;
+    channel.bytes_received = slot->use.bytes_received;
   }
 }
 

@@ -50,6 +50,7 @@ class ChannelSet {
 
   void on_frame(const FrameHeader& header, Bytes body);
   void describe(PipeInfo& info) const;
+  void describe(PeerMetrics& metrics) const;
 
  private:
   /// The channel that `slot` leaves a transfer of this size to, if any.

@@ -77,9 +77,17 @@ ChannelUse Slot::describe() const {
   return described;
 }
 
-Completion Slot::once(Completion done) {
-  return [conduct = conduct_, done = std::move(done), called = false](const Failure& failure) mutable {
-    if (!std::exchange(called, true)) return done(failure);
+Completion Slot::once(Completion done, std::optional<Clock::time_point> sent) {
+  ++meter.queue_depth;
+  return [conduct = conduct_, done = std::move(done), sent, called = false](const Failure& failure) mutable {
+    if (!std::exchange(called, true)) {
+      if (Slot* slot = conduct->slot) {
+        --slot->meter.queue_depth;
+        if (failure) ++slot->meter.errors;
+        if (sent && !failure) slot->meter.latency.add(Clock::now() - *sent);
+      }
+      return done(failure);
+    }
     if (std::exchange(conduct->completed_twice, true) || conduct->slot == nullptr) return;
     // Not from in here: the channel does not expect to be aborted by its own completion.
     conduct->slot->engine().start_timer({}, [conduct = conduct] {

@@ -30,7 +30,7 @@ class ChannelSet::Slot final : public ChannelHost {
   [[nodiscard]] ChannelUse describe() const;
 
   /// `done`, for the channel to call. A second call ends the pipe, where it would have corrupted it.
-  [[nodiscard]] Completion once(Completion done);
+  [[nodiscard]] Completion once(Completion done, std::optional<Clock::time_point> sent = {});
 
   void on_frame(FrameType type, Bytes body);
   void abort(const Error& reason);
@@ -38,6 +38,8 @@ class ChannelSet::Slot final : public ChannelHost {
   const std::uint16_t index;
   const ChannelFactory& factory;
   std::shared_ptr<Channel> channel;
+  /// But for the bytes, which `use` has.
+  ChannelMetrics meter;
   ChannelUse use;
 
  private:

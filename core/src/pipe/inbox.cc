@@ -1,28 +1,8 @@
 #include "pipe/inbox.h"
 
-#include <fmt/format.h>
+#include "tensorway/detail/landing.h"
 
 namespace tensorway::detail {
-namespace {
-
-void check_targets(std::span<const BufferInfo> wanted, std::span<const Buffer> targets) {
-  if (targets.size() != wanted.size()) {
-    throw InvalidArgument(
-        fmt::format("the message has {} buffers, but {} targets were given", wanted.size(), targets.size()));
-  }
-  for (std::size_t i = 0; i < targets.size(); ++i) {
-    const Buffer& target = targets[i];
-    if (target.size != wanted[i].size || target.device != wanted[i].target) {
-      throw InvalidArgument(fmt::format("buffer {} is {} bytes for {}, but its target is {} bytes on {}", i,
-                                        wanted[i].size, to_string(wanted[i].target), target.size,
-                                        to_string(target.device)));
-    }
-    if (target.data == nullptr && target.size > 0)
-      throw InvalidArgument(fmt::format("target {} has no memory", i));
-  }
-}
-
-}  // namespace
 
 Inbox::Inbox(std::shared_ptr<ContextCore> context, Callback<void(Inbox&, bool)> on_set_up)
     : context_(std::move(context)),
@@ -106,7 +86,7 @@ Operation<void> Inbox::receive(Descriptor& descriptor, std::span<const Buffer> t
   engine_.refuse_if_inherited();
   if (descriptor.inbox_.get() != this)
     throw InvalidArgument("the descriptor was used already, or is another pipe's");
-  check_targets(descriptor.buffers(), targets);
+  if (const Failure failure = misfit(descriptor.buffers(), targets)) failure->raise();
   const std::shared_ptr<Marks> marks = context_->mark_streams(targets);
   descriptor.inbox_.reset();
   const std::shared_ptr<Incoming> message = std::move(descriptor.incoming_);

@@ -104,12 +104,32 @@ void PipeCore::on_silence() {
   state_ == State::kOpen ? on_broken(reason) : on_setup_failed(reason);
 }
 
+Operation<void> PipeCore::send(const Envelope& envelope, Timeout timeout,
+                               Callback<void(const Error&)> on_failure) {
+  if (meter() != nullptr && state_ <= State::kOpen) {
+    ++meter_.messages_sent;
+    meter_.bytes_sent += envelope.metadata.size();
+    for (const Buffer& buffer : envelope.buffers) meter_.bytes_sent += buffer.size;
+  }
+  return sender_.send(envelope, timeout, std::move(on_failure));
+}
+
+void PipeCore::on_message(Bytes body) {
+  std::shared_ptr<Incoming> message = receiver_.on_message(body);
+  if (meter() != nullptr) {
+    ++meter_.messages_received;
+    meter_.bytes_received += message->metadata.size();
+    for (const BufferInfo& buffer : message->buffers) meter_.bytes_received += buffer.size;
+  }
+  sink_->on_message(*this, std::move(message));
+}
+
 void PipeCore::on_frame(const FrameHeader& header, Bytes body) {
   if (header.type == FrameType::kGoodbye) return end(Closed(label_ + " closed the pipe"));
   if (state_ != State::kOpen) return;
   switch (header.type) {
     case FrameType::kMessage:
-      return sink_->on_message(*this, receiver_.on_message(body));
+      return on_message(body);
     case FrameType::kStart:
       return receiver_.on_start(header.slot, body);
     case FrameType::kCancel:
@@ -135,8 +155,10 @@ void PipeCore::on_broken(const Error& error) {
   const Error reason(invalid ? error.kind() : ErrorKind::kPeerLost,
                      fmt::format(fmt::runtime(invalid ? "{} broke the protocol: {}" : "peer lost: {}: {}"),
                                  label_, error.what()));
-  if (state_ == State::kOpen)
+  if (state_ == State::kOpen) {
+    ++meter_.pipes_lost;
     engine_.log(invalid || fell_silent_ ? LogLevel::kWarning : LogLevel::kInfo, reason.what());
+  }
   end(reason);
 }
 
@@ -181,6 +203,20 @@ void PipeCore::end(const Error& reason) {
   channels_.release();
   if (terms_.gate) terms_.gate->remove_user();
   context_->forget(*this);
+}
+
+PeerMetrics PipeCore::metrics() const {
+  PeerMetrics now = meter_;
+  now.peer = peer_label();
+  if (state_ == State::kOpen) {
+    PipeInfo described = info();
+    now.transport = std::move(described.transport);
+    now.routes = std::move(described.routes);
+    now.send_queue_depth = sender_.queue_depth();
+    now.receive_queue_depth = receiver_.queue_depth();
+  }
+  channels_.describe(now);
+  return now;
 }
 
 PipeInfo PipeCore::info() const {

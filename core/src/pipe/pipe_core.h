@@ -18,14 +18,17 @@ class PipeCore final : public PipeEnd, FrameLink::Handler, ChannelSet::Owner {
   void accept(std::shared_ptr<Gate> gate, std::shared_ptr<Dialogue> dialogue, std::shared_ptr<Sink> sink);
 
   [[nodiscard]] const std::string& peer_name() const override { return terms_.peer_name; }
+  [[nodiscard]] const std::string& peer_label() const override {
+    return terms_.peer_name.empty() ? label_ : terms_.peer_name;
+  }
   [[nodiscard]] PipeInfo info() const override;
+  PeerMetrics* meter() override { return context_->config().metrics ? &meter_ : nullptr; }
+  [[nodiscard]] PeerMetrics metrics() const;
   [[nodiscard]] bool fell_silent() const override { return fell_silent_; }
 
   Future<void> room(Timeout timeout) override { return sender_.room(timeout); }
   Operation<void> send(const Envelope& envelope, Timeout timeout,
-                       Callback<void(const Error&)> on_failure) override {
-    return sender_.send(envelope, timeout, std::move(on_failure));
-  }
+                       Callback<void(const Error&)> on_failure) override;
   Future<void> receive(const std::shared_ptr<Incoming>& message, std::span<const Buffer> targets,
                        const std::shared_ptr<Marks>& marks, Completion on_result) override {
     return receiver_.receive(message, targets, marks, std::move(on_result));
@@ -49,6 +52,7 @@ class PipeCore final : public PipeEnd, FrameLink::Handler, ChannelSet::Owner {
   void abort(const Error& reason);
   void end(const Error& reason);
 
+  void on_message(Bytes body);
   void on_frame(const FrameHeader& header, Bytes body) override;
   void on_flushed() override { sender_.on_flushed(); }
   void on_broken(const Error& error) override;
@@ -68,6 +72,7 @@ class PipeCore final : public PipeEnd, FrameLink::Handler, ChannelSet::Owner {
   std::shared_ptr<Sink> sink_;
   Engine::TimerId timer_;
   Terms terms_;
+  PeerMetrics meter_;
   std::shared_ptr<Setup> setup_;
   FrameLink link_;
   Pulse pulse_;

@@ -27,6 +27,7 @@ class Receiver {
                        const std::shared_ptr<Marks>& marks, Completion on_result);
   void discard(const std::shared_ptr<Incoming>& incoming);
   void return_credit(const Incoming& incoming);
+  [[nodiscard]] std::size_t queue_depth() const { return queued_[0].messages + queued_[1].messages; }
 
   /// Before the channels are aborted.
   void abort(const Error& reason);

@@ -25,6 +25,8 @@ class Sender {
   Future<void> room(Timeout timeout);
   Operation<void> send(const Envelope& envelope, Timeout timeout, Callback<void(const Error&)> on_failure);
 
+  [[nodiscard]] std::size_t queue_depth() const { return pending_.size(); }
+
   void on_credit(Bytes body);
   void on_flushed();
 

@@ -13,7 +13,16 @@ from ._build import check_torch
 check_torch(torch.__version__)
 
 from . import _profiling, functions  # noqa: F401
-from ._calls import Route, get_route, get_rpc_timeout, get_worker_info, get_worker_infos, rpc_async, rpc_sync
+from ._calls import (
+    Route,
+    get_context,
+    get_route,
+    get_rpc_timeout,
+    get_worker_info,
+    get_worker_infos,
+    rpc_async,
+    rpc_sync,
+)
 from ._group import init_rpc, join_rpc, shutdown, sync_rpc
 from ._options import BackendOptions, BackendType, MemberEvent, WorkerInfo
 from ._rref import RRef, collect_cycles, remote
@@ -29,6 +38,7 @@ __all__ = [
     "WorkerInfo",
     "collect_cycles",
     "functions",
+    "get_context",
     "get_route",
     "get_rpc_timeout",
     "get_worker_info",

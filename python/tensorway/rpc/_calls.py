@@ -8,6 +8,7 @@ from typing import Any
 
 from torch.futures import Future
 
+from .. import Context
 from ._options import WorkerInfo
 from ._session import current
 
@@ -20,6 +21,8 @@ def rpc_sync(
     args: Sequence[Any] | None = None,
     kwargs: Mapping[str, Any] | None = None,
     timeout: float | None = DEFAULT_TIMEOUT,
+    *,
+    out: Any = None,
 ) -> Any:
     """Runs `func(*args, **kwargs)` on a worker, and returns its result or raises its exception.
 
@@ -27,11 +30,12 @@ def rpc_sync(
         to: The worker's name, rank or `WorkerInfo`; it may be this one.
         func: Any callable, or an operator's qualified name such as "aten::add".
         timeout: Seconds before `TimedOut` is raised; 0 for no limit. By default `get_rpc_timeout()`.
+        out: Tensors, nested as in the result, for the result's to land in. A `state_dict` is an example.
     """
     session = current()
     if timeout == DEFAULT_TIMEOUT or timeout is None:
         timeout = session.timeout
-    return session.worker.call_sync(session.ranks[to], func, args, kwargs, timeout)
+    return session.worker.call_sync(session.ranks[to], func, args, kwargs, timeout, out)
 
 
 def rpc_async(
@@ -40,6 +44,8 @@ def rpc_async(
     args: Sequence[Any] | None = None,
     kwargs: Mapping[str, Any] | None = None,
     timeout: float | None = DEFAULT_TIMEOUT,
+    *,
+    out: Any = None,
 ) -> Future[Any]:
     """Starts a call as `rpc_sync` does, and returns its future.
 
@@ -49,7 +55,7 @@ def rpc_async(
     session = current()
     if timeout == DEFAULT_TIMEOUT or timeout is None:
         timeout = session.timeout
-    return session.worker.call_async(session.ranks[to], func, args, kwargs, timeout)
+    return session.worker.call_async(session.ranks[to], func, args, kwargs, timeout, out)
 
 
 def get_worker_info(worker_name: str | int | WorkerInfo | None = None) -> WorkerInfo:
@@ -69,6 +75,11 @@ def get_worker_infos() -> list[WorkerInfo]:
 def get_rpc_timeout() -> float:
     """The seconds that a call may take unless it says otherwise."""
     return current().timeout
+
+
+def get_context() -> Context:
+    """This worker's, for gets and puts, metrics, and pipes of one's own."""
+    return Context._borrowing(current().worker.context())
 
 
 @dataclass(frozen=True)

@@ -10,9 +10,8 @@ from enum import Enum
 from typing import TYPE_CHECKING, Any, Literal
 
 from .. import InvalidArgument
+from .._settings import Setting, as_text
 from ._devices import DeviceLike, to_devices, to_map
-
-Setting = str | int | float | bool | Sequence[str]
 
 
 class BackendType(Enum):
@@ -153,15 +152,4 @@ def check_options(options: Options) -> None:
 
 
 def settings_as_text(options: Options) -> dict[str, str]:
-    """Spells each setting as its environment variable would."""
-
-    def text(key: str, value: Setting) -> str:
-        if isinstance(value, bool):
-            return str(value).lower()
-        if isinstance(value, str | int | float):
-            return str(value)
-        if isinstance(value, list | tuple):
-            return ",".join(map(str, value))
-        raise TypeError(f"the setting {key} cannot be a {type(value).__name__}")
-
-    return {key: text(key, value) for key, value in options.settings.items()}
+    return as_text(options.settings)

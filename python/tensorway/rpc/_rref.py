@@ -29,14 +29,15 @@ class RRef(Generic[_T]):
     def __init__(self, value: _T, type_hint: object = None) -> None:
         self._handle = current().worker.own(value)
 
-    def to_here(self, timeout: float | None = DEFAULT_TIMEOUT) -> _T:
+    def to_here(self, timeout: float | None = DEFAULT_TIMEOUT, *, out: Any = None) -> _T:
         """Waits for the value and returns a copy, or on the owner the value itself.
 
         Raises what its function raised, or `PeerLost` if the owner has died, restarted or been given up.
+        `out` is as for `rpc_sync`, on the owner too.
         """
         if timeout == DEFAULT_TIMEOUT or timeout is None:
             timeout = current().timeout
-        value: _T = self._handle.to_here(timeout)
+        value: _T = self._handle.to_here(timeout, out)
         return value
 
     def local_value(self) -> _T:

@@ -240,7 +240,8 @@ c10::intrusive_ptr<JitFuture> TorchAgent::send(const torch_rpc::WorkerInfo& to, 
   if (callee.name != to.name_) throw PeerLost("peer lost: worker \"" + to.name_ + "\" is not in the group");
 
   // Counts are sent from destructors, under locks. They need no deadline, since a lost peer ends them.
-  Delivery delivery{.urgent = receipt_for(type).has_value()};
+  // Torch counts on the making of a reference, however late.
+  Delivery delivery{.urgent = receipt_for(type).has_value(), .runs_late = true};
   const double usual = std::chrono::duration<double>(getRpcTimeout()).count();
   const Timeout timeout =
       delivery.urgent ? Timeout() : to_timeout(seconds == torch_rpc::kUnsetRpcTimeout ? usual : seconds);

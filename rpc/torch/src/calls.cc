@@ -1,37 +1,45 @@
 #include "tensorway/torch/detail/calls.h"
 
 #include "autograd/forward.h"
+#include "in_place.h"
 #include "profiling.h"
 #include "tensorway/torch/tensors.h"
 
 namespace tensorway::rpc::detail {
 namespace {
 
-/// Takes the wrappers off, and gives the fields of autograd's, if there is one.
-std::optional<std::string_view> unwrap_response(Layers& layers) {
+/// The fields of those that it has.
+struct Wrappers {
   std::optional<std::string_view> autograd;
+  std::string_view in_place;
+};
+
+Wrappers unwrap_response(Layers& layers) {
+  Wrappers wrappers;
   if (layers.type == MessageType::RUN_WITH_PROFILING_RESP) layers.unwrap();
-  if (layers.type == MessageType::FORWARD_AUTOGRAD_RESP) autograd = layers.unwrap();
+  if (layers.type == MessageType::FORWARD_AUTOGRAD_RESP) wrappers.autograd = layers.unwrap();
+  if (layers.type == MessageType::IN_PLACE_RESP) wrappers.in_place = layers.unwrap();
   if (layers.type == MessageType::SCRIPT_RREF_FETCH_RET || layers.type == MessageType::PYTHON_RREF_FETCH_RET)
     layers.unwrap();
-  return autograd;
+  return wrappers;
 }
 
 }  // namespace
 
-Operation<Message> call(Agent& agent, WorkerId to, Parcel request, const SendOptions& options, Label label,
-                        const Delivery& delivery) {
+PendingCall call(Agent& agent, WorkerId to, Parcel request, const SendOptions& options, Label label,
+                 Delivery delivery) {
   Message message{.type = request.type,
                   .payload = std::move(request.payload),
                   .references = std::move(request.references)};
   attach_tensors(message, request.tensors);
+  if (!request.out.isNone()) delivery.targets = ask_in_place(message, request.out);
   const AutogradContextPtr context =
       request.type == MessageType::BACKWARD_AUTOGRAD_REQ ? nullptr : AutogradScope::current();
   const bool shares = context && wrap_request(*context, to, message, request.tensors);
   const std::shared_ptr<ProfiledCall> profiled =
       profiling() ? ProfiledCall::begin(message, label(), agent.self(), agent.worker(to)) : nullptr;
 
-  Operation<Message> operation = agent.call(to, std::move(message), options, delivery);
+  PendingCall operation = agent.call(to, std::move(message), options, delivery);
   if (shares) follow_share(context, to, operation.result);
   if (profiled) operation.result = profiled->follow(operation.result);
   return operation;
@@ -46,9 +54,9 @@ RRef remote(Agent& agent, WorkerId to, Parcel request, const SendOptions& option
 
 Opened open_response(const Message& response) {
   Layers layers(response);
-  const std::optional<std::string_view> autograd = unwrap_response(layers);
-  Contents contents = read_contents(layers.payload, response.tensors);
-  if (autograd) attach_receive_nodes(*autograd, contents.tensors);
+  const Wrappers wrappers = unwrap_response(layers);
+  Contents contents = read_landed(wrappers.in_place, layers.payload, response);
+  if (wrappers.autograd) attach_receive_nodes(*wrappers.autograd, contents.tensors);
   return {layers.type, contents.payload, std::move(contents.tensors), response.references};
 }
 

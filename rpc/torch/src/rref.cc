@@ -61,10 +61,10 @@ RRef::operator c10::IValue() const {
   return c10::intrusive_ptr<c10::RRefInterface>(c10::make_intrusive<BoxedRRef>(*this));
 }
 
-c10::IValue RRef::to_here(Timeout timeout) const {
-  if (is_owner()) return RRefAccess::outcome(*this, timeout, nullptr)->to_ivalue();
+c10::IValue RRef::to_here(Timeout timeout, const c10::IValue& out) const {
+  if (is_owner() && out.isNone()) return RRefAccess::outcome(*this, timeout, nullptr)->to_ivalue();
   const Future<Message> response =
-      RRefAccess::fetch_now(*this, /*for_python=*/false, {.timeout = timeout}, nullptr);
+      RRefAccess::fetch_now(*this, /*for_python=*/false, {.timeout = timeout}, nullptr, out);
   return detail::read_result(detail::open_response(response.get()), reference_.agent().config().max_nesting);
 }
 
@@ -78,18 +78,20 @@ void RRefAccess::check(const RRef& rref) {
   if (const Failure failure = rref.reference_.failure()) failure->raise();
 }
 
-Future<Message> RRefAccess::fetch(const RRef& rref, bool for_python, const SendOptions& options) {
+Future<Message> RRefAccess::fetch(const RRef& rref, bool for_python, const SendOptions& options,
+                                  const c10::IValue& out) {
   check(rref);
   Parcel request{
       .type = for_python ? MessageType::PYTHON_RREF_FETCH_CALL : MessageType::SCRIPT_RREF_FETCH_CALL,
-      .references = {rref.reference_}};
+      .references = {rref.reference_},
+      .out = out};
   return call(rref.reference_.agent(), rref.owner().id, std::move(request), options, [] { return "to_here"; })
       .result;
 }
 
 Future<Message> RRefAccess::fetch_now(const RRef& rref, bool for_python, const SendOptions& options,
-                                      InterruptCheck check) {
-  Future<Message> response = fetch(rref, for_python, options);
+                                      InterruptCheck check, const c10::IValue& out) {
+  Future<Message> response = fetch(rref, for_python, options, out);
   response.wait(check);
   if (response.failure()) {
     // It may know better why.

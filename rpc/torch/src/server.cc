@@ -4,6 +4,7 @@
 
 #include "autograd/backward.h"
 #include "autograd/forward.h"
+#include "in_place.h"
 #include "profiling.h"
 #include "tensorway/torch/devices.h"
 #include "tensorway/torch/tensors.h"
@@ -67,11 +68,22 @@ Ambience::Scope::~Scope() = default;
 Ambience Ambience::current() { return {AutogradScope::current(), CalleeProfile::current()}; }
 
 Message Reply::seal(Parcel result) const {
+  if (result.type == MessageType::EXCEPTION) return Message::exception(result.payload);
+  Fitting::Cargo cargo;
+  try {
+    if (fitting_) cargo = fitting_->extract(result);
+  } catch (const InvalidArgument& misfit) {
+    return {.payload = misfit.what(), .error = misfit.kind()};
+  }
   Message response{
       .type = result.type, .payload = std::move(result.payload), .references = std::move(result.references)};
-  if (response.type == MessageType::EXCEPTION) return response;
   attach_tensors(response, result.tensors);
   if (response.type != response_type_) wrap(response, response_type_);
+  if (fitting_) {
+    response.tensors.insert(response.tensors.end(), cargo.buffers.begin(), cargo.buffers.end());
+    response.in_place = !cargo.buffers.empty();
+    wrap(response, MessageType::IN_PLACE_RESP, cargo.fields);
+  }
   if (ambience_.context) wrap_response(*ambience_.context, response, result.tensors, tracks_);
   return response;
 }
@@ -183,9 +195,9 @@ Server::Server(Agent& agent, Timeout timeout, FrontEnd front_end)
 std::shared_ptr<Server> Server::start(Agent& agent, Timeout timeout, FrontEnd front_end) {
   using enum MessageType;
   auto server = std::make_shared<Server>(agent, timeout, std::move(front_end));
-  for (const MessageType type :
-       {SCRIPT_CALL, PYTHON_CALL, SCRIPT_REMOTE_CALL, PYTHON_REMOTE_CALL, SCRIPT_RREF_FETCH_CALL,
-        PYTHON_RREF_FETCH_CALL, FORWARD_AUTOGRAD_REQ, BACKWARD_AUTOGRAD_REQ, RUN_WITH_PROFILING_REQ}) {
+  for (const MessageType type : {SCRIPT_CALL, PYTHON_CALL, SCRIPT_REMOTE_CALL, PYTHON_REMOTE_CALL,
+                                 SCRIPT_RREF_FETCH_CALL, PYTHON_RREF_FETCH_CALL, FORWARD_AUTOGRAD_REQ,
+                                 BACKWARD_AUTOGRAD_REQ, RUN_WITH_PROFILING_REQ, IN_PLACE_REQ}) {
     agent.handle_async(type, [server](const Message& request, Responder& responder) {
       Reply reply({server->autograd_, &server->agent()}, std::move(responder));
       answer_with(reply, [&] { server->serve(request, reply); });
@@ -212,6 +224,11 @@ void Server::serve(const Message& request, Reply& reply) {
     const Joined joined = join_context(*autograd_, *autograd, [&] { return take_last(references); });
     reply.ambience_.context = joined.context;
     reply.tracks_ = joined.tracks;
+  }
+  if (layers.type == IN_PLACE_REQ) {
+    reply.fitting_ = std::make_shared<Fitting>(layers.unwrap(), front_end_.find_tensors, max_nesting_);
+    wire::require(response_type(layers.type) != REMOTE_RET && layers.type != BACKWARD_AUTOGRAD_REQ,
+                  "only a result can land in place");
   }
   reply.response_type_ = response_type(layers.type);
   if (reply.response_type_ == REMOTE_RET) reply.target_ = take_last(references);

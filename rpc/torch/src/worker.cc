@@ -5,12 +5,12 @@
 namespace tensorway::rpc {
 
 c10::IValue ValueFuture::get() const {
-  return detail::read_result(detail::open_response(response_.get()), max_nesting_);
+  return detail::read_result(detail::open_response(call_.result.get()), agent_->config().max_nesting);
 }
 
 void ValueFuture::on_done(std::function<void(const ValueFuture&)> callback) const {
-  response_.on_done([self = *this, callback = std::move(callback),
-                     ambience = detail::Ambience::current()](const Future<Message>& /*done*/) {
+  call_.result.on_done([self = *this, callback = std::move(callback),
+                        ambience = detail::Ambience::current()](const Future<Message>& /*done*/) {
     const detail::Ambience::Scope scope(ambience);
     callback(self);
   });
@@ -41,18 +41,19 @@ void Worker::define_one_script(std::shared_ptr<::torch::jit::Function> function)
   server_->define(name, {run, /*wants_values=*/true});
 }
 
-ValueFuture Worker::rpc_async(WorkerId to, std::string name, std::vector<Argument> arguments,
-                              Timeout timeout) {
+ValueFuture Worker::rpc_async(WorkerId to, std::string name, std::vector<Argument> arguments, Timeout timeout,
+                              c10::IValue out) {
   const detail::NamedCall call{std::move(name), std::move(arguments)};
-  const Operation<Message> operation =
-      detail::call(server_->agent(), to, detail::write_call(call, server_->max_nesting()),
-                   {.timeout = timeout}, [&] { return "rpc_async#" + call.name; });
-  return {operation.result, server_->max_nesting()};
+  detail::Parcel request = detail::write_call(call, server_->max_nesting());
+  request.out = std::move(out);
+  const auto label = [&] { return "rpc_async#" + call.name; };
+  return {detail::call(server_->agent(), to, std::move(request), {.timeout = timeout}, label),
+          {server_->autograd().shared_from_this(), &server_->agent()}};
 }
 
-c10::IValue Worker::rpc_sync(WorkerId to, std::string name, std::vector<Argument> arguments,
-                             Timeout timeout) {
-  return rpc_async(to, std::move(name), std::move(arguments), timeout).get();
+c10::IValue Worker::rpc_sync(WorkerId to, std::string name, std::vector<Argument> arguments, Timeout timeout,
+                             c10::IValue out) {
+  return rpc_async(to, std::move(name), std::move(arguments), timeout, std::move(out)).get();
 }
 
 RRef Worker::remote(WorkerId to, std::string name, std::vector<Argument> arguments, Timeout timeout) {

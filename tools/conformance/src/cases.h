@@ -37,6 +37,7 @@ std::vector<Case> content_cases();
 std::vector<Case> order_cases();
 std::vector<Case> lifetime_cases();
 std::vector<Case> flow_cases();
+std::vector<Case> one_sided_cases();
 std::vector<Case> stream_cases();
 
 }  // namespace tensorway::conformance

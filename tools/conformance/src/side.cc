@@ -60,10 +60,11 @@ void Side::in_parallel(std::size_t count, const std::function<void(std::size_t)>
   for (auto& thread : threads) thread.get();
 }
 
-Side::Side(Pipe control, std::function<Pipe(Side&)> open, const Registry& registry, Options options,
-           bool drives)
+Side::Side(Pipe control, std::function<Pipe(Side&)> open, Context& context, const Registry& registry,
+           Options options, bool drives)
     : control_(std::move(control)),
       open_(std::move(open)),
+      context_(context),
       registry_(registry),
       options_(std::move(options)),
       drives_(drives),

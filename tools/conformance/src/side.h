@@ -62,9 +62,12 @@ void require(bool condition, const std::string& complaint);
 class Side {
  public:
   /// `open` dials or accepts a pipe to test.
-  Side(Pipe control, std::function<Pipe(Side&)> open, const Registry& registry, Options options, bool drives);
+  Side(Pipe control, std::function<Pipe(Side&)> open, Context& context, const Registry& registry,
+       Options options, bool drives);
 
   Pipe& pipe() { return *pipe_; }
+  Context& context() { return context_; }
+  [[nodiscard]] bool drives() const { return drives_; }
   [[nodiscard]] const Options& options() const { return options_; }
   [[nodiscard]] const Registry& registry() const { return registry_; }
   /// For cases that need a transfer to take a while, and would only get slower with a larger one.
@@ -142,6 +145,7 @@ class Side {
 
   Pipe control_;
   std::function<Pipe(Side&)> open_;
+  Context& context_;
   const Registry& registry_;
   Options options_;
   bool drives_;

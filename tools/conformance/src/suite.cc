@@ -17,7 +17,8 @@ std::vector<Case> cases_for(const Options& options) {
   const Needs unmet =
       options.device.is_cpu() && options.peer_device.is_cpu() ? Needs::kADevice : Needs::kOnlyCpus;
   std::vector<Case> cases;
-  for (const auto& group : {content_cases(), order_cases(), lifetime_cases(), flow_cases(), stream_cases()}) {
+  for (const auto& group :
+       {content_cases(), order_cases(), lifetime_cases(), flow_cases(), one_sided_cases(), stream_cases()}) {
     std::ranges::copy_if(group, std::back_inserter(cases),
                          [&](const Case& each) { return each.needs != unmet; });
   }
@@ -144,12 +145,12 @@ Verdict drive(Context& context, const Registry& registry, std::string_view url, 
   const std::string request = encode(name, options);
   control.send(std::as_bytes(std::span(request)));
   Side side(
-      std::move(control), [&](Side&) { return dialler.connect(url); }, registry, options, true);
+      std::move(control), [&](Side&) { return dialler.connect(url); }, dialler, registry, options, true);
   const Finding here = play(side, name, true);
   return judge(name, options, here, side.conclude(here));
 }
 
-void serve(Listener& listener, const Registry& registry) {
+void serve(Context& context, Listener& listener, const Registry& registry) {
   const auto accept = [&](Side& side) { return side.value(listener.accept(side.time_left()), "accepting"); };
   while (true) {
     const Future<Pipe> accepted = listener.accept();
@@ -159,7 +160,7 @@ void serve(Listener& listener, const Registry& registry) {
     const Future<Descriptor> first = control.next(kRequestTimeout);
     const auto request = first.failure() ? std::nullopt : decode(first.get().metadata());
     if (!request) continue;
-    Side side(std::move(control), accept, registry, request->options, false);
+    Side side(std::move(control), accept, context, registry, request->options, false);
     side.conclude(play(side, request->name, false));
   }
 }

@@ -101,7 +101,7 @@ class Workshop {
       if (!first_failure) first_failure = failure;
     }
     if (!listener_) first_failure->raise();
-    server_ = std::jthread([this] { conformance::serve(*listener_, registry_); });
+    server_ = std::jthread([this] { conformance::serve(*serving_, *listener_, registry_); });
     return {{"url", listener_->url()}};
   }
 

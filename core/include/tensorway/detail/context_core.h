@@ -6,14 +6,16 @@
 #include <string>
 
 #include "tensorway/backend/process.h"
+#include "tensorway/context.h"
 #include "tensorway/detail/pipe_end.h"
-#include "tensorway/registry.h"
 
 namespace tensorway::detail {
 
 class BufferCache;
 class Gate;
 class PipeCore;
+class Regions;
+class Visitor;
 
 /// Admits pipes at one address. Owned by the progress lock, and by its context until `close`.
 class ListenerEnd {
@@ -58,6 +60,10 @@ class ContextCore : public std::enable_shared_from_this<ContextCore> {
   /// For buffers whose streams are the devices' own handles.
   [[nodiscard]] std::shared_ptr<Marks> mark_streams(std::span<const Buffer> buffers) const;
   std::shared_ptr<ListenerEnd> listen(std::string_view url, std::shared_ptr<ListenerEnd::Sink> sink);
+  /// With port 0. Empty if there has been none with a port.
+  std::string url_beside_first_listener();
+  [[nodiscard]] Context borrow() { return Context(shared_from_this()); }
+  std::vector<PeerMetrics> metrics();
   void close();
 
   // Under the lock.
@@ -75,6 +81,10 @@ class ContextCore : public std::enable_shared_from_this<ContextCore> {
   void forget(PipeCore& pipe);
   /// Tells `sink`, whose pipe has ended while it still had work, when the context closes.
   void remind_at_close(std::weak_ptr<PipeEnd::Sink> sink);
+
+  /// The two ends of gets and puts. Visitors go by their owners' URLs.
+  std::shared_ptr<Regions> regions;
+  std::map<std::string, std::shared_ptr<Visitor>> visitors;
 
  private:
   class Listener;
@@ -95,6 +105,9 @@ class ContextCore : public std::enable_shared_from_this<ContextCore> {
   std::map<const Transport*, std::shared_ptr<Gate>> side_gates_;
   std::vector<std::weak_ptr<PipeEnd::Sink>> reminded_;
   std::set<std::string> logged_;
+  std::string first_url_;
+  /// Of the pipes that have ended.
+  std::map<std::string, PeerMetrics> past_metrics_;
   Engine::TimerId trim_timer_;
 
   /// Valid from `close` on; done when the last pipe has finished saying goodbye.

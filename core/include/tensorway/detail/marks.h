@@ -18,6 +18,9 @@ class Marks {
   static std::shared_ptr<Marks> record(std::span<const Buffer> buffers,
                                        const std::function<DeviceRuntime&(DeviceType)>& runtime);
 
+  /// Either may be null. It may change and give the first.
+  static std::shared_ptr<Marks> both(std::shared_ptr<Marks> first, const std::shared_ptr<Marks>& second);
+
   /// For one thread at a time. Throws `Error` if a device has failed.
   [[nodiscard]] bool reached();
 

@@ -7,7 +7,7 @@
 #include "tensorway/backend/channel.h"
 #include "tensorway/detail/marks.h"
 #include "tensorway/detail/promise.h"
-#include "tensorway/pipe.h"
+#include "tensorway/metrics.h"
 
 namespace tensorway::detail {
 
@@ -65,7 +65,11 @@ class PipeEnd {
 
   /// The name that the peer's context goes by; known from `on_open` on.
   [[nodiscard]] virtual const std::string& peer_name() const = 0;
+  /// That, or else its address.
+  [[nodiscard]] virtual const std::string& peer_label() const = 0;
   [[nodiscard]] virtual PipeInfo info() const = 0;
+  /// For the layer above to count its calls in. Null unless `Config::metrics` is set.
+  virtual PeerMetrics* meter() = 0;
   /// Whether the pipe has ended because the peer gave no sign of life for `Config::peer_timeout`.
   [[nodiscard]] virtual bool fell_silent() const = 0;
 

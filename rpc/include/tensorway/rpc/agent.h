@@ -74,6 +74,19 @@ struct Delivery {
   std::optional<DeviceMap> device_map{};
   /// Passes a full queue, as a response does. For small bookkeeping, whose sender can neither wait nor fail.
   bool urgent = false;
+  /// The callee runs it even if its time-out has passed before it could start.
+  bool runs_late = false;
+  /// Where the last tensors of a response that is `in_place` land, after the work that the targets' streams
+  /// have now. If their sizes or devices differ, the call fails with `InvalidArgument` and nothing is
+  /// written. Once they have begun to land, the result waits until writes have stopped, past its time-out
+  /// too.
+  std::vector<Buffer> targets{};
+};
+
+/// A call, and what `Agent::cancel` knows it by.
+struct PendingCall : Operation<Message> {
+  WorkerId to = 0;
+  MessageId id = 0;
 };
 
 /// The right to answer one request, from any thread and at any later time. Dropping it unused answers
@@ -163,8 +176,14 @@ class Agent {
   /// Sends a request, to this worker itself too. The result is the response; an `EXCEPTION` response fails it
   /// with `RemoteError`. Throws and waits for room as `Pipe::send` does. The handlers of one sender's lane
   /// run one at a time, in order, for as long as the pipe between the two lasts.
-  Operation<Message> call(WorkerId to, Message request, const SendOptions& options = {},
-                          const Delivery& delivery = {});
+  /// A request whose time-out passes before its handler has started is dropped, once the callee hears of
+  /// that.
+  PendingCall call(WorkerId to, Message request, const SendOptions& options = {},
+                   const Delivery& delivery = {});
+
+  /// Asks the callee's progress engine to drop the call. True means that it never runs, and fails with
+  /// `Cancelled`. Otherwise it has started or is over, and goes on as if nothing had been asked.
+  Future<bool> cancel(const PendingCall& call);
 
   /// Sends a one-way message. The result is that of `Pipe::send`: it does not tell whether the handler ran.
   /// If one on a lane is lost, to a time-out say, the callee refuses the later messages of that lane.
@@ -207,6 +226,9 @@ class Agent {
 
   /// For work on the device tensors of a response, and for callbacks that want streams as handlers have.
   [[nodiscard]] const std::shared_ptr<Streams>& streams() const;
+
+  /// The agent's own, for exposures, metrics and more pipes. Closing or dropping this handle does nothing.
+  [[nodiscard]] Context context() const;
 
   /// For services that make futures of their own.
   [[nodiscard]] Engine& engine() const;

@@ -53,6 +53,9 @@ enum class MessageType : std::uint16_t {
   MESH_TAKE = 0xd5,
   MESH_RET = 0xd2,
 
+  IN_PLACE_REQ = 0x101,
+  IN_PLACE_RESP = 0x102,
+
   /// May answer any request.
   EXCEPTION = 0xf2,
 
@@ -108,6 +111,10 @@ struct Message {
   MessageId id = 0;
   /// Of the agent that sends it; at most `Config::max_buffers`.
   std::vector<Reference> references{};
+  /// Of a response: its last tensors are for the call's `Delivery::targets`.
+  bool in_place = false;
+  /// What an `EXCEPTION` becomes at the caller.
+  ErrorKind error = ErrorKind::kRemote;
 
   [[nodiscard]] bool is_request() const { return rpc::is_request(type); }
   [[nodiscard]] bool is_response() const { return rpc::is_response(type); }

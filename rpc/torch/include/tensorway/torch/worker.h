@@ -46,7 +46,9 @@ class RRef {
   [[nodiscard]] bool confirmed_by_owner() const { return reference_.confirmed(); }
 
   /// Waits for the value, and gives a copy, or on the owner the value itself. Throws as `ValueFuture::get`.
-  [[nodiscard]] c10::IValue to_here(Timeout timeout = {}) const;
+  /// `out` is as for `Worker::rpc_async`.
+  c10::IValue to_here(Timeout timeout = {},
+                      const c10::IValue& out = {}) const;  // NOLINT(modernize-use-nodiscard)
   /// The same, but an `InvalidArgument` anywhere but on the owner.
   [[nodiscard]] c10::IValue local_value() const;
 
@@ -63,24 +65,27 @@ class RRef {
 /// The result of a call. Copies share it, and any thread may use them.
 class ValueFuture {
  public:
-  [[nodiscard]] bool done() const { return response_.done(); }
-  [[nodiscard]] bool wait_for(Clock::duration timeout) const { return response_.wait_for(timeout); }
+  [[nodiscard]] bool done() const { return call_.result.done(); }
+  [[nodiscard]] bool wait_for(Clock::duration timeout) const { return call_.result.wait_for(timeout); }
 
   /// Waits, and gives the value: None or a tuple where an operator has no result or several. Throws an
   /// `Error`, or the function's own as the subclass of `c10::Error` that it was. Tensors on a device are
   /// ready for this thread's current streams.
   [[nodiscard]] c10::IValue get() const;
 
+  /// As `Agent::cancel`.
+  Future<bool> cancel() const { return agent_->cancel(call_); }  // NOLINT(modernize-use-nodiscard)
+
   /// As `Future::on_done`.
   void on_done(std::function<void(const ValueFuture&)> callback) const;
 
  private:
   friend class Worker;
-  ValueFuture(Future<Message> response, std::size_t max_nesting)
-      : response_(std::move(response)), max_nesting_(max_nesting) {}
+  ValueFuture(PendingCall call, std::shared_ptr<Agent> agent)
+      : call_(std::move(call)), agent_(std::move(agent)) {}
 
-  Future<Message> response_;
-  std::size_t max_nesting_;
+  PendingCall call_;
+  std::shared_ptr<Agent> agent_;
 };
 
 /// Calls functions on `IValue`s by name, and serves such calls, from C++ and Python workers alike. Any thread
@@ -109,10 +114,14 @@ class Worker {
   }
 
   /// These throw as `Agent::call` does, and `InvalidArgument` for an argument that cannot be sent.
+  ///
+  /// `out` is a tensor, or lists, tuples and dicts with some. The result's tensors at the same places land in
+  /// those, as `Delivery::targets` describes. One of another shape or type fails the call before anything is
+  /// written.
   ValueFuture rpc_async(WorkerId to, std::string name, std::vector<Argument> arguments = {},
-                        Timeout timeout = {});
+                        Timeout timeout = {}, c10::IValue out = {});
   c10::IValue rpc_sync(WorkerId to, std::string name, std::vector<Argument> arguments = {},
-                       Timeout timeout = {});
+                       Timeout timeout = {}, c10::IValue out = {});
   /// The result stays on the callee.
   RRef remote(WorkerId to, std::string name, std::vector<Argument> arguments = {}, Timeout timeout = {});
 

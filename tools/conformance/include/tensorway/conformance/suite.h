@@ -53,6 +53,6 @@ Verdict drive(Context& context, const Registry& registry, std::string_view url, 
               const Options& options);
 
 /// Plays the other end of cases, for one driver at a time, until `listener` is closed.
-void serve(Listener& listener, const Registry& registry);
+void serve(Context& context, Listener& listener, const Registry& registry);
 
 }  // namespace tensorway::conformance

@@ -13,8 +13,8 @@ namespace tensorway::rpc::detail {
 /// What a profile calls it. Asked only under a profiler.
 using Label = c10::function_ref<std::string()>;
 
-Operation<Message> call(Agent& agent, WorkerId to, Parcel request, const SendOptions& options, Label label,
-                        const Delivery& delivery = {});
+PendingCall call(Agent& agent, WorkerId to, Parcel request, const SendOptions& options, Label label,
+                 Delivery delivery = {});
 
 /// For a `SCRIPT_CALL` or `PYTHON_CALL` whose result is to stay on the callee.
 RRef remote(Agent& agent, WorkerId to, Parcel request, const SendOptions& options, Label label);
@@ -49,11 +49,12 @@ struct RRefAccess {
 
   /// Throws why the value cannot be had, if that is known here.
   static void check(const RRef& rref);
-  /// Not for the owner. Checks first.
-  static Future<Message> fetch(const RRef& rref, bool for_python, const SendOptions& options);
+  /// Checks first.
+  static Future<Message> fetch(const RRef& rref, bool for_python, const SendOptions& options,
+                               const c10::IValue& out = {});
   /// The same, and waits for the response. Throws if there is none.
   static Future<Message> fetch_now(const RRef& rref, bool for_python, const SendOptions& options,
-                                   InterruptCheck check);
+                                   InterruptCheck check, const c10::IValue& out);
   /// Only for the owner. Waits for it, and makes it ready for this thread's current streams.
   static std::shared_ptr<Outcome> outcome(const RRef& rref, Timeout timeout, InterruptCheck check);
 };

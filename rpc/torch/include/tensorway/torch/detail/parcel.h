@@ -1,6 +1,7 @@
 #pragma once
 
 #include <ATen/core/Tensor.h>
+#include <ATen/core/ivalue.h>
 
 #include <span>
 #include <string>
@@ -24,6 +25,8 @@ struct Parcel {
   std::string payload{};
   std::vector<at::Tensor> tensors{};
   std::vector<Reference> references{};
+  /// Of a call: None, or the tensors that its result is to land in, nested as that is.
+  c10::IValue out{};
 
   /// As its receiver would see it, but with the very same tensors.
   [[nodiscard]] Opened opened() const { return {type, payload, tensors, references}; }

@@ -13,6 +13,13 @@
 namespace tensorway::rpc::detail {
 
 class CalleeProfile;
+class Fitting;
+
+/// The indices and keys that lead to a part of a value.
+using Path = std::vector<c10::IValue>;
+/// The tensor at each path of a `PYTHON_RET`'s value; undefined where there is none.
+using TensorFinder =
+    std::function<std::vector<at::Tensor>(const Opened& result, std::span<const Path> paths)>;
 
 /// The autograd context and the profile that a function runs in, for work that goes on on another thread.
 struct Ambience {
@@ -79,6 +86,7 @@ class Reply {
   MessageType response_type_ = MessageType::EXCEPTION;
   std::optional<Reference> target_;
   Ambience ambience_;
+  std::shared_ptr<const Fitting> fitting_;
   /// The caller records gradients.
   bool tracks_ = false;
 };
@@ -93,6 +101,7 @@ class Server : public std::enable_shared_from_this<Server> {
     /// Serves a call to a name that is neither defined nor an operator's. It may move from `reply`.
     std::function<void(NamedCall call, Reply& reply)> other_name{};
     CodeRunner run_code = [](const Callback<void()>& body) { body(); };
+    TensorFinder find_tensors{};
   };
 
   /// `timeout` is as for `Worker`.

@@ -1,0 +1,108 @@
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <map>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "tensorway/pipe.h"
+
+namespace tensorway {
+
+/// Bucket `i` counts the durations over half of `bound(i)` and up to that; the first also has the shorter
+/// ones, and the last the longer ones.
+struct Histogram {
+  static constexpr std::size_t kBuckets = 28;
+  static constexpr std::chrono::microseconds bound(std::size_t bucket) {
+    return std::chrono::microseconds(std::int64_t{1} << bucket);
+  }
+
+  void add(Clock::duration duration);
+
+  std::array<std::uint64_t, kBuckets> counts{};
+  Clock::duration sum{};
+};
+
+/// A message counts once for each pair of devices that its buffers cross.
+struct ChannelMetrics {
+  std::uint64_t messages_sent = 0;
+  std::uint64_t messages_received = 0;
+  std::uint64_t bytes_sent = 0;
+  std::uint64_t bytes_received = 0;
+  /// Being sent or received now.
+  std::uint64_t queue_depth = 0;
+  /// Messages that passed it over for a later channel, because it was unusable.
+  std::uint64_t fallbacks = 0;
+  std::uint64_t errors = 0;
+  /// Of sends, until the receiver has them.
+  Histogram latency;
+};
+
+/// A snapshot of all that a context has exchanged with one peer, tensorway's own messages included.
+struct PeerMetrics {
+  /// A worker's name. A peer without one goes by its address, and is forgotten when its pipes have closed.
+  std::string peer;
+  /// Both are empty while no pipe is open.
+  std::string transport;
+  std::vector<Route> routes;
+
+  std::uint64_t messages_sent = 0;
+  std::uint64_t messages_received = 0;
+  /// Of metadata and buffers, in control frames or through channels.
+  std::uint64_t bytes_sent = 0;
+  std::uint64_t bytes_received = 0;
+  /// Sends without a result.
+  std::uint64_t send_queue_depth = 0;
+  /// Messages that have been announced, and that no handler or receive has taken.
+  std::uint64_t receive_queue_depth = 0;
+  std::uint64_t pipes_lost = 0;
+
+  std::uint64_t calls_in_flight = 0;
+  /// Those that ended in an `Error`. A Python function's exception travels as a result.
+  std::uint64_t call_errors = 0;
+  /// Of the others.
+  Histogram call_latency;
+
+  std::map<std::string, ChannelMetrics> channels;
+};
+
+/// In Prometheus's text format.
+std::string to_prometheus(std::span<const PeerMetrics> peers);
+
+namespace detail {
+
+/// Each number of a `PeerMetrics` or `ChannelMetrics`, for whatever adds them up or prints them.
+template <typename Owner>
+struct MetricField {
+  const char* name;
+  std::uint64_t Owner::*value;
+  bool gauge = false;
+};
+
+inline constexpr std::array<MetricField<PeerMetrics>, 9> kPeerFields{
+    {{"messages_sent", &PeerMetrics::messages_sent},
+     {"messages_received", &PeerMetrics::messages_received},
+     {"bytes_sent", &PeerMetrics::bytes_sent},
+     {"bytes_received", &PeerMetrics::bytes_received},
+     {"send_queue_depth", &PeerMetrics::send_queue_depth, true},
+     {"receive_queue_depth", &PeerMetrics::receive_queue_depth, true},
+     {"pipes_lost", &PeerMetrics::pipes_lost},
+     {"calls_in_flight", &PeerMetrics::calls_in_flight, true},
+     {"call_errors", &PeerMetrics::call_errors}}};
+
+inline constexpr std::array<MetricField<ChannelMetrics>, 7> kChannelFields{
+    {{"messages_sent", &ChannelMetrics::messages_sent},
+     {"messages_received", &ChannelMetrics::messages_received},
+     {"bytes_sent", &ChannelMetrics::bytes_sent},
+     {"bytes_received", &ChannelMetrics::bytes_received},
+     {"queue_depth", &ChannelMetrics::queue_depth, true},
+     {"fallbacks", &ChannelMetrics::fallbacks},
+     {"errors", &ChannelMetrics::errors}}};
+
+/// Of a pipe that has `ended`, only the counters count.
+void add_metrics(PeerMetrics& total, const PeerMetrics& pipe, bool ended);
+
+}  // namespace detail
+}  // namespace tensorway

@@ -1,0 +1,391 @@
+// The end that has exposed its memory.
+
+#include <fmt/format.h>
+
+#include "one_sided/protocol.h"
+#include "tensorway/backend/attempt.h"
+#include "tensorway/context.h"
+#include "tensorway/detail/handle.h"
+#include "tensorway/detail/waiting_line.h"
+
+namespace tensorway::detail {
+
+/// What an `Exposure` is a handle to. Owned by the progress lock; its buffers are dropped outside that.
+class Region : public std::enable_shared_from_this<Region> {
+ public:
+  Region(std::shared_ptr<ContextCore> owner, std::vector<Buffer> memory, Access rights)
+      : context(std::move(owner)), buffers(std::move(memory)), access(rights), readers_(context->engine()) {}
+
+  const std::shared_ptr<ContextCore> context;
+  const Nonce token = random_nonce();
+  std::vector<Buffer> buffers;
+  const Access access;
+  std::string handle;
+  /// Succeeds once the buffers' streams have done the work that they had.
+  Future<void> ready;
+
+  [[nodiscard]] bool revoked() const { return revoked_.valid(); }
+
+  /// Throws if the transfer must not start. Is to be followed by `end`, and if it `notifies`, by `notify`.
+  void begin(const std::shared_ptr<PipeEnd>& pipe, bool notifies) {
+    if (revoked()) throw Closed("the exposure has been revoked");
+    if (notifies && notices_.size() + notices_due_ >= context->config().max_queued_messages)
+      throw Overloaded("the owner has too many unread notices (max_queued_messages)");
+    users_.insert(pipe);
+    if (!notifies) return;
+    users_.insert(pipe);
+    ++notices_due_;
+  }
+
+  void end(const std::shared_ptr<PipeEnd>& pipe) {
+    users_.erase(users_.find(pipe));
+    advance();
+  }
+
+  /// `notice` is empty if the transfer has failed.
+  void notify(const std::shared_ptr<PipeEnd>& pipe, std::string notice) {
+    --notices_due_;
+    if (!notice.empty()) notices_.push_back({pipe->peer_label(), std::move(notice)});
+    end(pipe);
+  }
+
+  Future<Notice> next_notice(Timeout timeout) {
+    Future<Notice> next = readers_.join(timeout, [] { return "timed out waiting for a notice"; });
+    advance();
+    return next;
+  }
+
+  Future<void> revoke() {
+    if (revoked()) return revoked_;
+    revoking_ = Promise<void>(context->engine());
+    revoked_ = revoking_.future();
+    if (!users_.empty()) {
+      grace_ = context->engine().start_timer(context->config().peer_timeout, [this] {
+        for (const auto& pipe : std::set(users_.begin(), users_.end()))
+          pipe->close(PeerLost("its transfer has outlasted a revocation by peer_timeout_s"));
+      });
+    }
+    advance();
+    return revoked_;
+  }
+
+ private:
+  void advance() {
+    for (; !notices_.empty() && !readers_.empty(); notices_.pop_front())
+      readers_.take_first().succeed(std::move(notices_.front()));
+    if (!revoked() || !users_.empty()) return;
+    readers_.fail_all(Closed("the exposure has been revoked"));
+    context->engine().cancel_timer(grace_);
+    context->engine().defer([memory = std::exchange(buffers, {})] {});
+    revoking_.succeed();
+  }
+
+  /// Once for each transfer under way and each notice that is due; those also keep this alive.
+  std::multiset<std::shared_ptr<PipeEnd>> users_;
+  std::size_t notices_due_ = 0;
+  Deque<Notice> notices_;
+  WaitingLine<Notice> readers_;
+  Promise<void> revoking_;
+  Future<void> revoked_;
+  Engine::TimerId grace_;
+};
+
+/// Listens for a context's exposures. Owned by the progress lock.
+class Regions final : public ListenerEnd::Sink, public std::enable_shared_from_this<Regions> {
+ public:
+  explicit Regions(ContextCore& context) : context_(context) {}
+
+  /// Without the lock.
+  std::shared_ptr<Region> expose(std::vector<Buffer> buffers, Access access);
+  [[nodiscard]] std::shared_ptr<Region> find(const Nonce& token) const;
+  Future<void> revoke(const std::shared_ptr<Region>& region);
+
+ private:
+  std::shared_ptr<PipeEnd::Sink> on_pipe(std::shared_ptr<PipeEnd> pipe) override;
+  void on_listener_closed() override;
+
+  ContextCore& context_;
+  /// Not under the lock.
+  std::mutex listening_;
+  std::string url_;
+  std::map<Nonce, std::shared_ptr<Region>> regions_;
+};
+
+namespace one_sided {
+namespace {
+
+Closed unknown_handle() { return Closed("the handle is unknown to its owner, or has been revoked"); }
+
+/// The owner's end of one peer's pipe. Owned by the progress lock.
+class Guest final : public PipeEnd::Sink, public std::enable_shared_from_this<Guest> {
+ public:
+  Guest(std::shared_ptr<ContextCore> context, std::shared_ptr<PipeEnd> pipe)
+      : context_(std::move(context)), engine_(context_->engine()), pipe_(std::move(pipe)) {}
+
+ private:
+  struct Plan {
+    std::shared_ptr<Region> region;
+    Direction direction;
+    /// Without owners: the region has those for as long as a transfer is under way.
+    std::shared_ptr<const Landing> memory;
+  };
+
+  static constexpr std::size_t kMostPreparedPieces = std::size_t{1} << 22;
+
+  void on_open(PipeEnd& /*pipe*/) override {}
+
+  void on_closed(PipeEnd& /*pipe*/, const Error& /*reason*/) override {
+    while (!plans_.empty()) forget(plans_.begin()->first);
+    while (!unconfirmed_.empty()) confirm(unconfirmed_.begin()->first, false);
+  }
+
+  void on_message(PipeEnd& /*pipe*/, std::shared_ptr<Incoming> incoming) override {
+    WireReader in(incoming->metadata);
+    const auto note = in.get<Note>();
+    if (note.verb == Verb::kPrepare) return prepare(incoming, note, in);
+    if (note.verb == Verb::kForget || note.verb == Verb::kDone || note.verb == Verb::kFailed) {
+      drop(incoming);
+      return note.verb == Verb::kForget ? forget(note.transfer)
+                                        : confirm(note.request, note.verb == Verb::kDone);
+    }
+    const auto plan = plans_.find(note.transfer);
+    if (plan == plans_.end() || unconfirmed_.contains(note.request) ||
+        note.verb != (plan->second.direction == Direction::kGet ? Verb::kGet : Verb::kPut) ||
+        in.rest().size() > kMaxNoticeBytes ||
+        misfit(incoming->buffers,
+               std::span(plan->second.memory->targets)
+                   .first(note.verb == Verb::kGet ? 0 : plan->second.memory->targets.size()))) {
+      throw InvalidMessage("it posts a transfer that it has not prepared");
+    }
+    post(incoming, note, Plan(plan->second),
+         {reinterpret_cast<const char*>(in.rest().data()), in.rest().size()});
+  }
+
+  void drop(const std::shared_ptr<Incoming>& incoming) {
+    pipe_->discard(incoming);
+    pipe_->return_credit(*incoming);
+  }
+
+  void refuse(const std::shared_ptr<Incoming>& incoming, const Note& note, const Error& reason) {
+    drop(incoming);
+    answer(note, reason);
+  }
+
+  Operation<void> answer(const Note& asked, const Failure& failure, std::span<const Buffer> buffers = {}) {
+    WireWriter out;
+    out.put(Note{failure ? Verb::kFailed : Verb::kDone, 0, asked.request});
+    if (failure)
+      out.put(failure->kind()).put_text(std::string_view(failure->what()).substr(0, kMaxNoticeBytes));
+    Operation<void> sent = pipe_->send({out.bytes(), buffers, kNoLane, Traffic::kReply}, {}, {});
+    // It is over a limit, so the peer will hear nothing of it.
+    if (sent.result.done() && sent.result.failure()) pipe_->close(*sent.result.failure());
+    return sent;
+  }
+
+  void prepare(const std::shared_ptr<Incoming>& incoming, const Note& note, WireReader& in) {
+    const std::shared_ptr<Region> region = context_->regions->find(in.get<Nonce>());
+    const auto direction = in.get<Direction>();
+    if (direction > Direction::kPut) throw InvalidMessage("a transfer has an unknown direction");
+    engine_.dispose(region);
+    if (!region) return refuse(incoming, note, unknown_handle());
+    const std::size_t most = context_->config().max_buffers;
+    if (!incoming->buffers.empty() && incoming->buffers[0].size / sizeof(Stretch) > most) {
+      return refuse(incoming, note,
+                    InvalidMessage(fmt::format("a transfer may have {} pieces (max_buffers)", most)));
+    }
+    const auto check = [self = shared_from_this(), incoming, note, region, direction](
+                           std::span<const Stretch> landed, const Failure& lost) {
+      const Future<void> ready = region->ready;
+      self->engine_.defer([=, stretches = std::vector(landed.begin(), landed.end())]() mutable {
+        FutureAccess::on_unlock(ready, [=, stretches = std::move(stretches)](const Future<void>& /*done*/) {
+          const Engine::Lock lock(self->engine_);
+          self->pipe_->return_credit(*incoming);
+          Failure failure = lost ? lost : ready.failure();
+          if (!failure) failure = attempt([&] { self->add_plan(note, region, direction, stretches); });
+          if (failure) self->answer(note, failure);
+        });
+      });
+    };
+    land_items<Stretch>(engine_, pipe_, incoming, most, check);
+  }
+
+  void add_plan(const Note& note, const std::shared_ptr<Region>& region, Direction direction,
+                std::span<const Stretch> stretches) {
+    if (region->revoked()) throw unknown_handle();
+    if (direction == Direction::kPut && region->access != Access::kReadWrite)
+      throw InvalidArgument("the exposure is read-only");
+    if (pieces_ + stretches.size() + plans_.size() >= kMostPreparedPieces)
+      throw Overloaded(
+          fmt::format("one peer's prepared transfers may have {} pieces in all", kMostPreparedPieces));
+    auto memory = std::make_shared<Landing>();
+    std::vector<Device> devices;
+    for (const Stretch& stretch : stretches) {
+      const std::size_t piece = devices.size();
+      if (stretch.buffer >= region->buffers.size()) {
+        throw InvalidArgument(fmt::format("piece {} is in buffer {}, but {} are exposed", piece,
+                                          stretch.buffer, region->buffers.size()));
+      }
+      const Buffer& whole = region->buffers[stretch.buffer];
+      if (stretch.offset > whole.size || stretch.size > whole.size - stretch.offset) {
+        throw InvalidArgument(
+            fmt::format("piece {} is out of bounds: it has {} bytes from offset {}, and buffer {} has {}",
+                        piece, stretch.size, stretch.offset, stretch.buffer, whole.size));
+      }
+      memory->targets.push_back(
+          {whole.bytes().data() + stretch.offset, stretch.size, {}, whole.device, {}, stretch.device});
+      devices.push_back(whole.device);
+    }
+    const std::array<std::byte, sizeof(Note) + kMaxNoticeBytes> longest{};
+    const Envelope trial{longest, memory->targets};
+    trial.check();
+    trial.check_limits(context_->config());
+    if (plans_.emplace(note.request, Plan{region, direction, std::move(memory)}).second)
+      pieces_ += stretches.size();
+    const Buffer list = buffer_of(std::move(devices));
+    answer(note, std::nullopt, {&list, 1});
+  }
+
+  void forget(std::uint64_t transfer) {
+    const auto node = plans_.extract(transfer);
+    if (node.empty()) return;
+    pieces_ -= node.mapped().memory->targets.size();
+    engine_.dispose(std::move(node.mapped().region));
+  }
+
+  /// The credit goes back at the end, which bounds a peer's transfers under way.
+  void post(const std::shared_ptr<Incoming>& incoming, const Note& note, const Plan& plan,
+            const std::string& notice) {
+    engine_.dispose(plan.region);
+    if (const Failure refused = attempt([&] { plan.region->begin(pipe_, !notice.empty()); }))
+      return refuse(incoming, note, *refused);
+    if (!notice.empty()) unconfirmed_.emplace(note.request, std::pair(plan.region, notice));
+    const auto end = [self = shared_from_this(), incoming, region = plan.region] {
+      self->pipe_->return_credit(*incoming);
+      region->end(self->pipe_);
+    };
+    if (note.verb == Verb::kPut) {
+      return land(engine_, pipe_, incoming, plan.memory, [this, note, end](const Failure& failure) {
+        confirm(note.request, !failure);
+        end();
+        answer(note, failure);
+      });
+    }
+    engine_.defer([&engine = engine_, sent = answer(note, std::nullopt, plan.memory->targets), end] {
+      FutureAccess::on_unlock(sent.released, [&engine, end](const Future<void>& /*done*/) {
+        const Engine::Lock lock(engine);
+        end();
+      });
+    });
+  }
+
+  void confirm(std::uint64_t request, bool landed) {
+    const auto node = unconfirmed_.extract(request);
+    if (node.empty()) return;
+    auto& [region, notice] = node.mapped();
+    region->notify(pipe_, landed ? std::move(notice) : "");
+    engine_.dispose(std::move(region));
+  }
+
+  const std::shared_ptr<ContextCore> context_;
+  Engine& engine_;
+  const std::shared_ptr<PipeEnd> pipe_;
+  std::map<std::uint64_t, Plan> plans_;
+  std::size_t pieces_ = 0;
+  /// The notices of transfers that have yet to land, by request.
+  std::map<std::uint64_t, std::pair<std::shared_ptr<Region>, std::string>> unconfirmed_;
+};
+
+}  // namespace
+}  // namespace one_sided
+
+std::shared_ptr<Region> Regions::expose(std::vector<Buffer> buffers, Access access) {
+  Envelope{{}, buffers}.check();
+  const std::shared_ptr<Marks> marks = context_.mark_streams(buffers);
+  const auto region = std::make_shared<Region>(context_.shared_from_this(), std::move(buffers), access);
+  {
+    const std::lock_guard once(listening_);
+    if (url_.empty()) url_ = context_.listen(context_.url_beside_first_listener(), shared_from_this())->url();
+    region->handle = url_ + "#";
+  }
+  for (const std::byte byte : region->token)
+    region->handle += fmt::format("{:02x}", std::to_integer<int>(byte));
+
+  Engine& engine = context_.engine();
+  const Engine::Lock lock(engine);
+  if (context_.closed()) throw Closed("the context is closed");
+  regions_.emplace(region->token, region);
+  region->ready = context_.ready();
+  if (!marks) return region;
+  Promise<void> ready(engine);
+  region->ready = ready.future();
+  const auto over = [&engine, marks, region] {
+    if (marks->reached()) return true;
+    const Engine::Lock state(engine);
+    return region->revoked();
+  };
+  engine.watch(over, [ready = std::move(ready)](const Failure& failure) mutable { ready.settle(failure); });
+  return region;
+}
+
+std::shared_ptr<Region> Regions::find(const Nonce& token) const {
+  const auto found = regions_.find(token);
+  return found == regions_.end() ? nullptr : found->second;
+}
+
+Future<void> Regions::revoke(const std::shared_ptr<Region>& region) {
+  context_.engine().dispose(region);
+  Future<void> revoked = region->revoke();
+  regions_.erase(region->token);
+  return revoked;
+}
+
+std::shared_ptr<PipeEnd::Sink> Regions::on_pipe(std::shared_ptr<PipeEnd> pipe) {
+  return std::make_shared<one_sided::Guest>(context_.shared_from_this(), std::move(pipe));
+}
+
+void Regions::on_listener_closed() {
+  while (!regions_.empty()) revoke(std::shared_ptr(regions_.begin()->second));
+}
+
+}  // namespace tensorway::detail
+
+namespace tensorway {
+
+Exposure Context::expose(std::vector<Buffer> buffers, Access access) {
+  detail::ContextCore& core = detail::alive(core_);
+  std::shared_ptr<detail::Regions> regions;
+  {
+    const Engine::Lock lock(core.engine());
+    if (!core.regions) core.regions = std::make_shared<detail::Regions>(core);
+    regions = core.regions;
+  }
+  return Exposure(regions->expose(std::move(buffers), access));
+}
+
+Exposure::Exposure(std::shared_ptr<detail::Region> region) : region_(std::move(region)) {}
+
+Exposure::Exposure(Exposure&& other) noexcept = default;
+
+Exposure& Exposure::operator=(Exposure&& other) noexcept {
+  Exposure taken(std::move(other));
+  std::swap(region_, taken.region_);
+  return *this;
+}
+
+Exposure::~Exposure() {
+  if (region_ && !region_->context->engine().inherited()) revoke();
+}
+
+const std::string& Exposure::handle() const { return detail::alive(region_).handle; }
+
+Future<Notice> Exposure::next_notice(Timeout timeout) {
+  const Engine::Lock lock(detail::alive(region_).context->engine());
+  return region_->next_notice(timeout);
+}
+
+Future<void> Exposure::revoke() {
+  const Engine::Lock lock(detail::alive(region_).context->engine());
+  return region_->context->regions->revoke(region_);
+}
+
+}  // namespace tensorway

@@ -1,0 +1,28 @@
+#pragma once
+
+#include <array>
+
+#include "interpreter.h"
+
+namespace tensorway::python {
+
+/// Text that may quote a file or a peer, in any encoding.
+inline py::object lenient_text(std::string_view text) {
+  return checked(PyUnicode_DecodeUTF8(text.data(), std::ssize(text), "backslashreplace"));
+}
+
+/// For pybind11: raises the class of the package `tensorway` that an `Error` has.
+inline void translate_error(std::exception_ptr thrown) {
+  constexpr std::array kClasses{"Error",  "TimedOut",        "PeerLost",    "Overloaded", "InvalidMessage",
+                                "Closed", "InvalidArgument", "RemoteError", "Cancelled"};
+  static py::handle package;
+  if (!package) package = py::module_::import("tensorway").release();
+  try {
+    std::rethrow_exception(std::move(thrown));
+  } catch (const Error& error) {
+    py::set_error(package.attr(kClasses.at(static_cast<std::size_t>(error.kind()))),
+                  lenient_text(error.what()));
+  }
+}
+
+}  // namespace tensorway::python

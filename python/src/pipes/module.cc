@@ -1,0 +1,216 @@
+// The extension behind the package `tensorway` itself. It uses headers that come with torch, but none of its
+// libraries. Every method is called under the GIL, and time-outs are in seconds.
+
+#include <pybind11/stl.h>
+#include <pybind11/stl/filesystem.h>
+
+#include "../errors.h"
+#include "memory.h"
+#include "tensorway/device.h"
+#include "tensorway/tensorway.h"
+
+namespace tensorway::python {
+namespace {
+
+using Seconds = std::optional<double>;
+using Gpu = std::optional<std::uint8_t>;
+using Buffers = std::vector<Buffer>;
+
+SendOptions send_options(Seconds timeout) {
+  const auto wait = [](const Future<void>& room) {
+    const InterruptCheck check = signal_check();
+    const NoGil no_gil;
+    room.wait(check);
+  };
+  return {.timeout = limit_of(timeout), .wait_for_room = wait};
+}
+
+template <typename T>
+void bind_signal(py::module_& module, const char* name) {
+  py::class_<Future<T>>(module, name, py::module_local())
+      .def("done", &Future<T>::done)
+      .def("wait",
+           [](const Future<T>& future, Seconds timeout) {
+             const bool done = wait_without_gil(future, timeout);
+             drop_released();
+             return done;
+           })
+      .def("take", [](Future<T> future) { return std::move(future).get(); })
+      .def("on_done", [](const Future<T>& future, py::function callback) {
+        future.on_done([held = callback.release()](const Future<T>& /*done*/) {
+          const Gil gil;
+          drop_released();
+          try {
+            call(py::reinterpret_steal<py::object>(held));
+          } catch (py::error_already_set& error) {
+            error.discard_as_unraisable("a future's callback");
+          }
+        });
+      });
+}
+
+std::pair<Future<void>, Future<void>> both(const Operation<void>& operation) {
+  return {operation.result, operation.released};
+}
+
+py::dict histogram_to_python(const Histogram& histogram) {
+  using Real = std::chrono::duration<double>;
+  py::dict buckets;
+  std::uint64_t count = 0;
+  for (std::size_t bucket = 0; bucket < Histogram::kBuckets; ++bucket) {
+    const bool last = bucket + 1 == Histogram::kBuckets;
+    buckets[py::float_(last ? Py_HUGE_VAL : Real(Histogram::bound(bucket)).count())] = count +=
+        histogram.counts[bucket];
+  }
+  return py::dict(py::arg("count") = count, py::arg("sum") = Real(histogram.sum).count(),
+                  py::arg("buckets") = buckets);
+}
+
+py::dict metrics_to_python(const PeerMetrics& peer) {
+  const auto name_of = [](DeviceType type) { return type == DeviceType::kCpu ? "cpu" : "cuda"; };
+  py::list routes;
+  for (const Route& route : peer.routes) {
+    routes.append(py::dict(py::arg("source") = name_of(route.source),
+                           py::arg("target") = name_of(route.target), py::arg("min_bytes") = route.min_bytes,
+                           py::arg("channel") = route.channels.at(0)));
+  }
+  py::dict channels;
+  for (const auto& [name, channel] : peer.channels) {
+    const py::dict numbers(py::arg("latency") = histogram_to_python(channel.latency));
+    for (const auto& field : detail::kChannelFields) numbers[field.name] = channel.*field.value;
+    channels[py::str(name)] = numbers;
+  }
+  py::dict all(py::arg("transport") = peer.transport, py::arg("routes") = routes,
+               py::arg("channels") = channels,
+               py::arg("call_latency") = histogram_to_python(peer.call_latency));
+  for (const auto& field : detail::kPeerFields) all[field.name] = peer.*field.value;
+  return all;
+}
+
+/// Of a context that has memory of its own on a GPU.
+DeviceDriver& cuda_of(const Context& context) { return context.registry().driver(DeviceType::kCuda); }
+
+Buffer allocate(Context& context, std::size_t size, Gpu gpu) {
+  if (!gpu) return context.allocate(size);
+  const Device device{DeviceType::kCuda, *gpu};
+  return cuda_of(context).allocate(device, size, cuda_of(context).pool_stream(device));
+}
+
+/// Each range is the exposed buffer and an offset, a local buffer and an offset, and the size.
+Future<Transfer> prepare(Context& context, std::string_view handle, bool put, const Buffers& buffers,
+                         const std::vector<std::array<std::size_t, 5>>& ranges, Seconds timeout) {
+  std::vector<Piece> pieces;
+  pieces.reserve(ranges.size());
+  for (const auto& [remote, remote_offset, local, offset, size] : ranges) {
+    if (local >= buffers.size() || offset > buffers[local].size || size > buffers[local].size - offset)
+      throw InvalidArgument("piece " + std::to_string(pieces.size()) +
+                            " is out of the bounds of the local arrays");
+    Buffer& part = pieces.emplace_back(Piece{remote, remote_offset, buffers[local]}).local;
+    part.data = part.bytes().data() + offset;
+    part.size = size;
+  }
+  return context.prepare(handle, put ? Direction::kPut : Direction::kGet, pieces, send_options(timeout));
+}
+
+void bind_context(py::module_& module) {
+  py::class_<Context>(module, "Context")
+      .def(py::init([](const std::optional<std::filesystem::path>& file,
+                       const std::map<std::string, std::string>& settings) {
+        find_main_thread();
+        Config config = file ? Config::load(*file) : Config::load();
+        for (const auto& [key, text] : settings) config.set(key, text);
+        return Context(builtin_registry(), std::move(config));
+      }))
+      .def("listen", &Context::listen, py::call_guard<NoGil>())
+      .def("connect", &Context::connect)
+      .def("allocate", allocate)
+      .def("stream",
+           [](const Context& context, std::uint8_t gpu) {
+             return reinterpret_cast<std::uintptr_t>(
+                 cuda_of(context).pool_stream({DeviceType::kCuda, gpu}).handle);
+           })
+      .def("record_use",
+           [](const Context& context, const Buffer& buffer, std::uintptr_t stream) {
+             cuda_of(context).record_use(
+                 buffer,
+                 {reinterpret_cast<void*>(stream)});  // NOLINT(performance-no-int-to-ptr): DLPack's form
+           })
+      .def("expose",
+           [](Context& context, Buffers buffers, bool writable) {
+             return context.expose(std::move(buffers), writable ? Access::kReadWrite : Access::kReadOnly);
+           })
+      .def("prepare", prepare)
+      .def("metrics",
+           [](const Context& context) {
+             py::dict peers;
+             for (const PeerMetrics& peer : context.metrics())
+               peers[lenient_text(peer.peer)] = metrics_to_python(peer);
+             return peers;
+           })
+      .def("prometheus",
+           [](const Context& context) { return lenient_text(to_prometheus(context.metrics())); })
+      .def("close", &Context::close, py::call_guard<NoGil>());
+}
+
+void bind_pipes(py::module_& module) {
+  py::class_<Listener>(module, "Listener")
+      .def("url", &Listener::url)
+      .def("accept", [](Listener& listener) { return listener.accept(); })
+      .def("close", &Listener::close);
+  py::class_<Descriptor>(module, "Descriptor")
+      .def("metadata",
+           [](const Descriptor& descriptor) {
+             return py::bytes(reinterpret_cast<const char*>(descriptor.metadata().data()),
+                              descriptor.metadata().size());
+           })
+      .def("buffers", [](const Descriptor& descriptor) {
+        std::vector<std::pair<std::size_t, Gpu>> buffers;
+        for (const BufferInfo& info : descriptor.buffers())
+          buffers.emplace_back(info.size, info.target.is_cpu() ? Gpu() : info.target.index);
+        return buffers;
+      });
+  py::class_<Pipe>(module, "Pipe")
+      .def("send",
+           [](Pipe& pipe, std::string_view metadata, const Buffers& buffers, Seconds timeout) {
+             return both(pipe.send(std::as_bytes(std::span(metadata)), buffers, send_options(timeout)));
+           })
+      .def("next", [](Pipe& pipe) { return pipe.next(); })
+      .def("receive",
+           [](Pipe& pipe, Descriptor& descriptor, const Buffers& targets) {
+             return both(pipe.receive(std::move(descriptor), targets));
+           })
+      .def("close", &Pipe::close);
+}
+
+void bind_one_sided(py::module_& module) {
+  py::class_<Notice>(module, "Notice").def("fields", [](const Notice& notice) {
+    return py::make_tuple(lenient_text(notice.peer), py::bytes(notice.text));
+  });
+  py::class_<Exposure>(module, "Exposure")
+      .def("handle", &Exposure::handle)
+      .def("next_notice", [](Exposure& exposure) { return exposure.next_notice(); })
+      .def("revoke", &Exposure::revoke);
+  py::class_<Transfer>(module, "Transfer")
+      .def("post", [](const Transfer& transfer, std::string_view notice, Seconds timeout) {
+        return both(transfer.post(notice, send_options(timeout)));
+      });
+}
+
+}  // namespace
+}  // namespace tensorway::python
+
+PYBIND11_MODULE(_core, module) {
+  using namespace tensorway;
+  using namespace tensorway::python;
+  py::register_local_exception_translator(translate_error);
+  find_main_thread();
+  bind_memory(module);
+  bind_signal<void>(module, "Signal");
+  bind_signal<Pipe>(module, "PipeSignal");
+  bind_signal<Descriptor>(module, "DescriptorSignal");
+  bind_signal<Notice>(module, "NoticeSignal");
+  bind_signal<Transfer>(module, "TransferSignal");
+  bind_context(module);
+  bind_pipes(module);
+  bind_one_sided(module);
+}

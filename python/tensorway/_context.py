@@ -1,0 +1,76 @@
+"""The threads and backends that pipes and exposures share."""
+
+from __future__ import annotations
+
+import os
+import weakref
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from . import _core
+from ._futures import Future
+from ._one_sided import Exposure, Handle, Transfer, prepare
+from ._pipes import Listener, Pipe
+from ._settings import Setting, as_text
+
+
+def _close(native: _core.Context, process: int) -> None:
+    if os.getpid() == process:
+        native.close()
+
+
+class Context:
+    """Takes any configuration key. A worker of `tensorway.rpc` has one already: `rpc.get_context()`."""
+
+    def __init__(self, config_file: str | os.PathLike[str] | None = None, **settings: Setting) -> None:
+        self._native = _core.Context(config_file, as_text(settings))
+        # Also at exit, so that none of its threads is in Python once the interpreter is torn down.
+        weakref.finalize(self, _close, self._native, os.getpid())
+
+    @classmethod
+    def _borrowing(cls, native: _core.Context) -> Context:
+        context = cls.__new__(cls)
+        context._native = native
+        return context
+
+    def listen(self, url: str = "") -> Listener:
+        """As in "tcp://node3:9000". By default a free port of the configured interface, or of loopback."""
+        return Listener(self, self._native.listen(url))
+
+    def connect(self, url: str) -> Pipe:
+        """Returns at once. A peer that cannot be reached fails the pipe's operations with `PeerLost`."""
+        return Pipe(self, self._native.connect(url))
+
+    def expose(self, arrays: Any, writable: bool = False) -> Exposure:
+        """Lets peers get, and if `writable` put, an array, or a list or mapping of them."""
+        return Exposure(self, arrays, writable)
+
+    def prepare_get(
+        self, handle: Handle, arrays: Any, pieces: Iterable[Sequence[int]] | None = None
+    ) -> Future[Transfer]:
+        """For reading `Piece`s of an exposure into `arrays`. By default all, which they must match."""
+        return prepare(self, handle, False, arrays, pieces)
+
+    def prepare_put(
+        self, handle: Handle, arrays: Any, pieces: Iterable[Sequence[int]] | None = None
+    ) -> Future[Transfer]:
+        """The same for writing."""
+        return prepare(self, handle, True, arrays, pieces)
+
+    def metrics(self) -> dict[str, dict[str, Any]]:
+        """By peer; see docs/metrics.md."""
+        return self._native.metrics()
+
+    def prometheus(self) -> str:
+        """The same in Prometheus's text format."""
+        return self._native.prometheus()
+
+    def close(self) -> None:
+        """Closes its listeners and pipes, and revokes its exposures. A worker's closes only with that."""
+        self._native.close()
+
+    def __enter__(self) -> Context:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.close()

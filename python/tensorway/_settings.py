@@ -1,0 +1,20 @@
+"""Configuration keys as keywords."""
+
+from collections.abc import Mapping, Sequence
+
+Setting = str | int | float | bool | Sequence[str]
+
+
+def as_text(settings: Mapping[str, Setting]) -> dict[str, str]:
+    """Spells each as its environment variable would."""
+
+    def text(key: str, value: Setting) -> str:
+        if isinstance(value, bool):
+            return str(value).lower()
+        if isinstance(value, str | int | float):
+            return str(value)
+        if isinstance(value, list | tuple):
+            return ",".join(map(str, value))
+        raise TypeError(f"the setting {key} cannot be a {type(value).__name__}")
+
+    return {key: text(key, value) for key, value in settings.items()}

@@ -1,0 +1,47 @@
+#pragma once
+
+#include "tensorway/torch/detail/server.h"
+#include "tensorway/torch/tensors.h"
+
+// A result that lands in the caller's tensors. The request says where in the result each is and how it is
+// laid out, and the callee checks that, so a mismatch sends nothing. The response's last buffers are those
+// tensors.
+
+namespace tensorway::rpc::detail {
+
+/// Wraps the request, and gives the targets: the tensors in `out`. Throws `InvalidArgument`.
+std::vector<Buffer> ask_in_place(Message& request, const c10::IValue& out);
+
+/// The callee's view of such a request. Constant.
+class Fitting {
+ public:
+  /// Throws `InvalidMessage`.
+  Fitting(std::string_view fields, TensorFinder find_in_python, std::size_t max_nesting);
+
+  struct Cargo {
+    std::vector<Buffer> buffers;
+    std::string fields;
+  };
+
+  /// Takes the caller's tensors out of a result. Throws `InvalidArgument` if it does not fit.
+  [[nodiscard]] Cargo extract(Parcel& result) const;
+
+ private:
+  struct Slot {
+    c10::ScalarType dtype;
+    c10::DimVector sizes;
+    c10::DimVector strides;
+    /// The first slot with the very same memory.
+    std::size_t first;
+  };
+
+  const TensorFinder find_in_python_;
+  const std::size_t max_nesting_;
+  std::vector<Path> paths_;
+  std::vector<Slot> slots_;
+};
+
+/// `read_contents` for a response with those fields, with the targets back in their places.
+Contents read_landed(std::string_view fields, std::string_view payload, const Message& response);
+
+}  // namespace tensorway::rpc::detail
