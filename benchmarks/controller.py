@@ -2,19 +2,16 @@
 
 from __future__ import annotations
 
-import multiprocessing
 import os
-import tempfile
 import threading
 import time
-import warnings
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
 
 import torch
-import torch.distributed.rpc
+from groups import FORK, STOCK, Figures, in_processes, join, settings_of
 
 from tensorway import mesh
 from tensorway.mesh._launch import CONTROLLER, Settings
@@ -22,9 +19,6 @@ from tensorway.rpc import _native
 
 CHAIN = 10_000
 STAND_INS = 1, 8, 64, 256
-FORK = multiprocessing.get_context("fork")
-
-Figures = dict[str, float]
 
 
 def in_new_process(function: Callable[..., Figures], *args: object) -> Figures:
@@ -113,13 +107,8 @@ def add_one(value: Any) -> torch.Tensor:
     return torch.add(value.local_value(), 1)
 
 
-def stock_worker(rank: int, store: str, tcp: bool, rounds: int) -> Figures:
-    rpc: Any = torch.distributed.rpc
-    torch.set_num_threads(1)
-    os.environ.update(TP_SOCKET_IFNAME="lo", GLOO_SOCKET_IFNAME="lo")
-    warnings.filterwarnings("ignore", "You are using a Backend")
-    backends = {"_transports": ["uv"], "_channels": ["mpt_uv", "basic"]} if tcp else {}
-    rpc.init_rpc(str(rank), None, rank, 2, rpc.TensorPipeRpcBackendOptions(init_method=store, **backends))
+def stock_worker(rank: int, store: str, link: str, rounds: int) -> Figures:
+    rpc = join(STOCK, link, rank, 2, store)
 
     def chain() -> None:
         value = rpc.remote("1", torch.zeros, ([16],))
@@ -133,13 +122,9 @@ def stock_worker(rank: int, store: str, tcp: bool, rounds: int) -> Figures:
         rpc.shutdown()
 
 
-def measure_mesh(settings: dict[str, str], rounds: int) -> dict[str, Figures]:
-    with tempfile.TemporaryDirectory() as folder, ProcessPoolExecutor(2, FORK) as pool:
-        ranks = [
-            pool.submit(stock_worker, rank, f"file://{folder}/store", bool(settings), rounds)
-            for rank in (0, 1)
-        ]
-        figures = {"stock rpc.remote": ranks[0].result()}
+def measure_mesh(link: str, rounds: int, seconds: float) -> dict[str, Figures]:
+    settings = settings_of(link)
+    figures = {"stock rpc.remote": in_processes(2, stock_worker, link, rounds)}
     for workers in 1, 8:
         figures[f"mesh of {workers}"] = in_new_process(on_workers, settings, workers, 3 * rounds)
     for workers in STAND_INS:

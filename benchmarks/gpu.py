@@ -17,7 +17,7 @@ from pathlib import Path
 
 import torch
 import torch.multiprocessing
-from bench import OURS, STOCK, Figures, identity, module_of, size_text, time_step
+from groups import NATIVE, STOCK, Figures, identity, module_of, size_text, time_step
 
 SIZES = 4 << 10, 1 << 20, 16 << 20, 256 << 20
 CALL_TARGETS = {4 << 10: 3.0, 256 << 20: 1.5}
@@ -61,7 +61,7 @@ def worker(rank: int, library: str, far: str, folder: str) -> None:
     os.environ.update(TENSORWAY_INTERFACE="lo", TP_SOCKET_IFNAME="lo", GLOO_SOCKET_IFNAME="lo")
     warnings.filterwarnings("ignore", "You are using a Backend")
     rpc = module_of(library)
-    options = (rpc.BackendOptions if library == OURS else rpc.TensorPipeRpcBackendOptions)(
+    options = (rpc.BackendOptions if library == NATIVE else rpc.TensorPipeRpcBackendOptions)(
         init_method=f"file://{folder}/store", device_maps={"1": {"cuda:0": far}} if rank == 0 else {}
     )
     rpc.init_rpc(str(rank), rank=rank, world_size=2, rpc_backend_options=options)
@@ -81,14 +81,14 @@ def worker(rank: int, library: str, far: str, folder: str) -> None:
 
 def print_calls(far: str) -> None:
     times: dict[str, list[float]] = {}
-    for library in OURS, STOCK:
+    for library in NATIVE, STOCK:
         with tempfile.TemporaryDirectory() as folder:
             torch.multiprocessing.spawn(worker, (library, far, folder), 2)  # type: ignore[attr-defined, no-untyped-call]
             times[library] = json.loads(Path(folder, "times").read_text())
         # At once, in case the other library fails.
         print(f"{library}, us: {', '.join(f'{time:.1f}' for time in times[library])}", flush=True)
-    print(f"\nrpc_sync echo, median us\n{'size':>8}{OURS:>12}{STOCK:>24}{'ratio':>7}")
-    for size, ours, stock in zip(SIZES, times[OURS], times[STOCK], strict=True):
+    print(f"\nrpc_sync echo, median us\n{'size':>8}{NATIVE:>12}{STOCK:>24}{'ratio':>7}")
+    for size, ours, stock in zip(SIZES, times[NATIVE], times[STOCK], strict=True):
         print(f"{size_text(size):>8}{ours:12.1f}{stock:24.1f}{verdict(stock / ours, CALL_TARGETS.get(size))}")
 
 

@@ -6,19 +6,15 @@ import os
 import random
 import re
 import statistics
-import tempfile
 import time
-import warnings
 from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
 from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
 import torch
 import torch.distributed as dist
-import torch.distributed.rpc
-from controller import FORK, Figures
+from groups import NATIVE, STOCK, Figures, identity, in_processes, join, prepare_worker
 
 import tensorway
 from tensorway import rpc
@@ -26,12 +22,8 @@ from tensorway import rpc
 TENSORS, MIB = 300, 500
 BLOCKS, BLOCK_BYTES = 4096, 16 << 10
 METRICS_PAIRS = 6
-
-
-def on_pair(function: Callable[..., Figures], *args: object) -> Figures:
-    """Runs `function(rank, store, *args)` in two new processes, and gives the figures of rank 0."""
-    with tempfile.TemporaryDirectory() as folder, ProcessPoolExecutor(2, FORK) as pool:
-        return [pool.submit(function, rank, f"file://{folder}/store", *args) for rank in (0, 1)][0].result()  # noqa: RUF015
+GLOO = "gloo"
+LIBRARIES = NATIVE, STOCK, GLOO
 
 
 def median_seconds(step: Callable[[], object], count: int) -> float:
@@ -58,37 +50,23 @@ def memory_mib(kind: str) -> float:
     return int(re.findall(rf"{kind}:\s+(\d+)", Path("/proc/self/status").read_text())[0]) / 1024
 
 
-def join(rank: int, store: str, settings: dict[str, str]) -> None:
-    torch.set_num_threads(1)
-    os.environ.update(settings, TENSORWAY_INTERFACE="lo")
-    rpc.init_rpc(str(rank), None, rank, 2, rpc.BackendOptions(init_method=store))
-
-
-def sync_weights(rank: int, store: str, settings: dict[str, str], library: str) -> Figures:
-    torch.set_num_threads(1)
-    os.environ.update(TP_SOCKET_IFNAME="lo", GLOO_SOCKET_IFNAME="lo")
+def sync_weights(rank: int, store: str, link: str, library: str) -> Figures:
+    prepare_worker(link)
     own = weights()
     for index, tensor in enumerate(own.values()):
         tensor.fill_(index if rank == 1 else -1)
-    stock: Any = torch.distributed.rpc
-    if library == "gloo":
+    if library == GLOO:
         dist.init_process_group("gloo", store, rank=rank, world_size=2)
-    elif library == "stock":
-        warnings.filterwarnings("ignore", "You are using a Backend")
-        backends = {"_transports": ["uv"], "_channels": ["mpt_uv", "basic"]} if settings else {}
-        stock.init_rpc(
-            str(rank), None, rank, 2, stock.TensorPipeRpcBackendOptions(init_method=store, **backends)
-        )
     else:
-        join(rank, store, settings)
+        joined = join(library, link, rank, 2, store)
 
     def step() -> None:
-        if library == "gloo":
+        if library == GLOO:
             start: Any = dist.isend if rank == 1 else dist.irecv
             for work in [start(tensor, 1 - rank) for tensor in own.values()]:
                 work.wait()
-        elif rank == 0 and library == "stock":
-            model().load_state_dict(stock.rpc_sync("1", weights))
+        elif rank == 0 and library == STOCK:
+            model().load_state_dict(joined.rpc_sync("1", weights))
         elif rank == 0:
             rpc.rpc_sync("1", weights, out=own)
 
@@ -99,7 +77,7 @@ def sync_weights(rank: int, store: str, settings: dict[str, str], library: str) 
         assert all(tensor.eq(index).all() for index, tensor in enumerate(own.values()))
         return figures
     finally:
-        {"gloo": dist.destroy_process_group, "stock": stock.shutdown}.get(library, rpc.shutdown)()
+        (dist.destroy_process_group if library == GLOO else joined.shutdown)()
 
 
 @cache
@@ -114,8 +92,8 @@ def pool_handle() -> tensorway.Handle:
     return exposed_pool().handle
 
 
-def get_blocks(rank: int, store: str, settings: dict[str, str]) -> Figures:
-    join(rank, store, settings)
+def get_blocks(rank: int, store: str, link: str) -> Figures:
+    join(NATIVE, link, rank, 2, store)
     try:
         if rank == 1:
             return {}
@@ -143,17 +121,14 @@ def get_blocks(rank: int, store: str, settings: dict[str, str]) -> Figures:
         rpc.shutdown()
 
 
-def nothing() -> None:
-    pass
-
-
-def time_metrics(rank: int, store: str, settings: dict[str, str]) -> Figures:
+def time_metrics(rank: int, store: str, link: str) -> Figures:
     """The same two processes form a group with metrics and one without, in turns."""
     samples: dict[str, list[float]] = {"true": [], "false": []}
     for turn, metrics in enumerate(["true", "false", "false", "true"] * METRICS_PAIRS):
-        join(rank, f"{store}{turn}", settings | {"TENSORWAY_METRICS": metrics})
+        os.environ["TENSORWAY_METRICS"] = metrics
+        join(NATIVE, link, rank, 2, f"{store}{turn}")
         samples[metrics].append(
-            median_seconds(partial(rpc.rpc_sync, "1", nothing), 10_000) if rank == 0 else 0
+            median_seconds(partial(rpc.rpc_sync, "1", identity), 10_000) if rank == 0 else 0
         )
         rpc.shutdown()
     return {
@@ -162,24 +137,24 @@ def time_metrics(rank: int, store: str, settings: dict[str, str]) -> Figures:
     }
 
 
-def measure_transfers(settings: dict[str, str], rounds: int) -> dict[str, Figures]:
+def measure_transfers(link: str, rounds: int, seconds: float) -> dict[str, Figures]:
     runs = [
-        {library: on_pair(sync_weights, settings, library) for library in ("tensorway", "stock", "gloo")}
+        {library: in_processes(2, sync_weights, link, library) for library in LIBRARIES}
         for _ in range(rounds)
     ]
     figures = {library: min((run[library] for run in runs), key=lambda row: row["ms"]) for library in runs[0]}
     return figures | {
-        "get_gb_per_s": on_pair(get_blocks, settings),
-        "metrics": on_pair(time_metrics, settings),
+        "get_gb_per_s": in_processes(2, get_blocks, link),
+        "metrics": in_processes(2, time_metrics, link),
     }
 
 
 def print_transfers(link: str, figures: dict[str, Figures]) -> None:
-    ours, gets, metrics = figures["tensorway"], figures["get_gb_per_s"], figures["metrics"]
+    ours, gets, metrics = figures[NATIVE], figures["get_gb_per_s"], figures["metrics"]
     print(
         f"\n{f'{MIB} MiB in {TENSORS} tensors, {link}':36}{'ms':>10}{'slower by':>12}{'peak growth, MiB':>20}"
     )
-    for library in "tensorway", "stock", "gloo":
+    for library in LIBRARIES:
         row = figures[library]
         print(f"{library:36}{row['ms']:10.1f}{row['ms'] / ours['ms']:11.1f}x{row['peak_mib']:20.1f}")
     print(f"targets on one host: stock 5x, gloo 1x, growth under {MIB * 0.05:g} MiB")

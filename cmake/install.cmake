@@ -18,10 +18,17 @@ set(package_dir ${lib_dir}/cmake/tensorway)
 
 cmake_path(RELATIVE_PATH lib_dir BASE_DIRECTORY ${bin_dir} OUTPUT_VARIABLE bin_to_lib)
 set_property(TARGET tensorway_command APPEND PROPERTY INSTALL_RPATH "$ORIGIN/${bin_to_lib}")
-install(TARGETS tensorway_command RUNTIME DESTINATION ${bin_dir})
+install(TARGETS tensorway_command RUNTIME_DEPENDENCY_SET libraries RUNTIME DESTINATION ${bin_dir})
 
-install(TARGETS tensorway EXPORT tensorway-targets
+install(TARGETS tensorway EXPORT tensorway-targets RUNTIME_DEPENDENCY_SET libraries
   LIBRARY DESTINATION ${lib_dir} INCLUDES DESTINATION ${include_dir})
+if(SKBUILD)
+  # A wheel brings the libraries that a plain system lacks; NOTICE names them. OpenSSL stays the system's, so
+  # that it gets the system's security updates.
+  set_property(TARGET tensorway APPEND PROPERTY INSTALL_RPATH "$ORIGIN")
+  install(RUNTIME_DEPENDENCY_SET libraries LIBRARY DESTINATION ${lib_dir}
+    PRE_INCLUDE_REGEXES "^lib(uv|fmt|spdlog|tomlplusplus|pugixml)[.]so" PRE_EXCLUDE_REGEXES ".*")
+endif()
 get_property(plugins GLOBAL PROPERTY TENSORWAY_PLUGINS)
 install(TARGETS ${plugins} LIBRARY DESTINATION ${lib_dir}/tensorway)
 install(DIRECTORY builtin/include/ core/include/ rpc/include/ DESTINATION ${include_dir})

@@ -7,7 +7,7 @@ set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
 set(CMAKE_LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/lib)
 
-add_compile_options(-Wall -Wextra -fno-semantic-interposition)
+add_compile_options(-Wall -Wextra -fno-semantic-interposition -fmacro-prefix-map=${PROJECT_SOURCE_DIR}/=)
 if(TENSORWAY_WERROR)
   add_compile_options(-Werror)
 endif()
@@ -19,6 +19,26 @@ if(TENSORWAY_SANITIZE)
   add_compile_options(-fsanitize=${TENSORWAY_SANITIZE} -fno-sanitize-recover=all -fno-omit-frame-pointer)
   add_link_options(-fsanitize=${TENSORWAY_SANITIZE})
 endif()
+
+# Sets `result` to the folder of a package of the build's Python. The second look, with -E, sees past pip's build
+# isolation into the environment that is being installed into.
+function(tensorway_find_python_package result package)
+  foreach(flag "" -E)
+    execute_process(
+      COMMAND ${Python_EXECUTABLE} ${flag} -c
+              "import importlib.util as u; print(u.find_spec('${package}').submodule_search_locations[0])"
+      OUTPUT_VARIABLE folder OUTPUT_STRIP_TRAILING_WHITESPACE ERROR_QUIET)
+    if(folder)
+      break()
+    endif()
+  endforeach()
+  set(${result} "${folder}" PARENT_SCOPE)
+endfunction()
+
+# For the summary at the end of the configuration.
+function(tensorway_leave_out what reason)
+  set_property(GLOBAL APPEND_STRING PROPERTY TENSORWAY_LEFT_OUT "\n     left out: ${what} (${reason})")
+endfunction()
 
 # One layer of libtensorway. It sees its own include/ and src/, and only the include/ of the layers that it
 # links, which is what keeps the layers apart.

@@ -8,10 +8,6 @@ foreach(source IN LISTS sources)
   file(CREATE_LINK ${CMAKE_CURRENT_SOURCE_DIR}/tensorway/${source} ${package}/${source} SYMBOLIC)
 endforeach()
 
-if(NOT TENSORWAY_BUILD_TORCH)
-  return()
-endif()
-
 find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
 get_target_property(torch_dir tensorway::libtorch TORCH_DIR)
 

@@ -1,3 +1,13 @@
+set(TENSORWAY_TORCH_DIR "" CACHE PATH "Folder with torch's include/ and lib/; by default that of Python's torch")
+set(tensorway_torch_dir "${TENSORWAY_TORCH_DIR}")
+if(NOT tensorway_torch_dir)
+  find_package(Python REQUIRED COMPONENTS Interpreter)
+  tensorway_find_python_package(tensorway_torch_dir torch)
+endif()
+if(NOT EXISTS "${tensorway_torch_dir}/lib/libtorch_cpu.so")
+  message(FATAL_ERROR "Cannot find libtorch. Set Python_EXECUTABLE (now \"${Python_EXECUTABLE}\") to a Python "
+                      "that has torch, or TENSORWAY_TORCH_DIR to the folder with torch's include/ and lib/.")
+endif()
 include(${CMAKE_CURRENT_SOURCE_DIR}/libtorch.cmake)
 
 # Apart, and as one unit, because the headers of torch's RPC and autograd declare every operator.

@@ -179,7 +179,8 @@ update_tree() {
     echo "$wanted" >"$tree/.configured"
   fi
   (($# > 1)) || set -- "$1" build.ninja
-  ninja -C "$tree" -j "$(job_count)" "${@:2}" |
+  # With relative paths in its keys, the cache also serves a copy of the checkout, such as pip's.
+  CCACHE_BASEDIR=$root ninja -C "$tree" -j "$(job_count)" "${@:2}" |
     sed -uE '/^ninja: (Entering directory|no work to do)|Re-checking globbed directories/d'
 }
 

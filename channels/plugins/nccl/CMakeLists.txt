@@ -6,7 +6,7 @@ set(hints ${NCCL_ROOT} $ENV{NCCL_ROOT} ${TENSORWAY_CUDA_INCLUDE}/..)
 find_path(TENSORWAY_NCCL_INCLUDE nccl.h HINTS ${hints} PATH_SUFFIXES include)
 find_library(TENSORWAY_LIBNCCL NAMES nccl libnccl.so.2 HINTS ${hints} PATH_SUFFIXES lib lib64)
 if(NOT TENSORWAY_NCCL_INCLUDE OR NOT TENSORWAY_LIBNCCL)
-  message(STATUS "tensorway: no NCCL, so no nccl channel; NCCL_ROOT can point to one")
+  tensorway_leave_out(nccl "no NCCL; NCCL_ROOT can point to one")
   return()
 endif()
 

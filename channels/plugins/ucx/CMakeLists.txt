@@ -2,13 +2,12 @@
 # ./run makes, else from the system.
 set(wheels)
 if(Python_EXECUTABLE)
-  execute_process(COMMAND ${Python_EXECUTABLE} -c "import libucx; print(libucx.__path__[0])"
-    OUTPUT_VARIABLE wheels OUTPUT_STRIP_TRAILING_WHITESPACE ERROR_QUIET)
+  tensorway_find_python_package(wheels libucx)
 endif()
 file(GLOB own_wheel ${PROJECT_SOURCE_DIR}/.venv/lib/python*/site-packages/libucx)
 find_package(ucx CONFIG QUIET HINTS ${wheels} ${own_wheel})
 if(NOT ucx_FOUND)
-  message(STATUS "tensorway: no UCX, so no ucx channel; pip install libucx-cu13, or point ucx_ROOT to one")
+  tensorway_leave_out(ucx "no UCX; pip install libucx-cu13, or point ucx_ROOT to one")
   return()
 endif()
 

@@ -9,5 +9,5 @@ def check_torch(version: str) -> None:
     if version.partition("+")[0] != built_for.partition("+")[0]:
         raise ImportError(
             f"this tensorway was built for torch {built_for}, but torch {version} is installed. Build it "
-            "again in its source folder, with: pip install --no-build-isolation --force-reinstall --no-deps ."
+            "again in its source folder, with: pip install --force-reinstall --no-deps ."
         )
