@@ -9,3 +9,5 @@ target_include_directories(tensorway PUBLIC
 target_link_libraries(tensorway PRIVATE tensorway_core tensorway_transports tensorway_channels tensorway_rpc)
 # Bound at load time, so that libuv's symbols are settled before libtorch can bring its own copy.
 target_link_options(tensorway PRIVATE LINKER:-z,now LINKER:-Bsymbolic-functions)
+target_link_options(tensorway PRIVATE "LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/exports.map")
+set_property(TARGET tensorway APPEND PROPERTY LINK_DEPENDS ${CMAKE_CURRENT_SOURCE_DIR}/exports.map)

@@ -26,8 +26,9 @@ if(SKBUILD)
   # A wheel brings the libraries that a plain system lacks; NOTICE names them. OpenSSL stays the system's, so
   # that it gets the system's security updates.
   set_property(TARGET tensorway APPEND PROPERTY INSTALL_RPATH "$ORIGIN")
-  install(RUNTIME_DEPENDENCY_SET libraries LIBRARY DESTINATION ${lib_dir}
-    PRE_INCLUDE_REGEXES "^lib(uv|fmt|spdlog|tomlplusplus|pugixml)[.]so" PRE_EXCLUDE_REGEXES ".*")
+  install(RUNTIME_DEPENDENCY_SET libraries
+    PRE_INCLUDE_REGEXES "^lib(uv|fmt|spdlog|tomlplusplus|pugixml)[.]so" PRE_EXCLUDE_REGEXES ".*"
+    LIBRARY DESTINATION ${lib_dir})
 endif()
 get_property(plugins GLOBAL PROPERTY TENSORWAY_PLUGINS)
 install(TARGETS ${plugins} LIBRARY DESTINATION ${lib_dir}/tensorway)

@@ -4,5 +4,3 @@ add_library(tensorway_mesh STATIC
 target_include_directories(tensorway_mesh PUBLIC include)
 target_link_libraries(tensorway_mesh PUBLIC tensorway::torch)
 target_compile_definitions(tensorway_mesh PRIVATE TORCH_ASSERT_ONLY_METHOD_OPERATORS AT_PER_OPERATOR_HEADERS)
-# Most of the time goes to libtorch's headers.
-set_target_properties(tensorway_mesh PROPERTIES UNITY_BUILD ON)

@@ -16,8 +16,8 @@ Python_add_library(tensorway_python MODULE WITH_SOABI
   src/autograd.cc src/backend.cc src/calls.cc src/future.cc src/interpreter.cc src/module.cc src/operators.cc
   src/pickling.cc src/profiling.cc src/rref.cc src/serving.cc src/tracer.cc src/values.cc src/worker.cc
   src/mesh.cc src/mesh_controller.cc)
-# Most of the time goes to torch's headers.
-set_target_properties(tensorway_python PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 8)
+# Two units, since this is the last and slowest target of the build.
+set_target_properties(tensorway_python PROPERTIES UNITY_BUILD_BATCH_SIZE 8)
 target_link_libraries(tensorway_python PRIVATE tensorway_mesh ${torch_dir}/lib/libtorch_python.so)
 target_compile_definitions(tensorway_python PRIVATE AT_PER_OPERATOR_HEADERS)
 set_target_properties(tensorway_python PROPERTIES
@@ -30,9 +30,9 @@ set_target_properties(tensorway_python PROPERTIES
 # Of torch it uses only the headers of pybind11 and DLPack, so it loads without torch.
 Python_add_library(tensorway_python_core MODULE WITH_SOABI src/interpreter.cc src/pipes/memory.cc src/pipes/module.cc)
 target_include_directories(tensorway_python_core SYSTEM PRIVATE ${torch_dir}/include)
+target_compile_definitions(tensorway_python_core PRIVATE TENSORWAY_VERSION="${PROJECT_VERSION}")
 target_link_libraries(tensorway_python_core PRIVATE tensorway::tensorway)
 set_target_properties(tensorway_python_core PROPERTIES
-  UNITY_BUILD ON
   OUTPUT_NAME _core
   LIBRARY_OUTPUT_DIRECTORY ${package}
   CXX_VISIBILITY_PRESET hidden

@@ -2,7 +2,6 @@
 
 #include <dlfcn.h>
 
-#include <map>
 #include <mutex>
 
 #include "tensorway/backend/plugin.h"

@@ -1,56 +1,59 @@
 #pragma once
 
 #include <memory>
+#include <set>
 #include <string>
 
 #include "cursor.h"
+#include "segment.h"
 
 namespace tensorway::channels {
 
 /// Moves payloads over a side connection. Called under the progress lock; the copies run outside it.
 ///
-/// The receiver says "go" once it has the memory, so every byte on the stream has a place waiting for it and
-/// no transfer can block another. The sender cuts transfers into segments and takes them in turn. A last,
-/// empty segment says whether the bytes before it stand, and the receiver answers "done".
+/// The sender cuts transfers into segments. A last, empty one says whether the bytes before it stand, and the
+/// receiver answers "done". The receiver says "go" once it has the memory, and from then on a transfer takes
+/// turns with the others. Before that it may use the window, which saves a round trip. Such bytes wait in
+/// the connection, or are put aside if they are in the way, so no transfer can block another.
 class StreamChannel final : public Channel,
                             public std::enable_shared_from_this<StreamChannel>,
                             Connection::Observer {
  public:
-  /// `transport` as for `ChannelHost::open_side`.
-  StreamChannel(ChannelHost& host, std::string transport)
-      : host_(host), engine_(host.engine()), transport_(std::move(transport)) {}
+  /// `transport` as for `ChannelHost::open_side`. Both ends must have the same `window`.
+  StreamChannel(ChannelHost& host, std::string transport, std::size_t window)
+      : host_(host),
+        engine_(host.engine()),
+        transport_(std::move(transport)),
+        window_(window),
+        aside_(window) {}
 
   void open() override;
   void send(TransferId id, Ranges source, Completion done) override;
   void revoke(TransferId id) override;
   void recv(TransferId id, Ranges target, Completion done) override;
-  void discard(TransferId id) override { tell(id, Word::kDone); }
+  void discard(TransferId id) override;
   void on_control(Bytes message) override;
   void abort(const Error& reason) override;
 
  private:
   enum class Word : std::uint64_t { kGo = 1, kDone = 2 };
-  enum class Kind : std::uint32_t { kData = 1, kComplete = 2, kRevoked = 3 };
-
-  struct SegmentHeader {
-    TransferId id;
-    std::uint32_t size;
-    Kind kind;
-  };
+  using Kind = SegmentHeader::Kind;
 
   struct Transfer {
     Cursor cursor;
     /// Empty once it has been called.
     Completion done;
     // Of a send.
-    bool started = false;
+    bool asked = false;
     bool ended = false;
     bool revoked = false;
+    bool discarded = false;
+    std::size_t window_used = 0;
 
     void complete(const Failure& failure);
   };
 
-  /// One direction of the stream. While it is `copying`, a step owns `header` and the pieces.
+  /// One direction of the stream. While it is `copying`, a step owns `header`, the pieces and `aside`.
   struct Flow {
     detail::Map<TransferId, Transfer> transfers;
     /// Whether a segment is under way; then `rest` is what is left of it.
@@ -58,6 +61,9 @@ class StreamChannel final : public Channel,
     SegmentHeader header{};
     detail::Vector<iovec> pieces;
     std::span<iovec> rest;
+    /// Of an incoming segment that is being put aside or, if `from_aside`, was.
+    std::shared_ptr<std::byte> aside;
+    bool from_aside = false;
     bool copying = false;
     bool blocked = false;
   };
@@ -65,12 +71,17 @@ class StreamChannel final : public Channel,
   void tell(TransferId id, Word word);
   void on_ready(Readiness ready) override;
   void advance();
-  void update_wants();
-  void begin_outgoing_segment();
-  void begin_incoming_segment();
+  void advance_sends();
+  void start_copying(Flow& flow);
+  void begin_turn();
+  void begin_unasked_segment();
+  void begin_outgoing_segment(TransferId id, Transfer& transfer, std::size_t most_bytes);
+  void read_header();
+  void begin_incoming_segment(const SegmentHeader& header);
   void copy(Flow& flow);
-  /// Lets go of a revoked send's memory in the middle of its segment.
-  void pad_if_revoked();
+  std::size_t move_bytes(Flow& flow);
+  /// For a send that is revoked or discarded: lets go of its memory, even in the middle of its segment.
+  void withdraw(TransferId id);
   /// The control connection's heartbeats say nothing of this one, which a firewall may cut alone.
   void watch_delivery(std::size_t undelivered, int stalled_looks);
   static void fail_transfers(Flow& flow, const Error& reason);
@@ -82,8 +93,16 @@ class StreamChannel final : public Channel,
   Failure aborted_;
   Flow out_;
   Flow in_;
-  /// Sends that have started and not ended, whose turn comes in this order.
+  /// Sends that the receiver has answered and that have not ended, whose turn comes in this order.
   detail::Deque<TransferId> turns_;
+  /// The others that have more to send. They go one after the other, as a receiver mostly asks for them.
+  std::set<TransferId, std::less<>, detail::PoolAllocator<TransferId>> unasked_;
+  /// What is left of it.
+  std::size_t window_;
+  SegmentsAside aside_;
+  /// Taken from there by `recv`; they come before whatever the connection has.
+  detail::Deque<SegmentsAside::Segment> due_;
+  SegmentHeader next_header_{};
   std::size_t header_filled_ = 0;
   std::uint64_t written_ = 0;
   Engine::TimerId delivery_;

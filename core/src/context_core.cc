@@ -1,6 +1,7 @@
 #include "tensorway/detail/context_core.h"
 
 #include <fmt/format.h>
+#include <sys/utsname.h>
 
 #include <algorithm>
 #include <fstream>
@@ -8,6 +9,7 @@
 #include "buffer_cache.h"
 #include "pipe/pipe_core.h"
 #include "tensorway/backend/plugin.h"
+#include "tensorway/detail/metrics.h"
 #include "tensorway/network.h"
 
 namespace tensorway::detail {
@@ -40,6 +42,15 @@ std::string read_host_id() {
   std::string id;
   std::ifstream("/proc/sys/kernel/random/boot_id") >> id;
   return id;
+}
+
+/// Empty unless `url` is like "scheme://host:port".
+std::string host_in(std::string_view url) {
+  const std::size_t scheme_end = url.find("://");
+  if (scheme_end == std::string_view::npos || url.rfind(':') == scheme_end) return {};
+  std::string host(url.substr(scheme_end + 3, url.rfind(':') - scheme_end - 3));
+  std::erase_if(host, [](char letter) { return letter == '[' || letter == ']'; });
+  return host;
 }
 
 }  // namespace
@@ -147,6 +158,30 @@ std::string ContextCore::url_beside_first_listener() {
   const Engine::Lock lock(*engine_);
   const std::size_t last = first_url_.find_last_not_of("0123456789");
   return last != std::string::npos && first_url_[last] == ':' ? first_url_.substr(0, last) + ":0" : "";
+}
+
+void ContextCore::note_caller(std::string_view url) {
+  const std::vector<SocketAddress> addresses = parse_address(host_in(url), 0);
+  if (!addresses.empty() && !addresses[0].is_loopback()) remote_caller_ = addresses[0].host();
+}
+
+std::string ContextCore::without_wildcard(std::string url) {
+  if (const std::string host = host_in(url); host != "0.0.0.0" && host != "::") return url;
+  std::string caller;
+  {
+    const Engine::Lock lock(*engine_);
+    caller = remote_caller_;
+  }
+  std::string address = "127.0.0.1";
+  if (!config_.interface.empty()) {
+    address = interface_address(config_.interface);
+  } else if (!caller.empty()) {
+    address = address_towards(caller);
+  } else if (utsname machine{}; uname(&machine) == 0) {
+    // Loopback stands if the name does not resolve.
+    attempt([&] { address = resolve_now(machine.nodename, 0).at(0).host(); });
+  }
+  return tcp_url(address, std::stoi(url.substr(url.rfind(':') + 1))).replace(0, 3, url, 0, url.find(':'));
 }
 
 std::vector<PeerMetrics> ContextCore::metrics() {

@@ -24,7 +24,8 @@ std::shared_ptr<Marks> Marks::record(std::span<const Buffer> buffers,
 std::shared_ptr<Marks> Marks::both(std::shared_ptr<Marks> first, const std::shared_ptr<Marks>& second) {
   if (first && second)
     first->events_.insert(first->events_.end(), second->events_.begin(), second->events_.end());
-  return first ? first : second;
+  if (!first) return second;
+  return first;
 }
 
 bool Marks::reached() {

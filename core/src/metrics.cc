@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <bit>
+#include "tensorway/detail/metrics.h"
 
 namespace tensorway {
 namespace {

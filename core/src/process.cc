@@ -16,7 +16,7 @@
 namespace tensorway {
 namespace {
 
-// A fork is an event of the whole process, so this is the one piece of state that no context owns.
+// A fork is an event of the whole process, so no context owns this.
 struct OpenDescriptors {
   std::mutex mutex;
   std::vector<bool> open;

@@ -57,9 +57,7 @@ struct Common {
 void flatten(const c10::IValue& value, Tensors& leaves) {
   if (!value.isList() && !value.isTuple())
     return leaves.push_back(value.isTensor() ? value.toTensor() : at::Tensor());
-  for (const c10::IValue& item :
-       value.isList() ? value.toListRef() : value.toTupleRef().elements().asArrayRef())
-    flatten(item, leaves);
+  for (const c10::IValue& item : rpc::detail::items_of(value)) flatten(item, leaves);
 }
 
 std::string describe(c10::IntArrayRef sizes, c10::ScalarType dtype, c10::DeviceType device) {
@@ -100,7 +98,7 @@ class StreamExecutor {
         faults.put(command.number).put_text(*fault);
       }
     }
-    return {reinterpret_cast<const char*>(faults.bytes().data()), faults.bytes().size()};
+    return std::string(chars_of(faults.bytes()));
   }
 
  private:
@@ -171,8 +169,7 @@ class StreamExecutor {
     Tensors outputs;
     if (command.kind == Kind::kOperator) {
       const c10::AutoGradMode no_grad(false);
-      const std::string_view call(reinterpret_cast<const char*>(command.argument.data()),
-                                  command.argument.size());
+      const std::string_view call(chars_of(command.argument));
       const c10::IValue result = rpc::detail::run_operator(
           rpc::detail::read_call({rpc::MessageType::SCRIPT_CALL, call, inputs, {}}, common_.max_nesting));
       flatten(result, outputs);

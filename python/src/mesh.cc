@@ -65,7 +65,7 @@ py::cpp_function serve_commands(Worker& worker, std::uint32_t rank, std::optiona
                                 Bytes argument, std::span<const at::Tensor> inputs, mesh::StreamId stream) {
     std::vector<at::Tensor> outputs;
     run_user_code([&] {
-      const py::bytes pickle(reinterpret_cast<const char*>(argument.data()), argument.size());
+      const py::bytes pickle(chars_of(argument));
       const py::object result =
           call(held->get(), {pickle, py::cast(std::vector(inputs.begin(), inputs.end())), py::int_(stream)});
       if (py::isinstance<py::bytes>(result)) throw RemoteError(result.cast<std::string>());

@@ -193,8 +193,7 @@ std::string plan_key(rpc::detail::NamedCall call, const std::vector<std::pair<st
   WireWriter shapes;
   shapes.put(c10::get_default_dtype_as_scalartype());
   for (const at::Tensor& input : inputs) mesh::Shape::of(input).write(shapes);
-  return rpc::detail::write_call(call, kOperatorNesting)
-      .payload.append(reinterpret_cast<const char*>(shapes.bytes().data()), shapes.bytes().size());
+  return rpc::detail::write_call(call, kOperatorNesting).payload.append(chars_of(shapes.bytes()));
 }
 
 /// `place` is null for that of the first tensor. Gives `NotImplemented` for what is not to run as a command.

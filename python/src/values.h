@@ -15,7 +15,7 @@ namespace tensorway::python {
 /// something else to a local call.
 std::optional<c10::IValue> to_ivalue(py::handle value, bool exact, std::size_t depth = 0);
 
-/// Throws a `TypeError` instead.
+/// Throws `InvalidArgument` instead.
 c10::IValue require_ivalue(py::handle value);
 
 /// The `out` of a call. Parts that hold no tensor, such as a module's extra state, become None.

@@ -5,6 +5,7 @@ This module has pipes, gets and puts, and the errors, and needs no torch. Calls 
 
 from ._arrays import Array, Layout
 from ._context import Context
+from ._core import __version__ as __version__
 from ._errors import (
     Cancelled,
     Closed,

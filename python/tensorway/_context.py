@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 import os
 import weakref
 from collections.abc import Iterable, Sequence
@@ -19,13 +20,24 @@ def _close(native: _core.Context, process: int) -> None:
         native.close()
 
 
+_unclosed: weakref.WeakKeyDictionary[Context, int] = weakref.WeakKeyDictionary()
+
+
+@atexit.register
+def _close_all() -> None:
+    """So that none of their threads is in Python once the interpreter is torn down."""
+    for context, process in list(_unclosed.items()):
+        if os.getpid() == process:
+            context._native.close_at_exit()
+
+
 class Context:
     """Takes any configuration key. A worker of `tensorway.rpc` has one already: `rpc.get_context()`."""
 
     def __init__(self, config_file: str | os.PathLike[str] | None = None, **settings: Setting) -> None:
         self._native = _core.Context(config_file, as_text(settings))
-        # Also at exit, so that none of its threads is in Python once the interpreter is torn down.
-        weakref.finalize(self, _close, self._native, os.getpid())
+        _unclosed[self] = os.getpid()
+        weakref.finalize(self, _close, self._native, os.getpid()).atexit = False
 
     @classmethod
     def _borrowing(cls, native: _core.Context) -> Context:

@@ -2,6 +2,8 @@ import os
 from collections.abc import Callable, Sequence
 from typing import Any, final
 
+__version__: str
+
 @final
 class Buffer:
     @property
@@ -59,6 +61,7 @@ class Transfer:
 @final
 class Context:
     def __init__(self, file: str | os.PathLike[str] | None, settings: dict[str, str], /) -> None: ...
+    def close_at_exit(self) -> None: ...
     def listen(self, url: str, /) -> Listener: ...
     def connect(self, url: str, /) -> Pipe: ...
     def allocate(self, size: int, gpu: int | None, /) -> Buffer: ...

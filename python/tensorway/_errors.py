@@ -32,7 +32,7 @@ class InvalidMessage(Error):
 
 
 class Closed(Error):
-    """This worker has shut down."""
+    """The pipe, context or worker is closed, the exposure is revoked, or the object came through a fork."""
 
 
 class InvalidArgument(Error, ValueError):

@@ -47,7 +47,9 @@ def in_event_loop(future: Any, abandon: Callable[[], object]) -> Generator[Any, 
 class Future(Generic[_T]):
     """An operation, which goes on whether or not anyone waits. Once it is done, its arrays are free again."""
 
-    def __init__(self, *signals: _core.Signal, finish: Callable[[Any], _T] = lambda value: value, keeps: object = None) -> None:
+    def __init__(
+        self, *signals: _core.Signal, finish: Callable[[Any], _T] = lambda value: value, keeps: object = None
+    ) -> None:
         self._signals, self._finish = signals, finish
         # So a pipe stays open for whoever has only the future.
         self._keeps = keeps
@@ -126,7 +128,7 @@ class Line(Generic[_T]):
             self._signal = None
 
     def _advance(self, blocking: bool = True) -> None:
-        """Whoever has held the lock calls this afterwards, and so does the work of one who could not block."""
+        """Whoever has held the lock calls this afterwards, on behalf of those who could not block."""
         self._stale = True
         while self._stale and self._lock.acquire(blocking):
             try:

@@ -1,8 +1,9 @@
 """Configuration keys as keywords."""
 
+import os
 from collections.abc import Mapping, Sequence
 
-Setting = str | int | float | bool | Sequence[str]
+Setting = str | int | float | bool | os.PathLike[str] | Sequence[str | os.PathLike[str]]
 
 
 def as_text(settings: Mapping[str, Setting]) -> dict[str, str]:
@@ -11,10 +12,10 @@ def as_text(settings: Mapping[str, Setting]) -> dict[str, str]:
     def text(key: str, value: Setting) -> str:
         if isinstance(value, bool):
             return str(value).lower()
-        if isinstance(value, str | int | float):
+        if isinstance(value, str | int | float | os.PathLike):
             return str(value)
         if isinstance(value, list | tuple):
-            return ",".join(map(str, value))
+            return ",".join(str(item).replace("\\", "\\\\").replace(",", "\\,") for item in value)
         raise TypeError(f"the setting {key} cannot be a {type(value).__name__}")
 
     return {key: text(key, value) for key, value in settings.items()}

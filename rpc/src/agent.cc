@@ -172,6 +172,4 @@ Context Agent::context() const { return alive(core_).context()->borrow(); }
 
 Engine& Agent::engine() const { return alive(core_).engine(); }
 
-Buffer Agent::allocate(std::size_t size) { return alive(core_).context()->allocate(size); }
-
 }  // namespace tensorway::rpc

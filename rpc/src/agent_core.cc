@@ -180,7 +180,7 @@ PendingCall AgentCore::call(WorkerId to, Message request, const SendOptions& opt
         id = packed.header.id;
         return link.call(packed, timeout, delivery.runs_late, landing);
       });
-  return {std::move(operation), to, id};
+  return {std::move(operation), id};
 }
 
 Future<bool> AgentCore::cancel(const PendingCall& call) {

@@ -207,7 +207,7 @@ void Link::refuse(const Header& header, const Error& error) {
 }
 
 void Link::tell(MessageType type, Bytes payload, MessageId id) {
-  std::string text(reinterpret_cast<const char*>(payload.data()), payload.size());
+  std::string text(chars_of(payload));
   // As a reply would, it passes a full queue.
   Packed message({type, std::move(text), {}, id}, kNoLane, Traffic::kReply);
   respond(message);

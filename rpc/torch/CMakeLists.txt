@@ -13,7 +13,6 @@ include(${CMAKE_CURRENT_SOURCE_DIR}/libtorch.cmake)
 # Apart, and as one unit, because the headers of torch's RPC and autograd declare every operator.
 add_library(tensorway_torch_agent OBJECT src/agent.cc src/early_deletes.cc src/torch_state.cc
   src/autograd/backward.cc src/autograd/context.cc src/autograd/forward.cc src/autograd/pass.cc)
-set_target_properties(tensorway_torch_agent PROPERTIES UNITY_BUILD ON)
 target_include_directories(tensorway_torch_agent PRIVATE include src)
 target_link_libraries(tensorway_torch_agent PRIVATE tensorway::tensorway tensorway::libtorch)
 
@@ -22,8 +21,6 @@ add_library(tensorway_torch STATIC
   src/operators.cc src/profiling.cc src/rref.cc
   src/serialize.cc src/server.cc src/strided.cc src/tensors.cc src/values.cc src/worker.cc
   $<TARGET_OBJECTS:tensorway_torch_agent>)
-# Most of the time goes to libtorch's headers.
-set_target_properties(tensorway_torch PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
 target_include_directories(tensorway_torch PRIVATE src)
 add_library(tensorway::torch ALIAS tensorway_torch)
 set_target_properties(tensorway_torch PROPERTIES EXPORT_NAME torch)

@@ -314,6 +314,15 @@ TEST_F(ConfigTest, UsersTextStaysText) {
   EXPECT_THAT(error_of([&] { config.set("{}\x1b\n", "1"); }), HasSubstr(R"("{}\u001b\n")"));
 }
 
+TEST_F(ConfigTest, CodeOfTheManualReachesTheContext) {
+  auto config = tensorway::Config::load();
+  config.spin = std::chrono::microseconds(50);
+  config.set("receive_window", "1GiB");
+  const tensorway::Context context(tensorway::builtin_registry(), config);
+  EXPECT_EQ(context.config().spin.count(), 50);
+  EXPECT_EQ(context.config().receive_window, std::size_t{1} << 30);
+}
+
 TEST_F(ConfigTest, ManualListsEveryKeyWithItsVariableAndDefault) {
   std::vector<std::vector<std::string>> rows;
   std::ifstream manual(MANUAL);

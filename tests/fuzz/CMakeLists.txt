@@ -3,10 +3,12 @@ if(TENSORWAY_SANITIZE STREQUAL "thread")
 endif()
 
 add_library(fuzz_targets OBJECT agent.cc config.cc fake_driver.cc fake_peer.cc pipe.cc ring.cc)
-set_target_properties(fuzz_targets PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
 target_include_directories(fuzz_targets PRIVATE
   ${PROJECT_SOURCE_DIR}/tests ${PROJECT_SOURCE_DIR}/transports/src ${PROJECT_SOURCE_DIR}/channels/include)
-target_link_libraries(fuzz_targets PUBLIC tensorway::tensorway OpenSSL::Crypto)
+# The library does not export the backends' insides, so the targets get copies.
+target_link_libraries(fuzz_targets
+  INTERFACE $<TARGET_OBJECTS:tensorway_transports> $<TARGET_OBJECTS:tensorway_channels>
+  PUBLIC tensorway::tensorway OpenSSL::SSL fmt::fmt)
 if(NOT TENSORWAY_SANITIZE MATCHES "fuzzer")
   # Optimising them takes longer than the short runs do.
   target_compile_options(fuzz_targets PRIVATE -O0)

@@ -201,3 +201,22 @@ def test_a_context_lets_go_of_its_graph():
         del x
         assert leaf() is not None
     assert leaf() is None and result.grad_fn is not None
+
+
+def test_a_leaf_takes_a_gradient_that_was_passed_through_without_a_copy(workers):
+    addresses = []
+
+    class PassThrough(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, value):
+            return value.clone()
+
+        @staticmethod
+        def backward(ctx, gradient):
+            addresses.append(gradient.data_ptr())
+            return gradient
+
+    leaf = torch.ones(4, requires_grad=True)
+    with autograd.context() as context:
+        autograd.backward(context, [PassThrough.apply(leaf)[1]])
+        assert [autograd.get_gradients(context)[leaf].data_ptr()] == addresses

@@ -31,6 +31,8 @@ def test_options_have_tensorpipes_keywords_and_our_settings():
     options.set_devices([0])
     cuda = [torch.device("cuda", index) for index in range(2)]
     assert isinstance(options, rpc.RpcBackendOptions)
+    with pytest.raises(AttributeError, match="settings"):
+        options.interface = "lo"
     assert (options.rpc_timeout, options.init_method, options.num_worker_threads) == (5, "env://", 16)
     assert options.device_maps == {"a": {cuda[0]: cuda[1], torch.device("cpu"): cuda[0]}}
     assert (options.devices, options.settings) == ([cuda[0]], {"channels": ["basic"]})

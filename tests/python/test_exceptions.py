@@ -139,7 +139,9 @@ def test_failure_ends_only_its_own_call(workers, func, args, error, text):
     assert neighbour.wait() == rpc.rpc_sync("w1", echo, (1,)) == 1
 
 
-@pytest.mark.parametrize("name", tensorway.__all__)
+@pytest.mark.parametrize(
+    "name", [name for name in tensorway.__all__ if issubclass(getattr(tensorway, name), Exception)]
+)
 def test_our_errors_are_runtime_errors_that_pickle(name):
     kind = getattr(tensorway, name)
     copy = pickle.loads(pickle.dumps(kind("text")))

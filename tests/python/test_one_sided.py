@@ -127,7 +127,11 @@ def test_unread_notices_are_bounded():
 
 
 def test_the_owners_limit_on_pieces_holds():
-    with tensorway.Context(max_buffers=2) as owner, tensorway.Context() as peer, owner.expose(b"x") as exposure:
+    with (
+        tensorway.Context(max_buffers=2) as owner,
+        tensorway.Context() as peer,
+        owner.expose(b"x") as exposure,
+    ):
         with pytest.raises(tensorway.InvalidMessage, match="may have 2 pieces"):
             peer.prepare_get(exposure.handle, bytearray(1), [(0, 0, 0, 0, 1)] * 3).wait(PATIENCE)
         peer.prepare_get(exposure.handle, bytearray(1)).wait(PATIENCE).post().wait(PATIENCE)
@@ -175,9 +179,9 @@ def lose_the_owner(rank, folder):
         os.kill(pid, signal.SIGCONT)
         # Its answer comes after the late one, which must not land.
         other = blank()
-        rpc.get_context().prepare_get(
-            on_owner(lambda there: there["exposure"].handle), other
-        ).wait().post(b"landed").wait()
+        rpc.get_context().prepare_get(on_owner(lambda there: there["exposure"].handle), other).wait().post(
+            b"landed"
+        ).wait()
         assert on_owner(lambda there: there["exposure"].next_notice().wait(PATIENCE).text) == b"landed"
         assert other["large"].any() and not local["large"].any() and not local["small"].any()
         os.kill(pid, signal.SIGKILL)

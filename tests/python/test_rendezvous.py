@@ -14,6 +14,8 @@ from harness import PATIENCE, echo, join, options, run_workers
 
 import tensorway
 from tensorway import rpc
+from tensorway.rpc._joining import _explaining_loopback
+from tensorway.rpc._rendezvous import Member
 
 
 def greet_and_leave(rank, size=2):
@@ -209,3 +211,23 @@ def test_absent_worker_times_out(tmp_path):
         join(0, 2, tmp_path, init_timeout=0.2)
     with pytest.raises(RuntimeError, match=r"^RPC has not been initialized"):
         rpc.get_worker_info()
+
+
+def test_a_worker_that_listens_on_loopback_among_others_is_named():
+    members = [
+        Member("w0", 0, "tcp://127.0.1.1:9", False, ""),
+        Member("w1", 1, "tcp://10.0.0.2:9", False, ""),
+    ]
+    with (
+        pytest.raises(tensorway.PeerLost, match=r'refused\. Worker "w0" listens only on loopback'),
+        _explaining_loopback(members),
+    ):
+        raise tensorway.PeerLost("refused")
+    with pytest.raises(tensorway.PeerLost, match=r"refused$"), _explaining_loopback(members[:1]):
+        raise tensorway.PeerLost("refused")
+
+
+def test_settings_may_be_paths_with_commas(tmp_path):
+    missing = tmp_path / "a,b.so"
+    with pytest.raises(tensorway.InvalidArgument, match=re.escape(str(missing))):
+        tensorway.Context(plugins=[missing], tls_key=tmp_path / "key.pem")

@@ -195,16 +195,33 @@ def test_async_functions_hold_no_thread(tidy):
         unsendable.wait()
 
 
+TOO_LATE = threading.Event()
+HELD_UP = []
+
+
+def too_late(function, *args):
+    HELD_UP.append(None)
+    TOO_LATE.wait()
+    result = function(*args)
+    HELD_UP.pop()
+    return result
+
+
+def finish_late_calls():
+    """Those that had not started at their time-out never do."""
+    TOO_LATE.set()
+    until(lambda: not HELD_UP)
+
+
 def test_a_creation_that_times_out_raises_at_each_use_and_leaks_nothing(tidy):
-    late = rpc.remote("w1", after_gate, (Box, rpc.remote("w2", Box)), timeout=0.01)
-    unheard = rpc.rpc_async("w1", after_gate, (rpc.remote, "w2", Box), timeout=0.02)
+    late = rpc.remote("w1", too_late, (Box, rpc.remote("w2", Box)), timeout=0.01)
+    unheard = rpc.rpc_async("w1", too_late, (rpc.remote, "w2", Box), timeout=0.02)
     with pytest.raises(tensorway.TimedOut):
         unheard.wait()
     for use in late.to_here, late.rpc_sync().add:
         with pytest.raises(tensorway.TimedOut, match="RRef creation"):
             use()
-    rpc.rpc_sync("w1", set_gate, (True,))
-    until(lambda: rpc.rpc_sync("w1", count_alive) + rpc.rpc_sync("w2", count_alive) >= 1)
+    rpc.rpc_sync("w1", finish_late_calls)
 
 
 def resident_bytes():

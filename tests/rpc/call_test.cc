@@ -78,7 +78,7 @@ TEST(CallTest, UnhandledRequestReleasesItsTensors) {
   group.start();
   Message request{kAsk, "", {tensor_of(noise(2 * kMiB, 1))}};
   const std::weak_ptr<void> owner = request.tensors[0].owner;
-  const Operation<Message> call = group[0].call(1, std::move(request));
+  const PendingCall call = group[0].call(1, std::move(request));
   EXPECT_THAT(outcome(call), is("Remote", "no handler"));
   call.released.wait();
   EXPECT_TRUE(owner.expired());
@@ -93,7 +93,7 @@ TEST(CallTest, TimeOutIsOnTimeAndALateAnswerIsDropped) {
     asked.add();
   });
   group.start();
-  const Operation<Message> call = group[0].call(1, {kAsk}, {.timeout = 20ms});
+  const PendingCall call = group[0].call(1, {kAsk}, {.timeout = 20ms}, {.runs_late = true});
   EXPECT_THAT(outcome(call), is("TimedOut: RPC ran for more than", "w1"));
   asked.await();
   EXPECT_EQ(kept->caller().name, "w0");
@@ -105,7 +105,7 @@ TEST(CallTest, TimeOutIsOnTimeAndALateAnswerIsDropped) {
 TEST(CallTest, EarlyMessagesAreHeldUntilStart) {
   Group group(2);
   group[0].start(group.workers);
-  const Operation<Message> call = group[0].call(1, {kAsk, noise(kMiB, 1)});
+  const PendingCall call = group[0].call(1, {kAsk, noise(kMiB, 1)});
   // The second call's time-out shows that the pipe has had its chance to deliver the first.
   EXPECT_THAT(outcome(group[0].call(1, {kEcho}, {.timeout = 100ms})), StartsWith("TimedOut"));
   group[1].handle(kAsk, echo);
@@ -170,8 +170,8 @@ TEST(CallTest, ShutdownFailsCallsOnBothSides) {
     asked.add();
   });
   group.start();
-  const Operation<Message> first = group[0].call(1, {kAsk});
-  const Operation<Message> second = group[2].call(1, {kAsk});
+  const PendingCall first = group[0].call(1, {kAsk});
+  const PendingCall second = group[2].call(1, {kAsk});
   asked.await(2);
 
   group[0].shutdown();

@@ -63,14 +63,14 @@ TEST(FlowTest, SlowHandlersRunSideBySideUpToTheLimit) {
   group.start();
   // Short calls first, so that the agent expects the next ones to be short too.
   for (int i = 0; i < 50; ++i) group[0].call(1, {kEcho}).result.get();
-  std::vector<Operation<Message>> calls(10);
-  for (Operation<Message>& call : calls) call = group[0].call(1, {kAsk});
+  std::vector<PendingCall> calls(10);
+  for (PendingCall& call : calls) call = group[0].call(1, {kAsk});
   stall.entered.await(3);
   // The stalled worker still makes calls, and this one's answer comes behind all ten requests.
   EXPECT_EQ(outcome(group[1].call(0, {kEcho})), "ok");
   EXPECT_EQ(stall.entered.count(), 3U);
   stall.open.add();
-  for (const Operation<Message>& call : calls) EXPECT_EQ(outcome(call), "ok");
+  for (const PendingCall& call : calls) EXPECT_EQ(outcome(call), "ok");
 }
 
 TEST(FlowTest, AStalledWorkerFetchesNoMoreThanItsWindow) {
@@ -81,22 +81,22 @@ TEST(FlowTest, AStalledWorkerFetchesNoMoreThanItsWindow) {
   group[1].handle(kAsk, stall.handler());
   group.start();
   const Buffer tensor = tensor_of(noise(2 * kMiB, 1));
-  std::vector<Operation<Message>> calls(20);
-  for (Operation<Message>& call : calls) call = group[0].call(1, {kAsk, "", {tensor}});
+  std::vector<PendingCall> calls(20);
+  for (PendingCall& call : calls) call = group[0].call(1, {kAsk, "", {tensor}});
   stall.entered.await();
   calls[2].released.wait();
 
   // Neither a reply nor a smaller request waits for the window.
   const Buffer reply = tensor_of(noise(6 * kMiB, 2));
   EXPECT_EQ(outcome(group[1].call(0, {kEcho, "", {reply}})), "ok");
-  const Operation<Message> smaller = group[0].call(1, {kAsk, "", {tensor_of(noise(kMiB, 3))}});
+  const PendingCall smaller = group[0].call(1, {kAsk, "", {tensor_of(noise(kMiB, 3))}});
   smaller.released.wait();
 
   // One is with its handler, and two fit the window.
   EXPECT_EQ(bytes_fetched(group[1], 0), 3 * tensor.size + reply.size + kMiB);
   EXPECT_FALSE(calls[3].released.done());
   stall.open.add();
-  for (const Operation<Message>& call : calls) EXPECT_EQ(outcome(call), "ok");
+  for (const PendingCall& call : calls) EXPECT_EQ(outcome(call), "ok");
   EXPECT_EQ(outcome(smaller), "ok");
 }
 
@@ -122,7 +122,7 @@ TEST(FlowTest, AFullQueueMakesUsersWaitAndOverloadsHandlers) {
   });
   group.start();
 
-  std::vector<Operation<Message>> calls;
+  std::vector<PendingCall> calls;
   do {
     calls.push_back(group[0].call(1, {kAsk}));
     stall.entered.await();
@@ -137,7 +137,7 @@ TEST(FlowTest, AFullQueueMakesUsersWaitAndOverloadsHandlers) {
   auto waiting = std::async(std::launch::async, [&] { return outcome(group[0].call(1, {kEcho})); });
   stall.open.add();
   EXPECT_EQ(waiting.get(), "ok");
-  for (const Operation<Message>& call : calls) EXPECT_EQ(outcome(call), "ok");
+  for (const PendingCall& call : calls) EXPECT_EQ(outcome(call), "ok");
 }
 
 TEST(FlowTest, LanesRunInOrderAndOneAtATime) {
@@ -168,7 +168,7 @@ TEST(FlowTest, LanesRunInOrderAndOneAtATime) {
   std::mt19937 random(7);
   const std::array tensors{tensor_of(""), tensor_of(noise(200'000, 1)), tensor_of(noise(3 * kMiB, 2))};
   std::array<std::vector<std::string>, kLanes> sent;
-  std::vector<Operation<Message>> last;
+  std::vector<PendingCall> last;
   for (unsigned i = 0; i < kCount; ++i) {
     const unsigned lane = i + kLanes < kCount ? random() % kLanes : i % kLanes;
     const std::string& payload = sent[lane].emplace_back(std::to_string(lane) + ":" + std::to_string(i));
@@ -179,7 +179,7 @@ TEST(FlowTest, LanesRunInOrderAndOneAtATime) {
       last.push_back(group[0].call(1, {kAsk, payload, {tensor}}, {.lane = lane + 1}));
     }
   }
-  for (const Operation<Message>& call : last) EXPECT_EQ(outcome(call), "ok");
+  for (const PendingCall& call : last) EXPECT_EQ(outcome(call), "ok");
   for (unsigned lane = 0; lane < kLanes; ++lane) EXPECT_EQ(seen[lane].payloads, sent[lane]);
 }
 
@@ -219,9 +219,9 @@ TEST(FlowTest, ABurstOfNestingCallsStartsABoundedNumberOfThreads) {
     return answer(request);
   });
   group.start();
-  std::vector<Operation<Message>> calls(1500);
-  for (Operation<Message>& call : calls) call = group[0].call(0, {kAsk});
-  for (const Operation<Message>& call : calls) ASSERT_EQ(outcome(call), "ok");
+  std::vector<PendingCall> calls(1500);
+  for (PendingCall& call : calls) call = group[0].call(0, {kAsk});
+  for (const PendingCall& call : calls) ASSERT_EQ(outcome(call), "ok");
   EXPECT_LT(most, 1100);
 }
 
@@ -233,8 +233,8 @@ TEST(FlowTest, AStalledLaneHoldsUpNothingElse) {
   Group group(2, config);
   group[1].handle(kAsk, stall.handler());
   group.start();
-  const Operation<Message> stalled = group[0].call(1, {kAsk}, {.lane = 1});
-  const Operation<Message> behind = group[0].call(1, large, {.lane = 1});
+  const PendingCall stalled = group[0].call(1, {kAsk}, {.lane = 1});
+  const PendingCall behind = group[0].call(1, large, {.lane = 1});
   EXPECT_EQ(outcome(group[0].call(1, large, {.lane = 2})), "ok");
   EXPECT_EQ(outcome(group[0].call(1, large)), "ok");
   EXPECT_FALSE(behind.result.done());

@@ -63,11 +63,11 @@ TEST_P(ProcessTest, EchoesAndJoins) {
 
 TEST_P(ProcessTest, AKilledWorkerFailsEverythingAndReleasesTensors) {
   const Buffer tensor = tensor_of(noise(8 * kMiB, 1));
-  std::vector<Operation<Message>> calls(24);
-  for (Operation<Message>& call : calls) call = agent_->call(1, {kEcho, "", {tensor}});
+  std::vector<PendingCall> calls(24);
+  for (PendingCall& call : calls) call = agent_->call(1, {kEcho, "", {tensor}});
   const auto lost = AllOf(StartsWith("PeerLost"), HasSubstr("w1"));
   EXPECT_THAT(outcome(agent_->call(1, {kAsk})), lost);
-  for (const Operation<Message>& call : calls) {
+  for (const PendingCall& call : calls) {
     if (call.result.failure()) {
       EXPECT_THAT(outcome(call), lost);
     } else {

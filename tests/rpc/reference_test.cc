@@ -82,7 +82,8 @@ TEST_F(ReferencesTest, ThoseOfAResponseThatComesTooLateAreDropped) {
     return carrying(response_type(request.type), {group_[1].own(std::make_shared<Tracked>(freed_))});
   });
   group_.start();
-  EXPECT_THAT(outcome(group_[0].call(1, {kAsk}, {.timeout = 1ms})), StartsWith("TimedOut"));
+  EXPECT_THAT(outcome(group_[0].call(1, {kAsk}, {.timeout = 1ms}, {.runs_late = true})),
+              StartsWith("TimedOut"));
   timed_out.add();
   freed_.await();
 }
@@ -176,7 +177,7 @@ TEST_F(OneThreadReferencesTest, WaitingForConfirmationHoldsNoThread) {
   auto caught = catch_references(2);
   group_[0].start(group_.workers);
   group_[2].start(group_.workers);
-  const Operation<Message> held = group_[0].call(2, carrying(kAsk, {make(0, 1)}));
+  const PendingCall held = group_[0].call(2, carrying(kAsk, {make(0, 1)}));
   EXPECT_EQ(outcome(group_[0].call(2, {kEcho})), "ok");
   EXPECT_FALSE(held.result.done());
   group_[1].start(group_.workers);

@@ -62,7 +62,7 @@ MUTANTS = {
         cpp("*cuda_ipc*get_and_put"),
     ),
     "an exposure waits for its stream": (
-        "core/src/one_sided/owner.cc",
+        "core/src/one_sided/exposure.cc",
         "context_.mark_streams(buffers)",
         "nullptr",
         LIBRARY,

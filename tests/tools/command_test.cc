@@ -73,6 +73,7 @@ TEST_F(UsageTest, MistakesAreNamed) {
   expect_failure(run({}), 2, HasSubstr("doctor"));
   expect_failure(run({"docter"}), 2, HasSubstr("docter"));
   expect_failure(run({"doctor", "--jsno"}), 2, HasSubstr("--jsno"));
+  expect_failure(run({"doctor", "--config", ""}), 2, HasSubstr("is empty"));
   expect_failure(run({"doctor", "bench"}), 2, HasSubstr("bench"));
   expect_failure(run({"bench", "--channel", ""}), 2, HasSubstr("--channel"));
   expect_failure(run({"bench", "--listen", "tcp://127.0.0.1:0", "--connect", "x"}), 2, HasSubstr("excludes"));

@@ -5,7 +5,5 @@ endif()
 tensorway_add_test(torch_test
   agent_test.cc operators_test.cc profiling_test.cc serialize_test.cc tensors_test.cc worker_test.cc
   ../fuzz/seeded_test.cc ../fuzz/torch.cc)
-# Most of the time goes to libtorch's headers.
-set_target_properties(torch_test PROPERTIES UNITY_BUILD ON)
 target_link_libraries(torch_test PRIVATE tensorway::torch)
 target_compile_definitions(torch_test PRIVATE AT_PER_OPERATOR_HEADERS SAMPLES="${CMAKE_CURRENT_SOURCE_DIR}")

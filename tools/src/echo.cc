@@ -8,6 +8,7 @@
 #include <string_view>
 
 #include "settings.h"
+#include "tensorway/backend/wire.h"
 
 namespace tensorway::tools {
 namespace {
@@ -112,8 +113,7 @@ Clock::duration EchoClient::echo() {
   Descriptor reply = await(pipe_.next(), patience_).get();
   if (reply.buffers().empty()) {
     const std::span<const std::byte> text = reply.metadata();
-    throw RemoteError("the peer failed: " +
-                      std::string(reinterpret_cast<const char*>(text.data()), text.size()));
+    throw RemoteError("the peer failed: " + std::string(chars_of(text)));
   }
   const Operation<void> received = pipe_.receive(std::move(reply), {&target_.buffer, 1});
   await(received.result, patience_).get();

@@ -22,7 +22,8 @@ void add_doctor(CLI::App& app, DoctorOptions& options) {
   CLI::App& command =
       *app.add_subcommand("doctor", "Show the settings in force and which backends work here");
   command.add_option("--config", options.config_file, "TOML file to read in place of TENSORWAY_CONFIG")
-      ->type_name("FILE");
+      ->type_name("FILE")
+      ->check(not_empty);
   command.add_flag("--json", options.json, "Print JSON");
   command.callback([&options] { doctor(options); });
 }

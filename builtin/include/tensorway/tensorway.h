@@ -5,7 +5,7 @@
 
 namespace tensorway {
 
-/// The transports `tcp` and `shm`, and the channels `basic`, `shm`, `cma` and `local`.
+/// Every backend that comes with tensorway, and the CUDA driver. The plugins among them load at first use.
 Registry builtin_registry();
 
 }  // namespace tensorway

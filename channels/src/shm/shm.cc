@@ -13,7 +13,8 @@ class Shm final : public ChannelFactory {
   [[nodiscard]] Reach reach() const override { return Reach::kHost; }
   [[nodiscard]] Failure diagnose(const Config& config) const override { return transport_->diagnose(config); }
   [[nodiscard]] std::shared_ptr<Channel> create(ChannelHost& host) const override {
-    return std::make_shared<StreamChannel>(host, std::string(transport_->name()));
+    // A round trip costs less here than putting a segment aside would.
+    return std::make_shared<StreamChannel>(host, std::string(transport_->name()), /*window=*/0);
   }
 
  private:

@@ -12,6 +12,9 @@ namespace tensorway {
 
 class Registry;
 
+/// The default of `max_buffers`.
+inline constexpr std::size_t kMaxBuffers = std::size_t{1} << 18;
+
 enum class LogLevel { kDebug, kInfo, kWarning, kError, kOff };
 
 /// Settings of a `Context`; docs/configuration.md describes each key. A plain value.
@@ -61,7 +64,7 @@ class Config {
   /// The largest control frame.
   std::size_t max_frame_bytes = std::size_t{8} << 20;
   /// Buffers in one message.
-  std::size_t max_buffers = std::size_t{1} << 18;
+  std::size_t max_buffers = kMaxBuffers;
   /// Levels of values within values in one message.
   std::size_t max_nesting = 64;
   /// Bytes per peer that an agent receives ahead of its handlers; positive.

@@ -17,8 +17,6 @@ struct Incoming;
 }  // namespace detail
 
 inline constexpr std::size_t kMaxMetadataBytes = std::size_t{64} << 10;
-/// The default of `max_buffers`.
-inline constexpr std::size_t kMaxBuffers = std::size_t{1} << 18;
 /// CPU buffers travel inside the control frame, in order, as far as they fit into this many bytes.
 inline constexpr std::size_t kMaxInlineBytes = std::size_t{96} << 10;
 

@@ -15,6 +15,10 @@ class ChannelFactory;
 class Config;
 class Transport;
 
+namespace detail {
+class ContextCore;
+}
+
 enum class BackendKind { kTransport, kChannel };
 
 struct BackendStatus {
@@ -35,9 +39,6 @@ class Registry {
   /// process.
   void add(DeviceType type, std::function<DeviceDriver&()> driver);
 
-  /// Replaces each transport with its `Transport::configured`. A context does this to its own copy.
-  void configure(const Config& config);
-
   [[nodiscard]] std::vector<std::string> names(BackendKind kind) const;
 
   /// These throw `InvalidArgument`, listing the valid names.
@@ -51,6 +52,11 @@ class Registry {
   [[nodiscard]] std::vector<BackendStatus> diagnose(const Config& config) const;
 
  private:
+  friend class detail::ContextCore;
+
+  /// Replaces each transport with its `Transport::configured`. A context does this to its own copy.
+  void configure(const Config& config);
+
   std::vector<std::shared_ptr<const Transport>> transports_;
   std::vector<std::shared_ptr<const ChannelFactory>> channels_;
   std::map<DeviceType, std::function<DeviceDriver&()>> drivers_;

@@ -14,6 +14,9 @@ constexpr Clock::duration kCheckInterval = std::chrono::milliseconds(50);
 /// which traffic may lie unnoticed at its end is cheaper than waking the watcher in each gap.
 constexpr Clock::duration kShortGap = std::chrono::microseconds(20);
 constexpr std::size_t kLongStreak = 64;
+/// So many sends in a row, each this close to the last, are a burst.
+constexpr std::size_t kBurst = 4;
+constexpr Clock::duration kBurstGap = std::chrono::microseconds(40);
 
 void post_listeners(detail::FutureState& future) {
   using enum detail::FutureState::Run;
@@ -86,6 +89,7 @@ bool Engine::poll_for(const detail::FutureState& future, Clock::time_point now, 
       if (!first && poller_ != &backoff) return false;
       poller_ = nullptr;
       waiter_expected_ = false;
+      send_streak_ = 0;
       if (first) wait_streak_ = now - wait_ended_ < kShortGap + slack ? wait_streak_ + 1 : wait_streak_ / 2;
       if (!future.done.load(std::memory_order_relaxed)) reactor_->poll_hot(now);
       if (future.done.load(std::memory_order_relaxed)) {
@@ -121,6 +125,19 @@ void Engine::expect_next_wait(Clock::time_point now) {
   wait_streak_ = std::min(wait_streak_, 2 * kLongStreak);
   waiter_expected_ = wait_streak_ >= kLongStreak;
   leased_lately_ |= waiter_expected_;
+}
+
+bool Engine::in_burst() {
+  if (const detail::Worker* self = current_worker()) return lessee_ == self && runnable_queue() != nullptr;
+  // A caller that waits for each answer never gets as far as the clock.
+  if (++send_streak_ == 1) return false;
+  const Clock::time_point now = Clock::now();
+  if (now - std::exchange(last_send_, now) > kBurstGap) send_streak_ = 1;
+  if (send_streak_ < kBurst || (lessee_ == nullptr && (poller_ == nullptr || !poller_is_worker_)))
+    return false;
+  // The watcher's tick bounds the delay, should that thread be held up.
+  leased_lately_ = true;
+  return ticking_;
 }
 
 void Engine::park_for(detail::FutureState& future, Clock::time_point until) {

@@ -11,6 +11,9 @@ constexpr std::size_t kUsualBufferBytes = std::size_t{256} << 10;
 /// For replies, which the sender's cap does not hold back.
 constexpr std::size_t kReplyAllowance = std::size_t{16} << 20;
 
+constexpr std::size_t kMostBatchedFrames = 32;
+constexpr std::size_t kMostBatchedBytes = std::size_t{16} << 10;
+
 }  // namespace
 
 FrameLink::FrameLink(Engine& engine, const Config& config, Handler& handler)
@@ -34,6 +37,7 @@ void FrameLink::attach(std::unique_ptr<Connection> connection) {
 
 void FrameLink::close() {
   accepting_ = false;
+  set_pollable(false);
   if (!connection_) return;
   connection_->close();
   engine_.dispose(std::move(connection_));
@@ -50,14 +54,39 @@ void FrameLink::send_pieces(FrameType type, std::uint16_t slot, std::span<iovec>
   pieces[0] = piece_of(bytes_of(header));
   queued_ += sizeof header + header.size;
 
-  if (output_.empty() && corks_ == 0) write(pieces);
+  const bool waits = type == FrameType::kMessage && corks_ == 0 && connection_ && accepting_ &&
+                     (output_.empty() || batched_ > 0) && batched_ < kMostBatchedFrames &&
+                     output_.size() + header.size <= kMostBatchedBytes && engine_.in_burst();
+  if (output_.empty() && corks_ == 0 && !waits) write(pieces);
   if (pieces.empty() || !accepting_) return;
   for (const iovec& piece : pieces) {
     const std::size_t size = output_.size();
     output_.resize(size + piece.iov_len);
     if (piece.iov_len > 0) std::memcpy(output_.data() + size, piece.iov_base, piece.iov_len);
   }
-  if (corks_ == 0) update_wants();
+  if (waits) {
+    ++batched_;
+    return set_pollable(true);
+  }
+  if (corks_ > 0) return;
+  if (batched_ > 0) flush();
+  update_wants();
+}
+
+void FrameLink::set_pollable(bool pollable) {
+  if (std::exchange(pollable_, pollable) == pollable) return;
+  pollable ? add_pollable(engine_, *this) : remove_pollable(engine_, *this);
+}
+
+void FrameLink::end_batch() {
+  if (!pollable_) return;
+  set_pollable(false);
+  on_ready({.write = true});
+}
+
+bool FrameLink::poll() {
+  end_batch();
+  return true;
 }
 
 void FrameLink::write(std::span<iovec>& pieces) {
@@ -70,6 +99,7 @@ void FrameLink::write(std::span<iovec>& pieces) {
 }
 
 void FrameLink::flush() {
+  batched_ = 0;
   if (output_.empty()) return;
   std::array rest{piece_of(Bytes(output_).subspan(output_begin_))};
   std::span<iovec> pieces = rest;
@@ -83,7 +113,8 @@ void FrameLink::flush() {
 }
 
 void FrameLink::update_wants() {
-  if (connection_) connection_->want({.read = true, .write = accepting_ && !output_.empty()});
+  if (connection_)
+    connection_->want({.read = true, .write = accepting_ && !output_.empty() && batched_ == 0});
 }
 
 void FrameLink::on_ready(Readiness ready) {

@@ -32,7 +32,7 @@ struct FrameHeader {
 };
 
 /// Frames over a pipe's control connection, which it always drains. Owned by the progress lock.
-class FrameLink final : Connection::Observer {
+class FrameLink final : Connection::Observer, Pollable {
  public:
   /// Never called from inside `send`.
   class Handler {
@@ -65,9 +65,12 @@ class FrameLink final : Connection::Observer {
   void attach(std::unique_ptr<Connection> connection);
   void close();
 
-  /// Writes at once what the connection takes, and copies the rest. `pieces[0]` is left for the header.
+  /// Writes at once what the connection takes, and copies the rest. `pieces[0]` is left for the header. In a
+  /// burst, small messages wait for whoever polls next, so that many cost one write.
   void send_pieces(FrameType type, std::uint16_t slot, std::span<iovec> pieces);
   void send(FrameType type, std::uint16_t slot = 0, Bytes body = {});
+  /// Writes the messages that wait for a poll, and tells the handler.
+  void end_batch();
 
   /// Totals of the bytes sent, of those that the connection has taken, and of those that it has brought.
   [[nodiscard]] std::uint64_t queued() const { return queued_; }
@@ -80,6 +83,10 @@ class FrameLink final : Connection::Observer {
 
  private:
   void on_ready(Readiness ready) override;
+  bool poll() override;
+  bool arm() override { return false; }
+  void disarm() override {}
+  void set_pollable(bool pollable);
   void receive();
   void write(std::span<iovec>& pieces);
   void flush();
@@ -94,6 +101,10 @@ class FrameLink final : Connection::Observer {
   /// False once closed, or once a write has failed; reading then finds out why, after what had arrived.
   bool accepting_ = true;
   int corks_ = 0;
+  /// The frames in `output_` that wait for a poll, and not for room in the connection.
+  std::size_t batched_ = 0;
+  /// From the start of a batch until the next poll, which also tells the handler what has left since.
+  bool pollable_ = false;
 
   Vector<std::byte> input_;
   std::size_t filled_ = 0;

@@ -58,6 +58,7 @@ void PipeCore::accept(std::shared_ptr<Gate> gate, std::shared_ptr<Dialogue> dial
   terms_.dialled = &gate->transport();
   terms_.gate = std::move(gate);
   label_ = "the peer at " + dialogue->peer_address();
+  context_->note_caller(dialogue->peer_address());
   sink_ = std::move(sink);
   set_up(std::move(dialogue));
   setup_->greet();
@@ -166,6 +167,7 @@ void PipeCore::close(const Error& reason) {
   if (state_ == State::kSettingUp) return end(reason);
   if (state_ != State::kOpen) return;
   state_ = State::kLingering;
+  link_.end_batch();
   abort(reason);
   link_.send(FrameType::kGoodbye);
   linger();
@@ -195,6 +197,8 @@ void PipeCore::abort(const Error& reason) {
 void PipeCore::end(const Error& reason) {
   const State before = std::exchange(state_, State::kEnded);
   if (before == State::kEnded) return;
+  // A batch may have left since the last poll.
+  sender_.on_flushed();
   if (before != State::kLingering) abort(reason);
   engine_.cancel_timer(timer_);
   if (setup_) setup_->close();

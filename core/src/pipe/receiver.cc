@@ -1,8 +1,8 @@
 #include "pipe/receiver.h"
 
-#include <fmt/format.h>
-
 #include <cstring>
+
+#include "pipe/holding.h"
 
 namespace tensorway::detail {
 namespace {

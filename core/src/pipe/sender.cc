@@ -4,6 +4,8 @@
 
 #include <algorithm>
 
+#include "pipe/holding.h"
+
 namespace tensorway::detail {
 namespace {
 

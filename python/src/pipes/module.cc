@@ -4,13 +4,22 @@
 #include <pybind11/stl.h>
 #include <pybind11/stl/filesystem.h>
 
+#include <atomic>
+#include <future>
+#include <thread>
+
 #include "../errors.h"
 #include "memory.h"
+#include "tensorway/backend/wire.h"
+#include "tensorway/detail/metrics.h"
 #include "tensorway/device.h"
 #include "tensorway/tensorway.h"
 
 namespace tensorway::python {
 namespace {
+
+constexpr std::chrono::seconds kExitGrace{2};
+std::atomic<int> running_callbacks = 0;
 
 using Seconds = std::optional<double>;
 using Gpu = std::optional<std::uint8_t>;
@@ -40,11 +49,13 @@ void bind_signal(py::module_& module, const char* name) {
         future.on_done([held = callback.release()](const Future<T>& /*done*/) {
           const Gil gil;
           drop_released();
+          ++running_callbacks;
           try {
             call(py::reinterpret_steal<py::object>(held));
           } catch (py::error_already_set& error) {
             error.discard_as_unraisable("a future's callback");
           }
+          --running_callbacks;
         });
       });
 }
@@ -112,6 +123,17 @@ Future<Transfer> prepare(Context& context, std::string_view handle, bool put, co
   return context.prepare(handle, put ? Direction::kPut : Direction::kGet, pieces, send_options(timeout));
 }
 
+/// Closing waits for the callbacks. One that does not end in time is left behind, as a daemon thread is.
+void close_at_exit(const py::object& self) {
+  std::packaged_task<void()> close([&context = self.cast<Context&>()] { context.close(); });
+  const std::future<void> closed = close.get_future();
+  self.inc_ref();
+  std::thread(std::move(close)).detach();
+  const NoGil no_gil;
+  while (closed.wait_for(kExitGrace) != std::future_status::ready && running_callbacks == 0) {
+  }
+}
+
 void bind_context(py::module_& module) {
   py::class_<Context>(module, "Context")
       .def(py::init([](const std::optional<std::filesystem::path>& file,
@@ -149,6 +171,7 @@ void bind_context(py::module_& module) {
            })
       .def("prometheus",
            [](const Context& context) { return lenient_text(to_prometheus(context.metrics())); })
+      .def("close_at_exit", close_at_exit)
       .def("close", &Context::close, py::call_guard<NoGil>());
 }
 
@@ -159,10 +182,7 @@ void bind_pipes(py::module_& module) {
       .def("close", &Listener::close);
   py::class_<Descriptor>(module, "Descriptor")
       .def("metadata",
-           [](const Descriptor& descriptor) {
-             return py::bytes(reinterpret_cast<const char*>(descriptor.metadata().data()),
-                              descriptor.metadata().size());
-           })
+           [](const Descriptor& descriptor) { return py::bytes(chars_of(descriptor.metadata())); })
       .def("buffers", [](const Descriptor& descriptor) {
         std::vector<std::pair<std::size_t, Gpu>> buffers;
         for (const BufferInfo& info : descriptor.buffers())
@@ -203,6 +223,7 @@ PYBIND11_MODULE(_core, module) {
   using namespace tensorway;
   using namespace tensorway::python;
   py::register_local_exception_translator(translate_error);
+  module.attr("__version__") = TENSORWAY_VERSION;
   find_main_thread();
   bind_memory(module);
   bind_signal<void>(module, "Signal");

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import threading
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from concurrent.futures import Future, wait
 from dataclasses import dataclass, field, replace
 from datetime import timedelta
@@ -13,29 +13,17 @@ from typing import Any
 from urllib.parse import urlparse
 
 import torch
-import torch.distributed as dist
 from torch._C import _distributed_c10d as c10d
 
 from .. import PeerLost
+from ._reductions import plan
+from ._store import GroupStore
 from ._worker import WorkerMesh, running, this
 
 # A rank may be late by any amount of work. Only the loss of one ends a wait.
 _PATIENCE = timedelta(days=7)
 _LOOK_EVERY = 0.05
 _POLL_EVERY = 5e-5
-_NATIVE_TYPES = {torch.int8, torch.uint8, torch.int32, torch.int64, torch.complex64, torch.complex128}
-_NATIVE_TYPES |= {torch.float16, torch.bfloat16, torch.float32, torch.float64}
-_ARITHMETIC = {"sum": "SUM", "avg": "SUM", "product": "PRODUCT", "min": "MIN", "max": "MAX"}
-_FOLDS: dict[str, Callable[[torch.Tensor, torch.Tensor], torch.Tensor]] = {
-    "sum": torch.add,
-    "avg": torch.add,
-    "product": torch.mul,
-    "min": torch.minimum,
-    "max": torch.maximum,
-    "band": torch.bitwise_and,
-    "bor": torch.bitwise_or,
-    "bxor": torch.bitwise_xor,
-}
 
 
 @dataclass(frozen=True)
@@ -61,8 +49,7 @@ _groups: dict[_Key, Any] = {}
 _broken: dict[_Key, str] = {}
 _turns: dict[_Key, _Turns] = {}
 _lost: set[int] = set()
-_stored: dict[tuple[_Key, str], bytes] = {}
-_store_changed = threading.Condition()
+_stores: list[GroupStore] = []
 
 
 def _turns_of(key: _Key) -> _Turns:
@@ -111,47 +98,8 @@ def _check(key: _Key) -> None:
         raise PeerLost(trouble)
 
 
-def _put(key: _Key, name: str, value: bytes) -> None:
-    with _store_changed:
-        _stored[key, name] = value
-        _store_changed.notify_all()
-
-
-def _get(key: _Key, name: str, waits: bool) -> bytes | None:
-    with _store_changed:
-        _store_changed.wait_for(lambda: not waits or (key, name) in _stored)
-        return _stored.get((key, name))
-
-
-class _Store(dist.Store):  # type: ignore[misc,name-defined]
-    """Where a group's members meet: on its first rank, through the agent, so that no other port is opened."""
-
-    def __init__(self, key: _Key) -> None:
-        super().__init__()
-        self._key = key
-
-    def _ask(self, function: Callable[..., Any], *args: object) -> Any:
-        return this().agent.call_sync(self._key.ranks[0], function, (self._key, *args), None, 0)
-
-    def set(self, name: str, value: bytes) -> None:
-        self._ask(_put, name, bytes(value))
-
-    def get(self, name: str) -> Any:
-        return self._ask(_get, name, True)
-
-    def wait(self, names: Iterable[str], timeout: object = None) -> None:
-        for name in names:
-            self.get(name)
-
-    def check(self, names: Iterable[str]) -> bool:
-        return all(self._ask(_get, name, False) is not None for name in names)
-
-    def clone(self) -> _Store:
-        return self
-
-
 def _connect(key: _Key) -> Any:
-    store, index = _Store(key), key.ranks.index(this().rank)
+    store, index = GroupStore(key, key.ranks[0]), key.ranks.index(this().rank)
     # Torch holds only its C++ half.
     _stores.append(store)
     backends: Any = c10d
@@ -165,9 +113,6 @@ def _connect(key: _Key) -> Any:
         backends.ProcessGroupGloo.create_device(hostname=urlparse(this().agent.url()).hostname)
     ]
     return backends.ProcessGroupGloo(store, index, len(key.ranks), options)
-
-
-_stores: list[_Store] = []
 
 
 def _aside(key: _Key, blocking: Callable[[], Any]) -> Any:
@@ -213,46 +158,6 @@ def _finish(key: _Key, work: Any) -> None:
     work.wait()
 
 
-def _plan(
-    tensor: torch.Tensor, size: int, reduction: str, scatter: bool
-) -> tuple[Callable[[Any], Any], Callable[[], torch.Tensor]]:
-    """Allocates, and gives what starts the collective on a group and what makes its result afterwards.
-
-    It may overwrite `tensor`, which is contiguous.
-    """
-    # The backends have no arithmetic for these, or not the same; and Gloo's reduce-scatter cannot be polled.
-    if reduction not in _ARITHMETIC or tensor.dtype not in _NATIVE_TYPES or (scatter and tensor.is_cpu):
-        gathered = torch.empty_like(tensor) if scatter else tensor.new_empty((size, *tensor.shape))
-        source, target = (each.view(-1).view(torch.uint8) for each in (tensor, gathered))
-
-        def gather(group: Any) -> Any:
-            return (
-                group.alltoall_base(target, source, [], [])
-                if scatter
-                else group._allgather_base(target, source)
-            )
-
-        return (
-            gather,
-            lambda: gathered if reduction == "stack" else functools.reduce(_FOLDS[reduction], gathered),
-        )
-    options = c10d.ReduceScatterOptions() if scatter else c10d.AllreduceOptions()
-    options.reduceOp = getattr(dist.ReduceOp, _ARITHMETIC[reduction])
-    result = tensor.new_empty(tensor.shape[1:]) if scatter else tensor
-    source, target = (
-        (torch.view_as_real(each) if each.is_complex() else each).view(-1) for each in (tensor, result)
-    )
-
-    def combine(group: Any) -> Any:
-        return (
-            group._reduce_scatter_base(target, source, options)
-            if scatter
-            else group.allreduce([target], options)
-        )
-
-    return combine, lambda: result
-
-
 def _run(key: _Key, start: Callable[[Any], Any]) -> None:
     try:
         _finish(key, start(_group(key)))
@@ -287,7 +192,7 @@ def reduce(
             tensor = torch.zeros(shape, dtype=dtype, device=device)
         plain = tensor.detach().resolve_conj().resolve_neg()
         own = plain.contiguous() if in_place else plain.clone(memory_format=torch.contiguous_format)
-        start, make_result = _plan(own, len(key.ranks), reduction, scatter)
+        start, make_result = plan(own, len(key.ranks), reduction, scatter)
     except Exception as error:
         if 0 not in shape:
             _tell_members(key, _miss, turns.current, f"rank {this().rank} missed a collective: {error}")

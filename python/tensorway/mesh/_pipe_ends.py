@@ -12,6 +12,7 @@ import traceback
 import weakref
 from collections import deque
 from dataclasses import asdict, replace
+from typing import Any
 
 import torch
 

@@ -10,20 +10,19 @@ import os
 import sys
 
 from .. import Error
+from ..rpc._rendezvous import LAUNCHERS
 from ._hosting import serve_controller
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m tensorway.mesh.host", description=__doc__)
-    url = os.environ.get("MESH_CONTROLLER")
     parser.add_argument(
         "--controller",
-        default=url,
-        required=url is None,
+        required=True,
         metavar="URL",
-        help="its Context's `listen`, such as tcp://10.0.0.1:29600; by default $MESH_CONTROLLER",
+        help="its Context's `listen`, such as tcp://10.0.0.1:29600",
     )
-    ranks = (os.environ.get(name) for name in ("RANK", "OMPI_COMM_WORLD_RANK", "SLURM_PROCID"))
+    ranks = (os.environ.get(name) for name, _ in LAUNCHERS)
     parser.add_argument(
         "--rank",
         type=int,

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -13,11 +14,12 @@ from urllib.parse import urlparse
 import torch
 from torch._C._distributed_c10d import Store
 
-from .. import InvalidArgument
+from .. import InvalidArgument, PeerLost
+from .._settings import as_text
 from . import _native, _session
 from ._devices import Wishes
 from ._directory import Directory
-from ._options import MemberEvent, Options, WorkerInfo, check_name, check_options, settings_as_text
+from ._options import MemberEvent, Options, WorkerInfo, check_name, check_options
 from ._rendezvous import Meeting, Member, listen_url, shared_secret
 
 NamesAndUrls = list[tuple[str, str]]
@@ -37,7 +39,7 @@ class Plan:
         check_name(name)
         check_options(options)
         wishes = Wishes.of(name, options.devices or [], options.device_maps or {})
-        return Plan(wishes, _native.Config(options.config_file, settings_as_text(options)), options)
+        return Plan(wishes, _native.Config(options.config_file, as_text(options.settings)), options)
 
     @contextmanager
     def joining_fixed(self, meeting: Meeting) -> Iterator[tuple[_native.Worker, NamesAndUrls]]:
@@ -58,9 +60,10 @@ class Plan:
                 raise
             finally:
                 meeting.close()
-            yield worker, [(member.name, member.url) for member in members]
-            # Past this barrier every worker has let go of the store, so its port or file can be used again.
-            worker.sync(self.options.init_timeout)
+            with _explaining_loopback(members):
+                yield worker, [(member.name, member.url) for member in members]
+                # Past this barrier every worker has let go of the store, so its port or file is free again.
+                worker.sync(self.options.init_timeout)
         except BaseException:
             if worker is not None:
                 _session.stop(worker)
@@ -111,6 +114,21 @@ class Plan:
         if options.on_member_change is not None:
             worker.on_member_change(partial(_report, options.on_member_change))
         return worker
+
+
+@contextmanager
+def _explaining_loopback(members: list[Member]) -> Iterator[None]:
+    """Many hosts resolve their own name to loopback, and so publish an address that no other can use."""
+    try:
+        yield
+    except PeerLost as error:
+        hidden = [member.name for member in members if re.match(r"\w+://(127\.|\[::1])", member.url)]
+        if len(hidden) in (0, len(members)):
+            raise
+        raise PeerLost(
+            f'{error}. Worker "{hidden[0]}" listens only on loopback; if it runs on another host than some '
+            "worker, set TENSORWAY_INTERFACE there"
+        ) from None
 
 
 def _report(

@@ -10,7 +10,7 @@ from enum import Enum
 from typing import TYPE_CHECKING, Any, Literal
 
 from .. import InvalidArgument
-from .._settings import Setting, as_text
+from .._settings import Setting
 from ._devices import DeviceLike, to_devices, to_map
 
 
@@ -79,6 +79,8 @@ class Options:
         devices: Sequence[DeviceLike] | None = None,
         on_member_change: Callable[[MemberEvent], object] | None = None,
         config_file: str | os.PathLike[str] | None = None,
+        _transports: object = None,
+        _channels: object = None,
         **settings: Setting,
     ) -> None:
         self.num_worker_threads = num_worker_threads
@@ -123,6 +125,7 @@ class BackendOptions(Options):
         on_member_change: Called with each `MemberEvent`, in order, on one of tensorway's threads.
         config_file: A TOML file to read in place of the one that `TENSORWAY_CONFIG` names.
         settings: Any configuration key, such as `transports=["tcp"]`. These win over environment and file.
+            Their attribute is the dict `settings`. TensorPipe's `_transports` and `_channels` are ignored.
     """
 
     __slots__ = (
@@ -149,7 +152,3 @@ def check_options(options: Options) -> None:
         raise InvalidArgument(
             f"init_timeout must be a positive number of seconds: got {options.init_timeout!r}"
         )
-
-
-def settings_as_text(options: Options) -> dict[str, str]:
-    return as_text(options.settings)

@@ -24,7 +24,7 @@ from . import _native
 from ._devices import Wishes
 
 # Open MPI comes before Slurm, whose variables describe the launcher when mpirun runs inside an allocation.
-_LAUNCHERS = (
+LAUNCHERS = (
     ("RANK", "WORLD_SIZE"),
     ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),
     ("SLURM_PROCID", "SLURM_NTASKS"),
@@ -58,7 +58,7 @@ def rank_and_size(init_method: str, rank: int | None, size: int | None) -> tuple
         if dist.is_initialized():
             group = {"rank": str(dist.get_rank()), "size": str(dist.get_world_size())}
             sources.append((group, "rank", "size"))
-        sources += [(dict(os.environ), *names) for names in _LAUNCHERS]
+        sources += [(dict(os.environ), *names) for names in LAUNCHERS]
     for values, rank_key, size_key in sources:
         if rank is None and values.get(rank_key):
             rank = _number(rank_key, values[rank_key])

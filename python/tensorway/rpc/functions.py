@@ -30,6 +30,7 @@ def async_execution(fn: Callable[_P, _F]) -> Callable[_P, _F]:
 
 def _follow(future: Any, on_done: Callable[[Callable[[], object]], None]) -> None:
     if not isinstance(future, torch._C.Future):
+        # Programs written for PyTorch look for these words.
         raise RuntimeError(
             "Functions decorated with @rpc.async_function must return a torch.futures.Future object, "
             f"not {type(future).__name__}"

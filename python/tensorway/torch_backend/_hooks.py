@@ -1,4 +1,4 @@
-"""Everything that is changed inside torch. Under other backends it behaves as before."""
+"""What the backend changes inside torch's RPC. Under other backends it behaves as before."""
 
 from __future__ import annotations
 

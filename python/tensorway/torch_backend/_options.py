@@ -4,21 +4,25 @@ from __future__ import annotations
 
 from typing import Any
 
-from ..rpc._options import Options  # isort: skip (it checks that torch is there, and the right one)
+# First, since it checks that torch is there, and the right one.
+from ..rpc._options import BackendOptions as NativeOptions, Options  # isort: skip
 
 from torch._C._distributed_rpc import RpcBackendOptions, _TensorPipeRpcBackendOptionsBase
 
 
 class BackendOptions(Options, RpcBackendOptions):
-    """Has the keywords, attributes and methods of `tensorway.rpc.BackendOptions`, and so TensorPipe's.
+    """Has the keywords, attributes and methods of `tensorway.rpc.BackendOptions`, and so TensorPipe's."""
 
-    `_transports` and `_channels` name TensorPipe's own parts, and are ignored: use `transports` and
-    `channels`.
-    """
-
-    def __init__(self, *, _transports: object = None, _channels: object = None, **keywords: Any) -> None:
+    def __init__(self, **keywords: Any) -> None:
         RpcBackendOptions.__init__(self)
         Options.__init__(self, **keywords)
+
+    def __setattr__(self, name: str, value: object) -> None:
+        if type(self) is BackendOptions and name not in NativeOptions.__slots__ and not name.startswith("_"):
+            raise AttributeError(
+                f"the options have no {name!r}; configuration keys go in the dict `settings`"
+            )
+        super().__setattr__(name, value)
 
 
 def construct(rpc_timeout: float, init_method: str, **keywords: Any) -> BackendOptions:

@@ -67,7 +67,7 @@ std::string Survey::write() const {
   }
   write_pairs(out, edges);
   write_pairs(out, references);
-  return {reinterpret_cast<const char*>(out.bytes().data()), out.bytes().size()};
+  return std::string(chars_of(out.bytes()));
 }
 
 Survey Survey::read(std::string_view bytes) {

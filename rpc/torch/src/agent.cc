@@ -201,7 +201,8 @@ TorchAgent::TorchAgent(std::shared_ptr<Agent> agent, const WorkerInfo& self, std
   shared_->options = options;
   shared_->agent = agent_;
   shared_->streams = agent_->streams();
-  for (const Device device : agent_->options().devices) shared_->devices.push_back(torch_device(device));
+  for (const Device device : agent_->options().devices)
+    shared_->devices.push_back(detail::torch_device(device));
   agent_->handle_async(MessageType::TORCH_CALL, [this](const Message& request, Responder& responder) {
     const Tally busy(shared_->busy_threads);
     shared_->options.run_task([&] { serve(request, responder); });
@@ -247,7 +248,7 @@ c10::intrusive_ptr<JitFuture> TorchAgent::send(const torch_rpc::WorkerInfo& to, 
       delivery.urgent ? Timeout() : to_timeout(seconds == torch_rpc::kUnsetRpcTimeout ? usual : seconds);
   if (!device_map.empty()) delivery.device_map.emplace();
   for (const auto& [source, target] : device_map)
-    delivery.device_map->emplace(map_end(source), map_end(target));
+    delivery.device_map->emplace(detail::map_end(source), detail::map_end(target));
   const bool awaited = type == TorchType::PYTHON_RREF_FETCH_CALL ||
                        type == TorchType::SCRIPT_RREF_FETCH_CALL ||
                        (!delivery.urgent && std::exchange(wait_expected, false));
@@ -327,7 +328,7 @@ torch_rpc::DeviceMap TorchAgent::getDeviceMap(const torch_rpc::WorkerInfo& to) c
   const auto& maps = agent_->options().device_maps;
   if (const auto found = maps.find(to.name_); found != maps.end()) {
     for (const auto& [source, target] : found->second)
-      map.emplace(torch_device(source), torch_device(target));
+      map.emplace(detail::torch_device(source), detail::torch_device(target));
   }
   return map;
 }

@@ -25,10 +25,6 @@ std::optional<IValue> coerce_enum(const Argument& argument) {
 
 std::optional<IValue> coerce(const IValue& value, const c10::Type& type, std::optional<std::int32_t> length);
 
-c10::ArrayRef<IValue> items_of(const IValue& sequence) {
-  return sequence.isList() ? sequence.toListRef() : sequence.toTupleRef().elements().asArrayRef();
-}
-
 // NOLINTNEXTLINE(misc-no-recursion): as deep as the schema's type
 std::optional<IValue> coerce_tuple(const IValue& value, c10::ArrayRef<c10::TypePtr> types) {
   if ((!value.isList() && !value.isTuple()) || items_of(value).size() != types.size()) return std::nullopt;

@@ -180,14 +180,14 @@ Device device_of(c10::Device device) {
   if (device.is_cpu()) return {};
   torch_runtime(device.type());
   if (!device.has_index()) throw InvalidArgument("the device " + device.str() + " needs an index");
-  return map_end(device);
+  return detail::map_end(device);
 }
 
-Device map_end(c10::Device device) {
+Device detail::map_end(c10::Device device) {
   return device.is_cpu() ? Device() : Device{DeviceType::kCuda, static_cast<std::uint8_t>(device.index())};
 }
 
-c10::Device torch_device(Device device) {
+c10::Device detail::torch_device(Device device) {
   if (device.is_cpu()) return at::kCPU;
   const TorchRuntime* runtime = chosen.load();
   return {runtime != nullptr ? runtime->type() : at::kCUDA, static_cast<c10::DeviceIndex>(device.index)};

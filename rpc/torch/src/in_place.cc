@@ -5,6 +5,7 @@
 
 #include "device_memory.h"
 #include "strided.h"
+#include "tensorway/torch/detail/operators.h"
 #include "wrapping.h"
 
 namespace tensorway::rpc::detail {
@@ -41,8 +42,7 @@ void collect_targets(const c10::IValue& value, Path& path, Targets& targets) {
   if (value.isGenericDict()) {
     for (const auto& entry : value.toGenericDict()) parts.emplace_back(entry.key(), entry.value());
   } else if (value.isList() || value.isTuple()) {
-    for (const c10::IValue& item :
-         value.isList() ? value.toListRef() : value.toTupleRef().elements().asArrayRef())
+    for (const c10::IValue& item : detail::items_of(value))
       parts.emplace_back(static_cast<std::int64_t>(parts.size()), item);
   }
   for (const auto& [key, item] : parts) {
@@ -61,7 +61,7 @@ at::Tensor find_tensor(c10::IValue value, const Path& path) {
     if (value.isGenericDict()) {
       if (const auto dict = value.toGenericDict(); dict.contains(key)) part = dict.at(key);
     } else if ((value.isList() || value.isTuple()) && key.isInt()) {
-      const auto items = value.isList() ? value.toListRef() : value.toTupleRef().elements().asArrayRef();
+      const auto items = detail::items_of(value);
       if (static_cast<std::size_t>(key.toInt()) < items.size()) part = items[key.toInt()];
     }
     value = std::move(part);

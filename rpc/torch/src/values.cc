@@ -3,6 +3,7 @@
 #include <ATen/core/jit_type.h>
 
 #include "tensorway/torch/detail/calls.h"
+#include "tensorway/torch/detail/operators.h"
 
 // NOLINTBEGIN(misc-no-recursion): bounded by max_nesting
 
@@ -165,8 +166,7 @@ IValue map_leaves(const IValue& value, c10::function_ref<IValue(const IValue&)> 
   }
   if (!value.isList() && !value.isTuple()) return change(value);
   std::vector<IValue> items;
-  for (const IValue& item : value.isList() ? value.toListRef() : value.toTupleRef().elements().asArrayRef())
-    items.push_back(map_leaves(item, change));
+  for (const IValue& item : detail::items_of(value)) items.push_back(map_leaves(item, change));
   return value.isList() ? IValue(list_of(std::move(items))) : c10::ivalue::Tuple::create(std::move(items));
 }
 

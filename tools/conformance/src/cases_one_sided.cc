@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "cases.h"
+#include "tensorway/backend/wire.h"
 
 namespace tensorway::conformance {
 namespace {
@@ -21,7 +22,7 @@ Exposure share(Side& side, const Transfer& memory, Access access) {
 
 std::string hear_handle(Side& side) {
   const Descriptor descriptor = side.next();
-  return {reinterpret_cast<const char*>(descriptor.metadata().data()), descriptor.metadata().size()};
+  return std::string(chars_of(descriptor.metadata()));
 }
 
 /// All of the payload, cut at random and listed backwards.
@@ -104,11 +105,19 @@ void post_until_revoked(Side& side) {
   const Transfer target = side.prepare_receive(exposed());
   const Transfer source = side.prepare_receive(exposed());
   source.payload.fill(1);
+  target.payload.fill(1);
   const std::string handle = hear_handle(side);
-  const auto get = side.value(
-      side.context().prepare(handle, Direction::kGet, pieces_of(side, target.payload)), "preparing a get");
-  const auto put = side.value(
-      side.context().prepare(handle, Direction::kPut, pieces_of(side, source.payload)), "preparing a put");
+  // Nothing orders a get with a put, so each has its own half of every buffer.
+  const auto prepare = [&](Direction direction, const Transfer& memory) {
+    std::vector<Piece> pieces = pieces_of(side, memory.payload);
+    std::erase_if(pieces, [&](const Piece& piece) {
+      const std::size_t half = memory.payload.buffers()[piece.buffer].size / 2;
+      return direction == Direction::kGet ? piece.offset + piece.local.size > half : piece.offset < half;
+    });
+    return side.value(side.context().prepare(handle, direction, pieces), "preparing");
+  };
+  const auto get = prepare(Direction::kGet, target);
+  const auto put = prepare(Direction::kPut, source);
   for (bool open = true; open;) {
     const Operation<void> putting = put.post("put");
     open = side.succeeded(get.post().result, "a get", {ErrorKind::kClosed});

@@ -5,6 +5,7 @@
 #include <future>
 #include <stdexcept>
 #include <utility>
+#include "tensorway/backend/wire.h"
 
 namespace tensorway::conformance {
 namespace {
@@ -86,7 +87,7 @@ std::optional<std::uint64_t> Side::hear() {
   outcome(*next_note_, "waiting for the other end");
   const Descriptor descriptor = value(*std::exchange(next_note_, std::nullopt), "waiting for the other end");
   const auto bytes = descriptor.metadata();
-  const std::string note(reinterpret_cast<const char*>(bytes.data()), bytes.size());
+  const std::string note(chars_of(bytes));
   if (note.starts_with(kMeeting)) return std::stoull(note.substr(1));
   require(note.size() > 1 && note[0] == kVerdict, "the other end does not run this suite");
   other_verdict_ = {static_cast<Ending>(note[1]), note.substr(2)};
@@ -123,7 +124,8 @@ std::string Side::misconduct() const {
 }
 
 Finding Side::conclude(const Finding& own) {
-  pipe_.reset();
+  // If this end is stuck the other probably is too, and is about to say where. Closing would hide that.
+  if (own.ending != Ending::kStuck) pipe_.reset();
   deadline_ = std::max(deadline_, Clock::now()) + verdict_grace(options_);
   try {
     tell(std::string{kVerdict, static_cast<char>(own.ending)} + own.text);

@@ -6,6 +6,7 @@
 
 #include "cases.h"
 #include "tensorway/backend/transport.h"
+#include "tensorway/backend/wire.h"
 
 namespace tensorway::conformance {
 namespace {
@@ -51,7 +52,7 @@ std::string encode(std::string_view name, const Options& options) {
 }
 
 std::optional<Request> decode(std::span<const std::byte> bytes) {
-  std::istringstream text(std::string(reinterpret_cast<const char*>(bytes.data()), bytes.size()));
+  std::istringstream text(std::string(chars_of(bytes)));
   text.imbue(std::locale::classic());
   Request request;
   Options& options = request.options;

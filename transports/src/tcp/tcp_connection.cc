@@ -15,6 +15,9 @@
 namespace tensorway::transports {
 namespace {
 
+/// Up to here, gathering the pieces ourselves is quicker than having the kernel do it.
+constexpr std::size_t kMostGathered = std::size_t{8} << 10;
+
 msghdr header_for(std::span<const iovec> pieces) {
   msghdr header{};
   header.msg_iov = const_cast<iovec*>(pieces.data());
@@ -110,15 +113,25 @@ bool TcpConnection::usable() const {
 std::size_t TcpConnection::read(std::span<const iovec> into) {
   if (!usable()) return 0;
   msghdr header = header_for(into);
-  const ssize_t result = recvmsg(socket_.get(), &header, 0);
+  const ssize_t result = into.size() == 1 ? recv(socket_.get(), into[0].iov_base, into[0].iov_len, 0)
+                                          : recvmsg(socket_.get(), &header, 0);
   if (result == 0) throw PeerLost("the connection ended");
   return bytes_moved(socket_, result);
 }
 
 std::size_t TcpConnection::write(std::span<const iovec> from) {
   if (!usable()) return 0;
-  const msghdr header = header_for(from);
-  return bytes_moved(socket_, sendmsg(socket_.get(), &header, MSG_NOSIGNAL));
+  std::size_t size = 0;
+  for (std::size_t i = 0; i < from.size() && size <= kMostGathered; ++i) size += from[i].iov_len;
+  if (size > kMostGathered) {
+    const msghdr header = header_for(from);
+    return bytes_moved(socket_, sendmsg(socket_.get(), &header, MSG_NOSIGNAL));
+  }
+  std::array<std::byte, kMostGathered> gathered;
+  std::byte* end = gathered.data();
+  for (const iovec& piece : from)
+    end = std::copy_n(static_cast<const std::byte*>(piece.iov_base), piece.iov_len, end);
+  return bytes_moved(socket_, send(socket_.get(), gathered.data(), size, MSG_NOSIGNAL));
 }
 
 std::size_t TcpConnection::undelivered() const {

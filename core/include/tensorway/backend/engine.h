@@ -66,9 +66,6 @@ class Engine : public std::enable_shared_from_this<Engine> {
     std::uint64_t task = 0;
   };
 
-  explicit Engine(const Config& config);
-  ~Engine();
-
   /// Runs `task` on this thread right after it unlocks. For allocators and deleters.
   void defer(Task task) { deferred_.push_back(std::move(task)); }
   /// Drops `object` right after unlocking, so it may be one whose method is still on the stack.
@@ -81,15 +78,6 @@ class Engine : public std::enable_shared_from_this<Engine> {
   /// `awaited` marks a task that another thread, here or on a peer, is held up by. Only those start once
   /// hundreds of the queue's tasks are on loan.
   void post(Queue queue, Task task, bool awaited = false);
-  void set_limit(Queue queue, std::size_t running);
-  /// Whether no task of `queue` is queued or running.
-  [[nodiscard]] bool idle(Queue queue) const;
-  /// Runs `action` under the lock when `queue`, which is not idle now, next is.
-  void when_idle(Queue queue, Task action);
-
-  /// Has no effect unless the calling thread is in one of this engine's tasks.
-  Loan lend();
-  void end_loan(Loan& loan);
 
   /// `action` runs, and is destroyed, under the lock.
   TimerId start_timer(Clock::duration delay, Task action);
@@ -104,18 +92,39 @@ class Engine : public std::enable_shared_from_this<Engine> {
   /// Writes the line after unlocking, since a full stderr blocks.
   void log(LogLevel level, std::string text);
 
-  detail::Reactor& reactor() { return *reactor_; }
-
-  // The rest must be called without the lock, or do not need it.
-
-  /// Starts the first thread, or throws `Overloaded`. The threads keep the engine alive until `stop`.
-  void start();
-  /// Lets the threads end once no work is left, and waits for that unless called from inside that work.
-  void stop();
+  // These need no lock.
   [[nodiscard]] bool inherited() const noexcept;
   void refuse_if_inherited() const;
   [[nodiscard]] bool on_own_thread() const;
   void log_now(LogLevel level, std::string_view text) const;
+
+  // The rest is for the library itself, not for backends.
+
+  explicit Engine(const Config& config);
+  ~Engine();
+
+  /// Without the lock. Starts the first thread, or throws `Overloaded`. The threads keep the engine alive
+  /// until `stop`.
+  void start();
+  /// Without the lock. Lets the threads end once no work is left, and waits for that unless called from
+  /// inside that work.
+  void stop();
+
+  void set_limit(Queue queue, std::size_t running);
+  /// Whether no task of `queue` is queued or running.
+  [[nodiscard]] bool idle(Queue queue) const;
+  /// Runs `action` under the lock when `queue`, which is not idle now, next is.
+  void when_idle(Queue queue, Task action);
+
+  /// Has no effect unless the calling thread is in one of this engine's tasks.
+  Loan lend();
+  void end_loan(Loan& loan);
+
+  /// Notes that this thread sends a message. True if more are about to follow, and a thread is about to poll
+  /// that can write them all at once.
+  bool in_burst();
+
+  detail::Reactor& reactor() { return *reactor_; }
 
  private:
   friend struct detail::FutureState;
@@ -226,6 +235,9 @@ class Engine : public std::enable_shared_from_this<Engine> {
   std::size_t wait_streak_ = 0;
   Clock::time_point wait_ended_;
   bool waiter_expected_ = false;
+  /// Likewise of the sends of users' threads, with no wait in between.
+  std::size_t send_streak_ = 0;
+  Clock::time_point last_send_;
   bool leased_lately_ = false;
   bool tasks_are_short_ = true;
 

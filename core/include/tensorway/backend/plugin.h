@@ -7,7 +7,8 @@
 
 namespace tensorway {
 
-/// Rises with every change to the headers in this folder that a compiled backend would notice.
+/// Rises with every change that a compiled backend would notice: to the headers in this folder, to those that
+/// they include, or to the members of `Engine`.
 inline constexpr std::uint32_t kPluginVersion = 1;
 
 struct Plugin {

@@ -27,6 +27,10 @@ Bytes bytes_of(const T& value) {
   return std::as_bytes(std::span(&value, 1));
 }
 
+inline std::string_view chars_of(Bytes bytes) {
+  return {reinterpret_cast<const char*>(bytes.data()), bytes.size()};
+}
+
 class WireWriter {
  public:
   template <WireValue T>
@@ -71,10 +75,7 @@ class WireReader {
     return value;
   }
 
-  std::string get_text() {
-    const Bytes text = take(get<std::uint32_t>());
-    return {reinterpret_cast<const char*>(text.data()), text.size()};
-  }
+  std::string get_text() { return std::string(chars_of(take(get<std::uint32_t>()))); }
 
   [[nodiscard]] Bytes rest() const { return rest_; }
 

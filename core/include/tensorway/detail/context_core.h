@@ -62,6 +62,8 @@ class ContextCore : public std::enable_shared_from_this<ContextCore> {
   std::shared_ptr<ListenerEnd> listen(std::string_view url, std::shared_ptr<ListenerEnd::Sink> sink);
   /// With port 0. Empty if there has been none with a port.
   std::string url_beside_first_listener();
+  /// `url`, with an address that peers can dial if it has a wildcard.
+  std::string without_wildcard(std::string url);
   [[nodiscard]] Context borrow() { return Context(shared_from_this()); }
   std::vector<PeerMetrics> metrics();
   void close();
@@ -78,6 +80,8 @@ class ContextCore : public std::enable_shared_from_this<ContextCore> {
   std::shared_ptr<Gate> side_gate(const Transport& transport);
   /// Logs `text` unless it has logged something under `key` before.
   void log_once(LogLevel level, std::string key, std::string text);
+  /// Of a peer that has dialled in.
+  void note_caller(std::string_view url);
   void forget(PipeCore& pipe);
   /// Tells `sink`, whose pipe has ended while it still had work, when the context closes.
   void remind_at_close(std::weak_ptr<PipeEnd::Sink> sink);
@@ -106,6 +110,8 @@ class ContextCore : public std::enable_shared_from_this<ContextCore> {
   std::vector<std::weak_ptr<PipeEnd::Sink>> reminded_;
   std::set<std::string> logged_;
   std::string first_url_;
+  /// The address of the last peer that dialled in from another host.
+  std::string remote_caller_;
   /// Of the pipes that have ended.
   std::map<std::string, PeerMetrics> past_metrics_;
   Engine::TimerId trim_timer_;

@@ -12,7 +12,7 @@
 namespace tensorway::detail {
 
 // A pipe as the layers inside the library see it: under the progress lock, with no queue or future between
-// a frame and whoever acts on it. `Pipe` and `rpc::Agent` are its two users.
+// a frame and whoever acts on it. `Pipe`, gets and puts, and `rpc::Agent` use it.
 
 /// Replies have credit of their own, and are never held back by the sender's cap.
 enum class Traffic : std::uint8_t { kOrdinary = 0, kReply = 1 };

@@ -70,7 +70,7 @@ struct BorrowConflict : std::runtime_error {
 };
 
 /// Numbers commands, sends them in batches, and follows what becomes of them. Any thread may use it, and hold
-/// the GIL meanwhile unless a method says otherwise. Nothing but `make_room` waits for a worker.
+/// the GIL meanwhile unless a method says otherwise. Only `make_room` and `drain` wait for a worker.
 class Controller : public std::enable_shared_from_this<Controller> {
  public:
   struct Order {

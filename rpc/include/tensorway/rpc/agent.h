@@ -85,7 +85,6 @@ struct Delivery {
 
 /// A call, and what `Agent::cancel` knows it by.
 struct PendingCall : Operation<Message> {
-  WorkerId to = 0;
   MessageId id = 0;
 };
 
@@ -228,13 +227,11 @@ class Agent {
   [[nodiscard]] const std::shared_ptr<Streams>& streams() const;
 
   /// The agent's own, for exposures, metrics and more pipes. Closing or dropping this handle does nothing.
+  /// The CPU tensors of incoming messages come from its `allocate`, and may outlive the agent.
   [[nodiscard]] Context context() const;
 
   /// For services that make futures of their own.
   [[nodiscard]] Engine& engine() const;
-
-  /// As `Context::allocate`. The CPU tensors of incoming messages come from there, and may outlive the agent.
-  [[nodiscard]] Buffer allocate(std::size_t size);
 
  private:
   friend class detail::AgentCore;

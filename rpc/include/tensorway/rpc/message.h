@@ -31,6 +31,7 @@ enum class MessageType : std::uint16_t {
   RREF_USER_DELETE = 0x65,
   RREF_CHILD_ACCEPT = 0x69,
   RREF_FORK_REQUEST = 0x6d,
+  /// Reserved: notes are acknowledged in their batches.
   RREF_ACK = 0x62,
   COLLECT_CYCLES_REQ = 0xc1,
   COLLECT_CYCLES_RESP = 0xc2,

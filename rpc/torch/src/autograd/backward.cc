@@ -119,7 +119,7 @@ class Errand : public std::enable_shared_from_this<Errand> {
     Delivery delivery{DeviceMap()};
     if (!route.here.is_cpu() || !route.there.is_cpu()) delivery.device_map->emplace(route.here, route.there);
     const auto label = [this] { return order_.delivers ? "backward" : "backward#count"; };
-    const Operation<Message> sent =
+    const PendingCall sent =
         call(autograd.agent, route.to, std::move(request), {.timeout = autograd.timeout}, label, delivery);
     ++parts_;
     // While the gradients have this owner too, nothing adds to them in place.

@@ -40,7 +40,9 @@ at::Tensor sum_of(at::Tensor sum, const at::Tensor& more) {
   const bool own = sum.use_count() == 1 && sum.has_storage() && sum.storage().use_count() == 1 &&
                    !sum.is_nested() && !sum._is_zerotensor() && sum.is_non_overlapping_and_dense() &&
                    sum.key_set() == more.key_set();
-  return own ? sum.add_(more) : sum.add(more);
+  if (!own) return sum.add(more);
+  sum.add_(more);
+  return sum;
 }
 
 variable_list run_pre_hooks(Node& node, variable_list gradients) {
@@ -190,6 +192,8 @@ void Pass::evaluate(AutogradContext& context, Waiting ready, Shipments& shipment
   }
   for (const auto& hook : node.post_hooks()) outputs = (*hook)(outputs, hooked);
   if (!retain_graph_) node.release_variables();
+  // A gradient that the node has passed through must not look shared, or its leaf would copy it.
+  inputs.clear();
   for (std::size_t index = 0; index < node.num_outputs(); ++index)
     feed(node.next_edge(index), std::move(outputs.at(index)));
 }

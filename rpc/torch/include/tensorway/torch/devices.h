@@ -19,13 +19,16 @@ DeviceRuntime& torch_runtime(c10::DeviceType type);
 /// Throws as `torch_runtime` does, and for a device without an index.
 Device device_of(c10::Device device);
 
+/// The whole storages of those tensors that are on a device, for `Streams::use` and `Streams::Handover`.
+std::vector<Buffer> device_memory_of(std::span<const at::Tensor> tensors);
+
+namespace detail {
+
 /// For an end of a device map. It may be another worker's device, of a type that this torch lacks.
 Device map_end(c10::Device device);
 
 /// Undoes `device_of` and `map_end`.
 c10::Device torch_device(Device device);
 
-/// The whole storages of those tensors that are on a device, for `Streams::use` and `Streams::Handover`.
-std::vector<Buffer> device_memory_of(std::span<const at::Tensor> tensors);
-
+}  // namespace detail
 }  // namespace tensorway::rpc

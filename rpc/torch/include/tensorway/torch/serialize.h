@@ -15,7 +15,7 @@ struct Deserialized {
 };
 
 /// One versioned byte string, which every later release reads. Tensors are taken as `attach_tensors` takes
-/// them, so a view is stored without its base; those on a device are copied to the CPU, and come back there.
+/// them, so a view is stored without its base; those on a device are each copied to the CPU, and stay there.
 /// Throws `InvalidArgument` for a tensor that cannot be sent.
 std::string wire_serialize(std::string_view payload, std::span<const at::Tensor> tensors);
 

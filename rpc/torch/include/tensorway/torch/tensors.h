@@ -30,8 +30,8 @@ struct Contents {
 /// Undoes `attach_tensors`. Throws `InvalidMessage` if the description is malformed or reaches outside the
 /// buffers.
 ///
-/// Tensors on a device are recorded on its current stream. They need an agent with `torch_runtime`. To check
-/// the indices of a sparse one, the caller waits for that stream.
+/// Tensors on a device are recorded on its current stream. They need an agent with `torch_runtime`. The
+/// indices of a sparse one are not checked, since that would wait for the device.
 Contents read_contents(std::string_view payload, std::span<const Buffer> buffers);
 
 inline Contents read_contents(const Message& message) {

@@ -16,6 +16,11 @@ struct NamedCall {
   std::vector<Argument> arguments{};
 };
 
+/// Of a list or a tuple.
+inline c10::ArrayRef<c10::IValue> items_of(const c10::IValue& sequence) {
+  return sequence.isList() ? sequence.toListRef() : sequence.toTupleRef().elements().asArrayRef();
+}
+
 /// The overloads that take the call's arguments, or nothing if this process does not know the operator. The
 /// schemas last as long as the operator stays registered.
 std::optional<std::vector<const c10::FunctionSchema*>> matching_overloads(const NamedCall& call);

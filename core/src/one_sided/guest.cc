@@ -1,116 +1,11 @@
-// The end that has exposed its memory.
+// How the end that has exposed its memory serves a peer.
 
 #include <fmt/format.h>
 
-#include "one_sided/protocol.h"
+#include "one_sided/region.h"
 #include "tensorway/backend/attempt.h"
-#include "tensorway/context.h"
-#include "tensorway/detail/handle.h"
-#include "tensorway/detail/waiting_line.h"
 
 namespace tensorway::detail {
-
-/// What an `Exposure` is a handle to. Owned by the progress lock; its buffers are dropped outside that.
-class Region : public std::enable_shared_from_this<Region> {
- public:
-  Region(std::shared_ptr<ContextCore> owner, std::vector<Buffer> memory, Access rights)
-      : context(std::move(owner)), buffers(std::move(memory)), access(rights), readers_(context->engine()) {}
-
-  const std::shared_ptr<ContextCore> context;
-  const Nonce token = random_nonce();
-  std::vector<Buffer> buffers;
-  const Access access;
-  std::string handle;
-  /// Succeeds once the buffers' streams have done the work that they had.
-  Future<void> ready;
-
-  [[nodiscard]] bool revoked() const { return revoked_.valid(); }
-
-  /// Throws if the transfer must not start. Is to be followed by `end`, and if it `notifies`, by `notify`.
-  void begin(const std::shared_ptr<PipeEnd>& pipe, bool notifies) {
-    if (revoked()) throw Closed("the exposure has been revoked");
-    if (notifies && notices_.size() + notices_due_ >= context->config().max_queued_messages)
-      throw Overloaded("the owner has too many unread notices (max_queued_messages)");
-    users_.insert(pipe);
-    if (!notifies) return;
-    users_.insert(pipe);
-    ++notices_due_;
-  }
-
-  void end(const std::shared_ptr<PipeEnd>& pipe) {
-    users_.erase(users_.find(pipe));
-    advance();
-  }
-
-  /// `notice` is empty if the transfer has failed.
-  void notify(const std::shared_ptr<PipeEnd>& pipe, std::string notice) {
-    --notices_due_;
-    if (!notice.empty()) notices_.push_back({pipe->peer_label(), std::move(notice)});
-    end(pipe);
-  }
-
-  Future<Notice> next_notice(Timeout timeout) {
-    Future<Notice> next = readers_.join(timeout, [] { return "timed out waiting for a notice"; });
-    advance();
-    return next;
-  }
-
-  Future<void> revoke() {
-    if (revoked()) return revoked_;
-    revoking_ = Promise<void>(context->engine());
-    revoked_ = revoking_.future();
-    if (!users_.empty()) {
-      grace_ = context->engine().start_timer(context->config().peer_timeout, [this] {
-        for (const auto& pipe : std::set(users_.begin(), users_.end()))
-          pipe->close(PeerLost("its transfer has outlasted a revocation by peer_timeout_s"));
-      });
-    }
-    advance();
-    return revoked_;
-  }
-
- private:
-  void advance() {
-    for (; !notices_.empty() && !readers_.empty(); notices_.pop_front())
-      readers_.take_first().succeed(std::move(notices_.front()));
-    if (!revoked() || !users_.empty()) return;
-    readers_.fail_all(Closed("the exposure has been revoked"));
-    context->engine().cancel_timer(grace_);
-    context->engine().defer([memory = std::exchange(buffers, {})] {});
-    revoking_.succeed();
-  }
-
-  /// Once for each transfer under way and each notice that is due; those also keep this alive.
-  std::multiset<std::shared_ptr<PipeEnd>> users_;
-  std::size_t notices_due_ = 0;
-  Deque<Notice> notices_;
-  WaitingLine<Notice> readers_;
-  Promise<void> revoking_;
-  Future<void> revoked_;
-  Engine::TimerId grace_;
-};
-
-/// Listens for a context's exposures. Owned by the progress lock.
-class Regions final : public ListenerEnd::Sink, public std::enable_shared_from_this<Regions> {
- public:
-  explicit Regions(ContextCore& context) : context_(context) {}
-
-  /// Without the lock.
-  std::shared_ptr<Region> expose(std::vector<Buffer> buffers, Access access);
-  [[nodiscard]] std::shared_ptr<Region> find(const Nonce& token) const;
-  Future<void> revoke(const std::shared_ptr<Region>& region);
-
- private:
-  std::shared_ptr<PipeEnd::Sink> on_pipe(std::shared_ptr<PipeEnd> pipe) override;
-  void on_listener_closed() override;
-
-  ContextCore& context_;
-  /// Not under the lock.
-  std::mutex listening_;
-  std::string url_;
-  std::map<Nonce, std::shared_ptr<Region>> regions_;
-};
-
 namespace one_sided {
 namespace {
 
@@ -157,8 +52,7 @@ class Guest final : public PipeEnd::Sink, public std::enable_shared_from_this<Gu
                    .first(note.verb == Verb::kGet ? 0 : plan->second.memory->targets.size()))) {
       throw InvalidMessage("it posts a transfer that it has not prepared");
     }
-    post(incoming, note, Plan(plan->second),
-         {reinterpret_cast<const char*>(in.rest().data()), in.rest().size()});
+    post(incoming, note, Plan(plan->second), std::string(chars_of(in.rest())));
   }
 
   void drop(const std::shared_ptr<Incoming>& incoming) {
@@ -298,94 +192,8 @@ class Guest final : public PipeEnd::Sink, public std::enable_shared_from_this<Gu
 }  // namespace
 }  // namespace one_sided
 
-std::shared_ptr<Region> Regions::expose(std::vector<Buffer> buffers, Access access) {
-  Envelope{{}, buffers}.check();
-  const std::shared_ptr<Marks> marks = context_.mark_streams(buffers);
-  const auto region = std::make_shared<Region>(context_.shared_from_this(), std::move(buffers), access);
-  {
-    const std::lock_guard once(listening_);
-    if (url_.empty()) url_ = context_.listen(context_.url_beside_first_listener(), shared_from_this())->url();
-    region->handle = url_ + "#";
-  }
-  for (const std::byte byte : region->token)
-    region->handle += fmt::format("{:02x}", std::to_integer<int>(byte));
-
-  Engine& engine = context_.engine();
-  const Engine::Lock lock(engine);
-  if (context_.closed()) throw Closed("the context is closed");
-  regions_.emplace(region->token, region);
-  region->ready = context_.ready();
-  if (!marks) return region;
-  Promise<void> ready(engine);
-  region->ready = ready.future();
-  const auto over = [&engine, marks, region] {
-    if (marks->reached()) return true;
-    const Engine::Lock state(engine);
-    return region->revoked();
-  };
-  engine.watch(over, [ready = std::move(ready)](const Failure& failure) mutable { ready.settle(failure); });
-  return region;
-}
-
-std::shared_ptr<Region> Regions::find(const Nonce& token) const {
-  const auto found = regions_.find(token);
-  return found == regions_.end() ? nullptr : found->second;
-}
-
-Future<void> Regions::revoke(const std::shared_ptr<Region>& region) {
-  context_.engine().dispose(region);
-  Future<void> revoked = region->revoke();
-  regions_.erase(region->token);
-  return revoked;
-}
-
 std::shared_ptr<PipeEnd::Sink> Regions::on_pipe(std::shared_ptr<PipeEnd> pipe) {
   return std::make_shared<one_sided::Guest>(context_.shared_from_this(), std::move(pipe));
 }
 
-void Regions::on_listener_closed() {
-  while (!regions_.empty()) revoke(std::shared_ptr(regions_.begin()->second));
-}
-
 }  // namespace tensorway::detail
-
-namespace tensorway {
-
-Exposure Context::expose(std::vector<Buffer> buffers, Access access) {
-  detail::ContextCore& core = detail::alive(core_);
-  std::shared_ptr<detail::Regions> regions;
-  {
-    const Engine::Lock lock(core.engine());
-    if (!core.regions) core.regions = std::make_shared<detail::Regions>(core);
-    regions = core.regions;
-  }
-  return Exposure(regions->expose(std::move(buffers), access));
-}
-
-Exposure::Exposure(std::shared_ptr<detail::Region> region) : region_(std::move(region)) {}
-
-Exposure::Exposure(Exposure&& other) noexcept = default;
-
-Exposure& Exposure::operator=(Exposure&& other) noexcept {
-  Exposure taken(std::move(other));
-  std::swap(region_, taken.region_);
-  return *this;
-}
-
-Exposure::~Exposure() {
-  if (region_ && !region_->context->engine().inherited()) revoke();
-}
-
-const std::string& Exposure::handle() const { return detail::alive(region_).handle; }
-
-Future<Notice> Exposure::next_notice(Timeout timeout) {
-  const Engine::Lock lock(detail::alive(region_).context->engine());
-  return region_->next_notice(timeout);
-}
-
-Future<void> Exposure::revoke() {
-  const Engine::Lock lock(detail::alive(region_).context->engine());
-  return region_->context->regions->revoke(region_);
-}
-
-}  // namespace tensorway
