@@ -19,7 +19,12 @@ if(NOT TENSORWAY_SANITIZE)
     COMMAND ${CMAKE_COMMAND} -DBUILD=${PROJECT_BINARY_DIR} -DSCRATCH=${CMAKE_CURRENT_BINARY_DIR}/scratch
             -DGENERATOR=${CMAKE_GENERATOR} -DCOMPILER=${CMAKE_CXX_COMPILER} -DWITH_TORCH=${TENSORWAY_BUILD_TORCH}
             -P ${CMAKE_CURRENT_SOURCE_DIR}/install_test.cmake)
-  set_tests_properties(InstallTest.PackageServesAUsersProject PROPERTIES TIMEOUT 600)
+  add_test(NAME InstallTest.SourceServesAUsersProject
+    COMMAND ${CMAKE_COMMAND} -DSOURCE=${PROJECT_SOURCE_DIR} -DSCRATCH=${CMAKE_CURRENT_BINARY_DIR}/outer
+            -DGENERATOR=${CMAKE_GENERATOR} -DCOMPILER=${CMAKE_CXX_COMPILER}
+            -P ${CMAKE_CURRENT_SOURCE_DIR}/install_test.cmake)
+  set_tests_properties(InstallTest.PackageServesAUsersProject InstallTest.SourceServesAUsersProject
+    PROPERTIES TIMEOUT 600)
 
   # Never built: it tells clang-tidy and editors how the user's project compiles.
   add_library(consumer_sources OBJECT EXCLUDE_FROM_ALL consumer/pipes.cc)

@@ -1,4 +1,5 @@
-# Installs the build tree BUILD, moves the result, and uses it as a user would.
+# Installs the build tree BUILD, moves the result, and uses it as a user would. With SOURCE, the user's project
+# builds that source tree instead.
 
 function(must)
   execute_process(COMMAND ${ARGN} COMMAND_ERROR_IS_FATAL ANY)
@@ -6,6 +7,15 @@ endfunction()
 
 set(prefix "${SCRATCH}/moved prefix")
 file(REMOVE_RECURSE ${SCRATCH})
+if(SOURCE)
+  must(${CMAKE_COMMAND} -S ${CMAKE_CURRENT_LIST_DIR}/consumer -B ${SCRATCH} -G ${GENERATOR}
+    -DCMAKE_CXX_COMPILER=${COMPILER} -DSOURCE=${SOURCE})
+  must(${CMAKE_COMMAND} --build ${SCRATCH} --parallel 1)
+  must(${CMAKE_CTEST_COMMAND} --test-dir ${SCRATCH} --output-on-failure --no-tests=error)
+  file(REMOVE_RECURSE ${SCRATCH})
+  return()
+endif()
+
 must(${CMAKE_COMMAND} --install ${BUILD} --prefix ${SCRATCH}/prefix)
 file(RENAME ${SCRATCH}/prefix ${prefix})
 

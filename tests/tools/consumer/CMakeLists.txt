@@ -1,15 +1,21 @@
-# A user's project. It sees only the installed package.
+# A user's project. It sees only the installed package, or with SOURCE the source tree.
 cmake_minimum_required(VERSION 3.25)
 project(consumer LANGUAGES CXX)
 enable_testing()
 
-find_package(tensorway 0.1 REQUIRED)
+if(SOURCE)
+  add_subdirectory(${SOURCE} tensorway EXCLUDE_FROM_ALL)
+else()
+  find_package(tensorway 0.1 REQUIRED)
+endif()
 add_executable(pipes pipes.cc)
 target_link_libraries(pipes PRIVATE tensorway::tensorway)
 add_test(NAME pipes COMMAND pipes)
 
 # Every installed header must compile with what the package provides.
-file(GLOB_RECURSE headers ${CMAKE_PREFIX_PATH}/include/*.h)
+if(NOT SOURCE)
+  file(GLOB_RECURSE headers ${CMAKE_PREFIX_PATH}/include/*.h)
+endif()
 list(FILTER headers EXCLUDE REGEX "/include/tensorway/.*torch")
 list(TRANSFORM headers REPLACE "(.+)" "#include \"\\1\"")
 list(JOIN headers "\n" includes)

@@ -1,0 +1,137 @@
+"""pip builds and installs a copy of the checkout, and the library exports no more than its interface."""
+
+import json
+import os
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from runs import built, environment
+
+ROOT = Path(__file__).parents[2]
+OFFLINE = ["--no-index", "--no-cache-dir", "--disable-pip-version-check"]
+
+# Compiles the copy's sources, but under the relative names that ./run's build has given to ccache.
+LAUNCHER = f"""#!/bin/bash
+top=$(realpath ../..) venv="{ROOT}/.venv"
+ln -sT "$venv" "$top/.venv" 2>/dev/null
+CCACHE_BASEDIR=$top exec ccache "${{@//"$venv"/"$top/.venv"}}"
+"""
+
+JOB = """
+import os, torch
+from tensorway import rpc
+rpc.init_rpc("worker" + os.environ["RANK"])
+assert rpc.rpc_sync("worker1", torch.neg, (torch.ones(1 << 20),)).sum() == -(1 << 20)
+rpc.shutdown()
+"""
+
+
+def run(*command, cwd="/", **variables):
+    """As from a shell that knows nothing of this checkout."""
+    env = {name: value for name, value in environment().items() if name != "PYTHONPATH"} | variables
+    done = subprocess.run(
+        command, cwd=cwd, env=env, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
+    )
+    assert done.returncode == 0, done.stdout
+    return done.stdout
+
+
+@pytest.fixture
+def repository(tmp_path, monkeypatch):
+    if shutil.which("ccache") is None or not (ROOT / ".git").exists():
+        pytest.skip("needs ccache and a git checkout")
+    copy = tmp_path / "repository"
+    for name in run("git", "ls-files", "--cached", "--others", "--exclude-standard", cwd=ROOT).splitlines():
+        if (ROOT / name).is_file():
+            (copy / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy(ROOT / name, copy / name)
+    for step in (
+        "init",
+        "add .",
+        "-c user.name=test -c user.email=test -c commit.gpgsign=false commit -m test",
+    ):
+        run("git", *step.split(), cwd=copy)
+    launcher = tmp_path / "launcher"
+    launcher.write_text(LAUNCHER)
+    launcher.chmod(0o755)
+    monkeypatch.setenv("CMAKE_CXX_COMPILER_LAUNCHER", str(launcher))
+    monkeypatch.setenv("CXX", os.environ.get("CXX", "c++"))
+    return copy
+
+
+@pytest.fixture
+def venv(tmp_path):
+    """A new environment, which is lent this one's torch and build tools so that nothing is downloaded."""
+    run(sys.executable, "-m", "venv", "--without-pip", tmp_path / "venv")
+    run(sys.executable, ROOT / "tools/scripts/share_torch.py", tmp_path / "venv")
+    return tmp_path / "venv"
+
+
+def pip(venv, *arguments):
+    return run(venv / "bin/python", "-m", "pip", *arguments, *OFFLINE)
+
+
+def check_installed(venv):
+    """Gives the reason of each backend that is unusable."""
+    (venv / "job.py").write_text(JOB)
+    run(
+        venv / "bin/torchrun", "--nproc-per-node=2", "--standalone", "--local-addr=127.0.0.1", venv / "job.py"
+    )
+    source = (
+        "import sys; sys.modules['torch'] = None; import tensorway as t; print(t.__version__, t.__file__)"
+    )
+    version, file = run(venv / "bin/python", "-c", source).split()
+    assert Path(file).is_relative_to(venv) and version in run(venv / "bin/tensorway", "--version")
+    report = json.loads(run(venv / "bin/tensorway", "doctor", "--json", UCX_LOG_LEVEL="error"))
+    return {backend["name"]: backend["reason"] for backend in report["backends"] if not backend["usable"]}
+
+
+@pytest.mark.timeout(1500)
+def test_a_wheel_works_without_its_sources_or_their_libraries(repository, venv, tmp_path):
+    pip(venv, "wheel", "--no-build-isolation", "--no-deps", "--wheel-dir", tmp_path, repository)
+    shutil.rmtree(repository)
+    pip(venv, "install", *tmp_path.glob("*.whl"))
+    assert not {"tcp", "shm", "basic"} & check_installed(venv).keys()
+
+    (package,) = venv.glob("lib/*/site-packages/tensorway")
+    assert all((package / name).exists() for name in ["py.typed", "_core.pyi", "rpc/_native.pyi"])
+    (metadata,) = package.parent.glob("tensorway-*.dist-info/METADATA")
+    assert (
+        f"Requires-Dist: torch=={(package / 'rpc/torch_version.txt').read_text().split('+')[0]}"
+        in metadata.read_text()
+    )
+    for program in package / "bin/tensorway", *package.glob("_core.*.so"):
+        libraries = dict(re.findall(r"lib([\w+]+)\S* => (\S+)", run("ldd", program)))
+        foreign = {name for name, path in libraries.items() if not path.startswith(str(package))}
+        assert foreign <= {"c", "crypto", "dl", "gcc_s", "m", "pthread", "ssl", "stdc++", "z", "zstd"}
+
+
+@pytest.mark.timeout(1500)
+def test_a_git_url_installs_without_ucx_and_cuda(repository, venv):
+    without = ["CMAKE_DISABLE_FIND_PACKAGE_ucx=ON", "TENSORWAY_CUDA_INCLUDE=OFF"]
+    settings = [f"--config-settings=cmake.define.{setting}" for setting in without]
+    log = pip(venv, "install", "--verbose", "--no-build-isolation", *settings, f"git+file://{repository}")
+    assert "left out: ucx (no UCX" in log and "left out: cuda, cuda_ipc, nccl (no CUDA" in log
+    unusable = check_installed(venv)
+    assert unusable.keys() >= {"ucx", "cuda_ipc", "nccl"} and not {"tcp", "shm", "basic"} & unusable.keys()
+
+
+def test_the_library_exports_its_interface_and_nothing_else():
+    library = Path(built("lib/libtensorway.so"))
+    layers = [
+        file
+        for top in ("core", "rpc", "builtin")
+        for file in library.parents[1].glob(f"{top}/CMakeFiles/**/*.o")
+    ]
+    defined = set(re.findall(r"^\w+ T (.*)", run("nm", "--demangle", *layers), re.MULTILINE))
+    exported = set(re.findall(r"^\w+ \w (.*)", run("nm", "-DC", "--defined-only", library), re.MULTILINE))
+    interface = r"tensorway::(?!(rpc::)?detail::|builtin::|config_keys::|channels::|transports::)"
+    for_inline_code = (
+        r"tensorway::detail::(FutureState::|allocate_block|free_block)|\w+( name)? for tensorway::Error"
+    )
+    assert {name for name in defined if re.match(interface, name)} <= exported
+    assert {name for name in exported if not re.match(f"{interface}|{for_inline_code}", name)} == set()
