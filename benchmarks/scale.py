@@ -22,7 +22,7 @@ def holdings() -> tuple[int, int]:
 
 def worker(rank: int, store: str, clients: int, link: str, seconds: float, began: float) -> Figures:
     rpc = join(NATIVE, link, rank, clients + 1, store)
-    call_server = partial(rpc.rpc_sync, clients)
+    call_server = partial(rpc.rpc_sync, 1)
     # Large enough to open each client's channel for tensors.
     call_server(torch.neg, (torch.ones(1 << 18),))
     rpc.sync_rpc()

@@ -69,9 +69,10 @@ def test_demo_takes_the_route_from_its_file(tmp_path):
     assert "run the model" in output
 
 
-def test_benchmark_measures_each_library():
-    arguments = "--link=host --only=calls --rounds=1 --seconds=0.01 --json"
-    report = json.loads(output_of("benchmarks/bench.py", *arguments.split()))
+def test_benchmark_measures_each_library(tmp_path):
+    arguments = "--link=host --only=calls --rounds=1 --seconds=0.01 --json --chart"
+    report = json.loads(output_of("benchmarks/bench.py", *arguments.split(), tmp_path / "chart.svg"))
+    assert "echo 1 MiB" in (tmp_path / "chart.svg").read_text()
     native, backend, stock = report["host"]["calls"].values()
     assert native.keys() == backend.keys() == stock.keys()
     assert min(*native.values(), *backend.values()) > 0

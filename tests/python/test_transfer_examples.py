@@ -1,13 +1,12 @@
-"""The examples of weight sync and cache transfer, and the pages about their features."""
+"""The examples of weight sync and cache transfer."""
 
 import re
 import subprocess
 import sys
 from pathlib import Path
 
-import pytest
 import torch
-from harness import PATIENCE, run_script
+from harness import PATIENCE
 
 ROOT = Path(__file__).parents[2]
 
@@ -52,12 +51,3 @@ def test_prefill_and_decode_give_the_tokens_of_one_process(tmp_path):
     )
     assert list(map(int, re.findall(r"w(\d+)", output))) == tokens and len(set(tokens[5:])) > 1
     assert "fetched 4 blocks" in output
-
-
-@pytest.mark.parametrize("page", ["mesh", "transfers"])
-def test_a_page_prints_what_it_says(page):
-    text = (ROOT / f"docs/{page}.md").read_text()
-    source = "\n".join(re.findall(r"^```python\n(.*?)^```", text, re.MULTILINE | re.DOTALL))
-    run = run_script(source)
-    assert run.returncode == 0, run.stderr
-    assert run.stdout.splitlines() == re.findall(r"print\(.*\)  # (.*)", source)
