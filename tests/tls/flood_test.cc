@@ -69,6 +69,8 @@ TEST_P(Flood, CostsAWorkerWith1024DescriptorsLittleAndLetsRealPeersThrough) {
     echo(early, 8);
     most = std::max(most, descriptors_of(worker.pid()));
   } while (!late.connected().wait_for(20ms));
+  // Before the echoes, whose buffers are not the flood's cost.
+  [[maybe_unused]] const std::size_t flooded_kib = peak_kib_of(worker.pid());
   echo(early, 1 << 20);
   echo(late, 1 << 20);
 
@@ -77,7 +79,8 @@ TEST_P(Flood, CostsAWorkerWith1024DescriptorsLittleAndLetsRealPeersThrough) {
   // The 128 handshakes, and those that have ended but are not closed yet.
   EXPECT_LE(most, descriptors + 3 * 128);
 #if !defined(__SANITIZE_ADDRESS__) && !defined(__SANITIZE_THREAD__)
-  EXPECT_LT(peak_kib_of(worker.pid()) - kib, 32 << 10);
+  // As many, each with TLS's 128 KiB of read-ahead and its session. All the strangers would take 300 MiB.
+  EXPECT_LT(flooded_kib - kib, 3 * 128 * 192);
 #endif
   EXPECT_EQ(worker.finish(), "") << "strangers are not worth a warning";
 }
