@@ -1,0 +1,79 @@
+#include "tensorway/detail/storage_hold.h"
+
+#include <pthread.h>
+
+#include <atomic>
+#include <mutex>
+
+#include "tensorway/detail/pool.h"
+
+namespace tensorway::detail {
+namespace {
+
+/// A storage and one of the allocations that it has had.
+using HeldKey = std::pair<StoragePointer*, void*>;
+
+/// One for the process, since every context and both Python extensions may hold the same storage.
+struct HeldAllocations {
+  struct Entry {
+    StoragePointer taken{};
+    std::size_t holds = 0;
+  };
+
+  std::mutex mutex;
+  Map<HeldKey, Entry> entries;
+};
+
+HeldAllocations& held_allocations() {
+  // Never destroyed: threads may still release buffers while the process exits.
+  static HeldAllocations& instance = *new HeldAllocations;
+  return instance;
+}
+
+[[maybe_unused]] const int kHoldForkHooks =
+    pthread_atfork([] { held_allocations().mutex.lock(); }, [] { held_allocations().mutex.unlock(); },
+                   [] { held_allocations().mutex.unlock(); });
+
+/// The deleter of a hold.
+struct StorageHold {
+  [[nodiscard]] bool moved() const { return std::atomic_ref(key.first->data).load() != key.second; }
+
+  void operator()(void* /*data*/) const {
+    HeldAllocations& all = held_allocations();
+    std::unique_lock lock(all.mutex);
+    const auto entry = all.entries.find(key);
+    if (--entry->second.holds > 0) return;
+    const StoragePointer taken = entry->second.taken;
+    all.entries.erase(entry);
+    // Torch takes no lock to move a storage. If it does so at this very moment, it overwrites what is given
+    // back or makes the exchange fail: the allocation is then never freed, or freed here, but never twice.
+    void* none = nullptr;
+    if (!moved() && std::atomic_ref(key.first->context).compare_exchange_strong(none, taken.context)) return;
+    lock.unlock();
+    if (taken.context != nullptr) taken.deleter(taken.context);
+  }
+
+  HeldKey key;
+  std::shared_ptr<void> storage;
+};
+
+}  // namespace
+
+std::shared_ptr<void> hold_storage(StoragePointer& pointer, std::shared_ptr<void> storage) {
+  const HeldKey key(&pointer, pointer.data);
+  {
+    HeldAllocations& all = held_allocations();
+    const std::lock_guard lock(all.mutex);
+    HeldAllocations::Entry& entry = all.entries[key];
+    if (entry.holds++ == 0)
+      entry.taken = {pointer.data, pointer.deleter, std::atomic_ref(pointer.context).exchange(nullptr)};
+  }
+  return {&pointer, StorageHold{key, std::move(storage)}, PoolAllocator<StorageHold>()};
+}
+
+bool storage_has_moved(const std::shared_ptr<void>& owner) {
+  const auto* hold = std::get_deleter<StorageHold>(owner);
+  return hold != nullptr && hold->moved();
+}
+
+}  // namespace tensorway::detail
