@@ -1,6 +1,9 @@
 #include "tensorway/torch/serialize.h"
 
+#include <ATen/ops/_nested_tensor_from_tensor_list.h>
 #include <ATen/ops/arange.h>
+#include <ATen/ops/quantize_per_channel.h>
+#include <ATen/ops/quantize_per_tensor.h>
 #include <gmock/gmock.h>
 
 #include <fstream>
@@ -33,11 +36,59 @@ std::string serialized_sample() { return wire_serialize({"a\0b", 3}, sample_tens
 
 TEST(Serialize, RoundTrips) { expect_sample(wire_deserialize(serialized_sample())); }
 
-// The file must never change: users have stored such bytes.
-TEST(Serialize, ReadsWhatVersion1Wrote) {
+// The files must never change: users have stored such bytes.
+Deserialized read_stored(const char* file) {
   std::stringstream stored;
-  stored << std::ifstream(SAMPLES "/serialized_v1.bin", std::ios::binary).rdbuf();
-  expect_sample(wire_deserialize(stored.str()));
+  stored << std::ifstream(file, std::ios::binary).rdbuf();
+  return wire_deserialize(stored.str());
+}
+
+TEST(Serialize, ReadsWhatVersion1Wrote) { expect_sample(read_stored(SAMPLES "/serialized_v1.bin")); }
+
+std::vector<at::Tensor> further_kinds() {
+  const at::Tensor x = at::arange(24, at::kFloat).view({4, 6});
+  const at::Tensor complex = x.mul(c10::complex<double>(1, 2));
+  std::vector<at::Tensor> tensors{
+      at::Tensor(),
+      x.to(at::kMeta),
+      x.sum(),
+      x[0].clone().expand({3, 6}),
+      x.clone().view({1, 2, 3, 4}).contiguous(at::MemoryFormat::ChannelsLast),
+      complex.conj(),
+      x.clone()._neg_view(),
+      x.to_sparse(1),
+      x.to_sparse_csr(),
+      x.to_sparse_csc(),
+      x.to_sparse_bsr({2, 3}),
+      x.to_sparse_bsc({2, 3}),
+      at::quantize_per_tensor(x, 2.0, 1, at::kQUInt4x2),
+      at::quantize_per_channel(x, at::arange(4, at::kDouble).add(1), at::arange(4), 0, at::kQInt8),
+      at::_nested_tensor_from_tensor_list({x, x.slice(0, 1)})};
+  for (const at::ScalarType type : {at::kByte, at::kChar, at::kShort, at::kInt, at::kLong, at::kUInt16,
+                                    at::kHalf, at::kDouble, at::kComplexDouble, at::kFloat8_e4m3fn})
+    tensors.push_back(x.to(type));
+  return tensors;
+}
+
+at::Tensor as_numbers(const at::Tensor& tensor) {
+  if (tensor.is_nested()) return tensor.to_padded_tensor(0);
+  return tensor.is_quantized() ? tensor.dequantize() : tensor.to_dense().to(at::kComplexDouble);
+}
+
+TEST(Serialize, ReadsEveryKindOfTensorThatVersion1Wrote) {
+  const std::vector<at::Tensor> read = read_stored(SAMPLES "/serialized_v1_kinds.bin").tensors;
+  const std::vector<at::Tensor> wanted = further_kinds();
+  ASSERT_EQ(read.size(), wanted.size());
+  EXPECT_FALSE(read[0].defined());
+  EXPECT_EQ(read[1].sizes(), wanted[1].sizes());
+  for (std::size_t index = 1; index < wanted.size(); ++index) {
+    SCOPED_TRACE(index);
+    EXPECT_EQ(read[index].key_set(), wanted[index].key_set());
+    EXPECT_EQ(read[index].layout(), wanted[index].layout());
+    EXPECT_EQ(read[index].scalar_type(), wanted[index].scalar_type());
+    EXPECT_TRUE(read[index].is_meta() || as_numbers(read[index]).equal(as_numbers(wanted[index])));
+  }
+  for (const std::size_t index : {3, 4}) EXPECT_EQ(read[index].strides(), wanted[index].strides());
 }
 
 TEST(Serialize, StoresAViewWithoutItsBase) {
