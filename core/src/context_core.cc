@@ -10,6 +10,7 @@
 #include "pipe/pipe_core.h"
 #include "tensorway/backend/plugin.h"
 #include "tensorway/detail/metrics.h"
+#include "tensorway/detail/user_key.h"
 #include "tensorway/network.h"
 
 namespace tensorway::detail {
@@ -92,6 +93,7 @@ class ContextCore::Listener final : public ListenerEnd, public std::enable_share
 
 std::shared_ptr<ContextCore> ContextCore::create(std::string name, Registry registry, Config config) {
   config.validate(registry);
+  if (config.secret.empty()) config.secret = load_user_key().text;
   load_plugins(config, registry);
   registry.configure(config);
   auto self = std::make_shared<ContextCore>(std::move(name), std::move(registry), std::move(config));

@@ -15,6 +15,7 @@
 #include "profiling.h"
 #include "rref.h"
 #include "serving.h"
+#include "tensorway/detail/user_key.h"
 #include "tensorway/tensorway.h"
 #include "tensorway/torch/devices.h"
 #include "values.h"
@@ -130,6 +131,11 @@ void bind(py::module_& module) {
   module.def("url_towards", [](const Config& config, const std::string& host) {
     const NoGil no_gil;
     return listen_url(config, address_towards(host));
+  });
+  module.def("user_key", [] {
+    const NoGil no_gil;
+    const tensorway::detail::UserKey key = tensorway::detail::load_user_key();
+    return std::pair(key.file.string(), key.text);
   });
   module.def("in_handler", AgentThread::running_here);
   module.def("interrupt_handlers", AgentThread::interrupt_all);

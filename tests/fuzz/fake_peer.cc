@@ -17,6 +17,7 @@ namespace {
 constexpr std::size_t kOpeningBytes = 32;
 constexpr std::size_t kTokenBytes = 16;
 constexpr std::size_t kPeerMemoryBytes = 64 << 10;
+constexpr std::string_view kPeerSecret = "fuzz";
 
 std::uint64_t* peer_memory() { return reinterpret_cast<std::uint64_t*>(kPeerMemory); }
 
@@ -25,7 +26,8 @@ std::string peer_opening() { return "TENSORWY" + u32(1) + u32(1) + std::string(1
 std::string proof(const std::string& purpose, const std::string& transcript) {
   const std::string proved = text(purpose) + transcript;
   std::string digest(32, '\0');
-  HMAC(EVP_sha256(), "", 0, reinterpret_cast<const unsigned char*>(proved.data()), proved.size(),
+  HMAC(EVP_sha256(), kPeerSecret.data(), kPeerSecret.size(),
+       reinterpret_cast<const unsigned char*>(proved.data()), proved.size(),
        reinterpret_cast<unsigned char*>(digest.data()), nullptr);
   return digest;
 }
@@ -212,6 +214,7 @@ Config FakePeer::config(const Registry& registry) {
   config.transports = {"fake", "other"};
   config.channels = registry.names(BackendKind::kChannel);
   config.host_id = "here";
+  config.secret = kPeerSecret;
   config.log = LogLevel::kOff;
   config.spin = {};
   config.max_frame_bytes = 256 << 10;

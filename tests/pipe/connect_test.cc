@@ -131,17 +131,12 @@ TEST(Listen, DefaultsToLoopback) {
   EXPECT_THAT(make_context().listen().url(), testing::StartsWith("tcp://127.0.0.1:"));
 }
 
-TEST(Listen, BeyondLoopbackNeedsASecretAndChecksBeforeBinding) {
+TEST(Listen, BeyondLoopbackNeedsNoConfiguredSecret) {
   Context context = make_context();
-  for (const int family : {AF_INET, AF_INET6}) {
-    // The port is taken, so binding first would complain of that, and cannot expose anything.
-    const Socket occupant(family);
-    const int port = occupant.bind();
-    if (port == 0) continue;
-    occupant.listen();
-    EXPECT_THAT([&] { (void)context.listen(tcp_url(family == AF_INET ? "0.0.0.0" : "::", port)); },
-                ThrowsMessage<InvalidArgument>(HasSubstr("TENSORWAY_SECRET")));
-  }
+  // The port is taken, so the attempt gets as far as binding, and exposes nothing.
+  const Listener first = context.listen();
+  EXPECT_THAT([&] { (void)context.listen(tcp_url("0.0.0.0", port_of(first.url()))); },
+              ThrowsMessage<InvalidArgument>(HasSubstr("in use")));
 }
 
 TEST(Listen, NamesAPortThatIsTaken) {

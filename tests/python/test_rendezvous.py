@@ -173,15 +173,6 @@ def test_every_worker_hears_of_a_conflict_and_can_try_again(tmp_path, case):
     run_workers(disagree, 2, tmp_path, case)
 
 
-def with_different_secrets(rank, folder):
-    with pytest.raises(tensorway.Error):
-        join(rank, 2, folder, secret=f"secret{rank}", init_timeout=20)
-
-
-def test_different_secrets_fail_the_start(tmp_path):
-    run_workers(with_different_secrets, 2, tmp_path)
-
-
 @pytest.mark.parametrize(
     ("arguments", "settings", "text"),
     [

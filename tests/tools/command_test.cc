@@ -7,6 +7,7 @@
 #include <sstream>
 
 #include "config/sources.h"
+#include "tensorway/detail/user_key.h"
 #include "tensorway/tensorway.h"
 #include "tools/process.h"
 
@@ -89,6 +90,7 @@ TEST_F(DoctorTest, JsonHoldsTheSettingsInForceAndEveryBackend) {
                                      write("transports = ['tcp']\nchannels = ['shm']\nsecret = 'hunter2'")});
   EXPECT_THAT(out, Not(HasSubstr("hunter2")));
   const json report = json::parse(out);
+  EXPECT_EQ(report.at("key_file"), "");
   EXPECT_EQ(report.at("settings").at("transports"), json::array({"tcp"}));
   EXPECT_EQ(report.at("settings").at("channels"), json::array({"basic"}));
   std::vector<std::string> backends;
@@ -100,6 +102,14 @@ TEST_F(DoctorTest, JsonHoldsTheSettingsInForceAndEveryBackend) {
   EXPECT_THAT(backends, IsSupersetOf({"transport tcp", "transport shm", "channel basic", "channel shm",
                                       "channel cma", "channel local", "channel ucx", "channel cuda_ipc",
                                       "channel cuda_staged", "channel nccl"}));
+}
+
+TEST_F(DoctorTest, SaysWhereTheKeyIsWithoutShowingIt) {
+  const detail::UserKey key = detail::load_user_key();
+  const std::string out = output_of({"doctor", "--json"});
+  EXPECT_EQ(json::parse(out).at("key_file"), key.file.string());
+  EXPECT_THAT(out, Not(HasSubstr(key.text)));
+  EXPECT_THAT(output_of({"doctor"}), AllOf(HasSubstr(key.file.string()), Not(HasSubstr(key.text))));
 }
 
 TEST_F(DoctorTest, TablesShowTheOrderOfPreference) {

@@ -5,6 +5,7 @@
 
 #include "commands.h"
 #include "settings.h"
+#include "tensorway/detail/user_key.h"
 
 namespace tensorway::tools {
 namespace {
@@ -15,8 +16,9 @@ std::string_view kind_name(BackendKind kind) {
   return kind == BackendKind::kTransport ? "transport" : "channel";
 }
 
-void print_json(const Json& settings, const std::vector<BackendStatus>& backends) {
-  Json report{{"settings", settings}, {"backends", Json::array()}};
+void print_json(const Json& settings, const std::string& key_file,
+                const std::vector<BackendStatus>& backends) {
+  Json report{{"settings", settings}, {"key_file", key_file}, {"backends", Json::array()}};
   for (const BackendStatus& backend : backends) {
     report["backends"].push_back({{"name", backend.name},
                                   {"kind", kind_name(backend.kind)},
@@ -33,10 +35,12 @@ std::string rank(const Config& config, const BackendStatus& backend) {
   return found == names.end() ? "no" : fmt::format("#{}", found - names.begin() + 1);
 }
 
-void print_tables(const Config& config, const Json& settings, const std::vector<BackendStatus>& backends) {
+void print_tables(const Config& config, const Json& settings, const std::string& key_file,
+                  const std::vector<BackendStatus>& backends) {
   constexpr std::string_view kSetting = "{:<21}{}\n";
   fmt::print(kSetting, "setting", "value");
   for (const auto& setting : settings.items()) fmt::print(kSetting, setting.key(), setting.value().dump());
+  if (!key_file.empty()) fmt::print("\nNo secret is configured, so the key in {} is used.\n", key_file);
 
   std::size_t width = std::string_view("backend").size();
   for (const BackendStatus& backend : backends) width = std::max(width, backend.name.size());
@@ -59,10 +63,11 @@ void doctor(const DoctorOptions& options) {
   const Registry registry = all_backends(config);
   const Json settings = Json::parse(config.to_json());
   const std::vector<BackendStatus> backends = registry.diagnose(config);
+  const std::string key_file = config.secret.empty() ? detail::load_user_key().file.string() : "";
   if (options.json) {
-    print_json(settings, backends);
+    print_json(settings, key_file, backends);
   } else {
-    print_tables(config, settings, backends);
+    print_tables(config, settings, key_file, backends);
   }
 }
 

@@ -108,7 +108,7 @@ std::string interface_with(const std::string& host) {
 std::string interface_towards(const std::string& peer_address, const Config& config) {
   const std::size_t scheme = peer_address.find("://");
   // What is no URL names a process of this host.
-  if (config.secret.empty() || scheme == std::string::npos) return std::string(kLoopback);
+  if (scheme == std::string::npos) return std::string(kLoopback);
   std::string host = peer_address.substr(0, peer_address.rfind(':')).substr(scheme + 3);
   std::erase_if(host, [](char letter) { return letter == '[' || letter == ']'; });
   if (resolve_now(host, 0).front().is_loopback()) return std::string(kLoopback);

@@ -48,7 +48,7 @@ class Config {
   std::string host_id;
   /// Network interface to listen on. Empty: the one that reaches the rendezvous host, else loopback.
   std::string interface;
-  /// Both ends must prove it. Required for listening beyond loopback.
+  /// Both ends must prove it. Empty: a context takes the user's key, which docs/security.md describes.
   std::string secret;
   /// PEM files for the `tls` transport: this end's certificate, its key, and the authorities that it trusts.
   std::string tls_certificate;

@@ -84,7 +84,9 @@ Digest prove_secret(const Dialogue& dialogue, std::string_view secret, std::stri
 }
 
 [[noreturn]] void wrong_secret() {
-  throw InvalidArgument("the two ends have different secrets; set the same TENSORWAY_SECRET on both");
+  throw InvalidArgument(
+      "the two ends have different secrets; set the same TENSORWAY_SECRET on both. Without it each uses its "
+      "user's key file, and a worker that met others through a store has a secret of that job alone");
 }
 
 [[noreturn]] void backlog_full() {

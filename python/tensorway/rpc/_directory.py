@@ -4,18 +4,26 @@ from __future__ import annotations
 
 import json
 import logging
+import secrets
+import socket
 from collections.abc import Callable
 from contextlib import suppress
+from functools import cache
+from urllib.parse import urlparse
 
+import torch.distributed as dist
 from torch._C._distributed_c10d import FileStore, Store
 
-from .. import PeerLost
+from .. import InvalidArgument, PeerLost
 from . import _native
-from ._rendezvous import refuse_if_fixed, store_key
+from ._rendezvous import FIXED_MARK, store_key, without_prefixes
+from ._secret import JobSecret, without_signature
+
+_PROBE_SECONDS = 3.0
 
 
 class Directory:
-    """A list of URLs, which need be neither complete nor current: one living member tells of the others.
+    """A list of signed URLs, which need be neither complete nor current: a living member tells of the others.
 
     It takes no lock, so a worker that dies while joining holds nobody up.
     """
@@ -23,25 +31,49 @@ class Directory:
     def __init__(self, store: Store) -> None:
         self.store = store
 
-    def enter(self, worker: _native.Worker, timeout: float) -> None:
+    def refuse_if_fixed(self) -> None:
+        """The mark of a fixed group that was killed does not count."""
+        url = self.store.get(FIXED_MARK).decode() if self.store.check([FIXED_MARK]) else ""
+        if not url:
+            return
+        if _is_file_of_process_group(self.store) or _is_listening(url):
+            # Programs written for PyTorch look for the first sentence.
+            raise InvalidArgument(
+                "RPC group mixes statically and dynamically initialized members which is not supported. "
+                "A group with a world_size has met through this init_method, and has not shut down"
+            )
+        self.store.compare_set(FIXED_MARK, url, "")
+
+    def nonce(self) -> bytes:
+        """The first worker's proposal."""
+        return self.store.compare_set(store_key("nonce"), "", secrets.token_hex(16))
+
+    def enter(self, worker: _native.Worker, secret: JobSecret, timeout: float) -> None:
         """Of two workers that enter at once, the second finds the first in the list."""
-        # Only a file is sure to have lost the mark of a fixed group that has shut down.
-        if isinstance(self.store, FileStore):
-            refuse_if_fixed(self.store)
-        earlier = self._update(lambda urls: urls | {worker.url()}) - {worker.url()}
-        if self.store.check([store_key("fixed")]):
-            earlier.add(self.store.get(store_key("fixed")).decode())
+        own, is_listening = secret.sign(worker.url()), cache(_is_listening)
+
+        def trusted(entries: set[str]) -> set[str]:
+            return {without_signature(entry) for entry in entries if secret.has_signed(entry)}
+
+        def add_own(entries: set[str]) -> set[str]:
+            # Where nothing listens, the entry is left over from another job.
+            for url in set(map(without_signature, entries)) - trusted(entries | {own}):
+                if is_listening(url):
+                    raise secret.key.mismatch(f"the group's member at {url}")
+            return entries | {own}
+
+        earlier = self._update(add_own) - {own}
         try:
-            worker.introduce(sorted(earlier), timeout)
+            worker.introduce(sorted(trusted(earlier)), timeout)
         except PeerLost as error:
             logging.getLogger("tensorway.rpc").warning(
                 "no earlier worker of the group answers, so this one starts it anew: %s", error
             )
             # The fault may be this worker's own, so the list stays.
             return
-        absent = earlier - {url for _, _, url in worker.members()}
+        absent = earlier - {secret.sign(url) for _, _, url in worker.members()}
         if absent:
-            self._update(lambda urls: urls - absent)
+            self._update(lambda entries: entries - absent)
 
     def close(self) -> None:
         """Frees the port, unless something else uses it. Does not wait for a host that may be gone."""
@@ -53,8 +85,28 @@ class Directory:
         key = store_key("members")
         seen = self.store.compare_set(key, "", "[]").decode()
         while True:
-            urls = set(json.loads(seen))
-            wanted = json.dumps(sorted(change(urls)))
+            entries = set(json.loads(seen))
+            wanted = json.dumps(sorted(change(entries)))
             seen = self.store.compare_set(key, seen, wanted).decode()
             if seen == wanted:
-                return urls
+                return entries
+
+
+def _is_listening(url: str) -> bool:
+    """Sends nothing, since a proof of the secret that went to an unsigned address could be relayed."""
+    try:
+        address = urlparse(url)
+        socket.create_connection((address.hostname, address.port or 0), _PROBE_SECONDS).close()
+    except (OSError, ValueError):
+        return False
+    return True
+
+
+def _is_file_of_process_group(store: Store) -> bool:
+    """Then all that it holds is this job's, since no process group forms on another job's file."""
+    if not dist.is_initialized():
+        return False
+    theirs = without_prefixes(dist.distributed_c10d._get_default_store())
+    if not isinstance(store, FileStore) or not isinstance(theirs, FileStore):
+        return False
+    return bool(store.path == theirs.path)  # type: ignore[attr-defined]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 import re
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -20,7 +20,8 @@ from . import _native, _session
 from ._devices import Wishes
 from ._directory import Directory
 from ._options import MemberEvent, Options, WorkerInfo, check_name, check_options
-from ._rendezvous import Meeting, Member, listen_url, shared_secret
+from ._rendezvous import Meeting, Member, RoundReplacedError, listen_url
+from ._secret import JobSecret, Key
 
 NamesAndUrls = list[tuple[str, str]]
 
@@ -32,6 +33,7 @@ class Plan:
     wishes: Wishes
     config: _native.Config
     options: Options
+    key: Key
 
     @staticmethod
     def of(name: str, options: Options) -> Plan:
@@ -39,43 +41,56 @@ class Plan:
         check_name(name)
         check_options(options)
         wishes = Wishes.of(name, options.devices or [], options.device_maps or {})
-        return Plan(wishes, _native.Config(options.config_file, as_text(options.settings)), options)
+        config = _native.Config(options.config_file, as_text(options.settings))
+        return Plan(wishes, config, options, Key.of(config))
 
     @contextmanager
     def joining_fixed(self, meeting: Meeting) -> Iterator[tuple[_native.Worker, NamesAndUrls]]:
-        wishes, worker = self.wishes, None
         try:
-            try:
-                has_own_secret = bool(self.config.secret)
-                try:
-                    devices, maps, problem = wishes.own_devices(meeting.share(wishes)), wishes.own_maps(), ""
-                except InvalidArgument as error:
-                    # The exchange raises it on every worker, since the mistake may well be another's.
-                    devices, maps, problem = [], {}, str(error)
-                worker = self._make_worker(meeting.store, devices, maps)
-                own = Member(wishes.name, meeting.rank, worker.url(), has_own_secret, problem)
-                members = meeting.exchange(own)
-            except BaseException:
-                meeting.abandon()
-                raise
-            finally:
-                meeting.close()
-            with _explaining_loopback(members):
+            worker, members = self._meet(meeting)
+        except BaseException:
+            meeting.abandon()
+            raise
+        finally:
+            meeting.close()
+        try:
+            with _explaining_unsigned(self.key), _explaining_loopback(members):
                 yield worker, [(member.name, member.url) for member in members]
                 # Past this barrier every worker has let go of the store, so its port or file is free again.
                 worker.sync(self.options.init_timeout)
         except BaseException:
-            if worker is not None:
-                _session.stop(worker)
+            _session.stop(worker)
             raise
+
+    def _meet(self, meeting: Meeting) -> tuple[_native.Worker, list[Member]]:
+        wishes = self.wishes
+        while True:
+            with suppress(RoundReplacedError):
+                group, nonce = meeting.share(wishes)
+                try:
+                    devices, maps, problem = wishes.own_devices(group), wishes.own_maps(), ""
+                except InvalidArgument as error:
+                    # The exchange raises it on every worker, since the mistake may well be another's.
+                    devices, maps, problem = [], {}, str(error)
+                secret = JobSecret(self.key, nonce)
+                worker = self._make_worker(meeting.store, secret.text, devices, maps)
+                try:
+                    own = Member(wishes.name, meeting.rank, worker.url(), not self.key.file, problem)
+                    return worker, meeting.exchange(own, secret)
+                except BaseException:
+                    _session.stop(worker)
+                    raise
 
     @contextmanager
     def joining_open(self, directory: Directory) -> Iterator[_native.Worker]:
         worker = None
         try:
-            worker = self._make_worker(directory.store, self.wishes.own_devices([]), self.wishes.own_maps())
+            directory.refuse_if_fixed()
+            secret = JobSecret(self.key, directory.nonce())
+            devices, maps = self.wishes.own_devices([]), self.wishes.own_maps()
+            worker = self._make_worker(directory.store, secret.text, devices, maps)
             yield worker
-            directory.enter(worker, self.options.init_timeout)
+            directory.enter(worker, secret, self.options.init_timeout)
         except BaseException:
             directory.close()
             if worker is not None:
@@ -88,7 +103,7 @@ class Plan:
         host = urlparse(url).hostname
         if host is None:
             raise InvalidArgument(f"init_method must be like worker+tcp://HOST:PORT: got worker+{url}")
-        worker = self._make_worker(host, self.wishes.own_devices([]), self.wishes.own_maps())
+        worker = self._make_worker(host, self.key.text, self.wishes.own_devices([]), self.wishes.own_maps())
         try:
             yield worker
             worker.introduce([url], self.options.init_timeout)
@@ -99,14 +114,15 @@ class Plan:
     def _make_worker(
         self,
         meeting_place: Store | str,
+        secret: str,
         devices: list[torch.device],
         maps: dict[str, list[tuple[torch.device, torch.device]]],
     ) -> _native.Worker:
         config, options = self.config, self.options
+        config.secret = secret
         if isinstance(meeting_place, str):
             url = "" if config.interface else _native.url_towards(config, meeting_place)
         else:
-            config.secret = config.secret or shared_secret(meeting_place)
             url = "" if config.interface else listen_url(meeting_place, config)
         threads, timeout = options.num_worker_threads, options.rpc_timeout
         worker = _native.Worker(self.wishes.name, config, url, threads, devices, maps, timeout)
@@ -114,6 +130,17 @@ class Plan:
         if options.on_member_change is not None:
             worker.on_member_change(partial(_report, options.on_member_change))
         return worker
+
+
+@contextmanager
+def _explaining_unsigned(key: Key) -> Iterator[None]:
+    """Without signatures only a handshake shows that secrets differ, and the worker that sees it leaves."""
+    try:
+        yield
+    except PeerLost as error:
+        if key.signs:
+            raise
+        raise PeerLost(f"{error}. Check that every worker has the same TENSORWAY_SECRET") from None
 
 
 @contextmanager

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import hashlib
 import json
 import os
 import secrets
 import socket
 import threading
 import time
+import zlib
 from collections import Counter
+from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import asdict, dataclass
@@ -22,6 +25,7 @@ from torch.distributed.rendezvous import rendezvous
 from .. import InvalidArgument, PeerLost, TimedOut
 from . import _native
 from ._devices import Wishes
+from ._secret import JobSecret, without_signature
 
 # Open MPI comes before Slurm, whose variables describe the launcher when mpirun runs inside an allocation.
 LAUNCHERS = (
@@ -103,34 +107,27 @@ def open_store(init_method: str, rank: int, size: int | None, timeout: float) ->
 
 
 def store_key(name: str) -> str:
-    # torchrun keeps its store when it restarts the workers.
-    return f"tensorway/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{name}"
+    return f"tensorway/{name}"
 
 
-def refuse_if_fixed(store: Store) -> None:
-    """For a worker that is about to join an open group."""
-    if store.check([store_key("fixed")]):
-        # Programs written for PyTorch look for the first sentence.
-        raise InvalidArgument(
-            "RPC group mixes statically and dynamically initialized members which is not supported. "
-            "A group with a world_size has met through this init_method, and has not shut down"
-        )
+# The URL of a fixed group's rank 0, so that a worker that takes the group for an open one is turned away.
+FIXED_MARK = store_key("fixed")
 
 
 def unmark_fixed(store: Store) -> None:
     with suppress(RuntimeError):
-        store.delete_key(store_key("fixed"))
+        store.set(FIXED_MARK, "")
 
 
-def shared_secret(store: Store) -> str:
-    """The first worker's proposal."""
-    return store.compare_set(store_key("secret"), "", secrets.token_hex(32)).decode()
+def without_prefixes(store: Store) -> Store:
+    while isinstance(store, PrefixStore):
+        store = store.underlying_store
+    return store
 
 
 def listen_url(store: Store, config: _native.Config) -> str:
     """On the interface that reaches the store's host, or that has this host's name."""
-    while isinstance(store, PrefixStore):
-        store = store.underlying_store
+    store = without_prefixes(store)
     if isinstance(store, TCPStore):
         return _native.url_towards(config, store.host)
     try:
@@ -139,24 +136,28 @@ def listen_url(store: Store, config: _native.Config) -> str:
         return _native.url_towards(config, "127.0.0.1")
 
 
+class RoundReplacedError(Exception):
+    """A newcomer has begun another round, so the meeting starts over with `share`."""
+
+
 class Meeting:
-    """One fixed group's `init_rpc` on a store, which other groups may be using too."""
+    """One fixed group's `init_rpc`, on a store that may hold whatever earlier groups and killed jobs left.
+
+    Workers meet in a round, which one key of the store names. A newcomer whose rank is already in that round
+    cannot tell whether the holder lives, so it begins a new one, and those that are waiting follow. So the
+    dead stay behind, and a rank that two living workers have shows up twice.
+
+    In each step of a round every worker posts a record, and the last to do so publishes all under one key.
+    """
 
     def __init__(self, store: Store, rank: int, size: int, timeout: float) -> None:
         self.store, self.rank, self.size = store, rank, size
         self._timeout = timeout
         self._deadline = time.monotonic() + timeout
+        self._current = store_key(f"{size}/round")
+        self._round = ""
+        self._seat = 0
         self._complete = False
-
-        # Counting arrivals in the store tells the rounds apart, whatever each process has been through.
-        while True:
-            turn, self._seat = divmod(store.add(store_key(f"{size}/arrivals"), 1) - 1, size)
-            self._prefix = store_key(f"{size}/{turn}")
-            if not self._abandoned():
-                break
-
-    def _abandoned(self) -> bool:
-        return self.store.check([f"{self._prefix}/abandoned"])
 
     def abandon(self) -> None:
         """Ends this round for everyone, so that all can meet in the next if they try again."""
@@ -165,48 +166,105 @@ class Meeting:
             return
         # The store's host may be the very worker that is gone.
         with suppress(RuntimeError):
-            self.store.set(f"{self._prefix}/abandoned", "")
+            self.store.set(self._key("abandoned"), "")
 
-    def share(self, own: Wishes) -> list[Wishes]:
-        """Returns every member's."""
-        self.store.set(f"{self._prefix}/wishes/{self._seat}", json.dumps(asdict(own)))
-        return [Wishes(**json.loads(self.store.get(key))) for key in self._wait_for("wishes")]
+    def share(self, own: Wishes) -> tuple[list[Wishes], bytes]:
+        """Returns every member's, and the job's nonce, to which each has added a random part."""
+        self._enter_round()
+        records = self._gather("wishes", json.dumps([secrets.token_hex(16), asdict(own)]))
+        nonce = hashlib.sha256("\n".join(records).encode()).digest()
+        return [Wishes(**json.loads(record)[1]) for record in records], nonce
 
-    def exchange(self, own: Member) -> list[Member]:
+    def exchange(self, own: Member, secret: JobSecret) -> list[Member]:
         """Returns every member, by rank. Afterwards no worker needs the store."""
-        self.store.set(f"{self._prefix}/member/{self._seat}", json.dumps(asdict(own)))
-        members = [Member(**json.loads(self.store.get(key))) for key in self._wait_for("member")]
-        if self.rank == 0:
-            # So that it can turn away a worker that takes the group for an open one.
-            self.store.set(store_key("fixed"), own.url)
-        self.store.add(f"{self._prefix}/read/{self._seat}", 1)
+        records = self._gather("members", secret.sign(json.dumps(asdict(own))))
+        self.store.add(self._key("readers"), 1)
         self._complete = True
         if self.rank == 0:
             # It may be the store's host.
-            self._wait_for("read")
+            self._wait_until(lambda: self._count("readers") >= self.size, "readers")
+        members = [Member(**json.loads(without_signature(record))) for record in records]
         _check(members)
+        for member, record in zip(members, records, strict=True):
+            if not secret.has_signed(record):
+                raise secret.key.mismatch(f'worker "{member.name}"')
+        if self.rank == 0:
+            self.store.set(FIXED_MARK, own.url)
         return sorted(members, key=lambda member: member.rank)
 
     def close(self) -> None:
         """Frees the port or removes the file, unless something else uses it."""
         del self.store
 
-    def _wait_for(self, topic: str) -> list[str]:
-        keys = [f"{self._prefix}/{topic}/{seat}" for seat in range(self.size)]
+    def _key(self, name: str) -> str:
+        return store_key(f"{self.size}/{self._round}/{name}")
+
+    def _count(self, name: str) -> int:
+        # Adding 0 would make a file store grow with every look.
+        return int(self.store.get(self._key(name)))
+
+    def _abandoned(self) -> bool:
+        return self.store.check([self._key("abandoned")])
+
+    def _enter_round(self) -> None:
+        newcomer, fresh = not self._round, secrets.token_hex(8)
+        self._round = self.store.compare_set(self._current, "", fresh).decode()
+        rank_is_free = self._claim_rank()
+        if newcomer:
+            if rank_is_free and not self._abandoned() and self._claim_seat():
+                return
+            self._round = self.store.compare_set(self._current, self._round, fresh).decode()
+            self._claim_rank()
+        if not self._claim_seat():
+            raise InvalidArgument(
+                f"some worker's rank is not unique: more than {self.size} workers have come with a "
+                f"world_size of {self.size}"
+            )
+
+    def _claim_rank(self) -> bool:
+        return self.store.add(self._key(f"rank/{self.rank}"), 1) == 1
+
+    def _claim_seat(self) -> bool:
+        self._seat = self.store.add(self._key("seats"), 1) - 1
+        return self._seat < self.size
+
+    def _gather(self, step: str, own: str) -> list[str]:
+        """Returns every worker's record, each a line of text."""
+        whole = self._key(f"{step}/all")
+        self.store.set(self._key(f"{step}/{self._seat}"), own)
+        if self.store.add(self._key(step), 1) == self.size:
+            parts = self.store.multi_get([self._key(f"{step}/{seat}") for seat in range(self.size)])
+            # A TCP store takes 8 MiB in a value, which the device maps of some hundred workers exceed.
+            self.store.set(whole, zlib.compress(b"\n".join(parts)))  # type: ignore[arg-type]
+
+        def published() -> bool:
+            # In this order, since a worker that has read it may at once give up or begin the next round.
+            replaced, abandoned = self.store.get(self._current).decode() != self._round, self._abandoned()
+            if self.store.check([whole]):
+                return True
+            if replaced:
+                raise RoundReplacedError
+            if abandoned:
+                raise PeerLost("another worker gave up on init_rpc; its own error says why")
+            return False
+
+        self._wait_until(published, step)
+        records = zlib.decompress(self.store.get(whole)).decode().split("\n")
+        if len(records) != self.size or records[self._seat] != own:
+            raise InvalidArgument("a stranger has changed the store: it lacks what this worker has put there")
+        return records
+
+    def _wait_until(self, condition: Callable[[], bool], counter: str) -> None:
         # The store's own wait ignores Ctrl-C.
         pause = 0.001
-        while not self.store.check(keys):
+        while not condition():
             if time.monotonic() > self._deadline:
-                came = sum(self.store.check([key]) for key in keys)
                 raise TimedOut(
-                    f"only {came} of {self.size} workers joined within {self._timeout:g} s; check that all "
-                    "are running, with the same init_method and world_size"
+                    f"only {self._count(counter)} of {self.size} workers joined within {self._timeout:g} s; "
+                    "check that all are running, with the same init_method and world_size"
                 )
-            if self._abandoned() and not self.store.check(keys):
-                raise PeerLost("another worker gave up on init_rpc; its own error says why")
             time.sleep(pause)
             pause = min(2 * pause, 0.05)
-        return keys
 
 
 def _check(members: list[Member]) -> None:

@@ -15,7 +15,7 @@ from .. import InvalidArgument, TimedOut
 from ..rpc import _native, _session
 from ..rpc._directory import Directory
 from ..rpc._joining import NamesAndUrls, Plan
-from ..rpc._rendezvous import Meeting, refuse_if_fixed, store_key, unmark_fixed
+from ..rpc._rendezvous import Meeting, store_key, unmark_fixed
 from ._options import adopt
 
 _MOST_WORKERS = 2**15
@@ -103,7 +103,6 @@ def init_backend(
         if size:
             with plan.joining_fixed(Meeting(store, rank, size, plan.options.init_timeout)) as (worker, group):
                 return start(worker, group)
-        refuse_if_fixed(store)
         with plan.joining_open(Directory(store)) as worker:
             return start(worker, [])
 

@@ -30,8 +30,7 @@ class Tcp final : public Transport {
 
   [[nodiscard]] Failure diagnose(const Config& config) const override {
     try {
-      // Nothing is accepted here, and an RPC group makes up a secret of its own.
-      bind_to({config.interface.empty() ? "127.0.0.1" : interface_address(config.interface)}, true);
+      (void)bind_to({config.interface.empty() ? "127.0.0.1" : interface_address(config.interface)});
       return std::nullopt;
     } catch (const Error& error) {
       return error;
@@ -39,9 +38,9 @@ class Tcp final : public Transport {
   }
 
   [[nodiscard]] std::unique_ptr<Acceptor> listen(std::string_view address,
-                                                 const Config& config) const override {
+                                                 const Config& /*config*/) const override {
     const HostAndPort asked = split_address(scheme_, address.empty() ? "127.0.0.1:0" : address);
-    Fd socket = bind_to(asked, !config.secret.empty());
+    Fd socket = bind_to(asked);
     SocketAddress bound{.size = sizeof bound.storage};
     if (::listen(socket.get(), SOMAXCONN) != 0 ||
         getsockname(socket.get(), reinterpret_cast<sockaddr*>(&bound.storage), &bound.size) != 0) {
@@ -58,14 +57,9 @@ class Tcp final : public Transport {
   }
 
  private:
-  Fd bind_to(const HostAndPort& asked, bool beyond_loopback) const {
+  [[nodiscard]] Fd bind_to(const HostAndPort& asked) const {
     std::string problem;
     for (const SocketAddress& address : resolve_now(asked.host, asked.port)) {
-      if (!beyond_loopback && !address.is_loopback()) {
-        problem =
-            "other hosts could connect, and no secret is configured; set TENSORWAY_SECRET on every peer";
-        continue;
-      }
       Fd socket = stream_socket(address.storage.ss_family);
       const int on = 1;
       if (socket && setsockopt(socket.get(), SOL_SOCKET, SO_REUSEADDR, &on, sizeof on) == 0 &&
