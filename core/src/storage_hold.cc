@@ -39,6 +39,7 @@ struct StorageHold {
   [[nodiscard]] bool moved() const { return std::atomic_ref(key.first->data).load() != key.second; }
 
   void operator()(void* /*data*/) const {
+    if (!has_allocation) return;
     HeldAllocations& all = held_allocations();
     std::unique_lock lock(all.mutex);
     const auto entry = all.entries.find(key);
@@ -49,17 +50,23 @@ struct StorageHold {
     // back or makes the exchange fail: the allocation is then never freed, or freed here, but never twice.
     void* none = nullptr;
     if (!moved() && std::atomic_ref(key.first->context).compare_exchange_strong(none, taken.context)) return;
+    // The storage still uses it, under another deleter, as after torch has shared it through CUDA IPC.
+    // Nothing tells when that use ends, so the allocation stays.
+    if (!moved()) return;
     lock.unlock();
     if (taken.context != nullptr) taken.deleter(taken.context);
   }
 
   HeldKey key;
   std::shared_ptr<void> storage;
+  VersionCounter* version;
+  bool has_allocation;
 };
 
 }  // namespace
 
-std::shared_ptr<void> hold_storage(StoragePointer& pointer, std::shared_ptr<void> storage) {
+std::shared_ptr<void> hold_storage(StoragePointer& pointer, std::shared_ptr<void> storage,
+                                   VersionCounter* version) {
   const HeldKey key(&pointer, pointer.data);
   {
     HeldAllocations& all = held_allocations();
@@ -68,12 +75,23 @@ std::shared_ptr<void> hold_storage(StoragePointer& pointer, std::shared_ptr<void
     if (entry.holds++ == 0)
       entry.taken = {pointer.data, pointer.deleter, std::atomic_ref(pointer.context).exchange(nullptr)};
   }
-  return {&pointer, StorageHold{key, std::move(storage)}, PoolAllocator<StorageHold>()};
+  return {&pointer, StorageHold{key, std::move(storage), version, true}, PoolAllocator<StorageHold>()};
+}
+
+std::shared_ptr<void> watch_storage(StoragePointer& pointer, std::shared_ptr<void> storage,
+                                    VersionCounter* version) {
+  return {&pointer, StorageHold{{&pointer, pointer.data}, std::move(storage), version, false},
+          PoolAllocator<StorageHold>()};
 }
 
 bool storage_has_moved(const std::shared_ptr<void>& owner) {
   const auto* hold = std::get_deleter<StorageHold>(owner);
   return hold != nullptr && hold->moved();
+}
+
+void note_write(const std::shared_ptr<void>& owner) {
+  const auto* hold = std::get_deleter<StorageHold>(owner);
+  if (hold != nullptr && hold->version != nullptr) ++*hold->version;
 }
 
 }  // namespace tensorway::detail

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <atomic>
+#include <cstdint>
 #include <memory>
 
 // A reference to a torch storage does not keep its allocation: `resize_` and `share_memory_` free that and
@@ -17,13 +19,28 @@ struct StoragePointer {
   void* context;
 };
 
-/// An owner for buffers in the allocation that `pointer` has now. `storage` keeps `pointer` itself alive.
-/// Any thread may make or drop one, and a storage may have several.
+/// The count of writes to a tensor, by which autograd finds that a value which it saved has changed.
+using VersionCounter = std::atomic<std::uint32_t>;
+
+/// An owner for buffers in the allocation that `pointer` has now. `storage` keeps `pointer` itself alive, and
+/// `version` if there is one. Any thread may make or drop one, and a storage may have several.
 ///
 /// Not for a storage that is copied on write or lies in shared memory, whose `context` torch reads.
-std::shared_ptr<void> hold_storage(StoragePointer& pointer, std::shared_ptr<void> storage);
+std::shared_ptr<void> hold_storage(StoragePointer& pointer, std::shared_ptr<void> storage,
+                                   VersionCounter* version = nullptr);
 
-/// Whether that is an owner from `hold_storage`, and its storage has another allocation by now.
+/// The same for a storage in shared memory. It leaves the allocation to the storage, so the caller must see
+/// to it that the storage cannot be resized.
+std::shared_ptr<void> watch_storage(StoragePointer& pointer, std::shared_ptr<void> storage,
+                                    VersionCounter* version = nullptr);
+
+/// Whether that is an owner from one of those two, and its storage has another allocation by now.
 bool storage_has_moved(const std::shared_ptr<void>& owner);
+
+/// Bumps the version that such an owner has; does nothing for any other. It takes no lock.
+///
+/// Call it before the first byte is written, for the graphs that were recorded earlier, and again between the
+/// last byte and the result, for those that were recorded meanwhile.
+void note_write(const std::shared_ptr<void>& owner);
 
 }  // namespace tensorway::detail
