@@ -28,10 +28,11 @@ set_target_properties(tensorway_python PROPERTIES
   INSTALL_RPATH "$ORIGIN/../lib")
 
 # Of torch it uses only the headers of pybind11 and DLPack, so it loads without torch.
-Python_add_library(tensorway_python_core MODULE WITH_SOABI src/interpreter.cc src/pipes/memory.cc src/pipes/module.cc)
+Python_add_library(tensorway_python_core MODULE WITH_SOABI
+  src/interpreter.cc src/pipes/memory.cc src/pipes/module.cc src/pipes/streams.cc src/pipes/torch_storage.cc)
 target_include_directories(tensorway_python_core SYSTEM PRIVATE ${torch_dir}/include)
 target_compile_definitions(tensorway_python_core PRIVATE TENSORWAY_VERSION="${PROJECT_VERSION}")
-target_link_libraries(tensorway_python_core PRIVATE tensorway::tensorway)
+target_link_libraries(tensorway_python_core PRIVATE tensorway::tensorway ${CMAKE_DL_LIBS})
 set_target_properties(tensorway_python_core PROPERTIES
   OUTPUT_NAME _core
   LIBRARY_OUTPUT_DIRECTORY ${package}

@@ -3,7 +3,6 @@
 This module has pipes, gets and puts, and the errors, and needs no torch. Calls are in `tensorway.rpc`.
 """
 
-from ._arrays import Array, Layout
 from ._context import Context
 from ._core import __version__ as __version__
 from ._errors import (
@@ -19,8 +18,10 @@ from ._errors import (
     TimedOut,
 )
 from ._futures import Future
+from ._layouts import Layout
 from ._one_sided import Exposure, Handle, Notice, Piece, Transfer
 from ._pipes import Incoming, Listener, Message, Pipe
+from ._received import Array
 
 __all__ = [
     "Array",

@@ -1,218 +1,179 @@
-"""Any framework's arrays as buffers, through DLPack or the buffer protocol, and back."""
+"""Any framework's arrays as views, under one set of rules for what may be read and written."""
 
 from __future__ import annotations
 
-import math
-import re
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+import sys
+import weakref
+from collections.abc import Hashable, Sequence
+from contextlib import suppress
+from functools import partial
+from typing import Any
 
 from . import _core
-from ._errors import InvalidArgument, InvalidMessage
+from ._errors import Error, InvalidArgument
+from ._layouts import DLPACK_NAMES, Layout, name_of_format, name_of_numpy_type
+from ._nesting import Names, label
+from ._overlap import repeated_targets
+from ._received import Array
+from ._streams import Streams, export
+from ._torch_tensors import hold, view_of_tensor
+from ._view import View, reach, refuse_extra_state
 
 # DLPack's numbers.
 _CPU, _CUDA, _PINNED, _MANAGED = 1, 2, 3, 13
-_LEGACY_STREAM, _NO_STREAM = 1, -1
-_FAMILIES = {0: "int", 1: "uint", 2: "float", 4: "bfloat", 5: "complex"}
-_EIGHT_BITS = {6: "bool"} | {
-    code: f"float8_{name}"
-    for code, name in enumerate(
-        ["e3m4", "e4m3", "e4m3b11fnuz", "e4m3fn", "e4m3fnuz", "e5m2", "e5m2fnuz", "e8m0fnu"], 7
-    )
-}
-_NAMES = {
-    (code, bits): f"{family}{bits}" for code, family in _FAMILIES.items() for bits in (8, 16, 32, 64, 128)
-}
-_NAMES |= {(code, 8): name for code, name in _EIGHT_BITS.items()}
-_TYPES = {name: key for key, name in _NAMES.items()}
-_FORMATS = (
-    dict.fromkeys("bhilqn", 0)
-    | dict.fromkeys("BHILQNc", 1)
-    | dict.fromkeys("efd", 2)
-    | {"Zf": 5, "Zd": 5, "?": 6}
-)
+# Those of `numpy.memmap` and `numpy.matrix`.
+_HARMLESS_ATTRIBUTES = frozenset({"_mmap", "filename", "offset", "mode", "_getitem"})
+_READ_ONLY = "it is read-only; receive into a writable array, or into new memory"
 
 
-class Layout(NamedTuple):
-    """What an array must have to take another's place.
-
-    `dtype` is a name such as "float32". A type that DLPack lacks has its size and format: "opaque4:>f".
-    """
-
-    dtype: str
-    shape: tuple[int, ...]
-
-    def __str__(self) -> str:
-        return f"{self.dtype}{list(self.shape)}"
-
-
-def _width_of(dtype: str) -> int:
-    if dtype in _TYPES:
-        return _TYPES[dtype][1] // 8
-    if (opaque := re.match(r"opaque([0-9]{1,18}):", dtype)) is None:
-        raise InvalidMessage("an array has an unknown type")
-    return int(opaque[1])
-
-
-def checked_layout(dtype: str, shape: Sequence[int], size: int) -> Layout:
-    """Of a peer's making."""
-    whole = all(type(length) is int and 0 <= length < 2**63 for length in shape)
-    if not whole or math.prod(shape) * _width_of(dtype) != size:
-        raise InvalidMessage("an array's description does not fit its bytes")
-    return Layout(dtype, tuple(shape))
-
-
-def gpu_of(device: str) -> int | None:
-    if (match := re.fullmatch(r"cpu|cuda:(\d{1,2})", str(device))) is None:
-        raise InvalidArgument(f'a device is "cpu" or like "cuda:0": got {device!r}')
-    return None if match[1] is None else int(match[1])
-
-
-def device_name(gpu: int | None) -> str:
-    return "cpu" if gpu is None else f"cuda:{gpu}"
-
-
-@dataclass(frozen=True)
-class View:
-    """An array's memory, in row-major order."""
-
-    buffer: _core.Buffer
-    layout: Layout
-    # Of one on a GPU: the array, and the stream of ours that has waited for its producer's.
-    producer: tuple[Any, int] | None = None
-
-    def catch_up(self) -> None:
-        """Has that stream wait for the producer's current work again."""
-        if self.producer is not None:
-            _export(*self.producer)
-
-
-def _export(array: Any, stream: int | None) -> Any:
-    try:
-        return array.__dlpack__(stream=stream, max_version=(1, 0))
-    except TypeError:
-        # What the standard prescribes for a producer from before version 1.
-        return array.__dlpack__(stream=stream)
-
-
-def _is_row_major(shape: Sequence[int], strides: Sequence[int] | None, width: int) -> bool:
-    for length, stride in zip(reversed(shape), reversed(strides or ()), strict=False):
+def _is_row_major(shape: Sequence[int], strides: Sequence[int], width: int) -> bool:
+    for length, stride in zip(reversed(shape), reversed(strides), strict=True):
         if length > 1 and stride != width:
             return 0 in shape
         width *= length
     return True
 
 
-def _through_dlpack(context: _core.Context, array: Any, packs: bool) -> tuple[View, bool]:
-    if getattr(array, "requires_grad", False):
-        array = array.detach()
-    # DLPack cannot say so, and torch exports such a view as if it were not negated.
-    if getattr(array, "is_neg", bool)():
-        raise BufferError("it is a lazily negated view; use resolve_neg()")
-    kind, index = array.__dlpack_device__()
+def _writability(array: Any) -> list[bool]:
+    """What each protocol other than DLPack has to say about it."""
+    answers = []
+    with suppress(BufferError, TypeError, ValueError), memoryview(array) as view:
+        answers.append(not view.readonly)
+    for name in "__array_interface__", "__cuda_array_interface__":
+        # Frameworks raise all of these for a type or a device that the interface lacks.
+        with suppress(AttributeError, KeyError, RuntimeError, TypeError, ValueError):
+            answers.append(not getattr(array, name)["data"][1])
+    return answers
+
+
+def _through_dlpack(array: Any, streams: Streams, writes: bool) -> View:
+    if getattr(array, "is_deleted", bool)():
+        raise ValueError("it has been deleted or donated")
+    kind, gpu = array.__dlpack_device__()
     if kind not in (_CPU, _PINNED, _CUDA, _MANAGED):
         raise BufferError("it is neither on the CPU nor on a CUDA device")
-    stream = context.stream(index) if kind in (_CUDA, _MANAGED) else None
-    buffer, code, bits, shape, strides, writable = _core.read_capsule(_export(array, stream), stream or 0)
-    if (code, bits) not in _NAMES:
+    capsule, stream = (
+        streams.after_export(gpu, array) if kind in (_CUDA, _MANAGED) else (export(array, None), 0)
+    )
+    buffer, code, bits, shape, strides, writable = _core.read_capsule(capsule, stream)
+    if (code, bits) not in DLPACK_NAMES:
         raise BufferError("its type is unknown; view it as bytes")
-    if not _is_row_major(shape, strides, bits // 8):
-        if not packs or stream is not None:
-            raise BufferError("it is not contiguous")
-        buffer = buffer.pack(shape, strides or (), bits // 8)
-    return View(
-        buffer, Layout(_NAMES[code, bits], tuple(shape)), None if stream is None else (array, stream)
-    ), writable
+    if writes:
+        answers = _writability(array) + ([] if writable is None else [writable])
+        if not answers:
+            raise ValueError(f"its DLPack capsule is from before version 1, so {_READ_ONLY}")
+        if not all(answers):
+            raise ValueError(_READ_ONLY)
+    layout = Layout(DLPACK_NAMES[code, bits], tuple(shape))
+    if strides is None or _is_row_major(shape, strides, bits // 8):
+        return View(buffer, layout, None)
+    return View(buffer, layout, tuple(strides))
 
 
-def _through_buffer(array: Any, packs: bool) -> tuple[View, bool]:
+def _pinned(array: Any, strides: tuple[int, ...] | None, writes: bool) -> _core.Buffer:
+    """Of a NumPy array or a memoryview, whose memory may belong to something that can take it away."""
+    numpy = sys.modules.get("numpy")
+    pins: list[object] = [array]
+    owner = array
+    while owner is not None:
+        if numpy and isinstance(owner, numpy.ndarray):
+            # NumPy resizes no array that has a weak reference, even with `refcheck=False`.
+            pins.append(weakref.ref(owner))
+            owner = owner.base
+        elif isinstance(owner, memoryview):
+            pins.append(memoryview(owner))
+            owner = owner.obj
+        elif (torch := sys.modules.get("torch")) and isinstance(owner, torch.Tensor):
+            _, address, size = _core.read_view(array).span
+            extent = (0, size) if strides is None else reach(array.shape, strides, array.itemsize)
+            return hold(owner, address, size, extent, writes)
+        else:
+            # NumPy keeps no export of an mmap or a bytearray, which could therefore be closed or resized.
+            with suppress(BufferError, TypeError):
+                pins.append(memoryview(owner))
+            break
+    return _core.read_view(array, pins)
+
+
+def _through_numpy(numpy: Any, array: Any, writes: bool) -> View:
+    if type(array) is not numpy.ndarray:
+        refuse_extra_state(
+            array, _HARMLESS_ATTRIBUTES, "pass its parts, or numpy.asarray of it for just those"
+        )
+    layout, flags = Layout(name_of_numpy_type(array.dtype), array.shape), array.flags
+    if writes and not flags.writeable:
+        raise ValueError(_READ_ONLY)
+    strides = None if flags.c_contiguous else array.strides
+    return View(_pinned(array, strides, writes), layout, strides)
+
+
+def _through_buffer(array: Any, writes: bool) -> View:
     view = memoryview(array)
-    if "O" in re.sub(r":[^:]*:", "", view.format):
-        raise BufferError("it holds Python objects")
-    if not view.c_contiguous and not packs:
-        raise BufferError("it is not contiguous")
-    name = _NAMES.get((_FORMATS.get(view.format.lstrip("@=<"), -1), 8 * view.itemsize))
-    layout = Layout(name or f"opaque{view.itemsize}:{view.format}", view.shape or ())
-    return View(
-        _core.read_view(view if view.c_contiguous else memoryview(view.tobytes())), layout
-    ), not view.readonly
+    layout = Layout(name_of_format(view.format, view.itemsize), view.shape or ())
+    if writes and view.readonly:
+        raise ValueError(_READ_ONLY)
+    strides = None if view.c_contiguous else view.strides
+    buffer = _pinned(view, strides, writes) if type(array) is memoryview else _core.read_view(view)
+    return View(buffer, layout, strides)
 
 
-def _view(context: _core.Context, array: Any, packs: bool) -> tuple[View, bool]:
+def _view(array: Any, streams: Streams, writes: bool) -> View:
+    if type(array) in (bytes, bytearray):
+        return _through_buffer(array, writes)
+    numpy, torch = sys.modules.get("numpy"), sys.modules.get("torch")
+    if numpy and isinstance(array, numpy.ndarray):
+        return _through_numpy(numpy, array, writes)
+    if torch and isinstance(array, torch.Tensor):
+        return view_of_tensor(torch, array, streams, writes)
+    if isinstance(array, Array):
+        return array._view
+    if numpy and isinstance(array, numpy.generic) and not isinstance(array, bytes):
+        if writes:
+            raise ValueError(_READ_ONLY)
+        # The buffer of a date is only its bytes.
+        return _through_numpy(numpy, numpy.asarray(array), writes)
     if hasattr(array, "__dlpack__"):
         try:
-            return _through_dlpack(context, array, packs)
-        except BufferError:
-            # NumPy has types that only the buffer protocol describes.
-            if not hasattr(array, "__array_interface__"):
-                raise
-    return _through_buffer(array, packs)
-
-
-Names = list[str] | None
-
-
-def unfold(arrays: Any) -> tuple[Names, list[Any]]:
-    """Of one array, a list or tuple of them, or a mapping from names to them."""
-    if not isinstance(arrays, Mapping):
-        return None, list(arrays) if isinstance(arrays, list | tuple) else [arrays]
-    if not all(isinstance(name, str) for name in arrays):
-        raise TypeError("the names of arrays must be strings")
-    return list(arrays), list(arrays.values())
+            return _through_dlpack(array, streams, writes)
+        except BufferError as error:
+            # It may have a type that only the buffer protocol describes.
+            with suppress(BufferError, TypeError):
+                return _through_buffer(array, writes)
+            raise error from None
+    return _through_buffer(array, writes)
 
 
 def views_of(
-    context: _core.Context, names: Names, arrays: Sequence[Any], writes: bool, packs: bool = False
+    streams: Streams, names: Names, arrays: Sequence[Any], writes: bool, strided: bool = False
 ) -> list[View]:
-    views = []
-    for index, array in enumerate(arrays):
+    """Raises `InvalidArgument` for an array that will not do, and `TypeError` for what is no array.
+
+    Args:
+        strided: Whether those on the CPU may be in any order.
+    """
+    views: list[View] = []
+    for array in arrays:
         try:
-            view, writable = _view(context, array, packs)
-            if writes and not writable:
-                raise BufferError("it is read-only")
-        except (BufferError, TypeError, ValueError) as error:
+            view = _view(array, streams, writes)
+            if view.strides is not None and (not strided or view.buffer.gpu is not None):
+                raise BufferError("it is not contiguous")
+        except (BufferError, RuntimeError, TypeError, ValueError) as error:
+            # A lack of memory, for one, is not the array's fault.
+            if isinstance(error, Error) and not isinstance(error, InvalidArgument):
+                raise
             kind = TypeError if isinstance(error, TypeError) else InvalidArgument
-            raise kind(f"cannot use array {names[index] if names else index!r}: {error}") from None
+            raise kind(f"cannot use {label(names, len(views))}: {error}") from None
         views.append(view)
     return views
 
 
-class Array:
-    """Memory that a receive has allocated. `from_dlpack` of any framework takes it without a copy."""
+def host_targets(arrays: Sequence[Any], sources: Sequence[Hashable] | None = None) -> list[View]:
+    """Checks arrays on the CPU by the rules for targets, and holds their memory while the views last.
 
-    def __init__(self, context: _core.Context, buffer: _core.Buffer, layout: Layout) -> None:
-        self._context, self._buffer = context, buffer
-        self.dtype, self.shape = layout
-        self.device = device_name(buffer.gpu)
-
-    def __repr__(self) -> str:
-        return f"<Array {Layout(self.dtype, self.shape)} on {self.device}>"
-
-    @property
-    def data(self) -> memoryview:
-        """Its bytes, if it is on the CPU."""
-        return memoryview(self._buffer)
-
-    def __dlpack_device__(self) -> tuple[int, int]:
-        return (_CPU, 0) if self._buffer.gpu is None else (_CUDA, self._buffer.gpu)
-
-    def __dlpack__(
-        self,
-        *,
-        stream: int | None = None,
-        max_version: tuple[int, int] | None = None,
-        dl_device: tuple[int, int] | None = None,
-        copy: bool | None = None,
-    ) -> object:
-        if copy or (dl_device is not None and tuple(dl_device) != self.__dlpack_device__()):
-            raise BufferError("it can be exported only as it is, without a copy")
-        # It is complete, so no stream has to wait. But its memory must outlast that stream's work.
-        if self._buffer.gpu is not None and stream != _NO_STREAM:
-            self._context.record_use(self._buffer, stream or _LEGACY_STREAM)
-        export = (
-            self._buffer.versioned_capsule if max_version and max_version[0] >= 1 else self._buffer.capsule
-        )
-        if self.dtype not in _TYPES:
-            return export(*_TYPES["uint8"], (*self.shape, _width_of(self.dtype)))
-        return export(*_TYPES[self.dtype], self.shape)
+    Args:
+        sources: Says what each is to receive. Two may be the very same memory only if that is equal.
+    """
+    views = views_of(Streams(None), None, arrays, writes=True)
+    spans = [view.buffer.span for view in views]
+    repeated_targets(spans, range(len(views)) if sources is None else sources, partial(label, None))
+    return views

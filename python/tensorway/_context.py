@@ -54,7 +54,7 @@ class Context:
         return Pipe(self, self._native.connect(url))
 
     def expose(self, arrays: Any, writable: bool = False) -> Exposure:
-        """Lets peers get, and if `writable` put, an array, or a list or mapping of them."""
+        """Lets peers get, and if `writable` put, an array, or nested lists and mappings of them."""
         return Exposure(self, arrays, writable)
 
     def prepare_get(

@@ -124,8 +124,13 @@ class Line(Generic[_T]):
                 self._signal, self._watched = self._ask(), False
             if not self._signal.done():
                 return
-            self._arrivals.append(partial(_opened, self._signal, self._finish))
+            if (arrival := self._arrival(self._signal)) is not None:
+                self._arrivals.append(arrival)
             self._signal = None
+
+    def _arrival(self, signal: _core.Signal) -> Callable[[], _T] | None:
+        """What gives a finished signal's value, or None to skip it. Called in order, under the lock."""
+        return partial(_opened, signal, self._finish)
 
     def _advance(self, blocking: bool = True) -> None:
         """Whoever has held the lock calls this afterwards, on behalf of those who could not block."""

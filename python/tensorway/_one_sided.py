@@ -4,14 +4,19 @@ from __future__ import annotations
 
 import hashlib
 import operator
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from . import _core
-from ._arrays import Names, View, unfold, views_of
+from ._arrays import views_of
 from ._errors import InvalidArgument
 from ._futures import Future, Line
+from ._nesting import Names, label, unfold
+from ._overlap import repeated_targets, tied
+from ._streams import Streams
+from ._view import View
 
 if TYPE_CHECKING:
     from ._context import Context
@@ -24,6 +29,8 @@ class Handle:
     # Not in logs, since it is a capability.
     _text: str = field(repr=False)
     _fingerprint: bytes = field(repr=False)
+    # For each array that is the same memory as an earlier one: its index, and that of the first.
+    _ties: tuple[tuple[int, int], ...] = field(default=(), repr=False)
 
 
 class Piece(NamedTuple):
@@ -53,12 +60,16 @@ class Exposure:
     """From `Context.expose`. It is revoked once nothing refers to it; `with` also waits for that."""
 
     def __init__(self, context: Context, arrays: Any, writable: bool) -> None:
-        names, listed = unfold(arrays)
-        views = views_of(context._native, names, listed, writes=writable)
+        _, names, listed = unfold(arrays)
+        streams = Streams(context._native)
+        views = views_of(streams, names, listed, writes=writable)
+        if writable:
+            spans = [view.buffer.span for view in views]
+            repeated_targets(spans, spans, partial(label, names))
         self._context = context
         self._native = context._native.expose([view.buffer for view in views], writable)
         self._notices = Line(self._native.next_notice, lambda notice: Notice(*notice.fields()))
-        self.handle = Handle(self._native.handle(), _fingerprint(names, views))
+        self.handle = Handle(self._native.handle(), _fingerprint(names, views), tuple(tied(views).items()))
 
     def next_notice(self) -> Future[Notice]:
         """In the order of completion. After the last of one that is revoked, it raises `Closed`."""
@@ -78,18 +89,33 @@ class Exposure:
 class Transfer:
     """A get or put that its owner has checked. After `PeerLost`, prepare it again."""
 
-    def __init__(self, context: Context, native: _core.Transfer, views: Iterable[View]) -> None:
-        self._context, self._native = context, native
-        self._on_gpus = [view for view in views if view.producer is not None]
+    def __init__(
+        self, context: Context, native: _core.Transfer, streams: Streams, targets: list[_core.Buffer]
+    ) -> None:
+        self._context, self._native, self._streams, self._targets = context, native, streams, targets
 
     def post(self, notice: bytes = b"", timeout: float | None = None) -> Future[None]:
         """Moves the bytes. If `notice` is not empty, the owner gets it once they have landed.
 
         A failure leaves the target undefined. Posts are not in order with each other.
         """
-        for view in self._on_gpus:
-            view.catch_up()
-        return Future(*self._native.post(notice, timeout), keeps=self)
+        for wait in self._streams.waits.values():
+            wait()
+        return Future(*self._native.post(notice, timeout, self._targets), keeps=self)
+
+
+def _repeated_pieces(
+    handle: Handle,
+    put: bool,
+    views: Sequence[View],
+    ranges: Sequence[tuple[int, ...]],
+    describe: Callable[[int], str],
+) -> list[int]:
+    """The indices of those that repeat an earlier one. Raises `InvalidArgument` if other targets overlap."""
+    firsts, spans = dict(handle._ties), [view.buffer.span for view in views]
+    there = [(firsts.get(remote, remote), offset, size) for remote, offset, _, _, size in ranges]
+    here = [(spans[local][0], spans[local][1] + offset, size) for _, _, local, offset, size in ranges]
+    return repeated_targets(*((there, here) if put else (here, there)), describe)
 
 
 def prepare(
@@ -97,8 +123,11 @@ def prepare(
 ) -> Future[Transfer]:
     if not isinstance(handle, Handle):
         raise TypeError(f"expected the handle of an Exposure, not {type(handle).__name__}")
-    names, listed = unfold(arrays)
-    views = views_of(context._native, names, listed, writes=not put)
+    _, names, listed = unfold(arrays)
+    streams = Streams(context._native, lasting=True)
+    views = views_of(streams, names, listed, writes=not put)
+    whole = pieces is None
+    describe = partial(label, names) if whole else "piece {}".format
     if pieces is None:
         if _fingerprint(names, views) != handle._fingerprint:
             raise InvalidArgument(
@@ -109,5 +138,25 @@ def prepare(
     for index, numbers in enumerate(ranges):
         if len(numbers) != len(Piece._fields) or min(numbers) < 0 or max(numbers) >= 2**63:
             raise InvalidArgument(f"piece {index} must be five sizes, as in {Piece._fields}: got {numbers}")
+        _, _, local, offset, size = numbers
+        if local >= len(views) or offset + size > views[local].buffer.size:
+            raise InvalidArgument(f"piece {index} is out of the bounds of the local arrays")
+    targets = [] if put else [views[local].buffer for local in {numbers[2] for numbers in ranges}]
+    overlap = None
+    try:
+        for index in _repeated_pieces(handle, put, views, ranges, describe):
+            # It keeps its place, since the owner's errors count the pieces.
+            ranges[index] = (*ranges[index][:4], 0)
+    except InvalidArgument as error:
+        if whole:
+            raise
+        # Miscounted offsets often overlap too, and the owner's check of the bounds says more about those.
+        overlap = str(error)
+
+    def finish(native: _core.Transfer) -> Transfer:
+        if overlap is not None:
+            raise InvalidArgument(overlap)
+        return Transfer(context, native, streams, targets)
+
     signal = context._native.prepare(handle._text, put, [view.buffer for view in views], ranges, None)
-    return Future(signal, finish=lambda native: Transfer(context, native, views))
+    return Future(signal, finish=finish)

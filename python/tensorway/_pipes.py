@@ -1,30 +1,32 @@
-"""Pipes for the arrays of any framework.
-
-A message's metadata is the user's, then a description of the arrays as JSON, its size, and `_MARK`. Without
-the mark, as from C++, all of it is the user's and each buffer is an array of bytes.
-"""
+"""Pipes for the arrays of any framework."""
 
 from __future__ import annotations
 
-import json
-import struct
+import itertools
+import time
+from collections.abc import Callable
+from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from . import _core
-from ._arrays import Array, Layout, Names, checked_layout, device_name, gpu_of, unfold, views_of
-from ._errors import InvalidArgument, InvalidMessage, NotReady
+from ._arrays import views_of
+from ._copies import ReceiveThenCopy
+from ._description import Description, Parts, buffer_of_each, decode, encode, encode_flat
+from ._errors import Error, InvalidArgument, NotReady
 from ._futures import Future, Line
+from ._layouts import width_of
+from ._nesting import fold, label, unfold
+from ._overlap import repeated_targets, tied
+from ._received import Array
+from ._streams import Streams, device_name, gpu_of
+from ._view import View
 
 if TYPE_CHECKING:
     from ._context import Context
 
-_MARK = b"\0arrays1"
-_TRAILER = struct.Struct("<I8s")
-_MOST_METADATA = 64 << 10
-
 
 class Message(NamedTuple):
-    """`arrays` is the `out` that was given. Otherwise it is `Array`s: one, a list or a dict, as was sent."""
+    """`arrays` is the `out` that was given. Otherwise it is `Array`s, nested as they were sent."""
 
     arrays: Any
     metadata: bytes
@@ -35,67 +37,114 @@ class Incoming:
 
     Attributes:
         metadata: The sender's.
-        names: Of its arrays, if they were sent as a mapping.
+        names: Of its arrays, unless it is one array or a plain list. A nested one has a tuple of keys and
+            indices.
         layouts: Of its arrays.
         devices: Where each is to land.
     """
 
-    def __init__(self, context: Context, pipe: _core.Pipe, descriptor: _core.Descriptor) -> None:
+    def __init__(
+        self,
+        context: Context,
+        pipe: _core.Pipe,
+        descriptor: _core.Descriptor,
+        metadata: bytes,
+        ahead: bytearray | None,
+    ) -> None:
         self._context, self._pipe, self._descriptor = context, pipe, descriptor
-        self._buffers = descriptor.buffers()
-        self.metadata = descriptor.metadata()
-        self.devices = [device_name(gpu) for _, gpu in self._buffers]
-        self.names: Names = None
-        self.layouts = [Layout("uint8", (size,)) for size, _ in self._buffers]
-        self._single = False
-        if self.metadata.endswith(_MARK):
-            try:
-                self._read_description()
-            except (TypeError, ValueError, RecursionError, struct.error) as error:
-                raise InvalidMessage(f"a message's description of its arrays is malformed: {error}") from None
-
-    def _read_description(self) -> None:
-        length, _ = _TRAILER.unpack(self.metadata[-_TRAILER.size :])
-        start = len(self.metadata) - _TRAILER.size - length
-        self._single, self.names, layouts = json.loads(self.metadata[start : -_TRAILER.size])
-        pairs = zip(layouts, self._buffers, strict=True)
-        self.layouts = [checked_layout(dtype, shape, size) for (dtype, shape), (size, _) in pairs]
-        if len(self.names or layouts) != len(layouts) or (self._single and len(layouts) != 1):
-            raise ValueError("the counts differ")
-        self.metadata = self.metadata[:start]
+        # The size and the GPU of each array.
+        self._places = descriptor.buffers()
+        self.metadata, description = decode(metadata, ahead, [size for size, _ in self._places])
+        self._tree, self.names, self.layouts, self._ties = description
+        if self._ties:
+            self._places = [self._places[index] for index in buffer_of_each(len(self.layouts), self._ties)]
+        self.devices = [device_name(gpu) for _, gpu in self._places]
 
     def receive(self, out: Any = None) -> Future[Message]:
         """Lands the arrays in `out`, which is shaped like what was sent, or else in new memory.
 
-        If names, shapes, types or devices differ, this raises `InvalidArgument`, writes nothing, and can be
-        called again. If the receive fails, `out` is undefined.
+        If names, shapes, types or devices differ, or targets overlap, this raises `InvalidArgument`, writes
+        nothing, and can be called again. If the receive fails, `out` is undefined.
         """
-        native = self._context._native
+        native, ties = self._context._native, self._ties
+        streams = Streams(native, lasting=bool(ties))
+        repeated: list[int] = []
         if out is None:
-            targets = [native.allocate(*buffer) for buffer in self._buffers]
+            targets = [native.allocate(*place) for place in self._places]
             arrays = [Array(native, *pair) for pair in zip(targets, self.layouts, strict=True)]
-            out = arrays[0] if self._single else arrays
-            out = out if self.names is None else dict(zip(self.names, arrays, strict=True))
+            out = fold(self._tree, iter(arrays))
         else:
-            targets = self._targets_in(out)
+            targets, repeated = self._targets_in(out, streams)
         message = Message(out, self.metadata)
-        return Future(*self._pipe.receive(self._descriptor, targets), finish=lambda _: message, keeps=self)
+        firsts = [target for index, target in enumerate(targets) if index not in ties] if ties else targets
+        signals = self._pipe.receive(self._descriptor, firsts)
+        receive = Future(*signals, finish=lambda _: message, keeps=self)
+        if not ties:
+            return receive
+        _core.note_writes([targets[index] for index in ties])
+        copies = [(targets[index], targets[ties[index]]) for index in ties.keys() - repeated]
+        return ReceiveThenCopy(native, receive, copies, streams) if copies else receive
 
-    def _targets_in(self, out: Any) -> list[_core.Buffer]:
-        names, arrays = unfold(out)
-        if names is not None and self.names is not None:
-            if odd := set(names) ^ set(self.names):
-                raise InvalidArgument(f"only one of the message and `out` has {min(odd)!r}")
-            names, arrays = self.names, [out[name] for name in self.names]
+    def _targets_in(self, out: Any, streams: Streams) -> tuple[list[_core.Buffer], list[int]]:
+        """Also gives the indices of those that are the same memory as an earlier one."""
+        _, names, arrays = unfold(out)
+        if names is not None and self.names is not None and names != self.names:
+            by_name = dict(zip(names, arrays, strict=True))
+            if odd := by_name.keys() ^ self.names:
+                raise InvalidArgument(f"only one of the message and `out` has {min(odd, key=str)!r}")
+            names, arrays = self.names, [by_name[name] for name in self.names]
         if len(arrays) != len(self.layouts):
             raise InvalidArgument(f"the message has {len(self.layouts)} arrays, and `out` {len(arrays)}")
-        views = views_of(self._context._native, names, arrays, writes=True)
-        for index, (view, layout) in enumerate(zip(views, self.layouts, strict=True)):
-            if view.layout != layout:
+        views = views_of(streams, names, arrays, writes=True)
+        for index, view in enumerate(views):
+            if view.layout != self.layouts[index]:
                 raise InvalidArgument(
-                    f"array {names[index] if names else index!r} is {layout}, but its target {view.layout}"
+                    f"{label(names, index)} is {self.layouts[index]}, but its target {view.layout}"
                 )
-        return [view.buffer for view in views]
+            # The native receive checks the others.
+            if index in self._ties and view.buffer.gpu != self._places[index][1]:
+                raise InvalidArgument(
+                    f"{label(names, index)} is for {self.devices[index]}, but its target is on "
+                    f"{device_name(view.buffer.gpu)}"
+                )
+        targets = [view.buffer for view in views]
+        if len(views) < 2:
+            return targets, []
+        sources = [self._ties.get(index, index) for index in range(len(views))]
+        spans = [target.span for target in targets]
+        return targets, repeated_targets(spans, sources, partial(label, names))
+
+
+class _Messages(Line[Incoming]):
+    """Those of a pipe, without the parts of descriptions that come ahead of them."""
+
+    def __init__(self, context: Context, pipe: _core.Pipe) -> None:
+        super().__init__(pipe.next, lambda failed: failed)
+        self._context, self._pipe, self._parts = context, pipe, Parts()
+
+    def _arrival(self, signal: _core.Signal) -> Callable[[], Incoming] | None:
+        try:
+            descriptor = signal.take()
+        except Error:
+            return super()._arrival(signal)
+        metadata = descriptor.metadata()
+        if self._parts.absorb(metadata):
+            return None
+        ahead = self._parts.take_for(metadata)
+        return partial(Incoming, self._context, self._pipe, descriptor, metadata, ahead)
+
+
+def _packed(view: View) -> _core.Buffer:
+    """A copy in row-major order."""
+    return view.buffer.pack(view.layout.shape, view.strides or (), width_of(view.layout.dtype))
+
+
+def _has_failed(future: Future[None]) -> bool:
+    try:
+        future.wait(0)
+    except Error as error:
+        return not isinstance(error, NotReady)
+    return False
 
 
 class Pipe:
@@ -103,33 +152,53 @@ class Pipe:
 
     def __init__(self, context: Context, native: _core.Pipe) -> None:
         self._context, self._native = context, native
-        self._line = Line(native.next, lambda descriptor: Incoming(context, native, descriptor))
+        self._line = _Messages(context, native)
+        self._free_slots: list[int] = []
+        self._new_slots = itertools.count(1)
 
     def send(
         self, arrays: Any = (), metadata: bytes = b"", device: str | None = None, timeout: float | None = None
     ) -> Future[None]:
-        """Sends an array, or a list or mapping of them. Do not write them until it is done.
+        """Sends an array, or nested lists and mappings of them. Do not write them until it is done.
 
         Args:
             device: Where they land, such as "cpu" or "cuda:1". By default where each is here.
             timeout: Seconds after which the arrays are taken back, and both ends get `TimedOut`.
         """
-        names, listed = unfold(arrays)
-        views = views_of(self._context._native, names, listed, writes=False, packs=True)
-        for view in views if device is not None else ():
-            view.buffer.send_to(gpu_of(str(device)))
-        single = names is None and not isinstance(arrays, list | tuple)
-        description = json.dumps(
-            [single, names, [view.layout for view in views]], separators=(",", ":")
-        ).encode()
-        whole = b"".join((metadata, description, _TRAILER.pack(len(description), _MARK)))
-        if len(whole) > _MOST_METADATA:
-            raise InvalidMessage(
-                f"the metadata and the arrays' names and shapes take {len(whole)} bytes, over the limit of "
-                f"{_MOST_METADATA}; split the message, or send the metadata as an array"
-            )
-        signals = self._native.send(whole, [view.buffer for view in views], timeout)
-        return Future(*signals, keeps=self)
+        tree, names, listed = unfold(arrays)
+        streams = Streams(self._context._native)
+        views = views_of(streams, names, listed, writes=False, strided=True)
+        ties = tied(views) if len(views) > 1 else {}
+        firsts = [view for index, view in enumerate(views) if index not in ties] if ties else views
+        buffers = [view.buffer if view.strides is None else _packed(view) for view in firsts]
+        if device is not None:
+            gpu = gpu_of(device)
+            buffers = [buffer.bound_for(gpu) for buffer in buffers]
+        description = Description(tree, names, [view.layout for view in views], ties)
+        if (whole := encode_flat(metadata, description)) is not None:
+            return Future(*self._native.send(whole, buffers, timeout), keeps=self)
+        try:
+            slot = self._free_slots.pop()
+        except IndexError:
+            slot = next(self._new_slots)
+        try:
+            return self._send_after_parts(*encode(metadata, description, slot), buffers, timeout)
+        finally:
+            self._free_slots.append(slot)
+
+    def _send_after_parts(
+        self, parts: list[bytes], metadata: bytes, buffers: list[_core.Buffer], timeout: float | None
+    ) -> Future[None]:
+        began = time.monotonic()
+
+        def send(metadata: bytes, buffers: list[_core.Buffer]) -> Future[None]:
+            left = timeout and timeout - (time.monotonic() - began)
+            return Future(*self._native.send(metadata, buffers, left), keeps=self)
+
+        for part in parts:
+            if _has_failed(sent := send(part, [])):
+                return sent
+        return send(metadata, buffers)
 
     def next(self) -> Future[Incoming]:
         """The next message, in the order of sending, before its memory is chosen."""

@@ -3,8 +3,9 @@ import os
 import pytest
 import torch
 from devices import STANDIN
-from harness import group
+from harness import PATIENCE, group
 
+import tensorway
 from tensorway import mesh, rpc
 
 for variable in [name for name in os.environ if name.startswith("TENSORWAY_")]:
@@ -27,6 +28,19 @@ def ring(workers):
             future.wait()
 
     return run
+
+
+@pytest.fixture
+def pair():
+    """The two ends of a pipe."""
+    with tensorway.Context() as here, tensorway.Context() as there, here.listen() as listener:
+        yield there.connect(listener.url), listener.accept().wait(PATIENCE)
+
+
+@pytest.fixture
+def context():
+    with tensorway.Context() as context:
+        yield context
 
 
 @pytest.fixture(params=["standin", pytest.param("cuda", marks=pytest.mark.gpu)])

@@ -19,12 +19,6 @@ import tensorway
 LARGE = 3 << 20
 
 
-@pytest.fixture
-def pair():
-    with tensorway.Context() as here, tensorway.Context() as there, here.listen() as listener:
-        yield there.connect(listener.url), listener.accept().wait(PATIENCE)
-
-
 def test_two_processes_without_torch():
     run = run_script("""
         import os, sys
@@ -78,7 +72,7 @@ def test_types_that_only_one_side_knows(pair):
         (torch.ones(2, dtype=torch.cfloat).conj(), ValueError, "conj"),
         (torch.ones(2, dtype=torch.cfloat).conj().imag, ValueError, "negated"),
         (torch.ones(2, device="meta"), ValueError, "array 0"),
-        ({"x" * 70_000: b""}, tensorway.InvalidMessage, "split the message"),
+        ({"a": [b"", {"b": None}]}, TypeError, r"array \('a', 1, 'b'\)"),
     ],
 )
 def test_what_cannot_be_sent_is_named(pair, arrays, error, text):

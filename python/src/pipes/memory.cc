@@ -22,26 +22,12 @@ Released* released = [] {
   return new Released;
 }();
 
-std::shared_ptr<void> owner_of(py::handle object) {
-  return {object.inc_ref().ptr(), [](PyObject* held) {
-            if (Py_IsInitialized() == 0) return;
-            if (PyGILState_Check() != 0) return Py_DECREF(held);
-            const std::lock_guard lock(released->mutex);
-            released->objects.push_back(held);
-            if (released->objects.size() == 1)
-              Py_AddPendingCall([](void*) { return drop_released(), 0; }, nullptr);
-          }};
-}
-
-Device cuda_or_cpu(std::optional<std::uint8_t> gpu) {
-  return gpu ? Device{DeviceType::kCuda, *gpu} : Device();
-}
-
 /// Gives the buffer from the first element on; the type's code and bits, the shape, the strides in bytes or
-/// None, and whether it may be written. A capsule that is left unconsumed frees its tensor when it ends.
+/// None, and whether it may be written, or None if the capsule cannot say. A capsule that is left unconsumed
+/// frees its tensor when it ends.
 py::tuple read_capsule(const py::capsule& capsule, std::uintptr_t stream) {
   const DLTensor* tensor = nullptr;
-  bool writable = true;
+  std::optional<bool> writable;
   if (PyCapsule_IsValid(capsule.ptr(), "dltensor_versioned") != 0) {
     const auto* managed = capsule.get_pointer<DLManagedTensorVersioned>();
     if (managed->version.major != DLPACK_MAJOR_VERSION)
@@ -67,16 +53,28 @@ py::tuple read_capsule(const py::capsule& capsule, std::uintptr_t stream) {
   for (const std::int64_t size : shape) buffer.size *= size;
   if (tensor->device.device_type == kDLCUDA || tensor->device.device_type == kDLCUDAManaged) {
     buffer.device = cuda_or_cpu(tensor->device.device_id);
-    buffer.stream.handle =
-        reinterpret_cast<void*>(stream);  // NOLINT(performance-no-int-to-ptr): DLPack's form
+    buffer.stream.handle = pointer_at(stream);
   }
   return py::make_tuple(buffer, tensor->dtype.code, tensor->dtype.bits, shape, strides, writable);
 }
 
-Buffer read_view(const py::memoryview& view) {
-  const Py_buffer* memory = PyMemoryView_GET_BUFFER(view.ptr());
-  return {memory->buf, static_cast<std::size_t>(memory->len), owner_of(view)};
+/// The buffer from the first element on, of a memoryview or a NumPy array, which stay as they are once the
+/// export has ended. It asks for no format, since NumPy has none for some of its types. The buffer keeps
+/// `owner`, which keeps the array, or else the array itself.
+Buffer read_view(py::handle array, py::handle owner) {
+  Py_buffer view{};
+  if (PyObject_GetBuffer(array.ptr(), &view, PyBUF_STRIDES) != 0) throw py::error_already_set();
+  Buffer buffer{view.buf, static_cast<std::size_t>(view.len)};
+  PyBuffer_Release(&view);
+  buffer.owner = owner_of(owner.is_none() ? array : owner);
+  return buffer;
 }
+
+/// No elements of a type of the buffer protocol, from which NumPy works out its own name for that.
+struct EmptyArray {
+  std::string format;
+  Py_ssize_t width;
+};
 
 /// A copy in row-major order.
 Buffer pack(const Buffer& source, std::vector<Py_ssize_t> shape, std::vector<Py_ssize_t> strides,
@@ -127,6 +125,17 @@ py::capsule make_capsule(const Buffer& buffer, std::uint8_t code, std::uint8_t b
 
 }  // namespace
 
+std::shared_ptr<void> owner_of(py::handle object) {
+  return {object.inc_ref().ptr(), [](PyObject* held) {
+            if (Py_IsInitialized() == 0) return;
+            if (PyGILState_Check() != 0) return Py_DECREF(held);
+            const std::lock_guard lock(released->mutex);
+            released->objects.push_back(held);
+            if (released->objects.size() == 1)
+              Py_AddPendingCall([](void*) { return drop_released(), 0; }, nullptr);
+          }};
+}
+
 void drop_released() {
   std::vector<PyObject*> objects;
   {
@@ -148,13 +157,24 @@ void bind_memory(py::module_& module) {
                                return buffer.device.is_cpu() ? std::nullopt
                                                              : std::optional(buffer.device.index);
                              })
-      .def("send_to",
-           [](Buffer& buffer, std::optional<std::uint8_t> gpu) { buffer.target = cuda_or_cpu(gpu); })
+      .def_property_readonly("span",
+                             [](const Buffer& buffer) {
+                               return std::tuple(buffer.device.is_cpu() ? -1 : buffer.device.index,
+                                                 reinterpret_cast<std::uintptr_t>(buffer.data), buffer.size);
+                             })
+      .def("bound_for",
+           [](Buffer buffer, Gpu gpu) {
+             buffer.target = cuda_or_cpu(gpu);
+             return buffer;
+           })
       .def("pack", pack)
       .def("capsule", make_capsule<DLManagedTensor>)
       .def("versioned_capsule", make_capsule<DLManagedTensorVersioned>);
+  py::class_<EmptyArray>(module, "EmptyArray", py::buffer_protocol())
+      .def(py::init<std::string, Py_ssize_t>())
+      .def_buffer([](EmptyArray& array) { return py::buffer_info(&array, array.width, array.format, 0); });
   module.def("read_capsule", read_capsule);
-  module.def("read_view", read_view);
+  module.def("read_view", read_view, py::arg("array"), py::arg("owner") = py::none());
 }
 
 }  // namespace tensorway::python

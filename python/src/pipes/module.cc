@@ -10,10 +10,12 @@
 
 #include "../errors.h"
 #include "memory.h"
+#include "streams.h"
 #include "tensorway/backend/wire.h"
 #include "tensorway/detail/metrics.h"
-#include "tensorway/device.h"
+#include "tensorway/detail/storage_hold.h"
 #include "tensorway/tensorway.h"
+#include "torch_storage.h"
 
 namespace tensorway::python {
 namespace {
@@ -22,7 +24,6 @@ constexpr std::chrono::seconds kExitGrace{2};
 std::atomic<int> running_callbacks = 0;
 
 using Seconds = std::optional<double>;
-using Gpu = std::optional<std::uint8_t>;
 using Buffers = std::vector<Buffer>;
 
 SendOptions send_options(Seconds timeout) {
@@ -98,25 +99,18 @@ py::dict metrics_to_python(const PeerMetrics& peer) {
   return all;
 }
 
-/// Of a context that has memory of its own on a GPU.
-DeviceDriver& cuda_of(const Context& context) { return context.registry().driver(DeviceType::kCuda); }
-
 Buffer allocate(Context& context, std::size_t size, Gpu gpu) {
-  if (!gpu) return context.allocate(size);
-  const Device device{DeviceType::kCuda, *gpu};
-  return cuda_of(context).allocate(device, size, cuda_of(context).pool_stream(device));
+  return gpu ? allocate_on_gpu(context, size, *gpu) : context.allocate(size);
 }
 
-/// Each range is the exposed buffer and an offset, a local buffer and an offset, and the size.
+/// Each range is the exposed buffer and an offset, a local buffer and an offset, and the size. The caller has
+/// checked the local bounds.
 Future<Transfer> prepare(Context& context, std::string_view handle, bool put, const Buffers& buffers,
                          const std::vector<std::array<std::size_t, 5>>& ranges, Seconds timeout) {
   std::vector<Piece> pieces;
   pieces.reserve(ranges.size());
   for (const auto& [remote, remote_offset, local, offset, size] : ranges) {
-    if (local >= buffers.size() || offset > buffers[local].size || size > buffers[local].size - offset)
-      throw InvalidArgument("piece " + std::to_string(pieces.size()) +
-                            " is out of the bounds of the local arrays");
-    Buffer& part = pieces.emplace_back(Piece{remote, remote_offset, buffers[local]}).local;
+    Buffer& part = pieces.emplace_back(Piece{remote, remote_offset, buffers.at(local)}).local;
     part.data = part.bytes().data() + offset;
     part.size = size;
   }
@@ -146,17 +140,6 @@ void bind_context(py::module_& module) {
       .def("listen", &Context::listen, py::call_guard<NoGil>())
       .def("connect", &Context::connect)
       .def("allocate", allocate)
-      .def("stream",
-           [](const Context& context, std::uint8_t gpu) {
-             return reinterpret_cast<std::uintptr_t>(
-                 cuda_of(context).pool_stream({DeviceType::kCuda, gpu}).handle);
-           })
-      .def("record_use",
-           [](const Context& context, const Buffer& buffer, std::uintptr_t stream) {
-             cuda_of(context).record_use(
-                 buffer,
-                 {reinterpret_cast<void*>(stream)});  // NOLINT(performance-no-int-to-ptr): DLPack's form
-           })
       .def("expose",
            [](Context& context, Buffers buffers, bool writable) {
              return context.expose(std::move(buffers), writable ? Access::kReadWrite : Access::kReadOnly);
@@ -197,6 +180,7 @@ void bind_pipes(py::module_& module) {
       .def("next", [](Pipe& pipe) { return pipe.next(); })
       .def("receive",
            [](Pipe& pipe, Descriptor& descriptor, const Buffers& targets) {
+             for (const Buffer& target : targets) detail::note_write(target.owner);
              return both(pipe.receive(std::move(descriptor), targets));
            })
       .def("close", &Pipe::close);
@@ -211,9 +195,11 @@ void bind_one_sided(py::module_& module) {
       .def("next_notice", [](Exposure& exposure) { return exposure.next_notice(); })
       .def("revoke", &Exposure::revoke);
   py::class_<Transfer>(module, "Transfer")
-      .def("post", [](const Transfer& transfer, std::string_view notice, Seconds timeout) {
-        return both(transfer.post(notice, send_options(timeout)));
-      });
+      .def("post",
+           [](const Transfer& transfer, std::string_view notice, Seconds timeout, const py::list& targets) {
+             note_writes(targets);
+             return both(transfer.post(notice, send_options(timeout)));
+           });
 }
 
 }  // namespace
@@ -226,12 +212,14 @@ PYBIND11_MODULE(_core, module) {
   module.attr("__version__") = TENSORWAY_VERSION;
   find_main_thread();
   bind_memory(module);
+  bind_torch_storage(module);
   bind_signal<void>(module, "Signal");
   bind_signal<Pipe>(module, "PipeSignal");
   bind_signal<Descriptor>(module, "DescriptorSignal");
   bind_signal<Notice>(module, "NoticeSignal");
   bind_signal<Transfer>(module, "TransferSignal");
   bind_context(module);
+  bind_streams(module);
   bind_pipes(module);
   bind_one_sided(module);
 }

@@ -1,0 +1,64 @@
+"""Fills the other targets of an array that has travelled once."""
+
+from __future__ import annotations
+
+import concurrent.futures
+import threading
+from collections.abc import Callable
+from typing import TypeVar
+
+from . import _core
+from ._errors import NotReady
+from ._futures import Future
+from ._streams import Streams
+
+_T = TypeVar("_T")
+
+
+class ReceiveThenCopy(Future[_T]):
+    """A receive, and then local copies. Each of `copies` is a target and its source, on `streams`."""
+
+    def __init__(
+        self,
+        context: _core.Context,
+        receive: Future[_T],
+        copies: list[tuple[_core.Buffer, _core.Buffer]],
+        streams: Streams,
+    ) -> None:
+        super().__init__()
+        self._outcome: concurrent.futures.Future[_T] = concurrent.futures.Future()
+        # Not in a callback: the context's threads may all be in callbacks that wait for this.
+        thread = threading.Thread(target=self._run, args=(context, receive, copies, streams), daemon=True)
+        if receive.done() and all(target.gpu is None for target, _ in copies):
+            thread.run()
+        else:
+            thread.start()
+
+    def _run(
+        self,
+        context: _core.Context,
+        receive: Future[_T],
+        copies: list[tuple[_core.Buffer, _core.Buffer]],
+        _streams: Streams,
+    ) -> None:
+        try:
+            value = receive.wait()
+            while copies:
+                _core.copy(context, *copies.pop())
+        except Exception as error:
+            copies.clear()
+            self._outcome.set_exception(error)
+        else:
+            self._outcome.set_result(value)
+
+    def done(self) -> bool:
+        return self._outcome.done()
+
+    def wait(self, timeout: float | None = None) -> _T:
+        limit = timeout and min(timeout, threading.TIMEOUT_MAX)
+        if not concurrent.futures.wait([self._outcome], limit).done:
+            raise NotReady(f"it has not ended within {timeout:g} s")
+        return self._outcome.result()
+
+    def add_done_callback(self, callback: Callable[[Future[_T]], object]) -> None:
+        self._outcome.add_done_callback(lambda _: callback(self))

@@ -1,0 +1,159 @@
+"""How a message says what its buffers are. Its metadata ends in one of these, or else is all the user's.
+
+    the user's, JSON, its size, `_FLAT`           JSON: whether it is a single array, names, layouts
+    the user's, JSON, its size, 0, `_NESTED`      JSON: tree, layouts, pairs of a tied array and the first
+    the user's, the size, a slot, `_NESTED`       the same, but its JSON has come before it in parts
+    a part of that JSON, its offset, the slot, `_PART`
+
+A part is a message without buffers, which the user never sees. Slots keep apart those of threads that send at
+once. A tied array has no buffer of its own. Without a mark, as from C++, each buffer is an array of bytes.
+"""
+
+from __future__ import annotations
+
+import json
+import struct
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from ._errors import InvalidMessage
+from ._layouts import Layout, checked_layout
+from ._nesting import Names, Tree, unfold
+
+_FLAT, _NESTED, _PART = b"\0arrays1", b"\0arrays2", b"\0arrays+"
+_FLAT_TRAILER = struct.Struct("<I8s")
+_TRAILER = struct.Struct("<IH8s")
+_MOST_METADATA = 64 << 10
+# Of the descriptions that come in parts, for each pipe.
+_MOST_DESCRIPTION = 256 << 20
+
+_to_json = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
+_from_json = json.JSONDecoder().decode
+
+
+class Description(NamedTuple):
+    tree: Tree
+    names: Names
+    layouts: list[Layout]
+    # For each array that is the very same as an earlier one, the index of the first.
+    ties: dict[int, int]
+
+
+def encode_flat(metadata: bytes, description: Description) -> bytes | None:
+    """A message's metadata, if this short form will do. It is the one that every release reads."""
+    tree, names, layouts, ties = description
+    is_flat = names is None or (type(tree) is dict and list(tree) == names)
+    if ties or not is_flat or len(layouts) > _MOST_METADATA // 8:
+        return None
+    text = _to_json([tree is None, names, layouts]).encode()
+    whole = b"".join((metadata, text, _FLAT_TRAILER.pack(len(text), _FLAT)))
+    return whole if len(whole) <= _MOST_METADATA else None
+
+
+def encode(metadata: bytes, description: Description, slot: int) -> tuple[list[bytes], bytes]:
+    """The metadata of the parts that must go first, and of the message. `slot` is not 0."""
+    room, size = _MOST_METADATA - _TRAILER.size, memoryview(metadata).nbytes
+    if size > room:
+        raise InvalidMessage(
+            f"the metadata takes {size} bytes, over the limit of {room}; send it as an array"
+        )
+    text = _to_json([description.tree, description.layouts, list(description.ties.items())]).encode()
+    if size + len(text) <= room:
+        return [], b"".join((metadata, text, _TRAILER.pack(len(text), 0, _NESTED)))
+    if len(text) > _MOST_DESCRIPTION:
+        raise InvalidMessage(
+            f"the arrays' names and shapes take {len(text)} bytes, over the limit of {_MOST_DESCRIPTION}; "
+            "split the message"
+        )
+    parts = [text[at : at + room] + _TRAILER.pack(at, slot, _PART) for at in range(0, len(text), room)]
+    return parts, b"".join((metadata, _TRAILER.pack(len(text), slot, _NESTED)))
+
+
+class Parts:
+    """The descriptions that are arriving on a pipe. One thread at a time gives it each message, in order."""
+
+    def __init__(self) -> None:
+        self._slots: dict[int, bytearray] = {}
+        self._size = 0
+
+    def _take(self, slot: int) -> bytearray:
+        text = self._slots.pop(slot, bytearray())
+        self._size -= len(text)
+        return text
+
+    def absorb(self, metadata: bytes) -> bool:
+        """Whether that is a part. One that does not fit is dropped, and fails its message."""
+        if not metadata.endswith(_PART) or len(metadata) < _TRAILER.size:
+            return False
+        offset, slot, _ = _TRAILER.unpack(metadata[-_TRAILER.size :])
+        text = self._take(slot)
+        # A send that has failed may have left its first parts.
+        del text[offset:]
+        if len(text) == offset and self._size + offset + len(metadata) - _TRAILER.size <= _MOST_DESCRIPTION:
+            text += metadata[: -_TRAILER.size]
+            self._slots[slot] = text
+            self._size += len(text)
+        return True
+
+    def take_for(self, metadata: bytes) -> bytearray | None:
+        """What has come ahead of the message with that metadata, if anything should have."""
+        if not metadata.endswith(_NESTED) or len(metadata) < _TRAILER.size:
+            return None
+        slot = _TRAILER.unpack(metadata[-_TRAILER.size :])[1]
+        return self._take(slot) if slot else None
+
+
+def _split(metadata: bytes, trailer: struct.Struct, ahead: bytearray | None) -> tuple[bytes, str]:
+    length, end = trailer.unpack(metadata[-trailer.size :])[0], len(metadata) - trailer.size
+    start = end if ahead is not None else max(end - length, 0)
+    text = metadata[start:end] if ahead is None else ahead
+    if len(text) != length:
+        raise ValueError("it is incomplete")
+    return metadata[:start], text.decode()
+
+
+def _decode(metadata: bytes, ahead: bytearray | None, sizes: Sequence[int]) -> tuple[bytes, Description]:
+    tree: Tree
+    if metadata.endswith(_FLAT):
+        metadata, text = _split(metadata, _FLAT_TRAILER, None)
+        (single, names, layouts), ties = _from_json(text), {}
+        tree = None if single else [None] * len(layouts) if names is None else dict.fromkeys(names)
+        count = 1 if tree is None else len(tree)
+        if names is not None and (single or type(names) is not list or len(names) != count):
+            raise ValueError("its names are not those of a mapping")
+    else:
+        metadata, text = _split(metadata, _TRAILER, ahead)
+        tree, layouts, pairs = _from_json(text)
+        (tree, names, leaves), ties = unfold(tree), dict(pairs)
+        count = len(leaves)
+        if not all(type(index) is type(first) is int for index, first in ties.items()) or not all(
+            0 <= first < index < count and first not in ties for index, first in ties.items()
+        ):
+            raise ValueError("an array is tied to none before it")
+    if count != len(layouts) or count != len(sizes) + len(ties):
+        raise ValueError("the counts differ")
+    if ties:
+        sizes = [sizes[buffer] for buffer in buffer_of_each(count, ties)]
+    checked = [
+        checked_layout(dtype, shape, size) for (dtype, shape), size in zip(layouts, sizes, strict=True)
+    ]
+    return metadata, Description(tree, names, checked, ties)
+
+
+def decode(metadata: bytes, ahead: bytearray | None, sizes: Sequence[int]) -> tuple[bytes, Description]:
+    """The user's metadata, and the arrays in buffers of those sizes. `ahead` is from `Parts.take_for`."""
+    if not metadata.endswith((_FLAT, _NESTED)):
+        return metadata, Description([None] * len(sizes), None, [Layout("uint8", (n,)) for n in sizes], {})
+    try:
+        return _decode(metadata, ahead, sizes)
+    except (TypeError, ValueError, RecursionError, struct.error) as error:
+        raise InvalidMessage(f"a message's description of its arrays is malformed: {error}") from None
+
+
+def buffer_of_each(count: int, ties: dict[int, int]) -> list[int]:
+    """For each of `count` arrays, the index of the buffer that carries it."""
+    buffers: list[int] = []
+    unused = iter(range(count))
+    for index in range(count):
+        buffers.append(buffers[ties[index]] if index in ties else next(unused))
+    return buffers

@@ -1,0 +1,76 @@
+"""Orders a transfer after the work that produces or still uses its arrays on a GPU."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Hashable
+from functools import partial
+from typing import Any
+
+from . import _core
+from ._errors import InvalidArgument
+
+
+def gpu_of(device: str) -> int | None:
+    if (match := re.fullmatch(r"cpu|cuda:(\d{1,2})", str(device))) is None:
+        raise InvalidArgument(f'a device is "cpu" or like "cuda:0": got {device!r}')
+    return None if match[1] is None else int(match[1])
+
+
+def device_name(gpu: int | None) -> str:
+    return "cpu" if gpu is None else f"cuda:{gpu}"
+
+
+def export(array: Any, stream: int | None) -> Any:
+    try:
+        return array.__dlpack__(stream=stream, max_version=(1, 0))
+    except TypeError:
+        # What the standard prescribes for a producer from before version 1.
+        return array.__dlpack__(stream=stream)
+
+
+class Streams:
+    """Those of one call, at most one of ours for each GPU. Keep it for as long as they are used.
+
+    Args:
+        context: None if only the CPU's arrays will do.
+        lasting: Whether they are used after the call, when a framework's own stream may have other work or
+            be gone.
+
+    Attributes:
+        waits: Calling each has the streams wait for their producers' current work again.
+    """
+
+    def __init__(self, context: _core.Context | None, lasting: bool = False) -> None:
+        self._context, self._lasting = context, lasting
+        self._leases: dict[int, _core.StreamLease] = {}
+        self.waits: dict[Hashable, Callable[[], object]] = {}
+
+    def _checked_context(self) -> _core.Context:
+        if self._context is None:
+            raise BufferError("it is on a GPU")
+        return self._context
+
+    def _lease(self, gpu: int) -> _core.StreamLease:
+        if gpu not in self._leases:
+            self._leases[gpu] = _core.StreamLease(self._checked_context(), gpu)
+        return self._leases[gpu]
+
+    def after_current(self, gpu: int, current: Callable[[], int]) -> int:
+        """A stream that follows the work of the stream that `current` gives."""
+        self._checked_context()
+        if not self._lasting:
+            return current()
+        lease = self._lease(gpu)
+        if ("current", gpu) not in self.waits:
+            lease.wait_for(current())
+            self.waits["current", gpu] = lambda: lease.wait_for(current())
+        return lease.handle
+
+    def after_export(self, gpu: int, array: Any) -> tuple[Any, int]:
+        """A DLPack capsule, and the stream that its producer has had wait for it."""
+        stream = self._lease(gpu).handle
+        # Producers export from the thread's current device only.
+        again = partial(_core.with_gpu, self._checked_context(), gpu, partial(export, array, stream))
+        self.waits[id(array)] = again
+        return again(), stream
