@@ -58,7 +58,7 @@ class OnDemand final : public ChannelFactory {
   }
 
   [[nodiscard]] Failure diagnose(const Config& config) const override {
-    return attempt([&] {
+    return attempt(ErrorKind::kInvalidArgument, [&] {
       // The better reason, if there is no GPU. A pipe does not ask: its end may have only CPU memory.
       if (!carries(DeviceType::kCpu, DeviceType::kCpu)) cuda_driver();
       if (const Failure failure = load().diagnose(config)) failure->raise();

@@ -35,6 +35,9 @@ class Cursor {
     return taken;
   }
 
+  /// Counts bytes off without looking at the ranges, which may be gone. No `take` may follow.
+  void skip(std::size_t bytes) { remaining_ -= bytes; }
+
  private:
   Ranges rest_;
   std::size_t offset_ = 0;

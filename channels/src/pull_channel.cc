@@ -106,6 +106,14 @@ void PullChannel::recv(TransferId id, Ranges target, Completion done) {
   step(transfer);
 }
 
+bool PullChannel::stop_receiving(TransferId id) {
+  const std::shared_ptr<Pull> transfer = pulls_.at(id);
+  transfer->stopped = !transfer->failure;
+  if (transfer->stopped) transfer->failure = receive_stopped();
+  finish_if_over(*transfer);
+  return true;
+}
+
 void PullChannel::step(std::shared_ptr<Pull> transfer) {
   // One piece per step, so that the poller sees to other transfers and small messages in between.
   engine_.post_step([self = shared_from_this(), transfer = std::move(transfer)] {
@@ -125,7 +133,8 @@ bool PullChannel::copy_some(Pull& transfer) {
     transfer.local.take(kStepBytes, IOV_MAX, local);
     ++transfer.copiers;
   }
-  const Failure failure = attempt([&] { pull(remote, local, transfer.generation); });
+  const Failure failure =
+      attempt(ErrorKind::kInvalidArgument, [&] { pull(remote, local, transfer.generation); });
   const Engine::Lock lock(engine_);
   --transfer.copiers;
   if (!transfer.failure) transfer.failure = failure;
@@ -158,8 +167,9 @@ void PullChannel::finish_if_over(Pull& transfer) {
     if (transfer.failure && transfer.failure->kind() == ErrorKind::kPeerLost)
       return host_.fail(Error(*transfer.failure));
     WireWriter answer;
-    answer.put(transfer.failure ? Word::kFailed : Word::kDone).put(transfer.id);
-    if (transfer.failure) answer.put_text(transfer.failure->what());
+    const bool failed = transfer.failure && !transfer.stopped;
+    answer.put(failed ? Word::kFailed : Word::kDone).put(transfer.id);
+    if (failed) answer.put_text(transfer.failure->what());
     host_.send_control(answer.bytes());
   }
   pulls_.erase(transfer.id);

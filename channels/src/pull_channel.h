@@ -21,6 +21,7 @@ class PullChannel : public Channel, public std::enable_shared_from_this<PullChan
   void revoke(TransferId id) final;
   void recv(TransferId id, Ranges target, Completion done) final;
   void discard(TransferId id) final;
+  bool stop_receiving(TransferId id) final;
   void on_control(Bytes message) final;
   void abort(const Error& reason) final;
 
@@ -76,6 +77,8 @@ class PullChannel : public Channel, public std::enable_shared_from_this<PullChan
     Cursor local;
     Completion done;
     Failure failure;
+    /// The receiver no longer wants it, which to the sender is as if it were discarded.
+    bool stopped = false;
     /// Steps and helpers that are copying now.
     std::size_t copiers = 0;
   };

@@ -90,6 +90,22 @@ void StreamChannel::discard(TransferId id) {
   tell(id, Word::kDone);
 }
 
+bool StreamChannel::stop_receiving(TransferId id) {
+  scratch_.resize(kStepBytes);
+  in_.transfers.at(id).stopped = true;
+  withdraw_target(id);
+  return true;
+}
+
+void StreamChannel::withdraw_target(TransferId id) {
+  if (in_.active && in_.header.id == id && in_.header.kind == Kind::kData) {
+    // The step comes back here.
+    if (in_.copying) return;
+    for (iovec& piece : in_.rest) piece.iov_base = scratch_.data();
+  }
+  in_.transfers.at(id).complete(receive_stopped());
+}
+
 void StreamChannel::on_control(Bytes message) {
   WireReader reader(message);
   const auto id = reader.get<TransferId>();
@@ -117,7 +133,7 @@ void StreamChannel::on_control(Bytes message) {
 void StreamChannel::on_ready(Readiness ready) {
   if (ready.write) out_.blocked = false;
   if (ready.read) in_.blocked = false;
-  if (const Failure failure = attempt([this] { advance(); })) host_.fail(*failure);
+  if (const Failure failure = attempt(ErrorKind::kPeerLost, [this] { advance(); })) host_.fail(*failure);
 }
 
 void StreamChannel::advance() {
@@ -199,6 +215,7 @@ void StreamChannel::read_header() {
   const auto [id, size, kind] = next_header_;
   if (in_.transfers.contains(id)) return begin_incoming_segment(next_header_);
   if (kind == Kind::kDiscarded) return void(aside_.take(id));
+  in_.header = {};
   in_.aside = aside_.add(next_header_);
   in_.pieces.assign({iovec{in_.aside.get(), size}});
   in_.rest = in_.pieces;
@@ -207,7 +224,8 @@ void StreamChannel::read_header() {
 
 void StreamChannel::begin_incoming_segment(const SegmentHeader& header) {
   const auto [id, size, kind] = header;
-  Cursor& cursor = in_.transfers.at(id).cursor;
+  Transfer& transfer = in_.transfers.at(id);
+  Cursor& cursor = transfer.cursor;
   if (kind == Kind::kRevoked || (kind == Kind::kComplete && cursor.remaining() == 0)) {
     tell(id, Word::kDone);
     return in_.transfers.extract(id).mapped().complete(kind == Kind::kRevoked ? revoked() : Failure());
@@ -215,8 +233,14 @@ void StreamChannel::begin_incoming_segment(const SegmentHeader& header) {
   if (kind != Kind::kData || size == 0 || size > cursor.remaining() || size > kStepBytes) {
     throw InvalidMessage("it sends a segment that does not fit its transfer");
   }
+  in_.header = header;
   in_.pieces.clear();
-  cursor.take(size, kAnyNumber, in_.pieces);
+  if (transfer.stopped) {
+    cursor.skip(size);
+    in_.pieces.push_back({scratch_.data(), size});
+  } else {
+    cursor.take(size, kAnyNumber, in_.pieces);
+  }
   in_.rest = in_.pieces;
   in_.active = true;
 }
@@ -233,8 +257,15 @@ std::size_t StreamChannel::move_bytes(Flow& flow) {
 }
 
 void StreamChannel::copy(Flow& flow) {
+  if (&flow == &in_) {
+    // It may have been stopped since this step was posted, long ago if the process was frozen.
+    const Engine::Lock lock(engine_);
+    if (in_.header.kind == Kind::kData && in_.transfers.at(in_.header.id).stopped) {
+      for (iovec& piece : in_.rest) piece.iov_base = scratch_.data();
+    }
+  }
   std::size_t total = 0;
-  const Failure failure = attempt([&] {
+  const Failure failure = attempt(ErrorKind::kPeerLost, [&] {
     for (std::size_t moved = 1; moved > 0 && !flow.rest.empty(); consume(flow.rest, moved))
       total += moved = move_bytes(flow);
   });
@@ -252,6 +283,8 @@ void StreamChannel::copy(Flow& flow) {
     written_ += total;
     const Transfer* sent = out_.header.kind == Kind::kData ? &out_.transfers.at(out_.header.id) : nullptr;
     if (sent != nullptr && (sent->revoked || sent->discarded)) withdraw(out_.header.id);
+  } else if (in_.header.kind == Kind::kData && in_.transfers.at(in_.header.id).stopped) {
+    withdraw_target(in_.header.id);
   }
   if (!aborted_) on_ready({});
 }

@@ -32,6 +32,7 @@ class StreamChannel final : public Channel,
   void revoke(TransferId id) override;
   void recv(TransferId id, Ranges target, Completion done) override;
   void discard(TransferId id) override;
+  bool stop_receiving(TransferId id) override;
   void on_control(Bytes message) override;
   void abort(const Error& reason) override;
 
@@ -43,6 +44,8 @@ class StreamChannel final : public Channel,
     Cursor cursor;
     /// Empty once it has been called.
     Completion done;
+    /// Of a receive: the rest of its bytes are dropped.
+    bool stopped = false;
     // Of a send.
     bool asked = false;
     bool ended = false;
@@ -58,6 +61,7 @@ class StreamChannel final : public Channel,
     detail::Map<TransferId, Transfer> transfers;
     /// Whether a segment is under way; then `rest` is what is left of it.
     bool active = false;
+    /// Blank for an incoming segment that is being put aside.
     SegmentHeader header{};
     detail::Vector<iovec> pieces;
     std::span<iovec> rest;
@@ -82,6 +86,8 @@ class StreamChannel final : public Channel,
   std::size_t move_bytes(Flow& flow);
   /// For a send that is revoked or discarded: lets go of its memory, even in the middle of its segment.
   void withdraw(TransferId id);
+  /// The same for a receive that is stopped.
+  void withdraw_target(TransferId id);
   /// The control connection's heartbeats say nothing of this one, which a firewall may cut alone.
   void watch_delivery(std::size_t undelivered, int stalled_looks);
   static void fail_transfers(Flow& flow, const Error& reason);
@@ -102,6 +108,8 @@ class StreamChannel final : public Channel,
   SegmentsAside aside_;
   /// Taken from there by `recv`; they come before whatever the connection has.
   detail::Deque<SegmentsAside::Segment> due_;
+  /// Takes the bytes of receives that are stopped. Empty until there is one.
+  detail::Vector<std::byte> scratch_;
   SegmentHeader next_header_{};
   std::size_t header_filled_ = 0;
   std::uint64_t written_ = 0;

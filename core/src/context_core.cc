@@ -1,6 +1,7 @@
 #include "tensorway/detail/context_core.h"
 
 #include <fmt/format.h>
+#include <malloc.h>
 #include <sys/utsname.h>
 
 #include <algorithm>
@@ -8,6 +9,7 @@
 
 #include "buffer_cache.h"
 #include "pipe/pipe_core.h"
+#include "tensorway/backend/offload.h"
 #include "tensorway/backend/plugin.h"
 #include "tensorway/detail/metrics.h"
 #include "tensorway/detail/user_key.h"
@@ -17,6 +19,8 @@ namespace tensorway::detail {
 namespace {
 
 constexpr Clock::duration kTrimInterval = std::chrono::seconds(2);
+/// From a peer's departure until the values that it has left behind are freed, and more.
+constexpr Clock::duration kHeapTrimDelay = std::chrono::milliseconds(250);
 
 struct Url {
   const Transport& transport;
@@ -121,6 +125,17 @@ void ContextCore::keep_trimming() {
   });
 }
 
+// A few small records stay for each worker that has left. They lie between the tensors that were freed with
+// it, whose holes glibc then cannot use for aligned blocks of the same size, and keeps resident.
+void ContextCore::trim_heap_soon() {
+  if (heap_timer_.serial != 0 || closed()) return;
+  heap_timer_ = engine_->start_timer(kHeapTrimDelay, [this] {
+    heap_timer_ = {};
+    run_blocking(
+        *engine_, [] { malloc_trim(0); }, [](const Failure& /*none*/) {});
+  });
+}
+
 Buffer ContextCore::allocate(std::size_t size) {
   engine_->refuse_if_inherited();
   return cache_->allocate(size);
@@ -181,7 +196,7 @@ std::string ContextCore::without_wildcard(std::string url) {
     address = address_towards(caller);
   } else if (utsname machine{}; uname(&machine) == 0) {
     // Loopback stands if the name does not resolve.
-    attempt([&] { address = resolve_now(machine.nodename, 0).at(0).host(); });
+    attempt(ErrorKind::kInvalidArgument, [&] { address = resolve_now(machine.nodename, 0).at(0).host(); });
   }
   return tcp_url(address, std::stoi(url.substr(url.rfind(':') + 1))).replace(0, 3, url, 0, url.find(':'));
 }
@@ -222,7 +237,10 @@ void ContextCore::log_once(LogLevel level, std::string key, std::string text) {
 }
 
 void ContextCore::forget(PipeCore& pipe) {
-  if (!pipe.peer_name().empty()) add_metrics(past_metrics_[pipe.peer_name()], pipe.metrics(), /*ended=*/true);
+  if (!pipe.peer_name().empty()) {
+    add_metrics(past_metrics_[pipe.peer_name()], pipe.metrics(), /*ended=*/true);
+    trim_heap_soon();
+  }
   engine_->dispose(std::move(pipes_.extract(&pipe).mapped()));
   if (pipes_.empty()) drained_promise_.succeed();
 }
@@ -239,6 +257,7 @@ void ContextCore::close() {
       drained_promise_ = Promise<void>(*engine_);
       drained_ = drained_promise_.future();
       engine_->cancel_timer(trim_timer_);
+      engine_->cancel_timer(heap_timer_);
       // Each of these takes itself off its list, so walk copies.
       for (const auto& listener : std::set(listeners_)) listener->close();
       const Closed reason("the context was closed");

@@ -49,7 +49,7 @@ void load_plugin(const std::filesystem::path& file, Registry& registry) {
 void load_plugins(const Config& config, Registry& registry) {
   for (const std::string& file : config.plugins) {
     const Plugin& plugin = open_plugin(file);
-    if (const Failure failure = attempt([&] { plugin.add_to(registry); }))
+    if (const Failure failure = attempt(ErrorKind::kInvalidArgument, [&] { plugin.add_to(registry); }))
       throw InvalidArgument(fmt::format("the plugin {} cannot add its backends: {}", file, failure->what()));
   }
 }

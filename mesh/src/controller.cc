@@ -251,8 +251,9 @@ void Controller::send(StreamId stream, const std::shared_ptr<Batch>& batch) {
   batch->unanswered = ranks.size();
   const auto commands = std::make_shared<WireWriter>(std::move(batch->bytes));
   rpc::Message message{rpc::MessageType::MESH_COMMANDS};
-  const Failure unsendable =
-      attempt([&] { rpc::attach_tensors(message, std::exchange(batch->constants, {})); });
+  const Failure unsendable = attempt(ErrorKind::kInvalidArgument, [&] {
+    rpc::attach_tensors(message, std::exchange(batch->constants, {}));
+  });
   // As a buffer, so that all ranks are sent the same memory.
   message.tensors.push_back(
       {const_cast<std::byte*>(commands->bytes().data()), commands->bytes().size(), commands});
@@ -266,7 +267,8 @@ void Controller::send(StreamId stream, const std::shared_ptr<Batch>& batch) {
     }
     Future<rpc::Message> answer;
     if (!refused)
-      refused = attempt([&] { answer = agent_.call(rank, message, {.lane = stream + 1}).result; });
+      refused = attempt(ErrorKind::kInvalidArgument,
+                        [&] { answer = agent_.call(rank, message, {.lane = stream + 1}).result; });
     if (refused) {
       const Engine::Lock lock(agent_.engine());
       answer = detail::Promise<rpc::Message>::failed(agent_.engine(), *refused);
@@ -280,7 +282,7 @@ void Controller::send(StreamId stream, const std::shared_ptr<Batch>& batch) {
 
 void Controller::on_answer(Batch& batch, rpc::WorkerId rank, const Future<rpc::Message>& answer) {
   std::map<std::uint64_t, std::string> faults;
-  const Failure lost = attempt([&] {
+  const Failure lost = attempt(ErrorKind::kInvalidArgument, [&] {
     for (WireReader in(std::as_bytes(std::span(answer.get().payload))); !in.rest().empty();) {
       const auto command = in.get<std::uint64_t>();
       faults[command] = in.get_text();

@@ -66,11 +66,13 @@ Responder::~Responder() {
 
 const WorkerInfo& Responder::caller() const { return alive(request_).link->peer(); }
 
+bool Responder::expired() const { return alive(request_).expired; }
+
 Future<void> Responder::respond(Message response) {
   detail::Packed packed = pack_response(alive(request_), std::move(response));
   const std::shared_ptr<detail::Request> request = std::move(request_);
   const Engine::Lock lock(request->link->engine());
-  return request->link->respond(packed);
+  return request->link->answer(request->header.id, packed);
 }
 
 Agent::Agent(std::string name, Registry registry, Config config, const AgentOptions& options)
@@ -136,6 +138,12 @@ PendingCall Agent::call(WorkerId to, Message request, const SendOptions& options
 }
 
 Future<bool> Agent::cancel(const PendingCall& call) { return alive(core_).cancel(call); }
+
+void Agent::reclaim(const PendingCall& call) { alive(core_).reclaim(call); }
+
+void Agent::announce_failure(std::string_view cause, Clock::duration timeout) {
+  alive(core_).announce_failure(cause, timeout);
+}
 
 Operation<void> Agent::post(WorkerId to, Message message, const SendOptions& options) {
   return alive(core_).post(to, std::move(message), options);

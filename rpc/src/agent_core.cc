@@ -7,6 +7,19 @@
 #include "tensorway/backend/process.h"
 
 namespace tensorway::rpc::detail {
+namespace {
+
+/// The responses to all peers together may keep this many times `max_queued_bytes`.
+constexpr std::size_t kQueuesOfResponses = 16;
+
+}  // namespace
+
+AgentCore::AgentCore(std::shared_ptr<ContextCore> context, Placement placement)
+    : context_(std::move(context)),
+      placement_(std::move(placement)),
+      receive_budget_(context_->config().receive_window),
+      response_budget_(engine(), kQueuesOfResponses * context_->config().max_queued_bytes,
+                       placement_.options().handler_threads) {}
 
 std::shared_ptr<AgentCore> AgentCore::create(std::string name, Registry registry, Config config,
                                              const AgentOptions& options) {
@@ -146,20 +159,31 @@ Operation<T> AgentCore::send(WorkerId to, Message message, SendOptions options, 
                 std::move(marks));
   if (is_request(packed.header.type)) packed.attach(map);
   packed.envelope().check_limits(context_->config());
+  if (is_request(packed.header.type) && engine().on_own_thread()) packed.header.flags |= kNested;
   Operation<T> operation;
-  const Failure refused = tensorway::detail::with_room(engine(), options, [&]() -> Future<void> {
+  bool within_budget = true;
+  const auto try_sending = [&]() -> Future<void> {
     if (closed_) return Promise<void>::failed(engine(), closed_error());
     if (peer.gone) return Promise<void>::failed(engine(), departure_of(peer));
     Link& link = membership_.link_to(peer);
     if (!delivery.urgent) {
       if (Future<void> room = link.pipe().room(options.timeout); room.valid()) return room;
+      if (Future<void> room = within_budget ? link.room_for(packed, options.timeout) : Future<void>();
+          room.valid())
+        return room;
     }
     packed.header.id = ++last_id_;
     packed.header.epoch = Intake::running_epoch(*this).value_or(activity_.current);
-    if (is_request(packed.header.type) && engine().on_own_thread()) packed.header.flags = kNested;
     operation = how(link, packed, options.timeout);
     return {};
-  });
+  };
+  Failure refused = tensorway::detail::with_room(engine(), options, try_sending);
+  if (refused && refused->kind() == ErrorKind::kTimedOut && delivery.arrives_late) {
+    // It has to arrive all the same, and its copies exist already.
+    within_budget = false;
+    options.timeout = Clock::duration();
+    refused = tensorway::detail::with_room(engine(), options, try_sending);
+  }
   if (!refused) return operation;
   const Engine::Lock lock(engine());
   references().refused(to, packed.references, *refused);
@@ -173,13 +197,13 @@ PendingCall AgentCore::call(WorkerId to, Message request, const SendOptions& opt
         fmt::format("cannot call with {}, which is not a request type", to_string(request.type)));
   }
   std::shared_ptr<const Landing> landing;
-  if (!delivery.targets.empty()) landing = placement_.landing(delivery.targets);
+  if (!delivery.targets.empty()) landing = placement_.landing(delivery);
   MessageId id = 0;
-  Operation<Message> operation = send<Message>(
-      to, std::move(request), options, delivery, [&](Link& link, Packed& packed, Timeout timeout) {
-        id = packed.header.id;
-        return link.call(packed, timeout, delivery.runs_late, landing);
-      });
+  Operation<Message> operation = send<Message>(to, std::move(request), options, delivery,
+                                               [&](Link& link, Packed& packed, Timeout timeout) {
+                                                 id = packed.header.id;
+                                                 return link.call(packed, timeout, delivery, landing);
+                                               });
   return {std::move(operation), id};
 }
 
@@ -193,6 +217,37 @@ Future<bool> AgentCore::cancel(const PendingCall& call) {
   over.succeed(call.result.done() && call.result.failure() &&
                call.result.failure()->kind() == ErrorKind::kCancelled);
   return answer;
+}
+
+void AgentCore::reclaim(const PendingCall& call) {
+  bool ending = false;
+  {
+    const Engine::Lock lock(engine());
+    for (const auto& link : std::set(membership_.links())) {
+      engine().dispose(link);
+      ending |= link->reclaim(call.id);
+    }
+  }
+  if (ending) call.result.wait();
+}
+
+void AgentCore::announce_failure(std::string_view cause, Clock::duration timeout) {
+  const Clock::time_point deadline = Clock::now() + timeout;
+  Roster& group = roster();
+  std::vector<Future<Message>> receipts;
+  {
+    const Engine::Lock lock(engine());
+    for (Peer& peer : group.peers()) {
+      if (&peer == &group.self() || (group.open() && !peer.in_contact)) continue;
+      Packed notice({.type = kFailing, .id = ++last_id_}, kNoLane, Traffic::kReply);
+      notice.append_metadata(std::as_bytes(std::span(cause.substr(0, kMostCauseBytes))));
+      // Whoever cannot be told will have an error without the cause.
+      attempt(ErrorKind::kPeerLost,
+              [&] { receipts.push_back(membership_.link_to(peer).call(notice, {}).result); });
+    }
+  }
+  for (const Future<Message>& receipt : receipts)
+    static_cast<void>(receipt.wait_for(deadline - Clock::now()));
 }
 
 Operation<void> AgentCore::post(WorkerId to, Message message, const SendOptions& options) {

@@ -7,8 +7,10 @@
 #include "barrier.h"
 #include "coordinator.h"
 #include "membership.h"
+#include "receive_budget.h"
 #include "references/cycles.h"
 #include "references/references.h"
+#include "send_budget.h"
 
 namespace tensorway::rpc::detail {
 
@@ -18,8 +20,7 @@ class AgentCore final : public tensorway::detail::ListenerEnd::Sink,
  public:
   static std::shared_ptr<AgentCore> create(std::string name, Registry registry, Config config,
                                            const AgentOptions& options);
-  AgentCore(std::shared_ptr<ContextCore> context, Placement placement)
-      : context_(std::move(context)), placement_(std::move(placement)) {}
+  AgentCore(std::shared_ptr<ContextCore> context, Placement placement);
 
   // Safe without the lock.
 
@@ -44,6 +45,8 @@ class AgentCore final : public tensorway::detail::ListenerEnd::Sink,
   std::vector<WorkerInfo> workers();
   PendingCall call(WorkerId to, Message request, const SendOptions& options, const Delivery& delivery);
   Future<bool> cancel(const PendingCall& call);
+  void reclaim(const PendingCall& call);
+  void announce_failure(std::string_view cause, Clock::duration timeout);
   Operation<void> post(WorkerId to, Message message, const SendOptions& options);
   Reference own(std::shared_ptr<Value> value);
   Reference reserve(WorkerId owner);
@@ -61,6 +64,8 @@ class AgentCore final : public tensorway::detail::ListenerEnd::Sink,
   Coordinator& coordinator() { return coordinator_; }
   Membership& membership() { return membership_; }
   References& references() { return references_; }
+  ReceiveBudget& receive_budget() { return receive_budget_; }
+  ResponseBudget& response_budget() { return response_budget_; }
   Barrier::Shared& barrier() { return barrier_; }
 
   Future<Message> call_own(Link& link, MessageType type, std::uint8_t flags = 0, Epoch epoch = 0);
@@ -88,6 +93,9 @@ class AgentCore final : public tensorway::detail::ListenerEnd::Sink,
   std::atomic<bool> started_ = false;
   bool closed_ = false;
   std::map<MessageType, std::shared_ptr<const AnyHandler>> handlers_;
+
+  ReceiveBudget receive_budget_;
+  ResponseBudget response_budget_;
 
   Membership membership_{*this};
   MessageId last_id_ = 0;

@@ -150,7 +150,7 @@ bool Barrier::take_answer(bool& again) {
   if (answer.failure()) return carry_on_after(*answer.failure());
   redialled_ = false;
 
-  failure_ = attempt([&] {
+  failure_ = attempt(ErrorKind::kInvalidMessage, [&] {
     WireReader reader(std::as_bytes(std::span(answer.get().payload)));
     const auto verdict = reader.get<Verdict>();
     const auto cut = reader.get<Epoch>();

@@ -34,7 +34,7 @@ void Coordinator::on_report(Link& link, const Header& header) {
 void Coordinator::keep_watch_on(Peer& peer) {
   const WorkerInfo& worker = peer.info;
   if (lost_.contains(worker.id)) return;
-  const Failure failure = attempt([&] {
+  const Failure failure = attempt(ErrorKind::kPeerLost, [&] {
     if (peer.links.empty() && Clock::now() < peer.silent_until)
       throw PeerLost(fmt::format("peer lost: worker \"{}\" gives no sign of life", worker.name));
     Link& link = agent_.membership().link_to(peer);

@@ -8,7 +8,10 @@
 namespace tensorway::rpc::detail {
 
 Link::Link(std::shared_ptr<AgentCore> agent, Peer* member)
-    : agent_(std::move(agent)), engine_(agent_->engine()), member_(member) {}
+    : agent_(std::move(agent)),
+      engine_(agent_->engine()),
+      member_(member),
+      budget_(std::make_shared<RequestBudget>(engine_, agent_->context()->config().max_queued_bytes)) {}
 
 void Link::admit(Peer& member) {
   member_ = &member;
@@ -16,7 +19,8 @@ void Link::admit(Peer& member) {
   if (!closed_) epoch_ = member.epoch;
   for (auto& held : std::exchange(held_, {})) {
     if (closed_ && is_agents_own(held.second.type)) continue;
-    if (const Failure breach = attempt([&] { take_in(std::move(held.first), held.second); }))
+    if (const Failure breach =
+            attempt(ErrorKind::kPeerLost, [&] { take_in(std::move(held.first), held.second); }))
       pipe_->close(*breach);
   }
 }
@@ -62,8 +66,10 @@ void Link::on_closed(PipeEnd& /*pipe*/, const Error& reason) {
 
 Error Link::translate(const Error& error) const {
   if (agent_->closed()) return agent_->closed_error();
-  if (error.kind() != ErrorKind::kClosed) return error;
-  return PeerLost(fmt::format("peer lost: worker \"{}\" has shut down", pipe_->peer_name()));
+  const Error told = error.kind() == ErrorKind::kClosed
+                         ? PeerLost(fmt::format("peer lost: worker \"{}\" has shut down", pipe_->peer_name()))
+                         : error;
+  return member_ != nullptr ? with_cause(told, *member_) : told;
 }
 
 Error Link::lost_response(const Error& error) const {
@@ -89,18 +95,26 @@ Ticket Link::announce_references(Packed& message) {
 
 Operation<void> Link::send(Packed& message, Ticket ticket, Timeout timeout,
                            Callback<void(const Error&)> on_failure) {
-  if (ticket.number == 0) return pipe_->send(message.envelope(), timeout, std::move(on_failure));
-  // The agent outlasts its pipes.
-  return pipe_->send(message.envelope(), timeout,
-                     [&references = agent_->references(), to = peer().id, ticket,
-                      on_failure = std::move(on_failure)](const Error& error) {
-                       if (on_failure) on_failure(error);
-                       references.withdraw(to, ticket);
-                     });
+  if (ticket.number != 0) {
+    // The agent outlasts its pipes.
+    on_failure = [&references = agent_->references(), to = peer().id, ticket,
+                  then = std::move(on_failure)](const Error& error) {
+      if (then) then(error);
+      references.withdraw(to, ticket);
+    };
+  }
+  Operation<void> sent = pipe_->send(message.envelope(), timeout, std::move(on_failure));
+  if (!is_response(message.header.type)) budget_->charge(message, sent.released);
+  return sent;
 }
 
-Operation<Message> Link::call(Packed& request, Timeout timeout, bool runs_late,
+Future<void> Link::room_for(const Packed& message, Timeout timeout) {
+  return budget_->room(message, timeout, peer().name);
+}
+
+Operation<Message> Link::call(Packed& request, Timeout timeout, const Delivery& delivery,
                               const std::shared_ptr<const Landing>& landing) {
+  if (delivery.runs_late) request.header.flags |= kRunsLate;
   const Ticket ticket = announce_references(request);
   const MessageId id = request.header.id;
   Call& call = calls_
@@ -124,24 +138,46 @@ Operation<Message> Link::call(Packed& request, Timeout timeout, bool runs_late,
     if (found == link->calls_.end() || found->second.answered || error.kind() == ErrorKind::kTimedOut) return;
     link->end_call(id).fail(link->translate(error));
   };
-  Future<void> released = send(request, ticket, timeout, std::move(on_failure)).released;
-
-  // Started after the send's timer, so that the tensors are taken back before the caller hears of it. Trivial
-  // captures are enough: the call is ended, and the timer cancelled, before the link goes.
-  if (const auto open = calls_.find(id); timeout && open != calls_.end()) {
-    open->second.deadline = engine_.start_timer(*timeout, [this, id, limit = *timeout, runs_late] {
-      unflushed_ = true;
-      // Sending can end the pipe.
-      engine_.dispose(shared_from_this());
-      // First, so that it leaves before anything that the caller does next.
-      if (!runs_late && !calls_.at(id).answered) tell(kCancel, {}, id);
-      end_call(id).fail(
-          TimedOut(fmt::format("RPC ran for more than its time-out of {:g} s: worker \"{}\" has not "
-                               "answered, and may have started it",
-                               std::chrono::duration<double>(limit).count(), peer().name)));
+  Operation<void> sent =
+      send(request, ticket, delivery.arrives_late ? Timeout() : timeout, std::move(on_failure));
+  const auto open = calls_.find(id);
+  if (open == calls_.end()) return {std::move(result), std::move(sent.released)};
+  if (!delivery.arrives_late && !sent.released.done()) open->second.sending = sent.result;
+  if (timeout) {
+    // Trivial captures are enough: the call is ended, and the timer cancelled, before the link goes.
+    open->second.deadline = engine_.start_timer(*timeout, [this, id, limit = *timeout] {
+      expire(id, TimedOut(fmt::format("RPC ran for more than its time-out of {:g} s: worker \"{}\" has not "
+                                      "answered, and may have started it",
+                                      std::chrono::duration<double>(limit).count(), peer().name)));
     });
   }
-  return {std::move(result), std::move(released)};
+  return {std::move(result), std::move(sent.released)};
+}
+
+void Link::expire(MessageId id, const Error& reason) {
+  unflushed_ = true;
+  // Each step can end the pipe, and the call with it.
+  engine_.dispose(shared_from_this());
+  Call& call = calls_.at(id);
+  if (const std::shared_ptr<Incoming> writing = call.writing) {
+    call.expired = reason;
+    return pipe_->stop_receiving(writing, reason);
+  }
+  const bool answered = call.answered;
+  // The tensors first: the caller may write them as soon as it sees the result.
+  if (const Future<void> sending = call.sending; sending.valid()) pipe_->expire(sending);
+  // Then this, so that it leaves before anything that the caller does next.
+  if (!answered) tell(kExpired, {}, id);
+  end_call(id).fail(reason);
+}
+
+bool Link::reclaim(MessageId id) {
+  const auto found = calls_.find(id);
+  if (found == calls_.end()) return false;
+  const Call& call = found->second;
+  if (!call.landing && (!call.sending.valid() || call.sending.done())) return false;
+  expire(id, TimedOut("its caller has stopped waiting for it"));
+  return true;
 }
 
 Future<bool> Link::cancel(MessageId id) {
@@ -180,7 +216,7 @@ Operation<void> Link::post(Packed& message, Timeout timeout) {
 
 Future<void> Link::respond(Packed& response) {
   Future<void> released = agent_->context()->ready();
-  Failure failure = attempt([&] {
+  Failure failure = attempt(ErrorKind::kRemote, [&] {
     const Operation<void> sent = send(response, announce_references(response), {}, {});
     released = sent.released;
     if (sent.result.done() && sent.result.failure() &&
@@ -193,6 +229,13 @@ Future<void> Link::respond(Packed& response) {
     Packed excuse(Message::exception(text, response.header.id), kNoLane, Traffic::kReply);
     pipe_->send(excuse.envelope(), {}, {});
   }
+  return released;
+}
+
+Future<void> Link::answer(MessageId id, Packed& response) {
+  intake_.on_answered(id);
+  Future<void> released = respond(response);
+  agent_->response_budget().charge(response.private_bytes, released, agent_);
   return released;
 }
 
@@ -276,6 +319,11 @@ void Link::take_own(const Header& header, Bytes metadata) {
     continue_manifest(header, metadata);
   } else if (header.type == kCancel) {
     if (!intake_.cancel(header.id)) tell(kTooLate, {}, header.id);
+  } else if (header.type == kExpired) {
+    intake_.expire(header.id);
+  } else if (header.type == kFailing) {
+    member_->failure = chars_of(metadata.first(std::min(metadata.size(), kMostCauseBytes)));
+    tell(response_type(kFailing), {}, header.id);
   } else if (header.type == kTooLate) {
     if (const auto found = calls_.find(header.id); found != calls_.end())
       found->second.cancelled.succeed(false);
@@ -301,8 +349,8 @@ void Link::take_own(const Header& header, Bytes metadata) {
 }
 
 void Link::hear_of(std::string_view members) {
-  const Failure failure =
-      attempt([&] { agent_->membership().scout().hear_of(std::as_bytes(std::span(members))); });
+  const Failure failure = attempt(
+      ErrorKind::kPeerLost, [&] { agent_->membership().scout().hear_of(std::as_bytes(std::span(members))); });
   if (failure) pipe_->close(*failure);
 }
 
@@ -316,7 +364,7 @@ void Link::on_response(std::shared_ptr<Incoming> incoming, const Header& header,
   if (header.error == ErrorKind::kCancelled) found->second.cancelled.succeed(true);
   const std::shared_ptr<const Landing> landing =
       (header.flags & kInPlace) != 0 ? found->second.landing : nullptr;
-  if (landing) engine_.cancel_timer(found->second.deadline);
+  if (landing) found->second.writing = incoming;
   // Its handler has run, so the request's references are settled there.
   if (const Ticket ticket = found->second.ticket; ticket.number != 0 && header.type != MessageType::EXCEPTION)
     agent_->references().accepted(peer().id, ticket);
@@ -334,6 +382,7 @@ void Link::on_response(std::shared_ptr<Incoming> incoming, const Header& header,
       *agent_, pipe_, std::move(incoming), header,
       [self = shared_from_this(), header, asked, received = std::move(received)](Message* message,
                                                                                  const Failure& failure) {
+        if (!self->stop_writing(header.id)) return;
         if (message == nullptr || !received) return self->finish_call(header, asked, message, failure);
         if (received->failure) return self->finish_call(header, asked, nullptr, received->failure);
         message->references = std::move(received->references);
@@ -343,6 +392,15 @@ void Link::on_response(std::shared_ptr<Incoming> incoming, const Header& header,
         };
       },
       landing);
+}
+
+bool Link::stop_writing(MessageId id) {
+  const auto found = calls_.find(id);
+  if (found == calls_.end()) return false;
+  found->second.writing.reset();
+  const Failure expired = found->second.expired;
+  if (expired) end_call(id).fail(*expired);
+  return !expired;
 }
 
 void Link::finish_call(const Header& header, MessageType asked, Message* message, const Failure& failure) {

@@ -4,6 +4,7 @@
 #include "intake.h"
 #include "references/ledger.h"
 #include "roster.h"
+#include "send_budget.h"
 
 namespace tensorway::rpc::detail {
 
@@ -24,6 +25,7 @@ class Link final : public PipeEnd::Sink, public std::enable_shared_from_this<Lin
   [[nodiscard]] Engine& engine() const { return engine_; }
   [[nodiscard]] PipeEnd& pipe() const { return *pipe_; }
   [[nodiscard]] const std::shared_ptr<PipeEnd>& shared_pipe() const { return pipe_; }
+  [[nodiscard]] Intake& intake() { return intake_; }
   [[nodiscard]] Peer* member() const { return member_; }
   [[nodiscard]] const WorkerInfo& peer() const { return member_->info; }
   [[nodiscard]] const std::optional<Hello>& hello() const { return hello_; }
@@ -39,13 +41,19 @@ class Link final : public PipeEnd::Sink, public std::enable_shared_from_this<Lin
   void begin_work(Epoch epoch);
   void end_work(Epoch epoch);
 
-  Operation<Message> call(Packed& request, Timeout timeout, bool runs_late = false,
+  /// As `RequestBudget::room`.
+  Future<void> room_for(const Packed& message, Timeout timeout);
+  Operation<Message> call(Packed& request, Timeout timeout, const Delivery& delivery = {},
                           const std::shared_ptr<const Landing>& landing = nullptr);
   /// No future if the call is not open on this link.
   Future<bool> cancel(MessageId id);
+  /// For `Agent::reclaim`: whether the call is this link's, and is about to end.
+  bool reclaim(MessageId id);
   Operation<void> post(Packed& message, Timeout timeout);
   /// One that is over either end's limits becomes an `EXCEPTION`.
   Future<void> respond(Packed& response);
+  /// The same for the answer of a handler.
+  Future<void> answer(MessageId id, Packed& response);
   /// Answers a request with `error`; of a one-way message, logs it.
   void refuse(const Header& header, const Error& error);
   /// Sends one of the agent's own one-way messages.
@@ -73,6 +81,12 @@ class Link final : public PipeEnd::Sink, public std::enable_shared_from_this<Lin
     Promise<bool> cancelled{};
     /// Its response has been announced, and what becomes of that decides the call.
     bool answered = false;
+    /// The request's send, if that may still read the caller's tensors.
+    Future<void> sending{};
+    /// The response, while it may be writing the caller's targets.
+    std::shared_ptr<Incoming> writing{};
+    /// The result, which waits for those writes to stop.
+    Failure expired{};
   };
 
   void on_open(PipeEnd& /*pipe*/) override { open_ = true; }
@@ -93,7 +107,11 @@ class Link final : public PipeEnd::Sink, public std::enable_shared_from_this<Lin
   void hear_of(std::string_view members);
   void on_response(std::shared_ptr<Incoming> incoming, const Header& header,
                    std::shared_ptr<Received> received);
+  /// Once a response has been received or lost. Whether its call still waits for it.
+  bool stop_writing(MessageId id);
   void finish_call(const Header& header, MessageType asked, Message* message, const Failure& failure);
+  /// Takes the caller's memory back, tells the callee, and fails the call.
+  void expire(MessageId id, const Error& reason);
   /// Ends the call, unless it is over already, and gives its promise.
   Promise<Message> end_call(MessageId id, bool succeeded = false);
   /// The pipe's word for its end, as a caller should hear it.
@@ -118,6 +136,7 @@ class Link final : public PipeEnd::Sink, public std::enable_shared_from_this<Lin
   /// The parts that have come ahead of the next message.
   Vector<std::byte> manifest_;
   Map<MessageId, Call> calls_;
+  const std::shared_ptr<RequestBudget> budget_;
   Intake intake_{*this};
 };
 

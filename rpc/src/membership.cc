@@ -18,7 +18,14 @@ void call_the_roll(const Peer& holder) {
 }  // namespace
 
 Error departure_of(const Peer& peer) {
-  return PeerLost(fmt::format("peer lost: worker \"{}\" has left the group", peer.info.name));
+  return with_cause(PeerLost(fmt::format("peer lost: worker \"{}\" has left the group", peer.info.name)),
+                    peer);
+}
+
+Error with_cause(const Error& error, const Peer& peer) {
+  if (peer.failure.empty() || error.kind() != ErrorKind::kPeerLost) return error;
+  const std::string cause = fmt::format(". Worker \"{}\" had failed with {}", peer.info.name, peer.failure);
+  return std::string_view(error.what()).ends_with(cause) ? error : PeerLost(error.what() + cause);
 }
 
 Membership::Membership(AgentCore& agent)
@@ -113,7 +120,10 @@ void Membership::on_hello(Link& link) {
     peer = &roster.add({name, hello.id, hello.url});
     peer->epoch = epoch;
   }
-  if (std::exchange(peer->incarnation, hello.incarnation) != hello.incarnation) peer->oldest_pipe = 0;
+  if (std::exchange(peer->incarnation, hello.incarnation) != hello.incarnation) {
+    peer->oldest_pipe = 0;
+    peer->failure.clear();
+  }
 
   const PeerLost abandoned(fmt::format("peer lost: worker \"{}\" had given this pipe up", name));
   if (hello.pipe < peer->oldest_pipe) return link.pipe().close(abandoned);
@@ -138,7 +148,8 @@ bool Membership::may_have_its_name(Link& link) {
         "worker the group's size, or none");
     return false;
   }
-  if (roster.open() ? attempt([&] { check_worker_name(name); }).has_value() : roster.find(name) == nullptr) {
+  if (roster.open() ? attempt(ErrorKind::kInvalidArgument, [&] { check_worker_name(name); }).has_value()
+                    : roster.find(name) == nullptr) {
     link.turn_away(fmt::format("{} is not in this group", link.pipe().info().peer));
     return false;
   }
@@ -224,7 +235,8 @@ void Membership::on_link_closed(Link& link, const Error& reason, bool orderly) {
   if (!reachable && peer.in_contact) {
     peer.in_contact = false;
     peer.gone |= orderly && agent_.roster().open();
-    orderly || peer.gone ? report(peer, Change::kLeft) : report(peer, Change::kLost, reason.what());
+    orderly || peer.gone ? report(peer, Change::kLeft, peer.failure)
+                         : report(peer, Change::kLost, reason.what());
     if (agent_.roster().open() && !peer.gone) scout_.seek(peer.info.url);
     for (const auto& challenger : take_challengers(peer)) {
       if (!challenger->closed()) on_hello(*challenger);

@@ -8,6 +8,8 @@ namespace tensorway::rpc::detail {
 
 /// Why a worker that is `gone` cannot be called.
 Error departure_of(const Peer& peer);
+/// Adds to a `PeerLost` what the worker has said of its end.
+Error with_cause(const Error& error, const Peer& peer);
 
 /// Keeps an agent's links, decides whose they are, and reports who comes and goes. Owned by the progress
 /// lock.

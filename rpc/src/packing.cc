@@ -5,6 +5,7 @@
 #include <cstring>
 
 #include "agent_core.h"
+#include "tensorway/backend/offload.h"
 
 namespace tensorway::rpc::detail {
 
@@ -12,6 +13,7 @@ Packed::Packed(Message message, Lane lane, Traffic traffic, std::shared_ptr<Mark
     : header{message.id, message.type, message.in_place && message.is_response() ? kInPlace : std::uint8_t{0},
              message.error},
       references(std::move(message.references)),
+      private_bytes(message.private_bytes),
       lane_(lane),
       traffic_(traffic),
       marks_(std::move(marks)) {
@@ -101,8 +103,9 @@ void fetch(const AgentCore& agent, std::shared_ptr<PipeEnd> pipe, std::shared_pt
            const Header& header, Callback<void(Message*, const Failure&)> done,
            std::shared_ptr<const Landing> landing) {
   Engine& engine = agent.engine();
-  engine.defer([&engine, &agent, pipe = std::move(pipe), incoming = std::move(incoming), header,
-                done = std::move(done), landing = std::move(landing)]() mutable {
+  const bool large_payload = incoming->buffers[0].size > kSmallMessage;
+  auto work = [&engine, &agent, pipe = std::move(pipe), incoming = std::move(incoming), header,
+               done = std::move(done), landing = std::move(landing)]() mutable {
     std::shared_ptr<Message> message;
     std::shared_ptr<Marks> marks;
     try {
@@ -126,7 +129,8 @@ void fetch(const AgentCore& agent, std::shared_ptr<PipeEnd> pipe, std::shared_pt
     targets.push_back({message->payload.data(), message->payload.size(), message});
     targets.insert(targets.end(), message->tensors.begin(), message->tensors.end());
     if (landing) {
-      const auto whole = std::make_shared<Landing>(Landing{{targets.begin(), targets.end()}, marks});
+      const auto whole =
+          std::make_shared<Landing>(Landing{{targets.begin(), targets.end()}, marks, landing->on_written});
       const Engine::Lock lock(engine);
       return land(engine, pipe, incoming, whole, [message, done = std::move(done)](const Failure& failure) {
         done(failure ? nullptr : message.get(), failure);
@@ -139,7 +143,11 @@ void fetch(const AgentCore& agent, std::shared_ptr<PipeEnd> pipe, std::shared_pt
                     // Both may hold tensors, and this is destroyed under the lock.
                     engine.defer([message = std::move(message), done = std::move(done)] {});
                   });
-  });
+  };
+  // Deferred work runs on the thread that polls, and making room for a large payload would hold up every
+  // peer.
+  large_payload ? run_blocking(engine, std::move(work), [](const Failure& /*none*/) {})
+                : engine.defer(std::move(work));
 }
 
 }  // namespace tensorway::rpc::detail

@@ -11,6 +11,7 @@ class AgentCore;
 using tensorway::detail::ContextCore;
 using tensorway::detail::Deque;
 using tensorway::detail::Incoming;
+using tensorway::detail::List;
 using tensorway::detail::make_pooled;
 using tensorway::detail::Map;
 using tensorway::detail::PipeEnd;
@@ -29,6 +30,9 @@ using Epoch = std::uint32_t;
 /// As a cut, that of `join`.
 inline constexpr Epoch kEveryEpoch = 0xffff'ffff;
 
+/// Up to this many bytes, a message never waits for the memory that larger ones take.
+inline constexpr std::size_t kSmallMessage = std::size_t{1} << 20;
+
 /// The caller is a handler or callback, which may hold a thread until it has its answer.
 inline constexpr std::uint8_t kNested = 1;
 // Of a barrier report: something has begun since the last one, there was no last one, or the last one is off.
@@ -39,6 +43,8 @@ inline constexpr std::uint8_t kReferences = 16;
 /// The manifest began in the `kManifestPart` before this message.
 inline constexpr std::uint8_t kContinued = 32;
 inline constexpr std::uint8_t kInPlace = 64;
+/// Of a request: its handler runs even after a `kExpired`.
+inline constexpr std::uint8_t kRunsLate = 128;
 
 struct Header {
   MessageId id = 0;
@@ -58,6 +64,9 @@ inline constexpr auto kMembers = static_cast<MessageType>(0x09);
 /// Answered once the callee has no call open on this pipe, and has handled all that came on it. With
 /// `kWithdrawn`, its sender stays after all.
 inline constexpr auto kLeave = static_cast<MessageType>(0x0d);
+/// Its sender is about to end, for the cause in the metadata.
+inline constexpr auto kFailing = static_cast<MessageType>(0xe1);
+inline constexpr std::size_t kMostCauseBytes = 4096;
 inline constexpr auto kOwnResponse = static_cast<MessageType>(0x02);
 /// The first message each way: see `Hello`.
 inline constexpr auto kHello = static_cast<MessageType>(0x03);
@@ -69,6 +78,8 @@ inline constexpr auto kPresent = static_cast<MessageType>(0x0f);
 /// Has the id of a call. The callee answers that with `Cancelled`, or if it has started sends `kTooLate`.
 inline constexpr auto kCancel = static_cast<MessageType>(0xeb);
 inline constexpr auto kTooLate = static_cast<MessageType>(0xef);
+/// Has the id of a call whose time-out has passed. The values that it was to create fail with `TimedOut`.
+inline constexpr auto kExpired = static_cast<MessageType>(0xdb);
 // These two have their contents in the metadata, which never waits for credit.
 /// A frame of a `Correspondence`.
 inline constexpr auto kNotes = static_cast<MessageType>(0xe3);
@@ -78,7 +89,7 @@ inline constexpr std::size_t kManifestPartBytes = kMaxMetadataBytes / 2;
 
 constexpr bool is_agents_own(MessageType type) {
   const unsigned family = static_cast<unsigned>(type) >> 4;
-  return family == 0x0 || family == 0xe;
+  return family == 0x0 || family == 0xe || type == kExpired;
 }
 
 /// A message ready for a pipe. It holds the tensors' owners and events, so it must not be dropped under the
@@ -91,9 +102,12 @@ class Packed {
   void attach(const DeviceMap& map);
   void append_metadata(Bytes more);
   [[nodiscard]] tensorway::detail::Envelope envelope();
+  [[nodiscard]] Lane lane() const { return lane_; }
 
   Header header;
   std::vector<Reference> references;
+  /// As in `Message`.
+  std::size_t private_bytes = 0;
 
  private:
   Vector<Buffer> buffers_;

@@ -90,11 +90,11 @@ std::shared_ptr<Marks> Placement::mark(std::span<const Buffer> tensors) const {
                        [this](DeviceType /*type*/) -> DeviceRuntime& { return streams_->runtime_(); });
 }
 
-std::shared_ptr<const Landing> Placement::landing(const std::vector<Buffer>& targets) const {
-  for (const Buffer& target : targets) {
+std::shared_ptr<const Landing> Placement::landing(const Delivery& delivery) const {
+  for (const Buffer& target : delivery.targets) {
     if (!target.device.is_cpu()) require_own(target.device);
   }
-  return std::make_shared<Landing>(Landing{targets, mark(targets)});
+  return std::make_shared<Landing>(Landing{delivery.targets, mark(delivery.targets), delivery.on_written});
 }
 
 void Placement::give_to_handler(std::span<Buffer> tensors) const {

@@ -33,7 +33,7 @@ class Placement {
   [[nodiscard]] Buffer allocate(Device device, std::size_t size) const;
   [[nodiscard]] std::shared_ptr<Marks> mark(std::span<const Buffer> tensors) const;
   /// Throws `InvalidArgument`.
-  [[nodiscard]] std::shared_ptr<const Landing> landing(const std::vector<Buffer>& targets) const;
+  [[nodiscard]] std::shared_ptr<const Landing> landing(const Delivery& delivery) const;
 
   /// Gives a request's tensors to the current streams.
   void give_to_handler(std::span<Buffer> tensors) const;

@@ -33,6 +33,8 @@ struct Peer {
   bool gone = false;
   /// If it was given up for silence, until when a barrier takes that for granted.
   Clock::time_point silent_until{};
+  /// What it has said by `Agent::announce_failure`.
+  std::string failure{};
 };
 
 /// Finds workers by name or id. Any thread may do that; adding needs the progress lock too.

@@ -37,7 +37,8 @@ void Scout::pause(const std::string& url, Search& search) {
   search.pause = agent_.engine().start_timer(timeout / kFirstPausesPerTimeout * doubled, [this, url] {
     searches_.at(url).pause = {};
     const Link* link = nullptr;
-    if (attempt([&] { link = &agent_.membership().link_to(url); }) || link->admitted()) return forget(url);
+    if (attempt(ErrorKind::kPeerLost, [&] { link = &agent_.membership().link_to(url); }) || link->admitted())
+      return forget(url);
     searches_.at(url).link = link;
   });
 }

@@ -74,7 +74,8 @@ void Streams::Scope::enter(Streams& streams, Lane lane) try {
 
 void Streams::Scope::leave() noexcept {
   // Only a device that has failed refuses, and its next use reports that.
-  for (const auto& outer : outer_) attempt([&] { runtime_->set_current_stream(outer.first, outer.second); });
+  for (const auto& outer : outer_)
+    attempt(ErrorKind::kInvalidArgument, [&] { runtime_->set_current_stream(outer.first, outer.second); });
 }
 
 Streams::Handover::Handover(std::shared_ptr<Streams> streams, std::vector<Buffer> tensors)

@@ -1,5 +1,5 @@
-// A peer that writes protocol version 1 byte by byte. It pins the format, which later releases must still
-// accept, and shows what becomes of frames that break it.
+// A peer that writes the protocol byte by byte. It pins the format, so that no change goes without a new
+// version, and shows what becomes of frames that break it.
 
 #include <arpa/inet.h>
 #include <gmock/gmock.h>
@@ -71,7 +71,7 @@ class RawPeer {
     return bytes;
   }
 
-  void open(std::uint32_t oldest = 1, std::uint32_t newest = 1) {
+  void open(std::uint32_t oldest = 2, std::uint32_t newest = 2) {
     transcript_ = "TENSORWY" + u32(oldest) + u32(newest) + std::string(16, 'n');
     write(transcript_);
     transcript_ += read(32);
@@ -156,7 +156,7 @@ class WireTest : public ::testing::Test {
   Listener listener_ = context_.listen();
 };
 
-TEST_F(WireTest, VersionOneMessageIsUnderstoodHoweverItIsCut) {
+TEST_F(WireTest, AMessageIsUnderstoodHoweverItIsCut) {
   RawPeer peer(listener_.url());
   Pipe pipe = admit(peer);
   const std::string heartbeat = frame(11, u32(1000));
@@ -174,8 +174,8 @@ TEST_F(WireTest, VersionOneMessageIsUnderstoodHoweverItIsCut) {
 
 TEST_F(WireTest, AnotherVersionIsToldOursAndTurnedAway) {
   RawPeer peer(listener_.url());
-  peer.write("TENSORWY" + u32(2) + u32(3) + std::string(16, 'n'));
-  EXPECT_EQ(peer.read(16), "TENSORWY" + u32(1) + u32(1));
+  peer.write("TENSORWY" + u32(1) + u32(1) + std::string(16, 'n'));
+  EXPECT_EQ(peer.read(16), "TENSORWY" + u32(2) + u32(2));
   EXPECT_EQ(peer.read(17).size(), 16U);
 }
 

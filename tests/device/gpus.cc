@@ -6,7 +6,8 @@
 namespace tensorway::test {
 
 void OnGpus::SetUp() {
-  if (const Failure failure = attempt(driver)) GTEST_SKIP() << "no GPU: " << failure->what();
+  if (const Failure failure = attempt(ErrorKind::kInvalidArgument, driver))
+    GTEST_SKIP() << "no GPU: " << failure->what();
   setenv("NCCL_SOCKET_IFNAME", "lo", 1);
 }
 
@@ -43,7 +44,8 @@ void echo(Pipe& pipe, Device here, Device there, std::size_t size) {
 }
 
 std::string missing(const std::string& channel) {
-  const Failure failure = attempt([&] { builtin_registry().channel(channel).prepare(make_config()); });
+  const Failure failure = attempt(ErrorKind::kInvalidArgument,
+                                  [&] { builtin_registry().channel(channel).prepare(make_config()); });
   return failure && std::string_view(failure->what()).find("this tensorway lacks") != std::string::npos
              ? failure->what()
              : "";

@@ -64,10 +64,12 @@ bool run_agent(std::string_view input) {
     const auto action = static_cast<AgentAction>(choice % kAgentActions);
     // An open group may not have that worker.
     if (action == kCall)
-      attempt([&] { calls.push_back(agent.call(peer_id, {rpc::user_request(0)}).result); });
+      attempt(ErrorKind::kInvalidArgument,
+              [&] { calls.push_back(agent.call(peer_id, {rpc::user_request(0)}).result); });
     if (action < kMeet || waiter.valid()) return;
     const std::size_t before = peer.activity();
-    waiter = std::async(std::launch::async, [&, action] { attempt([&] { wait_in(action); }); });
+    waiter = std::async(std::launch::async,
+                        [&, action] { attempt(ErrorKind::kInvalidArgument, [&] { wait_in(action); }); });
     // It may have nothing to say, as while a call is unanswered.
     for (int looks = 0; looks < 20 && peer.activity() == before; ++looks)
       waiter.wait_for(std::chrono::microseconds(200));

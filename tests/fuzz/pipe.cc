@@ -116,7 +116,7 @@ std::string user(PipeAction action, std::uint8_t flags = 0) { return step(Step::
 std::string start(std::uint64_t id, Slot slot) { return frame(2, u64(id), slot); }
 /// Of `basic`.
 std::string answer(std::uint64_t id, std::uint64_t word) { return frame(8, u64(id) + u64(word)); }
-std::string give_up(Slot slot) { return frame(5, "", slot) + frame(6, u8(3) + u8(0) + text("no"), slot); }
+std::string give_up(Slot slot) { return frame(5, "", slot) + frame(6, u8(3) + u8(6) + text("no"), slot); }
 
 std::vector<std::string> pipe_seeds() {
   const std::string dial = u8(0);

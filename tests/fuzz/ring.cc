@@ -42,7 +42,7 @@ bool move_and_check(RingEnd<Role>& end, std::span<const std::byte> ring, std::ui
   std::vector<std::byte> second(numbers >> 16U & 0xffU, pattern(position + 1));
   const bool ready = end.ready();
   std::size_t moved = 0;
-  if (attempt([&] {
+  if (attempt(ErrorKind::kInvalidArgument, [&] {
         moved = end.move(std::array{iovec{first.data(), first.size()}, iovec{second.data(), second.size()}},
                          [] {});
       }))
@@ -68,7 +68,7 @@ bool run_ring(std::string_view input) {
   check(memory && ftruncate(memory.get(), size) == 0, "there is memory to share");
   fcntl(memory.get(), F_ADD_SEALS, seals);
   std::optional<Segment> segment;
-  if (attempt([&] { segment.emplace(memory); })) return false;
+  if (attempt(ErrorKind::kInvalidArgument, [&] { segment.emplace(memory); })) return false;
   check(ftruncate(memory.get(), 0) != 0, "memory that was accepted cannot shrink");
   const std::span<std::byte> incoming = segment->bytes(0);
   check(kControlBytes + 2 * incoming.size() == size, "the rings lie inside the memory");

@@ -25,7 +25,14 @@ class SocketAcceptor final : public Acceptor {
   void close() override;
 
  private:
+  /// Closes waiting connections, so that their diallers do not wait out their time-outs.
+  void turn_away_waiting();
+
   Fd socket_;
+  /// Given up for a moment to accept a connection that is to be closed.
+  Fd spare_;
+  /// Since when there has been no descriptor to accept with.
+  std::optional<Clock::time_point> starved_since_;
   const std::string address_;
   const Wrap wrap_;
   Engine* engine_ = nullptr;

@@ -174,7 +174,7 @@ class CudaDriver final : public DeviceDriver {
   struct Release {
     void operator()(void* block) const noexcept {
       // A device that has failed, or an exiting or forked process, has no use for the block any more.
-      attempt([&] {
+      attempt(ErrorKind::kInvalidArgument, [&] {
         if (driver->generation_ != fork_generation()) return;
         std::vector<std::shared_ptr<Event>> last_uses;
         for (void* stream : streams) {

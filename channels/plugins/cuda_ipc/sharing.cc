@@ -54,7 +54,7 @@ class Imports {
     lock.unlock();
     CUdeviceptr address = 0;
     std::size_t size = 0;
-    const Failure failure = attempt([&] {
+    const Failure failure = attempt(ErrorKind::kInvalidArgument, [&] {
       address = map(driver, device, allocation);
       // If the driver will not tell, the sender's word has to do.
       driver.with_device(device, [&] {
@@ -155,7 +155,7 @@ class Imports {
       found->second.in_transit = true;
       lock.unlock();
       // It fails if the device has, and then the mapping is gone anyway.
-      attempt([&] {
+      attempt(ErrorKind::kInvalidArgument, [&] {
         driver.with_device(std::get<Device>(found->first),
                            [&] { cuIpcCloseMemHandle(found->second.address); });
       });

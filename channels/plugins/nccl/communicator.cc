@@ -98,7 +98,7 @@ void Communicator::end_launch() {
 
 void Communicator::launch(const Group& group) {
   check(ncclGroupStart(), "ncclGroupStart");
-  const Failure refused = attempt([&] {
+  const Failure refused = attempt(ErrorKind::kInvalidArgument, [&] {
     for (const Range& piece : group.sends)
       check(ncclSend(piece.data, piece.size, ncclUint8, 1 - rank_, handle_, stream_), "ncclSend");
     for (const Range& piece : group.receives)

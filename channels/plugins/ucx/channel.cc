@@ -241,7 +241,8 @@ class Ucx final : public ChannelFactory {
   [[nodiscard]] bool carries(DeviceType /*source*/, DeviceType /*target*/) const override { return true; }
 
   [[nodiscard]] Failure diagnose(const Config& config) const override {
-    return attempt([&] { const Worker trial(context_towards({}, config), nullptr, {}); });
+    return attempt(ErrorKind::kInvalidArgument,
+                   [&] { const Worker trial(context_towards({}, config), nullptr, {}); });
   }
 
   [[nodiscard]] std::shared_ptr<Channel> create(ChannelHost& host) const override {

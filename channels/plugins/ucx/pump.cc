@@ -34,7 +34,7 @@ void Pump::offload(Task work, Task on_success) {
                [self = shared_from_this(), on_success = std::move(on_success)](Failure failure) {
                  self->state_ = State::kIdle;
                  if (self->closed_) return self->shut_down();
-                 if (!failure) failure = attempt(on_success);
+                 if (!failure) failure = attempt(ErrorKind::kPeerLost, on_success);
                  if (failure) self->fail(*failure);
                });
 }
@@ -96,7 +96,7 @@ void Pump::turn(bool wanted) {
   Messages ended;
   bool moved = false;
   State next = State::kDue;
-  const Failure failure = attempt([&] { next = work(wanted, ended, moved); });
+  const Failure failure = attempt(ErrorKind::kPeerLost, [&] { next = work(wanted, ended, moved); });
 
   const Engine::Lock lock(engine_);
   messages_ -= ended.size();

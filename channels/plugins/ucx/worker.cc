@@ -152,7 +152,7 @@ bool Worker::arm() {
 }
 
 Messages Worker::close() noexcept {
-  if (worker_) attempt([this] { with_device([this] { wind_down(); }); });
+  if (worker_) attempt(ErrorKind::kInvalidArgument, [this] { with_device([this] { wind_down(); }); });
   // Still there if the device has failed.
   if (worker_) wind_down();
   return std::move(under_way_);
@@ -181,7 +181,8 @@ void Worker::wind_down() {
     std::this_thread::sleep_for(50us);
   }
   // UCX does not tell whether it waits for the peer, which may be for ever, or for a copy.
-  if (std::ranges::any_of(under_way_, on_device)) attempt([this] { driver_->drain(device_); });
+  if (std::ranges::any_of(under_way_, on_device))
+    attempt(ErrorKind::kInvalidArgument, [this] { driver_->drain(device_); });
   if (UCS_PTR_IS_PTR(closing)) ucp_request_free(closing);
   for (Message& message : under_way_) {
     if (message.request != nullptr) ucp_request_free(std::exchange(message.request, nullptr));

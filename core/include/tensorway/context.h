@@ -56,7 +56,7 @@ class Context {
 
   /// Listens on `url`, such as "tcp://127.0.0.1:0", "tcp://[::1]:9000" or "tcp://node3:9000". Without one:
   /// the `listen_url` of the configured interface, or of loopback. Throws `InvalidArgument` if that cannot be
-  /// bound, or lies beyond loopback while no secret is configured.
+  /// bound.
   [[nodiscard]] Listener listen(std::string_view url = {});
 
   /// Returns at once. Throws `InvalidArgument` for a malformed URL; a peer that cannot be reached fails

@@ -6,6 +6,7 @@
 #include <memory>
 #include <optional>
 #include <type_traits>
+#include <utility>
 #include <variant>
 
 #include "tensorway/callback.h"
@@ -44,6 +45,10 @@ struct FutureState {
 
   std::shared_ptr<Engine> engine;
   std::atomic<bool> done = false;
+  /// Whether the value has been moved out.
+  std::atomic<bool> taken = false;
+  /// How many `Future`s refer to this.
+  std::atomic<std::uint32_t> handles = 0;
   Failure failure;
   struct Listener {
     Callback<void()> callback;
@@ -68,6 +73,17 @@ class Future {
  public:
   /// Refers to no operation: only `valid()` and assignment may be used.
   Future() = default;
+  Future(const Future& other) noexcept : Future(other.state_) {}
+  Future(Future&& other) noexcept = default;
+  Future& operator=(Future other) noexcept {
+    state_.swap(other.state_);
+    return *this;
+  }
+  ~Future() {
+    if constexpr (!std::is_void_v<T>) {
+      if (state_) state_->handles.fetch_sub(1, std::memory_order_release);
+    }
+  }
 
   [[nodiscard]] bool valid() const { return state_ != nullptr; }
   [[nodiscard]] bool done() const { return state_->done.load(std::memory_order_acquire); }
@@ -91,15 +107,31 @@ class Future {
   /// Waits, then throws the error or gives the value, which lives as long as any copy of this future.
   std::add_lvalue_reference_t<T> get() const& {
     if (failure()) failure()->raise();
-    if constexpr (!std::is_void_v<T>) return *state_->value;
+    if constexpr (!std::is_void_v<T>) {
+      if (state_->taken.load(std::memory_order_relaxed)) refuse_taken();
+      return *state_->value;
+    }
   }
 
-  /// On a temporary, moves the value out.
+  /// On a temporary. Copies the value if another future shares it, and else takes it. A value that cannot be
+  /// copied is always taken.
   T get() && {
+    if constexpr (std::is_copy_constructible_v<T>) {
+      wait();
+      if (state_->handles.load(std::memory_order_acquire) > 1) return get();
+    }
+    return take();
+  }
+
+  /// Waits, then throws the error or moves the value out. After that, `get` and `take` throw
+  /// `InvalidArgument` on every copy of this future.
+  T take() const {  // NOLINT(modernize-use-nodiscard): it may be void
     if constexpr (std::is_void_v<T>) {
       return get();
     } else {
-      return std::move(get());
+      T& value = get();
+      if (state_->taken.exchange(true)) refuse_taken();
+      return std::move(value);
     }
   }
 
@@ -113,7 +145,15 @@ class Future {
  private:
   friend class detail::Promise<T>;
   friend struct detail::FutureAccess;
-  explicit Future(std::shared_ptr<detail::ValueState<T>> state) : state_(std::move(state)) {}
+  explicit Future(std::shared_ptr<detail::ValueState<T>> state) noexcept : state_(std::move(state)) {
+    if constexpr (!std::is_void_v<T>) {
+      if (state_) state_->handles.fetch_add(1, std::memory_order_relaxed);
+    }
+  }
+
+  [[noreturn]] static void refuse_taken() {
+    throw InvalidArgument("the future's value has been taken already, by take() or by get() on a temporary");
+  }
 
   std::shared_ptr<detail::ValueState<T>> state_;
 };

@@ -130,6 +130,10 @@ class Pipe {
   Operation<void> receive(Descriptor&& descriptor, std::span<const Buffer> targets = {},
                           Timeout timeout = {});
 
+  /// Gives up a receive that is under way: it fails with `Cancelled`, the rest of its message is dropped, and
+  /// its release comes without the peer's help.
+  void stop_receiving(const Future<void>& result);
+
   /// Fails what is pending with `Closed`. A message whose send had succeeded is still delivered, unless the
   /// peer takes no bytes for two seconds. Repeatable.
   void close();

@@ -19,7 +19,7 @@ constexpr Clock::duration kLongestSleep = 1ms;
 
 bool Lookout::Watched::check(Engine& engine) {
   bool over = true;
-  const Failure failure = attempt([&] { over = test(); });
+  const Failure failure = attempt(ErrorKind::kInvalidArgument, [&] { over = test(); });
   if (!since) since = Clock::now();
   if (!over) return false;
   const Engine::Lock lock(engine);

@@ -5,7 +5,7 @@ namespace {
 
 Task with_report(Engine& engine, Task work, Completion done) {
   return [&engine, work = std::move(work), done = std::move(done)] {
-    const Failure failure = attempt(work);
+    const Failure failure = attempt(ErrorKind::kInvalidArgument, work);
     const Engine::Lock lock(engine);
     done(failure);
   };
@@ -32,7 +32,7 @@ void run_blocking(Engine& engine, Task work, Completion done) {
 std::function<bool()> start_copies(DeviceDriver& driver, Device device, std::span<const DeviceCopy> copies,
                                    Device source) {
   const Stream stream = driver.copy_stream(device);
-  const Failure refused = attempt([&] {
+  const Failure refused = attempt(ErrorKind::kInvalidArgument, [&] {
     for (const DeviceCopy& copy : copies) {
       source.is_cpu() || source == device
           ? driver.copy(copy.target, copy.source, copy.size, device, stream)

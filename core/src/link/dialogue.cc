@@ -55,7 +55,7 @@ void Dialogue::update_wants() {
 }
 
 void Dialogue::on_ready(Readiness /*ready*/) {
-  if (const Failure failure = attempt([this] { advance(); })) return fail(*failure);
+  if (const Failure failure = attempt(ErrorKind::kPeerLost, [this] { advance(); })) return fail(*failure);
   update_wants();
 }
 

@@ -91,7 +91,7 @@ bool FrameLink::poll() {
 
 void FrameLink::write(std::span<iovec>& pieces) {
   if (!connection_ || !accepting_) return;
-  accepting_ = !attempt([&] {
+  accepting_ = !attempt(ErrorKind::kPeerLost, [&] {
     const std::size_t written = connection_->write(pieces);
     flushed_ += written;
     consume(pieces, written);
@@ -118,7 +118,7 @@ void FrameLink::update_wants() {
 }
 
 void FrameLink::on_ready(Readiness ready) {
-  const Failure failure = attempt([&] {
+  const Failure failure = attempt(ErrorKind::kPeerLost, [&] {
     if (ready.write) {
       flush();
       update_wants();

@@ -12,8 +12,8 @@ namespace {
 
 using Magic = std::array<char, 8>;
 constexpr Magic kMagic{'T', 'E', 'N', 'S', 'O', 'R', 'W', 'Y'};
-constexpr std::uint32_t kOldestVersion = 1;
-constexpr std::uint32_t kNewestVersion = 1;
+constexpr std::uint32_t kOldestVersion = 2;
+constexpr std::uint32_t kNewestVersion = 2;
 
 /// Its layout can never change: it is how two releases find out whether they can talk.
 struct Opening {

@@ -4,6 +4,7 @@
 
 #include "one_sided/region.h"
 #include "tensorway/backend/attempt.h"
+#include "tensorway/detail/storage_hold.h"
 
 namespace tensorway::detail {
 namespace one_sided {
@@ -23,6 +24,16 @@ class Guest final : public PipeEnd::Sink, public std::enable_shared_from_this<Gu
     Direction direction;
     /// Without owners: the region has those for as long as a transfer is under way.
     std::shared_ptr<const Landing> memory;
+    /// The numbers of the region's buffers that it reads or writes.
+    std::shared_ptr<const std::set<std::size_t>> touched;
+
+    /// Not after a revocation has ended.
+    [[nodiscard]] Failure check_storages() const {
+      const auto moved = [this](std::size_t index) {
+        return storage_has_moved(region->buffers[index].owner);
+      };
+      return std::ranges::any_of(*touched, moved) ? Failure(storage_moved()) : std::nullopt;
+    }
   };
 
   static constexpr std::size_t kMostPreparedPieces = std::size_t{1} << 22;
@@ -67,7 +78,7 @@ class Guest final : public PipeEnd::Sink, public std::enable_shared_from_this<Gu
 
   Operation<void> answer(const Note& asked, const Failure& failure, std::span<const Buffer> buffers = {}) {
     WireWriter out;
-    out.put(Note{failure ? Verb::kFailed : Verb::kDone, 0, asked.request});
+    out.put(Note{failure ? Verb::kFailed : Verb::kDone, 0, asked.request, 0, owner_time()});
     if (failure)
       out.put(failure->kind()).put_text(std::string_view(failure->what()).substr(0, kMaxNoticeBytes));
     Operation<void> sent = pipe_->send({out.bytes(), buffers, kNoLane, Traffic::kReply}, {}, {});
@@ -95,7 +106,9 @@ class Guest final : public PipeEnd::Sink, public std::enable_shared_from_this<Gu
           const Engine::Lock lock(self->engine_);
           self->pipe_->return_credit(*incoming);
           Failure failure = lost ? lost : ready.failure();
-          if (!failure) failure = attempt([&] { self->add_plan(note, region, direction, stretches); });
+          if (!failure)
+            failure = attempt(ErrorKind::kInvalidArgument,
+                              [&] { self->add_plan(note, region, direction, stretches); });
           if (failure) self->answer(note, failure);
         });
       });
@@ -112,6 +125,7 @@ class Guest final : public PipeEnd::Sink, public std::enable_shared_from_this<Gu
       throw Overloaded(
           fmt::format("one peer's prepared transfers may have {} pieces in all", kMostPreparedPieces));
     auto memory = std::make_shared<Landing>();
+    auto touched = std::make_shared<std::set<std::size_t>>();
     std::vector<Device> devices;
     for (const Stretch& stretch : stretches) {
       const std::size_t piece = devices.size();
@@ -127,14 +141,20 @@ class Guest final : public PipeEnd::Sink, public std::enable_shared_from_this<Gu
       }
       memory->targets.push_back(
           {whole.bytes().data() + stretch.offset, stretch.size, {}, whole.device, {}, stretch.device});
+      touched->insert(stretch.buffer);
       devices.push_back(whole.device);
     }
     const std::array<std::byte, sizeof(Note) + kMaxNoticeBytes> longest{};
     const Envelope trial{longest, memory->targets};
     trial.check();
     trial.check_limits(context_->config());
-    if (plans_.emplace(note.request, Plan{region, direction, std::move(memory)}).second)
-      pieces_ += stretches.size();
+    // A region keeps its buffers for as long as a transfer is under way.
+    memory->on_written = [&buffers = region->buffers, touched] {
+      for (const std::size_t index : *touched) note_write(buffers[index].owner);
+    };
+    Plan plan{region, direction, std::move(memory), std::move(touched)};
+    if (const Failure moved = plan.check_storages()) moved->raise();
+    if (plans_.emplace(note.request, std::move(plan)).second) pieces_ += stretches.size();
     const Buffer list = buffer_of(std::move(devices));
     answer(note, std::nullopt, {&list, 1});
   }
@@ -150,7 +170,15 @@ class Guest final : public PipeEnd::Sink, public std::enable_shared_from_this<Gu
   void post(const std::shared_ptr<Incoming>& incoming, const Note& note, const Plan& plan,
             const std::string& notice) {
     engine_.dispose(plan.region);
-    if (const Failure refused = attempt([&] { plan.region->begin(pipe_, !notice.empty()); }))
+    if (const Failure moved = plan.region->revoked() ? std::nullopt : plan.check_storages())
+      return refuse(incoming, note, *moved);
+    if (note.verb == Verb::kPut && owner_time() >= note.time) {
+      drop(incoming);
+      const Note late{Verb::kLate, 0, note.request, 0, owner_time()};
+      return void(pipe_->send({bytes_of(late), {}, kNoLane, Traffic::kReply}, {}, {}));
+    }
+    if (const Failure refused =
+            attempt(ErrorKind::kInvalidArgument, [&] { plan.region->begin(pipe_, !notice.empty()); }))
       return refuse(incoming, note, *refused);
     if (!notice.empty()) unconfirmed_.emplace(note.request, std::pair(plan.region, notice));
     const auto end = [self = shared_from_this(), incoming, region = plan.region] {
@@ -158,11 +186,22 @@ class Guest final : public PipeEnd::Sink, public std::enable_shared_from_this<Gu
       region->end(self->pipe_);
     };
     if (note.verb == Verb::kPut) {
-      return land(engine_, pipe_, incoming, plan.memory, [this, note, end](const Failure& failure) {
-        confirm(note.request, !failure);
-        end();
-        answer(note, failure);
-      });
+      plan.memory->on_written();
+      Engine::TimerId deadline;
+      if (note.deadline != OwnerTime::max()) {
+        // The landing holds both until it cancels this.
+        deadline = engine_.start_timer(std::max(note.deadline, note.time) - owner_time(), [this, incoming] {
+          pipe_->stop_receiving(incoming, TimedOut("the put's time-out has passed"));
+        });
+      }
+      return land(engine_, pipe_, incoming, plan.memory,
+                  [this, note, plan, deadline, end](const Failure& lost) mutable {
+                    engine_.cancel_timer(deadline);
+                    const Failure failure = lost ? lost : plan.check_storages();
+                    confirm(note.request, !failure);
+                    end();
+                    answer(note, failure);
+                  });
     }
     engine_.defer([&engine = engine_, sent = answer(note, std::nullopt, plan.memory->targets), end] {
       FutureAccess::on_unlock(sent.released, [&engine, end](const Future<void>& /*done*/) {

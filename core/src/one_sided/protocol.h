@@ -1,5 +1,7 @@
 #pragma once
 
+#include <ctime>
+
 #include "tensorway/backend/process.h"
 #include "tensorway/detail/context_core.h"
 #include "tensorway/detail/landing.h"
@@ -10,10 +12,15 @@
 //
 //   kPrepare + token, direction; a buffer of `Stretch`es   ->  kDone; a buffer with the device of each
 //   kGet + notice                                          ->  kDone; the buffers
-//   kPut + notice; the buffers                             ->  kDone
+//   kPut + notice; the buffers                             ->  kDone, or kLate
 //   kForget
 //
 // Only the peer knows whether a get has landed, so it follows one that has a notice with kDone or kFailed.
+//
+// A put that has failed must not start to land later, as it would when a frozen owner wakes. No message can
+// prevent that, so a put says by when it has to start, on the owner's clock, and its sender reports no
+// failure before then. Each answer shows that clock, from which the peer knows the least that it can show
+// later. A put that comes too late is dropped with kLate, and sent again if its time-out allows.
 
 namespace tensorway::detail::one_sided {
 
@@ -25,7 +32,17 @@ enum class Verb : std::uint32_t {
   kDone,
   /// Followed by the error's kind and text.
   kFailed,
+  kLate,
 };
+
+/// A reading of the owner's clock, which goes on while its host is suspended.
+using OwnerTime = std::chrono::nanoseconds;
+
+inline OwnerTime owner_time() {
+  timespec now{};
+  clock_gettime(CLOCK_BOOTTIME, &now);
+  return std::chrono::seconds(now.tv_sec) + OwnerTime(now.tv_nsec);
+}
 
 /// Each message's metadata starts with it.
 struct Note {
@@ -34,6 +51,10 @@ struct Note {
   std::uint64_t request = 0;
   /// The request that prepared it.
   std::uint64_t transfer = 0;
+  /// Of an answer, when it was sent. Of a put, by when it must start.
+  OwnerTime time{};
+  /// Of a put, when its time-out passes.
+  OwnerTime deadline = OwnerTime::max();
 };
 
 struct Stretch {

@@ -20,11 +20,13 @@ ChannelSet::~ChannelSet() = default;
 
 void ChannelSet::start() {
   for (const std::string& name : terms_.channels) {
-    slots_.push_back(std::make_unique<Slot>(*this, slots_.size(), context_.registry().channel(name)));
+    const auto index = static_cast<std::uint16_t>(latest_.size());
+    slots_[index] = std::make_unique<Slot>(*this, index, context_.registry().channel(name));
+    latest_.push_back(slots_[index].get());
   }
   for (const std::string& name : context_.config().channels) {
-    for (const auto& slot : slots_) {
-      if (slot->use.name == name && !slot->ruled_out()) preferred_.push_back(slot.get());
+    for (Slot* slot : latest_) {
+      if (slot->use.name == name && !slot->ruled_out()) preferred_.push_back(slot);
     }
   }
   started_ = true;
@@ -32,11 +34,11 @@ void ChannelSet::start() {
 
 void ChannelSet::abort(const Error& reason) {
   inner_->abort(reason);
-  for (const auto& slot : slots_) slot->abort(reason);
+  for (const auto& [index, slot] : slots_) slot->abort(reason);
 }
 
 void ChannelSet::release() {
-  for (const auto& slot : slots_) context_.engine().dispose(std::move(slot->channel));
+  for (const auto& [index, slot] : slots_) context_.engine().dispose(std::move(slot->channel));
 }
 
 void ChannelSet::routes_changed() {
@@ -62,17 +64,39 @@ std::optional<std::uint16_t> ChannelSet::choose(Device source, Device target, st
   no_route(source, target);
 }
 
+void ChannelSet::retry_starved() {
+  for (const Slot* slot : preferred_) {
+    if (slot->retry_at && Clock::now() >= *slot->retry_at) successor_of(*slot);
+  }
+}
+
+ChannelSet::Slot* ChannelSet::successor_of(const Slot& ended) {
+  const std::size_t next = ended.index + latest_.size();
+  if (next > UINT16_MAX) return nullptr;
+  const auto index = static_cast<std::uint16_t>(next);
+  Slot* const slot = (slots_[index] = std::make_unique<Slot>(*this, index, ended.factory)).get();
+  slot->meter = ended.meter;
+  std::ranges::replace(preferred_, &ended, slot);
+  return latest_[index % latest_.size()] = slot;
+}
+
 void ChannelSet::no_route(Device source, Device target) {
   std::string text = fmt::format("no channel that both ends configured can carry a buffer from {} to {}",
                                  to_string(source), to_string(target));
   bool worth_a_new_pipe = false;
-  for (const auto& slot : slots_) {
+  bool starved = false;
+  for (Slot* slot : latest_) {
     const Slot::Obstacle* obstacle =
         slot->factory.carries(source.type, target.type) ? slot->obstacle(source, target) : nullptr;
     text += fmt::format("; {}: {}", slot->use.name,
                         obstacle != nullptr ? obstacle->reason : "not for these devices");
     worth_a_new_pipe |= obstacle != nullptr && obstacle->unlucky;
+    if (obstacle == nullptr || !slot->retry_at || slot->index + latest_.size() > UINT16_MAX) continue;
+    starved = true;
+    // No other channel stands in for it meanwhile.
+    slot->retry_at = Clock::now();
   }
+  if (starved) throw Overloaded(fmt::format("cannot send to {} now: {}", owner_.label(), text));
   if (worth_a_new_pipe) owner_.on_channel_failed(PeerLost(text));
   throw InvalidArgument(fmt::format("cannot send to {}: {}", owner_.label(), text));
 }
@@ -105,8 +129,9 @@ void ChannelSet::log_fallbacks(const Slot& chosen, Device source, Device target)
 }
 
 ChannelSet::Slot& ChannelSet::at(std::uint16_t slot) const {
-  if (slot >= slots_.size()) throw InvalidMessage("a frame names a channel that was not agreed");
-  return *slots_[slot];
+  const auto found = slots_.find(slot);
+  if (found == slots_.end()) throw InvalidMessage("a frame names a channel that was not agreed");
+  return *found->second;
 }
 
 void ChannelSet::send(std::uint16_t slot, TransferId id, Ranges source, Completion done) {
@@ -131,12 +156,24 @@ void ChannelSet::recv(std::uint16_t slot, TransferId id, Ranges target, Completi
 
 void ChannelSet::discard(std::uint16_t slot, TransferId id) { at(slot).channel->discard(id); }
 
+bool ChannelSet::stop_receiving(std::uint16_t slot, TransferId id) {
+  return at(slot).channel->stop_receiving(id);
+}
+
+void ChannelSet::fail_if_lasting(std::uint16_t slot, std::weak_ptr<void> writing) {
+  at(slot).fail_if_lasting(std::move(writing));
+}
+
 void ChannelSet::on_frame(const FrameHeader& header, Bytes body) {
+  if (header.type == FrameType::kChannelOpen) {
+    const Slot& latest = *latest_[header.slot % latest_.size()];
+    if (latest.ended() && header.slot == latest.index + latest_.size()) successor_of(latest);
+  }
   at(header.slot).on_frame(header.type, body);
 }
 
 void ChannelSet::describe(PipeInfo& info) const {
-  for (const auto& slot : slots_) info.channels.push_back(slot->describe());
+  for (const Slot* slot : latest_) info.channels.push_back(slot->describe());
   for (const DeviceType source : {DeviceType::kCpu, DeviceType::kCuda}) {
     for (const DeviceType target : {DeviceType::kCpu, DeviceType::kCuda}) {
       describe_routes(source, target, info.routes);
@@ -145,7 +182,7 @@ void ChannelSet::describe(PipeInfo& info) const {
 }
 
 void ChannelSet::describe(PeerMetrics& metrics) const {
-  for (const auto& slot : slots_) {
+  for (const Slot* slot : latest_) {
     ChannelMetrics& channel = metrics.channels[slot->use.name] = slot->meter;
     channel.bytes_sent = slot->use.bytes_sent;
     channel.bytes_received = slot->use.bytes_received;

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <map>
 #include <memory>
 #include <vector>
 
@@ -38,8 +39,11 @@ class ChannelSet {
   void release();
 
   /// The slot of the best channel that works, or nothing while that is being found out. Throws
-  /// `InvalidArgument` if none does; if a new pipe might fare better, this one has been ended by then.
+  /// `Overloaded` if an end is out of descriptors, and else `InvalidArgument` if none works; if a new pipe
+  /// might fare better, this one has been ended by then.
   std::optional<std::uint16_t> choose(Device source, Device target, std::size_t bytes);
+  /// Lets `choose` try again the channels that could not open for lack of descriptors.
+  void retry_starved();
 
   void send(std::uint16_t slot, TransferId id, Ranges source, Completion done);
   void revoke(std::uint16_t slot, TransferId id);
@@ -47,6 +51,9 @@ class ChannelSet {
   void check_receiving(std::uint16_t slot, Device source, Device target) const;
   void recv(std::uint16_t slot, TransferId id, Ranges target, Completion done);
   void discard(std::uint16_t slot, TransferId id);
+  bool stop_receiving(std::uint16_t slot, TransferId id);
+  /// Ends the pipe if `writing` still exists in two seconds.
+  void fail_if_lasting(std::uint16_t slot, std::weak_ptr<void> writing);
 
   void on_frame(const FrameHeader& header, Bytes body);
   void describe(PipeInfo& info) const;
@@ -61,13 +68,19 @@ class ChannelSet {
   [[noreturn]] void no_route(Device source, Device target);
   void routes_changed();
   [[nodiscard]] Slot& at(std::uint16_t slot) const;
+  /// The slot for the next attempt at the channel of one that has ended. Null if the numbers are used up.
+  Slot* successor_of(const Slot& ended);
 
   ContextCore& context_;
   const Terms& terms_;
   FrameLink& link_;
   Owner& owner_;
   bool started_ = false;
-  std::vector<std::unique_ptr<Slot>> slots_;
+  /// By number. Each further attempt at a channel has a slot of its own, so that no frame of an earlier one
+  /// can reach it; its number is higher by the number of channels.
+  std::map<std::uint16_t, std::unique_ptr<Slot>> slots_;
+  /// The latest attempt at each channel.
+  std::vector<Slot*> latest_;
   /// Those that reach the peer, in the order of this end's configuration.
   std::vector<Slot*> preferred_;
   const std::unique_ptr<InnerTraffic> inner_;

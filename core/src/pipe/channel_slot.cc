@@ -1,6 +1,9 @@
 #include "pipe/channel_slot.h"
 
 #include <fmt/format.h>
+#include <sys/eventfd.h>
+
+#include <algorithm>
 
 #include "pipe/inner_traffic.h"
 #include "tensorway/backend/offload.h"
@@ -13,7 +16,22 @@ using Slot = ChannelSet::Slot;
 /// No channel says more than a few words before its other end has answered.
 constexpr std::size_t kMostEarlyFrames = 64;
 
+/// While another channel does its work, one that was starved is tried again this often.
+constexpr Clock::duration kRetryInterval = std::chrono::seconds(1);
+/// For a channel that cannot stop a receive.
+constexpr Clock::duration kGraceToFinish = std::chrono::seconds(2);
+
 constexpr std::string_view kCompletedTwice = "completed a transfer twice";
+
+/// A peer that waits for a connection which cannot be accepted hears nothing, so look before asking for one.
+void require_descriptors() {
+  // A listener, a socket, shared memory and a handle to the peer's process.
+  std::array<Fd, 4> trial;
+  for (Fd& descriptor : trial) {
+    descriptor = Fd::open([] { return eventfd(0, EFD_CLOEXEC); });
+    if (!descriptor) throw Overloaded(describe_errno(errno) + " at one end; close some, or raise ulimit -n");
+  }
+}
 
 bool may_pass(const Error& reason) { return reason.kind() != ErrorKind::kInvalidArgument; }
 
@@ -97,6 +115,13 @@ Completion Slot::once(Completion done, std::optional<Clock::time_point> sent) {
   };
 }
 
+void Slot::fail_if_lasting(std::weak_ptr<void> writing) {
+  engine().start_timer(kGraceToFinish, [conduct = conduct_, writing = std::move(writing)] {
+    if (Slot* slot = conduct->slot; slot != nullptr && !writing.expired())
+      slot->fail(PeerLost(fmt::format("channel {} went on writing after a time-out", slot->use.name)));
+  });
+}
+
 void Slot::open() {
   if (state_ != State::kUntried) return;
   state_ = State::kOpening;
@@ -162,6 +187,7 @@ void Slot::fail(const Error& reason) {
 
 void Slot::open_side(std::string_view transport, Transport::Load load, Gate::OnSide on_open) {
   side_transport_ = transport.empty() ? set_.terms_.transport : &registry().transport(transport);
+  require_descriptors();
   side_load_ = load;
   on_side_ = std::move(on_open);
   if (dialled()) return;
@@ -211,8 +237,8 @@ void Slot::on_invite(WireReader& invitation) {
 
 void Slot::on_report(WireReader& reader) {
   const auto report = reader.get<Report>();
-  const bool passing = reader.get<std::uint8_t>() != 0;
-  const Error reason(passing ? ErrorKind::kPeerLost : ErrorKind::kInvalidArgument, reader.get_text());
+  const auto kind = std::clamp(reader.get<ErrorKind>(), ErrorKind::kTimedOut, ErrorKind::kRemote);
+  const Error reason(kind, reader.get_text());
   if (std::exchange(peer_reported_, true)) throw InvalidMessage("a channel's state was reported twice");
   peer_receives_ = report == Report::kReceiving;
   if (peer_receives_) return decided();
@@ -221,9 +247,8 @@ void Slot::on_report(WireReader& reader) {
 }
 
 void Slot::report(Report what, const Error& reason) {
-  const std::uint8_t passing = may_pass(reason) ? 1 : 0;
   set_.link_.send(FrameType::kChannelState, index,
-                  WireWriter().put(what).put(passing).put_text(reason.what()).bytes());
+                  WireWriter().put(what).put(reason.kind()).put_text(reason.what()).bytes());
 }
 
 void Slot::give_up(const Error& reason) {
@@ -233,7 +258,10 @@ void Slot::give_up(const Error& reason) {
 }
 
 void Slot::rule_out(const Error& reason) {
-  if (!obstacle_) obstacle_ = obstacle_from(reason);
+  if (!obstacle_) {
+    obstacle_ = obstacle_from(reason);
+    if (ended() && reason.kind() == ErrorKind::kOverloaded) retry_at = Clock::now() + kRetryInterval;
+  }
   decided();
 }
 

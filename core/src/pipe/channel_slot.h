@@ -26,11 +26,14 @@ class ChannelSet::Slot final : public ChannelHost {
   /// Why it cannot, as far as that is known.
   [[nodiscard]] Obstacle* obstacle(Device source, Device target);
   [[nodiscard]] bool ruled_out() const { return obstacle_.has_value(); }
+  [[nodiscard]] bool ended() const { return state_ == State::kEnded; }
   [[nodiscard]] bool can_receive() const { return state_ == State::kOpen && receives_; }
   [[nodiscard]] ChannelUse describe() const;
 
   /// `done`, for the channel to call. A second call ends the pipe, where it would have corrupted it.
   [[nodiscard]] Completion once(Completion done, std::optional<Clock::time_point> sent = {});
+
+  void fail_if_lasting(std::weak_ptr<void> writing);
 
   void on_frame(FrameType type, Bytes body);
   void abort(const Error& reason);
@@ -41,6 +44,8 @@ class ChannelSet::Slot final : public ChannelHost {
   /// But for the bytes, which `use` has.
   ChannelMetrics meter;
   ChannelUse use;
+  /// Set if it has ended because an end was out of descriptors or memory.
+  std::optional<Clock::time_point> retry_at;
 
  private:
   enum class State { kUntried, kOpening, kOpen, kEnded };
@@ -76,7 +81,7 @@ class ChannelSet::Slot final : public ChannelHost {
 
   template <typename Action>
   void guard(Action action) {
-    if (const Failure failure = attempt(action)) fail(*failure);
+    if (const Failure failure = attempt(ErrorKind::kInvalidArgument, action)) fail(*failure);
   }
 
   void open();

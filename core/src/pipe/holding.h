@@ -1,6 +1,9 @@
 #pragma once
 
+#include <algorithm>
+
 #include "tensorway/detail/pipe_end.h"
+#include "tensorway/detail/storage_hold.h"
 
 namespace tensorway::detail {
 
@@ -32,6 +35,12 @@ class Loaned {
  public:
   void keep(const Buffer& buffer) {
     if (buffer.owner) owners_.push_back(buffer.owner);
+  }
+
+  /// At the end of a receive. Whether the buffers are still their tensors' memory.
+  [[nodiscard]] bool note_writes() const {
+    std::ranges::for_each(owners_, note_write);
+    return std::ranges::none_of(owners_, storage_has_moved);
   }
 
   Future<void> start(Engine& engine) {

@@ -104,12 +104,23 @@ Operation<void> Inbox::receive(Descriptor& descriptor, std::span<const Buffer> t
       turn.result.fail(TimedOut("timed out receiving from " + end_->info().peer));
     });
   }
-  auto on_result = [self = shared_from_this(), turn, lane = message->lane](const Failure& failure) mutable {
+  const auto place = receiving_.emplace(receiving_.end(), result, message);
+  auto on_result = [self = shared_from_this(), turn, place,
+                    lane = message->lane](const Failure& failure) mutable {
+    self->receiving_.erase(place);
     self->finish(lane, *turn, failure);
     Engine& engine = self->engine_;
     engine.dispose(std::move(self));
   };
   return {std::move(result), end_->receive(message, targets, marks, std::move(on_result))};
+}
+
+void Inbox::stop_receiving(const Future<void>& result) {
+  const Engine::Lock lock(engine_);
+  const auto found = std::ranges::find_if(
+      receiving_, [&](const auto& entry) { return FutureAccess::same(entry.first, result); });
+  if (found != receiving_.end())
+    end_->stop_receiving(std::shared_ptr(found->second), Cancelled("the receive was given up"));
 }
 
 void Inbox::discard(const std::shared_ptr<Incoming>& message) {

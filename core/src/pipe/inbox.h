@@ -23,6 +23,7 @@ class Inbox final : public PipeEnd::Sink, public std::enable_shared_from_this<In
   Operation<void> send(Envelope envelope, SendOptions options);
   Future<Descriptor> next(Timeout timeout);
   Operation<void> receive(Descriptor& descriptor, std::span<const Buffer> targets, Timeout timeout);
+  void stop_receiving(const Future<void>& result);
   void discard(const std::shared_ptr<Incoming>& message);
   PipeInfo info();
 
@@ -57,6 +58,8 @@ class Inbox final : public PipeEnd::Sink, public std::enable_shared_from_this<In
 
   Deque<std::shared_ptr<Incoming>> arrived_;
   WaitingLine<Descriptor> waiting_;
+  /// The receives under way, with their results.
+  List<std::pair<Future<void>, std::shared_ptr<Incoming>>> receiving_;
   Map<Lane, Deque<std::shared_ptr<Turn>>> lanes_;
   /// Of messages on lanes that are neither received nor discarded yet.
   Map<const Incoming*, std::shared_ptr<Turn>> turns_;

@@ -17,7 +17,8 @@ void InnerTraffic::route() {
     std::optional<std::uint16_t> slot;
     Failure no_route = closed_;
     if (!no_route)
-      no_route = attempt([&] { slot = channels_.choose({}, {}, total_size(waiting_.at(id).source)); });
+      no_route = attempt(ErrorKind::kInvalidArgument,
+                         [&] { slot = channels_.choose({}, {}, total_size(waiting_.at(id).source)); });
     if (closed_) no_route = closed_;
     if (!slot && !no_route) break;
     auto node = waiting_.extract(id);

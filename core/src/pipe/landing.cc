@@ -2,6 +2,10 @@
 
 #include <fmt/format.h>
 
+#include <algorithm>
+
+#include "tensorway/detail/storage_hold.h"
+
 namespace tensorway::detail {
 
 Failure misfit(std::span<const BufferInfo> wanted, std::span<const Buffer> targets) {
@@ -22,6 +26,17 @@ Failure misfit(std::span<const BufferInfo> wanted, std::span<const Buffer> targe
   return std::nullopt;
 }
 
+Error storage_moved() {
+  return InvalidArgument(
+      "a tensor's storage has moved since it was given, as it does on resize_ or share_memory_; receive, "
+      "expose or prepare it again");
+}
+
+Failure check_storages(std::span<const Buffer> buffers) {
+  const auto moved = [](const Buffer& buffer) { return storage_has_moved(buffer.owner); };
+  return std::ranges::any_of(buffers, moved) ? Failure(storage_moved()) : std::nullopt;
+}
+
 void land(Engine& engine, std::shared_ptr<PipeEnd> pipe, std::shared_ptr<Incoming> incoming,
           std::shared_ptr<const Landing> landing, Completion done) {
   engine.defer([&engine, pipe = std::move(pipe), incoming = std::move(incoming), landing = std::move(landing),
@@ -37,6 +52,8 @@ void land(Engine& engine, std::shared_ptr<PipeEnd> pipe, std::shared_ptr<Incomin
     // The result never comes after the release, and is set by the time that the lock is had.
     FutureAccess::on_unlock(
         released, [&engine, outcome, landing, done = std::move(done)](const Future<void>& /*done*/) {
+          for (const Buffer& target : landing->targets) note_write(target.owner);
+          if (landing->on_written) landing->on_written();
           const Engine::Lock lock(engine);
           done(*outcome);
         });

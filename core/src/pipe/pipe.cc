@@ -57,6 +57,8 @@ Operation<void> Pipe::receive(Descriptor&& descriptor, std::span<const Buffer> t
   return alive(inbox_).receive(descriptor, targets, timeout);
 }
 
+void Pipe::stop_receiving(const Future<void>& result) { alive(inbox_).stop_receiving(result); }
+
 void Pipe::close() {
   if (!inbox_) return;
   // Unlocking runs deleters, and one of them may own this very handle.

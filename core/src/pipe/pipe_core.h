@@ -27,13 +27,21 @@ class PipeCore final : public PipeEnd, FrameLink::Handler, ChannelSet::Owner {
   [[nodiscard]] bool fell_silent() const override { return fell_silent_; }
 
   Future<void> room(Timeout timeout) override { return sender_.room(timeout); }
+  Future<void> room_later() override { return sender_.room_later(); }
   Operation<void> send(const Envelope& envelope, Timeout timeout,
                        Callback<void(const Error&)> on_failure) override;
+  void expire(const Future<void>& sent) override { sender_.expire(sent); }
+  void when_started(const std::shared_ptr<Incoming>& message, Task then) override {
+    Receiver::when_started(*message, std::move(then));
+  }
   Future<void> receive(const std::shared_ptr<Incoming>& message, std::span<const Buffer> targets,
                        const std::shared_ptr<Marks>& marks, Completion on_result) override {
     return receiver_.receive(message, targets, marks, std::move(on_result));
   }
   void discard(const std::shared_ptr<Incoming>& message) override { receiver_.discard(message); }
+  void stop_receiving(const std::shared_ptr<Incoming>& message, const Error& reason) override {
+    receiver_.stop(message, reason);
+  }
   void return_credit(const Incoming& message) override { receiver_.return_credit(message); }
   void close(const Error& reason) override;
 

@@ -3,6 +3,7 @@
 #include <cstring>
 
 #include "pipe/holding.h"
+#include "tensorway/detail/landing.h"
 
 namespace tensorway::detail {
 namespace {
@@ -28,6 +29,8 @@ struct Receiver::Part : TransferGroup {
   std::optional<std::uint16_t> slot;
   Failure cancelled;
   bool dealt_with = false;
+  /// Whether a channel may write its targets.
+  bool receiving = false;
 };
 
 /// Its transfers may outlast its result, and the pipe.
@@ -45,8 +48,12 @@ struct Receiver::Arrival : Incoming {
     report(failure);
   }
 
-  void finish_part(const Failure& failure) {
-    if (--unfinished == 0) loaned.release(engine);
+  void finish_part(Failure failure) {
+    if (--unfinished == 0) {
+      if (!loaned.note_writes() && !failure) failure = storage_moved();
+      loaned.release(engine);
+      still_writing.reset();
+    }
     if (failure || unfinished == 0) finish(failure);
   }
 
@@ -65,6 +72,12 @@ struct Receiver::Arrival : Incoming {
   Hold hold;
   List<std::shared_ptr<Arrival>>::iterator held_place;
   Failure device_failure;
+  /// Why it is no longer wanted.
+  Failure stopped;
+  /// Lasts while a channel that cannot stop goes on writing.
+  std::shared_ptr<void> still_writing;
+  std::size_t unstarted = 0;
+  Task on_started;
 };
 
 void Receiver::charge(Traffic traffic, const Charge& charge) {
@@ -120,6 +133,7 @@ std::shared_ptr<Incoming> Receiver::on_message(Bytes body) {
   }
   if (!reader.rest().empty()) throw InvalidMessage("a descriptor is longer than its contents");
 
+  message->unstarted = message->parts.size();
   for (Part& part : message->parts) {
     part.id = next_transfer_++;
     unstarted_.emplace(part.id, message);
@@ -144,7 +158,7 @@ void Receiver::on_start(std::uint16_t slot, Bytes body) {
   }
   const auto [message, part] = take_unstarted(id);
   part->slot = slot;
-  advance(message, *part);
+  on_settled(message, *part);
 }
 
 void Receiver::on_cancel(Bytes body) {
@@ -153,7 +167,21 @@ void Receiver::on_cancel(Bytes body) {
   const std::string reason = reader.get_text();
   const auto [message, part] = take_unstarted(id);
   part->cancelled = reason.empty() ? revoked() : InvalidArgument("the sender gave up: " + reason);
-  advance(message, *part);
+  on_settled(message, *part);
+}
+
+void Receiver::when_started(Incoming& incoming, Task then) {
+  auto& message = static_cast<Arrival&>(incoming);
+  if (message.unstarted == 0) return then();
+  message.on_started = std::move(then);
+}
+
+void Receiver::on_settled(const std::shared_ptr<Arrival>& message, Part& part) {
+  advance(message, part);
+  if (--message->unstarted > 0 || !message->on_started) return;
+  Task then = std::move(message->on_started);
+  then();
+  engine_.defer([then = std::move(then)] {});
 }
 
 void Receiver::advance(const std::shared_ptr<Arrival>& message, Part& part) {
@@ -162,7 +190,7 @@ void Receiver::advance(const std::shared_ptr<Arrival>& message, Part& part) {
   if (!failure && message->hold.active() && !part.target.is_cpu()) return;
   // A channel may end the pipe from inside `recv`, and then the other parts come here twice.
   if (std::exchange(part.dealt_with, true)) return;
-  if (message->fate == Arrival::Fate::kDiscarded) {
+  if (message->fate == Arrival::Fate::kDiscarded || message->stopped) {
     if (!failure) channels_.discard(*part.slot, part.id);
     return;
   }
@@ -171,8 +199,10 @@ void Receiver::advance(const std::shared_ptr<Arrival>& message, Part& part) {
     channels_.discard(*part.slot, part.id);
     return message->finish_part(message->device_failure);
   }
+  part.receiving = true;
   channels_.recv(*part.slot, part.id, part.ranges,
-                 [&engine = engine_, message = message](const Failure& outcome) mutable {
+                 [&engine = engine_, message = message, &part](const Failure& outcome) mutable {
+                   part.receiving = false;
                    message->finish_part(outcome);
                    engine.dispose(std::move(message));
                  });
@@ -193,6 +223,11 @@ Future<void> Receiver::receive(const std::shared_ptr<Incoming>& incoming, std::s
     return context_.ready();
   }
   const auto message = std::static_pointer_cast<Arrival>(incoming);
+  if (message->stopped) {
+    discard(message);
+    on_result(message->stopped);
+    return context_.ready();
+  }
   for (std::size_t i = 0; i < targets.size(); ++i) {
     if (message->inline_data[i] != nullptr) continue;
     const Buffer& target = targets[i];
@@ -220,6 +255,7 @@ Future<void> Receiver::receive(const std::shared_ptr<Incoming>& incoming, std::s
 void Receiver::discard(const std::shared_ptr<Incoming>& incoming) {
   const auto message = std::static_pointer_cast<Arrival>(incoming);
   message->fate = Arrival::Fate::kDiscarded;
+  if (message->on_started) engine_.defer([then = std::move(message->on_started)] {});
   for (Part& part : message->parts) {
     const auto waiting = unstarted_.find(part.id);
     if (waiting == unstarted_.end()) continue;
@@ -227,8 +263,25 @@ void Receiver::discard(const std::shared_ptr<Incoming>& incoming) {
     waiting->second = make_pooled<Arrival>(engine_);
     waiting->second->fate = Arrival::Fate::kDiscarded;
     waiting->second->parts.push_back(part);
+    waiting->second->unstarted = 1;
   }
   for (Part& part : message->parts) advance(message, part);
+}
+
+void Receiver::stop(const std::shared_ptr<Incoming>& incoming, const Error& reason) {
+  const auto message = std::static_pointer_cast<Arrival>(incoming);
+  if (closed_ || std::exchange(message->stopped, reason) || message->fate != Arrival::Fate::kReceived) return;
+  message->finish(reason);
+  // All first, since whatever comes next may end the pipe.
+  for (const Part& part : message->parts) {
+    if (!part.dealt_with) message->finish_part(reason);
+  }
+  if (message->hold.active()) let_go(*message);
+  for (const Part& part : message->parts) {
+    if (closed_ || !part.receiving || channels_.stop_receiving(*part.slot, part.id)) continue;
+    if (!message->still_writing) message->still_writing = std::make_shared<bool>();
+    channels_.fail_if_lasting(*part.slot, message->still_writing);
+  }
 }
 
 void Receiver::return_credit(const Incoming& incoming) {
@@ -249,7 +302,7 @@ void Receiver::abort(const Error& reason) {
   while (!unstarted_.empty()) {
     const auto [message, part] = take_unstarted(unstarted_.begin()->first);
     part->cancelled = reason;
-    advance(message, *part);
+    on_settled(message, *part);
   }
 }
 

@@ -23,9 +23,11 @@ class Receiver {
   void on_start(std::uint16_t slot, Bytes body);
   void on_cancel(Bytes body);
 
+  static void when_started(Incoming& incoming, Task then);
   Future<void> receive(const std::shared_ptr<Incoming>& incoming, std::span<const Buffer> targets,
                        const std::shared_ptr<Marks>& marks, Completion on_result);
   void discard(const std::shared_ptr<Incoming>& incoming);
+  void stop(const std::shared_ptr<Incoming>& incoming, const Error& reason);
   void return_credit(const Incoming& incoming);
   [[nodiscard]] std::size_t queue_depth() const { return queued_[0].messages + queued_[1].messages; }
 
@@ -40,6 +42,8 @@ class Receiver {
   void charge(Traffic traffic, const Charge& charge);
   /// Takes the transfer off the list of those that the sender has yet to start.
   std::pair<std::shared_ptr<Arrival>, Part*> take_unstarted(TransferId id);
+  /// Once the sender has started or cancelled a transfer.
+  void on_settled(const std::shared_ptr<Arrival>& message, Part& part);
   /// Hands a transfer to its channel once both the sender and the receiver are ready for it.
   void advance(const std::shared_ptr<Arrival>& message, Part& part);
   /// Advances the transfers that were held for their streams.

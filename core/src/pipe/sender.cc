@@ -139,6 +139,11 @@ Future<void> Sender::room(Timeout timeout) {
   });
 }
 
+Future<void> Sender::room_later() {
+  if (closed_ || !full()) return {};
+  return room_waiters_.join({}, [] { return ""; });
+}
+
 void Sender::wake_room_waiters() {
   while (!room_waiters_.empty()) room_waiters_.take_first().succeed();
 }
@@ -184,6 +189,8 @@ Operation<void> Sender::send(const Envelope& envelope, Timeout timeout,
   message->on_failure = std::move(on_failure);
   Operation<void> operation = track(message, timeout);
   if (open_) on_announced(message);
+  // Not while transfers wait for a channel, or they might never get past those that fail.
+  if (!message->groups.empty() && unrouted_.empty()) channels_.retry_starved();
   List<Unrouted> transfers;
   for (std::size_t group = 0; group < message->groups.size(); ++group) {
     if (!envelope.marks || message->groups[group].source.is_cpu()) transfers.push_back({message, group});
@@ -252,6 +259,12 @@ Operation<void> Sender::track(const std::shared_ptr<Outgoing>& message, Timeout 
           message->transfers > 0 ? message->loaned.start(engine_) : context_.ready()};
 }
 
+void Sender::expire(const Future<void>& sent) {
+  const auto found = std::ranges::find_if(
+      pending_, [&](const auto& message) { return FutureAccess::same(message->result.future(), sent); });
+  if (found != pending_.end()) time_out(**found);
+}
+
 void Sender::time_out(Outgoing& message) {
   // The buffers first: the caller may write them as soon as it sees the result.
   message.timed_out = true;
@@ -298,8 +311,9 @@ bool Sender::start(const Unrouted& transfer) {
   Failure no_route = transfer.message->timed_out ? revoked() : closed_;
   if (!no_route) no_route = transfer.message->doomed;
   if (!no_route)
-    no_route =
-        attempt([&] { slot = channels_.choose(group.source, group.target, total_size(group.ranges)); });
+    no_route = attempt(ErrorKind::kInvalidArgument, [&] {
+      slot = channels_.choose(group.source, group.target, total_size(group.ranges));
+    });
   if (no_route) {
     const std::string_view reason = transfer.message->timed_out ? "" : no_route->what();
     if (transfer.message->announced) {

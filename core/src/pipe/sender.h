@@ -23,7 +23,9 @@ class Sender {
   void open(const Limits& peer);
 
   Future<void> room(Timeout timeout);
+  Future<void> room_later();
   Operation<void> send(const Envelope& envelope, Timeout timeout, Callback<void(const Error&)> on_failure);
+  void expire(const Future<void>& sent);
 
   [[nodiscard]] std::size_t queue_depth() const { return pending_.size(); }
 

@@ -45,7 +45,13 @@ Failure Reference::failure() const {
 
 Future<SharedValue> Reference::value() const {
   const Engine::Lock lock(alive(anchor_).core.engine());
-  return owned_slot(*anchor_).value;
+  detail::Slot& slot = owned_slot(*anchor_);
+  Future<SharedValue> value = slot.value;
+  if (const std::shared_ptr<detail::Request> creation = value.done() ? nullptr : slot.creation.lock()) {
+    anchor_->core.engine().dispose(creation);
+    creation->link->intake().hasten(creation);
+  }
+  return value;
 }
 
 void Reference::set_value(std::shared_ptr<Value> value) const {

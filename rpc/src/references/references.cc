@@ -103,7 +103,7 @@ std::shared_ptr<Received> References::receive(WorkerId from, Bytes manifest) {
 }
 
 void References::on_frame(WorkerId from, Bytes frame) {
-  const Failure failure = attempt([&] { ledger_->on_frame(from, frame); });
+  const Failure failure = attempt(ErrorKind::kPeerLost, [&] { ledger_->on_frame(from, frame); });
   react();
   if (failure) failure->raise();
 }
@@ -183,7 +183,7 @@ void References::transmit(WorkerId to) {
   Correspondence& mail = ledger_->mail(to);
   if (may_yet_come(to)) return schedule_retry();
   awaited_since_.erase(to);
-  const Failure failure = attempt([&] {
+  const Failure failure = attempt(ErrorKind::kPeerLost, [&] {
     while (mail.has_frame()) {
       Peer& peer = agent_.roster().at(to);
       // A mere acknowledgement is no reason to dial.

@@ -7,10 +7,14 @@
 
 namespace tensorway::rpc::detail {
 
+struct Request;
+
 /// An owned value. Owned by the progress lock.
 struct Slot {
   Promise<SharedValue> promise;
   Future<SharedValue> value;
+  /// The request that is to create it.
+  std::weak_ptr<Request> creation;
 };
 
 /// One hold on a record, shared by the copies of a `Reference`. Must not be dropped under the lock.

@@ -31,7 +31,7 @@ Mirror::Mirror(DeviceDriver& driver, Device device, std::size_t size)
 
 Mirror::~Mirror() {
   // A device that has failed copies nothing any more.
-  attempt([this] {
+  attempt(ErrorKind::kInvalidArgument, [this] {
     await_upload();
     std::memset(on_host(), 0, on_host_.size);
     const Stream stream = driver_.copy_stream(on_device_.device);

@@ -56,13 +56,16 @@ Survey Host::survey() {
       Backend& backend = (channel ? survey.channels : survey.transports).emplace_back(describe(kind, name));
       if (!backend.configured || !wishes_.include(kind, name)) continue;
       needs_gpus |= channel && (backend.links_with_gpus[1] || backend.links_with_gpus[2]);
-      if (const Failure failure = attempt([&] { backend.obstacle = scout().diagnose(kind, name); })) {
+      if (const Failure failure = attempt(ErrorKind::kInvalidArgument,
+                                          [&] { backend.obstacle = scout().diagnose(kind, name); })) {
         backend.fault = failure->what();
         worker.reset();
       }
     }
   }
-  if (const Failure failure = needs_gpus ? attempt([&] { survey.gpus = scout().find_gpus(); }) : Failure())
+  if (const Failure failure =
+          needs_gpus ? attempt(ErrorKind::kInvalidArgument, [&] { survey.gpus = scout().find_gpus(); })
+                     : Failure())
     throw Error(failure->kind(), std::string("looking for GPUs: ") + failure->what());
   return survey;
 }

@@ -88,7 +88,8 @@ class Workshop {
 
   [[nodiscard]] json find_gpus() const {
     std::size_t count = 0;
-    const Failure failure = attempt([&] { count = registry_.driver(DeviceType::kCuda).device_count(); });
+    const Failure failure = attempt(ErrorKind::kInvalidArgument,
+                                    [&] { count = registry_.driver(DeviceType::kCuda).device_count(); });
     return {{"count", count}, {"obstacle", failure ? clipped(failure->what()) : "the driver finds none"}};
   }
 
@@ -96,7 +97,8 @@ class Workshop {
     serving_.emplace(registry_, config_);
     Failure first_failure;
     for (const std::string& url : urls) {
-      const Failure failure = attempt([&] { listener_ = serving_->listen(url); });
+      const Failure failure =
+          attempt(ErrorKind::kInvalidArgument, [&] { listener_ = serving_->listen(url); });
       if (!failure) break;
       if (!first_failure) first_failure = failure;
     }
@@ -179,7 +181,8 @@ void work_for_conformance() {
   Workshop workshop;
   while (const std::optional<std::string> request = next_request()) {
     json answer;
-    if (const Failure failure = attempt([&] { answer = workshop.handle(json::parse(*request)); }))
+    if (const Failure failure =
+            attempt(ErrorKind::kInvalidArgument, [&] { answer = workshop.handle(json::parse(*request)); }))
       answer = {{"error", clipped(failure->what())}};
     answer_request(dump_leniently(answer));
   }

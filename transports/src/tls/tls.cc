@@ -45,7 +45,8 @@ class Tls final : public Transport {
   [[nodiscard]] Reach reach() const override { return Reach::kNetwork; }
 
   [[nodiscard]] Failure diagnose(const Config& config) const override {
-    const Failure failure = attempt([&] { const Credentials credentials(config); });
+    const Failure failure =
+        attempt(ErrorKind::kInvalidArgument, [&] { const Credentials credentials(config); });
     return failure ? failure : tcp_->diagnose(config);
   }
 

@@ -42,7 +42,9 @@ int TlsConnection::bio_read(BIO* bio, char* data, std::size_t size, std::size_t*
   auto& self = *static_cast<TlsConnection*>(BIO_get_data(bio));
   BIO_clear_retry_flags(bio);
   *moved = 0;
-  self.ended_ = attempt([&] { *moved = self.socket_->read(std::array{iovec{data, size}}); });
+  self.ended_ = attempt(ErrorKind::kPeerLost, [&] {
+    *moved = self.socket_->read(std::array{iovec{data, size}});
+  });
   if (*moved > 0) return 1;
   // Also at the end of the stream, which `succeeded` reports in the socket's own words.
   BIO_set_retry_read(bio);
@@ -52,7 +54,9 @@ int TlsConnection::bio_read(BIO* bio, char* data, std::size_t size, std::size_t*
 int TlsConnection::bio_write(BIO* bio, const char* data, std::size_t size, std::size_t* moved) {
   std::vector<std::byte>& sealed = static_cast<TlsConnection*>(BIO_get_data(bio))->sealed_;
   const Bytes bytes = std::as_bytes(std::span(data, size));
-  *moved = attempt([&] { sealed.insert(sealed.end(), bytes.begin(), bytes.end()); }) ? 0 : size;
+  *moved = attempt(ErrorKind::kPeerLost, [&] { sealed.insert(sealed.end(), bytes.begin(), bytes.end()); })
+               ? 0
+               : size;
   return *moved == size ? 1 : 0;
 }
 
@@ -60,7 +64,7 @@ TlsConnection::TlsConnection(Engine& engine, TlsSession session, std::unique_ptr
                              bool dialling)
     : engine_(engine), socket_(std::move(socket)), dialling_(dialling), session_(std::move(session)) {
   BIO* bio = nullptr;
-  if (attempt([&] { bio = BIO_new(bio_method()); }) || bio == nullptr) {
+  if (attempt(ErrorKind::kPeerLost, [&] { bio = BIO_new(bio_method()); }) || bio == nullptr) {
     socket_->close();
     throw Overloaded("cannot start TLS: out of memory");
   }
@@ -91,7 +95,7 @@ std::string TlsConnection::peer_address() const {
 void TlsConnection::on_ready(Readiness ready) {
   if (stage_ == Stage::kUp) {
     observer_->on_ready({ready.read || (wanted_.read && holds_input_), ready.write});
-  } else if (const Failure failure = attempt([this] { shake_hands(); })) {
+  } else if (const Failure failure = attempt(ErrorKind::kPeerLost, [this] { shake_hands(); })) {
     refuse(*failure);
   }
   update_polling();
@@ -138,7 +142,7 @@ void TlsConnection::refuse(const Error& reason) {
   const bool said_nothing = BIO_number_written(SSL_get_wbio(session_.get())) == 0;
   if (!dialling_ && said_nothing)
     sealed_.assign(bytes_of(kOnlyTlsHere).begin(), bytes_of(kOnlyTlsHere).end());
-  attempt([this] { flush(); });
+  attempt(ErrorKind::kPeerLost, [this] { flush(); });
   socket_->want({});
 }
 
@@ -190,7 +194,7 @@ std::size_t TlsConnection::read(std::span<const iovec> into) {
   if (!up()) return 0;
   std::size_t total = 0;
   // After a failure `holds_input_` is set, so the next call comes to report it.
-  const Failure failure = attempt([&] {
+  const Failure failure = attempt(ErrorKind::kPeerLost, [&] {
     for (const iovec& piece : into) {
       for (std::span rest(static_cast<std::byte*>(piece.iov_base), piece.iov_len); !rest.empty();) {
         const std::size_t size = open_record(rest);

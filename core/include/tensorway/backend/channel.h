@@ -39,6 +39,7 @@ inline std::size_t total_size(Ranges ranges) {
 using Completion = Callback<void(const Failure&)>;
 
 inline Error revoked() { return TimedOut("the sender timed out and took its buffers back"); }
+inline Error receive_stopped() { return TimedOut("the receiver timed out and took its buffers back"); }
 
 /// A transfer of CPU memory that one channel has another carry for it.
 struct InnerTransfer {
@@ -113,6 +114,10 @@ class Channel {
   /// The receiver calls one of these two per transfer, in any order of transfers, and possibly much later.
   virtual void recv(TransferId id, Ranges target, Completion done) = 0;
   virtual void discard(TransferId id) = 0;
+  /// The receiver has timed out on a `recv` that is not complete. Completes it, with any error, as soon as
+  /// its memory is safe and without the peer's help, and drops the rest of its bytes. A channel that cannot
+  /// returns false; then the pipe ends unless the transfer completes within two seconds.
+  virtual bool stop_receiving(TransferId /*id*/) { return false; }
 
   virtual void on_control(Bytes message) = 0;
   virtual void on_inner(InnerTransfer /*transfer*/, Bytes /*note*/) {

@@ -9,7 +9,7 @@ namespace tensorway {
 
 /// Rises with every change that a compiled backend would notice: to the headers in this folder, to those that
 /// they include, or to the members of `Engine`.
-inline constexpr std::uint32_t kPluginVersion = 1;
+inline constexpr std::uint32_t kPluginVersion = 2;
 
 struct Plugin {
   /// Stays the first field in every version.

@@ -98,8 +98,7 @@ class Transport {
   }
 
   /// `address` is a URL less its scheme. Empty means any free one on this host; only then is the lock held,
-  /// so only a given address may block. Throws `InvalidArgument`, also for an address that other hosts can
-  /// reach while `config` has no secret.
+  /// so only a given address may block. Throws `InvalidArgument`.
   [[nodiscard]] virtual std::unique_ptr<Acceptor> listen(std::string_view address,
                                                          const Config& config) const = 0;
 

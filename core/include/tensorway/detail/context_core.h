@@ -95,6 +95,7 @@ class ContextCore : public std::enable_shared_from_this<ContextCore> {
 
   void refuse_if_closed() const;
   void keep_trimming();
+  void trim_heap_soon();
 
   const std::string name_;
   const Registry registry_;
@@ -115,6 +116,7 @@ class ContextCore : public std::enable_shared_from_this<ContextCore> {
   /// Of the pipes that have ended.
   std::map<std::string, PeerMetrics> past_metrics_;
   Engine::TimerId trim_timer_;
+  Engine::TimerId heap_timer_;
 
   /// Valid from `close` on; done when the last pipe has finished saying goodbye.
   Future<void> drained_;

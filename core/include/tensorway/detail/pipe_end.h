@@ -76,16 +76,27 @@ class PipeEnd {
   /// Gives no future if an ordinary message may be sent now. Else one that succeeds when it is worth asking
   /// again, or fails: with `TimedOut`, or at once with `Overloaded` on one of the engine's own threads.
   virtual Future<void> room(Timeout timeout) = 0;
+  /// The same for a caller that holds no thread while it waits: the future only ever succeeds.
+  virtual Future<void> room_later() = 0;
   /// Sends whether there is room or not. `on_failure` is called under the lock, perhaps at once, if the
   /// result is an error.
   virtual Operation<void> send(const Envelope& envelope, Timeout timeout,
                                Callback<void(const Error&)> on_failure) = 0;
+  /// Acts as if the time-out of the send with this result had passed. Does nothing once that is done.
+  virtual void expire(const Future<void>& sent) = 0;
+
+  /// Calls `then` under the lock, perhaps at once, when the sender has started all of the message's
+  /// transfers or never will. It starts one from a device only after its stream's earlier work.
+  virtual void when_started(const std::shared_ptr<Incoming>& message, Task then) = 0;
 
   /// For every message, once, one of these two. `receive` fills the targets that `copy_inline` does not,
   /// calls `on_result` under the lock, perhaps at once, and returns the release. `marks` are the targets'.
   virtual Future<void> receive(const std::shared_ptr<Incoming>& message, std::span<const Buffer> targets,
                                const std::shared_ptr<Marks>& marks, Completion on_result) = 0;
   virtual void discard(const std::shared_ptr<Incoming>& message) = 0;
+  /// Fails the message's `receive` with `reason` unless it is over, also if it is yet to be called. The
+  /// release then follows without the peer's help.
+  virtual void stop_receiving(const std::shared_ptr<Incoming>& message, const Error& reason) = 0;
   /// For every message, once, when it no longer lies in a queue.
   virtual void return_credit(const Incoming& message) = 0;
 

@@ -13,6 +13,11 @@ struct FutureAccess {
     return *future.state_->engine;
   }
 
+  template <typename T>
+  static bool same(const Future<T>& one, const Future<T>& other) {
+    return one.state_ == other.state_;
+  }
+
   /// `Future::wait` for a caller that needs `slack` to come back, and whose waits count as a loop all the
   /// same.
   template <typename T>

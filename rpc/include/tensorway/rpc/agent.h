@@ -43,7 +43,7 @@ struct MemberEvent {
   std::uint64_t incarnation = 0;
   /// Counts this worker's spells of contact with that name, from 1.
   std::uint64_t epoch = 0;
-  /// Why it was lost.
+  /// Why it was lost, or has left if it said so by `Agent::announce_failure`.
   std::string reason;
 };
 
@@ -74,13 +74,17 @@ struct Delivery {
   std::optional<DeviceMap> device_map{};
   /// Passes a full queue, as a response does. For small bookkeeping, whose sender can neither wait nor fail.
   bool urgent = false;
-  /// The callee runs it even if its time-out has passed before it could start.
+  /// The callee runs it even if its time-out has passed before it could start. `Responder::expired` tells.
   bool runs_late = false;
   /// Where the last tensors of a response that is `in_place` land, after the work that the targets' streams
   /// have now. If their sizes or devices differ, the call fails with `InvalidArgument` and nothing is
-  /// written. Once they have begun to land, the result waits until writes have stopped, past its time-out
-  /// too.
+  /// written. The result comes only once writes have stopped; a time-out stops them.
   std::vector<Buffer> targets{};
+  /// Runs once writes to `targets` have stopped, before the result, on any thread. It must be short.
+  std::function<void()> on_written{};
+  /// A time-out does not take the request's tensors back, so the callee gets it whole. Nobody may write them
+  /// before the release.
+  bool arrives_late = false;
 };
 
 /// A call, and what `Agent::cancel` knows it by.
@@ -97,6 +101,8 @@ class Responder {
   ~Responder();
 
   [[nodiscard]] const WorkerInfo& caller() const;
+  /// Whether the caller had timed out before the handler started, which needs `Delivery::runs_late`.
+  [[nodiscard]] bool expired() const;
 
   /// Never blocks. `response` has the request's response type or is an `EXCEPTION`; if it has not, or cannot
   /// be sent, the caller gets an `EXCEPTION` that says why. Returns the release of its tensors.
@@ -184,6 +190,10 @@ class Agent {
   /// `Cancelled`. Otherwise it has started or is over, and goes on as if nothing had been asked.
   Future<bool> cancel(const PendingCall& call);
 
+  /// For a caller that stops waiting, and will use its memory again. If the call may still read the request's
+  /// tensors or write its targets, ends it as a time-out would, and returns once it no longer does.
+  void reclaim(const PendingCall& call);
+
   /// Sends a one-way message. The result is that of `Pipe::send`: it does not tell whether the handler ran.
   /// If one on a lane is lost, to a time-out say, the callee refuses the later messages of that lane.
   Operation<void> post(WorkerId to, Message message, const SendOptions& options = {});
@@ -215,6 +225,10 @@ class Agent {
   /// An open group is left alone: once this worker's own calls have ended the others make no new ones to it,
   /// and it finishes those that it has.
   void join(Timeout timeout = {}, InterruptCheck check = nullptr);
+
+  /// For a worker that is about to end: tells the others why, and waits up to `timeout` for them to hear it.
+  /// They add `cause`, of which 4 KiB are kept, to their errors about this worker.
+  void announce_failure(std::string_view cause, Clock::duration timeout);
 
   /// Stops without the others: pending and later calls fail with `Closed`, and queued handlers never run.
   /// Waits for running handlers and callbacks, ends the threads and drops the handlers. Repeatable.

@@ -116,6 +116,9 @@ struct Message {
   bool in_place = false;
   /// What an `EXCEPTION` becomes at the caller.
   ErrorKind error = ErrorKind::kRemote;
+  /// How many bytes of its CPU tensors only this message keeps alive, such as copies that were made for it.
+  /// Until they are released they count against the sender's `Config::max_queued_bytes`.
+  std::size_t private_bytes = 0;
 
   [[nodiscard]] bool is_request() const { return rpc::is_request(type); }
   [[nodiscard]] bool is_response() const { return rpc::is_response(type); }

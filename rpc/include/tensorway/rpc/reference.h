@@ -37,8 +37,7 @@ class Value {
   virtual ~Value() = default;
 };
 
-/// Constant, so that `get` on a temporary future cannot move it away from the other users.
-using SharedValue = const std::shared_ptr<Value>;
+using SharedValue = std::shared_ptr<Value>;
 
 /// Keeps a value alive on its owner, from any worker. It travels in `Message::references`. Copies are cheap,
 /// and any thread may use them.

@@ -1,0 +1,80 @@
+#pragma once
+
+#include <algorithm>
+#include <array>
+
+#include "packing.h"
+
+namespace tensorway::rpc::detail {
+
+/// Bounds what an agent has fetched ahead of its handlers, over all of its pipes. Each kind of request has a
+/// bound of its own, so that none waits for another kind. Owned by the progress lock.
+class ReceiveBudget {
+ public:
+  enum class Kind : std::uint8_t {
+    kSmall,
+    kLarge,
+    /// A thread may be waiting for it.
+    kNested,
+    /// It is behind another of its lane, and may lie for any time once it is fetched.
+    kBehind,
+  };
+
+  /// Something that has requests to fetch.
+  class Claimant {
+   public:
+    /// Its turn has come. It may `take` once.
+    virtual void on_turn(Kind kind) = 0;
+
+   protected:
+    ~Claimant() = default;
+  };
+
+  explicit ReceiveBudget(std::size_t window) : window_(window) {}
+
+  /// Whether the message may be fetched now. If not, `claimant` gets a turn later, and must last until then.
+  bool take(Kind kind, std::size_t bytes, Claimant& claimant) {
+    Pool& pool = pools_[static_cast<std::size_t>(kind)];
+    if ((pool.line.empty() || pool.turn == &claimant) && has_room(pool)) {
+      pool.turn = nullptr;
+      pool.bytes += charge(bytes);
+      return true;
+    }
+    if (std::ranges::find(pool.line, &claimant) == pool.line.end()) pool.line.push_back(&claimant);
+    return false;
+  }
+
+  void give_back(Kind kind, std::size_t bytes) {
+    Pool& pool = pools_[static_cast<std::size_t>(kind)];
+    pool.bytes -= charge(bytes);
+    while (!pool.line.empty() && has_room(pool)) {
+      Claimant* const next = pool.line.front();
+      pool.turn = next;
+      pool.line.pop_front();
+      next->on_turn(kind);
+      pool.turn = nullptr;
+    }
+  }
+
+  void leave(const Claimant& claimant) {
+    for (Pool& pool : pools_) std::erase(pool.line, &claimant);
+  }
+
+ private:
+  /// With more than one, a few peers that stall in the middle of a transfer hold up nobody else.
+  static constexpr std::size_t kWindows = 4;
+
+  struct Pool {
+    std::size_t bytes = 0;
+    Deque<Claimant*> line;
+    const Claimant* turn = nullptr;
+  };
+
+  [[nodiscard]] std::size_t charge(std::size_t bytes) const { return std::min(bytes, window_); }
+  [[nodiscard]] bool has_room(const Pool& pool) const { return pool.bytes / kWindows < window_; }
+
+  const std::size_t window_;
+  std::array<Pool, 4> pools_;
+};
+
+}  // namespace tensorway::rpc::detail

@@ -1,0 +1,60 @@
+#include "send_budget.h"
+
+#include <fmt/format.h>
+
+namespace tensorway::rpc::detail {
+namespace {
+
+/// Calls `action` under the lock, which is held now, and drops it outside.
+template <typename Action>
+void on_release(Engine& engine, const Future<void>& released, Action action) {
+  engine.defer([&engine, released, action] {
+    tensorway::detail::FutureAccess::on_unlock(released, [&engine, action](const Future<void>& /*done*/) {
+      const Engine::Lock lock(engine);
+      action();
+    });
+  });
+}
+
+}  // namespace
+
+Future<void> RequestBudget::room(const Packed& message, Timeout timeout, const std::string& peer) {
+  const auto share = message.private_bytes == 0 ? shares_.end() : shares_.find(key_of(message));
+  if (share == shares_.end() || share->second.bytes < limit_) return {};
+  return share->second.waiters.join(timeout, [peer] {
+    return fmt::format(
+        "RPC ran for more than its time-out: worker \"{}\" has not taken the arguments of earlier calls "
+        "(max_queued_bytes); nothing was sent",
+        peer);
+  });
+}
+
+void RequestBudget::charge(const Packed& message, const Future<void>& released) {
+  const std::size_t bytes = message.private_bytes;
+  if (bytes == 0 || released.done()) return;
+  const auto entry = shares_.try_emplace(key_of(message), engine_).first;
+  entry->second.bytes += bytes;
+  on_release(engine_, released, [self = shared_from_this(), entry, bytes] {
+    Share& share = entry->second;
+    share.bytes -= bytes;
+    while (share.bytes < self->limit_ && !share.waiters.empty()) share.waiters.take_first().succeed();
+    if (share.bytes == 0) self->shares_.erase(entry);
+  });
+}
+
+void ResponseBudget::charge(std::size_t bytes, const Future<void>& released, std::shared_ptr<void> agent) {
+  if (bytes == 0 || released.done()) return;
+  const bool over = bytes_ >= limit_;
+  over ? ++over_ : bytes_ += bytes;
+  update_handlers();
+  on_release(engine_, released, [this, agent = std::move(agent), bytes, over] {
+    over ? --over_ : bytes_ -= bytes;
+    update_handlers();
+  });
+}
+
+void ResponseBudget::update_handlers() {
+  engine_.set_limit(Engine::Queue::kHandlers, handler_threads_ - std::min(over_, handler_threads_));
+}
+
+}  // namespace tensorway::rpc::detail

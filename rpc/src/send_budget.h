@@ -1,0 +1,63 @@
+#pragma once
+
+#include <tuple>
+
+#include "packing.h"
+#include "tensorway/detail/waiting_line.h"
+
+namespace tensorway::rpc::detail {
+
+/// Bounds the `Message::private_bytes` of one pipe's requests that have yet to leave. Each of the receiver's
+/// windows has a bound of its own, so that a message waits only for those that it would follow there too.
+/// Owned by the progress lock.
+class RequestBudget : public std::enable_shared_from_this<RequestBudget> {
+ public:
+  RequestBudget(Engine& engine, std::size_t limit) : engine_(engine), limit_(limit) {}
+
+  /// As `PipeEnd::room`, but any thread may wait: room does not depend on this worker's handlers.
+  Future<void> room(const Packed& message, Timeout timeout, const std::string& peer);
+  void charge(const Packed& message, const Future<void>& released);
+
+ private:
+  struct Share {
+    explicit Share(Engine& engine) : waiters(engine) {}
+
+    std::size_t bytes = 0;
+    tensorway::detail::WaitingLine<void> waiters;
+  };
+
+  /// The lane, whether it is nested, and whether it is large.
+  using Key = std::tuple<Lane, bool, bool>;
+  static Key key_of(const Packed& message) {
+    return {message.lane(), (message.header.flags & kNested) != 0, message.private_bytes > kSmallMessage};
+  }
+
+  Engine& engine_;
+  const std::size_t limit_;
+  /// Those that have bytes.
+  Map<Key, Share> shares_;
+};
+
+/// Bounds the `Message::private_bytes` of all of an agent's responses that have yet to leave. A response
+/// never waits, so each that is over the bound takes a handler's place until it has left. Owned by the
+/// progress lock.
+class ResponseBudget {
+ public:
+  ResponseBudget(Engine& engine, std::size_t limit, std::size_t handler_threads)
+      : engine_(engine), limit_(limit), handler_threads_(handler_threads) {}
+
+  /// `agent` keeps this alive.
+  void charge(std::size_t bytes, const Future<void>& released, std::shared_ptr<void> agent);
+
+ private:
+  void update_handlers();
+
+  Engine& engine_;
+  const std::size_t limit_;
+  const std::size_t handler_threads_;
+  /// Of the responses within the bound, and the number of the others.
+  std::size_t bytes_ = 0;
+  std::size_t over_ = 0;
+};
+
+}  // namespace tensorway::rpc::detail
