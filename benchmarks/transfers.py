@@ -46,6 +46,11 @@ def weights() -> dict[str, torch.Tensor]:
     return model().state_dict()
 
 
+def borrowed_weights() -> dict[str, torch.Tensor]:
+    """Neither peer takes a copy either."""
+    return rpc.borrowed(weights())
+
+
 def memory_mib(kind: str) -> float:
     return int(re.findall(rf"{kind}:\s+(\d+)", Path("/proc/self/status").read_text())[0]) / 1024
 
@@ -68,7 +73,7 @@ def sync_weights(rank: int, store: str, link: str, library: str) -> Figures:
         elif rank == 0 and library == STOCK:
             model().load_state_dict(joined.rpc_sync("1", weights))
         elif rank == 0:
-            rpc.rpc_sync("1", weights, out=own)
+            rpc.rpc_sync("1", borrowed_weights, out=own)
 
     try:
         Path("/proc/self/clear_refs").write_text("5")

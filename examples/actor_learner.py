@@ -26,7 +26,7 @@ policy = nn.Sequential(nn.Linear(CHOICES, 32), nn.Tanh(), nn.Linear(32, CHOICES)
 
 def weights() -> dict[str, Tensor]:
     """The learner changes them only between rounds, so they can be sent from where they lie."""
-    return policy.state_dict()
+    return rpc.borrowed(policy.state_dict())
 
 
 @torch.no_grad()

@@ -1,9 +1,10 @@
 #include "autograd.h"
 
 #include <pybind11/stl.h>
+#include <torch/csrc/autograd/python_cpp_function.h>
 #include <torch/csrc/utils/pybind.h>
 
-#include "tensorway/torch/detail/autograd.h"
+#include "tensorway/torch/detail/updates.h"
 
 namespace tensorway::python {
 namespace {
@@ -53,9 +54,55 @@ py::dict gradients(Autograd& autograd, std::int64_t id, bool must_exist) {
   return all;
 }
 
+/// A `ParameterUpdate` from a `with` to the end of that. Under the GIL.
+class OpenUpdate {
+ public:
+  explicit OpenUpdate(std::vector<at::Tensor> parameters) : parameters_(std::move(parameters)) {}
+
+  void begin() {
+    const NoGil no_gil;
+    update_.emplace(parameters_);
+  }
+  void end(const py::args& /*error*/) { update_.reset(); }
+
+ private:
+  const std::vector<at::Tensor> parameters_;
+  std::optional<rpc::detail::ParameterUpdate> update_;
+};
+
+void wait_without_any_gil(c10::function_ref<void()> wait) {
+  std::optional<NoGil> no_gil;
+  if (PyGILState_Check() != 0) no_gil.emplace();
+  wait();
+}
+
 }  // namespace
 
+std::vector<at::Tensor> leaves_behind(const torch::autograd::Edge& to_node) {
+  // It is there if the model may have unused parameters, which get the other replicas' gradients.
+  if (to_node.function->name() != "_DDPSinkBackward") return {};
+  const Gil gil;
+  try {
+    const py::object model =
+        checked(torch::autograd::functionToPyObject(to_node.function)).attr("ddp_weakref")();
+    if (model.is_none()) return {};
+    if (model.attr("static_graph").cast<bool>()) {
+      throw InvalidArgument(
+          "DistributedDataParallel with static_graph=True cannot take part in a distributed backward pass; "
+          "use find_unused_parameters=True instead");
+    }
+    return py::list(model.attr("parameters")()).cast<std::vector<at::Tensor>>();
+  } catch (const py::error_already_set& error) {
+    throw RemoteError(error.what());
+  }
+}
+
 void bind_autograd(py::module_& module) {
+  rpc::detail::BetweenUpdates::set_waiter(wait_without_any_gil);
+  py::class_<OpenUpdate>(module, "ParameterUpdate")
+      .def(py::init<std::vector<at::Tensor>>())
+      .def("__enter__", &OpenUpdate::begin)
+      .def("__exit__", &OpenUpdate::end);
   py::class_<OpenContext>(module, "OpenContext").def("id", &OpenContext::id).def("end", &OpenContext::end);
   py::class_<Autograd, std::shared_ptr<Autograd>>(module, "Autograd")
       .def("begin", [](Autograd& autograd) { return OpenContext(autograd); })

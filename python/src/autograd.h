@@ -1,8 +1,12 @@
 #pragma once
 
 #include "interpreter.h"
+#include "tensorway/torch/detail/autograd.h"
 
 namespace tensorway::python {
+
+/// A `LeafFinder`, which knows `DistributedDataParallel`. Takes the GIL itself.
+std::vector<at::Tensor> leaves_behind(const torch::autograd::Edge& to_node);
 
 void bind_autograd(py::module_& module);
 

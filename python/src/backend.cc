@@ -1,6 +1,7 @@
 #include "backend.h"
 
 #include <pybind11/stl.h>
+#include <torch/csrc/distributed/rpc/python_rpc_handler.h>
 #include <torch/csrc/distributed/rpc/request_callback_impl.h>
 
 #include "calls.h"
@@ -16,6 +17,16 @@ namespace torch_rpc = rpc::torch_rpc;
 void run_torch_task(const Callback<void()>& task) {
   const TorchCode scope;
   run_on_agent_thread(task);
+}
+
+void unpickle(const torch_rpc::SerializedPyObj& call) {
+  const Gil gil;
+  torch_rpc::PythonRpcHandler::getInstance().deserialize(call);
+}
+
+c10::TypePtr script_result_type(const c10::QualifiedName& function) {
+  const auto unit = torch_rpc::PythonRpcHandler::getInstance().jitCompilationUnit();
+  return unit->get_function(function).getSchema().returns().at(0).type();
 }
 
 class BackendAgent final : public rpc::TorchAgent {
@@ -34,7 +45,9 @@ std::shared_ptr<BackendAgent> make_backend_agent(Worker& worker, const std::stri
                                            rpc::detail::to_timeout(timeout).value_or(Clock::duration())),
                                        .fresh_ids = fresh_ids,
                                        .run_task = run_torch_task,
-                                       .interrupt_check = signal_check};
+                                       .interrupt_check = signal_check,
+                                       .unpickle = unpickle,
+                                       .script_result_type = script_result_type};
   return std::make_shared<BackendAgent>(worker.shared_agent(), rpc::WorkerInfo{name, rank, {}},
                                         by_rank(group), std::make_unique<torch_rpc::RequestCallbackImpl>(),
                                         options);

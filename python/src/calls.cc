@@ -1,10 +1,8 @@
 #include "calls.h"
 
-#include <ATen/Parallel.h>
-#include <ATen/ThreadLocalState.h>
-
 #include "pickling.h"
 #include "rref.h"
+#include "tensorway/torch/detail/thread_state.h"
 
 // A PYTHON_CALL holds the pickled (function, args, kwargs). A PYTHON_RET holds `kReturned` and the pickled
 // result, or `kRaised` and the arguments for `unpack_error`.
@@ -26,12 +24,6 @@ struct CallHelpers {
   py::handle pack_error;
   py::handle unpack_error;
 } call_helpers;
-
-Parcel python_response(char status, py::handle value) {
-  Parcel response{.type = rpc::MessageType::PYTHON_RET, .payload = {status}};
-  dump(value, response);
-  return response;
-}
 
 [[noreturn]] void wrong_type(const char* expected, py::handle given) {
   throw py::type_error(std::string(expected) + ", not " + Py_TYPE(given.ptr())->tp_name);
@@ -105,13 +97,18 @@ py::object response_value(rpc::detail::Opened response, ResultStyle style) {
   throw py::error_already_set();
 }
 
-Parcel python_result(py::handle value) { return python_response(kReturned, value); }
+Parcel python_result(py::handle value, bool in_place, bool kept) {
+  Parcel response{.type = rpc::MessageType::PYTHON_RET, .payload = {kReturned}};
+  dump(value, response, in_place ? Arrays::kAllBeside : Arrays::kLargeBeside, /*heed_borrowed=*/!kept);
+  return response;
+}
 
 Parcel python_failure(const py::error_already_set& error, std::string_view worker, const char* stage) {
   if (error.trace()) PyException_SetTraceback(error.value().ptr(), error.trace().ptr());
   try {
-    return python_response(kRaised,
-                           call(call_helpers.pack_error, {error.value(), py::str(worker), py::str(stage)}));
+    Parcel response{.type = rpc::MessageType::PYTHON_RET, .payload = {kRaised}};
+    dump(call(call_helpers.pack_error, {error.value(), py::str(worker), py::str(stage)}), response);
+    return response;
   } catch (const std::exception&) {
     // The first error matters more than this one.
     return {.payload = error.what()};
@@ -121,13 +118,8 @@ Parcel python_failure(const py::error_already_set& error, std::string_view worke
 void wait_for_room(const Future<void>& room) { room.wait(signal_check()); }
 
 void run_on_agent_thread(const Callback<void()>& body) {
-  // MKL reads its number of threads from a setting of the calling thread.
-  at::internal::lazy_init_num_threads();
   const AgentThread scope;
-  struct TorchState {
-    at::ThreadLocalState saved;
-    ~TorchState() { at::ThreadLocalState::setThreadLocalState(saved); }
-  } const torch_state;
+  const rpc::detail::FreshThreadState thread_state;
   body();
 }
 

@@ -25,7 +25,9 @@ std::string name_of(py::handle function);
 
 py::object response_value(rpc::detail::Opened response, ResultStyle style);
 
-rpc::detail::Parcel python_result(py::handle value);
+/// `in_place` if the caller has targets for it. A value that is `kept` has outlasted any promise of
+/// `borrowed`.
+rpc::detail::Parcel python_result(py::handle value, bool in_place, bool kept);
 /// The response that raises `error`. `stage` is as for `_exceptions._pack`; a `worker` that is named logs it.
 rpc::detail::Parcel python_failure(const py::error_already_set& error, std::string_view worker,
                                    const char* stage);

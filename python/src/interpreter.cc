@@ -14,7 +14,6 @@ namespace {
 std::atomic<unsigned long> main_thread = 0;
 std::atomic<bool> locked_out = false;
 thread_local int agent_thread_depth = 0;
-thread_local int user_code_depth = 0;
 
 struct AgentThreads {
   std::mutex mutex;
@@ -71,11 +70,23 @@ class KeptThreadState {
   bool kept_ = false;
 };
 
-thread_local KeptThreadState kept_state;
+struct ThreadData {
+  KeptThreadState kept_state;
+  int user_code_depth = 0;
+};
+
+ThreadData& own_thread_data() {
+  thread_local ThreadData data;
+  return data;
+}
+
+/// Both extensions have this file, and either may be the first to run Python on a thread. So both use the
+/// data of the one that was imported first.
+ThreadData& (*thread_data)() = own_thread_data;
 
 PyGILState_STATE acquire() {
   if (locked_out && PyThread_get_thread_ident() != main_thread && PyGILState_Check() == 0) park();
-  kept_state.ensure();
+  thread_data().kept_state.ensure();
   return or_park([] { return PyGILState_Ensure(); });
 }
 
@@ -155,22 +166,22 @@ void AgentThread::interrupt_all() {
 
 UserCode::UserCode() : context_(checked(PyContext_New())), hooks_(hooks_of(*PyThreadState_Get())) {
   if (PyContext_Enter(context_.ptr()) != 0) throw py::error_already_set();
-  ++user_code_depth;
+  ++thread_data().user_code_depth;
 }
 
 UserCode::~UserCode() {
   if (PyContext_Exit(context_.ptr()) != 0) PyErr_Clear();
-  if (--user_code_depth == 0 && kept_state.kept()) forget_locals(hooks_);
+  if (--thread_data().user_code_depth == 0 && thread_data().kept_state.kept()) forget_locals(hooks_);
 }
 
 TorchCode::TorchCode() {
-  kept_state.ensure();
-  if (kept_state.kept() && !locked_out) hooks_ = hooks_of(*PyGILState_GetThisThreadState());
-  ++user_code_depth;
+  thread_data().kept_state.ensure();
+  if (thread_data().kept_state.kept() && !locked_out) hooks_ = hooks_of(*PyGILState_GetThisThreadState());
+  ++thread_data().user_code_depth;
 }
 
 TorchCode::~TorchCode() {
-  if (--user_code_depth > 0 || !kept_state.kept() || locked_out) return;
+  if (--thread_data().user_code_depth > 0 || !thread_data().kept_state.kept() || locked_out) return;
   if (!has_locals(*PyGILState_GetThisThreadState(), hooks_)) return;
   const Gil gil;
   forget_locals(hooks_);
@@ -208,6 +219,9 @@ Timeout limit_of(std::optional<double> seconds) {
 }
 
 void find_main_thread() {
+  auto& shared = py::get_or_create_shared_data<decltype(thread_data)>("tensorway.thread_data");
+  if (shared == nullptr) shared = own_thread_data;
+  if (thread_data != shared) thread_data = shared;
   main_thread = py::module_::import("threading").attr("main_thread")().attr("ident").cast<unsigned long>();
 }
 

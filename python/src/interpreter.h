@@ -134,7 +134,8 @@ bool wait_without_gil(const Future<T>& future, std::optional<double> seconds) {
   return future.wait_for(limit.value_or(Clock::duration()), check);
 }
 
-/// Notes which thread is the main one, which a fork may change. Under the GIL.
+/// Notes which thread is the main one, which a fork may change. Under the GIL; an extension calls it first
+/// when it is imported.
 void find_main_thread();
 
 /// From now on the agent's threads never get the GIL: the interpreter is about to exit without them.

@@ -10,6 +10,8 @@
 #include "calls.h"
 #include "errors.h"
 #include "future.h"
+#include "host_buffers.h"
+#include "main_module.h"
 #include "mesh.h"
 #include "pickling.h"
 #include "profiling.h"
@@ -81,8 +83,11 @@ void bind(py::module_& module) {
   // Global, because these errors also come out of torch's functions. Translators run newest first, so this
   // one also sees what that of the futures throws.
   py::register_exception_translator(translate_error);
+  find_main_thread();
   bind_future(module);
   bind_pickling(module);
+  bind_host_buffers(module);
+  bind_main_module(module);
   bind_values(module);
   bind_calls(module);
   bind_serving(module);
@@ -123,6 +128,7 @@ void bind(py::module_& module) {
       .def("route", route)
       .def("sync", &Worker::sync)
       .def("join", &Worker::join)
+      .def("announce_failure", &Worker::announce_failure)
       .def("begin_stop", &Worker::begin_stop)
       .def("wait_stopped", &Worker::wait_stopped);
   bind_backend(module);

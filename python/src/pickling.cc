@@ -6,7 +6,10 @@
 #include <array>
 #include <utility>
 
+#include "host_buffers.h"
+#include "main_module.h"
 #include "rref.h"
+#include "tensorway/torch/detail/borrowing.h"
 
 namespace tensorway::python {
 namespace {
@@ -20,6 +23,10 @@ struct Helpers {
   py::handle dump_by_value;
   py::handle special_types;
   py::handle reduce_special;
+  py::handle reduce_array;
+  py::handle borrowed_type;
+  py::handle first;
+  py::handle without_borrowing;
   py::handle loads;
   py::handle tensor;
   py::handle parameter;
@@ -34,7 +41,22 @@ struct Pickler {
 
 Pickler spare_pickler;
 
-using Output = rpc::detail::Parcel;
+struct Output {
+  rpc::detail::Parcel& parcel;
+  Arrays arrays;
+  bool heeds_borrowed;
+  /// How many `Borrowed` are around what is being pickled.
+  std::size_t borrowing = 0;
+
+  /// Gives its number.
+  Py_ssize_t add(const at::Tensor& tensor) {
+    parcel.tensors.push_back(borrowing > 0 && heeds_borrowed ? rpc::detail::borrow(tensor) : tensor);
+    return static_cast<Py_ssize_t>(parcel.tensors.size() - 1);
+  }
+};
+
+/// Pickled right after the value of a `Borrowed`.
+struct EndOfBorrowed {};
 
 /// Pickle calls back without a context, and a `__reduce__` may itself make a call: hence a stack per thread.
 template <typename T>
@@ -66,6 +88,9 @@ template <PyObject* (*Body)(PyObject*)>
 PyObject* c_function(PyObject* /*module*/, PyObject* argument) {
   try {
     return Body(argument);
+  } catch (py::error_already_set& error) {
+    error.restore();
+    return nullptr;
   } catch (const std::exception&) {
     torch::translate_exception_to_python(std::current_exception());
     return nullptr;
@@ -77,7 +102,16 @@ PyObject* write(PyObject* data) {
   Py_buffer view;
   if (output == nullptr || PyObject_GetBuffer(data, &view, PyBUF_ANY_CONTIGUOUS) != 0) return nullptr;
   const std::unique_ptr<Py_buffer, decltype(&PyBuffer_Release)> release(&view, PyBuffer_Release);
-  output->payload.append(static_cast<const char*>(view.buf), static_cast<std::size_t>(view.len));
+  const auto size = static_cast<std::size_t>(view.len);
+  std::string& payload = output->parcel.payload;
+  if (size >= kLargeObjectBytes && output->arrays != Arrays::kInPickle) {
+    if (const at::Tensor bytes = take_out_of_pickle(payload, data, size, output->parcel.tensors.size());
+        bytes.defined()) {
+      output->add(bytes);
+      Py_RETURN_NONE;
+    }
+  }
+  payload.append(static_cast<const char*>(view.buf), size);
   Py_RETURN_NONE;
 }
 
@@ -92,17 +126,31 @@ PyObject* reduce(PyObject* object) {
   if (THPVariable_CheckExact(object) && !has_attributes(object)) {
     Output* output = Current<Output>::get();
     if (output == nullptr) return nullptr;
-    output->tensors.push_back(THPVariable_Unpack(object));
     const bool plain = py::type::handle_of(object).ptr() == THPVariableClass;
     return Py_BuildValue("O(n)", (plain ? helpers.tensor : helpers.parameter).ptr(),
-                         static_cast<Py_ssize_t>(output->tensors.size() - 1));
+                         output->add(THPVariable_Unpack(object)));
   }
+  if (py::object definition = reduce_main_definition(object)) return definition.release().ptr();
   if (const rpc::RRef* rref = rref_in(object)) {
     Output* output = Current<Output>::get();
     if (output == nullptr) return nullptr;
-    output->references.push_back(rpc::detail::RRefAccess::reference(*rref));
-    return Py_BuildValue("O(n)", helpers.rref.ptr(), static_cast<Py_ssize_t>(output->references.size() - 1));
+    std::vector<rpc::Reference>& references = output->parcel.references;
+    references.push_back(rpc::detail::RRefAccess::reference(*rref));
+    return Py_BuildValue("O(n)", helpers.rref.ptr(), static_cast<Py_ssize_t>(references.size() - 1));
   }
+  if (PyCFunction_Check(object) || PyFunction_Check(object) || PyType_Check(object)) Py_RETURN_NOTIMPLEMENTED;
+  Output* const output = Current<Output>::get();
+  if (output == nullptr) return nullptr;
+  if (const py::object value = borrowed_in(object)) {
+    ++output->borrowing;
+    return Py_BuildValue("O(OO)", helpers.first.ptr(), value.ptr(), py::cast(EndOfBorrowed()).ptr());
+  }
+  if (output->borrowing > 0 && py::isinstance<EndOfBorrowed>(object)) {
+    --output->borrowing;
+    return Py_BuildValue("O()", &PyTuple_Type);
+  }
+  if (output->arrays == Arrays::kAllBeside && is_numpy_array(object))
+    return PyObject_CallOneArg(helpers.reduce_array.ptr(), object);
   for (const py::handle type : py::reinterpret_borrow<py::tuple>(helpers.special_types)) {
     if (PyObject_TypeCheck(object, reinterpret_cast<PyTypeObject*>(type.ptr())) != 0) {
       return PyObject_CallOneArg(helpers.reduce_special.ptr(), object);
@@ -117,6 +165,13 @@ PyObject* restore(PyObject* number) {
   if (input == nullptr) return nullptr;
   const auto index = py::cast<std::size_t>(number);
   return THPVariable_Wrap(input->tensors.at(index), reinterpret_cast<PyTypeObject*>(*Class));
+}
+
+PyObject* restore_large_object(PyObject* fields) {
+  Input* input = Current<Input>::get();
+  if (input == nullptr) return nullptr;
+  const auto [index, opcode] = py::cast<std::pair<std::size_t, int>>(fields);
+  return object_from(input->tensors.at(index), opcode).release().ptr();
 }
 
 PyObject* restore_rref(PyObject* number) {
@@ -136,24 +191,35 @@ void dump_by_reference(py::handle value, const Output& output) {
     clear_memo = pickler.attr("clear_memo");
   }
   call(dump, {value});
-  if (output.payload.size() > kMaxBytesForReuse) return;
+  if (output.parcel.payload.size() > kMaxBytesForReuse) return;
   call(clear_memo);
   if (!spare_pickler.dump) spare_pickler = {dump.release(), clear_memo.release()};
 }
 
 }  // namespace
 
-void dump(py::handle value, Output& parcel) {
-  const Current<Output> current(parcel);
+py::object borrowed_in(py::handle object) {
+  return py::type::handle_of(object).is(helpers.borrowed_type) ? object.attr("value") : py::object();
+}
+
+py::object without_borrowing(py::object value) {
+  if (THPVariable_CheckExact(value.ptr())) return value;
+  return call(helpers.without_borrowing, {value});
+}
+
+void dump(py::handle value, rpc::detail::Parcel& parcel, Arrays arrays, bool heed_borrowed) {
+  Output output{parcel, arrays, heed_borrowed};
+  const Current<Output> current(output);
   const std::size_t start = parcel.payload.size();
   try {
-    return dump_by_reference(value, parcel);
+    return dump_by_reference(value, output);
   } catch (const py::error_already_set& error) {
     if (!error.matches(PyExc_Exception)) throw;
   }
   parcel.payload.resize(start);
   parcel.tensors.clear();
   parcel.references.clear();
+  output.borrowing = 0;
   call(helpers.dump_by_value, {value});
 }
 
@@ -165,12 +231,13 @@ py::object load(Input& message, std::size_t offset) {
 }
 
 void bind_pickling(py::module_& module) {
-  // Not through pybind11: these run once for each tensor, and pickle must find the last three by name.
-  static std::array<PyMethodDef, 6> functions{
+  // Not through pybind11: these run once for each tensor, and pickle must find the last four by name.
+  static std::array<PyMethodDef, 7> functions{
       {{"write", c_function<write>, METH_O, nullptr},
        {"reduce", c_function<reduce>, METH_O, nullptr},
        {"tensor", c_function<restore<&THPVariableClass>>, METH_O, nullptr},
        {"parameter", c_function<restore<&ParameterClass>>, METH_O, nullptr},
+       {"large_object", c_function<restore_large_object>, METH_O, nullptr},
        {"rref", c_function<restore_rref>, METH_O, nullptr},
        {}}};
   if (PyModule_AddFunctions(module.ptr(), functions.data()) != 0) throw py::error_already_set();
@@ -179,16 +246,25 @@ void bind_pickling(py::module_& module) {
   helpers.rref = py::object(module.attr("rref")).release();
   helpers.loads = py::object(py::module_::import("pickle").attr("loads")).release();
 
-  module.def("install_pickling", [](py::function new_pickler, py::function dump_by_value,
-                                    py::tuple special_types, py::function reduce_special) {
-    helpers.new_pickler = new_pickler.release();
-    helpers.dump_by_value = dump_by_value.release();
-    helpers.special_types = special_types.release();
-    helpers.reduce_special = reduce_special.release();
+  module.def("install_pickling",
+             [](py::function new_pickler, py::function dump_by_value, py::tuple special_types,
+                py::function reduce_special, py::function reduce_array) {
+               helpers.reduce_array = reduce_array.release();
+               helpers.new_pickler = new_pickler.release();
+               helpers.dump_by_value = dump_by_value.release();
+               helpers.special_types = special_types.release();
+               helpers.reduce_special = reduce_special.release();
+             });
+  const py::class_<EndOfBorrowed> end_of_borrowed(module, "EndOfBorrowed");
+  module.def("borrowed_alias", rpc::detail::borrow);
+  module.def("install_borrowing", [](py::type borrowed, py::function first, py::function without) {
+    helpers.borrowed_type = borrowed.release();
+    helpers.first = first.release();
+    helpers.without_borrowing = without.release();
   });
   module.def("dumps", [](py::handle value) {
-    Output parcel;
-    dump(value, parcel);
+    rpc::detail::Parcel parcel;
+    dump(value, parcel, Arrays::kInPickle);
     py::list rrefs;
     for (rpc::Reference& reference : parcel.references)
       rrefs.append(rref_to_python(rpc::detail::RRefAccess::make(std::move(reference))));

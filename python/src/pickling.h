@@ -10,8 +10,23 @@
 
 namespace tensorway::python {
 
+/// How the bytes of NumPy arrays travel.
+enum class Arrays : std::uint8_t {
+  kInPickle,
+  /// As tensors of bytes if they are large. So do other large objects.
+  kLargeBeside,
+  /// As tensors of their own shapes and types, which can land in a caller's targets.
+  kAllBeside,
+};
+
 /// Appends `value` to the payload of a parcel that has no tensors or references yet.
-void dump(py::handle value, rpc::detail::Parcel& parcel);
+void dump(py::handle value, rpc::detail::Parcel& parcel, Arrays arrays = Arrays::kLargeBeside,
+          bool heed_borrowed = true);
+
+/// The value inside a `Borrowed`; null for any other object.
+py::object borrowed_in(py::handle object);
+/// `value` with none of those in its containers.
+py::object without_borrowing(py::object value);
 
 /// The value that `dump` appended to a payload of `offset` bytes.
 py::object load(const rpc::detail::Opened& message, std::size_t offset = 0);

@@ -4,6 +4,7 @@
 #include "pickling.h"
 #include "tensorway/torch/detail/operators.h"
 #include "tensorway/torch/detail/seconds.h"
+#include "tensorway/torch/detail/server.h"
 #include "values.h"
 
 namespace tensorway::python {
@@ -49,19 +50,29 @@ py::object rref_to_python(rpc::RRef rref) {
 }
 
 PythonOutcome::PythonOutcome(py::object value, const std::shared_ptr<rpc::Streams>& streams)
-    : value_(std::move(value)) {
+    : value_(without_borrowing(std::move(value))) {
   handover = hand_over(streams, value_.get());
+}
+
+rpc::detail::Parcel PythonOutcome::pickled(bool in_place) const {
+  try {
+    return python_result(value(), in_place, /*kept=*/true);
+  } catch (const py::error_already_set& error) {
+    return python_failure(error, {}, "call");
+  }
 }
 
 rpc::detail::Parcel PythonOutcome::encode(bool for_python, std::size_t max_nesting) const {
   if (!for_python) return rpc::detail::write_result(to_ivalue(), max_nesting);
-  rpc::detail::Parcel response;
+  const Gil gil;
+  return pickled(/*in_place=*/false);
+}
+
+rpc::Message PythonOutcome::seal(const rpc::detail::Reply& reply, bool for_python) const {
+  rpc::Message response;
+  // The GIL is kept from the pickle to the copies, so that they are of one moment.
   run_user_code([&] {
-    try {
-      response = python_result(value());
-    } catch (const py::error_already_set& error) {
-      response = python_failure(error, {}, "call");
-    }
+    response = for_python ? reply.seal(pickled(reply.in_place())) : Outcome::seal(reply, for_python);
   });
   return response;
 }

@@ -19,10 +19,14 @@ class PythonOutcome final : public rpc::detail::Outcome {
   PythonOutcome(py::object value, const std::shared_ptr<rpc::Streams>& streams);
 
   [[nodiscard]] rpc::detail::Parcel encode(bool for_python, std::size_t max_nesting) const override;
+  [[nodiscard]] rpc::Message seal(const rpc::detail::Reply& reply, bool for_python) const override;
   [[nodiscard]] c10::IValue to_ivalue() const override;
   [[nodiscard]] py::handle value() const { return value_.get(); }
 
  private:
+  /// Under the GIL.
+  [[nodiscard]] rpc::detail::Parcel pickled(bool in_place) const;
+
   mutable Held value_;
 };
 

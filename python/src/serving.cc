@@ -4,7 +4,9 @@
 
 #include <torch/csrc/Exceptions.h>
 
+#include "autograd.h"
 #include "calls.h"
+#include "host_buffers.h"
 #include "pickling.h"
 #include "rref.h"
 #include "values.h"
@@ -39,6 +41,7 @@ class Invocation {
 
   /// For a `body`: the (function, args, kwargs) of a `PYTHON_CALL`.
   py::object load_and_run(const rpc::detail::Opened& request) {
+    arguments_ = request.tensors;
     stage_ = "load";
     const auto invocation = py::tuple(load(request));
     stage_ = "call";
@@ -115,12 +118,17 @@ class Invocation {
   void succeed(py::object result) {
     if (reply_.keeps()) {
       outcome_ = std::make_shared<PythonOutcome>(std::move(result), reply_.agent().streams());
-    } else if (by_name_) {
-      response_ =
-          reply_.seal(rpc::detail::write_result(require_ivalue(result), reply_.agent().config().max_nesting));
-    } else {
-      response_ = reply_.seal(python_result(result));
+      return;
     }
+    rpc::detail::Parcel response =
+        by_name_ ? rpc::detail::write_result(require_ivalue(result), reply_.agent().config().max_nesting)
+                 : python_result(result, reply_.in_place(), /*kept=*/false);
+    // What only the response owns needs no copy. Freeing a tensor would let go of the GIL before the others
+    // are copied, so the arguments stay until then.
+    result = py::object();
+    response.spent = arguments_;
+    mark_unshared_arrays(response.tensors);
+    response_ = reply_.seal(std::move(response));
   }
 
   void fail(const py::error_already_set& error) {
@@ -140,6 +148,7 @@ class Invocation {
   Reply& reply_;
   const bool by_name_;
   const char* stage_ = "call";
+  std::span<const at::Tensor> arguments_;
   std::optional<rpc::Message> response_;
   std::shared_ptr<rpc::detail::Outcome> outcome_;
 };
@@ -153,12 +162,13 @@ std::vector<at::Tensor> find_tensors(const rpc::detail::Opened& result,
       py::object part = whole;
       for (const c10::IValue& key : path) {
         // Indexing a tensor would give one too.
-        PyObject* item =
-            THPVariable_Check(part.ptr()) ? nullptr : PyObject_GetItem(part.ptr(), to_python(key).ptr());
+        PyObject* item = THPVariable_Check(part.ptr()) || is_numpy_array(part)
+                             ? nullptr
+                             : PyObject_GetItem(part.ptr(), to_python(key).ptr());
         PyErr_Clear();
         part = item != nullptr ? checked(item) : py::none();
       }
-      found.push_back(THPVariable_Check(part.ptr()) ? THPVariable_Unpack(part.ptr()) : at::Tensor());
+      found.push_back(tensor_in(part));
     }
   });
   return found;
@@ -195,8 +205,8 @@ std::shared_ptr<rpc::detail::Server> serve_calls(rpc::Agent& agent, Timeout time
     run_user_code([&] { invocation.settle([&] { return invocation.find_and_run(call); }); });
     invocation.deliver();
   };
-  return rpc::detail::Server::start(agent, timeout,
-                                    {python_call, other_name, run_backward_code, find_tensors});
+  return rpc::detail::Server::start(
+      agent, timeout, {python_call, other_name, run_backward_code, find_tensors, leaves_behind});
 }
 
 void bind_serving(py::module_& module) {

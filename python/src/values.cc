@@ -7,6 +7,7 @@
 #include <torch/csrc/autograd/python_variable.h>
 #include <torch/csrc/utils/pybind.h>
 
+#include "pickling.h"
 #include "rref.h"
 #include "tensorway/torch/devices.h"
 
@@ -22,6 +23,7 @@ constexpr std::size_t kDeepest = 1024;
 
 /// Set once on import, and never dropped.
 py::handle tensors_in;
+py::handle array_target_of;
 
 bool is_a(PyObject* object, PyTypeObject& type, bool exact) {
   return exact ? Py_IS_TYPE(object, &type) != 0 : PyObject_TypeCheck(object, &type) != 0;
@@ -83,6 +85,10 @@ std::optional<IValue> to_ivalue(py::handle value, bool exact, std::size_t depth)
   if (const rpc::RRef* rref = rref_in(value)) return IValue(*rref);
   if (!exact && THPVariable_Check(object)) return THPVariable_Unpack(object);
   if (depth == kDeepest) return std::nullopt;
+  if (const py::object inner = borrowed_in(value)) {
+    const std::optional<IValue> converted = to_ivalue(inner, exact, depth + 1);
+    return converted ? std::optional(rpc::borrowed(*converted)) : std::nullopt;
+  }
   if (is_a(object, PyDict_Type, exact)) return dict_to_ivalue(value, exact, depth);
   if (is_a(object, PyList_Type, exact) || is_a(object, PyTuple_Type, exact) || THPSize_Check(object))
     return sequence_to_ivalue(value, exact, depth);
@@ -121,7 +127,13 @@ py::object to_python(const IValue& value, bool lists_as_tuples) {
 IValue targets_in(py::handle out, std::size_t depth) {
   PyObject* const object = out.ptr();
   if (object == Py_None) return {};
-  if (THPVariable_Check(object)) return THPVariable_Unpack(object);
+  if (THPVariable_Check(object)) {
+    if (!THPVariable_Unpack(object).key_set().has(c10::DispatchKey::Python))
+      return THPVariable_Unpack(object);
+    throw InvalidArgument(std::string("`out` cannot take a ") + Py_TYPE(object)->tp_name +
+                          ", a subclass that is more than its bytes; give " +
+                          (py::hasattr(out, "to_local") ? "its to_local()" : "the tensors inside it"));
+  }
   const bool mapping = PyDict_Check(object);
   if (depth == kDeepest) throw InvalidArgument("`out` is nested too deeply");
   if (!mapping && !PyList_Check(object) && !PyTuple_Check(object)) {
@@ -129,8 +141,11 @@ IValue targets_in(py::handle out, std::size_t depth) {
     const bool atom =
         PyLong_Check(object) || PyFloat_Check(object) || PyUnicode_Check(object) || PyBytes_Check(object);
     if (depth > 0 && atom) return {};
-    throw py::type_error(std::string("out must be a tensor, or a list, tuple or dict of them, not ") +
-                         Py_TYPE(object)->tp_name);
+    if (const py::object array = call(array_target_of, {out}); !array.is_none())
+      return THPVariable_Unpack(array.ptr());
+    throw py::type_error(
+        std::string("out must be a tensor or NumPy array, or a list, tuple or dict of them, not ") +
+        Py_TYPE(object)->tp_name);
   }
   c10::impl::GenericDict parts(c10::AnyType::get(), c10::AnyType::get());
   for (const py::handle item : out) {
@@ -149,6 +164,7 @@ rpc::Streams::Handover hand_over(const std::shared_ptr<rpc::Streams>& streams, p
 }
 
 void bind_values(py::module_& module) {
+  module.def("install_arrays", [](py::function target_of) { array_target_of = target_of.release(); });
   module.def("install_devices", [](py::function find) { tensors_in = find.release(); });
 }
 

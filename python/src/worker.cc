@@ -50,15 +50,17 @@ py::object Worker::call_sync(rpc::WorkerId to, py::handle function, py::handle a
   const SendOptions options{.timeout = to_timeout(timeout), .wait_for_room = wait_for_room};
   Request request = make_request(function, args, kwargs, server_->max_nesting());
   request.parcel.out = targets_in(out);
-  Future<rpc::Message> response;
+  request.parcel.unwritten = true;
+  // Dropped under the GIL, which those over NumPy's memory need for that.
+  const std::vector<at::Tensor> sent = request.parcel.tensors;
+  rpc::PendingCall call;
   {
     const NoGil no_gil;
-    response = rpc::detail::call(*agent_, to, std::move(request.parcel), options, [&] {
-                 return "rpc_sync#" + name_of(function);
-               }).result;
-    response.wait(signal_check());
+    call = rpc::detail::call(*agent_, to, std::move(request.parcel), options,
+                             [&] { return "rpc_sync#" + name_of(function); });
+    rpc::detail::wait_or_reclaim(*agent_, call, signal_check());
   }
-  return response_value(rpc::detail::open_response(response.get()), request.style);
+  return response_value(rpc::detail::open_response(call.result.get()), request.style);
 }
 
 py::object Worker::call_async(rpc::WorkerId to, py::handle function, py::handle args, py::handle kwargs,
@@ -119,6 +121,12 @@ void Worker::join(double timeout) {
   const Timeout limit = to_timeout(timeout);
   const NoGil no_gil;
   agent_->join(limit, signal_check());
+}
+
+void Worker::announce_failure(const std::string& cause, double timeout) {
+  const Clock::duration limit = to_timeout(timeout).value_or(Clock::duration());
+  const NoGil no_gil;
+  agent_->announce_failure(cause, limit);
 }
 
 void Worker::begin_stop() {

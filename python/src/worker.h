@@ -46,6 +46,8 @@ class Worker {
   void sync(double timeout);
   void join(double timeout);
 
+  void announce_failure(const std::string& cause, double timeout);
+
   /// Starts a local shutdown. It runs on a thread of its own, since a handler may hold it up for ever.
   void begin_stop();
 

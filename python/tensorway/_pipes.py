@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -77,7 +78,7 @@ class Incoming:
             targets, repeated = self._targets_in(out, streams)
         message = Message(out, self.metadata)
         firsts = [target for index, target in enumerate(targets) if index not in ties] if ties else targets
-        signals = self._pipe.receive(self._descriptor, firsts)
+        signals = self._signals = self._pipe.receive(self._descriptor, firsts)
         receive = Future(*signals, finish=lambda _: message, keeps=self)
         if not ties:
             return receive
@@ -221,7 +222,16 @@ class Pipe:
         except BaseException:
             self._line.put_back(incoming)
             raise
-        return receiving.wait()
+        try:
+            return receiving.wait()
+        except Error:
+            raise
+        except BaseException:
+            # Ctrl-C: the caller has `out` back, so nothing may write it any more.
+            self._native.stop_receiving(incoming._signals[0])
+            with suppress(Error):
+                receiving.wait()
+            raise
 
     def close(self) -> None:
         """Fails what is pending with `Closed`. What has been sent is still delivered."""

@@ -11,15 +11,17 @@ endif()
 include(${CMAKE_CURRENT_SOURCE_DIR}/libtorch.cmake)
 
 # Apart, and as one unit, because the headers of torch's RPC and autograd declare every operator.
-add_library(tensorway_torch_agent OBJECT src/agent.cc src/early_deletes.cc src/torch_state.cc
-  src/autograd/backward.cc src/autograd/context.cc src/autograd/forward.cc src/autograd/pass.cc)
+add_library(tensorway_torch_agent OBJECT src/agent.cc src/early_deletes.cc src/expired_call.cc src/torch_state.cc
+  src/autograd/backward.cc src/autograd/context.cc src/autograd/forward.cc src/autograd/grad_fields.cc
+  src/autograd/pass.cc)
 target_include_directories(tensorway_torch_agent PRIVATE include src)
 target_link_libraries(tensorway_torch_agent PRIVATE tensorway::tensorway tensorway::libtorch)
 
 add_library(tensorway_torch STATIC
-  src/binding.cc src/calls.cc src/devices.cc src/event_log.cc src/in_place.cc
+  src/binding.cc src/borrowing.cc src/calls.cc src/devices.cc src/event_log.cc src/in_place.cc
   src/operators.cc src/profiling.cc src/rref.cc
-  src/serialize.cc src/server.cc src/strided.cc src/tensors.cc src/values.cc src/worker.cc
+  src/serialize.cc src/server.cc src/sources.cc src/strided.cc src/tensors.cc src/updates.cc src/values.cc
+  src/worker.cc
   $<TARGET_OBJECTS:tensorway_torch_agent>)
 target_include_directories(tensorway_torch PRIVATE src)
 add_library(tensorway::torch ALIAS tensorway_torch)

@@ -16,4 +16,5 @@ target_include_directories(tensorway::libtorch INTERFACE
 target_link_options(tensorway::libtorch INTERFACE
   "LINKER:--push-state,--no-as-needed,${TENSORWAY_LIBUV},--pop-state")
 target_link_libraries(tensorway::libtorch INTERFACE
-  "${tensorway_torch_dir}/lib/libtorch_cpu.so" "${tensorway_torch_dir}/lib/libc10.so")
+  "${tensorway_torch_dir}/lib/libtorch_cpu.so" "${tensorway_torch_dir}/lib/libc10.so"
+  "${tensorway_torch_dir}/lib/libshm.so")

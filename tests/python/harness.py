@@ -2,12 +2,14 @@
 
 import multiprocessing
 import os
+import signal
 import subprocess
 import sys
 import textwrap
 import time
 from contextlib import contextmanager
 from multiprocessing.connection import wait
+from pathlib import Path
 
 import torch
 
@@ -88,6 +90,36 @@ def until(condition):
     while not condition():
         assert time.monotonic() < deadline, "the condition never came true"
         time.sleep(0.005)
+
+
+@contextmanager
+def frozen(pid):
+    def all_stopped():
+        tasks = Path(f"/proc/{pid}/task").iterdir()
+        return all((task / "stat").read_text().rpartition(") ")[2][0] == "T" for task in tasks)
+
+    os.kill(pid, signal.SIGSTOP)
+    try:
+        until(all_stopped)
+        yield
+    finally:
+        os.kill(pid, signal.SIGCONT)
+
+
+def extremes(values):
+    return float(values.min()), float(values.max())
+
+
+def memory(field):
+    """In MiB: "VmRSS" or "VmHWM"."""
+    return int(Path("/proc/self/status").read_text().partition(f"{field}:")[2].split()[0]) / 1024
+
+
+def peak_growth():
+    """The peak above what the process has now, from here on."""
+    Path("/proc/self/clear_refs").write_text("5")
+    before = memory("VmRSS")
+    return lambda: memory("VmHWM") - before
 
 
 def echo(value):

@@ -1,8 +1,10 @@
 """Results that land in the caller's tensors."""
 
+import os
+
 import pytest
 import torch
-from harness import echo
+from harness import echo, frozen
 from torch import nn
 
 import tensorway
@@ -136,3 +138,45 @@ def test_autograd_notices_the_write_and_stops_at_it(workers):
     assert out.tolist() == [-1, -1]
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         stale.backward()
+
+
+class Wrapper(torch.Tensor):
+    @classmethod
+    def __torch_dispatch__(cls, *_):
+        raise NotImplementedError
+
+
+def test_a_subclass_that_is_more_than_its_bytes_is_refused_by_name(workers):
+    out = torch.Tensor._make_wrapper_subclass(Wrapper, (2,))
+    with pytest.raises(tensorway.InvalidArgument, match="cannot take a Wrapper"):
+        rpc.rpc_sync("w1", torch.ones, (2,), out={"weight": out})
+
+
+def test_a_graph_from_during_the_call_notices_the_write_too(workers):
+    leaf, out = torch.ones(2, requires_grad=True), torch.ones(2)
+    with frozen(rpc.rpc_sync("w1", os.getpid)):
+        call = rpc.rpc_async("w1", torch.zeros, (2,), out=out)
+        stale = (leaf * out).sum()
+    call.wait()
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        stale.backward()
+
+
+@pytest.mark.parametrize("move", [torch.Tensor.share_memory_, lambda x: x.untyped_storage().resize_(0)])
+def test_a_target_whose_storage_moves_fails_the_call_and_harms_nothing(workers, move):
+    out = torch.zeros(1 << 24)
+    with frozen(rpc.rpc_sync("w1", os.getpid)):
+        call = rpc.rpc_async("w1", torch.ones, (1 << 24,), out=out)
+        move(out)
+        others = [torch.zeros(1 << 24) for _ in range(2)]
+    with pytest.raises(tensorway.InvalidArgument, match="has moved"):
+        call.wait()
+    assert not any(other.any() for other in others)
+
+
+def test_a_target_that_is_given_other_data_leaves_its_memory_behind(workers):
+    out = nn.Parameter(torch.zeros(1 << 22))
+    with frozen(rpc.rpc_sync("w1", os.getpid)):
+        call = rpc.rpc_async("w1", torch.ones, (1 << 22,), out=out)
+        out.data = torch.zeros(1 << 22)
+    assert call.wait().all() and not out.any()

@@ -1,6 +1,7 @@
 """Tensors as arguments and results."""
 
 import random
+from random import Random
 
 import pytest
 import torch
@@ -247,3 +248,27 @@ def test_route_shows_the_channel_that_carried_a_tensor():
     round_trip(torch.ones(1 << 20), "w3")
     route = rpc.get_route("w3")
     assert route.transport == "shm" and sum(route.bytes_sent.values()) >= 4 << 20
+
+
+def shared_pairs(views):
+    """The pairs of views that have an element in common."""
+    marks = []
+    for view in views:
+        for each in views:
+            each.zero_()
+        view.fill_(1)
+        marks.append([bool(each.any()) for each in views])
+    return marks
+
+
+def test_random_boxes_of_one_array_share_elements_exactly_as_they_did(workers):
+    random = Random(7)
+    base = torch.zeros(6, 4, 4096)
+    for _ in range(60):
+        step = random.choice([1, 1, 2, 3])
+        views = []
+        for _ in range(random.randint(2, 3)):
+            cuts = [sorted(random.sample(range(0, size + 1, max(size // 8, 1)), 2)) for size in base.shape]
+            (a, b), (c, d), (e, f) = cuts
+            views.append(base[a:b, c:d, e + random.randrange(step) : f : step])
+        assert rpc.rpc_sync("w1", shared_pairs, (views,)) == shared_pairs(views)

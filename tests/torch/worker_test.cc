@@ -37,6 +37,28 @@ TEST_F(WorkerTest, RunsOperators) {
   EXPECT_EQ(workers_[0].rpc_sync(1, "aten::max", {x_, 0}).toTupleRef().size(), 2U);
 }
 
+TEST_F(WorkerTest, AnArgumentIsSentAsItWasUnlessItIsBorrowed) {
+  test::Tally entered;
+  test::Tally open;
+  workers_[1].define("stall", [&](const Values&) {
+    entered.add();
+    open.await();
+    return c10::IValue();
+  });
+  const ValueFuture stalled = workers_[0].rpc_async(1, "stall");
+  entered.await();
+  // The first fills the window, so the others stay with their sender.
+  const at::Tensor filler = at::arange(8 << 20);
+  const ValueFuture first = workers_[0].rpc_async(1, "aten::max", {borrowed(filler)});
+  const at::Tensor value = at::arange(1 << 20);
+  const ValueFuture copied = workers_[0].rpc_async(1, "aten::max", {value});
+  const ValueFuture lent = workers_[0].rpc_async(1, "aten::max", {borrowed(value)});
+  value.zero_();
+  open.add();
+  EXPECT_EQ(copied.get().toTensor().item<std::int64_t>(), (1 << 20) - 1);
+  EXPECT_EQ(lent.get().toTensor().item<std::int64_t>(), 0);
+}
+
 TEST_F(WorkerTest, ErrorsKeepTheirClass) {
   const auto out_of_range = ThrowsMessage<c10::IndexError>(HasSubstr("out of range"));
   EXPECT_THAT([&] { workers_[0].rpc_sync(1, "aten::select", {x_, 0, 9}); }, out_of_range);

@@ -48,7 +48,7 @@ void bind_signal(py::module_& module, const char* name) {
       .def("take", [](Future<T> future) { return std::move(future).get(); })
       .def("on_done", [](const Future<T>& future, py::function callback) {
         future.on_done([held = callback.release()](const Future<T>& /*done*/) {
-          const Gil gil;
+          const UserCode scope;
           drop_released();
           ++running_callbacks;
           try {
@@ -183,6 +183,7 @@ void bind_pipes(py::module_& module) {
              for (const Buffer& target : targets) detail::note_write(target.owner);
              return both(pipe.receive(std::move(descriptor), targets));
            })
+      .def("stop_receiving", &Pipe::stop_receiving)
       .def("close", &Pipe::close);
 }
 

@@ -18,6 +18,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from .. import InvalidArgument, autograd, rpc
+from ..rpc import _native
 from ._groups import Group, Options, apply, changes, comparable, on_cpu, options_of
 from ._owners import wait_for_devices
 
@@ -130,7 +131,7 @@ def _parameters(optimizer: Optimizer) -> list[Tensor]:
 @contextmanager
 def _exclusive(shard: rpc.RRef[Optimizer]) -> Iterator[Optimizer]:
     optimizer = shard.local_value()
-    with _lock:
+    with _lock, _native.ParameterUpdate(_parameters(optimizer)):
         try:
             yield optimizer
         finally:

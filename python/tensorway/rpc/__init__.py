@@ -13,6 +13,7 @@ from ._build import check_torch
 check_torch(torch.__version__)
 
 from . import _profiling, functions  # noqa: F401
+from ._borrowing import borrowed
 from ._calls import (
     Route,
     get_context,
@@ -36,6 +37,7 @@ __all__ = [
     "Route",
     "TensorPipeRpcBackendOptions",
     "WorkerInfo",
+    "borrowed",
     "collect_cycles",
     "functions",
     "get_context",

@@ -30,7 +30,7 @@ def rpc_sync(
         to: The worker's name, rank or `WorkerInfo`; it may be this one.
         func: Any callable, or an operator's qualified name such as "aten::add".
         timeout: Seconds before `TimedOut` is raised; 0 for no limit. By default `get_rpc_timeout()`.
-        out: Tensors, nested as in the result, for the result's to land in. A `state_dict` is an example.
+        out: Tensors or arrays, nested as in the result, for the result's to land in.
     """
     session = current()
     if timeout == DEFAULT_TIMEOUT or timeout is None:
@@ -49,8 +49,8 @@ def rpc_async(
 ) -> Future[Any]:
     """Starts a call as `rpc_sync` does, and returns its future.
 
-    Tensors are sent from where they lie, so do not change or resize them until the future is done. Those
-    on a device are read after the work that its current stream has now; this does not wait for that.
+    The callee gets the arguments as they are now, so their tensors and arrays are copied unless they are
+    `borrowed`. Those on a device are read after the work that its current stream has; this does not wait.
     """
     session = current()
     if timeout == DEFAULT_TIMEOUT or timeout is None:

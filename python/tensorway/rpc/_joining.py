@@ -126,7 +126,7 @@ class Plan:
             url = "" if config.interface else listen_url(meeting_place, config)
         threads, timeout = options.num_worker_threads, options.rpc_timeout
         worker = _native.Worker(self.wishes.name, config, url, threads, devices, maps, timeout)
-        _session.running.add(worker)
+        _session.add(worker)
         if options.on_member_change is not None:
             worker.on_member_change(partial(_report, options.on_member_change))
         return worker

@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import copyreg
+import io
 import pickle
 import sys
-from functools import reduce
+import weakref
+from collections.abc import Callable
+from functools import partial, reduce
 from types import FunctionType, SimpleNamespace
 from typing import Any
 
@@ -13,11 +16,15 @@ import cloudpickle
 import torch
 from torch._ops import OpOverload, OpOverloadPacket
 
-from . import _native, _operators
+from .. import InvalidArgument
+from . import _borrowing, _main_module, _native, _numpy_arrays, _operators
 
 _PROTOCOL = 5
 _MESSAGE = SimpleNamespace(write=_native.write)
 _STANDARD_REDUCERS = (torch.Tensor.__reduce_ex__, torch.nn.Parameter.__reduce_ex__)
+
+# The classes that this process has sent by value, or has received so.
+_whole_classes: weakref.WeakSet[type] = weakref.WeakSet()
 
 
 class _ByReference(pickle.Pickler):
@@ -26,11 +33,24 @@ class _ByReference(pickle.Pickler):
 
 class _ByValue(cloudpickle.Pickler):  # type: ignore[misc]
     def reducer_override(self, value: object) -> Any:
-        # cloudpickle would also copy what `__main__` defines, and a class's copy fails `isinstance`.
-        if isinstance(value, type | FunctionType) and _is_importable(value):
-            return NotImplemented
         reduced = _native.reduce(value)
-        return super().reducer_override(value) if reduced is NotImplemented else reduced
+        # cloudpickle would also copy what `__main__` defines, and a class's copy fails `isinstance`.
+        if reduced is not NotImplemented or (
+            isinstance(value, type | FunctionType) and _is_importable(value)
+        ):
+            return reduced
+        reduced = super().reducer_override(value)
+        if not isinstance(value, type) or not isinstance(reduced, tuple) or len(reduced) < 6:
+            return reduced
+        _whole_classes.add(value)
+        return *reduced[:5], partial(_fill_class, reduced[5])
+
+
+def _fill_class(set_state: Callable[[type, Any], object], kind: type, state: Any) -> None:
+    """cloudpickle finds a class that is here already, but would reset its attributes and methods."""
+    if kind not in _whole_classes:
+        set_state(kind, state)
+        _whole_classes.add(kind)
 
 
 def _is_importable(value: type | FunctionType) -> bool:
@@ -45,10 +65,27 @@ def _reduce_special(value: Any) -> Any:
         return _reduce_tensor(value)
     if isinstance(value, OpOverload | OpOverloadPacket):
         return _operators.by_name, (_operators.qualified_name(value),)
+    if isinstance(value, torch.jit.ScriptModule):
+        return _reduce_script_module(value)
     # A storage would pickle its bytes.
     dtype = value.dtype if isinstance(value, torch.TypedStorage) else None
     untyped = value if dtype is None else value._untyped_storage
     return _storage, (torch.empty(0, dtype=torch.uint8, device=untyped.device).set_(untyped), dtype)
+
+
+def _reduce_script_module(module: torch.jit.ScriptModule) -> Any:
+    devices = {tensor.device for tensor in (*module.parameters(), *module.buffers())}
+    if len(devices) > 1:
+        names = ", ".join(sorted(map(str, devices)))
+        raise InvalidArgument(f"cannot send a TorchScript module that lies on {names}; move it to one device")
+    saved = io.BytesIO()
+    torch.jit.save(module, saved)
+    # The device map takes this tensor to where the module belongs.
+    return _script_module, (saved.getvalue(), torch.empty(0, device=devices.pop() if devices else "cpu"))
+
+
+def _script_module(saved: bytes, place: torch.Tensor) -> Any:
+    return torch.jit.load(io.BytesIO(saved), map_location=place.device)  # type: ignore[no-untyped-call]
 
 
 def _reduce_tensor(tensor: torch.Tensor) -> Any:
@@ -91,9 +128,20 @@ def _storage(whole: torch.Tensor, dtype: torch.dtype | None) -> Any:
 
 
 def install() -> None:
+    _borrowing.install()
+    _main_module.install()
+    _native.install_arrays(_numpy_arrays.target_of)
     _native.install_pickling(
         lambda: _ByReference(_MESSAGE, _PROTOCOL),
         lambda value: _ByValue(_MESSAGE, _PROTOCOL).dump(value),
-        (torch.Tensor, torch.UntypedStorage, torch.TypedStorage, OpOverload, OpOverloadPacket),
+        (
+            torch.Tensor,
+            torch.UntypedStorage,
+            torch.TypedStorage,
+            OpOverload,
+            OpOverloadPacket,
+            torch.jit.ScriptModule,
+        ),
         _reduce_special,
+        _numpy_arrays.reduce_in_place,
     )

@@ -5,13 +5,14 @@ from __future__ import annotations
 import atexit
 import ctypes
 import os
+import sys
 import threading
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 
-from .. import InvalidArgument
-from . import _native
+from .. import Error, InvalidArgument
+from . import _exit_cause, _main_module, _native
 from ._directory import Directory
 from ._options import WorkerInfo
 
@@ -69,6 +70,23 @@ def current() -> Session:
     return session
 
 
+def add(worker: _native.Worker) -> None:
+    """For a worker that is about to join a group."""
+    _main_module.note_definitions()
+    _exit_cause.watch_child(lambda error: _announce(error, list(running)))
+    running.add(worker)
+
+
+def _announce(error: BaseException | None, workers: list[_native.Worker]) -> None:
+    """Has the peers of these workers show what ends them."""
+    if (cause := _exit_cause.describe(error)) is None:
+        return
+    for worker in workers:
+        # One that has not started, or has stopped, has no peers.
+        with suppress(Error):
+            worker.announce_failure(cause.encode(errors="backslashreplace"), _EXIT_GRACE_SECONDS)
+
+
 def stop(worker: _native.Worker, wait: bool = True) -> None:
     """Shuts the worker down without its peers. `wait` is for the functions that are running."""
     global active
@@ -77,6 +95,7 @@ def stop(worker: _native.Worker, wait: bool = True) -> None:
         active = None
         if session.directory is not None:
             session.directory.close()
+    _announce(sys.exc_info()[1], [worker])
     worker.begin_stop()
     # A handler would be waiting for itself.
     if wait and not _native.in_handler():
@@ -96,6 +115,7 @@ def _stop_at_exit() -> None:
 
     stopped = False
     try:
+        _announce(_exit_cause.uncaught(), list(running))
         stopped = all_stopped()
         if not stopped:
             _native.interrupt_handlers()

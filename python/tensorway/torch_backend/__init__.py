@@ -6,6 +6,8 @@
 from . import _hooks
 from ._options import BackendOptions
 
-__all__ = ["BackendOptions"]
+from ..rpc import borrowed  # isort: skip (the backend checks torch first)
+
+__all__ = ["BackendOptions", "borrowed"]
 
 _hooks.install()

@@ -3,10 +3,13 @@
 #include <torch/csrc/distributed/rpc/utils.h>
 
 #include <algorithm>
+#include <deque>
 #include <utility>
 
 #include "device_memory.h"
 #include "early_deletes.h"
+#include "expired_call.h"
+#include "sources.h"
 #include "tensorway/detail/promise.h"
 #include "tensorway/torch/detail/seconds.h"
 #include "tensorway/torch/devices.h"
@@ -30,17 +33,27 @@ using TorchType = torch_rpc::MessageType;
 constexpr Clock::duration kTorchsOverhead = std::chrono::microseconds(270);
 
 thread_local bool wait_expected = false;
+/// `next_reference_id` before this thread began to write its next message.
+thread_local std::int64_t earlier_reference_id = -1;
 /// Of the send that this thread is in.
 thread_local InterruptCheck send_check = nullptr;
 
 void wait_for_room(const Future<void>& room) { room.wait(send_check); }
 
-Message wrap(MessageType type, const torch_rpc::Message& inner) {
+Message wrap(MessageType type, const torch_rpc::Message& inner, detail::Sources&& sources = {}) {
   Message message{.type = type};
   wire::Writer(message.payload).put(static_cast<std::uint16_t>(inner.type()));
   message.payload.append(inner.payload().data(), inner.payload().size());
-  attach_tensors(message, inner.tensors());
+  detail::attach_tensors(message, inner.tensors(), sources);
   return message;
+}
+
+/// With the tensors as they are now.
+Message wrap_snapshot(const Agent& agent, MessageType type, const torch_rpc::Message& inner,
+                      bool heed_borrowed = true) {
+  detail::Sources sources;
+  sources.snapshot(agent, inner.tensors(), {}, heed_borrowed);
+  return wrap(type, inner, std::move(sources));
 }
 
 TorchMessage unwrap(const Message& message) {
@@ -121,6 +134,7 @@ class Tally {
 struct Served {
   /// Keeps what the tallies count in.
   std::shared_ptr<const void> counts;
+  Agent agent;
   Responder responder;
   Tally active;
   std::optional<Tally> deferred{};
@@ -129,7 +143,8 @@ struct Served {
   void answer(JitFuture& result) {
     Message response;
     try {
-      response = wrap(MessageType::TORCH_RET, *result.value().toCustomClass<torch_rpc::Message>());
+      response =
+          wrap_snapshot(agent, MessageType::TORCH_RET, *result.value().toCustomClass<torch_rpc::Message>());
     } catch (const std::exception& error) {
       response = wrap(MessageType::TORCH_RET, *torch_rpc::createExceptionResponse(error, -1));
     }
@@ -178,6 +193,37 @@ struct TorchAgent::Shared {
     }
   }
 
+  /// Torch's threads block while they wait for a value. So the calls that use a reference must not overtake
+  /// the one that makes it, or they could take all threads first. Takes the wait off `timeout`.
+  void await_creations(WorkerId callee, Timeout& timeout) {
+    std::deque<Future<void>> earlier;
+    {
+      const std::lock_guard lock(creations_mutex);
+      const auto found = creations.find(callee);
+      if (found == creations.end()) return;
+      while (!found->second.empty() && found->second.front().done()) found->second.pop_front();
+      if (found->second.empty() || !detail::is_passing_unmade_reference()) return;
+      earlier = found->second;
+    }
+    for (const Future<void>& released : earlier) {
+      if (!timeout) {
+        released.wait(options.interrupt_check());
+        continue;
+      }
+      const Clock::time_point began = Clock::now();
+      static_cast<void>(released.wait_for(*timeout, options.interrupt_check()));
+      *timeout -= std::min(*timeout, Clock::now() - began);
+    }
+  }
+
+  void note_creation(WorkerId owner, const Future<void>& released) {
+    const std::lock_guard lock(creations_mutex);
+    creations[owner].push_back(released);
+  }
+
+  std::mutex creations_mutex;
+  /// By callee, the releases of the requests that may make a reference and were still on their way.
+  std::map<WorkerId, std::deque<Future<void>>> creations;
   TorchAgentOptions options;
   std::weak_ptr<Agent> agent;
   detail::EarlyDeletes early_deletes;
@@ -203,9 +249,9 @@ TorchAgent::TorchAgent(std::shared_ptr<Agent> agent, const WorkerInfo& self, std
   shared_->streams = agent_->streams();
   for (const Device device : agent_->options().devices)
     shared_->devices.push_back(detail::torch_device(device));
-  agent_->handle_async(MessageType::TORCH_CALL, [this](const Message& request, Responder& responder) {
+  agent_->handle_async(MessageType::TORCH_CALL, [this](Message request, Responder& responder) {
     const Tally busy(shared_->busy_threads);
-    shared_->options.run_task([&] { serve(request, responder); });
+    shared_->options.run_task([&] { serve(std::move(request), responder); });
   });
 }
 
@@ -230,7 +276,10 @@ void TorchAgent::join(bool leaving, float seconds) {
 
 void TorchAgent::sync() { join(false, 0); }
 
-void TorchAgent::expect_wait(bool expected) { wait_expected = expected; }
+void TorchAgent::expect_wait(bool expected) {
+  wait_expected = expected;
+  earlier_reference_id = detail::next_reference_id();
+}
 
 c10::intrusive_ptr<JitFuture> TorchAgent::send(const torch_rpc::WorkerInfo& to, TorchMessage message,
                                                float seconds, const torch_rpc::DeviceMap& device_map) {
@@ -241,11 +290,17 @@ c10::intrusive_ptr<JitFuture> TorchAgent::send(const torch_rpc::WorkerInfo& to, 
   if (callee.name != to.name_) throw PeerLost("peer lost: worker \"" + to.name_ + "\" is not in the group");
 
   // Counts are sent from destructors, under locks. They need no deadline, since a lost peer ends them.
-  // Torch counts on the making of a reference, however late.
-  Delivery delivery{.urgent = receipt_for(type).has_value(), .runs_late = true};
+  Delivery delivery{.urgent = receipt_for(type).has_value()};
+  // Torch keeps a reference that it has sent until the callee has read it, so such a call has to arrive even
+  // after its time-out. `serve` drops it then.
+  const std::int64_t reference_id = detail::next_reference_id();
+  const bool has_references =
+      !delivery.urgent && std::exchange(earlier_reference_id, reference_id) != reference_id;
+  delivery.runs_late = delivery.arrives_late = has_references;
   const double usual = std::chrono::duration<double>(getRpcTimeout()).count();
-  const Timeout timeout =
+  Timeout timeout =
       delivery.urgent ? Timeout() : to_timeout(seconds == torch_rpc::kUnsetRpcTimeout ? usual : seconds);
+  if (has_references) shared_->await_creations(callee.id, timeout);
   if (!device_map.empty()) delivery.device_map.emplace();
   for (const auto& [source, target] : device_map)
     delivery.device_map->emplace(detail::map_end(source), detail::map_end(target));
@@ -256,12 +311,21 @@ c10::intrusive_ptr<JitFuture> TorchAgent::send(const torch_rpc::WorkerInfo& to, 
   auto future = c10::make_intrusive<JitFuture>(c10::AnyClassType::get(), shared_->devices);
   Tally active(shared_->client_calls);
   send_check = shared_->options.interrupt_check();
-  const Future<Message> response = agent_
-                                       ->call(callee.id, wrap(MessageType::TORCH_CALL, *message),
-                                              {.timeout = timeout, .wait_for_room = wait_for_room}, delivery)
-                                       .result;
+  Message request = awaited && !has_references ? wrap(MessageType::TORCH_CALL, *message)
+                                               : wrap_snapshot(*agent_, MessageType::TORCH_CALL, *message,
+                                                               !has_references || !timeout);
+  const PendingCall call = agent_->call(callee.id, std::move(request),
+                                        {.timeout = timeout, .wait_for_room = wait_for_room}, delivery);
+  if (has_references && may_make_reference(type) && !call.released.done())
+    shared_->note_creation(callee.id, call.released);
+  const Future<Message>& response = call.result;
   if (awaited) {
-    FutureAccess::wait(response, shared_->options.interrupt_check(), kTorchsOverhead);
+    try {
+      FutureAccess::wait(response, shared_->options.interrupt_check(), kTorchsOverhead);
+    } catch (...) {
+      agent_->reclaim(call);
+      throw;
+    }
     // It has no callbacks yet, so nothing but its value is made on this thread.
     shared_->complete(*future, type, response);
     return future;
@@ -283,17 +347,27 @@ c10::intrusive_ptr<JitFuture> TorchAgent::send(const torch_rpc::WorkerInfo& to, 
   return future;
 }
 
-void TorchAgent::serve(const Message& request, Responder& responder) {
+void TorchAgent::serve(Message request, Responder& responder) {
   Tally active(shared_->server_calls);
   std::vector<c10::Stream> streams;
   for (const c10::Device device : shared_->devices)
     streams.push_back(c10::impl::VirtualGuardImpl(device.type()).getStream(device));
-  const TorchMessage inner = unwrap(request);
+  TorchMessage inner = unwrap(request);
+  request = {};
   const TorchType type = inner->type();
+  if (responder.expired()) {
+    const Error late = for_torch(type, TimedOut("it was dropped before it had started"));
+    detail::drop_expired(*inner, shared_->options, late);
+    shared_->repeat_early_deletes();
+    late.raise();
+  }
   if (type == TorchType::RREF_USER_DELETE) shared_->early_deletes.note(inner);
   const c10::intrusive_ptr<JitFuture> result = (*cb_)(*inner, std::move(streams));
+  // An argument that is returned needs no copy, if nothing else has it.
+  inner.reset();
 
-  auto served = std::make_shared<Served>(Served{shared_, std::move(responder), std::move(active)});
+  auto served =
+      std::make_shared<Served>(Served{shared_, agent_->borrow(), std::move(responder), std::move(active)});
   if (!result->completed()) served->deferred.emplace(shared_->deferred_calls);
   result->addCallback([shared = shared_, served = std::move(served), type](JitFuture& done) {
     served->answer(done);

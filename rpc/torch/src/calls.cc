@@ -31,8 +31,12 @@ PendingCall call(Agent& agent, WorkerId to, Parcel request, const SendOptions& o
   Message message{.type = request.type,
                   .payload = std::move(request.payload),
                   .references = std::move(request.references)};
-  attach_tensors(message, request.tensors);
-  if (!request.out.isNone()) delivery.targets = ask_in_place(message, request.out);
+  {
+    Sources sources;
+    if (!request.unwritten) sources.snapshot(agent, request.tensors);
+    attach_tensors(message, request.tensors, sources);
+  }
+  if (!request.out.isNone()) ask_in_place(message, request.out, delivery);
   const AutogradContextPtr context =
       request.type == MessageType::BACKWARD_AUTOGRAD_REQ ? nullptr : AutogradScope::current();
   const bool shares = context && wrap_request(*context, to, message, request.tensors);
@@ -43,6 +47,15 @@ PendingCall call(Agent& agent, WorkerId to, Parcel request, const SendOptions& o
   if (shares) follow_share(context, to, operation.result);
   if (profiled) operation.result = profiled->follow(operation.result);
   return operation;
+}
+
+void wait_or_reclaim(Agent& agent, const PendingCall& call, InterruptCheck check) {
+  try {
+    call.result.wait(check);
+  } catch (...) {
+    agent.reclaim(call);
+    throw;
+  }
 }
 
 RRef remote(Agent& agent, WorkerId to, Parcel request, const SendOptions& options, Label label) {

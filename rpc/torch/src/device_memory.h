@@ -14,8 +14,8 @@ namespace tensorway::rpc::detail {
 /// none.
 std::vector<c10::Storage> storages_of(const at::Tensor& tensor);
 
-/// All of a storage that is on a device, with the current stream.
-Buffer buffer_of(c10::Storage storage);
+/// All of a storage that is on a device, with the current stream. Its owner also keeps `hold`.
+Buffer buffer_of(c10::Storage storage, std::shared_ptr<void> hold = nullptr);
 
 /// The storage that a device's buffer lies in. Throws `InvalidArgument` if the memory is not torch's.
 const c10::Storage& storage_of(const Buffer& buffer);

@@ -18,7 +18,8 @@ namespace {
 /// The deleter of a buffer's owner, by whose type `std::get_deleter` finds the storage again.
 struct StorageKeeper {
   c10::Storage storage;
-  void operator()(void* /*data*/) { storage = {}; }
+  std::shared_ptr<void> hold;
+  void operator()(void* /*data*/) { *this = {}; }
 };
 
 template <typename Action>
@@ -233,12 +234,12 @@ const c10::Storage& detail::storage_of(const Buffer& buffer) {
                         " is not in torch's memory; set AgentOptions::runtime to torch_runtime()");
 }
 
-Buffer detail::buffer_of(c10::Storage storage) {
+Buffer detail::buffer_of(c10::Storage storage, std::shared_ptr<void> hold) {
   const Device device = device_of(storage.device());
   // Asking for mutable data would copy a copy-on-write storage, and a buffer being sent is only read.
   void* data = storage.data_ptr().get();
   const std::size_t size = storage.nbytes();
-  return {data, size, std::shared_ptr<void>(data, StorageKeeper{std::move(storage)}), device,
+  return {data, size, std::shared_ptr<void>(data, StorageKeeper{std::move(storage), std::move(hold)}), device,
           chosen.load()->current_stream(device)};
 }
 

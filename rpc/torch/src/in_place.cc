@@ -5,6 +5,7 @@
 
 #include "device_memory.h"
 #include "strided.h"
+#include "tensorway/detail/storage_hold.h"
 #include "tensorway/torch/detail/operators.h"
 #include "wrapping.h"
 
@@ -15,6 +16,7 @@ namespace {
 struct WholeTensor {
   void operator()(void* /*data*/) const {}
   at::Tensor tensor;
+  std::shared_ptr<void> hold;
 };
 
 using Targets = std::vector<std::pair<Path, at::Tensor>>;
@@ -70,11 +72,12 @@ at::Tensor find_tensor(c10::IValue value, const Path& path) {
 }
 
 /// `tensor` is dense.
-Buffer memory_of(const at::Tensor& tensor, void* data) {
+Buffer memory_of(const at::Tensor& tensor) {
+  void* const data = tensor.mutable_data_ptr();
   Buffer buffer = tensor.is_cpu() ? Buffer() : buffer_of(tensor.storage());
   buffer.data = data;
   buffer.size = tensor.nbytes();
-  buffer.owner = std::shared_ptr<void>(data, WholeTensor{tensor});
+  buffer.owner = std::shared_ptr<void>(data, WholeTensor{tensor, hold_allocation(tensor.storage())});
   return buffer;
 }
 
@@ -115,7 +118,7 @@ std::vector<std::size_t> find_twins(const Targets& targets) {
 
 }  // namespace
 
-std::vector<Buffer> ask_in_place(Message& request, const c10::IValue& out) {
+void ask_in_place(Message& request, const c10::IValue& out, Delivery& delivery) {
   Targets targets;
   Path root;
   collect_targets(out, root, targets);
@@ -129,7 +132,8 @@ std::vector<Buffer> ask_in_place(Message& request, const c10::IValue& out) {
   }
   const std::vector<std::size_t> firsts = find_twins(targets);
 
-  std::vector<Buffer> buffers;
+  // These share the targets' versions, and stay on the same memory if a target is given other data.
+  std::vector<at::Tensor> aliases;
   std::string fields;
   wire::Writer writer(fields);
   for (std::size_t index = 0; index < targets.size(); ++index) {
@@ -143,11 +147,17 @@ std::vector<Buffer> ask_in_place(Message& request, const c10::IValue& out) {
     writer.put_ints(tensor.sizes());
     writer.put_ints(tensor.strides());
     writer.put<std::uint64_t>(firsts[index]);
-    if (!tensor.is_inference()) tensor.unsafeGetTensorImpl()->bump_version();
-    if (firsts[index] == index) buffers.push_back(memory_of(tensor.detach(), tensor.mutable_data_ptr()));
+    aliases.push_back(tensor.detach());
+    if (firsts[index] == index) delivery.targets.push_back(memory_of(aliases.back()));
   }
+  // Now for the graphs that exist, and again for those that are recorded while it is written.
+  delivery.on_written = [aliases = std::move(aliases)] {
+    for (const at::Tensor& alias : aliases) {
+      if (!alias.is_inference()) alias.unsafeGetTensorImpl()->bump_version();
+    }
+  };
+  delivery.on_written();
   wrap(request, MessageType::IN_PLACE_REQ, fields);
-  return buffers;
 }
 
 Fitting::Fitting(std::string_view fields, TensorFinder find_in_python, std::size_t max_nesting)
@@ -165,7 +175,7 @@ Fitting::Fitting(std::string_view fields, TensorFinder find_in_python, std::size
   }
 }
 
-Fitting::Cargo Fitting::extract(Parcel& result) const {
+Fitting::Cargo Fitting::extract(Parcel& result, Sources& buffers) const {
   if (!result.payload.starts_with(kReturned)) return {};
   std::vector<at::Tensor> sources;
   if (result.type == MessageType::PYTHON_RET) {
@@ -204,12 +214,15 @@ Fitting::Cargo Fitting::extract(Parcel& result) const {
     while (const auto place = places.extract(source.unsafeGetTensorImpl())) replace(place.mapped(), index);
     if (source.numel() > 0) slots_by_data.emplace(source.const_data_ptr(), index);
     if (slot.first != index) continue;
-    if (!has_strides(source, slot.strides)) {
+    if (has_strides(source, slot.strides)) {
+      const std::int64_t begin = source.numel() == 0 ? 0 : source.storage_offset() * source.element_size();
+      cargo.buffers.push_back(
+          buffers.take(source.storage(), begin, begin + static_cast<std::int64_t>(source.nbytes())));
+    } else {
       if (!source.is_cpu()) storage_for_use(buffer_of(source.storage()));
       source = source.new_empty_strided(slot.sizes, slot.strides).copy_(source.detach());
+      cargo.buffers.push_back(buffers.take_own(source.storage()));
     }
-    // It is only read. Without the tensor's Python object, so that its end needs no GIL.
-    cargo.buffers.push_back(memory_of(source.detach(), const_cast<void*>(source.const_data_ptr())));
   }
   // A subclass, or a tensor with attributes, is pickled as another tensor on the same memory.
   for (std::size_t place = 0; place < result.tensors.size(); ++place) {
@@ -239,6 +252,12 @@ Contents read_landed(std::string_view fields, std::string_view payload, const Me
     const auto* target =
         buffer < count ? std::get_deleter<WholeTensor>(buffers.last(count)[buffer].owner) : nullptr;
     wire::require(target != nullptr && tensor < contents.tensors.size(), "a target is missing");
+    if (tensorway::detail::storage_has_moved(target->hold)) {
+      throw InvalidArgument(
+          "the storage of a tensor in `out` has moved during the call, as it does on resize_ or "
+          "share_memory_, "
+          "so the result has not landed in it");
+    }
     contents.tensors[tensor] = target->tensor.detach();
   }
   return contents;

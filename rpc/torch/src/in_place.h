@@ -1,5 +1,6 @@
 #pragma once
 
+#include "sources.h"
 #include "tensorway/torch/detail/server.h"
 #include "tensorway/torch/tensors.h"
 
@@ -9,8 +10,8 @@
 
 namespace tensorway::rpc::detail {
 
-/// Wraps the request, and gives the targets: the tensors in `out`. Throws `InvalidArgument`.
-std::vector<Buffer> ask_in_place(Message& request, const c10::IValue& out);
+/// Wraps the request, and gives `delivery` the targets: the tensors in `out`. Throws `InvalidArgument`.
+void ask_in_place(Message& request, const c10::IValue& out, Delivery& delivery);
 
 /// The callee's view of such a request. Constant.
 class Fitting {
@@ -24,7 +25,7 @@ class Fitting {
   };
 
   /// Takes the caller's tensors out of a result. Throws `InvalidArgument` if it does not fit.
-  [[nodiscard]] Cargo extract(Parcel& result) const;
+  [[nodiscard]] Cargo extract(Parcel& result, Sources& buffers) const;
 
  private:
   struct Slot {

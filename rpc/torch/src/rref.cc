@@ -2,6 +2,7 @@
 #include <ATen/core/rref_interface.h>
 
 #include "profiling.h"
+#include "tensorway/torch/detail/borrowing.h"
 #include "tensorway/torch/detail/calls.h"
 #include "tensorway/torch/detail/operators.h"
 #include "tensorway/torch/devices.h"
@@ -78,21 +79,22 @@ void RRefAccess::check(const RRef& rref) {
   if (const Failure failure = rref.reference_.failure()) failure->raise();
 }
 
-Future<Message> RRefAccess::fetch(const RRef& rref, bool for_python, const SendOptions& options,
-                                  const c10::IValue& out) {
+PendingCall RRefAccess::fetch(const RRef& rref, bool for_python, const SendOptions& options,
+                              const c10::IValue& out) {
   check(rref);
   Parcel request{
       .type = for_python ? MessageType::PYTHON_RREF_FETCH_CALL : MessageType::SCRIPT_RREF_FETCH_CALL,
       .references = {rref.reference_},
       .out = out};
-  return call(rref.reference_.agent(), rref.owner().id, std::move(request), options, [] { return "to_here"; })
-      .result;
+  return call(rref.reference_.agent(), rref.owner().id, std::move(request), options,
+              [] { return "to_here"; });
 }
 
 Future<Message> RRefAccess::fetch_now(const RRef& rref, bool for_python, const SendOptions& options,
                                       InterruptCheck check, const c10::IValue& out) {
-  Future<Message> response = fetch(rref, for_python, options, out);
-  response.wait(check);
+  const PendingCall fetching = fetch(rref, for_python, options, out);
+  wait_or_reclaim(rref.reference_.agent(), fetching, check);
+  Future<Message> response = fetching.result;
   if (response.failure()) {
     // It may know better why.
     RRefAccess::check(rref);
@@ -122,12 +124,12 @@ std::shared_ptr<detail::Outcome> RRefAccess::outcome(const RRef& rref, Timeout t
 
 std::shared_ptr<detail::Outcome> detail::outcome_of(const Agent& agent, c10::IValue value) {
   std::vector<at::Tensor> tensors;
-  if (!agent.streams()->empty()) {
-    map_leaves(value, [&](const c10::IValue& leaf) {
-      if (leaf.isTensor()) tensors.push_back(leaf.toTensor());
-      return leaf;
-    });
-  }
+  map_leaves(value, [&](const c10::IValue& leaf) {
+    // The promise of `borrowed` ends with the call, and the value outlasts that.
+    if (leaf.isTensor() && leaf.toTensor().defined())
+      set_mark(tensors.emplace_back(leaf.toTensor()), Mark::kNone);
+    return leaf;
+  });
   auto outcome = std::make_shared<IValueOutcome>(std::move(value));
   if (!agent.streams()->empty()) outcome->handover = {agent.streams(), device_memory_of(tensors)};
   return outcome;

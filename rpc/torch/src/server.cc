@@ -1,11 +1,10 @@
 #include "tensorway/torch/detail/server.h"
 
-#include <ATen/Parallel.h>
-
 #include "autograd/backward.h"
 #include "autograd/forward.h"
 #include "in_place.h"
 #include "profiling.h"
+#include "tensorway/torch/detail/thread_state.h"
 #include "tensorway/torch/devices.h"
 #include "tensorway/torch/tensors.h"
 #include "values.h"
@@ -35,6 +34,9 @@ void answer_with(Reply& reply, Work work) {
     work();
   } catch (const c10::Error& error) {
     reply.fail(error.what_without_backtrace());
+  } catch (const Error& error) {
+    // Such as the time-out of the call that was to make a value.
+    reply.fail(error.what(), error.kind() == ErrorKind::kTimedOut ? error.kind() : ErrorKind::kRemote);
   } catch (const std::exception& error) {
     reply.fail(error.what());
   }
@@ -69,15 +71,21 @@ Ambience Ambience::current() { return {AutogradScope::current(), CalleeProfile::
 
 Message Reply::seal(Parcel result) const {
   if (result.type == MessageType::EXCEPTION) return Message::exception(result.payload);
+  Sources sources;
+  // In a call to this worker itself, a borrowed result may lie in the very targets.
+  if (!result.unwritten) {
+    sources.snapshot(*agent_, result.tensors, result.spent,
+                     /*heed_borrowed=*/!fitting_ || responder_->caller().id != agent_->self().id);
+  }
   Fitting::Cargo cargo;
   try {
-    if (fitting_) cargo = fitting_->extract(result);
+    if (fitting_) cargo = fitting_->extract(result, sources);
   } catch (const InvalidArgument& misfit) {
     return {.payload = misfit.what(), .error = misfit.kind()};
   }
   Message response{
       .type = result.type, .payload = std::move(result.payload), .references = std::move(result.references)};
-  attach_tensors(response, result.tensors);
+  attach_tensors(response, result.tensors, sources);
   if (response.type != response_type_) wrap(response, response_type_);
   if (fitting_) {
     response.tensors.insert(response.tensors.end(), cargo.buffers.begin(), cargo.buffers.end());
@@ -86,6 +94,10 @@ Message Reply::seal(Parcel result) const {
   }
   if (ambience_.context) wrap_response(*ambience_.context, response, result.tensors, tracks_);
   return response;
+}
+
+Message Outcome::seal(const Reply& reply, bool for_python) const {
+  return reply.seal(encode(for_python, reply.agent().config().max_nesting));
 }
 
 void Reply::send(Message sealed) {
@@ -115,10 +127,10 @@ void Reply::keep(std::shared_ptr<Outcome> outcome) {
   std::exchange(target_, {})->set_value(std::move(outcome));
 }
 
-void Reply::fail(const std::string& reason) {
+void Reply::fail(const std::string& reason, ErrorKind kind) {
   if (!responder_) return;
-  if (target_) std::exchange(target_, {})->set_failure(RemoteError(reason));
-  send(Message::exception(reason));
+  if (target_) std::exchange(target_, {})->set_failure(Error(kind, reason));
+  send({.payload = reason, .error = kind});
 }
 
 /// Gets the values of a call's `RRef`s, holding no thread while it waits. Owned by the thread that goes on
@@ -166,7 +178,7 @@ class Server::Resolution : public std::enable_shared_from_this<Resolution> {
     if (reference.is_owner()) {
       entry->second.owned = reference.value();
     } else {
-      entry->second.fetched = RRefAccess::fetch(rref, false, {.timeout = server_->autograd().timeout});
+      entry->second.fetched = RRefAccess::fetch(rref, false, {.timeout = server_->autograd().timeout}).result;
     }
   }
 
@@ -188,7 +200,8 @@ class Server::Resolution : public std::enable_shared_from_this<Resolution> {
 };
 
 Server::Server(Agent& agent, Timeout timeout, FrontEnd front_end)
-    : autograd_(std::make_shared<Autograd>(agent.borrow(), timeout, front_end.run_code)),
+    : autograd_(
+          std::make_shared<Autograd>(agent.borrow(), timeout, front_end.run_code, front_end.find_leaves)),
       front_end_(std::move(front_end)),
       max_nesting_(agent.config().max_nesting) {}
 
@@ -198,7 +211,7 @@ std::shared_ptr<Server> Server::start(Agent& agent, Timeout timeout, FrontEnd fr
   for (const MessageType type : {SCRIPT_CALL, PYTHON_CALL, SCRIPT_REMOTE_CALL, PYTHON_REMOTE_CALL,
                                  SCRIPT_RREF_FETCH_CALL, PYTHON_RREF_FETCH_CALL, FORWARD_AUTOGRAD_REQ,
                                  BACKWARD_AUTOGRAD_REQ, RUN_WITH_PROFILING_REQ, IN_PLACE_REQ}) {
-    agent.handle_async(type, [server](const Message& request, Responder& responder) {
+    agent.handle_async(type, [server](Message request, Responder& responder) {
       Reply reply({server->autograd_, &server->agent()}, std::move(responder));
       answer_with(reply, [&] { server->serve(request, reply); });
     });
@@ -212,7 +225,7 @@ void Server::define(const std::string& name, Definition definition) {
     throw InvalidArgument("a function named \"" + name + "\" is defined already");
 }
 
-void Server::serve(const Message& request, Reply& reply) {
+void Server::serve(Message& request, Reply& reply) {
   using enum MessageType;
   Layers layers(request);
   std::span<const Reference> references = request.references;
@@ -234,6 +247,8 @@ void Server::serve(const Message& request, Reply& reply) {
   if (reply.response_type_ == REMOTE_RET) reply.target_ = take_last(references);
 
   Contents contents = read_contents(layers.payload, request.tensors);
+  // An argument that is returned needs no copy, if nothing else has its memory.
+  request.tensors.clear();
   if (autograd) attach_receive_nodes(*autograd, contents.tensors);
   Opened opened{layers.type, contents.payload, std::move(contents.tensors), references};
   const Ambience::Scope scope(reply.ambience_);
@@ -273,27 +288,27 @@ void Server::serve_named(NamedCall call, bool has_references, Reply& reply) {
   std::make_shared<Resolution>(shared_from_this(), *definition, std::move(call))->go_on(reply);
 }
 
-void Server::run(const Definition& definition, const NamedCall& call, Reply& reply) const {
-  // MKL reads its number of threads from a setting of the calling thread.
-  at::internal::lazy_init_num_threads();
-  // A function may switch gradients or autocast, which must not reach the thread's next call.
-  const c10::AutoGradMode grad_mode(c10::GradMode::is_enabled());
-  const c10::impl::ForceDispatchKeyGuard dispatch_keys;
+void Server::run(const Definition& definition, NamedCall& call, Reply& reply) const {
   c10::IValue result;
   try {
+    const FreshThreadState thread_state;
     result = definition.run(call);
   } catch (const c10::Error& error) {
     return reply.keeps() ? reply.keep(std::make_shared<TorchFailure>(error))
                          : reply.send(reply.seal(write_error(error)));
   }
-  reply.keeps() ? reply.keep(outcome_of(agent(), std::move(result)))
-                : reply.send(reply.seal(write_result(result, max_nesting_)));
+  if (reply.keeps()) return reply.keep(outcome_of(agent(), std::move(result)));
+  Parcel response = write_result(result, max_nesting_);
+  // What only the response owns needs no copy.
+  result = {};
+  call.arguments.clear();
+  reply.send(reply.seal(std::move(response)));
 }
 
 void Server::serve_fetch(const RRef& rref, bool for_python, Reply& reply) {
   const Future<SharedValue> value = RRefAccess::reference(rref).value();
-  const auto send = [rref, for_python, max_nesting = max_nesting_](Reply& to) {
-    to.send(to.seal(RRefAccess::outcome(rref, {}, nullptr)->encode(for_python, max_nesting)));
+  const auto send = [rref, for_python](Reply& to) {
+    to.send(RRefAccess::outcome(rref, {}, nullptr)->seal(to, for_python));
   };
   value.done() ? send(reply) : reply.resume(value, send);
 }

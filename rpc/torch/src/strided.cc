@@ -26,15 +26,6 @@ bool fits(std::int64_t offset, std::optional<std::int64_t> extent, c10::ScalarTy
   return extent && offset >= 0 && offset <= capacity && *extent <= capacity - offset;
 }
 
-at::Tensor view_of(c10::Storage storage, c10::ScalarType dtype, std::int64_t offset, c10::IntArrayRef sizes,
-                   c10::IntArrayRef strides) {
-  const c10::DispatchKeySet backend(c10::computeDispatchKey(dtype, at::kStrided, storage.device()));
-  at::Tensor view =
-      at::detail::make_tensor<c10::TensorImpl>(std::move(storage), backend, c10::scalarTypeToTypeMeta(dtype));
-  view.unsafeGetTensorImpl()->set_sizes_and_strides(sizes, strides, offset);
-  return view;
-}
-
 /// The sizes with each expanded dimension cut to its one element.
 c10::DimVector distinct_sizes(const Part& part) {
   c10::DimVector sizes = part.sizes;
@@ -71,9 +62,53 @@ struct Span {
   }
 };
 
-/// Whether interleaved views, such as two columns, have no element in common. Marks each view's elements in
-/// a scratch image of the storage, of which only those elements are ever touched.
+/// Whether the views are boxes of one array that do not meet, as those of `chunk` and `split` are. False also
+/// where that cannot be told from their offsets.
+bool are_separate_boxes(std::span<const Span> views) {
+  const Part& first = *views.front().part;
+  c10::DimVector dims;
+  for (std::size_t dim = 0; dim < first.strides.size(); ++dim) {
+    if (first.strides[dim] > 0) dims.push_back(static_cast<std::int64_t>(dim));
+  }
+  std::ranges::sort(dims, std::greater(), [&](std::int64_t dim) { return first.strides[dim]; });
+
+  // An offset is one index for each dimension, and what is left below the smallest stride.
+  struct Box {
+    c10::DimVector begin;
+    c10::DimVector end;
+  };
+  std::vector<Box> boxes;
+  for (const Span& view : views) {
+    if (view.part->dtype != first.dtype || view.part->strides != first.strides) return false;
+    Box& box = boxes.emplace_back();
+    std::int64_t rest = (view.begin - views.front().begin) / size_of(first.dtype);
+    for (const std::int64_t dim : dims) {
+      box.begin.push_back(rest / first.strides[dim]);
+      box.end.push_back(box.begin.back() + view.part->sizes[dim]);
+      rest %= first.strides[dim];
+    }
+    box.begin.push_back(rest);
+    box.end.push_back(rest + 1);
+    // Indices name different elements only if the inner ones stay below each stride.
+    std::int64_t reach = rest;
+    for (std::size_t level = dims.size(); level-- > 0;) {
+      if (reach >= first.strides[dims[level]]) return false;
+      reach += (box.end[level] - 1) * first.strides[dims[level]];
+    }
+  }
+  // Each begins where all before it have ended, in one dimension for all.
+  for (std::size_t level = 0; level <= dims.size(); ++level) {
+    std::ranges::sort(boxes, {}, [level](const Box& box) { return box.begin[level]; });
+    const auto meet = [level](const Box& one, const Box& next) { return one.end[level] > next.begin[level]; };
+    if (std::ranges::adjacent_find(boxes, meet) == boxes.end()) return true;
+  }
+  return false;
+}
+
+/// Whether interleaved views, such as two columns, have no element in common. Where their offsets do not show
+/// it, marks each view's elements in a scratch image of the storage, of which only those are ever touched.
 bool are_disjoint(std::span<const Span> views, std::int64_t end) {
+  if (are_separate_boxes(views)) return true;
   std::int64_t unit = size_of(views.front().part->dtype);
   for (const Span& view : views) unit = std::min(unit, size_of(view.part->dtype));
   const std::int64_t begin = views.front().begin;
@@ -99,6 +134,8 @@ bool are_disjoint(std::span<const Span> views, std::int64_t end) {
 /// Builds the buffers of one message, and rewrites each part's offset and strides to refer to its buffer.
 class Cargo {
  public:
+  explicit Cargo(Sources& sources) : sources_(sources) {}
+
   /// `views` are of one storage, in order, and span it without a break up to `end`.
   void add(std::span<const Span> views, std::int64_t end) {
     std::int64_t wanted = 0;
@@ -120,7 +157,7 @@ class Cargo {
   }
 
   /// An empty part has a buffer too, since that is what a device map acts on.
-  std::int32_t add_empty(const Part& part) { return keep(part.storage, 0, 0); }
+  std::int32_t add_empty(const Part& part) { return keep(sources_.take(part.storage, 0, 0)); }
 
   std::vector<Buffer> take() { return std::move(buffers_); }
 
@@ -129,7 +166,7 @@ class Cargo {
     // Offsets count elements, so the buffer starts on a boundary of the widest type among the views.
     std::int64_t begin = views.front().begin;
     for (const Span& view : views) begin -= begin % size_of(view.part->dtype);
-    const std::int32_t buffer = keep(views.front().part->storage, begin, end);
+    const std::int32_t buffer = keep(sources_.take(views.front().part->storage, begin, end));
     for (const Span& view : views) {
       *view.buffer = buffer;
       view.part->offset = (view.begin - begin) / size_of(view.part->dtype);
@@ -144,7 +181,7 @@ class Cargo {
     const at::Tensor packed =
         view_of(part.storage, copyable_type(part.dtype), part.offset, distinct_sizes(part), part.strides)
             .clone(c10::MemoryFormat::Preserve);
-    const std::int32_t buffer = keep(packed.storage(), 0, static_cast<std::int64_t>(packed.nbytes()));
+    const std::int32_t buffer = keep(sources_.take_own(packed.storage()));
     for (const Span& view : views) {
       *view.buffer = buffer;
       view.part->offset = 0;
@@ -154,21 +191,12 @@ class Cargo {
     }
   }
 
-  std::int32_t keep(const c10::Storage& storage, std::int64_t begin, std::int64_t end) {
-    Buffer& buffer = buffers_.emplace_back(storage.device().is_cpu() ? on_cpu(storage) : buffer_of(storage));
-    buffer.data = static_cast<std::byte*>(buffer.data) + begin;
-    buffer.size = static_cast<std::size_t>(end - begin);
+  std::int32_t keep(Buffer buffer) {
+    buffers_.push_back(std::move(buffer));
     return static_cast<std::int32_t>(buffers_.size() - 1);
   }
 
-  Buffer on_cpu(const c10::Storage& storage) {
-    if (!owner_) owner_ = std::make_shared<c10::SmallVector<c10::Storage, 4>>();
-    owner_->push_back(storage);
-    // Asking for mutable data would copy a copy-on-write storage, and a buffer being sent is only read.
-    return {.data = const_cast<void*>(storage.data()), .owner = owner_};
-  }
-
-  std::shared_ptr<c10::SmallVector<c10::Storage, 4>> owner_;
+  Sources& sources_;
   std::vector<Buffer> buffers_;
 };
 
@@ -227,6 +255,15 @@ at::Tensor read_part(wire::Reader& in, std::span<const Stretch> buffers) {
 
 }  // namespace
 
+at::Tensor view_of(c10::Storage storage, c10::ScalarType dtype, std::int64_t offset, c10::IntArrayRef sizes,
+                   c10::IntArrayRef strides) {
+  const c10::DispatchKeySet backend(c10::computeDispatchKey(dtype, at::kStrided, storage.device()));
+  at::Tensor view =
+      at::detail::make_tensor<c10::TensorImpl>(std::move(storage), backend, c10::scalarTypeToTypeMeta(dtype));
+  view.unsafeGetTensorImpl()->set_sizes_and_strides(sizes, strides, offset);
+  return view;
+}
+
 Part::Part(const at::TensorBase& tensor)
     : storage(tensor.storage()),
       dtype(c10::toUnderlying(tensor.scalar_type())),
@@ -257,10 +294,10 @@ std::optional<std::int64_t> extent_of(c10::IntArrayRef sizes, c10::IntArrayRef s
   return extent;
 }
 
-std::vector<Buffer> write_parts(std::span<Part> parts, wire::Writer& out) {
+std::vector<Buffer> write_parts(std::span<Part> parts, Sources& sources, wire::Writer& out) {
   std::vector<std::int32_t> places(parts.size(), kMeta);
   c10::SmallVector<Span, 4> spans;
-  Cargo cargo;
+  Cargo cargo(sources);
   for (std::size_t index = 0; index < parts.size(); ++index) {
     Part& part = parts[index];
     const std::optional<std::int64_t> extent = extent_of(part.sizes, part.strides);

@@ -7,7 +7,7 @@
 #include <span>
 #include <vector>
 
-#include "tensorway/buffer.h"
+#include "sources.h"
 #include "wire.h"
 
 namespace tensorway::rpc::detail {
@@ -30,9 +30,12 @@ struct Part {
 /// How many elements lie from a view's first to its last, both included. Empty if it is not a valid view.
 std::optional<std::int64_t> extent_of(c10::IntArrayRef sizes, c10::IntArrayRef strides);
 
+at::Tensor view_of(c10::Storage storage, c10::ScalarType dtype, std::int64_t offset, c10::IntArrayRef sizes,
+                   c10::IntArrayRef strides);
+
 /// Chooses the memory that travels, describes the parts in terms of it, and returns it. Throws
 /// `InvalidArgument` for a part that reaches outside its storage.
-std::vector<Buffer> write_parts(std::span<Part> parts, wire::Writer& out);
+std::vector<Buffer> write_parts(std::span<Part> parts, Sources& sources, wire::Writer& out);
 
 std::vector<at::Tensor> read_parts(wire::Reader& in, std::span<const Buffer> buffers);
 

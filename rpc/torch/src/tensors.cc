@@ -133,10 +133,11 @@ class Encoder {
 #endif
   }
 
-  void finish(Message& message) {
+  void finish(Message& message, detail::Sources& sources) {
     std::string parts;
     wire::Writer parts_out(parts);
-    message.tensors = detail::write_parts(parts_, parts_out);
+    message.tensors = detail::write_parts(parts_, sources, parts_out);
+    message.private_bytes = sources.private_bytes();
     out_.put_count(message.payload.size());
     message.payload.append(parts).append(records_);
   }
@@ -368,12 +369,19 @@ class Decoder {
 }  // namespace
 
 void attach_tensors(Message& message, std::span<const at::Tensor> tensors) {
+  detail::Sources as_they_lie;
+  detail::attach_tensors(message, tensors, as_they_lie);
+}
+
+void detail::attach_tensors(Message& message, std::span<const at::Tensor> tensors, Sources& sources) {
   if (!message.tensors.empty()) throw InvalidArgument("cannot attach tensors to a message that has buffers");
   if (tensors.empty()) return wire::Writer(message.payload).put_count(message.payload.size());
   try {
     Encoder encoder(tensors.size());
     for (const at::Tensor& tensor : tensors) encoder.add(tensor);
-    encoder.finish(message);
+    encoder.finish(message, sources);
+  } catch (const c10::OutOfMemoryError& error) {
+    throw Overloaded(std::string("cannot copy a tensor to send it: ") + error.what_without_backtrace());
   } catch (const c10::Error& error) {
     throw InvalidArgument(std::string("cannot send a tensor: ") + error.what_without_backtrace());
   }

@@ -3,6 +3,7 @@
 #include <torch/csrc/distributed/autograd/context/container.h>
 #include <torch/csrc/distributed/rpc/rref_context.h>
 
+#include <algorithm>
 #include <random>
 #include <tuple>
 
@@ -23,6 +24,9 @@ struct Binding {
 struct Forks {
   friend auto members_of(Forks group);
 };
+struct Children {
+  friend auto members_of(Children group);
+};
 struct Callbacks {
   friend auto members_of(Callbacks group);
 };
@@ -39,6 +43,8 @@ template struct Expose<Binding, &RRefContext::agent_, &RRefContext::destroyed_,
                        &RRefContext::destroyedMutex_>;
 
 template struct Expose<Forks, &RRefContext::forks_, &RRefContext::mutex_>;
+
+template struct Expose<Children, &RRefContext::pendingChildren_, &RRefContext::mutex_>;
 
 template struct Expose<Callbacks, &c10::ivalue::Future::callbacks_, &c10::ivalue::Future::mutex_>;
 
@@ -73,6 +79,16 @@ bool has_fork(const GloballyUniqueId& reference, const GloballyUniqueId& fork) {
   const auto found = (references.*forks).find(reference);
   return found != (references.*forks).end() && found->second.contains(fork);
 }
+
+bool is_passing_unmade_reference() {
+  const auto [children, mutex] = members_of(Children());
+  RRefContext& references = RRefContext::getInstance();
+  const std::lock_guard lock(references.*mutex);
+  return std::ranges::any_of(references.*children,
+                             [](const auto& child) { return !child.second->confirmedByOwner(); });
+}
+
+std::int64_t next_reference_id() { return *std::get<0>(members_of(Numbers())); }
 
 void draw_fresh_ids() {
   const auto [next_reference, find_contexts, next_context, next_message] = members_of(Numbers());

@@ -31,4 +31,11 @@ std::size_t count_callbacks(c10::ivalue::Future& future);
 bool has_fork(const ::torch::distributed::rpc::GloballyUniqueId& reference,
               const ::torch::distributed::rpc::GloballyUniqueId& fork);
 
+/// Whether a reference whose value its owner may not have made yet has been put into a message that is yet to
+/// arrive.
+bool is_passing_unmade_reference();
+
+/// Changes whenever a reference is made or put into a message.
+std::int64_t next_reference_id();
+
 }  // namespace tensorway::rpc::detail

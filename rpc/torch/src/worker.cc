@@ -41,19 +41,24 @@ void Worker::define_one_script(std::shared_ptr<::torch::jit::Function> function)
   server_->define(name, {run, /*wants_values=*/true});
 }
 
-ValueFuture Worker::rpc_async(WorkerId to, std::string name, std::vector<Argument> arguments, Timeout timeout,
-                              c10::IValue out) {
-  const detail::NamedCall call{std::move(name), std::move(arguments)};
+ValueFuture Worker::start(WorkerId to, const detail::NamedCall& call, Timeout timeout, c10::IValue out,
+                          bool blocks) {
   detail::Parcel request = detail::write_call(call, server_->max_nesting());
   request.out = std::move(out);
+  request.unwritten = blocks;
   const auto label = [&] { return "rpc_async#" + call.name; };
   return {detail::call(server_->agent(), to, std::move(request), {.timeout = timeout}, label),
           {server_->autograd().shared_from_this(), &server_->agent()}};
 }
 
+ValueFuture Worker::rpc_async(WorkerId to, std::string name, std::vector<Argument> arguments, Timeout timeout,
+                              c10::IValue out) {
+  return start(to, {std::move(name), std::move(arguments)}, timeout, std::move(out), /*blocks=*/false);
+}
+
 c10::IValue Worker::rpc_sync(WorkerId to, std::string name, std::vector<Argument> arguments, Timeout timeout,
                              c10::IValue out) {
-  return rpc_async(to, std::move(name), std::move(arguments), timeout, std::move(out)).get();
+  return start(to, {std::move(name), std::move(arguments)}, timeout, std::move(out), /*blocks=*/true).get();
 }
 
 RRef Worker::remote(WorkerId to, std::string name, std::vector<Argument> arguments, Timeout timeout) {

@@ -54,6 +54,8 @@ void append_shipment(Parcel& parcel, const Shipment& shipment) {
   wire::Writer out(parcel.payload);
   for (const std::uint64_t number : shipment.numbers) out.put(number);
   parcel.tensors = shipment.gradients;
+  // A gradient that has another owner is never added to in place.
+  parcel.unwritten = true;
 }
 
 /// This worker's work for one request, and the requests that it makes in turn. Any thread may use it.
@@ -72,7 +74,8 @@ class Errand : public std::enable_shared_from_this<Errand> {
   /// Each of these is one part: the first, or that of the response that brought it.
   void work(std::vector<Edge> edges, std::vector<at::Tensor> gradients) {
     const std::shared_ptr<Pass> pass = context_->pass(order_.pass, order_.retain_graph);
-    if (!order_.delivers) return finish_part(attempt([&] { ship(pass->count(*context_, edges), true); }));
+    if (!order_.delivers)
+      return finish_part(attempt(ErrorKind::kRemote, [&] { ship(pass->count(*context_, edges), true); }));
     pass->run(*context_,
               {.edges = std::move(edges),
                .gradients = std::move(gradients),
@@ -131,7 +134,8 @@ class Errand : public std::enable_shared_from_this<Errand> {
   void on_response(const Future<Message>& response) {
     if (response.failure()) return finish_part(response.failure());
     hooks_.post([self = shared_from_this(), response] {
-      if (const Failure failure = attempt([&] { self->take_response(open_response(response.get())); }))
+      if (const Failure failure =
+              attempt(ErrorKind::kRemote, [&] { self->take_response(open_response(response.get())); }))
         self->finish_part(failure);
     });
   }
@@ -259,11 +263,13 @@ void serve_backward(Autograd& autograd, Opened request, Reply& reply) {
     Parcel response{.type = MessageType::BACKWARD_AUTOGRAD_RESP, .payload = {kReturned}};
     append_shipment(response, for_requester);
     if (failure) response.payload = static_cast<char>(failure->kind()) + std::string(failure->what());
-    if (const Failure unsendable = attempt([&] { reply->send(reply->seal(std::move(response))); }))
+    if (const Failure unsendable =
+            attempt(ErrorKind::kRemote, [&] { reply->send(reply->seal(std::move(response))); }))
       reply->fail(unsendable->what());
   };
   const auto errand = std::make_shared<Errand>(std::move(context), order, Errand::Hooks{done, post});
-  if (const Failure failure = attempt([&] { errand->take_shipment(in, std::move(request.tensors)); }))
+  if (const Failure failure =
+          attempt(ErrorKind::kRemote, [&] { errand->take_shipment(in, std::move(request.tensors)); }))
     errand->finish_part(failure);
 }
 

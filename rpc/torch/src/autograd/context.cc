@@ -45,8 +45,12 @@ AutogradContextPtr AutogradScope::exchange(AutogradContextPtr context) {
   return std::exchange(current_context, std::move(context));
 }
 
-Autograd::Autograd(Agent borrowed, Timeout limit, CodeRunner runner)
-    : agent(std::move(borrowed)), timeout(limit), run_code(std::move(runner)), next_number_(random_start()) {}
+Autograd::Autograd(Agent borrowed, Timeout limit, CodeRunner runner, LeafFinder finder)
+    : agent(std::move(borrowed)),
+      timeout(limit),
+      run_code(std::move(runner)),
+      find_leaves(std::move(finder)),
+      next_number_(random_start()) {}
 
 AutogradContextPtr Autograd::begin() {
   auto context = std::make_shared<AutogradContext>(shared_from_this(), static_cast<std::int64_t>(draw()), 0);
@@ -154,6 +158,28 @@ void AutogradContext::accumulate(const at::Tensor& leaf, const at::Tensor& gradi
   if (entry.sum.defined()) hand_on(entry.sum, std::exchange(entry.stream, stream), stream);
   ::torch::autograd::AccumulateGrad::accumulateGrad(leaf, entry.sum, gradient, /*num_expected_refs=*/1,
                                                     [&](at::Tensor&& sum) { entry.sum = std::move(sum); });
+}
+
+at::Tensor AutogradContext::take_gradient(const at::Tensor& leaf, std::optional<c10::Stream> stream) {
+  decltype(gradients_)::node_type entry;
+  {
+    const std::lock_guard lock(gradients_mutex_);
+    entry = gradients_.extract(leaf.unsafeGetTensorImpl());
+  }
+  if (entry.empty() || !entry.mapped().sum.defined()) return {};
+  Gradient& gradient = entry.mapped();
+  hand_on(gradient.sum, gradient.stream, stream.value_or(current_stream(gradient.sum)));
+  return std::move(gradient.sum);
+}
+
+void AutogradContext::put_gradient(const at::Tensor& leaf, const at::Tensor& gradient) {
+  {
+    const std::lock_guard lock(gradients_mutex_);
+    if (gradients_.try_emplace(leaf.unsafeGetTensorImpl(), Gradient{leaf, gradient, current_stream(gradient)})
+            .second)
+      return;
+  }
+  accumulate(leaf, gradient);
 }
 
 Autograd::Gradients AutogradContext::gradients() {

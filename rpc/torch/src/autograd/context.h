@@ -61,6 +61,10 @@ class AutogradContext {
 
   /// On this thread's current streams. Keeps `gradient` itself if that has no other owner.
   void accumulate(const at::Tensor& leaf, const at::Tensor& gradient);
+  /// Removes a leaf's gradient, if it has one, and makes it ready for `stream` or else the current one.
+  at::Tensor take_gradient(const at::Tensor& leaf, std::optional<c10::Stream> stream);
+  /// Undoes that. It keeps `gradient` itself, unless the leaf has got another one meanwhile.
+  void put_gradient(const at::Tensor& leaf, const at::Tensor& gradient);
   Autograd::Gradients gradients();
 
   const std::shared_ptr<Autograd> autograd;

@@ -64,20 +64,38 @@ Shipments Pass::count(const AutogradContext& context, std::span<const Edge> edge
   Shipments shipments;
   std::vector<const Edge*> open;
   for (const Edge& edge : edges) open.push_back(&edge);
-  const std::lock_guard lock(mutex_);
+  std::vector<const Edge*> others;
+  std::unique_lock lock(mutex_);
   if (running_) throw InvalidMessage("malformed message: it adds to a backward pass that has begun");
   while (!open.empty()) {
-    const NodePtr& node = open.back()->function;
+    const Edge& edge = *open.back();
+    const NodePtr& node = edge.function;
     open.pop_back();
     if (!node || waiting_.try_emplace(node.get(), Waiting{node}).first->second.missing++ > 0) continue;
     for (const Edge& next : node->next_edges()) open.push_back(&next);
+    if (const auto* leaf = dynamic_cast<const AccumulateGrad*>(node.get())) {
+      if (!node->post_hooks().empty()) observed_.push_back(leaf->variable);
+      continue;
+    }
     const auto* received = dynamic_cast<const ReceiveNode*>(node.get());
-    if (received == nullptr) continue;
+    if (received == nullptr) {
+      if (context.autograd->find_leaves) others.push_back(&edge);
+      continue;
+    }
     if (received->context != context.id) {
       throw InvalidArgument("the graph has a tensor that was received in another autograd context, " +
                             std::to_string(received->context) + "; detach what is kept from one to the next");
     }
     shipments[{received->sender}].numbers.push_back(received->number);
+  }
+  // It may take the GIL.
+  lock.unlock();
+  for (const Edge* edge : others) {
+    const std::vector<at::Tensor> leaves = context.autograd->find_leaves(*edge);
+    if (leaves.empty()) continue;
+    const std::lock_guard again(mutex_);
+    if (running_) throw InvalidMessage("malformed message: it adds to a backward pass that has begun");
+    observed_.insert(observed_.end(), leaves.begin(), leaves.end());
   }
   return shipments;
 }
@@ -98,6 +116,7 @@ void Pass::run(AutogradContext& context, Job job) {
       if (failure_) {
         waiting_.clear();
         ready_.clear();
+        observed_.clear();
       } else if (waiting_.empty()) {
         context.forget_pass(number_);
       }
@@ -109,10 +128,10 @@ void Pass::run(AutogradContext& context, Job job) {
 }
 
 void Pass::work(AutogradContext& context, Job& job) {
-  const auto run_nodes = [&] {
+  const auto run_nodes = [&](GradFields& fields) {
+    Shipments shipments;
     for (std::size_t index = 0; index < job.edges.size(); ++index)
       feed(job.edges[index], std::move(job.gradients[index]), job.streams[index]);
-    Shipments shipments;
     while (!ready_.empty()) {
       std::ranges::pop_heap(ready_, RunsLater());
       Waiting next = std::move(ready_.back());
@@ -120,9 +139,11 @@ void Pass::work(AutogradContext& context, Job& job) {
       // Other workers go on with these while this one computes.
       if (next.node->sequence_nr() != UINT64_MAX && !shipments.empty())
         job.ship(std::exchange(shipments, {}), false);
-      evaluate(context, std::move(next), shipments);
+      evaluate(context, fields, std::move(next), shipments);
+      for (at::Tensor& leaf : fields.end_node()) observed_.push_back(std::move(leaf));
     }
-    job.ship(std::move(shipments), true);
+    // Before the callbacks at the end of torch's pass, which may wait for other workers.
+    job.ship(std::move(shipments), /*last=*/observed_.empty());
   };
   const auto fail = [&](const char* text) {
     const WorkerInfo& self = context.autograd->agent.self();
@@ -130,7 +151,11 @@ void Pass::work(AutogradContext& context, Job& job) {
                            std::to_string(self.id) + ": " + text);
   };
   try {
-    context.autograd->run_code([&] { as_backward_pass(retain_graph_, run_nodes); });
+    context.autograd->run_code([&] {
+      GradFields::Scope scope(context, observed_);
+      as_backward_pass(retain_graph_, [&] { run_nodes(*scope.fields); });
+      scope.finish(/*pass_is_over=*/waiting_.empty());
+    });
   } catch (const c10::Error& error) {
     fail(error.what_without_backtrace());
   } catch (const std::exception& error) {
@@ -159,7 +184,7 @@ void Pass::feed(const Edge& edge, at::Tensor gradient, std::optional<c10::Stream
   waiting_.erase(found);
 }
 
-void Pass::evaluate(AutogradContext& context, Waiting ready, Shipments& shipments) {
+void Pass::evaluate(AutogradContext& context, GradFields& fields, Waiting ready, Shipments& shipments) {
   Node& node = *ready.node;
   const auto* received = dynamic_cast<const ReceiveNode*>(&node);
   // A gradient that leaves is sent from this thread's own streams.
@@ -171,6 +196,10 @@ void Pass::evaluate(AutogradContext& context, Waiting ready, Shipments& shipment
   variable_list inputs = run_pre_hooks(node, std::move(ready.gradients));
   const variable_list hooked = node.post_hooks().empty() ? variable_list() : inputs;
 
+  const auto* leaf = dynamic_cast<const AccumulateGrad*>(&node);
+  if (leaf != nullptr && ::torch::autograd::impl::post_acc_grad_hooks(leaf->variable) != nullptr)
+    fields.add(leaf->variable);
+
   variable_list outputs;
   if (received != nullptr) {
     const at::Tensor& gradient = inputs.at(0);
@@ -180,7 +209,7 @@ void Pass::evaluate(AutogradContext& context, Waiting ready, Shipments& shipment
                          : Route{received->sender}];
     shipment.numbers.push_back(received->number);
     shipment.gradients.push_back(gradient);
-  } else if (const auto* leaf = dynamic_cast<const AccumulateGrad*>(&node)) {
+  } else if (leaf != nullptr && !fields.has(leaf->variable)) {
     if (inputs.at(0).defined() && leaf->variable.requires_grad())
       context.accumulate(leaf->variable, inputs[0]);
   } else {

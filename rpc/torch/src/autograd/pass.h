@@ -2,6 +2,7 @@
 
 #include <deque>
 
+#include "autograd/grad_fields.h"
 #include "autograd/receive_node.h"
 
 namespace tensorway::rpc::detail {
@@ -66,7 +67,7 @@ class Pass {
   void work(AutogradContext& context, Job& job);
   /// `stream` made the gradient, if there is one.
   void feed(const Edge& edge, at::Tensor gradient, std::optional<c10::Stream> stream = {});
-  void evaluate(AutogradContext& context, Waiting ready, Shipments& shipments);
+  void evaluate(AutogradContext& context, GradFields& fields, Waiting ready, Shipments& shipments);
 
   const std::uint64_t number_;
   const bool retain_graph_;
@@ -79,6 +80,8 @@ class Pass {
   std::unordered_map<const Node*, Waiting> waiting_;
   /// A heap, with the latest node of the forward pass on top.
   std::vector<Waiting> ready_;
+  /// The leaves whose `.grad` another leaf's hook may read or write, as DDP's do.
+  std::vector<at::Tensor> observed_;
 };
 
 }  // namespace tensorway::rpc::detail

@@ -26,6 +26,10 @@ struct TorchAgentOptions {
   void (*run_task)(const Callback<void()>& task) = [](const Callback<void()>& task) { task(); };
   /// Gives the check for a wait that this thread is about to begin.
   InterruptCheck (*interrupt_check)() = []() -> InterruptCheck { return nullptr; };
+  /// For a call that is dropped, whose references torch lets go of only once it has read them: unpickles the
+  /// arguments of a Python function, and gives the type of a TorchScript function's result.
+  void (*unpickle)(const torch_rpc::SerializedPyObj& call) = nullptr;
+  c10::TypePtr (*script_result_type)(const c10::QualifiedName& function) = nullptr;
 };
 
 /// Carries the messages of `torch.distributed.rpc` over an `Agent`. Any thread may use it.
@@ -67,7 +71,7 @@ class TorchAgent : public torch_rpc::RpcAgent {
   struct Shared;
 
   void addGilWaitTime(std::chrono::microseconds waited) override;
-  void serve(const Message& request, Responder& responder);
+  void serve(Message request, Responder& responder);
   const torch_rpc::WorkerInfo& as_torch(const WorkerInfo& worker) const;
 
   const std::shared_ptr<Agent> agent_;

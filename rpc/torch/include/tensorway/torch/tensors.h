@@ -16,6 +16,8 @@ namespace tensorway::rpc {
 ///
 /// Tensors that share elements arrive sharing them. A view travels uncopied and with its strides, unless
 /// more than 4 KiB of its base lie between its elements: then it is packed, in the same order of dimensions.
+/// Nothing else is copied, so write no tensor before the message's release. Its memory lasts until then, even
+/// if its storage is resized.
 ///
 /// A device's tensors get its current stream, on which any packing is enqueued too. Nothing waits for it.
 void attach_tensors(Message& message, std::span<const at::Tensor> tensors);

@@ -14,6 +14,7 @@ namespace tensorway::rpc {
 
 namespace detail {
 class Server;
+struct NamedCall;
 struct RRefAccess;
 }  // namespace detail
 
@@ -61,6 +62,10 @@ class RRef {
   /// Only where `remote` was called.
   Future<Message> creation_;
 };
+
+/// For an argument or a result whose tensors nobody writes before the call is done. They are sent from where
+/// they lie, and the receiver gets the plain value. Use what this gives for that one call only.
+c10::IValue borrowed(const c10::IValue& value);
 
 /// The result of a call. Copies share it, and any thread may use them.
 class ValueFuture {
@@ -114,6 +119,7 @@ class Worker {
   }
 
   /// These throw as `Agent::call` does, and `InvalidArgument` for an argument that cannot be sent.
+  /// Arguments and results are sent as they were at the call or return, unless they are `borrowed`.
   ///
   /// `out` is a tensor, or lists, tuples and dicts with some. The result's tensors at the same places land in
   /// those, as `Delivery::targets` describes. One of another shape or type fails the call before anything is
@@ -128,6 +134,8 @@ class Worker {
   RRef own(c10::IValue value);
 
  private:
+  ValueFuture start(WorkerId to, const detail::NamedCall& call, Timeout timeout, c10::IValue out,
+                    bool blocks);
   void define_one_script(std::shared_ptr<::torch::jit::Function> function);
 
   std::shared_ptr<detail::Server> server_;

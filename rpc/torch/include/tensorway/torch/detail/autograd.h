@@ -7,6 +7,10 @@
 #include "tensorway/rpc/agent.h"
 #include "tensorway/torch/detail/parcel.h"
 
+namespace torch::autograd {
+struct Edge;
+}
+
 namespace tensorway::rpc::detail {
 
 class AutogradContext;
@@ -15,6 +19,11 @@ using AutogradContextPtr = std::shared_ptr<AutogradContext>;
 /// Runs torch code that may call into the front end's language, and throws that language's errors as C++ ones
 /// with their text.
 using CodeRunner = std::function<void(const Callback<void()>& body)>;
+
+/// For a node of the front end's that stands for a whole model: the leaves whose `.grad` its backward pass
+/// may write although the graph does not lead to them. Throws `InvalidArgument` if the model cannot take
+/// part.
+using LeafFinder = std::function<std::vector<at::Tensor>(const ::torch::autograd::Edge& to_node)>;
 
 /// Makes a context, or none, that of this thread's calls.
 class AutogradScope {
@@ -37,7 +46,7 @@ class Autograd : public std::enable_shared_from_this<Autograd> {
  public:
   using Gradients = std::vector<std::pair<at::Tensor, at::Tensor>>;
 
-  Autograd(Agent borrowed, Timeout limit, CodeRunner runner);
+  Autograd(Agent borrowed, Timeout limit, CodeRunner runner, LeafFinder finder);
 
   /// A new context, which lasts until `end`; on other workers, until they have heard of that.
   AutogradContextPtr begin();
@@ -68,6 +77,8 @@ class Autograd : public std::enable_shared_from_this<Autograd> {
   Agent agent;
   const Timeout timeout;
   const CodeRunner run_code;
+  /// May be empty.
+  const LeafFinder find_leaves;
 
  private:
   std::atomic<std::uint64_t> next_number_;

@@ -27,6 +27,10 @@ struct Parcel {
   std::vector<Reference> references{};
   /// Of a call: None, or the tensors that its result is to land in, nested as that is.
   c10::IValue out{};
+  /// Nobody writes the tensors until they have left, because the caller blocks, say. So none is copied.
+  bool unwritten = false;
+  /// Of a result: tensors that the sender keeps only until it is sent, such as the call's arguments.
+  std::span<const at::Tensor> spent{};
 
   /// As its receiver would see it, but with the very same tensors.
   [[nodiscard]] Opened opened() const { return {type, payload, tensors, references}; }

@@ -50,19 +50,21 @@ class Reply {
  public:
   /// Whether the result stays here, as the value of an `RRef`.
   [[nodiscard]] bool keeps() const { return target_.has_value(); }
+  /// Whether the caller has targets for the result.
+  [[nodiscard]] bool in_place() const { return fitting_ != nullptr; }
   [[nodiscard]] const Ambience& ambience() const { return ambience_; }
 
   [[nodiscard]] const Agent& agent() const { return *agent_; }
 
-  /// For a reply that does not keep: the response for a result, or for an `EXCEPTION` its payload. Throws
-  /// `InvalidArgument` if a tensor cannot be sent.
+  /// For a reply that does not keep: the response for a result, or for an `EXCEPTION` its payload. Copies the
+  /// tensors that others could write. Throws `InvalidArgument` if one cannot be sent.
   [[nodiscard]] Message seal(Parcel result) const;
 
   // One of these answers.
   void send(Message sealed);
   void keep(std::shared_ptr<Outcome> outcome);
   /// Does nothing after an answer.
-  void fail(const std::string& reason);
+  void fail(const std::string& reason, ErrorKind kind = ErrorKind::kRemote);
 
   /// Moves this into `work`, which runs as a handler does once `future` is done. No thread waits meanwhile.
   template <typename T>
@@ -102,6 +104,7 @@ class Server : public std::enable_shared_from_this<Server> {
     std::function<void(NamedCall call, Reply& reply)> other_name{};
     CodeRunner run_code = [](const Callback<void()>& body) { body(); };
     TensorFinder find_tensors{};
+    LeafFinder find_leaves{};
   };
 
   /// `timeout` is as for `Worker`.
@@ -122,9 +125,9 @@ class Server : public std::enable_shared_from_this<Server> {
  private:
   class Resolution;
 
-  void serve(const Message& request, Reply& reply);
+  void serve(Message& request, Reply& reply);
   void serve_named(NamedCall call, bool has_references, Reply& reply);
-  void run(const Definition& definition, const NamedCall& call, Reply& reply) const;
+  void run(const Definition& definition, NamedCall& call, Reply& reply) const;
   void serve_fetch(const RRef& rref, bool for_python, Reply& reply);
 
   const std::shared_ptr<Autograd> autograd_;

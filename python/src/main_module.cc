@@ -1,0 +1,98 @@
+#include "main_module.h"
+
+#include <array>
+#include <cstring>
+
+namespace tensorway::python {
+namespace {
+
+/// Set once on import, and never dropped. An outcome is a tuple: the definition, the bindings that it rests
+/// on, and if it was sent, its reduction.
+struct MainModule {
+  py::handle describe;
+  py::handle find;
+  py::handle module_key;
+  /// By qualified name.
+  PyObject* sent = nullptr;
+  /// By description.
+  PyObject* received = nullptr;
+} main_module;
+
+/// Each binding is a dict or class, a name, and what that stood for, or None; or a function, None and its
+/// code.
+bool still_stands(PyObject* outcome) {
+  PyObject* const bindings = PyTuple_GET_ITEM(outcome, 1);
+  for (Py_ssize_t index = 0; index < PyList_GET_SIZE(bindings); ++index) {
+    PyObject* const binding = PyList_GET_ITEM(bindings, index);
+    PyObject* const place = PyTuple_GET_ITEM(binding, 0);
+    PyObject* const now =
+        PyFunction_Check(place)
+            ? PyFunction_GET_CODE(place)
+            : PyDict_GetItem(PyType_Check(place) ? reinterpret_cast<PyTypeObject*>(place)->tp_dict : place,
+                             PyTuple_GET_ITEM(binding, 1));
+    if ((now != nullptr ? now : Py_None) != PyTuple_GET_ITEM(binding, 2)) return false;
+  }
+  return true;
+}
+
+bool names_main(PyObject* module) {
+  return module != nullptr && PyUnicode_Check(module) &&
+         (PyUnicode_CompareWithASCIIString(module, "__main__") == 0 ||
+          PyUnicode_CompareWithASCIIString(module, "__mp_main__") == 0);
+}
+
+/// Null unless it is `__main__`'s.
+py::object name_in_main(PyObject* object) {
+  if (PyFunction_Check(object)) {
+    const auto* function = reinterpret_cast<PyFunctionObject*>(object);
+    return py::reinterpret_borrow<py::object>(names_main(function->func_module) ? function->func_qualname
+                                                                                : nullptr);
+  }
+  if (PyType_Check(object)) {
+    const auto* type = reinterpret_cast<PyHeapTypeObject*>(object);
+    const bool own = (type->ht_type.tp_flags & Py_TPFLAGS_HEAPTYPE) != 0 &&
+                     names_main(PyDict_GetItem(type->ht_type.tp_dict, main_module.module_key.ptr()));
+    return py::reinterpret_borrow<py::object>(own ? type->ht_qualname : nullptr);
+  }
+  if (std::strcmp(Py_TYPE(object)->tp_name, "functools._lru_cache_wrapper") != 0) return {};
+  const bool own = names_main(py::getattr(object, main_module.module_key, py::none()).ptr());
+  return own ? py::getattr(object, "__qualname__", py::none()) : py::object();
+}
+
+PyObject* restore_definition(PyObject* /*module*/, PyObject* description) {
+  PyObject* const known = PyDict_GetItem(main_module.received, description);
+  if (known != nullptr && still_stands(known)) return Py_NewRef(PyTuple_GET_ITEM(known, 0));
+  const auto found =
+      py::reinterpret_steal<py::object>(PyObject_CallOneArg(main_module.find.ptr(), description));
+  if (!found || PyDict_SetItem(main_module.received, description, found.ptr()) != 0) return nullptr;
+  return Py_NewRef(PyTuple_GET_ITEM(found.ptr(), 0));
+}
+
+}  // namespace
+
+py::object reduce_main_definition(py::handle object) {
+  const py::object name = name_in_main(object.ptr());
+  if (!name) return {};
+  auto outcome = py::reinterpret_borrow<py::object>(PyDict_GetItem(main_module.sent, name.ptr()));
+  if (!outcome || PyTuple_GET_ITEM(outcome.ptr(), 0) != object.ptr() || !still_stands(outcome.ptr())) {
+    outcome = call(main_module.describe, {object});
+    if (outcome.is_none()) return {};
+    py::handle(main_module.sent)[name] = outcome;
+  }
+  return py::reinterpret_borrow<py::object>(PyTuple_GET_ITEM(outcome.ptr(), 2));
+}
+
+void bind_main_module(py::module_& module) {
+  // Not through pybind11: it runs for each call, and pickle must find it by name.
+  static std::array<PyMethodDef, 2> functions{{{"definition", restore_definition, METH_O, nullptr}, {}}};
+  if (PyModule_AddFunctions(module.ptr(), functions.data()) != 0) throw py::error_already_set();
+  main_module.module_key = checked(PyUnicode_InternFromString("__module__")).release();
+  main_module.sent = py::dict().release().ptr();
+  main_module.received = py::dict().release().ptr();
+  module.def("install_main_module", [](py::function describe, py::function find) {
+    main_module.describe = describe.release();
+    main_module.find = find.release();
+  });
+}
+
+}  // namespace tensorway::python

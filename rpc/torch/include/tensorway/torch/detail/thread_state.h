@@ -1,0 +1,31 @@
+#pragma once
+
+#include <ATen/Parallel.h>
+#include <ATen/ThreadLocalState.h>
+
+#include <cfenv>
+
+namespace tensorway::rpc::detail {
+
+/// Around the user's code on one of the agent's threads. That gets the process's latest number of threads,
+/// and leaves behind no grad mode, autocast, dispatch mode or handling of denormals.
+class FreshThreadState {
+ public:
+  FreshThreadState() {
+    // OpenMP and MKL keep that number for each thread, and torch passes it on only once.
+    at::init_num_threads();
+    fegetmode(&floating_point_);
+  }
+  FreshThreadState(const FreshThreadState&) = delete;
+  FreshThreadState& operator=(const FreshThreadState&) = delete;
+  ~FreshThreadState() {
+    at::ThreadLocalState::setThreadLocalState(torch_);
+    fesetmode(&floating_point_);
+  }
+
+ private:
+  at::ThreadLocalState torch_;
+  femode_t floating_point_{};
+};
+
+}  // namespace tensorway::rpc::detail

@@ -1,0 +1,72 @@
+#pragma once
+
+#include <ATen/record_function.h>
+#include <c10/util/ThreadLocalDebugInfo.h>
+
+#include "autograd/context.h"
+#include "tensorway/torch/detail/updates.h"
+
+namespace tensorway::rpc::detail {
+
+/// Puts a context's gradients into some leaves' `.grad`, for code that knows no other place. At the end they
+/// go back to the context, as that code has left them, and each leaf has its own `.grad` again.
+///
+/// It does so too for every leaf that a backward pass of torch's reaches from this thread meanwhile, as those
+/// of reentrant checkpoints do. Their threads may use it as well.
+class GradFields final : public c10::DebugInfoBase {
+ public:
+  class Scope;
+
+  explicit GradFields(AutogradContext& context) : context_(context) {}
+
+  void add(const at::Tensor& leaf);
+  [[nodiscard]] bool has(const at::Tensor& leaf);
+
+  /// After a node has run: forgets the leaves that it had made for a backward pass of its own, and gives
+  /// those that it has reached and whose nodes have hooks.
+  std::vector<at::Tensor> end_node();
+
+ private:
+  struct Field {
+    at::Tensor leaf;
+    /// The leaf's own `.grad`.
+    at::Tensor own{};
+    /// Where its gradient is added up.
+    std::optional<c10::Stream> stream{};
+  };
+
+  static std::unique_ptr<at::ObserverContext> before_node(const at::RecordFunction& node);
+  void install(Field& field);
+  void install_all();
+  void restore_all(bool pass_is_over);
+
+  AutogradContext& context_;
+  std::mutex mutex_;
+  GradClaim claim_;
+  std::vector<Field> fields_;
+  std::unordered_set<const c10::TensorImpl*> leaves_;
+  /// How many of `fields_` were there before the node that runs now.
+  std::size_t earlier_ = 0;
+};
+
+/// For the thread that runs a context's nodes.
+class GradFields::Scope {
+ public:
+  /// Waits until no other context or optimizer uses those leaves' `.grad`.
+  Scope(AutogradContext& context, std::span<const at::Tensor> leaves);
+  Scope(const Scope&) = delete;
+  Scope& operator=(const Scope&) = delete;
+  ~Scope();
+
+  /// Gives the gradients back to the context. Without this they are lost.
+  void finish(bool pass_is_over);
+
+  const std::shared_ptr<GradFields> fields;
+
+ private:
+  /// Torch's engine takes both to the threads that run a nested pass.
+  c10::DebugInfoGuard findable_;
+  at::CallbackHandle callback_;
+};
+
+}  // namespace tensorway::rpc::detail

@@ -1,0 +1,55 @@
+#include "tensorway/torch/detail/borrowing.h"
+
+#include <c10/core/GradMode.h>
+
+#include "tensorway/torch/worker.h"
+#include "values.h"
+
+namespace tensorway::rpc {
+namespace detail {
+namespace {
+
+struct MarkMeta final : c10::BackendMeta {
+  explicit MarkMeta(Mark kind) : mark(kind) {}
+  const Mark mark;
+};
+
+}  // namespace
+
+at::Tensor borrow(const at::Tensor& tensor) {
+  if (!tensor.defined() || tensor.layout() != at::kStrided || tensor.is_nested() || tensor.is_quantized() ||
+      tensor.key_set().has(c10::DispatchKey::Python) ||
+      tensor.unsafeGetTensorImpl()->get_backend_meta() != nullptr) {
+    return tensor;
+  }
+  const c10::AutoGradMode in_its_graph(true);
+  at::Tensor alias = tensor.alias();
+  set_mark(alias, Mark::kBorrowed);
+  return alias;
+}
+
+Mark mark_of(const at::Tensor& tensor) {
+  const auto* meta = dynamic_cast<const MarkMeta*>(tensor.unsafeGetTensorImpl()->get_backend_meta());
+  return meta == nullptr ? Mark::kNone : meta->mark;
+}
+
+void set_mark(const at::Tensor& tensor, Mark mark) {
+  if (mark == mark_of(tensor)) return;
+  tensor.unsafeGetTensorImpl()->set_backend_meta(mark == Mark::kNone ? nullptr
+                                                                     : c10::make_intrusive<MarkMeta>(mark));
+}
+
+bool has_only_owners(const at::TensorBase& tensor, std::size_t owners) {
+  const bool python = tensor.unsafeGetTensorImpl()->pyobj_slot()->has_unique_reference();
+  return tensor.use_count() == owners + (python ? 1 : 0);
+}
+
+}  // namespace detail
+
+c10::IValue borrowed(const c10::IValue& value) {
+  return detail::map_leaves(value, [](const c10::IValue& leaf) {
+    return leaf.isTensor() ? detail::borrow(leaf.toTensor()) : leaf;
+  });
+}
+
+}  // namespace tensorway::rpc

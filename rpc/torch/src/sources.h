@@ -1,0 +1,52 @@
+#pragma once
+
+#include <optional>
+
+#include "tensorway/rpc/agent.h"
+#include "tensorway/torch/detail/updates.h"
+
+namespace tensorway::rpc::detail {
+
+/// Keeps the allocation that a storage has now: see `hold_storage`.
+std::shared_ptr<void> hold_allocation(const c10::Storage& storage);
+
+/// Makes the buffers that one message is sent from. By default they lie in its tensors' own memory.
+class Sources {
+ public:
+  Sources() = default;
+
+  /// Makes them copies instead, except of memory that is borrowed or that only the message can reach. To
+  /// tell, it counts owners, so take no further reference to `tensors` before this. `spent` is as in
+  /// `Parcel`. Holds off optimizers' steps until it ends.
+  void snapshot(const Agent& agent, std::span<const at::Tensor> tensors,
+                std::span<const at::Tensor> spent = {}, bool heed_borrowed = true);
+
+  /// The bytes from `begin` to `end` of one of the tensors' storages.
+  Buffer take(const c10::Storage& storage, std::int64_t begin, std::int64_t end);
+  /// All of a storage that was made for the message.
+  Buffer take_own(const c10::Storage& storage);
+
+  /// For `Message::private_bytes`.
+  [[nodiscard]] std::size_t private_bytes() const { return private_bytes_; }
+
+ private:
+  enum class Use : std::uint8_t { kOwn, kHold, kCopy };
+
+  [[nodiscard]] Use use_of(const c10::Storage& storage) const;
+  Buffer keep(const c10::Storage& storage, std::int64_t begin, std::int64_t end);
+  Buffer copy(const c10::Storage& storage, std::int64_t begin, std::int64_t end);
+
+  const Agent* agent_ = nullptr;
+  /// In the order of their addresses. Any other storage is copied.
+  c10::SmallVector<const c10::StorageImpl*, 4> storages_;
+  c10::SmallVector<Use, 4> uses_;
+  std::optional<BetweenUpdates> between_updates_;
+  /// One owner for all storages on the CPU that are the message's own.
+  std::shared_ptr<c10::SmallVector<c10::Storage, 4>> kept_;
+  std::size_t private_bytes_ = 0;
+};
+
+/// `attach_tensors` with buffers from `sources`.
+void attach_tensors(Message& message, std::span<const at::Tensor> tensors, Sources& sources);
+
+}  // namespace tensorway::rpc::detail
