@@ -20,8 +20,10 @@ void run_torch_task(const Callback<void()>& task) {
 }
 
 void unpickle(const torch_rpc::SerializedPyObj& call) {
+  // Torch refuses this under the GIL.
+  torch_rpc::PythonRpcHandler& handler = torch_rpc::PythonRpcHandler::getInstance();
   const Gil gil;
-  torch_rpc::PythonRpcHandler::getInstance().deserialize(call);
+  handler.deserialize(call);
 }
 
 c10::TypePtr script_result_type(const c10::QualifiedName& function) {
