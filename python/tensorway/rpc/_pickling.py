@@ -20,6 +20,7 @@ from .. import InvalidArgument
 from . import _borrowing, _main_module, _native, _numpy_arrays, _operators
 
 _PROTOCOL = 5
+_FIRST_EXTENSION_CODE = int.from_bytes(b"TWY\0", "big")
 _MESSAGE = SimpleNamespace(write=_native.write)
 _STANDARD_REDUCERS = (torch.Tensor.__reduce_ex__, torch.nn.Parameter.__reduce_ex__)
 
@@ -128,6 +129,9 @@ def _storage(whole: torch.Tensor, dtype: torch.dtype | None) -> Any:
 
 
 def install() -> None:
+    # Unpickling finds these by number, where a name would cost an import in each call.
+    for code, name in enumerate(("definition", "tensor", "parameter", "rref"), _FIRST_EXTENSION_CODE):
+        copyreg.add_extension(_native.__name__, name, code)
     _borrowing.install()
     _main_module.install()
     _native.install_arrays(_numpy_arrays.target_of)

@@ -27,12 +27,13 @@ struct Owner {
   enum class Kind : std::uint8_t { kMessage, kSpent, kView };
 
   const c10::StorageImpl* storage;
+  const c10::TensorImpl* impl;
   const at::TensorBase* tensor;
   Kind kind;
   bool borrowed = false;
   bool unshared = false;
 
-  [[nodiscard]] auto key() const { return std::pair(storage, tensor->unsafeGetTensorImpl()); }
+  [[nodiscard]] auto key() const { return std::pair(storage, impl); }
 };
 
 using Owners = c10::SmallVector<Owner, 8>;
@@ -44,8 +45,8 @@ void add_owners(Owners& owners, std::span<const at::Tensor> tensors, Owner::Kind
       continue;
     }
     const Mark mark = mark_of(tensor);
-    owners.push_back({tensor.storage().unsafeGetStorageImpl(), &tensor, kind, mark == Mark::kBorrowed,
-                      mark == Mark::kUnshared});
+    owners.push_back({tensor.storage().unsafeGetStorageImpl(), tensor.unsafeGetTensorImpl(), &tensor, kind,
+                      mark == Mark::kBorrowed, mark == Mark::kUnshared});
   }
 }
 
@@ -56,7 +57,8 @@ void add_bases(Owners& owners) {
   for (std::size_t index = 0; index < count; ++index) {
     const Owner view = owners[index];
     if ((index == 0 || owners[index - 1].key() != view.key()) && view.tensor->is_view())
-      owners.push_back({view.storage, &view.tensor->_base(), Owner::Kind::kView});
+      owners.push_back({view.storage, view.tensor->_base().unsafeGetTensorImpl(), &view.tensor->_base(),
+                        Owner::Kind::kView});
   }
   if (owners.size() > count) std::ranges::sort(owners, {}, &Owner::key);
 }
