@@ -20,7 +20,7 @@ from .. import InvalidArgument
 from . import _borrowing, _main_module, _native, _numpy_arrays, _operators
 
 _PROTOCOL = 5
-_FIRST_EXTENSION_CODE = int.from_bytes(b"TWY\0", "big")
+_DEFINITION_CODE = int.from_bytes(b"TWY\0", "big")
 _MESSAGE = SimpleNamespace(write=_native.write)
 _STANDARD_REDUCERS = (torch.Tensor.__reduce_ex__, torch.nn.Parameter.__reduce_ex__)
 
@@ -129,9 +129,9 @@ def _storage(whole: torch.Tensor, dtype: torch.dtype | None) -> Any:
 
 
 def install() -> None:
-    # Unpickling finds these by number, where a name would cost an import in each call.
-    for code, name in enumerate(("definition", "tensor", "parameter", "rref"), _FIRST_EXTENSION_CODE):
-        copyreg.add_extension(_native.__name__, name, code)
+    # Unpickling finds it by number, where a name would cost an import in each call. Pickling does not
+    # memoize a number, so this would slow what a message names many times, such as `tensor`.
+    copyreg.add_extension(_native.__name__, "definition", _DEFINITION_CODE)
     _borrowing.install()
     _main_module.install()
     _native.install_arrays(_numpy_arrays.target_of)
