@@ -4,6 +4,7 @@
 
 #include <atomic>
 #include <mutex>
+#include <unordered_map>
 
 #include "tensorway/detail/pool.h"
 
@@ -20,8 +21,13 @@ struct HeldAllocations {
     std::size_t holds = 0;
   };
 
+  struct Hash {
+    std::size_t operator()(const HeldKey& key) const noexcept { return std::hash<void*>()(key.first); }
+  };
+
   std::mutex mutex;
-  Map<HeldKey, Entry> entries;
+  std::unordered_map<HeldKey, Entry, Hash, std::equal_to<>, PoolAllocator<std::pair<const HeldKey, Entry>>>
+      entries;
 };
 
 HeldAllocations& held_allocations() {

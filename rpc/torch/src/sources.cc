@@ -16,6 +16,8 @@
 namespace tensorway::rpc::detail {
 namespace {
 
+using tensorway::detail::make_pooled;
+
 bool is_shared_memory(const c10::StorageImpl& storage) {
   const c10::DataPtr& memory = storage.data_ptr();
   return at::MapAllocator::fromDataPtr(memory) != nullptr ||
@@ -52,7 +54,8 @@ void add_owners(Owners& owners, std::span<const at::Tensor> tensors, Owner::Kind
 
 /// Sorts them, and adds the references from views to their bases.
 void add_bases(Owners& owners) {
-  std::ranges::sort(owners, {}, &Owner::key);
+  const auto sort = [&] { std::ranges::sort(owners, {}, [](const Owner& owner) { return owner.key(); }); };
+  sort();
   const std::size_t count = owners.size();
   for (std::size_t index = 0; index < count; ++index) {
     const Owner view = owners[index];
@@ -60,7 +63,7 @@ void add_bases(Owners& owners) {
       owners.push_back({view.storage, view.tensor->_base().unsafeGetTensorImpl(), &view.tensor->_base(),
                         Owner::Kind::kView});
   }
-  if (owners.size() > count) std::ranges::sort(owners, {}, &Owner::key);
+  if (owners.size() > count) sort();
 }
 
 /// Whether nothing but `owners`, which are all of one storage, can reach its memory.
@@ -86,17 +89,20 @@ bool are_all_owners(std::span<const Owner> owners) {
 }  // namespace
 
 std::shared_ptr<void> hold_allocation(const c10::Storage& storage) {
-  using tensorway::detail::make_pooled;
+  return hold_allocation(storage, make_pooled<c10::Storage>(storage));
+}
+
+std::shared_ptr<void> hold_allocation(const c10::Storage& storage, std::shared_ptr<void> keeper) {
   c10::StorageImpl& impl = *storage.unsafeGetStorageImpl();
   if (c10::impl::cow::is_cow_data_ptr(impl.data_ptr()))
     return make_pooled<c10::Storage>(c10::impl::cow::lazy_clone_storage(impl));
   if (is_shared_memory(impl)) {
     // Resizing would unmap it, and torch could not map it again.
     if (impl.resizable()) impl.set_resizable(false);
-    return make_pooled<c10::Storage>(storage);
+    return keeper;
   }
   auto& pointer = reinterpret_cast<tensorway::detail::StoragePointer&>(impl._mutable_data_ptr_no_checks());
-  return tensorway::detail::hold_storage(pointer, make_pooled<c10::Storage>(storage));
+  return tensorway::detail::hold_storage(pointer, std::move(keeper));
 }
 
 void Sources::snapshot(const Agent& agent, std::span<const at::Tensor> tensors,
@@ -147,9 +153,9 @@ Buffer Sources::take(const c10::Storage& storage, std::int64_t begin, std::int64
   if (use == Use::kCopy) return copy(storage, begin, end);
   if (use == Use::kOwn) return keep(storage, begin, end);
   // Asking for mutable data would copy a copy-on-write storage, and a buffer being sent is only read.
-  Buffer buffer = storage.device().is_cpu()
-                      ? Buffer{.data = const_cast<void*>(storage.data()), .owner = hold_allocation(storage)}
-                      : buffer_of(storage, hold_allocation(storage));
+  Buffer buffer = storage.device().is_cpu() ? Buffer{.data = const_cast<void*>(storage.data()),
+                                                     .owner = hold_allocation(storage, keeper_of(storage))}
+                                            : buffer_of(storage, hold_allocation(storage));
   buffer.data = static_cast<std::byte*>(buffer.data) + begin;
   buffer.size = static_cast<std::size_t>(end - begin);
   return buffer;
@@ -159,12 +165,16 @@ Buffer Sources::take_own(const c10::Storage& storage) {
   return keep(storage, 0, static_cast<std::int64_t>(storage.nbytes()));
 }
 
+std::shared_ptr<void> Sources::keeper_of(const c10::Storage& storage) {
+  if (!kept_) kept_ = make_pooled<c10::SmallVector<c10::Storage, 4>>();
+  kept_->push_back(storage);
+  return kept_;
+}
+
 Buffer Sources::keep(const c10::Storage& storage, std::int64_t begin, std::int64_t end) {
   Buffer buffer;
   if (storage.device().is_cpu()) {
-    if (!kept_) kept_ = std::make_shared<c10::SmallVector<c10::Storage, 4>>();
-    kept_->push_back(storage);
-    buffer = {.data = const_cast<void*>(storage.data()), .owner = kept_};
+    buffer = {.data = const_cast<void*>(storage.data()), .owner = keeper_of(storage)};
     // A caller that blocks, or lends its tensors, waits for no room.
     if (agent_ != nullptr) private_bytes_ += static_cast<std::size_t>(end - begin);
   } else {

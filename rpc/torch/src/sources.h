@@ -7,7 +7,8 @@
 
 namespace tensorway::rpc::detail {
 
-/// Keeps the allocation that a storage has now: see `hold_storage`.
+/// Keeps the allocation that a storage has now: see `hold_storage`. `keeper` keeps the storage itself.
+std::shared_ptr<void> hold_allocation(const c10::Storage& storage, std::shared_ptr<void> keeper);
 std::shared_ptr<void> hold_allocation(const c10::Storage& storage);
 
 /// Makes the buffers that one message is sent from. By default they lie in its tensors' own memory.
@@ -33,6 +34,7 @@ class Sources {
   enum class Use : std::uint8_t { kOwn, kHold, kCopy };
 
   [[nodiscard]] Use use_of(const c10::Storage& storage) const;
+  std::shared_ptr<void> keeper_of(const c10::Storage& storage);
   Buffer keep(const c10::Storage& storage, std::int64_t begin, std::int64_t end);
   Buffer copy(const c10::Storage& storage, std::int64_t begin, std::int64_t end);
 
@@ -41,7 +43,7 @@ class Sources {
   c10::SmallVector<const c10::StorageImpl*, 4> storages_;
   c10::SmallVector<Use, 4> uses_;
   std::optional<BetweenUpdates> between_updates_;
-  /// One owner for all storages on the CPU that are the message's own.
+  /// One owner for all of the message's storages on the CPU.
   std::shared_ptr<c10::SmallVector<c10::Storage, 4>> kept_;
   std::size_t private_bytes_ = 0;
 };
