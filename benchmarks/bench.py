@@ -2,7 +2,8 @@
 
 The link "host" is what each library picks between processes on one host. "tcp" keeps both to TCP, as between
 two hosts, though over loopback. "delayed" is TCP between network namespaces, with 1 ms of delay each way;
-only the calls are timed on it. A figure is the median of a round, and the best of the rounds.
+only the calls are timed on it, and training only on "host". A figure is the median of a round, and the best
+of the rounds.
 """
 
 from __future__ import annotations
@@ -23,6 +24,7 @@ from echoes import measure_pipes, print_pipes
 from groups import Figures
 from scale import measure_scale, print_scale
 from strain import measure_strain
+from training import measure_training, print_training
 from transfers import measure_transfers, print_transfers
 
 PARTS = {
@@ -31,6 +33,7 @@ PARTS = {
     "strain": (measure_strain, print_calls),
     "scale": (measure_scale, print_scale),
     "mesh": (measure_mesh, print_mesh),
+    "training": (measure_training, print_training),
     "transfers": (measure_transfers, print_transfers),
 }
 LINKS = ["host", "tcp", "delayed"]
@@ -57,6 +60,8 @@ def parse_arguments() -> argparse.Namespace:
         parser.error(f"--chart: there is no folder {args.chart.parent}")
     if args.link == ["delayed"] and "calls" not in (args.only or PARTS):
         parser.error("only the calls are timed on the delayed link")
+    if args.only == ["training"] and "host" not in (args.link or LINKS):
+        parser.error("training is timed only on the host link")
     return args
 
 
@@ -67,7 +72,7 @@ def main() -> None:
     report: dict[str, dict[str, dict[str, Figures]]] = {}
     for link in args.link or LINKS:
         for part in args.only or PARTS:
-            if link == "delayed" and part != "calls":
+            if (link == "delayed" and part != "calls") or (link != "host" and part == "training"):
                 continue
             if link == "delayed" and not delay.is_possible():
                 print("No delayed link: it needs user namespaces, /dev/net/tun and ip.", file=sys.stderr)

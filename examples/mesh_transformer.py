@@ -60,7 +60,6 @@ def make_model() -> Transformer:
 
 
 def make_optimizer(model: nn.Module) -> torch.optim.Optimizer:
-    # Unless it is fused, AdamW reads its step counts, and so waits for the workers.
     return torch.optim.AdamW(model.parameters(), lr=0.01, fused=True)
 
 
@@ -84,18 +83,17 @@ def split_axis(parameter: str) -> int | None:
     return SPLIT.get(parameter.split(".")[-2])
 
 
-def own_share(name: str, whole: Tensor, ranks: mesh.DeviceMesh) -> Tensor:
-    """Copies a local weight to the mesh, where each rank keeps its part."""
-    copied = torch.empty(whole.shape).copy_(whole)
+def own_share(name: str, whole: Tensor) -> Tensor:
+    """Copies a local weight to the mesh, where each rank gets its part."""
     if (axis := split_axis(name)) is None:
-        return copied
-    return torch.stack(copied.chunk(TP, axis)).index_select(0, ranks.rank("tp"))[0]
+        return mesh.replicate(whole)
+    return mesh.scatter(whole.transpose(0, axis), "tp").transpose(0, axis)
 
 
 def train(ranks: mesh.DeviceMesh, weights: dict[str, Tensor]) -> Iterator[mesh.Future[Tensor]]:
     batches = mesh.create_pipe(load)
     model = Transformer(TP, lambda share: share.reduce("tp"))
-    model.load_state_dict({name: own_share(name, whole, ranks) for name, whole in weights.items()})
+    model.load_state_dict({name: own_share(name, whole) for name, whole in weights.items()})
     optimizer = make_optimizer(model)
     for _ in range(STEPS):
         optimizer.zero_grad()

@@ -56,6 +56,7 @@ std::pair<Kind, WireReader> Command::next(WireReader& batch) {
 
 Command Command::read(Kind kind, WireReader in) {
   Command command{kind, in.get<std::uint64_t>(), get_all<decltype(inputs)>(in), in.get<TensorId>()};
+  command.seed = in.get<std::uint64_t>();
   for (auto left = in.get<std::uint32_t>(); left > 0; --left)
     command.effects.outputs.push_back({Shape::read(in), in.get<std::int32_t>()});
   command.effects.mutated = get_all<std::vector<std::uint32_t>>(in);
@@ -67,7 +68,7 @@ void Command::write(WireWriter& batch, const Effects& effects) const {
   WireWriter out;
   out.put(number);
   put_all(out, inputs);
-  out.put(first_output).put(static_cast<std::uint32_t>(effects.outputs.size()));
+  out.put(first_output).put(seed).put(static_cast<std::uint32_t>(effects.outputs.size()));
   for (const Effects::Output& output : effects.outputs) {
     output.shape.write(out);
     out.put(output.base);

@@ -1,5 +1,7 @@
 #include "tensorway/mesh/controller.h"
 
+#include <ATen/EmptyTensor.h>
+
 #include <set>
 
 #include "tensorway/backend/attempt.h"
@@ -105,12 +107,13 @@ History::EntryPtr Controller::append(const Order& order, Shards& outputs) {
   Part& part = select(order.stream, order.place);
   Batch& batch = *unsent_[order.stream];
   History::EntryPtr entry = part.entries.emplace_back(history_.add(order.site));
-  Command command{order.kind, entry->command, {}, last_id_ + 1, order.argument};
+  Command command{order.kind, entry->command, {}, last_id_ + 1, order.argument, order.seed};
   for (std::size_t index = 0; index < shards.size(); ++index) {
     const Shard* shard = shards[index];
     command.inputs.push_back(shard != nullptr ? shard->id : kConstant | batch.constants.size());
     if (shard == nullptr) {
-      batch.constants.push_back(order.inputs[index]);
+      batch.constants.push_back(
+          {order.inputs[index], order.receivers.empty() ? order.place->ranks : order.receivers[index]});
       batch.upload_bytes += order.inputs[index].nbytes();
       upload_bytes_ += order.inputs[index].nbytes();
       if (upload_bytes_ > kMostUploadBytes) crowded_ = true;
@@ -161,6 +164,7 @@ ShardPtr Controller::transfer(const Order& offer, const Order& take) {
   const Editing editing(*this);
   editing.require_open();
   const History::EntryPtr offered = append(offer, outputs);
+  offered->inputs_sound = true;
   mark_uses(offer);
   History::depend(append(take, outputs), offered);
   return outputs.front();
@@ -250,16 +254,23 @@ void Controller::send(StreamId stream, const std::shared_ptr<Batch>& batch) {
   }
   batch->unanswered = ranks.size();
   const auto commands = std::make_shared<WireWriter>(std::move(batch->bytes));
-  rpc::Message message{rpc::MessageType::MESH_COMMANDS};
-  const Failure unsendable = attempt(ErrorKind::kInvalidArgument, [&] {
-    rpc::attach_tensors(message, std::exchange(batch->constants, {}));
-  });
-  // As a buffer, so that all ranks are sent the same memory.
-  message.tensors.push_back(
-      {const_cast<std::byte*>(commands->bytes().data()), commands->bytes().size(), commands});
+  const std::vector<Constant> constants = std::exchange(batch->constants, {});
+  const auto message_for = [&](rpc::WorkerId rank) {
+    std::vector<at::Tensor> own;
+    own.reserve(constants.size());
+    for (const auto& [tensor, receivers] : constants)
+      own.push_back(receivers.index(rank) ? tensor
+                                          : at::Tensor(at::detail::empty_cpu({0}, tensor.scalar_type())));
+    rpc::Message message{rpc::MessageType::MESH_COMMANDS};
+    rpc::attach_tensors(message, own);
+    // As a buffer, so that all ranks are sent the same memory.
+    message.tensors.push_back(
+        {const_cast<std::byte*>(commands->bytes().data()), commands->bytes().size(), commands});
+    return message;
+  };
 
   for (const rpc::WorkerId rank : ranks) {
-    Failure refused = unsendable;
+    Failure refused;
     {
       const std::lock_guard lock(mutex_);
       // If it came back, it would have missed commands.
@@ -268,7 +279,7 @@ void Controller::send(StreamId stream, const std::shared_ptr<Batch>& batch) {
     Future<rpc::Message> answer;
     if (!refused)
       refused = attempt(ErrorKind::kInvalidArgument,
-                        [&] { answer = agent_.call(rank, message, {.lane = stream + 1}).result; });
+                        [&] { answer = agent_.call(rank, message_for(rank), {.lane = stream + 1}).result; });
     if (refused) {
       const Engine::Lock lock(agent_.engine());
       answer = detail::Promise<rpc::Message>::failed(agent_.engine(), *refused);
@@ -300,8 +311,11 @@ void Controller::on_answer(Batch& batch, rpc::WorkerId rank, const Future<rpc::M
       for (std::size_t index = 0; (lost || !faults.empty()) && index < part.entries.size(); ++index) {
         History::Entry& entry = *part.entries[index];
         if (!lost && !faults.contains(entry.command)) continue;
+        entry.inputs_sound = false;
+        if (!lost && faults[entry.command].empty()) continue;
         History::fail(entry, rank, lost ? lost_[rank] : faults[entry.command], lost.has_value());
-        if (!first_fault_ && !closed_) first_fault_ = entry.fault;
+        if (!closed_ && (!first_fault_ || entry.fault->command < first_fault_->command))
+          first_fault_ = entry.fault;
       }
       if (--part.unanswered > 0) continue;
       for (const History::EntryPtr& entry : std::exchange(part.entries, {}))

@@ -9,6 +9,8 @@
 #include <unordered_map>
 
 #include "loans.h"
+#include "spoiled.h"
+#include "tensorway/mesh/random.h"
 #include "tensorway/torch/detail/operators.h"
 #include "tensorway/torch/tensors.h"
 #include "transfers.h"
@@ -17,30 +19,6 @@ namespace tensorway::mesh {
 namespace {
 
 using Tensors = std::vector<at::Tensor>;
-
-/// The memory that a failed command was to write, which all its views and borrows share. Any thread may use
-/// it.
-class Spoiled {
- public:
-  void add(const at::Tensor& tensor) {
-    const std::lock_guard lock(mutex_);
-    std::erase_if(storages_, [](const auto& entry) { return entry.second.expired(); });
-    storages_.emplace(tensor.storage().unsafeGetStorageImpl(), tensor.storage().getWeakStorageImpl());
-    any_ = true;
-  }
-
-  bool has(const at::Tensor& tensor) {
-    if (!any_) return false;
-    const std::lock_guard lock(mutex_);
-    return storages_.contains(tensor.storage().unsafeGetStorageImpl());
-  }
-
- private:
-  std::atomic<bool> any_ = false;
-  std::mutex mutex_;
-  /// A weak reference keeps the address from being used again.
-  std::unordered_map<const c10::StorageImpl*, c10::weak_intrusive_ptr<c10::StorageImpl>> storages_;
-};
 
 /// What a worker's streams share.
 struct Common {
@@ -86,15 +64,15 @@ class StreamExecutor {
     at::internal::lazy_init_num_threads();
     const c10::OptionalStreamGuard on_stream(stream_);
     WireWriter faults;
-    for (bool selected = false; !batch.rest().empty();) {
+    for (std::optional<std::int64_t> position; !batch.rest().empty();) {
       const auto [kind, body] = Command::next(batch);
-      if (!selected && kind != Kind::kSelect) continue;
+      if (!position && kind != Kind::kSelect) continue;
       const Command command = Command::read(kind, body);
       if (kind == Kind::kSelect) {
-        selected = read_slice(WireReader(command.argument)).coordinates(common_.rank).has_value();
+        position = read_slice(WireReader(command.argument)).index(common_.rank);
       } else if (kind >= Kind::kDrop) {
         keep_books(command);
-      } else if (const std::optional<std::string> fault = compute(command, constants)) {
+      } else if (const std::optional<std::string> fault = compute(command, constants, *position)) {
         faults.put(command.number).put_text(*fault);
       }
     }
@@ -112,7 +90,7 @@ class StreamExecutor {
   at::Tensor look_up(TensorId id) {
     Entry& entry = table_.at(id);
     if (entry.loan != 0) entry.tensor = common_.loans.borrow(std::exchange(entry.loan, 0), stream_);
-    return entry.tensor.defined() && common_.spoiled.has(entry.tensor) ? at::Tensor() : entry.tensor;
+    return entry.tensor;
   }
 
   void keep_books(const Command& command) {
@@ -133,16 +111,25 @@ class StreamExecutor {
   }
 
   /// Gives the text of its own failure. One that it only inherits has been reported already.
-  std::optional<std::string> compute(const Command& command, const Tensors& constants) {
+  std::optional<std::string> compute(const Command& command, const Tensors& constants,
+                                     std::int64_t position) {
+    std::optional<std::string> fault;
     Tensors inputs;
     inputs.reserve(command.inputs.size());
-    for (const TensorId id : command.inputs)
+    for (const TensorId id : command.inputs) {
       inputs.push_back((id & kConstant) != 0 ? constants.at(id ^ kConstant) : look_up(id));
+      if (std::optional<std::string> cause = common_.spoiled.find(inputs.back())) {
+        inputs.back().reset();
+        if (!cause->empty()) fault = std::move(cause);
+      }
+    }
     const bool sound = std::ranges::all_of(inputs, [](const at::Tensor& input) { return input.defined(); });
+    if (!sound && !fault && command.kind == Kind::kOffer) fault.emplace();
 
-    std::optional<std::string> fault;
     std::optional<Tensors> outputs;
     try {
+      std::optional<CommandGenerators> generators;
+      if (command.seed != 0) generators.emplace(command.seed, position, common_.gpu);
       if (sound || command.kind == Kind::kCollective || command.kind == Kind::kOffer)
         outputs = execute(command, inputs);
       if (!sound) outputs.reset();
@@ -164,7 +151,7 @@ class StreamExecutor {
     return fault;
   }
 
-  /// Empty if its source was poisoned.
+  /// Empty if another rank's failure has reached it.
   std::optional<Tensors> execute(const Command& command, const Tensors& inputs) {
     Tensors outputs;
     if (command.kind == Kind::kOperator) {
@@ -181,7 +168,7 @@ class StreamExecutor {
       if (taken && !taken->defined()) return std::nullopt;
       outputs.push_back(taken ? *taken : allocate(shape).zero_());
     } else {
-      outputs = common_.run_function(command.argument, inputs, id_);
+      return common_.run_function(command.argument, inputs, id_);
     }
     return outputs;
   }
@@ -263,9 +250,8 @@ struct Executor {
 
 }  // namespace
 
-std::function<void(std::uint32_t)> serve_commands(rpc::Agent& agent, std::uint32_t rank,
-                                                  std::optional<c10::Device> gpu,
-                                                  FunctionRunner run_function) {
+ExecutorControls serve_commands(rpc::Agent& agent, std::uint32_t rank, std::optional<c10::Device> gpu,
+                                FunctionRunner run_function) {
   const std::shared_ptr<Executor> executor(new Executor{
       {rank, gpu, std::move(run_function), agent.config().max_nesting, Transfers(agent.borrow(), rank)}});
   agent.handle(rpc::MessageType::MESH_COMMANDS, [executor](const rpc::Message& request,
@@ -281,7 +267,10 @@ std::function<void(std::uint32_t)> serve_commands(rpc::Agent& agent, std::uint32
                      [executor](const rpc::Message& request, rpc::Responder& responder) {
                        executor->common.transfers.serve(request, responder);
                      });
-  return [executor](std::uint32_t lost) { executor->common.transfers.lose(lost); };
+  return {[executor](std::uint32_t lost) { executor->common.transfers.lose(lost); },
+          [executor](const at::Tensor& tensor, std::string cause) {
+            executor->common.spoiled.add(tensor, std::move(cause));
+          }};
 }
 
 }  // namespace tensorway::mesh

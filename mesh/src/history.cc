@@ -37,6 +37,7 @@ void History::complete(const EntryPtr& entry, std::vector<EntryPtr>& settled) {
     open.pop_back();
     if (--next->missing > 0) continue;
     --unsettled_;
+    if (next->inputs_sound && next->fault && next->fault->lost) next->fault = nullptr;
     if (next->watched) settled.push_back(next);
     for (EntryPtr& dependent : std::exchange(next->dependents, {})) {
       keep_earliest(dependent->fault, next->fault);

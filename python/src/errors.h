@@ -15,11 +15,12 @@ inline py::object lenient_text(std::string_view text) {
 inline void translate_error(std::exception_ptr thrown) {
   constexpr std::array kClasses{"Error",  "TimedOut",        "PeerLost",    "Overloaded", "InvalidMessage",
                                 "Closed", "InvalidArgument", "RemoteError", "Cancelled"};
-  static py::handle package;
-  if (!package) package = py::module_::import("tensorway").release();
   try {
     std::rethrow_exception(std::move(thrown));
   } catch (const Error& error) {
+    // Only here, since torch's exceptions pass through too, and may have left Python's error set.
+    static py::handle package;
+    if (!package) package = py::module_::import("tensorway").release();
     py::set_error(package.attr(kClasses.at(static_cast<std::size_t>(error.kind()))),
                   lenient_text(error.what()));
   }

@@ -5,6 +5,7 @@
 
 #include "calls.h"
 #include "tensorway/mesh/executor.h"
+#include "tensorway/mesh/random.h"
 #include "worker.h"
 
 namespace tensorway::python {
@@ -58,24 +59,27 @@ void bind_slice(py::module_& module) {
       });
 }
 
-/// `run` gives a list of tensors and Nones, or the text of its failure.
-py::cpp_function serve_commands(Worker& worker, std::uint32_t rank, std::optional<c10::Device> gpu,
-                                py::function run) {
+/// `run` gives a list of tensors and Nones, the text of its failure, or None for a failure of another rank's.
+py::tuple serve_commands(Worker& worker, std::uint32_t rank, std::optional<c10::Device> gpu,
+                         py::function run) {
   const auto run_function = [held = std::make_shared<Held>(std::move(run))](
                                 Bytes argument, std::span<const at::Tensor> inputs, mesh::StreamId stream) {
-    std::vector<at::Tensor> outputs;
+    std::optional<std::vector<at::Tensor>> outputs;
     run_user_code([&] {
       const py::bytes pickle(chars_of(argument));
       const py::object result =
           call(held->get(), {pickle, py::cast(std::vector(inputs.begin(), inputs.end())), py::int_(stream)});
       if (py::isinstance<py::bytes>(result)) throw RemoteError(result.cast<std::string>());
+      if (result.is_none()) return;
+      outputs.emplace();
       for (const py::handle output : result)
-        outputs.push_back(output.is_none() ? at::Tensor() : output.cast<at::Tensor>());
+        outputs->push_back(output.is_none() ? at::Tensor() : output.cast<at::Tensor>());
     });
     return outputs;
   };
-  return py::cpp_function(mesh::serve_commands(worker.agent(), rank, gpu, run_function),
-                          py::call_guard<NoGil>());
+  const auto [lose, spoil] = mesh::serve_commands(worker.agent(), rank, gpu, run_function);
+  return py::make_tuple(py::cpp_function(lose, py::call_guard<NoGil>()),
+                        py::cpp_function(spoil, py::call_guard<NoGil>()));
 }
 
 }  // namespace
@@ -83,6 +87,7 @@ py::cpp_function serve_commands(Worker& worker, std::uint32_t rank, std::optiona
 void bind_mesh(py::module_& module) {
   bind_slice(module);
   module.def("serve_commands", serve_commands);
+  module.def("command_generators", mesh::CommandGenerators::current);
   bind_mesh_controller(module);
 }
 

@@ -9,8 +9,10 @@
 
 #include "calls.h"
 #include "mesh.h"
+#include "mesh_plans.h"
 #include "sites.h"
 #include "tensorway/mesh/controller.h"
+#include "tensorway/mesh/random.h"
 #include "tensorway/torch/detail/seconds.h"
 #include "worker.h"
 
@@ -26,26 +28,19 @@ using mesh::Shard;
 using mesh::StreamId;
 using Inputs = std::vector<at::Tensor>;
 
-constexpr std::size_t kMostPlans = 16'384;
-constexpr std::size_t kOperatorNesting = 4;
-
-/// What inference has found out about a call.
-struct Plan {
-  Effects effects;
-  /// Inputs whose sizes or strides change.
-  std::map<std::size_t, mesh::Shape> reshaped;
-  /// Makes the result from its leaves; None if it is the only one.
-  py::object rebuild;
-};
+constexpr const char* kNoData =
+    "a mesh.Tensor has no data on the controller. To save it, as save_pretrained does, or to hand it to "
+    "another library, get a local copy with fetch_shard; or run this code in a remote function or with spawn";
 
 /// Never destroyed: it holds Python objects.
 struct MeshState {
   py::handle tensor_type;
   py::handle plan_operator;
+  py::handle send_default_dtype;
   Sites sites;
-  std::unordered_map<std::string, std::shared_ptr<Plan>> plans;
-  /// By `OpOverload`: its name, and for each parameter whether a number there leaves the shapes alone.
-  std::unordered_map<PyObject*, std::pair<std::string, std::vector<std::pair<std::string, bool>>>> operators;
+  PlanCache cache;
+  /// By `OpOverload`.
+  std::unordered_map<PyObject*, OperatorInfo> operators;
 }& mesh_state = *new MeshState;
 
 /// A wrong argument. Python names it.
@@ -76,7 +71,10 @@ auto naming_refusals(const Inputs& inputs, Body body) {
 const mesh::Family& check_input(const Inputs& inputs, std::size_t index, const Place* place,
                                 std::optional<StreamId> stream) {
   const Shard* shard = Shard::of(inputs[index]);
-  if (shard == nullptr) throw Refusal{index, "it is a local tensor"};
+  if (shard == nullptr)
+    throw Refusal{index,
+                  "it is a local tensor; send it with replicate or scatter, or work on local tensors under "
+                  "active_mesh(None)"};
   const mesh::Family& family = *shard->family;
   if (family.dropped) throw Refusal{index, "it has been dropped"};
   if (place != nullptr && family.place.get() != place)
@@ -110,6 +108,8 @@ py::object stand_in(const mesh::Shape& shape, c10::intrusive_ptr<c10::BackendMet
                              ? base.storage()
                              : c10::Storage(c10::Storage::use_byte_size_t(), 0, c10::DataPtr(nullptr, device),
                                             c10::GetAllocator(at::kMeta), /*resizable=*/true);
+  if (!base.defined())
+    storage.unsafeGetStorageImpl()->release_data_and_set_meta_custom_data_ptr_error_msg_(kNoData);
   const at::Tensor tensor = at::detail::make_tensor<c10::TensorImpl>(
       std::move(storage), c10::DispatchKeySet(c10::computeDispatchKey(shape.dtype, at::kStrided, device)),
       c10::scalarTypeToTypeMeta(shape.dtype));
@@ -135,10 +135,39 @@ void give_own_shard(const at::Tensor& tensor, Controller::Order order) {
   tensor.unsafeGetTensorImpl()->set_backend_meta(made.front());
 }
 
-py::object issue(Kind kind, const PlacePtr& place, StreamId stream, const Inputs& inputs, const Plan& plan,
-                 std::string_view argument) {
-  const Controller::Order order{
-      kind, place, stream, mesh_state.sites.here(), inputs, plan.effects, std::as_bytes(std::span(argument))};
+/// A worker's streams share one default dtype, so it changes only while none of them has work.
+void follow_default_dtype(const Place& place) {
+  const c10::ScalarType dtype = c10::get_default_dtype_as_scalartype();
+  if (dtype == place.controller->default_dtype) return;
+  {
+    const InterruptCheck check = signal_check();
+    const NoGil no_gil;
+    place.controller->drain({}, check);
+  }
+  call(mesh_state.send_default_dtype, {py::int_(place.label)});
+  place.controller->default_dtype = dtype;
+}
+
+/// For a command that is about to be issued.
+Controller::Order prepare_order(Kind kind, const PlacePtr& place, StreamId stream, const Inputs& inputs,
+                                const Plan& plan, std::string_view argument, std::uint64_t seed) {
+  follow_default_dtype(*place);
+  for (const std::uint32_t input : plan.effects.mutated)
+    Shard::of(inputs.at(input))->family->known_member = 0;
+  if (kind != Kind::kOperator) {
+    for (const at::Tensor& input : inputs) Shard::of(input)->family->known_member = 0;
+  }
+  return {
+      kind, place, stream, mesh_state.sites.here(), inputs, plan.effects, std::as_bytes(std::span(argument)),
+      seed};
+}
+
+/// Gives the leaves of its result.
+py::list issue(Kind kind, const PlacePtr& place, StreamId stream, const Inputs& inputs, const Plan& plan,
+               std::string_view argument, std::uint64_t seed = 0,
+               std::span<const mesh::NDSlice> receivers = {}) {
+  Controller::Order order = prepare_order(kind, place, stream, inputs, plan, argument, seed);
+  order.receivers = receivers;
   for (const auto& entry : plan.reshaped) give_own_shard(inputs[entry.first], order);
   const mesh::Shards shards = place->controller->issue(order);
   for (const auto& [input, shape] : plan.reshaped) reshape(inputs[input], shape);
@@ -159,50 +188,27 @@ py::object issue(Kind kind, const PlacePtr& place, StreamId stream, const Inputs
     }
   }
   go_on(*place->controller);
+  return leaves;
+}
+
+py::object result_of(const Plan& plan, const py::list& leaves) {
   return plan.rebuild.is_none() ? py::object(leaves[0]) : call(plan.rebuild, {leaves});
 }
 
-const auto& operator_entry(py::handle function) {
+const OperatorInfo& operator_entry(py::handle function) {
   const auto found = mesh_state.operators.find(function.ptr());
   if (found != mesh_state.operators.end()) return found->second;
   const auto& schema = function.attr("_schema").cast<const c10::FunctionSchema&>();
-  auto& entry = mesh_state.operators[function.inc_ref().ptr()];
-  entry.first = schema.name() + "." + (schema.overload_name().empty() ? "default" : schema.overload_name());
-  // In the likes of `arange(n, out=x)`, a number is the shape.
-  const bool fills = std::ranges::any_of(schema.arguments(), &c10::Argument::is_out);
-  for (const c10::Argument& parameter : schema.arguments()) {
-    const c10::TypeKind kind = parameter.type()->kind();
-    entry.second.emplace_back(
-        parameter.name(), !fills && (kind == c10::TypeKind::NumberType || kind == c10::TypeKind::TensorType));
-  }
-  return entry;
+  return mesh_state.operators.try_emplace(function.inc_ref().ptr(), schema).first->second;
 }
 
-/// All that the shapes of a call's results may depend on. A learning rate that changes is not part of it.
-std::string plan_key(rpc::detail::NamedCall call, const std::vector<std::pair<std::string, bool>>& parameters,
-                     const Inputs& inputs) {
-  for (std::size_t index = 0; !inputs.empty() && index < call.arguments.size(); ++index) {
-    rpc::Argument& argument = call.arguments[index];
-    auto* value = std::get_if<c10::IValue>(&argument.value);
-    if (value == nullptr || !(value->isDouble() || value->isInt())) continue;
-    const bool free = argument.keyword.empty()
-                          ? parameters.at(index).second
-                          : std::ranges::count(parameters, std::pair(argument.keyword, true)) != 0;
-    if (free) *value = value->isInt() ? c10::IValue(0) : c10::IValue(0.0);
-  }
-  WireWriter shapes;
-  shapes.put(c10::get_default_dtype_as_scalartype());
-  for (const at::Tensor& input : inputs) mesh::Shape::of(input).write(shapes);
-  return rpc::detail::write_call(call, kOperatorNesting).payload.append(chars_of(shapes.bytes()));
-}
-
-/// `place` is null for that of the first tensor. Gives `NotImplemented` for what is not to run as a command.
+/// `place` is null for that of the first mesh tensor. Gives `NotImplemented` for what is not to run as a
+/// command: a call with only local tensors, with an argument that cannot be sent, or whose result is a value.
 py::object run_operator(py::handle function, const py::tuple& args, py::handle kwargs, PlacePtr place,
                         StreamId stream) {
-  const auto& entry = operator_entry(function);
-  rpc::detail::NamedCall named{entry.first};
-  if (!add_arguments(named, args, kwargs))
-    throw py::type_error(entry.first + " has an argument that cannot be sent to a mesh, such as a generator");
+  const OperatorInfo& info = operator_entry(function);
+  rpc::detail::NamedCall named{info.name};
+  if (!add_arguments(named, args, kwargs)) return py::reinterpret_borrow<py::object>(Py_NotImplemented);
   for (rpc::Argument& argument : named.arguments) {
     // Each worker has one GPU, which is its current one.
     if (auto* value = std::get_if<c10::IValue>(&argument.value); value != nullptr && value->isDevice())
@@ -210,26 +216,29 @@ py::object run_operator(py::handle function, const py::tuple& args, py::handle k
   }
   const rpc::detail::Parcel parcel = rpc::detail::write_call(named, kOperatorNesting);
   const Inputs& inputs = parcel.tensors;
+  const auto first = std::ranges::find_if(inputs, Shard::of);
+  if (first == inputs.end() && !(place && inputs.empty()))
+    return py::reinterpret_borrow<py::object>(Py_NotImplemented);
   return naming_refusals(inputs, [&] {
     if (!place) {
-      if (inputs.empty()) return py::reinterpret_borrow<py::object>(Py_NotImplemented);
-      const mesh::Family& family = check_input(inputs, 0, nullptr, {});
+      const mesh::Family& family = *Shard::of(*first)->family;
       place = family.place;
       stream = family.stream;
     }
     check_inputs(inputs, *place, stream);
-    const std::string key = plan_key(std::move(named), entry.second, inputs);
+    const std::string key = plan_key(std::move(named), info, inputs);
     std::shared_ptr<Plan> plan;
-    if (const auto found = mesh_state.plans.find(key); found != mesh_state.plans.end()) {
+    if (const auto found = mesh_state.cache.plans.find(key); found != mesh_state.cache.plans.end()) {
       plan = found->second;
     } else {
       const py::object made = call(mesh_state.plan_operator, {function, args, kwargs});
       if (!made.is_none()) plan = made.cast<std::shared_ptr<Plan>>();
-      if (mesh_state.plans.size() == kMostPlans) std::exchange(mesh_state.plans, {});
-      mesh_state.plans[key] = plan;
+      mesh_state.cache.add(key, plan);
     }
-    return plan ? issue(Kind::kOperator, place, stream, inputs, *plan, parcel.payload)
-                : py::reinterpret_borrow<py::object>(Py_NotImplemented);
+    if (!plan) return py::reinterpret_borrow<py::object>(Py_NotImplemented);
+    py::object result = result_of(*plan, issue_operator(place, stream, parcel, *plan));
+    note_plan(plan);
+    return result;
   });
 }
 
@@ -237,8 +246,9 @@ py::object run_operator(py::handle function, const py::tuple& args, py::handle k
 std::shared_ptr<Plan> make_plan(
     const std::vector<std::pair<std::optional<at::Tensor>, std::int32_t>>& outputs,
     const std::map<std::size_t, std::int32_t>& returned_inputs, std::vector<std::uint32_t> mutated,
-    const std::map<std::size_t, at::Tensor>& reshaped, py::object rebuild) {
-  auto plan = std::make_shared<Plan>(Plan{{{}, std::move(mutated)}, {}, std::move(rebuild)});
+    const std::map<std::size_t, at::Tensor>& reshaped, py::object rebuild, bool draws_random_numbers) {
+  auto plan =
+      std::make_shared<Plan>(Plan{{{}, std::move(mutated)}, {}, std::move(rebuild), draws_random_numbers});
   for (const auto& [tensor, base] : outputs)
     plan->effects.outputs.push_back(
         {tensor ? mesh::Shape::of(*tensor) : mesh::Shape(), tensor ? base : Effects::kIgnored});
@@ -259,7 +269,16 @@ mesh::Shape contiguous_like(const at::Tensor& tensor) {
 py::object upload(const PlacePtr& place, StreamId stream, const at::Tensor& copy) {
   const rpc::detail::Parcel clone = rpc::detail::write_call({"aten::clone.default", {copy}}, 0);
   return issue(Kind::kOperator, place, stream, clone.tensors, {{{{mesh::Shape::of(copy)}}}, {}, py::none()},
-               clone.payload);
+               clone.payload)[0];
+}
+
+/// Each rank joins its part with the empty tensors that it gets in place of the others.
+py::object scatter(const PlacePtr& place, StreamId stream, const Inputs& parts,
+                   const std::vector<mesh::NDSlice>& receivers) {
+  const rpc::detail::Parcel cat =
+      rpc::detail::write_call({"aten::cat.default", {c10::IValue(parts)}}, kOperatorNesting);
+  return issue(Kind::kOperator, place, stream, cat.tensors,
+               {{{{contiguous_like(parts.at(0))}}}, {}, py::none()}, cat.payload, /*seed=*/0, receivers)[0];
 }
 
 py::object transfer(const at::Tensor& tensor, const PlacePtr& from, const PlacePtr& to, StreamId stream,
@@ -284,6 +303,7 @@ py::object borrow(const at::Tensor& tensor, StreamId stream, bool mutably) {
   const Inputs inputs{tensor};
   return naming_refusals(inputs, [&] {
     Controller& controller = *check_input(inputs, 0, nullptr, {}).place->controller;
+    Shard::of(tensor)->family->known_member = 0;
     py::object borrowed =
         stand_in(mesh::Shape::of(tensor),
                  controller.borrow(*Shard::of(tensor), stream, mutably, mesh_state.sites.here()), tensor);
@@ -329,18 +349,19 @@ void bind_place(py::module_& module) {
            })
       .def("call",
            [](Self place, StreamId stream, const Inputs& inputs, const Plan& plan, std::string_view pickle,
-              bool collective) {
+              bool collective, std::uint64_t seed) {
              return naming_refusals(inputs, [&] {
                check_inputs(inputs, *place, stream);
-               return issue(collective ? Kind::kCollective : Kind::kFunction, place, stream, inputs, plan,
-                            pickle);
+               return result_of(plan, issue(collective ? Kind::kCollective : Kind::kFunction, place, stream,
+                                            inputs, plan, pickle, seed));
              });
            })
       .def("watch",
-           [](Self place, StreamId stream, const Inputs& inputs, const Plan& plan, std::string_view pickle) {
+           [](Self place, StreamId stream, const Inputs& inputs, const Plan& plan, std::string_view pickle,
+              bool collective, std::uint64_t seed) {
              Verdict verdict = naming_refusals(inputs, [&] {
-               return place->controller->watch({Kind::kFunction, place, stream, mesh_state.sites.here(),
-                                                inputs, plan.effects, std::as_bytes(std::span(pickle))});
+               return place->controller->watch(prepare_order(collective ? Kind::kCollective : Kind::kFunction,
+                                                             place, stream, inputs, plan, pickle, seed));
              });
              const NoGil no_gil;
              place->controller->flush();
@@ -348,11 +369,49 @@ void bind_place(py::module_& module) {
            })
       .def("upload",
            [](Self place, StreamId stream, const at::Tensor& copy) { return upload(place, stream, copy); })
+      .def("scatter",
+           [](Self place, StreamId stream, const Inputs& parts, const std::vector<mesh::NDSlice>& receivers) {
+             return scatter(place, stream, parts, receivers);
+           })
       .def("transfer", [](Self from, Self to, StreamId stream, const at::Tensor& tensor,
                           std::string_view hops) { return transfer(tensor, from, to, stream, hops); });
 }
 
 }  // namespace
+
+OperatorInfo::OperatorInfo(const c10::FunctionSchema& schema)
+    : name(schema.name() + "." + (schema.overload_name().empty() ? "default" : schema.overload_name())) {
+  // In the likes of `arange(n, out=x)`, a number is the shape.
+  const bool fills = std::ranges::any_of(schema.arguments(), &c10::Argument::is_out);
+  for (const c10::Argument& parameter : schema.arguments()) {
+    const c10::TypeKind kind = parameter.type()->kind();
+    parameters.emplace_back(
+        parameter.name(), !fills && (kind == c10::TypeKind::NumberType || kind == c10::TypeKind::TensorType));
+  }
+}
+
+std::string plan_key(rpc::detail::NamedCall call, const OperatorInfo& info,
+                     std::span<const at::Tensor> inputs) {
+  for (std::size_t index = 0; !inputs.empty() && index < call.arguments.size(); ++index) {
+    rpc::Argument& argument = call.arguments[index];
+    auto* value = std::get_if<c10::IValue>(&argument.value);
+    if (value == nullptr || !(value->isDouble() || value->isInt())) continue;
+    const bool free = argument.keyword.empty()
+                          ? info.parameters.at(index).second
+                          : std::ranges::count(info.parameters, std::pair(argument.keyword, true)) != 0;
+    if (free) *value = value->isInt() ? c10::IValue(0) : c10::IValue(0.0);
+  }
+  WireWriter shapes;
+  shapes.put(c10::get_default_dtype_as_scalartype());
+  for (const at::Tensor& input : inputs) mesh::Shape::of(input).write(shapes);
+  return rpc::detail::write_call(call, kOperatorNesting).payload.append(chars_of(shapes.bytes()));
+}
+
+py::list issue_operator(const PlacePtr& place, StreamId stream, const rpc::detail::Parcel& parcel,
+                        const Plan& plan) {
+  return issue(Kind::kOperator, place, stream, parcel.tensors, plan, parcel.payload,
+               plan.draws_random_numbers ? mesh::draw_seed() : 0);
+}
 
 void bind_mesh_controller(py::module_& module) {
   py::class_<Controller, std::shared_ptr<Controller>>(module, "Controller")
@@ -362,6 +421,12 @@ void bind_mesh_controller(py::module_& module) {
              const InterruptCheck check = signal_check();
              const NoGil no_gil;
              return controller.drain(rpc::detail::to_timeout(seconds), check);
+           })
+      .def("make_room",
+           [](Controller& controller) {
+             const InterruptCheck check = signal_check();
+             const NoGil no_gil;
+             controller.make_room(check);
            })
       .def("close", [](Controller& controller) {
         const mesh::FaultPtr fault = controller.close();
@@ -375,11 +440,14 @@ void bind_mesh_controller(py::module_& module) {
   py::class_<Plan, std::shared_ptr<Plan>>(module, "Plan").def(py::init(&make_plan));
   bind_verdict(module);
   bind_place(module);
+  bind_mesh_repeats(module);
 
-  module.def("install_mesh", [](py::type tensor_type, py::function plan_operator) {
-    mesh_state.tensor_type = tensor_type.release();
-    mesh_state.plan_operator = plan_operator.release();
-  });
+  module.def("install_mesh",
+             [](py::type tensor_type, py::function plan_operator, py::function send_default_dtype) {
+               mesh_state.send_default_dtype = send_default_dtype.release();
+               mesh_state.tensor_type = tensor_type.release();
+               mesh_state.plan_operator = plan_operator.release();
+             });
   module.def("run_operator", [](py::handle function, const py::tuple& args, py::handle kwargs,
                                 const std::shared_ptr<Place>& place, StreamId stream) {
     return run_operator(function, args, kwargs, place, stream);
@@ -392,6 +460,20 @@ void bind_mesh_controller(py::module_& module) {
     const mesh::Family& family = family_of(tensor);
     return py::make_tuple(family.place->label, family.stream, family.dropped.load());
   });
+  module.def("is_on_mesh", [](py::handle value) {
+    return THPVariable_Check(value.ptr()) && Shard::of(THPVariable_Unpack(value.ptr())) != nullptr;
+  });
+  module.def("known_value", [](const at::Tensor& tensor) {
+    const mesh::Family& family = family_of(tensor);
+    const bool known = !family.dropped && family.known_member == Shard::of(tensor)->id;
+    return known ? std::optional(family.known_value) : std::nullopt;
+  });
+  module.def("set_known_value", [](const at::Tensor& tensor, double value) {
+    mesh::Family& family = family_of(tensor);
+    family.known_member = Shard::of(tensor)->id;
+    family.known_value = value;
+  });
+  module.def("draw_seed", mesh::draw_seed);
   module.def("borrow", borrow);
   module.def("drop", [](const at::Tensor& tensor) {
     mesh::Family& family = family_of(tensor);

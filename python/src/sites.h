@@ -18,7 +18,7 @@ class Sites {
       auto* const raw = reinterpret_cast<PyFrameObject*>(frame.ptr());
       // The frame keeps its code alive.
       const auto code = py::reinterpret_steal<py::object>(reinterpret_cast<PyObject*>(PyFrame_GetCode(raw)));
-      stack_.emplace_back(code.ptr(), PyFrame_GetLineNumber(raw));
+      stack_.emplace_back(code.ptr(), last_instruction(raw));
       frame = py::reinterpret_steal<py::object>(reinterpret_cast<PyObject*>(PyFrame_GetBack(raw)));
     }
     const auto [entry, fresh] = numbers_.try_emplace(stack_, static_cast<std::uint32_t>(stacks_.size()));
@@ -32,13 +32,24 @@ class Sites {
   /// The (code, line) of each frame, innermost first.
   [[nodiscard]] py::list frames(std::uint32_t site) const {
     py::list frames;
-    for (const auto& [code, line] : *stacks_.at(site)) frames.append(py::make_tuple(py::handle(code), line));
+    for (const auto& [code, offset] : *stacks_.at(site))
+      frames.append(
+          py::make_tuple(py::handle(code), PyCode_Addr2Line(reinterpret_cast<PyCodeObject*>(code), offset)));
     return frames;
   }
 
  private:
   using Frame = std::pair<PyObject*, int>;
-  static constexpr std::size_t kDeepest = 20;
+  static constexpr std::size_t kDeepest = 64;
+
+  /// Its offset in bytes. Finding the line takes time in proportion to the function's length.
+  static int last_instruction(PyFrameObject* frame) {
+#if PY_VERSION_HEX >= 0x030B0000
+    return PyFrame_GetLasti(frame);
+#else
+    return frame->f_lasti * static_cast<int>(sizeof(_Py_CODEUNIT));
+#endif
+  }
 
   std::vector<Frame> stack_;
   std::map<std::vector<Frame>, std::uint32_t> numbers_;

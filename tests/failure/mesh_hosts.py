@@ -15,12 +15,21 @@ def control():
 
     from tensorway import mesh
 
+    class Summer:
+        def __init__(self, ranks):
+            self.group = ranks.group("host")
+
+        def total(self, shard):
+            torch.distributed.all_reduce(total := shard.clone(), group=self.group)
+            return total.item()
+
     with mesh.Context(listen=URL) as context:
         world = mesh.world_mesh(context, context.request_hosts(2, PATIENCE), gpu_per_host=2)
         with mesh.active_mesh(world):
             number = torch.ones(1 << 20) * (2 * world.rank("host") + world.rank("gpu"))
             assert number.reduce("host").reduce("gpu").mean().item() == 6
-            assert number.slice_mesh(host=1).to_mesh(world).mean().item() == 2
+            assert number.slice_mesh(host=1).to_mesh(world).mean().reduce("gpu", "stack").tolist() == [2, 3]
+            assert world.spawn(Summer, world).total(number[0]).result(PATIENCE) == [2, 4, 2, 4]
             print("cut", flush=True)
             input()
             assert mesh.fetch_shard(number.reduce("host")).exception(PATIENCE).rank in (2, 3)

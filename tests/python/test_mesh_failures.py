@@ -23,6 +23,7 @@ from meshes import (
     next_line,
     numbers,
     process_id,
+    touch,
     wait_for_file,
 )
 
@@ -118,6 +119,78 @@ def test_a_worker_lost_in_a_collective_fails_its_dependents(loss):
     assert has_ended(victim)
 
 
+@pytest.mark.parametrize("how", ["sum", "in place", "stack", "scatter", "empty", "gradients", "transfer"])
+def test_nothing_runs_on_what_a_failed_rank_could_not_give(world, tmp_path, how):
+    class Saver:
+        def save(self, value):
+            (tmp_path / "saved").touch()
+
+    def save(end, coordinates):
+        end.pop()
+        (tmp_path / "saved").touch()
+
+    def averaged(bad):
+        weights = [torch.ones(2, requires_grad=True) for _ in range(2)]
+        weights[0].grad, weights[1].grad = torch.ones(2), bad
+        mesh.average_gradients(weights, "gpu")
+        return weights[0].grad
+
+    with mesh.active_mesh(ranks := world(host=0)):
+        bad = fail_where(ranks.rank("gpu") == 1, torch.ones(2))
+        value = {
+            "sum": lambda: bad.reduce("gpu"),
+            "in place": lambda: bad.clone().reduce_("gpu", "avg"),
+            "stack": lambda: bad.reduce("gpu", "stack"),
+            "scatter": lambda: bad.reduce("gpu", "sum", scatter=True),
+            "empty": lambda: bad[:0].reduce("gpu"),
+            "gradients": lambda: averaged(bad),
+            "transfer": lambda: bad.slice_mesh(gpu=1).to_mesh(ranks),
+        }[how]()
+        touch(value + 1, tmp_path / "saved")
+        futures = [mesh.fetch_shard(value), ranks.spawn(Saver).save(value)]
+        if how == "sum":
+            (pipe := mesh.create_pipe(save)).push(value)
+            # It would get the helper's end, if the push had been made.
+            futures.append(mesh.fetch_shard(pipe.pop([])))
+        for future in futures:
+            error = future.exception(PATIENCE)
+            assert error.rank == 1 and "as asked" in error.worker_traceback
+        assert torch.ones(()).reduce("gpu").item() == 2
+    assert not (tmp_path / "saved").exists()
+
+
+@pytest.mark.parametrize("loss", [signal.SIGKILL, signal.SIGSTOP])
+def test_a_new_mesh_goes_on_from_a_survivors_shards(loss):
+    class Summer:
+        def __init__(self, ranks):
+            self.group = ranks.group("gpu")
+
+        def total(self):
+            torch.distributed.all_reduce(total := torch.ones(()), group=self.group)
+            return total.item()
+
+    with mesh.Context(peer_timeout_s=10 if loss == signal.SIGKILL else 3) as context:
+        hosts = context.request_hosts(1)
+        old = mesh.world_mesh(context, hosts, 2)(host=0)
+        with mesh.active_mesh(old):
+            weight, summer = torch.ones(2).reduce("gpu"), old.spawn(Summer, old)
+            assert summer.total().result(PATIENCE) == [2, 2]
+            os.kill(fetch_all(process_id())[1], loss)
+            weight *= 3
+            waiting = summer.total()
+            unfinished = weight.clone().reduce_("gpu")
+            for future in waiting, mesh.fetch_shard(weight):
+                assert future.exception(PATIENCE).rank == 1
+        new = mesh.world_mesh(context, context.request_hosts(1), 2)(host=0)
+        with mesh.active_mesh(new):
+            weight, unfinished = (each.slice_mesh(gpu=0).to_mesh(new) for each in (weight, unfinished))
+            assert mesh.fetch_shard(unfinished).exception(PATIENCE).rank == 1
+            assert weight.tolist() == [6, 6]
+            context.return_hosts(hosts)
+            assert weight.reduce("gpu").tolist() == [12, 12]
+            assert new.spawn(Summer, new).total().result(PATIENCE) == [2, 2]
+
+
 def test_hosts_are_returned_and_a_context_shuts_down(caplog):
     with mesh.Context() as context:
         hosts = context.request_hosts(2)
@@ -168,20 +241,35 @@ def process(*arguments, **more):
 
 
 STUCK_CONTROLLER = textwrap.dedent("""
-    import os, time, torch
+    import os, signal, time, torch
     from meshes import block_where, fetch_all, process_id
     from tensorway import mesh
+
+    # A shell's background job inherits it as ignored.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+
+    class Sleeper:
+        def sleep(self):
+            time.sleep(1000)
 
     def helper(end, coordinates):
         end.push(torch.tensor(os.getpid()))
         time.sleep(1000)
 
-    with mesh.Context() as context, mesh.active_mesh(mesh.world_mesh(context, context.request_hosts(1), 2)) :
+    context = mesh.Context()
+    with context, mesh.active_mesh(world := mesh.world_mesh(context, context.request_hosts(1), 2)):
         pipe = mesh.create_pipe(helper)
         processes = *fetch_all(process_id()), *fetch_all(pipe.pop([], dtype=torch.int64))
         stuck = block_where(torch.tensor(True))
+        with mesh.active_stream(mesh.Stream("side")):
+            sleeping = world.spawn(Sleeper).sleep()
         try:
             print(*processes)
+            sleeping.result()
+        except KeyboardInterrupt:
+            pass
+        try:
+            print("interrupted")
             stuck.item()
         except KeyboardInterrupt:
             # Now it waits for room.
@@ -197,7 +285,7 @@ def test_nothing_outlives_the_controller(ending):
     with process("-c", STUCK_CONTROLLER, start_new_session=True, **pipes) as controller:
         others = list(map(int, controller.stdout.readline().split()))
         assert len(others) == 4, controller.stderr.read()
-        if ending == signal.SIGINT:
+        for _ in range(2 if ending == signal.SIGINT else 0):
             os.killpg(controller.pid, ending)
             assert controller.stdout.readline() == "interrupted\n"
             assert not any(map(has_ended, others))

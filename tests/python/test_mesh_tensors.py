@@ -15,6 +15,7 @@ from torch import nn
 from torch.nn import functional
 from torch.utils._pytree import tree_map_only
 from torch.utils.checkpoint import checkpoint
+from torch.utils.flop_counter import FlopCounterMode
 
 from tensorway import mesh
 
@@ -151,6 +152,27 @@ def test_wrong_tensors_are_refused_by_name(world):
     assert fetch_all(good) == [[1, 1]] * 4
 
 
+def test_a_repeated_call_is_checked_like_the_first(world):
+    ones, dropped = torch.ones(2), torch.ones(2)
+    for tensor in ones, dropped:
+        tensor.mul_(1).neg()
+    dropped.drop()
+    with pytest.raises(TypeError, match="dropped"):
+        dropped.neg()
+    with mesh.active_mesh(world(host=0)), pytest.raises(TypeError, match="another mesh"):
+        ones.neg()
+    with pytest.raises(RuntimeError, match=r"torch\.compile"):
+        torch.compile(lambda x: x.neg(), backend="eager")(ones)
+    with FlopCounterMode(display=False) as counter:
+        for _ in range(3):
+            ones[None] @ ones[:, None]
+    assert counter.get_total_flops() == 3 * 4
+    borrowed = mesh.Stream("side").borrow(ones)
+    with pytest.raises(ValueError, match="is borrowed"):
+        ones.mul_(1)
+    borrowed.drop()
+
+
 def test_wrong_shapes_are_refused_at_once(world):
     with pytest.raises(RuntimeError, match="reduction dim"):
         torch.ones(2, 3) @ torch.ones(2, 3)
@@ -243,14 +265,8 @@ def test_backward_ignores_what_other_threads_make_active(world):
     assert fetch_all(leaf.grad) == [1] * 4
 
 
-def test_numbers_that_are_shapes_and_the_default_type_are_not_confused(world):
+def test_numbers_that_are_shapes_are_not_confused(world):
     assert [torch.arange(end, out=torch.empty(0)).shape for end in (3, 5)] == [(3,), (5,)]
-    torch.set_default_dtype(torch.float64)
-    try:
-        with pytest.raises(ValueError, match="default dtype"), mesh.active_mesh(world):
-            pass
-    finally:
-        torch.set_default_dtype(torch.float32)
 
 
 def test_a_result_that_was_promised_as_new_is_new(world):

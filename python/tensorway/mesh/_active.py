@@ -10,9 +10,11 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from ..rpc import _native
 from ._errors import Refused
+from ._packing import NamedRanks
 
 if TYPE_CHECKING:
     from ._device_mesh import DeviceMesh
@@ -76,6 +78,8 @@ _DEFAULT = Target(None, Stream("main"))
 class _State(threading.local):
     target = _DEFAULT
     intercepting = False
+    # Without an active mesh, an operator goes where its mesh tensors are.
+    follows_tensors = False
     # Why an operator has just been refused.
     refusal = ""
 
@@ -108,6 +112,9 @@ def stream_for(tensor: Tensor) -> Stream:
 def _switch(target: Target) -> None:
     global _latest_switches
     state.target = target
+    _native.set_target(
+        None if target.mesh is None else target.mesh._place, target.stream._id, target.chosen_in
+    )
     if backward_pass() != -1:
         return
     _latest_switches = switches = state.switches
@@ -119,10 +126,25 @@ def _switch(target: Target) -> None:
         del switches[1 : _MOST_SWITCHES // 2]
 
 
+def require_mesh(user: object) -> tuple[DeviceMesh, Stream]:
+    mesh, stream, _ = current()
+    if mesh is None:
+        raise ValueError(f"{user} needs an active mesh; use active_mesh")
+    return mesh, stream
+
+
+class Interception(TorchDispatchMode):  # type: ignore[no-untyped-call]
+    """Catches the operators that have no mesh tensor among their arguments too, for `_operators`."""
+
+    supports_higher_order_operators = True
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False
+
+
 @contextmanager
 def targeting(mesh: DeviceMesh | None, stream: Stream) -> Iterator[None]:
-    from ._operators import Interception
-
     outer, intercepting = state.target, state.intercepting
     _switch(Target(mesh, stream, backward_pass()))
     state.intercepting = intercepting or mesh is not None
@@ -137,16 +159,21 @@ def targeting(mesh: DeviceMesh | None, stream: Stream) -> Iterator[None]:
 @contextmanager
 def active_mesh(mesh: DeviceMesh | None) -> Iterator[None]:
     """Sends this thread's torch operators, factories included, to `mesh`. None restores local execution."""
-    from ._device_mesh import DeviceMesh
-
-    if mesh is not None and not isinstance(mesh, DeviceMesh):
+    if mesh is not None and not isinstance(mesh, NamedRanks):
         raise TypeError(f"active_mesh takes a DeviceMesh or None, not {type(mesh).__name__}")
-    if mesh is not None and torch.get_default_dtype() != mesh._context._default_dtype:
-        raise ValueError(
-            "the workers have the default dtype from when their Context was made; set it before that"
-        )
     with targeting(mesh, current().stream):
         yield
+
+
+@contextmanager
+def following_tensors() -> Iterator[None]:
+    """Operators run where their tensors are, and those without any run locally."""
+    outer, state.follows_tensors = state.follows_tensors, True
+    try:
+        with active_mesh(None):
+            yield
+    finally:
+        state.follows_tensors = outer
 
 
 @contextmanager

@@ -7,24 +7,29 @@ from __future__ import annotations
 
 import itertools
 import struct
+from collections.abc import Iterable
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any
 
 import torch
 
+from ..rpc._native import is_on_mesh
 from ._active import stream_for, targeting, where
 from ._device_mesh import DeviceMesh
 from ._errors import Refused
-from ._functions import RemoteFunction
+from ._functions import builtin
 
 if TYPE_CHECKING:
     from ._tensor import Tensor
 
 _BITWISE = "band", "bor", "bxor"
 _REDUCTIONS = "sum", "avg", "product", "min", "max", *_BITWISE, "stack"
+# Beyond this, copying gradients together costs more than a collective for each.
+_BUCKET_BYTES = 4 << 20
 
 
-def _shape_of_reduction(
+@builtin("_groups.reduce", collective=True)
+def _reduction(
     tensor: torch.Tensor,
     like: object,
     mesh: DeviceMesh,
@@ -39,8 +44,10 @@ def _shape_of_reduction(
     return tensor.new_empty((mesh.size(dim), *shape) if reduction == "stack" else shape)
 
 
-_reduction = RemoteFunction("tensorway.mesh._groups.reduce", _shape_of_reduction)
-_reduction._collective = True
+@builtin("_groups.average", collective=True)
+def _average(tensors: list[torch.Tensor], like: object, mesh: DeviceMesh, dim: str) -> None:
+    for tensor in tensors:
+        tensor.zero_()
 
 
 def _issue_reduction(tensor: Tensor, dim: str, reduction: str, scatter: bool, in_place: bool = False) -> Any:
@@ -109,6 +116,43 @@ def reduce_in_place(tensor: Tensor, dim: str, reduction: str) -> Tensor:
     else:
         _issue_reduction(tensor, dim, reduction, False, in_place=True)
     return tensor
+
+
+def average_gradients(parameters: Iterable[torch.Tensor] | torch.Tensor, dim: str) -> None:
+    """Replaces each `.grad` by its mean among the ranks that differ only along `dim`, as DDP does.
+
+    Small gradients share a collective. A parameter without a gradient is left out.
+    """
+    given = [parameters] if isinstance(parameters, torch.Tensor) else list(parameters)
+    if not given:
+        raise ValueError("average_gradients got no parameters; an iterator over them serves only once")
+    if not all(map(is_on_mesh, given)):
+        raise TypeError("average_gradients got a local tensor; put the model on the mesh with replicate")
+    gradients: list[Any] = [parameter.grad for parameter in given]
+    kinds: dict[object, list[Tensor]] = {}
+    for gradient in {id(each): each for each in gradients if each is not None}.values():
+        kinds.setdefault((gradient.mesh, gradient.stream, gradient.dtype, gradient.device), []).append(
+            gradient
+        )
+    for kind in kinds.values():
+        first = kind[0]
+        _check_reduction(first, dim, "avg", False)
+        with where(first), torch.no_grad():
+            for bucket in _buckets(kind):
+                like = (sum(each.numel() for each in bucket),), first.dtype, first.device.type
+                _average(bucket, like, first.mesh, dim)
+
+
+def _buckets(tensors: list[Tensor]) -> list[list[Tensor]]:
+    buckets: list[list[Tensor]] = []
+    room = -1
+    for tensor in sorted(tensors, key=lambda each: each.nbytes):
+        if tensor.nbytes > room:
+            buckets.append([])
+            room = _BUCKET_BYTES
+        buckets[-1].append(tensor)
+        room -= tensor.nbytes
+    return buckets
 
 
 @lru_cache(maxsize=256)

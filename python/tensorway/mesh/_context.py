@@ -16,7 +16,7 @@ import torch
 from .. import Closed, Error, InvalidArgument, PeerLost
 from .._settings import Setting, as_text
 from ..rpc import _native, _session
-from . import _groups, _pipe_ends, _worker
+from . import _pipe_ends, _torch_hooks, _worker, _worker_main
 from ._device_mesh import DeviceMesh
 from ._errors import RemoteException
 from ._hosting import Machine, Reception
@@ -56,6 +56,7 @@ class Context:
     """
 
     def __init__(self, listen: str | None = None, **settings: Setting) -> None:
+        _torch_hooks.install()
         config = as_text(settings)
         self._reception = None if listen is None else Reception(Settings(config), listen)
         config["secret"] = _native.Config(None, config).secret or secrets.token_hex(32)
@@ -150,11 +151,17 @@ class Context:
         for call in [self._agent.call_async(rank, function, args, None, timeout) for rank in ranks]:
             call.wait()
 
+    def _send_default_dtype(self) -> None:
+        self._default_dtype = torch.get_default_dtype()
+        for rank in self._living():
+            with suppress(PeerLost):
+                self._on_workers([rank], torch.set_default_dtype, self._default_dtype)
+
     def _on_member_change(self, name: str, rank: int, change: str, *more: object) -> None:
         if change in ("left", "lost") and rank not in self._lost:
             self._lost.add(rank)
             for other in self._living():
-                self._agent.call_async(other, _groups.lose, (rank,), None, 0)
+                self._agent.call_async(other, _worker_main.lose, (rank,), None, 0)
 
     def _add_workers(self, started: Sequence[tuple[str, int | None]]) -> range:
         """Introduces those with these URLs and GPUs to all the others, under the next ranks."""

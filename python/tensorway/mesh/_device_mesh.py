@@ -6,14 +6,16 @@ import itertools
 import math
 import operator
 import weakref
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, NoReturn
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import torch
 
 from ..rpc._native import NDSlice, Place
 from ._active import active_mesh
-from ._functions import remote_function
+from ._functions import builtin
+from ._objects import ObjectHandle
+from ._packing import NamedRanks
 
 if TYPE_CHECKING:
     from ._context import Context
@@ -23,19 +25,17 @@ by_label: weakref.WeakValueDictionary[int, DeviceMesh] = weakref.WeakValueDictio
 _labels = itertools.count()
 
 
-@remote_function("tensorway.mesh._worker.coordinate")
+@builtin("_worker.coordinate")
 def _coordinate(mesh: DeviceMesh, dim: str) -> torch.Tensor:
     return torch.empty((), dtype=torch.int64)
 
 
-class DeviceMesh:
+class DeviceMesh(NamedRanks):
     """Some of a context's workers, arranged along named dimensions. It comes from `world_mesh`.
 
     Meshes with the same names and processes are the same object.
     """
 
-    names: tuple[str, ...]
-    processes: NDSlice
     _context: Context
     _place: Place
 
@@ -80,7 +80,7 @@ class DeviceMesh:
         return f"<DeviceMesh({sizes}) from rank {self.processes.offset}>"
 
     def __reduce__(self) -> NoReturn:
-        raise TypeError("only the arguments of a remote function can hold a DeviceMesh")
+        raise TypeError("only the arguments of a remote function or a spawned object can hold a DeviceMesh")
 
     def __deepcopy__(self, memo: object) -> DeviceMesh:
         return self
@@ -98,6 +98,14 @@ class DeviceMesh:
         with active_mesh(self):
             coordinate: Tensor = _coordinate(self, dim)
         return coordinate
+
+    def spawn(self, cls: Callable[..., object], /, *args: Any, **kwargs: Any) -> ObjectHandle:
+        """Makes `cls(*args, **kwargs)` on each rank, and returns at once.
+
+        A mesh tensor arrives as that rank's shard, which the object may keep and write. A local tensor
+        arrives as a copy, and a `DeviceMesh` as an object that also offers `group(dim)`.
+        """
+        return ObjectHandle(self, cls, args, kwargs)
 
     def __call__(self, **selection: int | slice) -> DeviceMesh:
         """A part of it: an integer removes a dimension, and a slice narrows it."""

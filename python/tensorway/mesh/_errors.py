@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import inspect
 import os
 import traceback
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from types import CodeType
+from typing import Any
 
 from torch.utils._pytree import keystr, tree_flatten_with_path
 
@@ -46,12 +48,20 @@ class Refused(Exception):
         self._tensor, self._reason, self._kind = tensor, reason, ValueError if by_borrow else TypeError
 
     def naming(self, function: object, arguments: Mapping[str, object]) -> Exception:
-        names = (
-            f"argument {name}{keystr(path)}"
-            for name, value in arguments.items()
-            for path, leaf in tree_flatten_with_path(value)[0]
-            if leaf is self._tensor
-        )
-        return self._kind(
-            f"{function} cannot take {next(names, 'a tensor in its arguments')}: {self._reason}"
-        )
+        return self._kind(f"{function} cannot take {names_of([self._tensor], arguments)[0]}: {self._reason}")
+
+
+def names_of(tensors: Sequence[object], arguments: Mapping[str, object]) -> list[str]:
+    """What the program calls each of them."""
+    names: dict[int, str] = {}
+    for name, value in arguments.items() if tensors else ():
+        for path, leaf in tree_flatten_with_path(value)[0]:
+            names.setdefault(id(leaf), f"argument {name}{keystr(path)}")
+    return [names.get(id(tensor), "a tensor in its arguments") for tensor in tensors]
+
+
+def by_parameter(function: Any, args: Sequence[object], kwargs: dict[str, Any]) -> dict[str, Any]:
+    try:
+        return inspect.signature(function).bind(*args, **kwargs).arguments
+    except (TypeError, ValueError):
+        return {"args": args} | kwargs

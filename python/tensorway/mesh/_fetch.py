@@ -4,43 +4,40 @@ from __future__ import annotations
 
 import itertools
 import logging
-import pickle
 import weakref
 from collections.abc import Callable, Generator, Mapping
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
-from torch._ops import OpOverload
-from torch.utils._pytree import tree_leaves
+import torch
 
 from .. import NotReady
 from .._futures import in_event_loop
-from ..rpc._native import Verdict
-from ..rpc._operators import qualified_name
+from ..rpc._native import Plan, Verdict, draw_seed
 from ._active import Stream, current
 from ._errors import Refused, RemoteException
 from ._functions import RemoteFunction
 from ._inference import NO_EFFECTS
-from ._packing import pack
+from ._modes import Modes
+from ._packing import header, pack
 
 if TYPE_CHECKING:
-    from ._context import Context
     from ._device_mesh import DeviceMesh
 
 _T = TypeVar("_T")
-
-_NO_KEYS = pickle.dumps([])
 
 _tokens = itertools.count()
 _awaited: weakref.WeakValueDictionary[int, Future[Any]] = weakref.WeakValueDictionary()
 
 
 class Future(Generic[_T]):
-    """The result of a fetch. It settles once nothing that it depends on can still fail."""
+    """The result of a fetch or a method. It settles once nothing that it depends on can still fail."""
 
-    _context: Context
+    _mesh: DeviceMesh
     _verdict: Verdict
-    _value: _T
+    # By rank.
+    _values: dict[int, Any]
+    _is_list: bool
 
     def done(self) -> bool:
         return self._verdict.done()
@@ -48,17 +45,23 @@ class Future(Generic[_T]):
     def exception(self, timeout: float | None = None) -> RemoteException | None:
         """Waits, and raises `TimeoutError` after `timeout` seconds."""
         if not self._verdict.wait(timeout):
-            raise NotReady(f"the fetch has not settled within {timeout:g} s")
+            raise NotReady(f"the future has not settled within {timeout:g} s")
         if (fault := self._verdict.fault()) is None:
-            return None
-        self._context._failure_seen = True
+            missing = [rank for rank in self._mesh.processes if rank not in self._values]
+            if not missing:
+                return None
+            # The controller does not see every way to share memory, such as `set_`.
+            fault = missing[0], b"a tensor shares its memory with one that a failed command was to write", []
+        self._mesh._context._failure_seen = True
         return RemoteException(*fault)
 
     def result(self, timeout: float | None = None) -> _T:
         """The same, but returns the value or raises the `RemoteException`."""
         if (failure := self.exception(timeout)) is not None:
             raise failure
-        return self._value
+        values: Any = [self._values[rank] for rank in self._mesh.processes]
+        result: _T = values if self._is_list else values[0]
+        return result
 
     def __await__(self) -> Generator[Any, None, _T]:
         adapter = SimpleNamespace(done=self.done, add_done_callback=self.add_callback, wait=self.result)
@@ -77,27 +80,31 @@ class Future(Generic[_T]):
         run() if self.done() else self._verdict.on_done(run)
 
 
-def deliver(token: int, value: object) -> None:
-    """A worker calls this before it reports the fetch as done."""
+def deliver(token: int, rank: int, value: object) -> None:
+    """A worker calls this before it reports the command as done."""
     if (future := _awaited.get(token)) is not None:
-        future._value = value
+        future._values[rank] = value
 
 
-def _fetch(
+def watch(
     mesh: DeviceMesh,
     stream: Stream,
-    coordinates: Mapping[str, int],
-    function: object,
-    args: object,
-    kwargs: object,
+    tensors: list[torch.Tensor],
+    runner: tuple[Any, ...],
+    packed: bytes,
+    plan: Plan = NO_EFFECTS,
+    *,
+    collective: bool = False,
+    seed: int = 0,
+    only: DeviceMesh | None = None,
 ) -> Future[Any]:
-    source, token = mesh(**coordinates), next(_tokens)
-    packed, tensors = pack(("tensorway.mesh._worker.fetch", (token, function, args, kwargs), {}))
+    """Issues a command of which each rank, or `only` one, delivers a value. `runner` is as for `header`."""
     mesh._place.check(stream._id, tensors)
     future: Future[Any] = Future()
-    future._context = mesh._context
-    _awaited[token] = future
-    future._verdict = source._place.watch(stream._id, tensors, NO_EFFECTS, _NO_KEYS + packed)
+    future._mesh, future._values, future._is_list = only or mesh, {}, only is None
+    _awaited[token := next(_tokens)] = future
+    command = header(*runner, token) + packed
+    future._verdict = future._mesh._place.watch(stream._id, tensors, plan, command, collective, seed)
     return future
 
 
@@ -121,19 +128,10 @@ def fetch_shard(
         raise TypeError(f"coordinates must be integers: got {dict(coordinates)}")
     if preprocess is not None and not isinstance(preprocess, RemoteFunction):
         raise TypeError("preprocess must be a RemoteFunction; see remote_function")
+    source = mesh(**coordinates)
+    packed, tensors = pack((preprocess, (obj,), {}))
+    modes, seed = (None, 0) if preprocess is None else (Modes.current(), draw_seed())
     try:
-        return _fetch(mesh, stream, coordinates, preprocess, (obj,), {})
+        return watch(mesh, stream, tensors, ("_worker.run_fetch", modes), packed, seed=seed, only=source)
     except Refused as refused:
         raise refused.naming("fetch_shard", {"obj": obj}) from None
-
-
-def read_now(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """Waits for `function(*args, **kwargs)` at coordinate 0 of its tensors' mesh."""
-    first = next(leaf for leaf in tree_leaves((args, kwargs)) if hasattr(leaf, "mesh"))
-    sent = qualified_name(function) if isinstance(function, OpOverload) else function
-    try:
-        return _fetch(
-            first.mesh, first.stream, dict.fromkeys(first.mesh.names, 0), sent, args, kwargs
-        ).result()
-    except Refused as refused:
-        raise refused.naming(function.__name__, {"args": args}) from None

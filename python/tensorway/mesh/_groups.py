@@ -7,6 +7,7 @@ import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import Future, wait
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from datetime import timedelta
 from typing import Any
@@ -17,13 +18,15 @@ from torch._C import _distributed_c10d as c10d
 
 from .. import PeerLost
 from ._reductions import plan
-from ._store import GroupStore
-from ._worker import WorkerMesh, running, this
+from ._store import LOOK_EVERY, GroupStore
+from ._worker import FailedElsewhere, WorkerMesh, running, tell, this
 
 # A rank may be late by any amount of work. Only the loss of one ends a wait.
 _PATIENCE = timedelta(days=7)
-_LOOK_EVERY = 0.05
 _POLL_EVERY = 5e-5
+
+# A tensor's shape, type and device, for a rank that has none.
+_Like = tuple[tuple[int, ...], torch.dtype, str]
 
 
 @dataclass(frozen=True)
@@ -42,13 +45,14 @@ class _Turns:
     current: int = 0
     generation: int = 0
     missed: dict[int, str] = field(default_factory=dict)
+    # Those in which a member has only zeros to give, since its input is poisoned.
+    tainted: set[int] = field(default_factory=set)
 
 
 # One that is broken stays, since destroying it would wait for its work.
 _groups: dict[_Key, Any] = {}
 _broken: dict[_Key, str] = {}
 _turns: dict[_Key, _Turns] = {}
-_lost: set[int] = set()
 _stores: list[GroupStore] = []
 
 
@@ -60,37 +64,28 @@ def _trouble(key: _Key) -> str | None:
     turns = _turns_of(key)
     if key.generation == turns.generation and turns.current in turns.missed:
         return turns.missed[turns.current]
-    lost = _lost.intersection(key.ranks)
+    lost = this().lost.intersection(key.ranks)
     return f"peer lost: rank {min(lost)} of the collective" if lost else _broken.get(key)
 
 
-def _abort_what_is_broken() -> None:
+def abort_what_is_broken() -> None:
     for key, group in list(_groups.items()):
         if key.device == "cuda" and _trouble(key):
             group.abort()
 
 
-def lose(rank: int) -> None:
-    """The controller says so."""
-    _lost.add(rank)
-    this().lose(rank)
-    _abort_what_is_broken()
-
-
 def _break(key: _Key, reason: str) -> None:
     _broken.setdefault(key, reason)
-    _abort_what_is_broken()
+    abort_what_is_broken()
 
 
 def _miss(key: _Key, turn: int, reason: str) -> None:
     _turns_of(key).missed.setdefault(turn, reason)
-    _abort_what_is_broken()
+    abort_what_is_broken()
 
 
-def _tell_members(key: _Key, function: Callable[..., None], *args: object) -> None:
-    function(key, *args)
-    for rank in set(key.ranks) - _lost - {this().rank}:
-        this().agent.call_async(rank, function, (key, *args), None, 0)
+def _taint(key: _Key, turn: int) -> None:
+    _turns_of(key).tainted.add(turn)
 
 
 def _check(key: _Key) -> None:
@@ -98,47 +93,48 @@ def _check(key: _Key) -> None:
         raise PeerLost(trouble)
 
 
-def _connect(key: _Key) -> Any:
-    store, index = GroupStore(key, key.ranks[0]), key.ranks.index(this().rank)
-    # Torch holds only its C++ half.
-    _stores.append(store)
+def connect(store: Any, ranks: tuple[int, ...], device: str) -> Any:
+    """A backend of c10d. It waits for the other ranks."""
     backends: Any = c10d
-    if key.device == "cuda":
+    index = ranks.index(this().rank)
+    if device == "cuda":
         options = backends.ProcessGroupNCCL.Options()
         options._timeout = _PATIENCE
-        return backends.ProcessGroupNCCL(store, index, len(key.ranks), options)
+        return backends.ProcessGroupNCCL(store, index, len(ranks), options)
     options = backends.ProcessGroupGloo._Options()
     options._timeout = _PATIENCE
     options._devices = [
         backends.ProcessGroupGloo.create_device(hostname=urlparse(this().agent.url()).hostname)
     ]
-    return backends.ProcessGroupGloo(store, index, len(key.ranks), options)
+    return backends.ProcessGroupGloo(store, index, len(ranks), options)
 
 
-def _aside(key: _Key, blocking: Callable[[], Any]) -> Any:
-    """Runs it on a thread that can be left behind."""
+def in_background(check: Callable[[], None], blocking: Callable[..., Any], *args: object) -> Any:
+    """Runs it on a thread that is left behind if `check` raises."""
     outcome: Future[Any] = Future()
 
     def run() -> None:
         try:
-            outcome.set_result(blocking())
+            outcome.set_result(blocking(*args))
         except Exception as error:
             outcome.set_exception(error)
 
     threading.Thread(target=run, name="tensorway-group", daemon=True).start()
-    while not wait([outcome], _LOOK_EVERY).done:
-        _check(key)
+    while not wait([outcome], LOOK_EVERY).done:
+        check()
     return outcome.result()
 
 
 def _group(key: _Key) -> Any:
     _check(key)
     if key not in _groups:
-        _groups[key] = group = _aside(key, functools.partial(_connect, key))
+        check = functools.partial(_check, key)
+        # Torch holds only its C++ half.
+        _stores.append(store := GroupStore(key, key.ranks[0], check))
+        _groups[key] = group = in_background(check, connect, store, key.ranks, key.device)
         if key.device == "cuda":
             # NCCL connects in its first collective.
-            first = torch.zeros(1, device="cuda")
-            _aside(key, lambda: group.allreduce([first]))
+            in_background(check, group.allreduce, [torch.zeros(1, device="cuda")])
     return _groups[key]
 
 
@@ -149,7 +145,7 @@ def _finish(key: _Key, work: Any) -> None:
             time.sleep(_POLL_EVERY)
             continue
         try:
-            work.wait(timedelta(seconds=_LOOK_EVERY))
+            work.wait(timedelta(seconds=LOOK_EVERY))
         except RuntimeError:
             _check(key)
     if key.device == "cuda":
@@ -164,13 +160,13 @@ def _run(key: _Key, start: Callable[[Any], Any]) -> None:
     except Exception as error:
         # Some of the others may have got through it, so no later turn is in step.
         if not _trouble(key):
-            _tell_members(key, _break, f"rank {this().rank} failed in a collective: {error}")
+            tell(key.ranks, _break, key, f"rank {this().rank} failed in a collective: {error}", waits=False)
         raise
 
 
 def reduce(
     tensor: torch.Tensor | None,
-    like: tuple[tuple[int, ...], torch.dtype, str],
+    like: _Like,
     mesh: WorkerMesh,
     dim: str,
     reduction: str,
@@ -179,28 +175,49 @@ def reduce(
 ) -> torch.Tensor:
     """`tensor` is None if it is poisoned. The others wait for this rank all the same."""
     shape, dtype, device = like
-    stride = mesh.processes.strides[mesh.names.index(dim)]
-    first = this().rank - mesh.rank(dim) * stride
-    key = _Key(running.stream, device, tuple(range(first, first + mesh.size(dim) * stride, stride)))
+    key = _Key(running.stream, device, mesh._ranks_along(dim))
     turns = _turns_of(key)
     if turns.missed.pop(turns.current, None):
         turns.generation = turns.current
+    turns.tainted.discard(turns.current)
     turns.current += 1
     key = replace(key, generation=turns.generation)
     try:
         if tensor is None:
+            # None of them can finish without this rank's part, so all know by then, and a healthy collective
+            # need carry nothing.
+            tell(key.ranks, _taint, key, turns.current)
             tensor = torch.zeros(shape, dtype=dtype, device=device)
         plain = tensor.detach().resolve_conj().resolve_neg()
         own = plain.contiguous() if in_place else plain.clone(memory_format=torch.contiguous_format)
         start, make_result = plan(own, len(key.ranks), reduction, scatter)
+        if 0 in shape:
+            # An empty one could end without the others.
+            start, _ = plan(torch.zeros(1, device=device), len(key.ranks), "sum", False)
     except Exception as error:
-        if 0 not in shape:
-            _tell_members(key, _miss, turns.current, f"rank {this().rank} missed a collective: {error}")
+        reason = f"rank {this().rank} missed a collective: {error}"
+        tell(key.ranks, _miss, key, turns.current, reason, waits=False)
         raise
-    # An empty one could end without the others, and so without the news that one has missed it.
-    if 0 not in shape:
-        _run(key, start)
+    _run(key, start)
+    if turns.current in turns.tainted:
+        raise FailedElsewhere
     result = make_result()
     if reduction == "avg":
         result.div_(len(key.ranks))
     return tensor.detach().copy_(result) if in_place else result
+
+
+def average(tensors: list[Any], like: _Like, mesh: WorkerMesh, dim: str) -> None:
+    """In place, in one collective."""
+    flat = None
+    try:
+        if all(tensor is not None for tensor in tensors):
+            flat = tensors[0] if len(tensors) == 1 else torch.cat([each.reshape(-1) for each in tensors])
+    except Exception:
+        with suppress(FailedElsewhere):
+            reduce(None, like, mesh, dim, "avg", False, True)
+        raise
+    averaged = reduce(flat, like, mesh, dim, "avg", False, True)
+    if len(tensors) > 1:
+        for tensor, part in zip(tensors, averaged.split([each.numel() for each in tensors]), strict=True):  # type: ignore[no-untyped-call]
+            tensor.copy_(part.view_as(tensor))

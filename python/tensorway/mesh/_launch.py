@@ -8,7 +8,6 @@ import os
 import signal
 import subprocess
 import sys
-import traceback
 from dataclasses import asdict, dataclass
 
 import torch
@@ -78,7 +77,7 @@ class Workers:
         try:
             # In a session of their own, Ctrl-C passes them by.
             self._process = subprocess.Popen(
-                python_command("_launch"),
+                python_command("_worker_main"),
                 stdin=subprocess.PIPE,
                 env=settings.environment(),
                 pass_fds=[writing],
@@ -106,44 +105,3 @@ class Workers:
         self._reports.close()
         # A byte, since a forked child of this process may hold the pipe open.
         self._process.communicate(b"\n")
-
-
-def _become_worker(settings: Settings, order: Order, index: int, reports: int) -> None:
-    from . import _worker
-
-    die_with_parent()
-    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-    rank, threads = order.first_rank + index, max(1, len(os.sched_getaffinity(0)) // order.total_here)
-    report: list[object]
-    try:
-        report = [rank, *_worker.start(settings, rank, order.earlier_here + index, order.seed, threads)]
-    except Exception as error:
-        report = [rank, "".join(traceback.format_exception_only(error))[:1000]]
-    os.write(reports, json.dumps(report).encode() + b"\n")
-    os.close(reports)
-    while True:
-        signal.pause()
-
-
-def main() -> None:
-    # Before the fork, so that it is done once.
-    from . import _groups, _pipe_ends  # noqa: F401
-
-    given_settings, given_order, reports = json.loads(sys.stdin.readline())
-    settings, order = Settings(**given_settings), Order(**given_order)
-    torch.set_default_dtype(getattr(torch, order.default_dtype))
-    workers = []
-    for index in range(order.count):
-        if (pid := os.fork()) == 0:
-            try:
-                _become_worker(settings, order, index, reports)
-            finally:
-                os._exit(1)
-        workers.append(pid)
-    os.close(reports)
-    sys.stdin.readline()
-    for pid in workers:
-        os.kill(pid, signal.SIGKILL)
-    for pid in workers:
-        os.waitpid(pid, 0)
-    os._exit(0)

@@ -7,132 +7,171 @@ from typing import Any
 
 import torch
 from torch._ops import OpOverload
-from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from ..rpc import _native
-from ._active import backward_pass, current, state
+from ..rpc._native import is_on_mesh
+from ..rpc._operators import qualified_name
+from . import _lstm
+from ._active import Interception, backward_pass, current, state
 from ._errors import Refused
-from ._fetch import read_now
-from ._inference import infer
+from ._inference import by_name, infer
+from ._reads import read_now
+from ._uploads import note_count, upload
 
-_aten, _profiler = torch.ops.aten, torch.ops.profiler
+_aten = torch.ops.aten
+_dynamo: Any = torch._C._dynamo.eval_frame
 
 Kwargs = dict[str, Any] | None
 
 
-def _by_name(func: OpOverload, args: tuple[Any, ...], kwargs: Kwargs) -> dict[str, Any]:
-    return {parameter.name: value for parameter, value in zip(func._schema.arguments, args, strict=False)} | (
-        kwargs or {}
+def _gives_tensors(func: OpOverload) -> bool:
+    return any("Tensor" in str(result.type) for result in func._schema.returns)
+
+
+def _gives_value(func: OpOverload) -> bool:
+    return bool(func._schema.returns) and not _gives_tensors(func)
+
+
+def _draws(func: OpOverload, named: dict[str, Any]) -> bool:
+    if func.namespace != "aten":
+        # Other libraries seldom tag theirs.
+        return True
+    has_dropout = any(parameter.name == "dropout_p" for parameter in func._schema.arguments)
+    return torch.Tag.nondeterministic_seeded in func.tags and (
+        not has_dropout or bool(named.get("dropout_p"))
     )
 
 
 def plan_operator(func: OpOverload, args: tuple[Any, ...], kwargs: Kwargs) -> _native.Plan | None:
     """None if its result is a value that only a worker knows."""
-    if torch.Tag.data_dependent_output in func.tags:
+    if _gives_value(func):
         return None
-    writes = {each.name for each in func._schema.arguments if each.alias_info and each.alias_info.is_write}
-    named = _by_name(func, args, kwargs)
-    # These do not declare it.
-    if "batch_norm" in func._schema.name and named.get("training"):
-        writes |= {"running_mean", "running_var"}
-    found = [
-        (name, leaf) for name, value in named.items() for leaf in tree_leaves(value) if torch.is_tensor(leaf)
-    ]
 
     def run(fakes: list[torch.Tensor]) -> object:
         pending = iter(fakes)
         fake_args, fake_kwargs = tree_map_only(torch.Tensor, lambda _: next(pending), (args, kwargs or {}))
         return func(*fake_args, **fake_kwargs)
 
-    return infer(
-        [leaf for _, leaf in found], run, [index for index, (name, _) in enumerate(found) if name in writes]
-    ).plan
-
-
-def _on_mesh(value: object) -> bool:
-    from ._tensor import Tensor
-
-    return isinstance(value, Tensor)
-
-
-def _upload(local: torch.Tensor, mesh: Any, stream: Any) -> Any:
-    # A copy, since the program may change its own before this has left.
-    with _disable_current_modes():
-        copy = local.detach().to("cpu", memory_format=torch.contiguous_format, copy=True)
-    uploaded = mesh._place.upload(stream._id, copy)
-    return (
-        uploaded if local.is_cpu else dispatch(_aten._to_copy.default, (uploaded,), {"device": local.device})
-    )
+    tensors = list(filter(torch.is_tensor, tree_leaves((args, kwargs))))
+    return infer(tensors, run, _draws(func, by_name(func, args, kwargs))).plan
 
 
 def _constant(local: torch.Tensor) -> Any:
     """What `torch.tensor` has made."""
     mesh, stream, _ = current()
-    return NotImplemented if mesh is None or _on_mesh(local) else _upload(local, mesh, stream)
+    return NotImplemented if mesh is None or is_on_mesh(local) else upload(local, mesh, stream)
 
 
 def _copy(target: Any, source: torch.Tensor, non_blocking: bool = False) -> Any:
-    if not _on_mesh(target) or _on_mesh(source):
+    if not is_on_mesh(target) or is_on_mesh(source):
         return NotImplemented
-    return dispatch(_aten.copy_.default, (target, _upload(source, target.mesh, target.stream)), None)
+    return _issue(_aten.copy_.default, (target, upload(source, target.mesh, target.stream)), None)
 
 
 def _detach(tensor: torch.Tensor) -> Any:
-    if _on_mesh(tensor):
-        return _native.detached(tensor)
-    return _aten.detach.default(tensor)
+    return _native.detached(tensor) if is_on_mesh(tensor) else NotImplemented
+
+
+def _add_in_place(target: Any, other: object, **alpha: object) -> Any:
+    """Keeps count of an optimizer's steps, which it reads for each parameter."""
+    if type(other) is not int or alpha or not is_on_mesh(target):
+        return NotImplemented
+    known = _native.known_value(target)
+    _issue(_aten.add_.Tensor, (target, other), None)
+    if known is not None:
+        note_count(target, known + other)
+    return target
+
+
+def _item(tensor: torch.Tensor) -> Any:
+    if not is_on_mesh(tensor):
+        return NotImplemented
+    known = _native.known_value(tensor)
+    return read_now(torch.Tensor.item, tensor) if known is None else known
 
 
 # These give `NotImplemented` to be treated like the rest.
-_SPECIAL: dict[object, Callable[..., Any]] = {
+_HANDLERS: dict[OpOverload, Callable[..., Any]] = {
     _aten.lift_fresh.default: _constant,
     _aten.copy_.default: _copy,
     _aten.detach.default: _detach,
-    _aten._local_scalar_dense.default: lambda tensor: (
-        read_now(torch.Tensor.item, tensor) if _on_mesh(tensor) else tensor.item()
-    ),
-    _profiler._record_function_enter_new.default: _profiler._record_function_enter_new,
-    _profiler._record_function_exit._RecordFunction: _profiler._record_function_exit._RecordFunction,
+    _aten.add_.Tensor: _add_in_place,
+    _aten._local_scalar_dense.default: _item,
+    _aten.mkldnn_rnn_layer_backward.default: _lstm.backward,
 }
+# An operator's own hash is slow.
+_SPECIAL = {id(func): handler for func, handler in _HANDLERS.items()}
 
 
-def dispatch(func: OpOverload, args: tuple[Any, ...], kwargs: Kwargs) -> Any:
-    special = _SPECIAL.get(func)
+def dispatch(
+    self: object, func: OpOverload, types: object, args: tuple[Any, ...] = (), kwargs: Kwargs = None
+) -> Any:
+    """The `__torch_dispatch__` of the mode and of the tensor."""
+    if _dynamo.get_eval_frame_callback() or not isinstance(func, OpOverload):
+        if state.target.mesh is None and not types:
+            return func(*args, **kwargs or {})
+        raise RuntimeError(
+            "torch.compile, and operators such as torch.cond that use it, cannot run on the controller of a "
+            "mesh. Call the plain function, or compile it in a remote function or with spawn"
+        )
+    special = _SPECIAL.get(id(func))
     if special is not None and (result := special(*args, **kwargs or {})) is not NotImplemented:
         return result
+    return _issue(func, args, kwargs, bool(types))
+
+
+def _issue(func: OpOverload, args: tuple[Any, ...], kwargs: Kwargs, has_subclass: bool = True) -> Any:
     mesh, stream, chosen_in = state.target
-    if chosen_in == backward_pass() and mesh is not None:
-        place = mesh._place
-    elif any(map(_on_mesh, tree_leaves((args, kwargs)))):
-        if chosen_in == backward_pass():
-            raise ValueError(f"{func} has a mesh tensor, but there is no active mesh; use active_mesh")
-        # A backward pass follows its tensors.
-        place = None
-    else:
-        mesh, stream, _ = current()
-        if mesh is None or any(map(torch.is_tensor, tree_leaves((args, kwargs)))):
-            return func(*args, **kwargs or {})
-        place = mesh._place
+    if chosen_in != backward_pass():
+        # A backward pass follows its tensors, and without any the node's forward.
+        mesh, stream, _ = (None, stream, 0) if has_subclass else current()
+    elif mesh is None and has_subclass and not state.follows_tensors and _has_mesh_tensor(args, kwargs):
+        raise ValueError(f"{func} has a mesh tensor, but there is no active mesh; use active_mesh")
+    if mesh is None and not has_subclass:
+        return func(*args, **kwargs or {})
     try:
-        result = _native.run_operator(func, args, kwargs, place, stream._id)
-    except Refused as refused:
-        if func.overloadpacket in (_aten.eq, _aten.ne) and not any(map(_on_mesh, args)):
-            # Python would swallow the refusal, and take two local tensors for unequal.
-            return func(*args, **kwargs or {})
-        state.refusal = str(refused.naming(func, _by_name(func, args, kwargs)))
-        raise refused.naming(func, _by_name(func, args, kwargs)) from None
-    return read_now(func, *args, **kwargs or {}) if result is NotImplemented else result
+        try:
+            result = _native.run_operator(
+                func, args, kwargs, None if mesh is None else mesh._place, stream._id
+            )
+        except Refused as refused:
+            raise refused.naming(func, by_name(func, args, kwargs)) from None
+        return _without_command(func, args, kwargs or {}) if result is NotImplemented else result
+    except TypeError as error:
+        state.refusal = str(error)
+        raise
 
 
-class Interception(TorchDispatchMode):  # type: ignore[no-untyped-call]
-    """Catches the operators that have no mesh tensor among their arguments, too."""
+def _has_mesh_tensor(args: tuple[Any, ...], kwargs: Kwargs) -> bool:
+    return any(map(is_on_mesh, tree_leaves((args, kwargs))))
 
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False
 
-    def __torch_dispatch__(
-        self, func: OpOverload, types: object, args: tuple[Any, ...] = (), kwargs: Kwargs = None
-    ) -> Any:
-        return dispatch(func, args, kwargs)
+def _without_command(func: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    leaves = tree_leaves((args, kwargs))
+    if not _has_mesh_tensor(args, kwargs):
+        if any(map(torch.is_tensor, leaves)) or not _gives_tensors(func):
+            return func(*args, **kwargs)
+    elif _gives_value(func):
+        return read_now(func, *args, **kwargs)
+    if any(isinstance(leaf, torch.Generator) for leaf in leaves):
+        raise TypeError(
+            f"{func} cannot take a generator on a mesh. Leave it out and use torch.manual_seed, or draw "
+            "under active_mesh(None) and send the numbers with replicate or scatter"
+        )
+    raise TypeError(
+        f"{func} has an argument that cannot be sent to a mesh, such as a storage. Load and copy local "
+        "tensors under active_mesh(None), and send them with replicate or scatter"
+    )
+
+
+def install_repeats() -> None:
+    """Lets a call like an earlier one skip Python."""
+    _native.install_repeats(Interception, set(map(qualified_name, _HANDLERS)))
+
+
+# Or `torch.compile` would trace it in place of the program's function.
+_dynamo.set_code_exec_strategy(
+    dispatch.__code__, _dynamo._FrameExecStrategy(_dynamo._FrameAction.SKIP, _dynamo._FrameAction.DEFAULT)
+)
+Interception.__torch_dispatch__ = dispatch  # type: ignore[method-assign]

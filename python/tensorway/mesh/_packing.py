@@ -1,4 +1,4 @@
-"""A function's arguments as a pickle, with tensors and meshes set aside."""
+"""A Python command as bytes: what runs it on a worker, and a pickle with tensors and meshes set aside."""
 
 from __future__ import annotations
 
@@ -12,44 +12,48 @@ import torch
 
 from ..rpc._native import NDSlice
 
+MakeMesh = Callable[[tuple[str, ...], NDSlice], object]
+
+
+class NamedRanks:
+    """The part of a `DeviceMesh` that travels."""
+
+    names: tuple[str, ...]
+    processes: NDSlice
+
+
+def header(runner: str, *details: object) -> bytes:
+    """Goes before a pickle. A worker calls this package's `runner(pickle, tensors, *details)`."""
+    return pickle.dumps((f"{__package__}.{runner}", details))
+
 
 class _Packer(cloudpickle.Pickler):  # type: ignore[misc]
-    tensors: list[torch.Tensor]
-    mesh_type: type[Any]
+    # By identity, each with its index.
+    tensors: dict[int, tuple[int, torch.Tensor]]
 
     def persistent_id(self, value: object) -> object:
-        if isinstance(value, self.mesh_type):
+        if isinstance(value, NamedRanks):
             processes = value.processes
             return value.names, processes.offset, processes.sizes, processes.strides
-        if not isinstance(value, torch.Tensor):
-            return None
-        self.tensors.append(value)
-        return len(self.tensors) - 1
+        if isinstance(value, torch.Tensor):
+            return self.tensors.setdefault(id(value), (len(self.tensors), value))[0]
+        return None
 
 
 def pack(value: object) -> tuple[bytes, list[torch.Tensor]]:
-    from ._device_mesh import DeviceMesh
-
     file = io.BytesIO()
     packer = _Packer(file, protocol=5)
-    packer.tensors, packer.mesh_type = [], DeviceMesh
+    packer.tensors = {}
     packer.dump(value)
-    return file.getvalue(), packer.tensors
+    return file.getvalue(), [tensor for _, tensor in packer.tensors.values()]
 
 
-def unpack(
-    packed: bytes, tensors: Sequence[object], make_mesh: Callable[[tuple[str, ...], NDSlice], object]
-) -> Any:
+def unpack(packed: bytes, tensors: Sequence[object], make_mesh: MakeMesh) -> Any:
     return _Unpacker(packed, tensors, make_mesh).load()
 
 
 class _Unpacker(pickle.Unpickler):
-    def __init__(
-        self,
-        packed: bytes,
-        tensors: Sequence[object],
-        make_mesh: Callable[[tuple[str, ...], NDSlice], object],
-    ) -> None:
+    def __init__(self, packed: bytes, tensors: Sequence[object], make_mesh: MakeMesh) -> None:
         super().__init__(io.BytesIO(packed))
         self._tensors, self._make_mesh = tensors, make_mesh
 

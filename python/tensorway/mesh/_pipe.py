@@ -9,9 +9,10 @@ import cloudpickle
 import torch
 from typing_extensions import Unpack
 
+from ..rpc._native import draw_seed
 from ._active import current
 from ._device_mesh import DeviceMesh
-from ._functions import RemoteFunction, remote_function
+from ._functions import RemoteFunction, builtin
 
 if TYPE_CHECKING:
     from ._tensor import Tensor
@@ -32,17 +33,17 @@ class TensorOptions(TypedDict, total=False):
 # the pops that would wait for its answer.
 
 
-@remote_function("tensorway.mesh._pipe_ends.open_pipe")
-def _open(mesh: DeviceMesh, helper: bytes, max_messages: int) -> torch.Tensor:
+@builtin("_pipe_ends.open_pipe")
+def _open(mesh: DeviceMesh, helper: bytes, max_messages: int, seed: int) -> torch.Tensor:
     return torch.empty(0)
 
 
-@remote_function("tensorway.mesh._pipe_ends.push")
+@builtin("_pipe_ends.push")
 def _push(pipe: torch.Tensor, tensor: torch.Tensor) -> None:
     pipe.zero_()
 
 
-@remote_function("tensorway.mesh._pipe_ends.pop")
+@builtin("_pipe_ends.pop")
 def _pop(
     pipe: torch.Tensor, sizes: Sequence[int], device: str, pin_memory: bool, **options: Any
 ) -> torch.Tensor:
@@ -81,4 +82,4 @@ def create_pipe(fn: Callable[..., object] | RemoteFunction, *args: Any, max_mess
         raise TypeError(f"create_pipe takes a function, not {type(fn).__name__}")
     if max_messages < 1:
         raise ValueError(f"max_messages must be positive: got {max_messages}")
-    return Pipe(_open(current().mesh, cloudpickle.dumps((fn, args)), max_messages))
+    return Pipe(_open(current().mesh, cloudpickle.dumps((fn, args)), max_messages, draw_seed()))

@@ -59,7 +59,7 @@ _running: dict[int, _Queues] = {}
 _open: weakref.WeakKeyDictionary[torch.UntypedStorage, _Queues] = weakref.WeakKeyDictionary()
 
 
-def open_pipe(mesh: _worker.WorkerMesh, helper: bytes, max_messages: int) -> torch.Tensor:
+def open_pipe(mesh: _worker.WorkerMesh, helper: bytes, max_messages: int, seed: int) -> torch.Tensor:
     worker, number = _worker.this(), next(_ids)
     worker.agent.extend([(f"helper{number}", number, "")])
     process = subprocess.Popen(
@@ -69,7 +69,8 @@ def open_pipe(mesh: _worker.WorkerMesh, helper: bytes, max_messages: int) -> tor
     own = worker.agent.member(worker.rank)
     coordinates = {name: mesh.rank(name) for name in mesh.names}
     settings = asdict(replace(worker.settings, towards="127.0.0.1"))
-    request = json.dumps([settings, own, number, coordinates]).encode() + b"\n" + helper
+    seed = (seed + mesh.processes.index(worker.rank)) % 2**64
+    request = json.dumps([settings, own, number, coordinates, seed]).encode() + b"\n" + helper
 
     def watch() -> None:
         process.communicate(request)
@@ -146,7 +147,8 @@ class PipeEnd:
 
 def main() -> None:
     die_with_parent()
-    settings, worker, number, coordinates = json.loads(sys.stdin.buffer.readline())
+    settings, worker, number, coordinates, seed = json.loads(sys.stdin.buffer.readline())
+    torch.manual_seed(seed)
     end = PipeEnd(Settings(**settings), tuple(worker), number)
     try:
         function, args = pickle.load(sys.stdin.buffer)

@@ -4,11 +4,16 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable, Hashable, Iterable
+from contextlib import suppress
 from typing import Any
 
 import torch.distributed as dist
 
+from .. import NotReady
 from ._worker import this
+
+# Seconds between two looks at whether a wait can still end.
+LOOK_EVERY = 0.05
 
 _stored: dict[tuple[Hashable, str], bytes] = {}
 _store_changed = threading.Condition()
@@ -29,12 +34,17 @@ def _get(key: Hashable, name: str, waits: bool) -> bytes | None:
 class GroupStore(dist.Store):  # type: ignore[misc,name-defined]
     """Lies on the rank `keeper`, and is reached through the agent, so that no other port is opened."""
 
-    def __init__(self, key: Hashable, keeper: int) -> None:
+    def __init__(self, key: Hashable, keeper: int, check: Callable[[], None]) -> None:
+        """`check` raises to end a wait."""
         super().__init__()
-        self._key, self._keeper = key, keeper
+        self._key, self._keeper, self._check = key, keeper, check
 
     def _ask(self, function: Callable[..., Any], *args: object) -> Any:
-        return this().agent.call_sync(self._keeper, function, (self._key, *args), None, 0)
+        answer: Any = this().agent.call_async(self._keeper, function, (self._key, *args), None, 0)
+        while True:
+            with suppress(NotReady):
+                return answer.wait(LOOK_EVERY)
+            self._check()
 
     def set(self, name: str, value: bytes) -> None:
         self._ask(_put, name, bytes(value))

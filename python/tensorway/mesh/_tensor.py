@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
@@ -9,11 +10,11 @@ import torch
 
 from ..rpc import _native
 from . import _collectives
-from ._active import Stream, state, streams, where
+from ._active import Stream, following_tensors, state, streams, where
 from ._device_mesh import DeviceMesh, by_label
 from ._errors import Refused
-from ._fetch import read_now
 from ._operators import dispatch, plan_operator
+from ._reads import read_now
 
 
 class Tensor(torch.Tensor):
@@ -21,11 +22,7 @@ class Tensor(torch.Tensor):
 
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
-    @classmethod
-    def __torch_dispatch__(  # type: ignore[override]
-        cls, func: Any, types: object, args: tuple[Any, ...] = (), kwargs: Any = None
-    ) -> Any:
-        return dispatch(func, args, kwargs)
+    __torch_dispatch__: Any = classmethod(dispatch)
 
     @property
     def mesh(self) -> DeviceMesh:
@@ -74,8 +71,32 @@ class Tensor(torch.Tensor):
             super().backward(*args, **kwargs)  # type: ignore[no-untyped-call]
 
     def tolist(self) -> Any:
-        """Waits for the values at coordinate 0, as `item` does."""
+        """Waits for the values, on which all ranks must agree, as `item` does."""
         return read_now(torch.Tensor.tolist, self)
+
+    def numpy(self, *, force: bool = False) -> Any:
+        """The same. The array is read-only, since a write would not reach the workers."""
+        if self.requires_grad and torch.is_grad_enabled() and not force:
+            raise RuntimeError("cannot call numpy() on a tensor that requires a gradient; detach it first")
+        local = read_now(None, self)
+        with following_tensors():
+            array = local.numpy(force=True)
+        array.flags.writeable = False
+        return array
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Any:
+        if copy is False:
+            raise ValueError("a mesh.Tensor can become an array only as a copy")
+        array = self.numpy()
+        return array.astype(array.dtype if dtype is None else dtype, copy=bool(copy))
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        if not self.is_leaf:
+            raise RuntimeError("only a tensor that is a leaf of autograd's graph can be deep-copied")
+        with following_tensors():
+            made = memo[id(self)] = self.detach().clone().requires_grad_(self.requires_grad)
+        made.grad, made.__dict__ = copy.deepcopy((self.grad, self.__dict__), memo)
+        return made
 
     def __format__(self, spec: str) -> str:
         return format(self.item(), spec) if spec and self.ndim == 0 else object.__format__(self, spec)
@@ -85,7 +106,7 @@ class Tensor(torch.Tensor):
         return f"mesh.Tensor(size={tuple(self.shape)}, dtype={self.dtype}, {state})"
 
     def __reduce_ex__(self, protocol: object) -> NoReturn:
-        raise TypeError("a mesh.Tensor has no data to pickle; fetch it with fetch_shard")
+        raise TypeError("a mesh.Tensor has no data to pickle; get a local copy with fetch_shard")
 
 
 @dataclass(frozen=True, eq=False)
@@ -110,6 +131,23 @@ def _keep_refusals(name: str) -> None:
     setattr(Tensor, name, method)
 
 
+def _keep_dispatching(name: str) -> None:
+    """`torch.tensor` converts a list's items to numbers with Python's dispatch turned off."""
+    inherited, keys = getattr(torch.Tensor, name), torch._C.DispatchKey
+
+    def method(self: Tensor) -> Any:
+        with (
+            torch._C._SetExcludeDispatchKeyGuard(keys.Python, False),
+            torch._C._SetExcludeDispatchKeyGuard(keys.PythonTLSSnapshot, False),
+        ):
+            return inherited(self)
+
+    setattr(Tensor, name, method)
+
+
+for _name in "bool", "int", "index", "float", "complex":
+    _keep_dispatching(f"__{_name}__")
+
 _ARITHMETIC = (
     "add",
     "sub",
@@ -128,4 +166,4 @@ _ARITHMETIC = (
 for _name in *_ARITHMETIC, *(f"r{name}" for name in _ARITHMETIC), "eq", "ne", "lt", "le", "gt", "ge":
     _keep_refusals(f"__{_name}__")
 
-_native.install_mesh(Tensor, plan_operator)
+_native.install_mesh(Tensor, plan_operator, lambda label: by_label[label]._context._send_default_dtype())

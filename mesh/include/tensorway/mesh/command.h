@@ -8,6 +8,7 @@
 
 // What the controller sends. A `MESH_COMMANDS` is a batch for one stream, the same for all ranks: the
 // stream's number, and then commands. Its response lists those that failed, each as its number and a text.
+// An offer whose input was poisoned is listed too, with an empty text.
 
 namespace tensorway::mesh {
 
@@ -90,6 +91,8 @@ struct Command {
   /// Outputs that are not ignored take this id, and the following.
   TensorId first_output = 0;
   Bytes argument{};
+  /// For its random numbers; 0 if it draws none.
+  std::uint64_t seed = 0;
   /// Only when read.
   Effects effects{};
 };

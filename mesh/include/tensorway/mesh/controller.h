@@ -42,6 +42,10 @@ struct Family {
   bool writable = true;
   std::uint64_t loan = 0;
   std::uint64_t last_mark = 0;
+
+  /// The front end's: a member whose one value it knows without asking the workers, or 0.
+  TensorId known_member = 0;
+  double known_value = 0;
 };
 
 /// One tensor on the workers, which drop it when this ends. A torch tensor on the controller carries it.
@@ -82,6 +86,9 @@ class Controller : public std::enable_shared_from_this<Controller> {
     std::span<const at::Tensor> inputs;
     const Effects& effects;
     Bytes argument;
+    std::uint64_t seed = 0;
+    /// If not empty, the ranks that are sent each input, which is local. The others get an empty tensor.
+    std::span<const NDSlice> receivers{};
   };
 
   explicit Controller(rpc::Agent agent) : agent_(std::move(agent)) {}
@@ -107,8 +114,11 @@ class Controller : public std::enable_shared_from_this<Controller> {
   /// Not under the GIL.
   void flush();
 
-  /// Later orders throw `Closed`. Gives the first fault that any worker has reported.
+  /// Later orders throw `Closed`. Gives the earliest fault that any worker has reported.
   FaultPtr close();
+
+  /// The front end's: the one that the workers have.
+  c10::ScalarType default_dtype = c10::get_default_dtype_as_scalartype();
 
  private:
   /// A batch's commands for one place.
@@ -117,9 +127,13 @@ class Controller : public std::enable_shared_from_this<Controller> {
     std::vector<History::EntryPtr> entries{};
     std::int64_t unanswered = 0;
   };
+  struct Constant {
+    at::Tensor tensor;
+    NDSlice receivers;
+  };
   struct Batch {
     WireWriter bytes;
-    std::vector<at::Tensor> constants;
+    std::vector<Constant> constants;
     std::list<Part> parts;
     Part* selected = nullptr;
     std::size_t upload_bytes = 0;

@@ -38,6 +38,9 @@ class History {
     detail::Vector<std::shared_ptr<Entry>> dependents{};
     /// `complete` reports when it settles.
     bool watched = false;
+    /// Its ranks report whether their inputs were sound, and none has said otherwise. So the loss of another
+    /// rank in an earlier command does not fail it.
+    bool inputs_sound = false;
 
     [[nodiscard]] bool settled() const { return missing == 0; }
   };

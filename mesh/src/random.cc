@@ -1,0 +1,108 @@
+#include "tensorway/mesh/random.h"
+
+#include <ATen/CPUGeneratorImpl.h>
+#include <ATen/Context.h>
+#include <ATen/core/dispatch/Dispatcher.h>
+
+#include <algorithm>
+#include <mutex>
+
+namespace tensorway::mesh {
+namespace {
+
+/// Torch reserves this key for other libraries, and has no kernels for it.
+constexpr c10::DispatchKey kRandomKey = c10::DispatchKey::DeferredInit;
+
+thread_local std::vector<at::Generator>* thread_generators = nullptr;
+
+/// Puts the thread's states into the default generators, since many kernels take no other generator.
+class InDefaultGenerators {
+ public:
+  InDefaultGenerators() : lock_(mutex()), own_(std::exchange(thread_generators, nullptr)) { swap_states(); }
+  InDefaultGenerators(const InDefaultGenerators&) = delete;
+  InDefaultGenerators& operator=(const InDefaultGenerators&) = delete;
+  ~InDefaultGenerators() {
+    swap_states();
+    thread_generators = own_;
+  }
+
+ private:
+  static std::mutex& mutex() {
+    static std::mutex one_at_a_time;
+    return one_at_a_time;
+  }
+
+  void swap_states() {
+    for (at::Generator& own : *own_) {
+      at::Generator shared = at::globalContext().defaultGenerator(own.device());
+      const std::lock_guard lock(shared.mutex());
+      const at::Tensor state = shared.get_state();
+      shared.set_state(own.get_state());
+      own.set_state(state);
+    }
+  }
+
+  std::lock_guard<std::mutex> lock_;
+  std::vector<at::Generator>* own_;
+};
+
+void run_random_operator(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack* stack) {
+  std::optional<InDefaultGenerators> swapped;
+  if (thread_generators != nullptr) swapped.emplace();
+  op.redispatchBoxed(keys & c10::DispatchKeySet(c10::DispatchKeySet::FULL_AFTER, kRandomKey), stack);
+}
+
+/// Registers the kernels on its first call.
+c10::DispatchKey random_key() {
+  [[maybe_unused]] static const auto* const registrations = [] {
+    auto* made = new std::vector<c10::RegistrationHandleRAII>;
+    c10::Dispatcher& dispatcher = c10::Dispatcher::singleton();
+    made->push_back(dispatcher.registerFallback(kRandomKey, c10::KernelFunction::makeFallthrough(), "mesh"));
+    for (const c10::OperatorName& name : dispatcher.getAllOpNames()) {
+      const std::optional<c10::OperatorHandle> op = dispatcher.findSchema(name);
+      if (!op || !op->hasTag(at::Tag::nondeterministic_seeded)) continue;
+      made->push_back(dispatcher.registerImpl(
+          name, kRandomKey, c10::KernelFunction::makeFromBoxedFunction<&run_random_operator>(), std::nullopt,
+          nullptr, "mesh"));
+    }
+    return made;
+  }();
+  return kRandomKey;
+}
+
+at::Generator cpu_generator(std::uint64_t seed) {
+  // The engine uses only 32 bits of a seed, so two among some ten thousand commands would draw the same.
+  at::mt19937 engine(seed);
+  at::mt19937_data_pod data = engine.data();
+  for (std::uint32_t& word : data.state_) word ^= static_cast<std::uint32_t>(seed >> 32);
+  engine.set_data(data);
+  at::Generator generator = at::detail::createCPUGenerator(seed);
+  generator.get<at::CPUGeneratorImpl>()->set_engine(engine);
+  return generator;
+}
+
+}  // namespace
+
+std::uint64_t draw_seed() {
+  at::Generator generator = at::detail::getDefaultCPUGenerator();
+  const std::lock_guard lock(generator.mutex());
+  return std::max<std::uint64_t>(generator.get<at::CPUGeneratorImpl>()->random64(), 1);
+}
+
+CommandGenerators::CommandGenerators(std::uint64_t seed, std::int64_t position,
+                                     std::optional<c10::Device> gpu)
+    : intercept_(random_key()) {
+  seed += static_cast<std::uint64_t>(position);
+  generators_.push_back(cpu_generator(seed));
+  if (gpu)
+    generators_.emplace_back(at::globalContext().defaultGenerator(*gpu).clone()).set_current_seed(seed);
+  thread_generators = &generators_;
+}
+
+CommandGenerators::~CommandGenerators() { thread_generators = nullptr; }
+
+std::vector<at::Generator> CommandGenerators::current() {
+  return thread_generators != nullptr ? *thread_generators : std::vector<at::Generator>();
+}
+
+}  // namespace tensorway::mesh

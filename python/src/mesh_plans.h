@@ -1,0 +1,60 @@
+#pragma once
+
+#include <map>
+#include <unordered_map>
+
+#include "interpreter.h"
+#include "tensorway/mesh/controller.h"
+#include "tensorway/torch/detail/operators.h"
+
+// What the two ways from an operator to its command share: the one through Python in mesh_controller.cc, and
+// the short one for repeated calls in mesh_repeats.cc. All under the GIL.
+
+namespace tensorway::python {
+
+inline constexpr std::size_t kOperatorNesting = 4;
+
+/// What inference has found out about a call.
+struct Plan {
+  mesh::Effects effects;
+  /// Inputs whose sizes or strides change.
+  std::map<std::size_t, mesh::Shape> reshaped;
+  /// Makes the result from its leaves; None if it is the only one.
+  py::object rebuild;
+  /// Of an operator.
+  bool draws_random_numbers = false;
+};
+
+/// By `plan_key`. It starts anew when it is full.
+struct PlanCache {
+  void add(const std::string& key, std::shared_ptr<Plan> plan) {
+    if (plans.size() == kMostPlans) std::exchange(plans, {});
+    plans[key] = std::move(plan);
+  }
+
+  static constexpr std::size_t kMostPlans = 16'384;
+  std::unordered_map<std::string, std::shared_ptr<Plan>> plans;
+};
+
+struct OperatorInfo {
+  explicit OperatorInfo(const c10::FunctionSchema& schema);
+
+  std::string name;
+  /// Each one's name, and whether a number there leaves the shapes alone.
+  std::vector<std::pair<std::string, bool>> parameters;
+};
+
+/// All that the shapes of a call's results may depend on. A learning rate that changes is not part of it.
+std::string plan_key(rpc::detail::NamedCall call, const OperatorInfo& info,
+                     std::span<const at::Tensor> inputs);
+
+/// Gives the leaves of its result. `parcel` holds the call, whose tensors have been checked.
+py::list issue_operator(const mesh::PlacePtr& place, mesh::StreamId stream, const rpc::detail::Parcel& parcel,
+                        const Plan& plan);
+
+/// Told the plan of each operator that has come through Python.
+void note_plan(const std::shared_ptr<Plan>& plan);
+
+void bind_mesh_repeats(py::module_& module);
+
+}  // namespace tensorway::python

@@ -1,0 +1,197 @@
+// Issues an operator straight from torch's dispatcher if a call like it has gone through Python before. That
+// halves its cost. Whatever is new, special or wrong goes on to Python, which alone decides and refuses.
+
+#include <ATen/core/dispatch/Dispatcher.h>
+#include <c10/core/impl/TorchDispatchModeTLS.h>
+#include <pybind11/stl.h>
+#include <torch/csrc/PyInterpreter.h>
+#include <torch/csrc/autograd/graph_task.h>
+#include <torch/csrc/autograd/python_variable.h>
+
+#include <set>
+
+#include "mesh_plans.h"
+
+namespace tensorway::python {
+namespace {
+
+/// The one just above Python's. Torch reserves it for other libraries.
+constexpr c10::DispatchKey kRepeatKey = c10::DispatchKey::Fake;
+
+/// A copy of the thread's `Target` in Python, which keeps the place alive.
+struct ThreadTarget {
+  std::weak_ptr<const mesh::Place> place;
+  mesh::StreamId stream = 0;
+  int chosen_in = -1;
+};
+
+thread_local ThreadTarget thread_target;
+thread_local std::weak_ptr<Plan> noted_plan;
+
+/// Under the GIL. Never destroyed: it holds Python objects.
+struct RepeatState {
+  bool installed = false;
+  py::handle mode_type;
+  std::set<std::string> special;
+  PlanCache cache;
+  /// Empty for an operator that always goes through Python.
+  std::unordered_map<const c10::FunctionSchema*, std::optional<OperatorInfo>> operators;
+}& repeat_state = *new RepeatState;
+
+bool gives_one_list(const c10::FunctionSchema& schema) {
+  return schema.returns().size() == 1 && *schema.returns()[0].type() == *c10::ListType::ofTensors();
+}
+
+const std::optional<OperatorInfo>& info_of(const c10::FunctionSchema& schema) {
+  const auto [entry, fresh] = repeat_state.operators.try_emplace(&schema);
+  if (!fresh) return entry->second;
+  const auto is_tensor = [](const c10::Argument& result) {
+    return result.type()->kind() == c10::TypeKind::TensorType;
+  };
+  OperatorInfo info(schema);
+  if (!repeat_state.special.contains(info.name) &&
+      (gives_one_list(schema) || std::ranges::all_of(schema.returns(), is_tensor))) {
+    entry->second = std::move(info);
+  }
+  return entry->second;
+}
+
+/// Whether no other mode, and no `torch.compile`, wants to see the call.
+bool only_the_mesh_intercepts() {
+  using Modes = c10::impl::TorchDispatchModeTLS;
+  return Modes::stack_len() == 1 &&
+         py::type::handle_of(Modes::get_stack_at(0)->ptr(getPyInterpreter())).is(repeat_state.mode_type) &&
+         _PyInterpreterState_GetEvalFrameFunc(PyInterpreterState_Get()) == _PyEval_EvalFrameDefault;
+}
+
+/// As Python would get it. Empty if it cannot be sent.
+std::optional<rpc::Argument::Value> sendable(const c10::IValue& value, const c10::Argument& parameter) {
+  if (value.isTensor()) {
+    const at::Tensor& tensor = value.toTensor();
+    if (!tensor.defined()) return c10::IValue();
+    if (!tensor.unsafeGetTensorImpl()->is_wrapped_number() || mesh::Shard::of(tensor) != nullptr)
+      return value;
+    const c10::impl::ExcludeDispatchKeyGuard locally(c10::python_ks.add(kRepeatKey));
+    return c10::IValue(tensor.item());
+  }
+  if (value.isDevice()) return c10::IValue(c10::Device(value.toDevice().type()));
+  if (value.isInt()) {
+    const c10::Type* type = parameter.real_type().get();
+    if (type->kind() == c10::TypeKind::OptionalType) type = type->containedType(0).get();
+    if (type->kind() == c10::TypeKind::ScalarTypeType) return value.toScalarType();
+    if (type->kind() == c10::TypeKind::LayoutType) return value.toLayout();
+    if (type->kind() == c10::TypeKind::MemoryFormatType) return value.toMemoryFormat();
+    return value;
+  }
+  const bool plain = value.isNone() || value.isBool() || value.isDouble() || value.isComplexDouble() ||
+                     value.isString() || (value.isList() && !value.isSymIntList());
+  return plain ? std::optional<rpc::Argument::Value>(value) : std::nullopt;
+}
+
+/// Where it runs, if it is in order. A backward pass follows its tensors.
+std::pair<mesh::PlacePtr, mesh::StreamId> target_of(std::span<const at::Tensor> inputs) {
+  mesh::PlacePtr place;
+  mesh::StreamId stream = thread_target.stream;
+  if (thread_target.chosen_in == torch::autograd::get_current_graph_task_id()) {
+    place = thread_target.place.lock();
+  } else if (const mesh::Shard* first = inputs.empty() ? nullptr : mesh::Shard::of(inputs.front())) {
+    place = first->family->place;
+    stream = first->family->stream;
+  }
+  for (const at::Tensor& input : inputs) {
+    const mesh::Shard* shard = mesh::Shard::of(input);
+    if (shard == nullptr || shard->family->dropped || shard->family->place != place ||
+        shard->family->stream != stream) {
+      return {};
+    }
+  }
+  return {place, stream};
+}
+
+void push_results(const c10::FunctionSchema& schema, const py::list& leaves, torch::jit::Stack& stack) {
+  const auto tensor_of = [](py::handle leaf) {
+    return leaf.is_none() ? at::Tensor() : THPVariable_Unpack(leaf.ptr());
+  };
+  torch::jit::drop(stack, schema.arguments().size());
+  if (gives_one_list(schema)) {
+    c10::List<at::Tensor> list;
+    for (const py::handle leaf : leaves) list.push_back(tensor_of(leaf));
+    stack.emplace_back(std::move(list));
+    return;
+  }
+  for (std::size_t index = 0; index < schema.returns().size(); ++index)
+    stack.emplace_back(tensor_of(leaves[index]));
+}
+
+/// Gives whether it has issued the call. If only its plan was missing, `key` is set.
+bool try_repeat(const c10::FunctionSchema& schema, torch::jit::Stack& stack, std::string& key) {
+  const py::gil_scoped_acquire gil;
+  if (!only_the_mesh_intercepts()) return false;
+  const std::optional<OperatorInfo>& info = info_of(schema);
+  if (!info) return false;
+  rpc::detail::NamedCall named{info->name};
+  named.arguments.reserve(schema.arguments().size());
+  for (const c10::IValue& value : torch::jit::last(stack, schema.arguments().size())) {
+    const c10::Argument& parameter = schema.arguments()[named.arguments.size()];
+    std::optional<rpc::Argument::Value> sent = sendable(value, parameter);
+    if (!sent) return false;
+    named.arguments.emplace_back(std::move(*sent), parameter.kwarg_only() ? parameter.name() : "");
+  }
+  try {
+    const rpc::detail::Parcel parcel = rpc::detail::write_call(named, kOperatorNesting);
+    const auto [place, stream] = target_of(parcel.tensors);
+    if (!place) return false;
+    std::string wanted = plan_key(std::move(named), *info, parcel.tensors);
+    const auto found = repeat_state.cache.plans.find(wanted);
+    if (found == repeat_state.cache.plans.end()) {
+      key = std::move(wanted);
+      return false;
+    }
+    // Another thread may empty the cache while this one waits for room.
+    const std::shared_ptr<Plan> plan = found->second;
+    push_results(schema, issue_operator(place, stream, parcel, *plan), stack);
+    return true;
+  } catch (const mesh::BorrowConflict&) {
+    return false;
+  } catch (const Error&) {
+    return false;
+  }
+}
+
+void repeat_or_pass_on(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack* stack) {
+  std::string key;
+  // The schemas of other libraries come and go.
+  const bool eligible = keys.has(c10::DispatchKey::Python) && op.schema().name().starts_with("aten::");
+  if (eligible && try_repeat(op.schema(), *stack, key)) return;
+  noted_plan.reset();
+  op.redispatchBoxed(keys & c10::DispatchKeySet(c10::DispatchKeySet::FULL_AFTER, kRepeatKey), stack);
+  if (key.empty()) return;
+  const py::gil_scoped_acquire gil;
+  if (std::shared_ptr<Plan> plan = noted_plan.lock()) repeat_state.cache.add(key, std::move(plan));
+}
+
+}  // namespace
+
+void note_plan(const std::shared_ptr<Plan>& plan) { noted_plan = plan; }
+
+void bind_mesh_repeats(py::module_& module) {
+  module.def("install_repeats", [](py::type mode_type, std::set<std::string> special) {
+    c10::Dispatcher& dispatcher = c10::Dispatcher::singleton();
+    // Another library has the key, so every call takes the way through Python.
+    if (dispatcher.hasBackendFallbackForDispatchKey(kRepeatKey)) return;
+    repeat_state.mode_type = mode_type.release();
+    repeat_state.special = std::move(special);
+    [[maybe_unused]] static const auto* const registration =
+        new c10::RegistrationHandleRAII(dispatcher.registerFallback(
+            kRepeatKey, c10::KernelFunction::makeFromBoxedFunction<&repeat_or_pass_on>(), "mesh"));
+    repeat_state.installed = true;
+  });
+  module.def("set_target",
+             [](const std::shared_ptr<mesh::Place>& place, mesh::StreamId stream, int chosen_in) {
+               thread_target = {place, stream, chosen_in};
+               if (repeat_state.installed)
+                 c10::impl::tls_set_dispatch_key_included(kRepeatKey, place != nullptr);
+             });
+}
+
+}  // namespace tensorway::python
