@@ -21,6 +21,7 @@ SETTINGS = {
     "configuration": ("", "assert options.settings['transports'] == ['tcp']"),
     "failures": ("from tensorway import rpc", ""),
     "mesh": ("", ""),
+    "mesh-training": ("", ""),
     "migration": ("import os\nos.environ.update(MASTER_ADDR='127.0.0.1', MASTER_PORT='0')", "rpc.shutdown()"),
     "profiling": (ONE_WORKER + "update, gradients = torch.neg, torch.ones(2)", "open('trace.json')"),
     "python": (ONE_WORKER, "assert options.device_maps"),

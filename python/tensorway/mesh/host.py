@@ -1,6 +1,7 @@
 """Lends this machine to the controller of a mesh. Start it once on each machine, with any launcher.
 
-It and its workers end when the controller does. Beyond loopback, both need the same TENSORWAY_SECRET.
+It and its workers end when the controller does. Unless they share a home directory, both need the same
+TENSORWAY_SECRET.
 """
 
 from __future__ import annotations
