@@ -148,3 +148,6 @@ class ObjectGroups:
         for group in self._all():
             _c10d.destroy_process_group(group)
             _c10d._world.tags_to_pg.pop(f"ptd:{group.group_name}", None)
+        # The stores refer back to this, and the connections should not wait for a garbage collection.
+        self._by_ranks.clear()
+        self.default = None
