@@ -33,7 +33,7 @@ Python_add_library(tensorway_python_core MODULE WITH_SOABI
   src/interpreter.cc src/pipes/memory.cc src/pipes/module.cc src/pipes/streams.cc src/pipes/torch_storage.cc)
 target_include_directories(tensorway_python_core SYSTEM PRIVATE ${torch_dir}/include)
 target_compile_definitions(tensorway_python_core PRIVATE TENSORWAY_VERSION="${PROJECT_VERSION}")
-target_link_libraries(tensorway_python_core PRIVATE tensorway::tensorway ${CMAKE_DL_LIBS})
+target_link_libraries(tensorway_python_core PRIVATE tensorway::tensorway)
 set_target_properties(tensorway_python_core PROPERTIES
   OUTPUT_NAME _core
   LIBRARY_OUTPUT_DIRECTORY ${package}

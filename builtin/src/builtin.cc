@@ -33,7 +33,7 @@ Registry builtin_registry() {
   registry.add(
       builtin::on_demand({"cuda_staged", Reach::kNetwork, with_a_gpu, "the target tensorway_plugins"}));
   registry.add(builtin::on_demand({"nccl", Reach::kNetwork, between_gpus, "NCCL"}));
-  registry.add(DeviceType::kCuda, builtin::cuda_driver);
+  registry.add(DeviceType::kCuda, builtin::cuda_driver, builtin::cuda_driver_is_loaded);
   return registry;
 }
 

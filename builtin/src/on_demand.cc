@@ -2,6 +2,7 @@
 
 #include <dlfcn.h>
 
+#include <cstdlib>
 #include <mutex>
 
 #include "tensorway/backend/plugin.h"
@@ -22,8 +23,10 @@ class LazyPlugin {
  public:
   LazyPlugin(std::string_view name, std::string_view needs) : name_(name), needs_(needs) {}
 
+  [[nodiscard]] bool loaded() const { return loaded_.load(std::memory_order_acquire); }
+
   const Registry& load() const {
-    if (loaded_.load(std::memory_order_acquire)) return backends_;
+    if (loaded()) return backends_;
     const std::lock_guard lock(mutex_);
     if (loaded_) return backends_;
     const std::filesystem::path file = plugin_folder / (std::string(name_) + ".so");
@@ -65,6 +68,17 @@ class OnDemand final : public ChannelFactory {
     });
   }
 
+  [[nodiscard]] std::string warning(const Config& config) const override {
+    const char* queues = std::getenv("CUDA_DEVICE_MAX_CONNECTIONS");
+    if (!carries(DeviceType::kCpu, DeviceType::kCpu) && queues != nullptr &&
+        std::string_view(queues) == "1") {
+      return "with CUDA_DEVICE_MAX_CONNECTIONS=1 all streams share one hardware queue, so a stream that "
+             "waits "
+             "can hold up every transfer; set it to 32";
+    }
+    return load().warning(config);
+  }
+
   [[nodiscard]] bool needs_preparing() const override { return true; }
   void prepare(const Config& config) const override { load().prepare(config); }
   [[nodiscard]] std::shared_ptr<Channel> create(ChannelHost& host) const override {
@@ -78,16 +92,20 @@ class OnDemand final : public ChannelFactory {
   const LazyPlugin plugin_;
 };
 
+const LazyPlugin& cuda_plugin() {
+  // Never destroyed, since buffers may be freed while the process exits.
+  static const LazyPlugin& plugin = *new LazyPlugin("cuda", "the CUDA toolkit");
+  return plugin;
+}
+
 }  // namespace
 
 std::shared_ptr<const ChannelFactory> on_demand(const ChannelPlugin& plugin) {
   return std::make_shared<OnDemand>(plugin);
 }
 
-DeviceDriver& cuda_driver() {
-  // Never destroyed, since buffers may be freed while the process exits.
-  static const LazyPlugin& plugin = *new LazyPlugin("cuda", "the CUDA toolkit");
-  return plugin.load().driver(DeviceType::kCuda);
-}
+DeviceDriver& cuda_driver() { return cuda_plugin().load().driver(DeviceType::kCuda); }
+
+bool cuda_driver_is_loaded() { return cuda_plugin().loaded(); }
 
 }  // namespace tensorway::builtin

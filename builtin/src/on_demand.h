@@ -22,5 +22,6 @@ std::shared_ptr<const ChannelFactory> on_demand(const ChannelPlugin& plugin);
 
 /// Likewise, from `tensorway/cuda.so`.
 DeviceDriver& cuda_driver();
+bool cuda_driver_is_loaded();
 
 }  // namespace tensorway::builtin

@@ -107,13 +107,20 @@ void BufferCache::trim() {
   for (const auto& [block, size] : unused) delete_block(block, size);
 }
 
+void BufferCache::empty() {
+  {
+    const std::lock_guard lock(mutex_);
+    for (auto& [size, shelf] : shelves_) shelf.stale = shelf.blocks.size();
+  }
+  trim();
+}
+
 void BufferCache::close() {
   {
     const std::lock_guard lock(mutex_);
     capacity_ = 0;
-    for (auto& [size, shelf] : shelves_) shelf.stale = shelf.blocks.size();
   }
-  trim();
+  empty();
 }
 
 }  // namespace tensorway::detail

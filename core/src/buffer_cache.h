@@ -20,6 +20,7 @@ class BufferCache : public std::enable_shared_from_this<BufferCache> {
 
   /// Frees the buffers that nobody has used since the call before.
   void trim();
+  void empty();
   /// Frees everything and keeps nothing from now on.
   void close();
 

@@ -128,6 +128,7 @@ std::vector<Setting> file_settings(const std::filesystem::path& file, const std:
   const toml::table table = parse_toml(file, text);
   std::vector<Setting> settings;
   for (const auto& entry : table) {
+    if (config_keys::is_retired(entry.first.str())) continue;
     const std::string origin = fmt::format("{}:{}", file.string(), entry.first.source().begin.line);
     blaming(origin, [&] {
       const Key& key = config_keys::find(entry.first.str());
@@ -160,6 +161,7 @@ std::vector<Setting> environment_settings() {
     const std::string_view variable = assignment.substr(0, equals);
     const std::string_view text = assignment.substr(equals + 1);
     if (variable == kFileVariable || config_keys::trim(text).empty()) continue;
+    if (config_keys::is_retired(variable.substr(config_keys::kVariablePrefix.size()))) continue;
     settings.push_back({&key_of_variable(variable), std::string(text), std::string(variable)});
   }
   return settings;
@@ -202,7 +204,9 @@ Config Config::load(const std::filesystem::path& file) {
   return config;
 }
 
-void Config::set(std::string_view key, std::string_view text) { config_keys::find(key).set(*this, text); }
+void Config::set(std::string_view key, std::string_view text) {
+  if (!config_keys::is_retired(key)) config_keys::find(key).set(*this, text);
+}
 
 void Config::validate(const Registry& registry) const {
   const auto origin_of = [this](const Key& key) {

@@ -341,10 +341,12 @@ std::span<const Key* const> all() {
       new CountKey("copy_threads", &Config::copy_threads, Counts::kThings, 1, 64),
       new FlagKey("metrics", &Config::metrics),
       new FlagKey("cma_allow_ptrace", &Config::cma_allow_ptrace),
-      new FlagKey("cuda_ipc_close_idle", &Config::cuda_ipc_close_idle),
+      new CountKey("cuda_ipc_outbox", &Config::cuda_ipc_outbox, Counts::kBytes, 2 << 20, 1 << 30),
   });
   return keys;
 }
+
+bool is_retired(std::string_view name) { return lower(trim(name)) == "cuda_ipc_close_idle"; }
 
 const Key& find(std::string_view name) {
   const std::string wanted = lower(trim(name));

@@ -45,6 +45,9 @@ inline constexpr std::string_view kVariablePrefix = "TENSORWAY_";
 /// Every key, in the order of the documentation.
 std::span<const Key* const> all();
 
+/// Whether it is a key of an earlier release that has no effect now. Stored configurations may still have it.
+bool is_retired(std::string_view name);
+
 /// Ignores letter case and surrounding spaces. Throws `InvalidArgument`, listing the valid keys.
 const Key& find(std::string_view name);
 

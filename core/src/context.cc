@@ -121,6 +121,8 @@ Pipe Context::connect(std::string_view url) {
 
 Buffer Context::allocate(std::size_t size) { return alive(core_).allocate(size); }
 
+void Context::empty_cache() { alive(core_).empty_cache(); }
+
 std::vector<PeerMetrics> Context::metrics() const { return alive(core_).metrics(); }
 
 const Config& Context::config() const { return alive(core_).config(); }

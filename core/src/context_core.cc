@@ -9,6 +9,7 @@
 
 #include "buffer_cache.h"
 #include "pipe/pipe_core.h"
+#include "tensorway/backend/background.h"
 #include "tensorway/backend/offload.h"
 #include "tensorway/backend/plugin.h"
 #include "tensorway/detail/metrics.h"
@@ -18,6 +19,7 @@
 namespace tensorway::detail {
 namespace {
 
+constexpr std::chrono::seconds kLongestWaitForDevices{1};
 constexpr Clock::duration kTrimInterval = std::chrono::seconds(2);
 /// From a peer's departure until the values that it has left behind are freed, and more.
 constexpr Clock::duration kHeapTrimDelay = std::chrono::milliseconds(250);
@@ -274,6 +276,18 @@ void ContextCore::close() {
   drained_.wait();
   engine_->stop();
   cache_->close();
+  if (device_memory_returned_.exchange(true)) return;
+  // The pipes' memory reaches the cache only when their peers have let go of it. Neither those nor a device
+  // whose work never ends may keep the context from closing.
+  const Clock::time_point end = Clock::now() + kLongestWaitForDevices;
+  await_background(kLongestWaitForDevices);
+  registry_.empty_device_caches(end - Clock::now());
+}
+
+void ContextCore::empty_cache() {
+  engine_->refuse_if_inherited();
+  cache_->empty();
+  registry_.empty_device_caches({});
 }
 
 }  // namespace tensorway::detail

@@ -2,6 +2,7 @@
 
 #include <fmt/format.h>
 
+#include "tensorway/backend/attempt.h"
 #include "tensorway/backend/channel.h"
 
 namespace tensorway {
@@ -65,10 +66,10 @@ void Registry::add(std::shared_ptr<const ChannelFactory> channel) {
   add_to(channels_, std::move(channel), "channel");
 }
 
-void Registry::add(DeviceType type, std::function<DeviceDriver&()> driver) {
+void Registry::add(DeviceType type, std::function<DeviceDriver&()> driver, std::function<bool()> loaded) {
   if (type == DeviceType::kCpu || !driver)
     throw InvalidArgument("cannot register a null driver, or one for the CPU");
-  if (!drivers_.emplace(type, std::move(driver)).second)
+  if (!drivers_.emplace(type, Driver{std::move(driver), std::move(loaded)}).second)
     throw InvalidArgument(fmt::format("a driver for {} is already registered", to_string({type, 0})));
 }
 
@@ -82,7 +83,13 @@ DeviceDriver& Registry::driver(DeviceType type) const {
   const auto found = drivers_.find(type);
   if (found == drivers_.end())
     throw InvalidArgument(fmt::format("no driver is registered for devices like {}", to_string({type, 0})));
-  return found->second();
+  return found->second.get();
+}
+
+void Registry::empty_device_caches(Timeout limit) const {
+  for (const auto& [type, driver] : drivers_) {
+    if (driver.loaded && driver.loaded()) attempt(ErrorKind::kInvalidArgument, [&get = driver.get, limit] { get().empty_cache(limit); });
+  }
 }
 
 std::vector<std::string> Registry::names(BackendKind kind) const {
@@ -101,7 +108,10 @@ std::vector<BackendStatus> Registry::diagnose(const Config& config) const {
   std::vector<BackendStatus> all;
   for (const auto& transport : transports_)
     all.push_back(status_of(*transport, BackendKind::kTransport, config));
-  for (const auto& channel : channels_) all.push_back(status_of(*channel, BackendKind::kChannel, config));
+  for (const auto& channel : channels_) {
+    BackendStatus& status = all.emplace_back(status_of(*channel, BackendKind::kChannel, config));
+    if (status.usable) status.warning = channel->warning(config);
+  }
   return all;
 }
 

@@ -77,6 +77,10 @@ class Context:
         """The same in Prometheus's text format."""
         return self._native.prometheus()
 
+    def empty_cache(self) -> None:
+        """Gives back the memory that is kept for later arrays. It waits for the GPUs that have any."""
+        self._native.empty_cache()
+
     def close(self) -> None:
         """Closes its listeners and pipes, and revokes its exposures. A worker's closes only with that."""
         self._native.close()

@@ -8,12 +8,12 @@
 
 namespace tensorway::rpc {
 
-/// The streams are taken from the pool at first use, since that makes a context on the device.
+/// The streams are taken at first use, since that makes a context on the device.
 class Streams::OnDevice {
  public:
   struct Taken {
     /// A caching allocator keeps its memory by stream, so all that arrives is allocated on this one. Nothing
-    /// of the agent's runs on it, so a slow handler does not hold up the next arrival.
+    /// runs on it, so no work of a handler's or of the program's holds up the next arrival.
     Stream arrivals;
     /// Enough for handlers to overlap, and few enough for the allocator to reuse what they free.
     std::array<Stream, 8> work;
@@ -22,9 +22,10 @@ class Streams::OnDevice {
   const Taken& get(DeviceRuntime& runtime, Device device) {
     const std::lock_guard lock(mutex_);
     if (!taken_) {
-      Taken taken{runtime.pool_stream(device), {}};
+      Taken taken{runtime.new_stream(device), {}};
       for (Stream& stream : taken.work) {
         stream = runtime.pool_stream(device);
+        // A runtime that cannot make streams has taken that from its pool too.
         if (stream.handle == taken.arrivals.handle) stream = runtime.pool_stream(device);
       }
       taken_ = taken;
@@ -61,6 +62,8 @@ Buffer Streams::allocate(Device device, std::size_t size) {
 
 void Streams::Scope::enter(Streams& streams, Lane lane) try {
   runtime_ = &streams.runtime_();
+  // A handler or callback runs when it is due, whatever another thread is capturing.
+  outer_mode_ = runtime_->exchange_capture_mode(CaptureMode::kRelaxed);
   const std::size_t turn = lane != kNoLane ? lane : streams.scopes_.fetch_add(1, std::memory_order_relaxed);
   for (const auto& [device, own] : streams.devices_) {
     const auto& work = own->get(*runtime_, device).work;
@@ -73,6 +76,7 @@ void Streams::Scope::enter(Streams& streams, Lane lane) try {
 }
 
 void Streams::Scope::leave() noexcept {
+  if (runtime_ != nullptr) runtime_->exchange_capture_mode(outer_mode_);
   // Only a device that has failed refuses, and its next use reports that.
   for (const auto& outer : outer_)
     attempt(ErrorKind::kInvalidArgument, [&] { runtime_->set_current_stream(outer.first, outer.second); });

@@ -43,7 +43,7 @@ max_queued_bytes = 4096
 buffer_cache = 0
 copy_threads = 3
 cma_allow_ptrace = true
-cuda_ipc_close_idle = false
+cuda_ipc_outbox = "16MiB"
 metrics = false
 )";
 
@@ -98,7 +98,7 @@ TEST_F(ConfigTest, FileSetsEveryField) {
   EXPECT_EQ(config.buffer_cache, 0U);
   EXPECT_EQ(config.copy_threads, 3U);
   EXPECT_TRUE(config.cma_allow_ptrace);
-  EXPECT_FALSE(config.cuda_ipc_close_idle);
+  EXPECT_EQ(config.cuda_ipc_outbox, 16U << 20);
 }
 
 TEST_F(ConfigTest, EveryKeyHasAVariableAndCanBeSet) {
@@ -123,6 +123,13 @@ TEST_F(ConfigTest, CodeWinsOverEnvironmentAndThatOverTheFile) {
   EXPECT_EQ(config.copy_threads, 5U);
   EXPECT_EQ(config.buffer_cache, 9U);
   EXPECT_EQ(Config::defaults().copy_threads, 2U);
+}
+
+TEST_F(ConfigTest, AKeyOfAnEarlierReleaseIsIgnored) {
+  set_variable("TENSORWAY_CUDA_IPC_CLOSE_IDLE", "false");
+  Config config = Config::load(write("cuda_ipc_close_idle = false"));
+  config.set("cuda_ipc_close_idle", "true");
+  EXPECT_EQ(config.to_json(), Config::defaults().to_json());
 }
 
 TEST_F(ConfigTest, GivenFileReplacesTheVariable) {

@@ -88,6 +88,8 @@ class DeviceAgent : public tensorway::test::OnGpus {
   }
 };
 
+using DeviceAgentBesideABlockedStream = tensorway::test::WithOwnQueues<DeviceAgent>;
+
 TEST_F(DeviceAgent, PlacesRequestsByTheMapAndResponsesByItsInverse) {
   Group group = mapped_group();
   group[1].handle(kAsk, [](const Message& request, const WorkerInfo&) {
@@ -200,7 +202,7 @@ TEST_F(DeviceAgent, AResponseWaitsForTheHandlersStream) {
   EXPECT_EQ(download(await(response).tensors[0]), "fresh");
 }
 
-TEST_F(DeviceAgent, KeepsARequestsMemoryUntilTheHandlersStreamHasReadIt) {
+TEST_F(DeviceAgentBesideABlockedStream, KeepsARequestsMemoryUntilTheHandlersStreamHasReadIt) {
   Group group = mapped_group();
   const Buffer& seen = on_host("?????");
   std::promise<std::pair<Stall, Stream>> slow;
@@ -222,6 +224,18 @@ TEST_F(DeviceAgent, KeepsARequestsMemoryUntilTheHandlersStreamHasReadIt) {
   held.reset();
   finish_work(gpu(1), stream);
   EXPECT_EQ(contents(seen), "first");
+}
+
+TEST_F(DeviceAgentBesideABlockedStream, AnArrivalWaitsForNoStreamOfThePool) {
+  Group group = mapped_group();
+  group[1].handle(kOther, [](const Message& request, const WorkerInfo&) { return answer(request); });
+  group.start();
+  const OwnStream own(gpu(0));
+  const Buffer tensor = upload(gpu(0), "x");
+  call(group, kOther, {tensor});
+  std::vector<Stall> collectives;
+  for (int i = 0; i < 8; ++i) collectives.push_back(stall(driver(), gpu(1), driver().pool_stream(gpu(1))));
+  EXPECT_EQ(outcome([&] { call(group, kOther, {tensor}, {.timeout = 10s}); }), "ok");
 }
 
 TEST_F(DeviceAgent, HandlersOfALaneShareAStreamAndOthersTakeTurns) {

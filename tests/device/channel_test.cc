@@ -38,7 +38,7 @@ TEST(CpuJob, NeverLoadsTheDriver) {
 }
 
 using Routing = OnGpus;
-using SimulatedRouting = OnStandin;
+class SimulatedRouting : Setting<kStandinDevices, 3>, public OnStandin {};
 
 TEST_F(Routing, ByDefaultTakesIpcBetweenGpusAndStagesToTheCpu) {
   const Peer peer({});
@@ -135,6 +135,48 @@ TEST_F(SimulatedRouting, NcclGivesWayWhenBothRanksAreOnOneGpu) {
   EXPECT_THAT(use_of(pipe, "nccl").unlinked[0].reason, HasSubstr("same GPU"));
 }
 
+TEST_F(Routing, NcclGivesWayToVariablesThatWouldBreakIt) {
+  if (const std::string reason = missing("nccl"); !reason.empty()) GTEST_SKIP() << reason;
+  const Settings settings{"channels=nccl,cuda_ipc", "log=off"};
+  Context context = make_context(settings);
+  for (const auto& [name, value] : {std::pair{"NCCL_COMM_BLOCKING", "1"}, {"NCCL_COMM_ID", "127.0.0.1:1"}}) {
+    for (const bool at_peer : {false, true}) {
+      if (at_peer) setenv(name, value, 1);
+      const std::unique_ptr<Peer> peer = start_peer({}, settings);
+      at_peer ? unsetenv(name) : setenv(name, value, 1);
+      Pipe pipe = context.connect(peer->url());
+      echo(pipe, gpu(0), gpu(1), 8);
+      ASSERT_EQ(use_of(pipe, "nccl").unlinked.size(), 1);
+      EXPECT_THAT(use_of(pipe, "nccl").unlinked[0].reason, HasSubstr(name));
+      pipe.close();
+      unsetenv(name);
+    }
+  }
+}
+
+TEST_F(Routing, UcxLeavesGpuMemoryToOthersWithoutRdma) {
+  if (const std::string reason = missing("ucx"); !reason.empty()) GTEST_SKIP() << reason;
+  const Settings settings{"channels=ucx,cuda_staged", "log=off"};
+  const Peer peer({}, settings);
+  Context context = make_context(settings);
+  Pipe pipe = context.connect(peer.url());
+  echo(pipe, gpu(0), gpu(0), kLarge);
+  EXPECT_EQ(use_of(pipe, "cuda_staged").bytes_sent, kLarge);
+  ASSERT_EQ(use_of(pipe, "ucx").unlinked.size(), 1);
+  EXPECT_THAT(use_of(pipe, "ucx").unlinked[0].reason,
+              testing::AnyOf(HasSubstr("no GPUDirect RDMA"), HasSubstr("no support for CUDA")));
+}
+
+TEST_F(Routing, TheDiagnosisWarnsOfASingleHardwareQueue) {
+  const auto warning_with = [](const char* queues) {
+    setenv(kConnections, queues, 1);
+    const std::vector<BackendStatus> all = builtin_registry().diagnose(make_config());
+    return std::ranges::find(all, "cuda_ipc", &BackendStatus::name)->warning;
+  };
+  EXPECT_THAT(warning_with("1"), HasSubstr("set it to 32"));
+  EXPECT_EQ(warning_with("8"), "");
+}
+
 TEST_F(Routing, LocalTakesPooledMemoryToAnotherGpu) {
   Link link({"channels=local"});
   const Payload contents = payload_on(gpu(0), gpu(1), {kLarge});
@@ -158,15 +200,14 @@ class EveryChannel : public OnGpus, public testing::WithParamInterface<std::stri
     OnGpus::SetUp();
     if (const std::string reason = missing(channel_); !reason.empty()) GTEST_SKIP() << reason;
     if (IsSkipped()) return;
-    peer_.emplace(Settings{}, settings_);
-    pose_as_another_host();
+    peer_ = start_peer({}, settings_);
     pipe_ = context_.connect(peer_->url());
     echo(*pipe_, gpu(1), gpu(0), kLarge);
   }
 
   const std::string channel_ = GetParam().substr(0, GetParam().find(','));
   const Settings settings_{"channels=" + GetParam()};
-  std::optional<Peer> peer_;
+  std::unique_ptr<Peer> peer_;
   Context context_ = make_context(settings_);
   std::optional<Pipe> pipe_;
 };
@@ -203,6 +244,16 @@ TEST_P(EveryChannel, ReusesEventsAndMemory) {
   EXPECT_LT(counters().allocations - before.allocations, 20);
 }
 
+TEST_P(EveryChannel, AllocatesNothingForATransfer) {
+  if (!simulated()) GTEST_SKIP() << "only the stand-in counts calls";
+  const Payload payload = payload_on(gpu(1), gpu(0), {3 * kLarge});
+  context_.empty_cache();
+  const std::uint64_t before = counters().allocations;
+  await(pipe_->send({}, payload.buffers()).result);
+  await(pipe_->receive(await(pipe_->next()), payload.buffers()).result);
+  EXPECT_EQ(counters().allocations, before);
+}
+
 TEST_P(EveryChannel, FailsBothDirectionsWhenThePeerIsKilled) {
   const Payload source = payload_on(gpu(1), gpu(0), {8 * kLarge});
   const Payload target = payload_on(gpu(1), gpu(0), {8 * kLarge});
@@ -227,15 +278,14 @@ TEST_P(EveryChannel, DeliversOrFailsWheneverThePeerIsKilled) {
   const Payload target = payload_on(gpu(1), gpu(0), {kLarge, 5, kLarge});
   source.fill(7);
   for (int round = 0; round < 6; ++round) {
-    Peer peer({}, settings_);
-    Pipe pipe = context_.connect(peer.url());
-    pose_as_another_host();
+    const std::unique_ptr<Peer> peer = start_peer({}, settings_);
+    Pipe pipe = context_.connect(peer->url());
     await(pipe.send({}, source.buffers()).result);
     target.scribble();
     const Operation<void> received = pipe.receive(await(pipe.next()), target.buffers());
     const Operation<void> sent = pipe.send({}, source.buffers());
     static_cast<void>(received.result.wait_for(round * round * 500us));
-    peer.kill();
+    peer->kill();
     EXPECT_THAT(outcome(received.result) ? ending(received.result) : target.differences(7),
                 testing::AnyOf("", is("PeerLost")));
     await(received.released);

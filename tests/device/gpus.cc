@@ -1,5 +1,7 @@
 #include "device/gpus.h"
 
+#include <future>
+
 #include "tensorway/backend/attempt.h"
 #include "tensorway/backend/channel.h"
 
@@ -43,6 +45,14 @@ void echo(Pipe& pipe, Device here, Device there, std::size_t size) {
   if (const std::string found = target.differences(size); !found.empty()) throw std::runtime_error(found);
 }
 
+Stall block_a_stream(Device device, Clock::duration limit) {
+  CUstream stream = nullptr;
+  driver().with_device(device, [&] { STANDIN_FIND(cuStreamCreate)(&stream, CU_STREAM_NON_BLOCKING); });
+  auto end = std::make_shared<std::promise<void>>();
+  driver().call(device, {stream}, [ended = end->get_future().share(), limit] { ended.wait_for(limit); });
+  return end;
+}
+
 std::string missing(const std::string& channel) {
   const Failure failure = attempt(ErrorKind::kInvalidArgument,
                                   [&] { builtin_registry().channel(channel).prepare(make_config()); });
@@ -51,9 +61,13 @@ std::string missing(const std::string& channel) {
              : "";
 }
 
-void pose_as_another_host() {
+std::unique_ptr<Peer> start_peer(const Settings& flags, const Settings& settings) {
   static int count = 0;
-  setenv("NCCL_HOSTID", (std::to_string(getpid()) + "-" + std::to_string(++count)).c_str(), 1);
+  const std::string own = std::to_string(getpid());
+  setenv("NCCL_HOSTID", (own + "-" + std::to_string(++count)).c_str(), 1);
+  auto peer = std::make_unique<Peer>(flags, settings);
+  setenv("NCCL_HOSTID", own.c_str(), 1);
+  return peer;
 }
 
 }  // namespace tensorway::test

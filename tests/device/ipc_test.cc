@@ -1,36 +1,24 @@
-// cuda_ipc's caches, and memory that it cannot export.
+// What cuda_ipc lets a peer map, and for how long.
 
 #include "device/gpus.h"
 
 namespace tensorway::test {
 namespace {
 
-constexpr std::size_t kMiB = std::size_t{1} << 20;
-
 class Ipc : public OnGpus {
  protected:
-  /// Straight from the driver, as a framework gets it.
-  static Buffer allocate(std::size_t size, bool exportable) {
+  /// Straight from the driver, as a framework gets it. Its last owner frees it.
+  static Buffer allocate(std::size_t size, bool exportable = true) {
     CUdeviceptr address = 0;
     driver().with_device(gpu(0), [&] {
       EXPECT_EQ(exportable ? STANDIN_FIND(cuMemAlloc)(&address, size)
                            : STANDIN_FIND(cuMemAllocAsync)(&address, size, nullptr),
                 CUDA_SUCCESS);
     });
-    return {reinterpret_cast<void*>(address), size, nullptr, gpu(0)};
-  }
-
-  static void free(const Buffer& buffer) {
-    driver().with_device(gpu(0), [&] {
-      EXPECT_EQ(STANDIN_FIND(cuMemFree)(reinterpret_cast<CUdeviceptr>(buffer.data)), CUDA_SUCCESS);
+    const std::shared_ptr<void> owner(reinterpret_cast<void*>(address), [address](void* /*same*/) {
+      driver().with_device(gpu(0), [&] { EXPECT_EQ(STANDIN_FIND(cuMemFree)(address), CUDA_SUCCESS); });
     });
-  }
-
-  static std::size_t free_memory() {
-    std::size_t available = 0;
-    std::size_t total = 0;
-    driver().with_device(gpu(0), [&] { STANDIN_FIND(cuMemGetInfo)(&available, &total); });
-    return available;
+    return {owner.get(), size, owner, gpu(0)};
   }
 
   /// Has `pieces` hold fresh contents, and requires the echo to have them too.
@@ -51,119 +39,207 @@ class Ipc : public OnGpus {
     EXPECT_EQ(target.differences(key_), "");
   }
 
+  /// What this end's device copies in order to send `source`. The echo is dropped.
+  std::uint64_t copied_to_send(const Buffer& source) {
+    const std::uint64_t before = counters().device_to_device_bytes;
+    await(pipe_.send({}, {&source, 1}).result);
+    await(pipe_.next());
+    return counters().device_to_device_bytes - before;
+  }
+
+  /// Exposes a new allocation and has the peer map it. The exposure is its only owner.
+  std::pair<Exposure, std::weak_ptr<void>> lend() {
+    const Buffer memory = allocate(2 * kMiB);
+    Exposure exposure = context_.expose({memory});
+    expect_echo({part_of(memory, 0, 8)});
+    return {std::move(exposure), memory.owner};
+  }
+
   static Buffer part_of(Buffer whole, std::size_t offset, std::size_t size) {
     whole.data = whole.bytes().data() + offset;
     whole.size = size;
     return whole;
   }
 
-  const Settings settings_{"channels=cuda_ipc"};
+  const Settings settings_{"channels=cuda_ipc,shm"};
   Peer peer_{{}, settings_};
   Context context_ = make_context(settings_);
   Pipe pipe_ = context_.connect(peer_.url());
   std::uint64_t key_ = 0;
 };
 
-TEST_F(Ipc, SendsPartsOfSeveralAllocations) {
-  const Buffer first = allocate(4 * kMiB, true);
-  const Buffer second = allocate(4 * kMiB, true);
-  expect_echo(
-      {part_of(first, 3, 100), part_of(second, kMiB + 1, 3 * kMiB - 1), part_of(first, 2 * kMiB, kMiB)});
+using IpcBesideABlockedStream = WithOwnQueues<Ipc>;
+
+TEST_F(Ipc, LetsTheOwnerFreeWhatItHasSent) {
+  for (const std::size_t size : {4 * kMiB, 4 * kMiB, std::size_t{512}, 8 * kMiB})
+    expect_echo({allocate(size)});
+}
+
+TEST_F(Ipc, SendsAnyMemoryThroughTheOutbox) {
+  // More than the outbox holds.
+  const Buffer pooled = allocate(70 * kMiB + 1, false);
+  const Buffer plain = allocate(4 * kMiB);
+  expect_echo({part_of(plain, 3, 100), pooled, part_of(plain, kMiB + 1, 3 * kMiB - 1)});
   EXPECT_EQ(use_of(pipe_, "cuda_ipc").bytes_staged, 0);
 }
 
-TEST_F(Ipc, CopiesOnceAndExportsAndOpensEachAllocationOnce) {
+TEST_F(Ipc, ExportsOpensAndClosesNothingAfterItsFirstTransfer) {
   if (!simulated()) GTEST_SKIP() << "only the stand-in counts calls";
-  const Buffer source = allocate(kMiB, true);
-  const Buffer target = allocate(kMiB, true);
+  expect_echo({allocate(8)});
+  const StandinCounters before = counters();
+  for (std::size_t size = 8; size <= 8 * kMiB; size *= 16) expect_echo({allocate(size)});
+  EXPECT_EQ(counters().ipc_exports, before.ipc_exports);
+  EXPECT_EQ(counters().ipc_opens, before.ipc_opens);
+  EXPECT_EQ(counters().ipc_closes, 0);
+}
+
+TEST_F(IpcBesideABlockedStream, GoesOnAfterAPause) {
+  const Payload source = payload_on(gpu(0), gpu(0), {8});
   const auto round = [&] {
-    await(pipe_.send({}, {&source, 1}).result);
-    await(pipe_.receive(await(pipe_.next()), {&target, 1}).result);
+    await(pipe_.send({}, source.buffers()).result);
+    await(pipe_.receive(await(pipe_.next()), source.buffers()).result);
   };
   round();
-  const StandinCounters before = counters();
-  for (int i = 0; i < 50; ++i) round();
-  const StandinCounters after = counters();
-  EXPECT_EQ(after.device_to_device_bytes - before.device_to_device_bytes, 50 * kMiB);
-  EXPECT_EQ(after.device_to_host_bytes + after.host_to_device_bytes, 0);
-  EXPECT_EQ(after.ipc_exports, before.ipc_exports);
-  // The peer takes turns with a few buffers, and one of those may have gone idle.
-  EXPECT_LT(after.ipc_opens - before.ipc_opens, 10);
+  const Stall collective = block_a_stream(gpu(0), 2 * kPatience);
+  // The pause is what is tested: no idle time may start anything that waits for the device.
+  std::this_thread::sleep_for(1200ms);
+  EXPECT_NO_THROW(round());
+  EXPECT_EQ(simulated() ? counters().synchronizations : 0, 0);
 }
 
-TEST_F(Ipc, GivesFreedMemoryBackWithoutFurtherTraffic) {
-  constexpr std::size_t kSize = 256 * kMiB;
-  const Buffer source = allocate(kSize, true);
-  expect_echo({part_of(source, 0, 8)});
-  const std::size_t before = free_memory();
-  free(source);
-  until([&] { return free_memory() >= before + kSize / 2; });
-  if (simulated()) until([] { return counters().ipc_closes == counters().ipc_opens; });
-  expect_echo({allocate(8, true)});
-}
-
-TEST_F(Ipc, ClosesItsMappingsWithThePipe) {
-  if (!simulated()) GTEST_SKIP() << "only the stand-in counts calls";
-  expect_echo({allocate(kMiB, true)});
+TEST_F(IpcBesideABlockedStream, ClosesItsContext) {
+  expect_echo({allocate(8)});
+  const Stall collective = block_a_stream(gpu(0), 2 * kPatience);
+  const Clock::time_point start = Clock::now();
   context_.close();
-  EXPECT_GT(counters().ipc_opens, 0);
-  EXPECT_EQ(counters().ipc_closes, counters().ipc_opens);
+  EXPECT_LT(Clock::now() - start, kPatience) << "it has waited for the stream";
 }
 
-TEST_F(Ipc, CanBeToldToKeepIdleMappings) {
-  if (!simulated()) GTEST_SKIP() << "only the stand-in counts calls";
-  Context keeper = make_context({"channels=cuda_ipc", "cuda_ipc_close_idle=false"});
-  Pipe kept = keeper.connect(peer_.url());
-  echo(kept, gpu(0), gpu(0), 8);
-  const std::uint64_t open = counters().ipc_opens;
-  // Those of another peer, which are younger, go first.
-  const Peer other({}, settings_);
-  Pipe swept = context_.connect(other.url());
-  echo(swept, gpu(0), gpu(0), 8);
-  until([&] { return counters().ipc_closes >= counters().ipc_opens - open; });
-  EXPECT_EQ(counters().ipc_opens - counters().ipc_closes, open);
-  keeper.close();
-  EXPECT_EQ(counters().ipc_opens, counters().ipc_closes);
+TEST_F(Ipc, AFrozenPeerHoldsUpNoOther) {
+  const Buffer large = allocate(80 * kMiB);
+  expect_echo({part_of(large, 0, 8)});
+  Peer other({}, settings_);
+  Pipe stuck = context_.connect(other.url());
+  echo(stuck, gpu(0), gpu(0), 8);
+  const Operation<void> sent = stuck.send({}, {&large, 1});
+  other.freeze();
+  expect_echo({allocate(kMiB)});
+  other.kill();
+  await(sent.released);
 }
 
-TEST_F(Ipc, IsNotMisledByAnAddressThatRecurs) {
-  for (const std::size_t size : {4 * kMiB, 4 * kMiB, 8 * kMiB, 2 * kMiB, 4 * kMiB}) {
-    const Buffer source = allocate(size, true);
-    expect_echo({part_of(source, 0, kMiB)});
-    free(source);
-  }
+TEST_F(Ipc, EnqueuesManySmallBuffersInAFewCalls) {
+  if (!simulated() || CUDA_VERSION < 13000) GTEST_SKIP() << "it needs the stand-in, and CUDA 13's batches";
+  const Payload source = payload_on(gpu(0), gpu(0), std::vector<std::size_t>(1000, 4096));
+  const Payload target = payload_on(gpu(0), gpu(0), std::vector<std::size_t>(1000, 4096));
+  source.fill(1);
+  const std::uint64_t before = counters().copy_calls;
+  await(pipe_.send({}, source.buffers()).result);
+  await(pipe_.receive(await(pipe_.next()), target.buffers()).result);
+  EXPECT_EQ(counters().copy_calls - before, 4);
+  EXPECT_EQ(target.differences(1), "");
 }
 
-TEST_F(Ipc, StagesOnTheDeviceWhatCannotBeExportedAndSaysSo) {
-  // More than all staging buffers hold.
-  const Buffer pooled = allocate(130 * kMiB + 1, false);
-  const Buffer plain = allocate(kMiB, true);
-  testing::internal::CaptureStderr();
-  expect_echo({part_of(pooled, 1, 7)});
-  expect_echo({plain, pooled});
-  const std::string log = testing::internal::GetCapturedStderr();
-  EXPECT_THAT(log, HasSubstr("cannot be exported"));
-  EXPECT_EQ(std::ranges::count(log, '\n'), 1);
-  EXPECT_EQ(use_of(pipe_, "cuda_ipc").bytes_staged, 7 + plain.size + pooled.size);
-
-  if (!simulated()) return;
-  const StandinCounters before = counters();
-  await(pipe_.send({}, {&pooled, 1}).result);
-  EXPECT_EQ(counters().device_to_host_bytes, before.device_to_host_bytes);
-}
-
-TEST_F(Ipc, ReleasesAStagedTransferWheneverItTimesOut) {
-  const Buffer pooled = allocate(100 * kMiB, false);
-  finish_work(gpu(0), {});
+TEST_F(Ipc, ReleasesATransferWheneverItTimesOut) {
+  const Buffer large = allocate(70 * kMiB);
   for (int round = 0; round < 6; ++round) {
-    const Operation<void> sent = pipe_.send({}, {&pooled, 1}, {.timeout = round * round * 4ms});
+    const Operation<void> sent = pipe_.send({}, {&large, 1}, {.timeout = round * round * 4ms});
     EXPECT_THAT(ending(sent.result), testing::AnyOf("ok", is("TimedOut")));
     await(sent.released);
   }
   await(pipe_.send(bytes_of("last")).result);
   while (text_of(await(pipe_.next())) != "last") {
   }
-  expect_echo({pooled});
+  expect_echo({large});
+}
+
+TEST_F(Ipc, ClosesItsMappingsWithThePipe) {
+  if (!simulated()) GTEST_SKIP() << "only the stand-in counts calls";
+  expect_echo({allocate(kMiB)});
+  pipe_.close();
+  EXPECT_EQ(counters().ipc_opens, 1);
+  until([] { return counters().ipc_closes == 1; });
+}
+
+TEST_F(Ipc, SendsPartsOfSeveralExposures) {
+  const Buffer first = allocate(4 * kMiB);
+  const Buffer second = allocate(4 * kMiB);
+  const Exposure both = context_.expose({part_of(first, 0, kMiB), second});
+  const Exposure rest = context_.expose({part_of(first, kMiB, 3 * kMiB)});
+  const std::vector parts{part_of(first, 3, 100), part_of(second, kMiB + 1, 3 * kMiB - 1),
+                          part_of(first, 2 * kMiB, kMiB)};
+  expect_echo(parts);
+  // Nor does it matter if something is not exposed, or only in part.
+  expect_echo({parts[1], allocate(8)});
+  expect_echo({first});
+  EXPECT_EQ(use_of(pipe_, "cuda_ipc").bytes_staged, 0);
+}
+
+TEST_F(Ipc, CopiesOnceWhileMemoryIsExposed) {
+  if (!simulated()) GTEST_SKIP() << "only the stand-in counts bytes";
+  const Buffer source = allocate(2 * kMiB);
+  for (int round = 0; round < 2; ++round) {
+    EXPECT_EQ(copied_to_send(source), source.size);
+    const std::uint64_t exports = counters().ipc_exports;
+    Exposure exposure = context_.expose({source});
+    EXPECT_EQ(copied_to_send(source), 0);
+    EXPECT_EQ(copied_to_send(part_of(source, 5, 7)), 0);
+    EXPECT_EQ(counters().ipc_exports, exports + 1);
+    await(exposure.revoke());
+  }
+  // Nothing would keep this allocated.
+  const Exposure unowned = context_.expose({{source.data, source.size, nullptr, source.device}});
+  until([&] { return source.owner.use_count() == 1; });
+  EXPECT_EQ(copied_to_send(source), source.size);
+}
+
+TEST_F(Ipc, SaysSoWhenExposedMemoryCannotBeExported) {
+  const std::vector unfit{allocate(2 * kMiB, false), allocate(512)};
+  const Exposure exposure = context_.expose(unfit);
+  testing::internal::CaptureStderr();
+  for (const Buffer& memory : unfit) expect_echo({memory});
+  const std::string log = testing::internal::GetCapturedStderr();
+  EXPECT_THAT(log, HasSubstr("cannot be exported"));
+  EXPECT_EQ(std::ranges::count(log, '\n'), 1);
+  EXPECT_EQ(use_of(pipe_, "cuda_ipc").bytes_staged, 2 * kMiB + 512);
+}
+
+// In the next three, the stand-in aborts if the memory is freed while the peer maps it.
+
+TEST_F(Ipc, KeepsRevokedMemoryUntilThePeerHasLetGo) {
+  auto [exposure, memory] = lend();
+  peer_.freeze();
+  await(exposure.revoke());
+  EXPECT_FALSE(memory.expired());
+  peer_.thaw();
+  until([&memory = memory] { return memory.expired(); });
+  expect_echo({allocate(8)});
+}
+
+TEST_F(Ipc, KeepsExposedMemoryBeyondItsContextUntilThePeerHasDied) {
+  auto [exposure, memory] = lend();
+  peer_.freeze();
+  pipe_.close();
+  await(exposure.revoke());
+  context_.close();
+  EXPECT_FALSE(memory.expired());
+  peer_.kill();
+  until([&memory = memory] { return memory.expired(); });
+}
+
+TEST_F(Ipc, GetsExposedMemoryBackWheneverItIsRevoked) {
+  for (int round = 0; round < 20; ++round) {
+    std::optional<Buffer> source = allocate(2 * kMiB);
+    const std::weak_ptr<void> memory = source->owner;
+    Exposure exposure = context_.expose({*source});
+    const Operation<void> sent = pipe_.send({}, {&*source, 1});
+    source.reset();
+    static_cast<void>(sent.result.wait_for(round * round * 10us));
+    await(exposure.revoke());
+    await(sent.result);
+    await(pipe_.next());
+    until([&] { return memory.expired(); });
+  }
 }
 
 }  // namespace

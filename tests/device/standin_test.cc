@@ -1,11 +1,14 @@
 // The stand-ins are only worth their passes if they punish what a real driver might.
 
+#include <future>
+#include <set>
+
 #include "device/gpus.h"
 
 namespace tensorway::test {
 namespace {
 
-class Standin : public OnStandin {
+class Standin : Setting<kConnections, 4>, public OnStandin {
  protected:
   void SetUp() override {
     OnStandin::SetUp();
@@ -105,6 +108,102 @@ TEST_F(Standin, AnInterprocessEventOrdersTwoProcesses) {
   slow.reset();
   finish_work(gpu(0), stream);
   EXPECT_EXIT(query_in_child(), testing::ExitedWithCode(0), "");
+}
+
+TEST_F(Standin, WorkThatWaitsHoldsUpItsHardwareQueue) {
+  const auto work_on_a_new_stream = [&] {
+    const Stream stream = driver().new_stream(gpu(0));
+    driver().call(gpu(0), stream, [] {});
+    return stream;
+  };
+  const Stream blocked = driver().new_stream(gpu(0));
+  Stall slow = conformance::stall(driver(), gpu(0), blocked);
+  // Work that runs is out of the queue.
+  for (int i = 0; i < 7; ++i) finish_work(gpu(0), work_on_a_new_stream());
+  const std::shared_ptr<Event> behind = driver().record(gpu(0), blocked);
+  const Stream sharing = work_on_a_new_stream();
+  for (int i = 0; i < 3; ++i) finish_work(gpu(0), work_on_a_new_stream());
+  EXPECT_NE(driver().record(gpu(0), sharing), nullptr);
+  slow.reset();
+  finish_work(gpu(0), sharing);
+}
+
+TEST_F(Standin, SmallAllocationsOccupyTwoMebibytesTogether) {
+  driver().with_device(gpu(0), [] {
+    const auto occupied = [] {
+      std::size_t available = 0;
+      std::size_t total = 0;
+      STANDIN_FIND(cuMemGetInfo)(&available, &total);
+      return total - available;
+    };
+    std::array<CUdeviceptr, 2> small{};
+    for (CUdeviceptr& address : small) STANDIN_FIND(cuMemAlloc)(&address, 512);
+    for (const CUdeviceptr address : small) {
+      EXPECT_EQ(occupied(), 2 * kMiB);
+      STANDIN_FIND(cuMemFree)(address);
+    }
+    EXPECT_EQ(occupied(), 0);
+  });
+}
+
+#if CUDA_VERSION >= 13000
+TEST_F(Standin, ShufflesABatchAndRefusesItOnTheLegacyStream) {
+  const Buffer cell = driver().allocate(gpu(0), 1, {});
+  const Buffer values = driver().allocate_pinned(gpu(0), 65);
+  std::vector<CUdeviceptr> targets(64, address_of(cell));
+  std::vector<CUdeviceptr> sources;
+  for (std::size_t i = 0; i < 64; ++i) {
+    values.bytes()[i] = static_cast<std::byte>(i);
+    sources.push_back(address_of(values) + i);
+  }
+  std::vector<std::size_t> sizes(64, 1);
+  const auto batch_on = [&](void* stream) {
+    CUmemcpyAttributes attributes{};
+    attributes.srcAccessOrder = CU_MEMCPY_SRC_ACCESS_ORDER_STREAM;
+    std::size_t first = 0;
+    return STANDIN_FIND(cuMemcpyBatchAsync)(targets.data(), sources.data(), sizes.data(), 64, &attributes,
+                                            &first, 1, static_cast<CUstream>(stream));
+  };
+  const Stream stream = driver().pool_stream(gpu(0));
+  std::set<std::byte> last_to_land;
+  driver().with_device(gpu(0), [&] {
+    EXPECT_EQ(batch_on(nullptr), CUDA_ERROR_INVALID_VALUE);
+    for (int round = 0; round < 8; ++round) {
+      ASSERT_EQ(batch_on(stream.handle), CUDA_SUCCESS);
+      driver().copy(&values.bytes()[64], cell.data, 1, gpu(0), stream);
+      finish_work(gpu(0), stream);
+      last_to_land.insert(values.bytes()[64]);
+    }
+  });
+  EXPECT_GT(last_to_land.size(), 1);
+}
+#endif
+
+TEST_F(Standin, CanHaveAFreeHoldUpOtherThreads) {
+  setenv("STANDIN_EXCLUSIVE_FREES", "1", 1);
+  CUdeviceptr address = 0;
+  driver().with_device(gpu(0), [&] { STANDIN_FIND(cuMemAlloc)(&address, 1); });
+  Stall slow = block_a_stream(gpu(0), kPatience);
+  const std::jthread freeing([&] {
+    driver().with_device(gpu(0), [&] { STANDIN_FIND(cuMemFree)(address); });
+  });
+  until([] { return counters().frees == 1; });
+  const auto query = std::async(std::launch::async, [] { return driver().record(gpu(0), {}); });
+  EXPECT_EQ(query.wait_for(50ms), std::future_status::timeout);
+  slow.reset();
+}
+
+TEST_F(Standin, AbortsOnFreeingWhatAnotherProcessMaps) {
+  const auto misbehave = [] {
+    const Peer peer({}, {"channels=cuda_ipc"});
+    Context context = make_context({"channels=cuda_ipc"});
+    Pipe pipe = context.connect(peer.url());
+    const Buffer memory = driver().allocate(gpu(0), 2 * kMiB, {});
+    const Exposure exposure = context.expose({memory});
+    await(pipe.send({}, {&memory, 1}).result);
+    driver().with_device(gpu(0), [&] { STANDIN_FIND(cuMemFree)(address_of(memory)); });
+  };
+  EXPECT_DEATH(misbehave(), "freed while another process maps it");
 }
 
 TEST_F(Standin, AbortsOnADriverCallFromAHostFunction) {

@@ -1,4 +1,4 @@
-// Every conformance case on every channel for device memory.
+// Every conformance case on every channel for device memory that one host can run. `ucx` takes two.
 
 #include "conformance/server.h"
 #include "device/gpus.h"
@@ -26,12 +26,17 @@ struct Path {
 
 using Parameter = std::tuple<Path, std::string>;
 
-class DeviceConformance : public OnGpus, public testing::WithParamInterface<Parameter> {};
+class DeviceConformance : public OnGpus, public testing::WithParamInterface<Parameter> {
+ protected:
+  DeviceConformance() {
+    // In these, another transfer has to pass the stream that is blocked.
+    if (std::get<std::string>(GetParam()).starts_with("slow_")) Setting<kConnections, 32>();
+  }
+};
 
 TEST_P(DeviceConformance, Passes) {
   const auto& [path, name] = GetParam();
   if (const std::string reason = missing(path.channel()); !reason.empty()) GTEST_SKIP() << reason;
-  if (path.channel() == "ucx" && simulated()) GTEST_SKIP() << "UCX's own CUDA modules need a real GPU";
 
   const auto device = [](int index) { return index == kCpu ? Device() : gpu(index); };
   conformance::Options options{.seed = static_cast<std::uint64_t>(GTEST_FLAG_GET(random_seed)),
@@ -41,9 +46,8 @@ TEST_P(DeviceConformance, Passes) {
                                .peer_device = device(path.peer_device)};
   if (kThreadSanitizer) options.max_bytes /= 4;
   const Settings settings = Backends{path.transport, path.channels}.settings();
-  std::optional<Peer> peer;
-  if (path.channel() != "local") peer.emplace(Settings{"--conformance"}, settings);
-  pose_as_another_host();
+  std::unique_ptr<Peer> peer;
+  if (path.channel() != "local") peer = start_peer({"--conformance"}, settings);
 
   Context context(builtin_registry(), make_config(settings));
   Context other(builtin_registry(), context.config());
@@ -55,8 +59,7 @@ TEST_P(DeviceConformance, Passes) {
 
 const std::vector<Path> kPaths{
     {"shm", "cuda_ipc", 0, 1}, {"shm", "cuda_staged,shm", 0, 1}, {"tcp", "cuda_staged,basic", kCpu, 0},
-    {"tcp", "nccl", 0, 1},     {"shm", "local", 0, 1},           {"shm", "local", kCpu, 0},
-    {"shm", "ucx", 0, 1}};
+    {"tcp", "nccl", 0, 1},     {"shm", "local", 0, 1},           {"shm", "local", kCpu, 0}};
 
 INSTANTIATE_TEST_SUITE_P(
     Device, DeviceConformance,

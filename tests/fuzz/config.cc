@@ -93,7 +93,7 @@ std::vector<std::string> config_seeds() {
                                                         {"connect_timeout_s", "1e3"},
                                                         {"receive_window", "1.5 GiB"},
                                                         {"max_buffers", "100"},
-                                                        {"cuda_ipc_close_idle", "no"},
+                                                        {"cuda_ipc_outbox", "8MiB"},
                                                         {"host_id", "x"}}) {
     seeds.push_back((u8(kVariable) + key).append(kSeparator).append(value));
   }

@@ -219,6 +219,7 @@ Config FakePeer::config(const Registry& registry) {
   config.spin = {};
   config.max_frame_bytes = 256 << 10;
   config.receive_window = 100;
+  config.cuda_ipc_outbox = 2 << 20;
   return config;
 }
 

@@ -6,6 +6,7 @@
 #include <array>
 
 #include "fuzz/fake_peer.h"
+#include "tensorway/backend/long_lived.h"
 #include "tensorway/context.h"
 
 namespace tensorway::fuzz {
@@ -20,8 +21,10 @@ enum SendFlags : std::uint8_t {
   kExpires = 8,
   kFourBuffers = 16,
   kFromGpu = 32,
-  /// From cuda:1, and at an odd address, which `cuda_ipc` has to stage.
+  /// From cuda:1, and at an odd address, which `cuda_ipc` cannot export.
   kUnexportable = 64,
+  /// Declared long-lived, until the next send.
+  kLongLived = 128,
 };
 
 /// Exactly as large as asked, and freed at the release, so that AddressSanitizer sees any other use.
@@ -69,6 +72,7 @@ class PipeUser {
       buffers[0].data = &buffers[0].bytes()[1];
       --buffers[0].size;
     }
+    declaration_ = (flags & kLongLived) != 0 ? LongLived::declare(buffers) : nullptr;
     SendOptions options{.lane = (flags & kOnLane) != 0 ? 1U : kNoLane};
     if ((flags & kExpires) != 0) options.timeout = std::chrono::milliseconds(2);
     operations_.push_back(pipe_.send({}, buffers, options));
@@ -87,6 +91,7 @@ class PipeUser {
   }
 
   Pipe pipe_;
+  std::shared_ptr<void> declaration_;
   Future<Descriptor> next_;
   Future<void> expiring_;
   std::vector<Future<void>> receipts_;
@@ -166,8 +171,11 @@ std::vector<std::string> plugin_seeds() {
   const auto stands = [](Slot slot) { return frame(8, u8(5) + u64(0) + u8(0), slot); };
 
   const std::string ipc = dial + give_up(kStaged) + open_channel(kIpc);
-  const std::string allocation = std::string(16, 'o') + u64(1) + u64(4096) + u64(8) + std::string(64, '\0');
-  const std::string offer = u64(0) + u64(0) + u64(1) + allocation + u64(0) + u64(4099);
+  const std::string loan = std::string(16, 'o') + u64(1);
+  const std::string allocation = loan + u64(4096) + u64(8) + std::string(64, '\0');
+  const auto offer = [&](std::uint64_t slot_bytes) {
+    return own(kIpc, u8(2) + u64(0) + u64(0) + u64(slot_bytes) + u64(1) + allocation + u64(0) + u64(4099));
+  };
   const std::string nccl = give_up(kStaged) + give_up(kIpc) + open_channel(kNccl);
   const std::string joined = own(kNccl, u8(3) + gpus + u8(0));
   const std::string ucx = dial + give_up(kBasic) + give_up(kCma) + open_channel(kUcx);
@@ -175,13 +183,14 @@ std::vector<std::string> plugin_seeds() {
     return frame(8, u8(which) + body, kUcx);
   };
   std::vector<std::string> seeds{
-      ipc + own(kIpc, u8(1) + gpus + allocation) + between_gpus + own(kIpc, u8(2) + offer) + start(0, kIpc) +
-          user(kReceive) + stands(kIpc),
+      ipc + own(kIpc, u8(1) + gpus + allocation) + between_gpus + offer(SIZE_MAX) + own(kIpc, u8(4) + loan) +
+          start(0, kIpc) + user(kReceive) + stands(kIpc),
       ipc + own(kIpc, u8(1) + gpus + allocation) + between_gpus + start(0, kIpc) + user(kReceive) +
-          own(kIpc, u8(3) + offer) + stands(kIpc),
+          offer(1 << 20) + stands(kIpc),
       ipc + user(kSend, kFromGpu) + probed(kIpc, gpus) + go(kIpc) + landed(kIpc),
-      ipc + user(kSend, kUnexportable) + probed(kIpc, u16(257) + u16(257)) + go(kIpc) +
-          own(kIpc, u8(4) + u64(0) + u64(0)) + landed(kIpc),
+      ipc + user(kSend, kFromGpu | kLongLived) + probed(kIpc, gpus) + go(kIpc) + landed(kIpc) + user(kSend),
+      ipc + user(kSend, kUnexportable | kLongLived) + probed(kIpc, u16(257) + u16(257)) + go(kIpc) +
+          own(kIpc, u8(3) + u64(0) + u64(0)) + landed(kIpc),
       dial + nccl + own(kNccl, u8(1) + gpus) + joined + between_gpus + start(0, kNccl) + user(kReceive) +
           own(kNccl, u8(4) + u64(0)) + stands(kNccl),
       u8(kPeerDials) + nccl + user(kSend, kFromGpu) + own(kNccl, u8(2) + gpus + std::string(128, '\0')) +

@@ -3,6 +3,7 @@
 import ctypes
 import os
 import types
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -19,6 +20,8 @@ class Gpus:
 
     def __init__(self, kind):
         self.kind = kind
+        # So that work can pass a stream that is blocked.
+        os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "32")
         if kind == "standin" and not hasattr(torch, "standin"):
             torch.ops.load_library(STANDIN)
             torch.utils.rename_privateuse1_backend(kind)
@@ -57,6 +60,8 @@ def context_of(device):
 
 
 def has_context(index):
+    # Torch counts devices without initialising the driver.
+    driver("cuInit", 0)
     flags, active = ctypes.c_uint(), ctypes.c_int()
     driver("cuDevicePrimaryCtxGetState", index, ctypes.byref(flags), ctypes.byref(active))
     return active.value != 0
@@ -84,6 +89,28 @@ def stalled(device):
         yield
     finally:
         libc.sem_post(semaphore)
+
+
+@contextmanager
+def capturing(gpus, device):
+    """Another thread is capturing a graph in torch's default mode, and must be able to finish it."""
+    if gpus.kind == "standin":
+        ctypes.CDLL("libcuda.so.1").standin_capture(1)
+        try:
+            yield
+        finally:
+            ctypes.CDLL("libcuda.so.1").standin_capture(0)
+        return
+    graph, counter = torch.cuda.CUDAGraph(), torch.zeros(1, device=device).add_(0)
+    with ThreadPoolExecutor(1) as thread:
+        capture = torch.cuda.graph(graph, stream=torch.cuda.Stream(device))
+        thread.submit(lambda: (torch.cuda.set_device(device), capture.__enter__(), counter.add_(1))).result()
+        try:
+            yield
+        finally:
+            thread.submit(capture.__exit__, None, None, None).result()
+    graph.replay()
+    assert counter.item() == 1
 
 
 def use_expandable_segments():

@@ -6,7 +6,7 @@ import signal
 
 import pytest
 import torch
-from devices import Gpus, free_memory, has_context, stalled, use_expandable_segments
+from devices import Gpus, capturing, free_memory, has_context, stalled, use_expandable_segments
 from harness import echo, join, run_workers, until
 
 import tensorway
@@ -241,14 +241,14 @@ def check_callbacks(gpus):
     assert values(shared) == [6]
 
 
-def test_expandable_segments_are_staged_on_the_device(on_pair):
-    on_pair(check_staging, prepare=use_expandable_segments, log="off")
+def test_expandable_segments_stay_on_the_device(on_pair):
+    on_pair(check_staging, prepare=use_expandable_segments)
 
 
 def check_staging(gpus):
     assert values(rpc.rpc_sync("w1", echo, (slowly_filled(gpus, gpus[0], 7),))) == [7]
     route = rpc.get_route("w1")
-    assert route.bytes_staged == {"cuda_ipc": 4 * COUNT}
+    assert route.bytes_sent["cuda_ipc"] == 4 * COUNT
     assert route.bytes_sent["cuda_staged"] == 0
 
 
@@ -303,8 +303,68 @@ def check_contexts(gpus):
     assert contexts(gpus) == []
     assert values(rpc.rpc_sync("w1", slowly_filled, (gpus, gpus[1], 1))) == [1]
     assert values(rpc.rpc_sync("w1", torch.add, (full(1, gpus[0]), 1))) == [2]
+    leaf = full(0, gpus[0]).requires_grad_()
+    with autograd.context() as context:
+        far = rpc.rpc_sync("w1", torch.clone, (leaf,))
+        autograd.backward(context, [far.cpu().mul(torch.ones(COUNT)).sum()])
+        assert values(autograd.get_gradients(context)[leaf]) == [1]
     assert contexts(gpus) == [0]
     assert rpc.rpc_sync("w1", contexts, (gpus,)) == [gpus[1].index]
+
+
+def test_no_stream_of_ours_is_one_of_torchs_pool(on_pair):
+    on_pair(check_pool)
+
+
+def current_handle(device):
+    return torch.accelerator.current_stream(device).native_handle
+
+
+def pool_of(device):
+    return [torch.Stream(device) for _ in range(32)]
+
+
+def handles_of_pool(device):
+    return {stream.native_handle for stream in pool_of(device)}
+
+
+def check_pool(gpus):
+    rpc.rpc_sync("w1", full, (0, gpus[1]))
+    with contextlib.ExitStack() as collectives:
+        for stream in pool_of(gpus[0]):
+            with stream:
+                collectives.enter_context(stalled(gpus[0]))
+        arrived = rpc.rpc_sync("w1", full, (1, gpus[1]), timeout=10)
+    assert values(arrived) == [1]
+    handlers = {rpc.rpc_sync("w1", current_handle, (gpus[1],)) for _ in range(16)}
+    assert handlers.isdisjoint(rpc.rpc_sync("w1", handles_of_pool, (gpus[1],)))
+
+
+def test_calls_go_on_while_both_ends_capture_a_graph(on_pair):
+    on_pair(check_capture)
+
+
+CAPTURE = contextlib.ExitStack()
+
+
+def begin_capture(gpus, device):
+    CAPTURE.enter_context(capturing(gpus, device))
+
+
+def end_capture():
+    CAPTURE.close()
+
+
+def check_capture(gpus):
+    with torch.Stream(gpus[0]):
+        tensor = full(1, gpus[0])
+        rpc.rpc_sync("w1", begin_capture, (gpus, gpus[1]))
+        with capturing(gpus, gpus[0]):
+            gpus.slow_kernel(gpus[0])
+            # Both ends poll events and allocate, and so does the function.
+            result = rpc.rpc_sync("w1", torch.add, (tensor, 1))
+        rpc.rpc_sync("w1", end_capture)
+        assert values(result) == [2]
 
 
 def test_an_unmapped_tensor_names_the_device_and_the_fix(on_pair):

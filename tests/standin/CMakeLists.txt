@@ -32,6 +32,6 @@ if(TENSORWAY_BUILD_TORCH)
   add_library(standin_torch MODULE torch/allocator.cc torch/operators.cc torch/streams.cc)
   set_target_properties(standin_torch PROPERTIES
     OUTPUT_NAME torch_device PREFIX "" LIBRARY_OUTPUT_DIRECTORY ${TENSORWAY_STANDIN_DIR})
-  target_link_libraries(standin_torch PRIVATE tensorway::tensorway tensorway::libtorch standin_cuda)
+  target_link_libraries(standin_torch PRIVATE tensorway::libtorch standin_cuda)
   target_compile_definitions(standin_torch PRIVATE AT_PER_OPERATOR_HEADERS)
 endif()

@@ -96,12 +96,12 @@ MUTANTS = {
         LIBRARY,
         cpp("*cuda_ipc*sizes"),
     ),
-    "cuda_ipc waits for its staging copy": (
+    "cuda_ipc waits for its copy into the outbox": (
         "channels/plugins/cuda_ipc/cuda_ipc.cc",
         "return start_copies(driver(), device, copies);",
         "start_copies(driver(), device, copies); return [] { return true; };",
         plugin("cuda_ipc"),
-        cpp("Ipc.Stages*"),
+        cpp("*cuda_ipc*sizes"),
     ),
     "cuda_ipc waits for its pull": (
         "channels/plugins/cuda_ipc/cuda_ipc.cc",
@@ -147,45 +147,45 @@ MUTANTS = {
     ),
     "a cached block waits for its last uses": (
         "channels/plugins/cuda/block_cache.cc",
-        "!std::ranges::all_of(shelf[index].last_uses, &Event::done)",
-        "false",
+        "std::ranges::all_of(last_uses, &Event::done)",
+        "true",
         plugin("cuda"),
-        cpp("DeviceAgent.*"),
+        cpp("DeviceAgent*"),
     ),
     "calls and responses wait for their streams": (
         "rpc/src/placement.cc",
         "return mark(tensors);",
         "return nullptr;",
         LIBRARY,
-        cpp("DeviceAgent.*"),
+        cpp("DeviceAgent*"),
     ),
     "an arrival waits for its memory's last user": (
         "rpc/src/packing.cc",
         "agent.placement().mark(allocated)",
         "nullptr",
         LIBRARY,
-        cpp("DeviceAgent.*"),
+        cpp("DeviceAgent*"),
     ),
     "a request is recorded on the handler's stream": (
         "rpc/src/placement.cc",
         "streams_->use(tensors);",
         "",
         LIBRARY,
-        cpp("DeviceAgent.*"),
+        cpp("DeviceAgent*"),
     ),
     "a handover makes the taker wait": (
         "rpc/src/streams.cc",
         "runtime.wait(device, runtime.current_stream(device), *event);",
         "(void)runtime;",
         LIBRARY,
-        cpp("DeviceAgent.*"),
+        cpp("DeviceAgent*"),
     ),
     "a handover is recorded on the taker's stream": (
         "rpc/src/streams.cc",
         "streams_->use(tensors_);",
         "",
         LIBRARY,
-        cpp("DeviceAgent.*"),
+        cpp("DeviceAgent*"),
     ),
     "torch's events are polled": (
         "rpc/torch/src/devices.cc",
@@ -280,6 +280,8 @@ def build_mutant(copy, file, old, new, product):
 
 def passes(copy, command):
     variables = {"LD_LIBRARY_PATH": f"{copy}/lib:{copy}/standin", "PYTHONPATH": f"{copy}/python"}
+    # Streams that share a queue would wait for each other by accident.
+    variables["CUDA_DEVICE_MAX_CONNECTIONS"] = "32"
     command = ["timeout", "--signal=KILL", "120", *command]
     return subprocess.run(command, cwd=copy, env=os.environ | variables, capture_output=True).returncode == 0
 

@@ -23,7 +23,8 @@ void print_json(const Json& settings, const std::string& key_file,
     report["backends"].push_back({{"name", backend.name},
                                   {"kind", kind_name(backend.kind)},
                                   {"usable", backend.usable},
-                                  {"reason", backend.reason}});
+                                  {"reason", backend.reason},
+                                  {"warning", backend.warning}});
   }
   fmt::print("{}\n", report.dump(2, ' ', /*ensure_ascii=*/false, Json::error_handler_t::replace));
 }
@@ -53,6 +54,9 @@ void print_tables(const Config& config, const Json& settings, const std::string&
   for (const BackendStatus& backend : backends) {
     print_row(kind_name(backend.kind), backend.name, rank(config, backend), backend.usable ? "yes" : "no",
               backend.reason);
+  }
+  for (const BackendStatus& backend : backends) {
+    if (!backend.warning.empty()) fmt::print("warning: {}: {}\n", backend.name, backend.warning);
   }
 }
 

@@ -102,6 +102,7 @@ class DeviceChannel : public Channel, public std::enable_shared_from_this<Device
   /// The send has ended, so its jobs should.
   virtual void on_send_ended(const std::shared_ptr<Send>& transfer) = 0;
   virtual void on_recv(const std::shared_ptr<Recv>& /*transfer*/) {}
+  virtual void on_recv_ended(const std::shared_ptr<Recv>& /*transfer*/) {}
   /// What the other end began with `own_message`. May throw.
   virtual void on_message(WireReader& message) = 0;
   virtual void on_abort(const Error& /*reason*/) {}
@@ -207,6 +208,7 @@ class DeviceChannel : public Channel, public std::enable_shared_from_this<Device
       throw InvalidMessage("it ends a transfer out of turn");
     transfer->ended = true;
     if (!transfer->failure) transfer->failure = failure;
+    on_recv_ended(transfer);
     if (transfer->chosen) retire(transfer);
   }
 

@@ -4,6 +4,7 @@
 #include <bit>
 #include <utility>
 
+#include "tensorway/backend/background.h"
 #include "tensorway/error.h"
 
 namespace tensorway::cuda {
@@ -18,51 +19,72 @@ std::size_t rounded(std::size_t size) {
 
 }  // namespace
 
+bool BlockCache::Idle::unused() const { return std::ranges::all_of(last_uses, &Event::done); }
+
 void* BlockCache::take(std::size_t size) {
   size = rounded(size);
-  bool crowded = false;
   {
     const std::lock_guard lock(mutex_);
     std::vector<Idle>& shelf = shelves_[size];
     for (std::size_t index = shelf.size(); index-- > 0;) {
-      if (!std::ranges::all_of(shelf[index].last_uses, &Event::done)) continue;
+      if (!shelf[index].unused()) continue;
       void* block = shelf[index].block;
       shelf.erase(shelf.begin() + static_cast<std::ptrdiff_t>(index));
       idle_bytes_ -= size;
       return block;
     }
-    crowded = idle_bytes_ > source_.most_idle;
   }
-  if (crowded) free_idle();
   try {
     return source_.allocate(size);
   } catch (const Overloaded&) {
-    free_idle();
+    trim(0);
     return source_.allocate(size);
   }
 }
 
 void BlockCache::give_back(void* block, std::size_t size, std::vector<std::shared_ptr<Event>> last_uses) {
-  size = rounded(size);
-  const std::lock_guard lock(mutex_);
-  shelves_[size].push_back({block, std::move(last_uses)});
-  idle_bytes_ += size;
+  shelve(rounded(size), {block, rounded(size), std::move(last_uses)});
 }
 
-void BlockCache::free_idle() {
-  std::vector<void*> unused;
-  {
-    const std::lock_guard lock(mutex_);
-    for (auto& entry : shelves_) {
-      std::erase_if(entry.second, [&](const Idle& idle) {
-        if (!std::ranges::all_of(idle.last_uses, &Event::done)) return false;
-        unused.push_back(idle.block);
-        idle_bytes_ -= entry.first;
-        return true;
-      });
-    }
+void BlockCache::retire(void* block, std::size_t size) { shelve(kRetired, {block, rounded(size), {}}); }
+
+void BlockCache::shelve(std::size_t shelf, Idle idle) {
+  const std::lock_guard lock(mutex_);
+  // However small they are, a few thousand blocks are enough: each has cost a call to the driver.
+  if (shelf == kRetired) idle.size = std::max(idle.size, source_.most_idle / 4096);
+  idle_bytes_ += idle.size;
+  shelves_[shelf].push_back(std::move(idle));
+  if (idle_bytes_ <= source_.most_idle || std::exchange(trim_due_, true)) return;
+  run_in_background(source_.device, [this] {
+    trim(source_.most_idle / 2);
+    const std::lock_guard again(mutex_);
+    trim_due_ = idle_bytes_ > source_.most_idle;
+    return !trim_due_;
+  });
+}
+
+bool BlockCache::trim(std::size_t keep) {
+  const std::lock_guard alone(freeing_);
+  std::vector<void*> unwanted;
+  std::unique_lock lock(mutex_);
+  for (auto& entry : shelves_) {
+    std::erase_if(entry.second, [&](const Idle& idle) {
+      if ((idle_bytes_ <= keep && entry.first != kRetired) || !idle.unused()) return false;
+      unwanted.push_back(idle.block);
+      idle_bytes_ -= idle.size;
+      return true;
+    });
   }
-  for (void* block : unused) source_.free(block);
+  const bool enough = idle_bytes_ <= keep;
+  lock.unlock();
+  for (void* block : unwanted) source_.free(block);
+  return enough;
+}
+
+bool BlockCache::empty() {
+  const std::unique_lock alone(freeing_, std::try_to_lock);
+  const std::lock_guard lock(mutex_);
+  return alone && idle_bytes_ == 0;
 }
 
 }  // namespace tensorway::cuda

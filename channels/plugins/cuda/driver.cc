@@ -1,11 +1,15 @@
 // The plugin that makes the CUDA driver a `DeviceDriver`.
 
+#include <dlfcn.h>
+
 #include <algorithm>
 #include <deque>
+#include <future>
 
 #include "block_cache.h"
 #include "gpu.h"
 #include "tensorway/backend/attempt.h"
+#include "tensorway/backend/background.h"
 #include "tensorway/backend/plugin.h"
 #include "tensorway/backend/process.h"
 
@@ -21,6 +25,33 @@ CUstream handle_of(Stream stream) { return static_cast<CUstream>(stream.handle);
 bool is_over(CUresult result, const char* call) {
   if (result != CUDA_ERROR_NOT_READY) check(result, call);
   return result == CUDA_SUCCESS;
+}
+
+/// Returns false, having enqueued nothing, if this driver or this stream takes no batches.
+bool copy_in_batch([[maybe_unused]] std::span<const DeviceCopy> copies, [[maybe_unused]] CUstream stream) {
+#if CUDA_VERSION >= 13000
+  // Linking it would keep the plugin from loading under an older driver.
+  static const auto batch =
+      reinterpret_cast<decltype(&cuMemcpyBatchAsync)>(dlsym(RTLD_DEFAULT, "cuMemcpyBatchAsync_v2"));
+  if (batch == nullptr || stream == nullptr || stream == CU_STREAM_LEGACY) return false;
+  std::vector<CUdeviceptr> targets;
+  std::vector<CUdeviceptr> sources;
+  std::vector<std::size_t> sizes;
+  for (const DeviceCopy& copy : copies) {
+    targets.push_back(address_of(copy.target));
+    sources.push_back(address_of(copy.source));
+    sizes.push_back(copy.size);
+  }
+  CUmemcpyAttributes attributes{};
+  attributes.srcAccessOrder = CU_MEMCPY_SRC_ACCESS_ORDER_STREAM;
+  std::size_t first = 0;
+  const CUresult result =
+      batch(targets.data(), sources.data(), sizes.data(), sizes.size(), &attributes, &first, 1, stream);
+  if (result != CUDA_ERROR_NOT_SUPPORTED) check(result, "cuMemcpyBatchAsync");
+  return result == CUDA_SUCCESS;
+#else
+  return false;
+#endif
 }
 
 /// Made within a `Gpu::Scope`.
@@ -61,7 +92,14 @@ class CudaDriver final : public DeviceDriver {
     current_streams().at(index_of(device)) = stream;
   }
   Stream pool_stream(Device device) override { return {gpu(device).next_stream(Gpu::Use::kPool)}; }
+  Stream new_stream(Device device) override { return {gpu(device).new_stream(Gpu::Use::kPool)}; }
   Stream copy_stream(Device device) override { return {gpu(device).next_stream(Gpu::Use::kCopies)}; }
+
+  CaptureMode exchange_capture_mode(CaptureMode mode) noexcept override {
+    auto exchanged = static_cast<CUstreamCaptureMode>(mode);
+    cuThreadExchangeStreamCaptureMode(&exchanged);
+    return static_cast<CaptureMode>(exchanged);
+  }
 
   std::shared_ptr<Event> record(Device device, Stream stream) override {
     const Gpu::Scope scope(gpu(device));
@@ -94,9 +132,39 @@ class CudaDriver final : public DeviceDriver {
       release->streams.push_back(stream.handle);
   }
 
-  void copy(void* target, const void* source, std::size_t size, Device device, Stream stream) override {
+  void record_foreign_use(const Buffer& buffer, Stream stream) override {
+    if (stream.handle == nullptr || stream.handle == CU_STREAM_LEGACY) return record_use(buffer, stream);
+    const std::lock_guard lock(uses_mutex_);
+    if (auto* release = std::get_deleter<Release>(buffer.owner)) release->reusable = false;
+  }
+
+  void empty_cache(Timeout limit) override {
+    if (generation_ != fork_generation()) return;
+    // Each job has a share of the promise, which breaks when the last of them ends.
+    auto pending = std::make_shared<std::promise<void>>();
+    const std::future<void> over = pending->get_future();
+    for (Member& member : members_) {
+      if (member.memory.empty() && member.pinned.empty()) continue;
+      run_in_background(member.device, [&member, pending] {
+        const bool pinned = member.pinned.trim(0);
+        return member.memory.trim(0) && pinned;
+      });
+    }
+    pending.reset();
+    limit ? static_cast<void>(over.wait_for(*limit)) : over.wait();
+  }
+
+  void copy_all(std::span<const DeviceCopy> copies, Device device, Stream stream) override {
     const Gpu::Scope scope(gpu(device));
-    check(cuMemcpyAsync(address_of(target), address_of(source), size, handle_of(stream)), "cuMemcpyAsync");
+    if (copies.size() > 1 && copy_in_batch(copies, handle_of(stream))) return;
+    for (const DeviceCopy& copy : copies) {
+      check(cuMemcpyAsync(address_of(copy.target), address_of(copy.source), copy.size, handle_of(stream)),
+            "cuMemcpyAsync");
+    }
+  }
+
+  void copy(void* target, const void* source, std::size_t size, Device device, Stream stream) override {
+    copy_all(std::array{DeviceCopy{target, source, size}}, device, stream);
   }
 
   // Peer access does not cover memory from a pool or expandable segments, and then only this call finds a
@@ -141,8 +209,10 @@ class CudaDriver final : public DeviceDriver {
  private:
   struct Member {
     explicit Member(int ordinal)
-        : gpu(ordinal),
-          memory({[this](std::size_t size) -> void* {
+        : device{DeviceType::kCuda, static_cast<std::uint8_t>(ordinal)},
+          gpu(ordinal),
+          memory({device,
+                  [this](std::size_t size) -> void* {
                     const Gpu::Scope scope(gpu);
                     CUdeviceptr block = 0;
                     check(cuMemAlloc(&block, size), "cuMemAlloc");
@@ -153,7 +223,8 @@ class CudaDriver final : public DeviceDriver {
                     check(cuMemFree(address_of(block)), "cuMemFree");
                   },
                   kMostIdleDeviceBytes}),
-          pinned({[this](std::size_t size) {
+          pinned({device,
+                  [this](std::size_t size) {
                     const Gpu::Scope scope(gpu);
                     void* block = nullptr;
                     check(cuMemHostAlloc(&block, size, CU_MEMHOSTALLOC_PORTABLE), "cuMemHostAlloc");
@@ -165,6 +236,7 @@ class CudaDriver final : public DeviceDriver {
                   },
                   kMostIdlePinnedBytes}) {}
 
+    Device device;
     Gpu gpu;
     BlockCache memory;
     BlockCache pinned;
@@ -180,7 +252,7 @@ class CudaDriver final : public DeviceDriver {
         for (void* stream : streams) {
           if (auto event = driver->record(device, {stream})) last_uses.push_back(std::move(event));
         }
-        cache->give_back(block, size, std::move(last_uses));
+        reusable ? cache->give_back(block, size, std::move(last_uses)) : cache->retire(block, size);
       });
     }
 
@@ -189,6 +261,7 @@ class CudaDriver final : public DeviceDriver {
     Device device;
     std::size_t size;
     std::vector<void*> streams;
+    bool reusable = true;
   };
 
   static std::array<Stream, 256>& current_streams() {

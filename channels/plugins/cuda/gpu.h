@@ -48,20 +48,25 @@ class Gpu {
     return context_ = context;
   }
 
-  CUstream next_stream(Use use) {
-    Streams& streams = streams_.at(static_cast<std::size_t>(use));
-    std::atomic<CUstream>& chosen = streams.all.at(streams.next++ % streams.all.size());
-    if (CUstream known = chosen.load(std::memory_order_acquire)) return known;
+  CUstream new_stream(Use use) {
     const Scope scope(*this);
-    const std::lock_guard lock(creation_mutex_);
-    CUstream stream = chosen;
     // The driver clamps this to its highest priority. A copy within a device may be a kernel, which then
     // need not queue behind all of the user's.
     const int priority = use == Use::kCopies ? -100 : 0;
-    if (stream == nullptr)
-      check(cuStreamCreateWithPriority(&stream, CU_STREAM_NON_BLOCKING, priority),
-            "cuStreamCreateWithPriority");
-    return chosen = stream;
+    CUstream stream = nullptr;
+    check(cuStreamCreateWithPriority(&stream, CU_STREAM_NON_BLOCKING, priority),
+          "cuStreamCreateWithPriority");
+    return stream;
+  }
+
+  CUstream next_stream(Use use) {
+    Streams& streams = streams_.at(static_cast<std::size_t>(use));
+    const std::size_t count = use == Use::kCopies ? kCopyStreams : streams.all.size();
+    std::atomic<CUstream>& chosen = streams.all.at(streams.next++ % count);
+    if (CUstream known = chosen.load(std::memory_order_acquire)) return known;
+    const std::lock_guard lock(streams.creation_mutex);
+    if (chosen == nullptr) chosen = new_stream(use);
+    return chosen;
   }
 
   /// Within a `Scope`.
@@ -86,7 +91,12 @@ class Gpu {
   std::array<std::atomic<bool>, 256> accesses{};
 
  private:
+  /// One for each direction of a bus. Each more is one more chance of sharing a hardware queue with a stream
+  /// that is blocked.
+  static constexpr std::size_t kCopyStreams = 2;
+
   struct Streams {
+    std::mutex creation_mutex;
     std::array<std::atomic<CUstream>, 8> all{};
     std::atomic<std::size_t> next = 0;
   };

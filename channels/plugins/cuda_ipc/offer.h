@@ -1,6 +1,5 @@
 #pragma once
 
-#include <optional>
 #include <vector>
 
 #include "common/chunks.h"
@@ -15,24 +14,15 @@ struct Offer {
     std::uint64_t address;
   };
 
-  /// Without the lock. Gives nothing if a piece cannot be exported.
-  static std::optional<Offer> of(DeviceDriver& driver, const channels::Chunk& chunk) {
-    Offer offer;
-    for (const Range& piece : chunk) {
-      const std::uint64_t address = address_of(piece.data);
-      const auto holds_piece = [&](const Exported& allocation) {
-        return allocation.holds(address, piece.size);
-      };
-      const auto index = static_cast<std::size_t>(std::ranges::find_if(offer.allocations, holds_piece) -
-                                                  offer.allocations.begin());
-      if (index == offer.allocations.size()) {
-        const std::optional<Exported> exported = export_around(driver, piece.device, piece.data);
-        if (!exported || !holds_piece(*exported)) return std::nullopt;
-        offer.allocations.push_back(*exported);
-      }
-      offer.places.push_back({index, address});
-    }
-    return offer;
+  /// Adds the next piece, which lies in `allocation`.
+  void add(const Exported& allocation, const void* piece) {
+    const auto same = [&](const Exported& other) {
+      return other.loan == allocation.loan && other.base == allocation.base;
+    };
+    const auto index =
+        static_cast<std::size_t>(std::ranges::find_if(allocations, same) - allocations.begin());
+    if (index == allocations.size()) allocations.push_back(allocation);
+    places.push_back({index, address_of(piece)});
   }
 
   void write(WireWriter& message) const {
@@ -49,9 +39,9 @@ struct Offer {
     return offer;
   }
 
-  /// `mappings` are those of `allocations`. Throws `InvalidMessage`.
+  /// `mappings` are where `allocations` start here. Throws `InvalidMessage`.
   [[nodiscard]] std::vector<DeviceCopy> copies_into(const channels::Chunk& chunk,
-                                                    const std::vector<Mapping>& mappings) const {
+                                                    const std::vector<std::byte*>& mappings) const {
     if (places.size() != chunk.size())
       throw InvalidMessage("the sender's offer does not match its descriptor");
     std::vector<DeviceCopy> copies;
@@ -59,8 +49,7 @@ struct Offer {
       const auto [index, address] = places[i];
       if (index >= allocations.size() || !allocations[index].holds(address, chunk[i].size))
         throw InvalidMessage("the sender offers memory outside its allocation");
-      copies.push_back(
-          {chunk[i].data, mappings[index].get() + (address - allocations[index].base), chunk[i].size});
+      copies.push_back({chunk[i].data, mappings[index] + (address - allocations[index].base), chunk[i].size});
     }
     return copies;
   }

@@ -1,223 +1,144 @@
 #include "sharing.h"
 
-#include <algorithm>
-#include <condition_variable>
-#include <map>
-#include <mutex>
-#include <tuple>
-#include <unordered_map>
+#include <sys/mman.h>
+#include <sys/shm.h>
+
+#include <array>
+#include <atomic>
+#include <cerrno>
 #include <vector>
 
 #include "tensorway/backend/attempt.h"
+#include "tensorway/backend/background.h"
 
 namespace tensorway::cuda {
 namespace {
 
-using Clock = std::chrono::steady_clock;
-
-/// We never learn that an allocation was freed, so the handles are forgotten now and then.
-constexpr std::size_t kMostExports = 4096;
-
-struct Exports {
-  const Nonce owner = random_nonce();
-  std::mutex mutex;
-  std::unordered_map<std::uint64_t, Exported> by_id;
+/// The importer attaches and then reads `ended`; the exporter sets that and then counts the attachments. So
+/// one of them always sees the other.
+struct LoanPage {
+  Nonce key;
+  Nonce process;
+  std::atomic<std::uint32_t> ended;
 };
 
-// Neither cache is ever destroyed, since channels may close while the process exits.
-Exports& exports() {
-  static Exports& instance = *new Exports;
-  return instance;
+const Nonce& this_process() {
+  static const Nonce identity = random_nonce();
+  return identity;
 }
 
-/// Its lock is never held across a call to the driver.
-class Imports {
- public:
-  static Imports& instance() {
-    static Imports& imports = *new Imports;
-    return imports;
+/// Null, with `errno` set, if it fails.
+std::shared_ptr<void> attach(std::int64_t page, int flags) {
+  void* address = shmat(static_cast<int>(page), nullptr, flags);
+  if (address == MAP_FAILED) return nullptr;  // NOLINT(performance-no-int-to-ptr): the system's constant
+  // A forked child would count as an importer.
+  madvise(address, sizeof(LoanPage), MADV_DONTFORK);
+  return {address, shmdt};
+}
+
+std::shared_ptr<void> join(const LoanId& loan) {
+  std::shared_ptr<void> attached = attach(loan.page, SHM_RDONLY);
+  const auto* page = static_cast<const LoanPage*>(attached.get());
+  if (page == nullptr || page->key != loan.key || page->ended != 0) {
+    throw InvalidArgument(
+        "the sender has taken its memory back, or is another user's, or in another IPC namespace (containers "
+        "need --ipc=host)");
   }
+  if (page->process == this_process())
+    throw InvalidArgument("a process cannot open its own memory; the channel local is for that");
+  return attached;
+}
 
-  Mapping find(Device device, const Exported& allocation) {
-    const std::lock_guard lock(mutex_);
-    const auto found = entries_.find({allocation.owner, device, allocation.id});
-    return found == entries_.end() || found->second.in_transit ? nullptr : lease(found->second, allocation);
-  }
-
-  Mapping open(DeviceDriver& driver, Device device, const Exported& allocation) {
-    const Key key{allocation.owner, device, allocation.id};
-    std::unique_lock lock(mutex_);
-    changed_.wait(lock, [&] { return !entries_.contains(key) || !entries_.at(key).in_transit; });
-    const auto [place, fresh] = entries_.try_emplace(key, Entry{allocation});
-    if (!fresh) return lease(place->second, allocation);
-
-    lock.unlock();
-    CUdeviceptr address = 0;
-    std::size_t size = 0;
-    const Failure failure = attempt(ErrorKind::kInvalidArgument, [&] {
-      address = map(driver, device, allocation);
-      // If the driver will not tell, the sender's word has to do.
-      driver.with_device(device, [&] {
-        if (cuMemGetAddressRange(nullptr, &size, address) != CUDA_SUCCESS) size = allocation.size;
-      });
-    });
-    lock.lock();
-    changed_.notify_all();
-    if (failure) {
-      entries_.erase(key);
-      failure->raise();
-    }
-    Entry& entry = entries_.at(key);
-    entry.address = address;
-    entry.size = size;
-    entry.in_transit = false;
-    return lease(entry, allocation);
-  }
-
-  bool close_idle(DeviceDriver& driver, const Nonce& owner, Clock::duration age) {
-    const Clock::time_point limit = Clock::now() - age;
-    close_if(driver, [&](const Key& key, const Entry& entry) {
-      return std::get<Nonce>(key) == owner && entry.last_use <= limit;
-    });
-    const std::lock_guard lock(mutex_);
-    return std::ranges::any_of(entries_,
-                               [&](const auto& entry) { return std::get<Nonce>(entry.first) == owner; });
-  }
-
- private:
-  using Key = std::tuple<Nonce, Device, std::uint64_t>;
-
-  struct Entry {
-    Exported allocation;
-    CUdeviceptr address = 0;
-    std::size_t size = 0;
-    std::size_t users = 0;
-    Clock::time_point last_use{};
-    /// Some thread is opening or closing it.
-    bool in_transit = true;
-  };
-
-  Mapping lease(Entry& entry, const Exported& claimed) {
-    if (claimed.size > entry.size) throw InvalidMessage("the sender offers more memory than it has exported");
-    ++entry.users;
-    return {pointer_to(entry.address), [this, &entry](std::byte* /*start*/) {
-              const std::lock_guard lock(mutex_);
-              entry.last_use = Clock::now();
-              if (--entry.users == 0) changed_.notify_all();
-            }};
-  }
-
-  CUdeviceptr map(DeviceDriver& driver, Device device, const Exported& allocation) {
-    CUdeviceptr address = 0;
-    CUresult result = CUDA_SUCCESS;
-    const auto open_handle = [&] {
-      result = cuIpcOpenMemHandle(&address, allocation.handle, CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS);
-    };
-    driver.with_device(device, open_handle);
-    if (result == CUDA_ERROR_ALREADY_MAPPED) {
-      make_way(driver, allocation);
-      driver.with_device(device, open_handle);
-    }
-    check(result, "cuIpcOpenMemHandle");
-    return address;
-  }
-
-  /// The owner has freed an allocation that is still mapped here, and has its addresses in use again.
-  void make_way(DeviceDriver& driver, const Exported& allocation) {
-    const auto in_the_way = [&](const Key& /*key*/, const Entry& entry) {
-      const Exported& other = entry.allocation;
-      return other.owner == allocation.owner && other.id < allocation.id &&
-             other.base < allocation.base + allocation.size && allocation.base < other.base + other.size;
-    };
-    const auto settled = [&] {
-      return std::ranges::none_of(entries_, [&](const auto& entry) {
-        return in_the_way(entry.first, entry.second) && (entry.second.users > 0 || entry.second.in_transit);
-      });
-    };
-    {
-      // Only a copy for a revoked transfer, or a close, can be at it. The limit is against a peer that lies.
-      std::unique_lock lock(mutex_);
-      changed_.wait_for(lock, std::chrono::minutes(1), settled);
-    }
-    close_if(driver, in_the_way);
-    std::unique_lock lock(mutex_);
-    changed_.wait_for(lock, std::chrono::minutes(1), settled);
-  }
-
-  template <typename Condition>
-  void close_if(DeviceDriver& driver, Condition condition) {
-    // One at a time, so that the others can still be used while the device is being waited for.
-    for (std::unique_lock lock(mutex_);;) {
-      const auto found = std::ranges::find_if(entries_, [&](const auto& entry) {
-        return entry.second.users == 0 && !entry.second.in_transit && condition(entry.first, entry.second);
-      });
-      if (found == entries_.end()) return;
-      found->second.in_transit = true;
-      lock.unlock();
-      // It fails if the device has, and then the mapping is gone anyway.
-      attempt(ErrorKind::kInvalidArgument, [&] {
-        driver.with_device(std::get<Device>(found->first),
-                           [&] { cuIpcCloseMemHandle(found->second.address); });
-      });
-      lock.lock();
-      entries_.erase(found);
-      changed_.notify_all();
-    }
-  }
-
-  std::mutex mutex_;
-  std::condition_variable changed_;
-  std::map<Key, Entry> entries_;
-};
+void keep_for_good(std::shared_ptr<void> page) {
+  static auto& mutex = *new std::mutex;
+  static auto& pages = *new std::vector<std::shared_ptr<void>>;
+  const std::lock_guard lock(mutex);
+  pages.push_back(std::move(page));
+}
 
 }  // namespace
 
-std::optional<Exported> export_around(DeviceDriver& driver, Device device, const void* pointer) {
+Loan::Loan(std::shared_ptr<void> owner)
+    : owner_(std::move(owner)), id_{random_nonce(), shmget(IPC_PRIVATE, sizeof(LoanPage), 0600)} {
+  if (id_.page >= 0) page_ = attach(id_.page, 0);
+  const int error = errno;
+  // It now lasts exactly as long as somebody has it attached.
+  if (id_.page >= 0) shmctl(static_cast<int>(id_.page), IPC_RMID, nullptr);
+  if (!page_)
+    throw Overloaded("no System V shared memory can be had (kernel.shmmni): " + describe_errno(error));
+  new (page_.get()) LoanPage{id_.key, this_process(), 0};
+}
+
+Loan::~Loan() {
+  static_cast<LoanPage*>(page_.get())->ended = 1;
+  run_in_background({}, [owner = std::move(owner_), page = std::move(page_), id = id_.page] {
+    shmid_ds status{};
+    return shmctl(static_cast<int>(id), IPC_STAT, &status) != 0 || status.shm_nattch <= 1;
+  });
+}
+
+std::optional<Exported> Loan::export_around(DeviceDriver& driver, Device device, const void* pointer) {
+  const CUdeviceptr address = address_of(pointer);
+  const std::lock_guard lock(mutex_);
+  const auto known = exports_.upper_bound(address);
+  if (known != exports_.end() && known->second.holds(address, 1)) return known->second;
+
   std::optional<Exported> exported;
   driver.with_device(device, [&] {
-    unsigned long long id = 0;
     int capable = 0;
     int ordinal = -1;
-    std::array names{CU_POINTER_ATTRIBUTE_BUFFER_ID, CU_POINTER_ATTRIBUTE_IS_LEGACY_CUDA_IPC_CAPABLE,
-                     CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL};
-    std::array<void*, 3> values{&id, &capable, &ordinal};
-    if (cuPointerGetAttributes(names.size(), names.data(), values.data(), address_of(pointer)) !=
-            CUDA_SUCCESS ||
-        capable == 0 || ordinal != device.index) {
-      return;
-    }
-    Exports& cache = exports();
-    if (const std::lock_guard lock(cache.mutex); cache.by_id.contains(id)) {
-      exported = cache.by_id.at(id);
-      return;
-    }
+    std::array names{CU_POINTER_ATTRIBUTE_IS_LEGACY_CUDA_IPC_CAPABLE, CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL};
+    std::array<void*, 2> values{&capable, &ordinal};
     CUdeviceptr base = 0;
     std::size_t size = 0;
     CUipcMemHandle handle{};
-    if (cuMemGetAddressRange(&base, &size, address_of(pointer)) != CUDA_SUCCESS ||
-        cuIpcGetMemHandle(&handle, base) != CUDA_SUCCESS) {
-      return;
+    if (cuPointerGetAttributes(names.size(), names.data(), values.data(), address) == CUDA_SUCCESS &&
+        capable != 0 && ordinal == device.index &&
+        cuMemGetAddressRange(&base, &size, address) == CUDA_SUCCESS && size % kExportUnit == 0 &&
+        cuIpcGetMemHandle(&handle, base) == CUDA_SUCCESS) {
+      exported = exports_[base + size] = {id_, base, size, handle};
     }
-    exported = {cache.owner, id, base, size, handle};
-    const std::lock_guard lock(cache.mutex);
-    if (cache.by_id.size() == kMostExports) cache.by_id.clear();
-    cache.by_id.emplace(id, *exported);
   });
   return exported;
 }
 
-Mapping find_mapping(Device device, const Exported& allocation) {
-  return Imports::instance().find(device, allocation);
+Import::~Import() {
+  for (const auto& [key, mapping] : mappings_) {
+    run_in_background(key.first, [driver = driver_, device = key.first, start = mapping.start, page = page_] {
+      const auto close = [&] { check(cuIpcCloseMemHandle(address_of(start)), "cuIpcCloseMemHandle"); };
+      // A device that has failed closes nothing, so the loan has to last as long as the process.
+      if (attempt(ErrorKind::kInvalidArgument, [&] { driver->with_device(device, close); })) keep_for_good(page);
+      return true;
+    });
+  }
 }
 
-Mapping open_mapping(DeviceDriver& driver, Device device, const Exported& allocation) {
-  if (allocation.owner == exports().owner)
-    throw InvalidArgument("a process cannot open its own memory; the channel local is for that");
-  return Imports::instance().open(driver, device, allocation);
+std::byte* Import::find(Device device, const Exported& allocation) {
+  const std::lock_guard lock(mutex_);
+  const auto found = mappings_.find({device, allocation.base});
+  if (found == mappings_.end()) return nullptr;
+  if (allocation.size > found->second.size)
+    throw InvalidMessage("the sender offers more memory than it has exported");
+  return found->second.start;
 }
 
-bool close_idle_mappings(DeviceDriver& driver, const Nonce& owner, std::chrono::milliseconds age) {
-  return Imports::instance().close_idle(driver, owner, age);
+std::byte* Import::open(DeviceDriver& driver, Device device, const Exported& allocation) {
+  const std::lock_guard alone(opening_);
+  if (std::byte* start = find(device, allocation)) return start;
+  if (!page_) page_ = join(allocation.loan);
+  driver_ = &driver;
+  driver.with_device(device, [&] {
+    // Another loan may have the same allocation. The driver counts references.
+    CUdeviceptr address = 0;
+    check(cuIpcOpenMemHandle(&address, allocation.handle, CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS),
+          "cuIpcOpenMemHandle");
+    std::size_t size = 0;
+    // If the driver will not tell, the sender's word has to do.
+    if (cuMemGetAddressRange(nullptr, &size, address) != CUDA_SUCCESS) size = allocation.size;
+    const std::lock_guard lock(mutex_);
+    mappings_[{device, allocation.base}] = {pointer_to(address), size};
+  });
+  return find(device, allocation);
 }
 
 }  // namespace tensorway::cuda

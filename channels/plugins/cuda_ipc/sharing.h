@@ -1,24 +1,36 @@
 #pragma once
 
-#include <chrono>
+#include <map>
 #include <memory>
+#include <mutex>
 #include <optional>
 
 #include "common/cuda_check.h"
 #include "tensorway/backend/process.h"
 #include "tensorway/device.h"
 
-// Exports and imports of device memory. Both caches are the process's, as the driver's own tables are. They
-// have locks of their own, and are not for use under the progress lock.
+// Device memory that one process lends to another.
+//
+// CUDA forbids freeing memory that an importer still maps, and a pipe may end before either side has spoken.
+// So each loan has a page of System V shared memory, which the importer attaches for as long as it maps any
+// of the loan. The kernel counts attachments, and ends those of a process that dies.
 
 namespace tensorway::cuda {
 
+/// CUDA shares memory in these units, so an allocation of any other size would take its neighbours along.
+inline constexpr std::size_t kExportUnit = std::size_t{2} << 20;
+
+struct LoanId {
+  /// Also written in the page.
+  Nonce key;
+  std::int64_t page;
+
+  auto operator<=>(const LoanId&) const = default;  // NOLINT(modernize-use-nullptr): it means the implicit 0
+};
+
 /// A whole allocation, as another process needs to know it.
 struct Exported {
-  /// Tells exporting processes apart.
-  Nonce owner;
-  /// Never recurs within the owner, unlike the address.
-  std::uint64_t id;
+  LoanId loan;
   std::uint64_t base;
   std::uint64_t size;
   CUipcMemHandle handle;
@@ -28,19 +40,60 @@ struct Exported {
   }
 };
 
-/// The allocation that `pointer` lies in, unless it cannot be exported from `device`.
-std::optional<Exported> export_around(DeviceDriver& driver, Device device, const void* pointer);
+/// The exporter's end. Any thread may use it, and it may be made and dropped under the progress lock.
+class Loan {
+ public:
+  /// `owner` keeps the memory allocated. Throws `Overloaded`.
+  explicit Loan(std::shared_ptr<void> owner);
+  Loan(const Loan&) = delete;
+  Loan& operator=(const Loan&) = delete;
+  /// The owner is dropped, in the background, once the importer has let go or died.
+  ~Loan();
 
-/// The start of another process's allocation, which stays mapped for as long as a copy of this lives. It may
-/// be dropped anywhere.
-using Mapping = std::shared_ptr<std::byte>;
+  [[nodiscard]] const LoanId& id() const { return id_; }
 
-/// Quick. Null unless it is open already.
-Mapping find_mapping(Device device, const Exported& allocation);
-/// Blocks.
-Mapping open_mapping(DeviceDriver& driver, Device device, const Exported& allocation);
-/// Closes those of `owner` that nobody has used for `age`, and returns whether others are left. Closing waits
-/// for all work on the device.
-bool close_idle_mappings(DeviceDriver& driver, const Nonce& owner, std::chrono::milliseconds age);
+  /// Without the progress lock. The allocation that `pointer` lies in, unless it cannot be exported.
+  std::optional<Exported> export_around(DeviceDriver& driver, Device device, const void* pointer);
+
+  /// The importer has been told to let go. Owned by the progress lock.
+  bool recalled = false;
+
+ private:
+  std::shared_ptr<void> owner_;
+  LoanId id_{};
+  std::shared_ptr<void> page_;
+  std::mutex mutex_;
+  /// By their ends. The owner keeps their addresses from recurring.
+  std::map<std::uint64_t, Exported> exports_;
+};
+
+/// The importer's end. Any thread may use it, and it may be made and dropped under the progress lock.
+class Import {
+ public:
+  Import() = default;
+  Import(const Import&) = delete;
+  Import& operator=(const Import&) = delete;
+  /// Closes the mappings in the background, since that waits for their devices.
+  ~Import();
+
+  /// Where the allocation starts here. Quick, and null unless it is open already. Throws `InvalidMessage`.
+  std::byte* find(Device device, const Exported& allocation);
+  /// The same, but it blocks in order to open it.
+  std::byte* open(DeviceDriver& driver, Device device, const Exported& allocation);
+
+ private:
+  struct Mapping {
+    std::byte* start;
+    std::size_t size;
+  };
+
+  /// Held across calls to the driver, unlike the other.
+  std::mutex opening_;
+  DeviceDriver* driver_ = nullptr;
+  std::shared_ptr<void> page_;
+  std::mutex mutex_;
+  /// By the device here and the exporter's address.
+  std::map<std::pair<Device, std::uint64_t>, Mapping> mappings_;
+};
 
 }  // namespace tensorway::cuda

@@ -11,6 +11,21 @@ constexpr std::size_t kSlotBytes = std::size_t{4} << 20;
 /// Per direction: enough for the copy out of a device, the inner channel and the copy in to overlap.
 constexpr std::size_t kSlots = 4;
 
+/// The pinned memory of one direction. Owned by the progress lock.
+struct Slots {
+  [[nodiscard]] std::byte* take() {
+    std::byte* slot = free.back();
+    free.pop_back();
+    return slot;
+  }
+
+  /// Empty until a probe has a GPU at this end.
+  Buffer memory;
+  std::vector<std::byte*> free;
+  /// Also counts those that need no slot. Never more than `kSlots`.
+  std::size_t chunks_under_way = 0;
+};
+
 struct Staged : DeviceTransfer {
   /// A medium transfer is cut finer, so that its three stages overlap too.
   void cut() {
@@ -44,11 +59,10 @@ struct Leg {
   /// What the inner channel carries: the user's own pieces if one end is a CPU, else the slot as a whole.
   Ranges host_ranges() {
     const Range& first = chunk().front();
-    if (!first.device.is_cpu() && !first.peer_device.is_cpu())
-      return host = {{slot.bytes().data(), total_size(chunk())}};
+    if (!first.device.is_cpu() && !first.peer_device.is_cpu()) return host = {{slot, total_size(chunk())}};
     std::size_t offset = 0;
     for (const Range& piece : chunk()) {
-      host.push_back({first.device.is_cpu() ? piece.data : slot.bytes().data() + offset, piece.size});
+      host.push_back({first.device.is_cpu() ? piece.data : slot + offset, piece.size});
       offset += piece.size;
     }
     return host;
@@ -57,7 +71,8 @@ struct Leg {
   std::shared_ptr<Transfer> transfer;
   std::size_t index = 0;
   InnerTransfer inner{};
-  Buffer slot{};
+  /// Null if this end's memory is the CPU's.
+  std::byte* slot = nullptr;
   std::vector<Range> host{};
 };
 
@@ -70,7 +85,7 @@ class StagedChannel final : public DeviceChannel<Send, Recv> {
   explicit StagedChannel(ChannelHost& host) : DeviceChannel(host) {}
 
   bool probe(Device source, Device target) override {
-    warm_up(source, [this, source, target](const Failure& failure) {
+    prepare(outgoing_, source, [this, source, target](const Failure& failure) {
       if (failure) return host_.probed(source, target, failure);
       tell(own_message().put(source).put(target));
     });
@@ -81,23 +96,45 @@ class StagedChannel final : public DeviceChannel<Send, Recv> {
   void on_message(WireReader& probe) override {
     const auto source = probe.get<Device>();
     const auto target = probe.get<Device>();
-    warm_up(target,
+    prepare(incoming_, target,
             [this, source, target](const Failure& failure) { answer_probe(source, target, failure); });
   }
 
-  /// Proves that the device works, and leaves slots in the driver's cache: pinning memory takes too long for
-  /// a step.
-  void warm_up(Device device, Completion done) {
+  /// Proves that the device works, and pins the slots: that takes too long for a step.
+  void prepare(Slots& slots, Device device, Completion done) {
+    auto pinned = std::make_shared<Buffer>();
     run_blocking(
         engine_,
-        [this, device] {
-          std::vector<Buffer> slots;
-          while (!device.is_cpu() && slots.size() < kSlots)
-            slots.push_back(driver().allocate_pinned(device, kSlotBytes));
+        [this, device, pinned, size = slots.memory.size == 0 ? kSlots * kSlotBytes : 0] {
+          if (device.is_cpu()) return;
+          driver().with_device(device, [] {});
+          if (size > 0) *pinned = driver().allocate_pinned(device, size);
         },
-        [this, self = keep(), done = std::move(done)](const Failure& failure) {
-          if (!aborted()) done(failure);
+        [this, self = keep(), &slots, pinned, done = std::move(done)](const Failure& failure) {
+          if (aborted()) return;
+          if (slots.memory.size == 0) {
+            slots.memory = std::move(*pinned);
+            for (std::size_t offset = 0; offset < slots.memory.size; offset += kSlotBytes)
+              slots.free.push_back(slots.memory.bytes().data() + offset);
+          }
+          done(failure);
         });
+  }
+
+  void release(Slots& slots, std::byte* slot) {
+    if (slot != nullptr) slots.free.push_back(slot);
+    --slots.chunks_under_way;
+    unpin_if_over(slots);
+  }
+
+  /// The channel itself lasts for as long as anybody has the pipe.
+  void unpin_if_over(Slots& slots) {
+    if (aborted() && slots.chunks_under_way == 0) engine_.dispose(std::move(slots.memory.owner));
+  }
+
+  void on_abort(const Error& /*reason*/) override {
+    unpin_if_over(outgoing_);
+    unpin_if_over(incoming_);
   }
 
   void on_go(const std::shared_ptr<Send>& transfer) override {
@@ -108,23 +145,23 @@ class StagedChannel final : public DeviceChannel<Send, Recv> {
   }
 
   void start_sending() {
-    while (sending_ < kSlots && !turns_.empty()) {
+    while (outgoing_.chunks_under_way < kSlots && !turns_.empty()) {
       const std::shared_ptr<Send> transfer = std::move(turns_.front());
       turns_.pop_front();
       if (!transfer->live() || aborted()) continue;
       const auto leg = std::make_shared<Leg<Send>>(Leg<Send>{transfer, transfer->started++});
       if (transfer->started < transfer->chunks.size()) turns_.push_back(transfer);
-      ++sending_;
+      ++outgoing_.chunks_under_way;
       ++transfer->busy;
       leg->device().is_cpu() ? forward(leg) : copy_out(leg);
     }
   }
 
   void copy_out(const std::shared_ptr<Leg<Send>>& leg) {
+    leg->slot = outgoing_.take();
     engine_.watch(start_then_watch([this, leg] {
-                    leg->slot = driver().allocate_pinned(leg->device(), kSlotBytes);
                     return start_copies(driver(), leg->device(),
-                                        copies_between(leg->chunk(), leg->slot.bytes().data(), Way::kGather));
+                                        copies_between(leg->chunk(), leg->slot, Way::kGather));
                   }),
                   [this, self = keep(), leg](const Failure& failure) {
                     failure || !leg->transfer->live() ? sent(leg, failure) : forward(leg);
@@ -140,7 +177,7 @@ class StagedChannel final : public DeviceChannel<Send, Recv> {
 
   void sent(const std::shared_ptr<Leg<Send>>& leg, const Failure& failure) {
     engine_.dispose(leg);
-    --sending_;
+    release(outgoing_, leg->slot);
     if (failure) end(leg->transfer, failure);
     job_done(leg->transfer);
     start_sending();
@@ -163,32 +200,29 @@ class StagedChannel final : public DeviceChannel<Send, Recv> {
     if (!transfer || !transfer->live()) return host_.discard_inner(inner);
     if (note.chunk >= transfer->announced.size() || transfer->announced[note.chunk])
       throw InvalidMessage("it sends a chunk that was not asked for");
+    if (!transfer->ranges[0].device.is_cpu() && incoming_.memory.size == 0)
+      throw InvalidMessage("it sends to a GPU without a probe");
     transfer->announced[note.chunk] = true;
     arrivals_.push_back(std::make_shared<Leg<Recv>>(Leg<Recv>{transfer, note.chunk, inner}));
     start_receiving();
   }
 
   void start_receiving() {
-    while (receiving_ < kSlots && !arrivals_.empty() && !aborted()) {
+    while (incoming_.chunks_under_way < kSlots && !arrivals_.empty() && !aborted()) {
       const std::shared_ptr<Leg<Recv>> leg = std::move(arrivals_.front());
       arrivals_.pop_front();
-      ++receiving_;
-      ++leg->transfer->busy;
-      if (leg->device().is_cpu()) {
-        fetch(leg, std::nullopt);
+      if (!leg->transfer->live()) {
+        host_.discard_inner(leg->inner);
         continue;
       }
-      run_step(
-          engine_, [this, leg] { leg->slot = driver().allocate_pinned(leg->device(), kSlotBytes); },
-          [this, self = keep(), leg](const Failure& failure) { fetch(leg, failure); });
+      ++incoming_.chunks_under_way;
+      ++leg->transfer->busy;
+      fetch(leg);
     }
   }
 
-  void fetch(const std::shared_ptr<Leg<Recv>>& leg, const Failure& no_slot) {
-    if (no_slot || !leg->transfer->live()) {
-      if (!aborted()) host_.discard_inner(leg->inner);
-      return received(leg, no_slot);
-    }
+  void fetch(const std::shared_ptr<Leg<Recv>>& leg) {
+    if (!leg->device().is_cpu()) leg->slot = incoming_.take();
     host_.recv_inner(leg->inner, leg->host_ranges(), [this, self = keep(), leg](const Failure& failure) {
       failure || leg->device().is_cpu() || !leg->transfer->live() ? received(leg, failure) : copy_in(leg);
     });
@@ -196,16 +230,15 @@ class StagedChannel final : public DeviceChannel<Send, Recv> {
 
   void copy_in(const std::shared_ptr<Leg<Recv>>& leg) {
     engine_.watch(start_then_watch([this, leg] {
-                    return start_copies(
-                        driver(), leg->device(),
-                        copies_between(leg->chunk(), leg->slot.bytes().data(), Way::kScatter));
+                    return start_copies(driver(), leg->device(),
+                                        copies_between(leg->chunk(), leg->slot, Way::kScatter));
                   }),
                   [this, self = keep(), leg](const Failure& failure) { received(leg, failure); });
   }
 
   void received(const std::shared_ptr<Leg<Recv>>& leg, const Failure& failure) {
     engine_.dispose(leg);
-    --receiving_;
+    release(incoming_, leg->slot);
     Recv& transfer = *leg->transfer;
     if (failure || ++transfer.landed == transfer.chunks.size()) answer(transfer, failure);
     job_done(leg->transfer);
@@ -214,8 +247,8 @@ class StagedChannel final : public DeviceChannel<Send, Recv> {
 
   std::deque<std::shared_ptr<Send>> turns_;
   std::deque<std::shared_ptr<Leg<Recv>>> arrivals_;
-  std::size_t sending_ = 0;
-  std::size_t receiving_ = 0;
+  Slots outgoing_;
+  Slots incoming_;
 };
 
 class CudaStaged final : public ChannelFactory {

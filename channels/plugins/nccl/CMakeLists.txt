@@ -4,7 +4,8 @@ endif()
 
 set(hints ${NCCL_ROOT} $ENV{NCCL_ROOT} ${TENSORWAY_CUDA_INCLUDE}/..)
 find_path(TENSORWAY_NCCL_INCLUDE nccl.h HINTS ${hints} PATH_SUFFIXES include)
-find_library(TENSORWAY_LIBNCCL NAMES nccl libnccl.so.2 HINTS ${hints} PATH_SUFFIXES lib lib64)
+# Folder by folder, or the system's libnccl.so would beat the libnccl.so.2 that belongs to the header.
+find_library(TENSORWAY_LIBNCCL NAMES nccl libnccl.so.2 NAMES_PER_DIR HINTS ${hints} PATH_SUFFIXES lib lib64)
 if(NOT TENSORWAY_NCCL_INCLUDE OR NOT TENSORWAY_LIBNCCL)
   tensorway_leave_out(nccl "no NCCL; NCCL_ROOT can point to one")
   return()

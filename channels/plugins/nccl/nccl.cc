@@ -1,3 +1,4 @@
+#include <cstdlib>
 #include <deque>
 #include <set>
 
@@ -14,6 +15,15 @@ using namespace std::chrono_literals;
 constexpr Clock::duration kGrace = 2s;
 
 enum class Word : std::uint8_t { kWant = 1, kJoin = 2, kJoined = 3, kCommit = 4, kOrder = 5 };
+
+/// Throws `InvalidArgument` for a variable of NCCL's that overrides what this channel relies on.
+void check_environment() {
+  const char* blocking = std::getenv("NCCL_COMM_BLOCKING");
+  if (blocking != nullptr && std::strtol(blocking, nullptr, 0) != 0)
+    throw InvalidArgument("NCCL_COMM_BLOCKING would make NCCL block tensorway's threads; unset it");
+  if (std::getenv("NCCL_COMM_ID") != nullptr)
+    throw InvalidArgument("NCCL_COMM_ID would give every pair of GPUs the same communicator; unset it");
+}
 
 struct Transfer : DeviceTransfer {
   bool sending = false;
@@ -95,6 +105,7 @@ class NcclChannel final : public DeviceChannel<Transfer, Transfer> {
     run_blocking(
         engine_,
         [this, made, given, device = pair.own] {
+          check_environment();
           driver().with_device(device, [&] { made->second = given ? *given : nccl::unique_id(); });
           made->first = std::make_shared<nccl::Communicator>(driver(), device, leads_);
         },
@@ -243,7 +254,9 @@ class Nccl final : public ChannelFactory {
  public:
   [[nodiscard]] std::string_view name() const override { return "nccl"; }
   [[nodiscard]] Reach reach() const override { return Reach::kNetwork; }
-  [[nodiscard]] Failure diagnose(const Config& /*config*/) const override { return std::nullopt; }
+  [[nodiscard]] Failure diagnose(const Config& /*config*/) const override {
+    return attempt(ErrorKind::kInvalidArgument, check_environment);
+  }
   [[nodiscard]] std::shared_ptr<Channel> create(ChannelHost& host) const override {
     return std::make_shared<NcclChannel>(host);
   }

@@ -81,9 +81,8 @@ class Config {
   bool cma_allow_ptrace = false;
   /// Whether `Context::metrics` has anything to say.
   bool metrics = true;
-  /// Whether `cuda_ipc` closes a peer's mappings once they are idle, which waits for the device, or only with
-  /// the pipe.
-  bool cuda_ipc_close_idle = true;
+  /// GPU memory that `cuda_ipc` sends through, for each pipe and sending GPU; 2 MiB to 1 GiB.
+  std::size_t cuda_ipc_outbox = std::size_t{64} << 20;
 
   static constexpr std::size_t kMaxQueuedMessages = std::size_t{1} << 20;
   static constexpr std::size_t kMaxQueuedBytes = std::size_t{1} << 30;

@@ -70,9 +70,17 @@ class Context {
   /// when memory runs out.
   [[nodiscard]] Buffer allocate(std::size_t size);
 
+  /// Gives back the idle memory of that cache, and of the process's caches of GPU and pinned memory. It waits
+  /// for all work on the GPUs that have any, and works on a closed context too.
+  void empty_cache();
+
   /// Lets peers get, and perhaps put, ranges of `buffers`, once their streams have done the work that they
   /// have now. The progress engine serves that, on a free port at the address of the context's first
   /// listener, or else as `listen()` would. The owners are kept until the revocation has ended.
+  ///
+  /// It also declares GPU buffers that have an owner long-lived: whichever pipe of the process sends from
+  /// them, a peer on this host may map them and copy once. Their owners are then kept until it has let go or
+  /// died.
   [[nodiscard]] Exposure expose(std::vector<Buffer> buffers, Access access = Access::kReadOnly);
 
   /// Has the owner of an exposure check and keep the pieces. Fails with `InvalidArgument` for one that is out

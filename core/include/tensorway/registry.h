@@ -27,6 +27,8 @@ struct BackendStatus {
   bool usable = false;
   /// Why it is not usable, or what limits its use. May be empty.
   std::string reason;
+  /// Why it works worse on this machine than it could. May be empty.
+  std::string warning{};
 };
 
 /// The backends that a context can choose from. A plain value; backends themselves hold no state.
@@ -36,8 +38,8 @@ class Registry {
   void add(std::shared_ptr<const Transport> transport);
   void add(std::shared_ptr<const ChannelFactory> channel);
   /// `driver` is called whenever one is needed, on any thread, and gives one that lasts as long as the
-  /// process.
-  void add(DeviceType type, std::function<DeviceDriver&()> driver);
+  /// process. Contexts empty its cache only while `loaded` says that calling it will load nothing.
+  void add(DeviceType type, std::function<DeviceDriver&()> driver, std::function<bool()> loaded = {});
 
   [[nodiscard]] std::vector<std::string> names(BackendKind kind) const;
 
@@ -57,9 +59,17 @@ class Registry {
   /// Replaces each transport with its `Transport::configured`. A context does this to its own copy.
   void configure(const Config& config);
 
+  /// `DeviceDriver::empty_cache` on those that are loaded.
+  void empty_device_caches(Timeout limit) const;
+
+  struct Driver {
+    std::function<DeviceDriver&()> get;
+    std::function<bool()> loaded;
+  };
+
   std::vector<std::shared_ptr<const Transport>> transports_;
   std::vector<std::shared_ptr<const ChannelFactory>> channels_;
-  std::map<DeviceType, std::function<DeviceDriver&()>> drivers_;
+  std::map<DeviceType, Driver> drivers_;
 };
 
 }  // namespace tensorway

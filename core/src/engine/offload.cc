@@ -33,11 +33,9 @@ std::function<bool()> start_copies(DeviceDriver& driver, Device device, std::spa
                                    Device source) {
   const Stream stream = driver.copy_stream(device);
   const Failure refused = attempt(ErrorKind::kInvalidArgument, [&] {
-    for (const DeviceCopy& copy : copies) {
-      source.is_cpu() || source == device
-          ? driver.copy(copy.target, copy.source, copy.size, device, stream)
-          : driver.copy_from(source, copy.target, copy.source, copy.size, device, stream);
-    }
+    if (source.is_cpu() || source == device) return driver.copy_all(copies, device, stream);
+    for (const DeviceCopy& copy : copies)
+      driver.copy_from(source, copy.target, copy.source, copy.size, device, stream);
   });
   return [&driver, device, stream, refused, end = std::optional<std::shared_ptr<Event>>()]() mutable {
     try {

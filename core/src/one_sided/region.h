@@ -1,6 +1,7 @@
 #pragma once
 
 #include "one_sided/protocol.h"
+#include "tensorway/backend/long_lived.h"
 #include "tensorway/context.h"
 #include "tensorway/detail/waiting_line.h"
 
@@ -15,6 +16,8 @@ class Region : public std::enable_shared_from_this<Region> {
   const std::shared_ptr<ContextCore> context;
   const Nonce token = random_nonce();
   std::vector<Buffer> buffers;
+  /// Declares them long-lived.
+  std::shared_ptr<void> declaration = LongLived::declare(buffers);
   const Access access;
   std::string handle;
   /// Succeeds once the buffers' streams have done the work that they had.
@@ -72,7 +75,7 @@ class Region : public std::enable_shared_from_this<Region> {
     if (!revoked() || !users_.empty()) return;
     readers_.fail_all(Closed("the exposure has been revoked"));
     context->engine().cancel_timer(grace_);
-    context->engine().defer([memory = std::exchange(buffers, {})] {});
+    context->engine().defer([memory = std::exchange(buffers, {}), promise = std::move(declaration)] {});
     revoking_.succeed();
   }
 

@@ -154,6 +154,7 @@ void bind_context(py::module_& module) {
            })
       .def("prometheus",
            [](const Context& context) { return lenient_text(to_prometheus(context.metrics())); })
+      .def("empty_cache", &Context::empty_cache, py::call_guard<NoGil>())
       .def("close_at_exit", close_at_exit)
       .def("close", &Context::close, py::call_guard<NoGil>());
 }

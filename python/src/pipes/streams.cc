@@ -1,7 +1,5 @@
 #include "streams.h"
 
-#include <dlfcn.h>
-
 #include <cstring>
 #include <list>
 #include <map>
@@ -18,20 +16,6 @@ namespace {
 constexpr std::chrono::microseconds kCopyPollInterval{100};
 
 DeviceDriver& cuda_of(const Context& context) { return context.registry().driver(DeviceType::kCuda); }
-
-/// One that does not wait for the default stream, and is never destroyed.
-Stream new_stream(DeviceDriver& driver, Device device) {
-  constexpr unsigned kNonBlocking = 1;
-  // The driver's plugin has loaded the library.
-  static const auto create = reinterpret_cast<int (*)(void**, unsigned)>(
-      dlsym(dlopen("libcuda.so.1", RTLD_NOW | RTLD_NOLOAD), "cuStreamCreate"));
-  Stream stream;
-  driver.with_device(device, [&] {
-    if (create == nullptr || create(&stream.handle, kNonBlocking) != 0)
-      throw Overloaded("the CUDA driver cannot make another stream on " + to_string(device));
-  });
-  return stream;
-}
 
 /// Those of one GPU. Owned by the GIL.
 struct GpuStreams {
@@ -56,7 +40,7 @@ class StreamLease {
     const auto idle =
         std::ranges::find_if(returned, [&](Stream stream) { return !driver_.record(device_, stream); });
     if (idle == returned.end()) {
-      stream_ = new_stream(driver_, device_);
+      stream_ = driver_.new_stream(device_);
     } else {
       stream_ = *idle;
       returned.erase(idle);
@@ -107,7 +91,7 @@ Buffer allocate_on_gpu(const Context& context, std::size_t size, std::uint8_t gp
   DeviceDriver& driver = cuda_of(context);
   const Device device = cuda_or_cpu(gpu);
   std::optional<Stream>& stream = streams_of(device).for_allocations;
-  if (!stream) stream = new_stream(driver, device);
+  if (!stream) stream = driver.new_stream(device);
   return driver.allocate(device, size, *stream);
 }
 
@@ -119,7 +103,7 @@ void bind_streams(py::module_& module) {
   module.def("with_gpu", with_gpu);
   module.def("copy", copy_buffer);
   module.def("record_use", [](const Context& context, const Buffer& buffer, std::uintptr_t stream) {
-    cuda_of(context).record_use(buffer, {pointer_at(stream)});
+    cuda_of(context).record_foreign_use(buffer, {pointer_at(stream)});
   });
 }
 

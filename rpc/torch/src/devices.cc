@@ -4,13 +4,16 @@
 #include <c10/core/DeviceGuard.h>
 #include <c10/core/Event.h>
 #include <c10/core/StreamGuard.h>
+#include <c10/util/ScopeExit.h>
 
 #include <atomic>
 #include <map>
 #include <mutex>
 
 #include "device_memory.h"
+#include "tensorway/backend/attempt.h"
 #include "tensorway/error.h"
+#include "tensorway/tensorway.h"
 
 namespace tensorway::rpc {
 namespace {
@@ -22,8 +25,18 @@ struct StorageKeeper {
   void operator()(void* /*data*/) { *this = {}; }
 };
 
+/// For what torch's generic interface lacks: streams of one's own, and the mode of graph captures.
+DeviceDriver& cuda_driver() {
+  static DeviceDriver& driver = builtin_registry().driver(DeviceType::kCuda);
+  return driver;
+}
+
+/// Torch calls CUDA in the thread's own mode, in which a query or an allocation would spoil a graph that
+/// another thread is capturing.
 template <typename Action>
 auto translated(c10::Device device, Action action) try {
+  const CaptureMode outer = cuda_driver().exchange_capture_mode(CaptureMode::kRelaxed);
+  const auto restore = c10::make_scope_exit([outer] { cuda_driver().exchange_capture_mode(outer); });
   return action();
 } catch (const c10::OutOfMemoryError& error) {
   throw Overloaded(error.what_without_backtrace());
@@ -87,9 +100,14 @@ class TorchRuntime final : public DeviceRuntime {
     translated(own, [&] { torch_.exchangeStream(find(own, stream)); });
   }
 
-  Stream pool_stream(Device device) override {
-    const c10::Device own = find(device);
-    return on_device(own, [&] { return hand_out(torch_.getStreamFromGlobalPool(own)); });
+  // Torch's pool hands the same 32 streams to the program, its process groups and its graph captures.
+  Stream pool_stream(Device device) override { return adopt(device, &DeviceDriver::pool_stream); }
+  Stream new_stream(Device device) override { return adopt(device, &DeviceDriver::new_stream); }
+
+  CaptureMode exchange_capture_mode(CaptureMode mode) noexcept override {
+    // Without a driver there is no capture, and whatever uses the device next says why there is none.
+    attempt(ErrorKind::kInvalidArgument, [&] { mode = cuda_driver().exchange_capture_mode(mode); });
+    return mode;
   }
 
   std::shared_ptr<Event> record(Device device, Stream stream) override {
@@ -124,7 +142,17 @@ class TorchRuntime final : public DeviceRuntime {
         own, [&] { torch_.recordDataPtrOnStream(detail::storage_of(buffer).data_ptr(), find(own, stream)); });
   }
 
+  c10::Stream new_torch_stream(Device device) { return find(find(device), new_stream(device)); }
+
  private:
+  /// The id of a stream that torch did not make is its handle, as in `getStreamFromExternal`.
+  Stream adopt(Device device, Stream (DeviceRuntime::*make)(Device)) {
+    const c10::Device own = find(device);
+    const Stream made = (cuda_driver().*make)(device);
+    const c10::Stream stream(c10::Stream::UNSAFE, own, reinterpret_cast<c10::StreamId>(made.handle));
+    return on_device(own, [&] { return hand_out(stream); });
+  }
+
   c10::Device find(Device device) {
     if (device.is_cpu() || device.index >= device_count()) {
       throw InvalidArgument("torch has no " + to_string(device) + ": it sees " +
@@ -182,6 +210,11 @@ Device device_of(c10::Device device) {
   torch_runtime(device.type());
   if (!device.has_index()) throw InvalidArgument("the device " + device.str() + " needs an index");
   return detail::map_end(device);
+}
+
+c10::Stream detail::new_stream(c10::Device device) {
+  const Device own = device_of(device);
+  return chosen.load()->new_torch_stream(own);
 }
 
 Device detail::map_end(c10::Device device) {

@@ -99,6 +99,7 @@ constexpr ErrorText kErrors[] = {
     STANDIN_ERROR(ILLEGAL_ADDRESS, "a kernel made an illegal memory access"),
     STANDIN_ERROR(PEER_ACCESS_ALREADY_ENABLED, "peer access is on already"),
     STANDIN_ERROR(CONTEXT_IS_DESTROYED, "the context has been destroyed"),
+    STANDIN_ERROR(STREAM_CAPTURE_UNSUPPORTED, "not permitted while another thread captures a graph"),
 };
 
 CUresult describe(CUresult code, const char* ErrorText::*field, const char** result) {

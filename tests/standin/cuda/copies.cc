@@ -1,6 +1,7 @@
 // Copies and fills.
 
 #include <algorithm>
+#include <numeric>
 
 #include "cuda/memory.h"
 
@@ -85,6 +86,13 @@ void copy(Lock& lock, CUdeviceptr to, CUdeviceptr from, std::size_t size, CUstre
       [tail](std::byte* out, const std::byte* in, std::size_t count) { std::memcpy(out, in, count); });
 }
 
+/// Peer access does not cover memory from a pool.
+void require_reachable(CUdeviceptr source, CUstream stream) {
+  const auto block = block_at(source);
+  require(block == nullptr || block->kind != Block::Kind::kStreamOrdered ||
+          block->context == &stream_of(stream)->context);
+}
+
 }  // namespace
 }  // namespace standin
 
@@ -92,20 +100,46 @@ using namespace standin;
 
 CUresult cuMemcpyAsync(CUdeviceptr target, CUdeviceptr source, std::size_t size, CUstream stream) {
   return api([&](Lock& lock) {
-    const auto block = block_at(source);
-    require(block == nullptr || block->kind != Block::Kind::kStreamOrdered ||
-            block->context == &stream_of(stream)->context);
+    ++driver().counters.copy_calls;
+    require_reachable(source, stream);
     copy(lock, target, source, size, stream, false);
   });
 }
 
+#if CUDA_VERSION >= 13000
+CUresult cuMemcpyBatchAsync(CUdeviceptr* targets, CUdeviceptr* sources, std::size_t* sizes, std::size_t count,
+                            CUmemcpyAttributes* attributes, std::size_t* firsts, std::size_t attribute_count,
+                            CUstream stream) {
+  return api([&](Lock& lock) {
+    ++driver().counters.copy_calls;
+    require(stream != nullptr && stream != CU_STREAM_LEGACY);
+    require(attribute_count > 0 && attribute_count <= count && firsts[0] == 0);
+    for (std::size_t i = 0; i < attribute_count; ++i) {
+      require(attributes[i].srcAccessOrder != CU_MEMCPY_SRC_ACCESS_ORDER_INVALID);
+      require(firsts[i] < count && (i == 0 || firsts[i] > firsts[i - 1]));
+    }
+    std::vector<std::size_t> order(count);
+    std::iota(order.begin(), order.end(), 0);
+    for (std::size_t i = count; i > 1; --i) std::swap(order[i - 1], order[stream_of(stream)->dice.below(i)]);
+    for (const std::size_t i : order) require_reachable(sources[i], stream);
+    for (const std::size_t i : order) copy(lock, targets[i], sources[i], sizes[i], stream, false);
+  });
+}
+#endif
+
 CUresult cuMemcpyPeerAsync(CUdeviceptr target, CUcontext /*its_context*/, CUdeviceptr source,
                            CUcontext /*its_context*/, std::size_t size, CUstream stream) {
-  return api([&](Lock& lock) { copy(lock, target, source, size, stream, false); });
+  return api([&](Lock& lock) {
+    ++driver().counters.copy_calls;
+    copy(lock, target, source, size, stream, false);
+  });
 }
 
 CUresult cuMemcpy(CUdeviceptr target, CUdeviceptr source, std::size_t size) {
-  return api([&](Lock& lock) { copy(lock, target, source, size, nullptr, true); });
+  return api([&](Lock& lock) {
+    ++driver().counters.copy_calls;
+    copy(lock, target, source, size, nullptr, true);
+  });
 }
 
 CUresult cuMemsetD8Async(CUdeviceptr pointer, unsigned char value, std::size_t size, CUstream handle) {

@@ -2,6 +2,7 @@
 
 #include <cuda.h>
 
+#include <array>
 #include <condition_variable>
 #include <deque>
 #include <functional>
@@ -26,6 +27,14 @@ struct Work {
   Kind kind;
   std::function<void(Lock&)> run;
   Clock::time_point queued = Clock::now();
+  /// Its place in the hardware queue.
+  std::uint64_t ticket = 0;
+};
+
+/// Starts the work of several streams in the order of its arrival. So work that has to wait, for its own
+/// stream or for an event, holds up all that came later.
+struct HardwareQueue {
+  std::uint64_t tickets = 0, started = 0;
 };
 
 struct Stream {
@@ -39,6 +48,8 @@ struct Stream {
   const bool blocking;
   Dice dice;
   std::deque<Work> queue;
+  /// Assigned at its first work.
+  HardwareQueue* hardware = nullptr;
   std::uint64_t enqueued = 0, finished = 0;
 };
 
@@ -59,6 +70,8 @@ struct Context {
   /// Destroyed ones too, while they have work.
   std::vector<std::shared_ptr<Stream>> streams;
   std::vector<const Context*> peers;
+  std::array<HardwareQueue, 32> queues{};
+  std::size_t streams_in_use = 0;
 };
 
 struct Driver {
@@ -72,6 +85,8 @@ struct Driver {
   /// Handles and buffer ids come from here, so a stale one is never valid again.
   std::uint64_t next_id = 16;
   StandinCounters counters{};
+  /// A free or a close is waiting for its device, and keeps all other calls out.
+  bool exclusive = false;
 };
 
 /// Never destroyed, since other libraries' destructors call the driver.
@@ -97,6 +112,7 @@ CUresult api(Body body, const char* caller = __builtin_FUNCTION()) {
   if (!usable(caller)) return CUDA_ERROR_NOT_INITIALIZED;
   try {
     Lock lock(driver().mutex);
+    driver().progress.wait(lock, [] { return !driver().exclusive; });
     if constexpr (std::is_void_v<decltype(body(lock))>) {
       body(lock);
       return CUDA_SUCCESS;

@@ -7,20 +7,33 @@
 #include "cuda/segments.h"
 
 namespace standin {
+
+struct Pages {
+  CUdeviceptr base = 0;
+  std::size_t size = 0;
+  int segment = -1;
+  /// Set if small allocations of this context and kind may be added.
+  const Context* shared_by = nullptr;
+  Block::Kind kind = Block::Kind::kDevice;
+  int blocks = 0;
+};
+
 namespace {
 
 constexpr std::size_t kArenaSize = std::size_t{32} << 30;
-constexpr std::size_t kPage = 64 << 10;
-constexpr int kJunk = 0xa7, kPoison = 0xdd;
+constexpr std::size_t kPage = 2 << 20;
+constexpr std::size_t kAlignment = 512;
+constexpr int kJunk = 0xa7;
 
 struct MemoryHandle {
   Block::Origin origin;
-  std::size_t size;
+  /// Of the allocation, and where it starts in its pages.
+  std::size_t size, offset;
   int segment, physical_device;
 };
 static_assert(sizeof(MemoryHandle) <= sizeof(CUipcMemHandle));
 
-std::size_t padded(std::size_t size) { return (size + kPage - 1) / kPage * kPage; }
+std::size_t padded(std::size_t size, std::size_t unit = kPage) { return (size + unit - 1) / unit * unit; }
 
 void* reserve(void* address, std::size_t size) {
   const int flags = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE | (address != nullptr ? MAP_FIXED : 0);
@@ -43,15 +56,35 @@ std::map<CUdeviceptr, std::shared_ptr<Block>>& blocks() {
   return *instance;
 }
 
+std::map<CUdeviceptr, std::shared_ptr<Pages>>& all_pages() {
+  static auto* const instance = new std::map<CUdeviceptr, std::shared_ptr<Pages>>;
+  return *instance;
+}
+
 /// The first gap that fits, so that addresses recur as soon as they can.
 CUdeviceptr free_address(std::size_t size) {
   CUdeviceptr address = arena();
-  for (auto next = blocks().lower_bound(address); next != blocks().end() && in_arena(next->first); ++next) {
-    if (next->first - address >= padded(size)) break;
-    address = next->first + padded(next->second->size);
+  for (const auto& [base, pages] : all_pages()) {
+    if (base - address >= padded(size)) break;
+    address = base + pages->size;
   }
   require(padded(size) <= arena() + kArenaSize - address, CUDA_ERROR_OUT_OF_MEMORY);
   return address;
+}
+
+/// Likewise within shared pages. Zero if there is none.
+CUdeviceptr free_address_in(const Pages& pages, std::size_t size) {
+  CUdeviceptr address = pages.base;
+  const CUdeviceptr end = pages.base + pages.size;
+  for (auto next = blocks().lower_bound(address); next != blocks().end() && next->first < end; ++next) {
+    if (next->first - address >= size) break;
+    address = next->first + padded(next->second->size, kAlignment);
+  }
+  return size <= end - address ? address : 0;
+}
+
+void add_pages(CUdeviceptr base, std::size_t size, int segment) {
+  all_pages()[base] = std::make_shared<Pages>(Pages{base, padded(size), segment});
 }
 
 std::byte* bytes_behind(CUdeviceptr address) { return reinterpret_cast<std::byte*>(address + kArenaSize); }
@@ -64,6 +97,9 @@ Block& add_block(Block::Kind kind, Context& context, CUdeviceptr base, std::size
   block.size = size;
   block.bytes = block.on_device() ? bytes_behind(base) : reinterpret_cast<std::byte*>(base);
   block.id = driver().next_id++;
+  if (!block.on_device()) return block;
+  block.pages = std::prev(all_pages().upper_bound(base))->second;
+  ++block.pages->blocks;
   return block;
 }
 
@@ -77,16 +113,38 @@ std::size_t free_memory(const Context& context) {
   return driver().device_memory - std::min(driver().device_memory, occupied(context.physical));
 }
 
+CUdeviceptr find_room(Block::Kind kind, Context& context, std::size_t size) {
+  for (const auto& [base, pages] : all_pages()) {
+    if (size >= kPage || pages->shared_by != &context || pages->kind != kind) continue;
+    if (const CUdeviceptr address = free_address_in(*pages, size)) return address;
+  }
+  require(size <= kArenaSize && padded(size) <= free_memory(context), CUDA_ERROR_OUT_OF_MEMORY);
+  const CUdeviceptr base = free_address(size);
+  void* bytes = bytes_behind(base);
+  add_pages(base, size, create_segment(bytes, padded(size)));
+  Pages& pages = *all_pages().at(base);
+  charge(pages.segment, context.physical);
+  pages.kind = kind;
+  if (size < kPage) pages.shared_by = &context;
+  return base;
+}
+
 CUdeviceptr allocate(Lock& lock, Block::Kind kind, Context& context, std::size_t size) {
   require(size > 0);
-  require(size <= kArenaSize && padded(size) <= free_memory(context), CUDA_ERROR_OUT_OF_MEMORY);
-  Block& block = add_block(kind, context, free_address(size), size);
-  void* address = block.bytes;
-  block.segment = create_segment(address, padded(size));
-  charge(block.segment, context.physical);
+  require_no_capture();
+  const Block& block = add_block(kind, context, find_room(kind, context, size), size);
   ++driver().counters.allocations;
   fill(lock, block, kJunk);
   return block.base;
+}
+
+/// What a free or a close does first.
+void await_device_to_unmap(Lock& lock, Context& context) {
+  static const bool exclusive = setting("STANDIN_EXCLUSIVE_FREES", 0) != 0;
+  driver().exclusive = exclusive;
+  await_device(lock, context);
+  driver().exclusive = false;
+  driver().progress.notify_all();
 }
 
 void release(Lock& lock, Block& block) {
@@ -94,13 +152,14 @@ void release(Lock& lock, Block& block) {
   // The copies of a failed device end soon, and mean nothing.
   driver().progress.wait(lock, [&] { return block.users == 0 || block.context->error == CUDA_SUCCESS; });
   if (block.users > 0) fatal("memory is freed or unmapped while a copy uses it");
+  if (block.exported && mappings_of(block.pages->segment) > 1)
+    fatal("memory is freed while another process maps it");
   block.freed = true;
-  // Importers still map it. Memory that nobody maps faults instead.
-  if (block.exported) fill(lock, block, kPoison);
-  if (block.on_device()) {
-    reserve(block.bytes, padded(block.size));
-  } else {
+  if (!block.on_device()) {
     std::free(block.bytes);
+  } else if (--block.pages->blocks == 0) {
+    reserve(bytes_behind(block.pages->base), block.pages->size);
+    all_pages().erase(block.pages->base);
   }
   blocks().erase(CUdeviceptr{block.base});
 }
@@ -186,8 +245,9 @@ CUresult cuMemFree(CUdeviceptr pointer) {
     const auto block = block_from(pointer);
     require(block->kind == Block::Kind::kDevice || block->kind == Block::Kind::kStreamOrdered);
     if (block->kind == Block::Kind::kDevice) {
+      require_no_capture();
       ++driver().counters.frees;
-      await_device(lock, *block->context);
+      await_device_to_unmap(lock, *block->context);
     }
     healthy(*block->context);
     release(lock, *block);
@@ -209,6 +269,7 @@ CUresult cuMemHostAlloc(void** pointer, std::size_t size, unsigned int flags) {
     Context& context = current_context();
     constexpr unsigned kKnown =
         CU_MEMHOSTALLOC_PORTABLE | CU_MEMHOSTALLOC_DEVICEMAP | CU_MEMHOSTALLOC_WRITECOMBINED;
+    require_no_capture();
     require(size > 0 && (flags & ~kKnown) == 0);
     require(size <= kArenaSize && posix_memalign(pointer, 4096, size) == 0, CUDA_ERROR_OUT_OF_MEMORY);
     ++driver().counters.allocations;
@@ -223,9 +284,10 @@ CUresult cuMemFreeHost(void* pointer) {
     if (pointer == nullptr) return;
     const auto block = block_from(reinterpret_cast<CUdeviceptr>(pointer));
     require(block->kind == Block::Kind::kPinned);
+    require_no_capture();
     ++driver().counters.frees;
     // Every device maps it.
-    for (Context& context : driver().contexts) await_device(lock, context);
+    for (Context& context : driver().contexts) await_device_to_unmap(lock, context);
     release(lock, *block);
   });
 }
@@ -271,8 +333,11 @@ CUresult cuIpcGetMemHandle(CUipcMemHandle* handle, CUdeviceptr pointer) {
     require(block != nullptr && block->kind == Block::Kind::kDevice);
     require(block->context == &context, CUDA_ERROR_INVALID_CONTEXT);
     block->exported = true;
-    const MemoryHandle exported{
-        {process_identity(), block->id, block->base}, block->size, block->segment, context.physical};
+    const MemoryHandle exported{{process_identity(), block->id},
+                                block->size,
+                                block->base - block->pages->base,
+                                block->pages->segment,
+                                context.physical};
     *handle = {};
     std::memcpy(handle, &exported, sizeof exported);
     ++driver().counters.ipc_exports;
@@ -294,19 +359,14 @@ CUresult cuIpcOpenMemHandle(CUdeviceptr* pointer, CUipcMemHandle handle, unsigne
       Block& block = *entry.second;
       if (block.opens == 0 || block.context != &context || block.origin.process != wanted.origin.process)
         continue;
-      if (block.origin.id == wanted.origin.id) {
-        mapping = &block;
-      } else {
-        require(block.origin.base + block.size <= wanted.origin.base ||
-                    wanted.origin.base + wanted.size <= block.origin.base,
-                CUDA_ERROR_ALREADY_MAPPED);
-      }
+      if (block.origin.id == wanted.origin.id) mapping = &block;
     }
     if (mapping == nullptr) {
       const CUdeviceptr base = free_address(wanted.size);
       require(map_segment(wanted.segment, bytes_behind(base), padded(wanted.size)) != nullptr,
               CUDA_ERROR_INVALID_HANDLE);
-      mapping = &add_block(Block::Kind::kImported, context, base, wanted.size);
+      add_pages(base, wanted.size, wanted.segment);
+      mapping = &add_block(Block::Kind::kImported, context, base + wanted.offset, wanted.size);
       mapping->origin = wanted.origin;
     }
     ++mapping->opens;
@@ -321,7 +381,10 @@ CUresult cuIpcCloseMemHandle(CUdeviceptr pointer) {
     const auto block = block_from(pointer);
     require(block->opens > 0);
     require(block->context == &context, CUDA_ERROR_INVALID_CONTEXT);
-    if (block->opens == 1) await_device(lock, context);
+    if (block->opens == 1) {
+      ++driver().counters.synchronizations;
+      await_device_to_unmap(lock, context);
+    }
     ++driver().counters.ipc_closes;
     if (--block->opens == 0) release(lock, *block);
   });

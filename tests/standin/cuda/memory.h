@@ -4,6 +4,9 @@
 
 namespace standin {
 
+/// Whole pages of 2 MiB: the unit in which device memory is occupied, exported and mapped.
+struct Pages;
+
 /// One allocation, or one mapping of another process's. The driver's mutex owns it.
 struct Block {
   enum class Kind { kDevice, kStreamOrdered, kImported, kPinned };
@@ -17,7 +20,8 @@ struct Block {
   /// Where the host may touch it.
   std::byte* bytes = nullptr;
   std::uint64_t id = 0;
-  int segment = -1;
+  /// Null if it is pinned. Small allocations share theirs.
+  std::shared_ptr<Pages> pages;
   /// Copies that touch it right now.
   int users = 0;
   bool exported = false, freed = false;
@@ -25,7 +29,6 @@ struct Block {
   /// Of an import: the exporter's view, and how often it is open.
   struct Origin {
     std::uint64_t process = 0, id = 0;
-    CUdeviceptr base = 0;
   } origin;
   int opens = 0;
 };

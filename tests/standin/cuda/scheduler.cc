@@ -2,6 +2,7 @@
 
 #include <pthread.h>
 
+#include <algorithm>
 #include <csignal>
 #include <thread>
 #include <utility>
@@ -28,7 +29,11 @@ void drain(Lock& lock, Stream& stream) {
   while (!stream.queue.empty()) {
     const Work work = std::move(stream.queue.front());
     stream.queue.pop_front();
+    driver().progress.wait(lock, [&] {
+      return stream.hardware->started >= work.ticket || stream.context.error != CUDA_SUCCESS;
+    });
     if (work.kind != Work::Kind::kWait) {
+      if (++stream.hardware->started < stream.hardware->tickets) driver().progress.notify_all();
       // The delays of a run of copies overlap, which keeps a pipeline fast. Work that was held up is late
       // anew.
       const bool overlaps = work.kind == Work::Kind::kMarker || previous == Work::Kind::kCopy;
@@ -39,6 +44,7 @@ void drain(Lock& lock, Stream& stream) {
     }
     if (work.kind != Work::Kind::kMarker) previous = work.kind;
     if (stream.context.error == CUDA_SUCCESS) work.run(lock);
+    if (work.kind == Work::Kind::kWait) ++stream.hardware->started;
     ++stream.finished;
     driver().progress.notify_all();
   }
@@ -91,6 +97,11 @@ const struct Dismissal {
 } dismissal;
 
 Point append(const std::shared_ptr<Stream>& stream, Work work) {
+  static const std::size_t queues =
+      std::clamp<std::size_t>(setting("CUDA_DEVICE_MAX_CONNECTIONS", 8), 1, stream->context.queues.size());
+  if (stream->hardware == nullptr)
+    stream->hardware = &stream->context.queues.at(stream->context.streams_in_use++ % queues);
+  work.ticket = stream->hardware->tickets++;
   if (stream->idle()) start(stream);
   stream->queue.push_back(std::move(work));
   return {stream, ++stream->enqueued};

@@ -67,6 +67,11 @@ void* map_segment(int id, void* address, std::size_t size) {
   return mapped;
 }
 
+std::size_t mappings_of(int id) {
+  shmid_ds status{};
+  return shmctl(id, IPC_STAT, &status) == 0 ? status.shm_nattch : 0;
+}
+
 void charge(int id, int physical_device) {
   const std::uint64_t value = (static_cast<std::uint64_t>(id) << kDeviceBits) + physical_device + 1;
   for (auto& entry : ledger()) {

@@ -11,6 +11,8 @@ namespace standin {
 int create_segment(void*& address, std::size_t size);
 /// Gives null if the segment is gone.
 void* map_segment(int id, void* address, std::size_t size);
+/// How many mappings it has, in all processes.
+std::size_t mappings_of(int id);
 
 /// Counts a segment against a physical device for as long as it lasts, in all processes of this test.
 void charge(int id, int physical_device);

@@ -158,7 +158,10 @@ CUresult cuStreamGetCtx(CUstream handle, CUcontext* context) {
 }
 
 CUresult cuStreamQuery(CUstream handle) {
-  return api([&](Lock&) { return ends_of(stream_of(handle)).empty() ? CUDA_SUCCESS : CUDA_ERROR_NOT_READY; });
+  return api([&](Lock&) {
+    require_no_capture();
+    return ends_of(stream_of(handle)).empty() ? CUDA_SUCCESS : CUDA_ERROR_NOT_READY;
+  });
 }
 
 CUresult cuStreamSynchronize(CUstream handle) {

@@ -15,7 +15,7 @@ struct Block {
   std::size_t size;
   c10::Stream stream;
   std::vector<c10::Stream> other_streams{};
-  std::vector<std::shared_ptr<tensorway::Event>> last_uses{};
+  std::vector<std::unique_ptr<Event>> last_uses{};
 };
 
 /// Reuses a block on its own stream at once, whatever work that still has for it, and waits only for the
@@ -48,7 +48,7 @@ class CachingAllocator final : public c10::Allocator {
   void empty() {
     const std::lock_guard lock(mutex_);
     for (const Block* block : std::exchange(idle_, {})) {
-      driver().with_device(own(block->stream.device()), [&] { cuMemFree(block->address); });
+      with_device(block->stream.device(), [&] { cuMemFree(block->address); });
       delete block;
     }
   }
@@ -57,10 +57,8 @@ class CachingAllocator final : public c10::Allocator {
   static void give_back(void* context) {
     auto* block = static_cast<Block*>(context);
     const std::lock_guard lock(instance().mutex_);
-    for (const c10::Stream stream : std::exchange(block->other_streams, {})) {
-      if (auto event = driver().record(own(stream.device()), own(stream)))
-        block->last_uses.push_back(std::move(event));
-    }
+    for (const c10::Stream stream : std::exchange(block->other_streams, {}))
+      block->last_uses.push_back(std::make_unique<Event>(stream));
     instance().idle_.push_back(block);
   }
 
@@ -82,11 +80,11 @@ class CachingAllocator final : public c10::Allocator {
     const bool expandable = settings != nullptr && std::string_view(settings) == "expandable_segments:True";
     CUdeviceptr address = 0;
     CUresult result = CUDA_SUCCESS;
-    driver().with_device(own(stream.device()), [&] {
-      result = expandable ? cuMemAllocAsync(&address, size, static_cast<CUstream>(own(stream).handle))
-                          : cuMemAlloc(&address, size);
+    with_device(stream.device(), [&] {
+      result = expandable ? cuMemAllocAsync(&address, size, handle_of(stream)) : cuMemAlloc(&address, size);
     });
-    TORCH_CHECK_WITH(OutOfMemoryError, result == CUDA_SUCCESS, "the device is out of memory");
+    TORCH_CHECK_WITH(OutOfMemoryError, result != CUDA_ERROR_OUT_OF_MEMORY, "the device is out of memory");
+    check(result);
     return new Block{address, size, stream};
   }
 
@@ -94,7 +92,7 @@ class CachingAllocator final : public c10::Allocator {
   std::vector<Block*> idle_;
 };
 
-REGISTER_ALLOCATOR(kType, &CachingAllocator::instance())
+const bool allocator_registered = (c10::SetAllocator(kType, &CachingAllocator::instance(), UINT8_MAX), true);
 
 }  // namespace
 

@@ -42,14 +42,15 @@ class Operand {
 void launch(c10::Device device, std::function<void()> kernel) {
   using Kernel = std::function<void()>;
   const auto run = [](void* box) { (*std::unique_ptr<Kernel>(static_cast<Kernel*>(box)))(); };
-  driver().with_device(own(device), [&] {
+  with_device(device, [&] {
     const int result =
-        standin_launch_kernel(own(current_stream(device)).handle, run, new Kernel(std::move(kernel)));
+        standin_launch_kernel(handle_of(current_stream(device)), run, new Kernel(std::move(kernel)));
     TORCH_CHECK(result == 0, "the device has failed");
   });
 }
 
-constexpr c10::DispatchKeySet kKeys(c10::DispatchKey::PrivateUse1);
+const c10::DispatchKey kKey = kType == c10::kCUDA ? c10::DispatchKey::CUDA : c10::DispatchKey::PrivateUse1;
+const c10::DispatchKeySet kKeys(kKey);
 
 at::Tensor empty(c10::IntArrayRef sizes, std::optional<c10::ScalarType> dtype,
                  std::optional<c10::Layout> /*layout*/, std::optional<c10::Device> device,
@@ -89,9 +90,8 @@ at::Tensor add(const at::Tensor& left, const at::Tensor& right, const c10::Scala
   return sum;
 }
 
-}  // namespace
-
-TORCH_LIBRARY_IMPL(aten, PrivateUse1, library) {
+const torch::Library kernels = [] {
+  torch::Library library(torch::Library::IMPL, "aten", kKey, __FILE__, __LINE__);
   library.impl("empty.memory_format", empty);
   library.impl("empty_strided", empty_strided);
   library.impl("as_strided", at::native::as_strided_tensorimpl);
@@ -102,10 +102,25 @@ TORCH_LIBRARY_IMPL(aten, PrivateUse1, library) {
   library.impl("record_stream", [](at::Tensor& tensor, c10::Stream stream) {
     record_stream(tensor.storage().data_ptr(), stream);
   });
-}
+  // For a device that it knows, torch would not ask `_copy_from`.
+  if (kType == c10::kCUDA) {
+    library.impl("copy_", [](at::Tensor& target, const at::Tensor& source, bool non_blocking) -> at::Tensor& {
+      copy_from(source, target, non_blocking);
+      return target;
+    });
+  }
+  return library;
+}();
+
+}  // namespace
 
 TORCH_LIBRARY(standin, library) {
-  library.def("device_count", [] { return static_cast<std::int64_t>(driver().device_count()); });
+  library.def("device_count", [] { return static_cast<std::int64_t>(device_count()); });
+  library.def("set_device",
+              [](c10::Device device) { c10::impl::getDeviceGuardImpl(kType)->setDevice(device); });
+  library.def("is_pool_current", [](c10::Device device) { return current_stream(device).id() % 2 == 1; });
+  library.def("synchronize", [] { with_device(current_device(), [] { check(cuCtxSynchronize()); }); });
+  library.def("current_device", [] { return std::int64_t{current_device().index()}; });
   library.def("empty_cache", empty_cache);
   library.def("sleep", [](c10::Device device, double seconds) {
     launch(device, [seconds] { std::this_thread::sleep_for(std::chrono::duration<double>(seconds)); });

@@ -78,6 +78,8 @@ std::string run_into(Report& report, const ConformanceOptions& options) {
 }  // namespace
 
 void check_conformance(const ConformanceOptions& options) {
+  // Some cases block a stream, and need a transfer to pass it. The processes that run them inherit this.
+  setenv("CUDA_DEVICE_MAX_CONNECTIONS", "32", /*replace=*/0);
   // Opened first: a wrong path should not cost a run, nor should an earlier run's file outlive a killed one.
   std::ofstream junit;
   const auto check_junit = [&] {

@@ -147,6 +147,8 @@ class ChannelFactory {
   [[nodiscard]] virtual Deference defers_to() const { return {}; }
   /// Why it cannot work on this machine, if it cannot.
   [[nodiscard]] virtual Failure diagnose(const Config& config) const = 0;
+  /// What its user should know, if it works here but worse than it could. Empty if there is nothing.
+  [[nodiscard]] virtual std::string warning(const Config& /*config*/) const { return {}; }
 
   /// If true, `prepare` runs before each `create`.
   [[nodiscard]] virtual bool needs_preparing() const { return false; }

@@ -18,15 +18,9 @@ void run_step(Engine& engine, Task work, Completion done);
 /// For work that may block, such as loading a library. One of the context's threads runs it.
 void run_blocking(Engine& engine, Task work, Completion done);
 
-struct DeviceCopy {
-  void* target = nullptr;
-  const void* source = nullptr;
-  std::size_t size = 0;
-};
-
-/// Without the lock. Enqueues the copies on one of the device's copy streams, and gives a test for
-/// `Engine::watch`. The test throws what went wrong only once no copy is left under way. `source` is where
-/// the sources are, if that is another device of this process.
+/// Without the lock. Enqueues the copies, in no order, on one of the device's copy streams, and gives a test
+/// for `Engine::watch`. The test throws what went wrong only once no copy is left under way. `source` is
+/// where the sources are, if that is another device of this process.
 std::function<bool()> start_copies(DeviceDriver& driver, Device device, std::span<const DeviceCopy> copies,
                                    Device source = {});
 

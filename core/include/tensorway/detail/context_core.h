@@ -57,6 +57,7 @@ class ContextCore : public std::enable_shared_from_this<ContextCore> {
   // Without the lock.
 
   Buffer allocate(std::size_t size);
+  void empty_cache();
   /// For buffers whose streams are the devices' own handles.
   [[nodiscard]] std::shared_ptr<Marks> mark_streams(std::span<const Buffer> buffers) const;
   std::shared_ptr<ListenerEnd> listen(std::string_view url, std::shared_ptr<ListenerEnd::Sink> sink);
@@ -103,6 +104,7 @@ class ContextCore : public std::enable_shared_from_this<ContextCore> {
   const std::string host_id_;
   const std::shared_ptr<Engine> engine_;
   const std::shared_ptr<BufferCache> cache_;
+  std::atomic<bool> device_memory_returned_ = false;
   Future<void> ready_;
 
   std::map<const PipeCore*, std::shared_ptr<PipeCore>> pipes_;

@@ -42,6 +42,7 @@ class Streams {
     void leave() noexcept;
 
     DeviceRuntime* runtime_ = nullptr;
+    CaptureMode outer_mode_ = CaptureMode::kGlobal;
     tensorway::detail::Vector<std::pair<Device, Stream>> outer_;
   };
 

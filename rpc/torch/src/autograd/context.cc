@@ -1,5 +1,6 @@
 #include "autograd/context.h"
 
+#include <c10/core/DeviceGuard.h>
 #include <c10/core/Event.h>
 #include <c10/core/impl/VirtualGuardImpl.h>
 #include <torch/csrc/autograd/functions/accumulate_grad.h>
@@ -29,6 +30,8 @@ c10::Stream current_stream(const at::Tensor& tensor) {
 
 void hand_on(const at::Tensor& tensor, c10::Stream from, c10::Stream to) {
   if (tensor.is_cpu() || from == to) return;
+  // Or the event's calls would select the thread's previous device again, and make a context there.
+  const c10::DeviceGuard guard(from.device());
   c10::Event done(from.device_type());
   done.record(from);
   done.block(to);

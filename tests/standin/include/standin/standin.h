@@ -12,7 +12,7 @@ extern "C" {
 
 /// Totals of this process since it started.
 struct StandinCounters {
-  /// cuStreamSynchronize, cuEventSynchronize and cuCtxSynchronize.
+  /// cuStreamSynchronize, cuEventSynchronize, cuCtxSynchronize, and the last close of a mapping.
   std::uint64_t synchronizations;
   /// Copies that held their caller up: cuMemcpy, and those with pageable host memory.
   std::uint64_t blocking_copies;
@@ -23,6 +23,8 @@ struct StandinCounters {
   std::uint64_t events_created, events_destroyed;
   /// Counted when the copy is enqueued.
   std::uint64_t device_to_device_bytes, host_to_device_bytes, device_to_host_bytes;
+  /// A batch counts once.
+  std::uint64_t copy_calls;
 };
 
 void standin_counters(StandinCounters* counters);
@@ -34,8 +36,8 @@ void* standin_host_address(const void* pointer, std::size_t size);
 /// As cuLaunchHostFunc, but STANDIN_SERIAL_HOST_FUNCTIONS does not apply. Gives a CUresult.
 int standin_launch_kernel(void* stream, void (*kernel)(void*), void* argument);
 
-/// As if another thread began or ended a graph capture in the global mode: meanwhile, queries of events fail
-/// on threads that have not chosen the relaxed mode.
+/// As if another thread began or ended a graph capture in the global mode: meanwhile, queries, allocations
+/// and frees fail on threads that have not chosen the relaxed mode.
 void standin_capture(int on);
 
 /// As if a kernel had faulted: the device's queued work is dropped, and from now on every call that concerns

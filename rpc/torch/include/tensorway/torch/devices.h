@@ -27,6 +27,9 @@ namespace detail {
 /// For an end of a device map. It may be another worker's device, of a type that this torch lacks.
 Device map_end(c10::Device device);
 
+/// A stream that nobody else gets, unlike those of torch's pool. It lasts as long as the process.
+c10::Stream new_stream(c10::Device device);
+
 /// Undoes `device_of` and `map_end`.
 c10::Device torch_device(Device device);
 
