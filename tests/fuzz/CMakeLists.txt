@@ -41,7 +41,7 @@ function(mock_plugin name replaced)
 endfunction()
 mock_plugin(cuda_ipc sharing ${TENSORWAY_CUDA_INCLUDE})
 mock_plugin(nccl communicator ${TENSORWAY_CUDA_INCLUDE} ${TENSORWAY_NCCL_INCLUDE})
-mock_plugin(ucx "library|worker" $<TARGET_PROPERTY:tensorway_plugin_ucx,INCLUDE_DIRECTORIES>)
+mock_plugin(ucx "library|rdma|worker" $<TARGET_PROPERTY:tensorway_plugin_ucx,INCLUDE_DIRECTORIES>)
 
 list(TRANSFORM plugins REPLACE ".+" "\"$<TARGET_FILE:\\0>\"" OUTPUT_VARIABLE files)
 list(JOIN files "," files)

@@ -74,6 +74,16 @@ def test_whole_suite_passes_and_unreachable_backends_are_passed_over(hosts: Host
         assert "another host" not in skipped[pairing]
 
 
+def test_ucx_passes_although_the_other_namespaces_are_shared(hosts: Hosts) -> None:
+    """UCX takes its shared memory to reach any peer in the same IPC namespace."""
+    outcome = between(
+        hosts, "conformance", "--transport", "tcp", "--channel", "ucx", "--max-size", "8MiB", "--json"
+    )
+    if "this tensorway lacks" in (reason := reasons_of(outcome, "skipped").get(("tcp", "ucx"), "")):
+        pytest.skip(reason)
+    assert set(reasons_of(outcome, "passed")) == {("tcp", "ucx")}, reason
+
+
 def test_host_id_overrides_the_identity_of_the_host(hosts: Hosts) -> None:
     choice = ("--channel", "shm,basic", "--case", "route", "--json")
     outcome = between(hosts, "conformance", *choice, host_ids=("node3", "node4"))

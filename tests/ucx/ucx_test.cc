@@ -13,6 +13,7 @@
 #include "tensorway/backend/io.h"
 #include "tensorway/conformance/payload.h"
 #include "tensorway/conformance/suite.h"
+#include "ucx/lanes.h"
 #include "ucx/segments.h"
 
 namespace tensorway::test {
@@ -335,6 +336,41 @@ TEST(Ucx, IsDiagnosed) {
   const Variable only("UCX_TLS", "pigeon");
   EXPECT_FALSE(status().usable);
   EXPECT_THAT(status().reason, HasSubstr("pigeon"));
+}
+
+TEST(Ucx, TellsOfRdmaPortsThatItCannotUseAndOfWhatItTakes) {
+  const Variable devices("UCX_NET_DEVICES", "lo,absent_0:1");
+  const Variable only("UCX_TLS", "tcp");
+  const Peer peer({}, {"channels=ucx", "log=off"});
+  testing::internal::CaptureStderr();
+  use_and_close(peer, {"channels=ucx", "log=info"});
+  const std::string log = testing::internal::GetCapturedStderr();
+  EXPECT_THAT(log, HasSubstr("cannot use the RDMA ports absent_0:1"));
+  EXPECT_THAT(log, HasSubstr("reaches a peer over tcp/lo"));
+
+  const auto warning = [] {
+    const std::vector<BackendStatus> all = builtin_registry().diagnose(make_config());
+    return std::ranges::find(all, "ucx", &BackendStatus::name)->warning;
+  };
+  EXPECT_THAT(warning(), HasSubstr("cannot use the RDMA ports absent_0:1"));
+  const Variable plain("UCX_NET_DEVICES", "lo");
+  EXPECT_EQ(warning(), "");
+}
+
+TEST(UcxLanes, CarryGpuMemoryOnlyByGpuDirectRdma) {
+  const auto obstacle = [](const std::vector<ucx::Lane>& lanes) -> std::string {
+    const Failure failure =
+        ucx::gpu_obstacle(lanes, [](const std::string& card) { return card == "mlx5_0"; });
+    return failure ? failure->what() : "";
+  };
+  for (const char* transport : {"rc_mlx5", "rc_verbs", "dc_mlx5"})
+    EXPECT_EQ(obstacle({{"tcp", "eth0"}, {transport, "mlx5_0:1"}}), "");
+  EXPECT_THAT(obstacle({{"tcp", "eth0"}, {"tcp", "eth0"}, {"cuda_copy", "cuda"}}),
+              testing::AllOf(HasSubstr("(it uses tcp/eth0, cuda_copy/cuda)"), HasSubstr("cuda_staged")));
+  EXPECT_NE(obstacle({{"posix", "memory"}, {"cma", "memory"}, {"cuda_ipc", "cuda"}}), "");
+  EXPECT_NE(obstacle({{"ud_mlx5", "mlx5_0:1"}}), "");
+  EXPECT_NE(obstacle({{"rc_mlx5", "mlx5_1:1"}}), "");
+  EXPECT_NE(obstacle({}), "");
 }
 
 TEST(UcxCutter, CoversARangeOverFourGibibytesWithoutAGap) {

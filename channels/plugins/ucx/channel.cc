@@ -1,4 +1,5 @@
 #include "links.h"
+#include "rdma.h"
 #include "tensorway/backend/plugin.h"
 #include "tensorway/backend/process.h"
 
@@ -243,6 +244,15 @@ class Ucx final : public ChannelFactory {
   [[nodiscard]] Failure diagnose(const Config& config) const override {
     return attempt(ErrorKind::kInvalidArgument,
                    [&] { const Worker trial(context_towards({}, config), nullptr, {}); });
+  }
+
+  [[nodiscard]] std::string warning(const Config& config) const override {
+    std::string text;
+    attempt(ErrorKind::kInvalidArgument, [&] {
+      const std::shared_ptr<ucp_context> context = context_towards({}, config);
+      text = rdma_warning();
+    });
+    return text;
   }
 
   [[nodiscard]] std::shared_ptr<Channel> create(ChannelHost& host) const override {

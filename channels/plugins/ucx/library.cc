@@ -11,10 +11,10 @@
 
 #include <csignal>
 #include <cstring>
-#include <filesystem>
 #include <fstream>
 #include <map>
 
+#include "rdma.h"
 #include "tensorway/backend/io.h"
 #include "tensorway/network.h"
 
@@ -32,17 +32,28 @@ constexpr std::array kSettings{
     // A peer that writes into our memory by itself could not be stopped before that memory is released.
     Setting{"PROTOS", "^rndv/put/*,rndv/rkey_ptr/mtype"},
     Setting{"RNDV_SCHEME", "get_zcopy"},
-    Setting{"CUDA_IPC_ENABLE_GET_ZCOPY", "on"},
     // An endpoint that survives its peer's death gets shared memory and CMA only on request. That a reader
     // cannot be shut out does no harm, since the sender vouches for the bytes afterwards.
     Setting{"MM_ERROR_HANDLING", "y"},
     Setting{"CMA_MEMORY_INVALIDATE", "y"},
-    // Such an endpoint never uses these, and they would cost descriptors.
-    Setting{"TLS", "^sysv,self"},
     // Or a firewall that drops packets would hold a thread for minutes.
     Setting{"TCP_CONN_NB", "y"},
     // The interface is chosen already, whatever its kind.
     Setting{"TCP_BRIDGE_ENABLE", "y"},
+};
+
+/// An endpoint that handles errors never uses the first two, and they would cost descriptors. UCX's CUDA IPC
+/// keeps a peer's memory mapped after its owner has freed it.
+constexpr std::string_view kUnwantedTransports = "^sysv,self,cuda_ipc";
+
+/// What a UCP context is made for.
+struct Route {
+  std::string interface;
+  /// UCX takes a peer in another network namespace to be within reach of its shared memory, but then wakes it
+  /// through a socket that the peer cannot see.
+  bool same_namespace = true;
+
+  auto operator<=>(const Route&) const = default;  // NOLINT(modernize-use-nullptr): it means the implicit 0
 };
 
 thread_local std::string* complaint = nullptr;
@@ -89,6 +100,7 @@ bool loaded_for_us() {
   return true;
 }
 
+/// Empty if there is none in this network namespace.
 std::string interface_with(const std::string& host) {
   ifaddrs* list = nullptr;
   if (getifaddrs(&list) != 0) list = nullptr;
@@ -101,30 +113,23 @@ std::string interface_with(const std::string& host) {
     std::memcpy(&address.storage, entry->ifa_addr, address.size);
     if (address.host() == host) return entry->ifa_name;
   }
-  throw InvalidArgument("no network interface has the address " + host + "; set TENSORWAY_INTERFACE");
+  return {};
 }
 
 /// UCX listens on every interface that it is given, and asks no caller for a secret.
-std::string interface_towards(const std::string& peer_address, const Config& config) {
+Route route_towards(const std::string& peer_address, const Config& config) {
   const std::size_t scheme = peer_address.find("://");
   // What is no URL names a process of this host.
-  if (scheme == std::string::npos) return std::string(kLoopback);
+  if (scheme == std::string::npos) return {std::string(kLoopback)};
   std::string host = peer_address.substr(0, peer_address.rfind(':')).substr(scheme + 3);
   std::erase_if(host, [](char letter) { return letter == '[' || letter == ']'; });
-  if (resolve_now(host, 0).front().is_loopback()) return std::string(kLoopback);
-  return config.interface.empty() ? interface_with(address_towards(host)) : config.interface;
-}
-
-/// As UCX names them, each with a comma in front.
-std::string rdma_ports() {
-  using Folder = std::filesystem::directory_iterator;
-  std::string names;
-  std::error_code absent;
-  for (const auto& device : Folder("/sys/class/infiniband", absent)) {
-    for (const auto& port : Folder(device.path() / "ports", absent))
-      names += "," + device.path().filename().string() + ":" + port.path().filename().string();
-  }
-  return names;
+  const SocketAddress peer = resolve_now(host, 0).front();
+  if (peer.is_loopback()) return {std::string(kLoopback)};
+  Route route{config.interface, !interface_with(peer.host()).empty()};
+  if (route.interface.empty()) route.interface = interface_with(address_towards(host));
+  if (route.interface.empty())
+    throw InvalidArgument("no network interface leads to " + host + "; set TENSORWAY_INTERFACE");
+  return route;
 }
 
 /// Under Yama scope 1, merely looking for CMA makes UCX open the process to every tracer.
@@ -136,7 +141,8 @@ void keep_tracers_out() {
 
 class Context {
  public:
-  explicit Context(const std::string& interface) {
+  explicit Context(const Route& route) {
+    const std::string& interface = route.interface;
     const Quiet quiet;
     ucp_config_t* settings = nullptr;
     quiet.check("UCX cannot read its settings", ucp_config_read(nullptr, nullptr, &settings));
@@ -146,7 +152,11 @@ class Context {
       if (!user_sets(name)) ucp_config_modify(settings, name, value);
     };
     for (const Setting& setting : kSettings) prefer(setting.name, setting.value);
-    const std::string rdma = interface == kLoopback ? "" : rdma_ports();
+    prefer("TLS", (std::string(kUnwantedTransports) + (route.same_namespace ? "" : ",posix")).c_str());
+    std::string rdma;
+    if (interface != kLoopback) {
+      for (const std::string& port : rdma_ports()) rdma += "," + port;
+    }
     prefer("NET_DEVICES", (interface + rdma).c_str());
     // The cache takes part in every unmapping of the process, and only RDMA gains by it.
     if (rdma.empty() && !user_sets("NET_DEVICES")) prefer("RCACHE_ENABLE", "n");
@@ -202,16 +212,16 @@ std::shared_ptr<ucp_context> context_towards(const std::string& peer_address, co
   // The child would hand its descriptors to a thread of UCX's that only the parent has.
   if (forked_in_use) throw InvalidArgument("UCX was in use when this process was forked; spawn it instead");
   const Use use;
-  const std::string interface = interface_towards(peer_address, config);
+  const Route route = route_towards(peer_address, config);
 
   // Never destroyed: threads may still open pipes while the process exits.
   static auto& mutex = *new std::mutex;
-  static auto& contexts = *new std::map<std::string, std::weak_ptr<Context>>;
+  static auto& contexts = *new std::map<Route, std::weak_ptr<Context>>;
   const std::lock_guard lock(mutex);
-  std::shared_ptr<Context> context = contexts[interface].lock();
+  std::shared_ptr<Context> context = contexts[route].lock();
   if (!context) {
     if (!config.cma_allow_ptrace) keep_tracers_out();
-    contexts[interface] = context = std::make_shared<Context>(interface);
+    contexts[route] = context = std::make_shared<Context>(route);
   }
   return {context, context->handle()};
 }

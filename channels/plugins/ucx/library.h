@@ -33,8 +33,8 @@ class Quiet {
   std::string* const outer_;
 };
 
-/// The UCP context for a peer at `peer_address`, as a `Connection` gives it. All pipes that use the same
-/// network interface share one, and it ends with the last of them. Throws `InvalidArgument`.
+/// The UCP context for a peer at `peer_address`, as a `Connection` gives it. All pipes that take the same
+/// way share one, and it ends with the last of them. Throws `InvalidArgument`.
 std::shared_ptr<ucp_context> context_towards(const std::string& peer_address, const Config& config);
 
 }  // namespace tensorway::ucx

@@ -1,5 +1,6 @@
 #include "links.h"
 
+#include "rdma.h"
 #include "tensorway/backend/process.h"
 
 namespace tensorway::ucx {
@@ -15,6 +16,14 @@ std::unique_ptr<Worker> make_worker(const std::string& peer_address, const Confi
   if (!device.is_cpu()) Worker::require_cuda(*context);
   return std::make_unique<Worker>(std::move(context),
                                   device.is_cpu() ? nullptr : &registry.driver(device.type), device);
+}
+
+/// Once for the process, and only if somebody would see it.
+void warn_of_unused_ports(const Engine& engine, const Config& config) {
+  static std::atomic<bool> warned = false;
+  if (config.log > LogLevel::kWarning || warned.exchange(true)) return;
+  if (const std::string warning = rdma_warning(); !warning.empty())
+    engine.log_now(LogLevel::kWarning, "channel ucx: " + warning);
 }
 
 Buffer allocate_trial(const Registry& registry, Device device) {
@@ -60,8 +69,9 @@ Links::Link& Links::begin(const Key& key) {
                                      [this, key](const Error& reason) { on_broken(key, reason); });
   link.pump->open(
       [address = *peer_address_, config = host_.config(), registry = host_.registry(), device = key.first,
-       memory = link.trial_memory] {
+       memory = link.trial_memory, &engine = engine_] {
         auto worker = make_worker(address, config, registry, device);
+        warn_of_unused_ports(engine, config);
         *memory = allocate_trial(registry, device);
         return worker;
       },

@@ -50,6 +50,7 @@ void Pump::connect(std::vector<std::byte> peer_address, Task on_connected) {
             watch_.emplace(engine_, worker_->descriptor(), FdWatch::Heat::kCold,
                            [this](Readiness) { wake(); });
             add_pollable(engine_, *this);
+            engine_.log(LogLevel::kInfo, "channel ucx reaches a peer over " + describe(worker_->lanes()));
             on_connected();
           });
 }

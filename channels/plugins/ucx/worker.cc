@@ -2,6 +2,8 @@
 
 #include <thread>
 
+#include "rdma.h"
+
 namespace tensorway::ucx {
 namespace {
 
@@ -16,6 +18,18 @@ constexpr std::string_view kBroke = "the UCX connection broke";
 
 bool pending(void* request) {
   return UCS_PTR_IS_PTR(request) && ucp_request_check_status(request) == UCS_INPROGRESS;
+}
+
+std::vector<Lane> lanes_of(ucp_ep_h endpoint) {
+  std::array<ucp_transport_entry_t, 64> entries{};
+  ucp_ep_attr_t facts{};
+  facts.field_mask = UCP_EP_ATTR_FIELD_TRANSPORTS;
+  facts.transports = {entries.data(), entries.size(), sizeof entries[0]};
+  std::vector<Lane> lanes;
+  if (ucp_ep_query(endpoint, &facts) != UCS_OK) return lanes;
+  for (const auto& entry : std::span(entries).first(facts.transports.num_entries))
+    lanes.push_back({entry.transport_name, entry.device_name});
+  return lanes;
 }
 
 }  // namespace
@@ -72,6 +86,9 @@ void Worker::connect(Bytes peer_address) {
         [](void* noted, ucp_ep_h, ucs_status_t status) { *static_cast<ucs_status_t*>(noted) = status; },
         &endpoint_status_};
     quiet.check("UCX cannot reach the peer", ucp_ep_create(worker_.get(), &wanted, &endpoint_));
+    lanes_ = lanes_of(endpoint_);
+    if (device_.is_cpu()) return;
+    if (const Failure obstacle = gpu_obstacle(lanes_, reaches_gpu_memory)) obstacle->raise();
   });
 }
 

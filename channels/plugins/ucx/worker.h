@@ -1,5 +1,6 @@
 #pragma once
 
+#include "lanes.h"
 #include "library.h"
 #include "segments.h"
 
@@ -41,7 +42,10 @@ class Worker {
   [[nodiscard]] Bytes address() const { return address_; }
   /// Turns readable at the first event after `arm`.
   [[nodiscard]] int descriptor() const { return descriptor_; }
+  /// Throws `InvalidArgument`, also if the worker's device is a GPU that the lanes do not serve well.
   void connect(Bytes peer_address);
+  /// Once connected.
+  [[nodiscard]] const std::vector<Lane>& lanes() const { return lanes_; }
 
   /// Starts all of `fresh`, lets UCX work for a moment, and moves what has ended to `ended`. Returns whether
   /// anything happened. Once it has thrown, only `close` is left.
@@ -66,6 +70,7 @@ class Worker {
   ucp_ep_h endpoint_ = nullptr;
   ucs_status_t endpoint_status_ = UCS_OK;
   std::vector<std::byte> address_;
+  std::vector<Lane> lanes_;
   int descriptor_ = -1;
   Messages under_way_;
 };

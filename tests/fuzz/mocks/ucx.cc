@@ -6,6 +6,7 @@
 
 #include <cstring>
 
+#include "ucx/rdma.h"
 #include "ucx/worker.h"
 
 namespace tensorway::ucx {
@@ -19,6 +20,8 @@ void touch(const Segment& segment) {
 }  // namespace
 
 void tame_library() {}
+
+std::string rdma_warning() { return {}; }
 
 std::shared_ptr<ucp_context> context_towards(const std::string& /*peer_address*/, const Config& /*config*/) {
   static std::max_align_t opaque;
