@@ -12,6 +12,7 @@
 #include "spoiled.h"
 #include "tensorway/mesh/random.h"
 #include "tensorway/torch/detail/operators.h"
+#include "tensorway/torch/devices.h"
 #include "tensorway/torch/tensors.h"
 #include "transfers.h"
 
@@ -54,8 +55,7 @@ bool laid_out_as(const at::Tensor& tensor, const Shape& shape) {
 class StreamExecutor {
  public:
   StreamExecutor(Common& common, StreamId id) : common_(common), id_(id) {
-    if (common.gpu)
-      stream_ = c10::impl::VirtualGuardImpl(common.gpu->type()).getStreamFromGlobalPool(*common.gpu);
+    if (common.gpu) stream_ = rpc::detail::new_stream(*common.gpu);
   }
 
   /// Gives the response's payload.
