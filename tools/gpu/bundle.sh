@@ -23,7 +23,7 @@ copy_ucx() {
   local target=$1 wheel
   wheel=$("$venv/bin/python" -c 'import libucx; print(libucx.__path__[0])')
   # The wheel has each library three times, and static ones, which its CMake package does not name.
-  tar --create --directory "${wheel%/*}" --exclude='*.a' --exclude='*.la' --exclude='*perftest_cuda*' \
+  tar --create --directory "${wheel%/*}" --exclude='*.a' --exclude='*.la' \
     --exclude=io_demo --exclude='*.so' --exclude='*.so.0.0.0' libucx libucx_cu13.libs |
     tar --extract --directory "$target"
   find "$target/libucx" -name '*.so.0' -execdir bash -c 'ln -s "$1" "${1%.0}" && ln -s "$1" "$1.0.0"' - {} \;

@@ -1,80 +1,149 @@
-"""Builds tensorway from the bundle beside this script, tests and benchmarks it, and writes a report.
+"""Builds tensorway from the bundle beside this script, tests and measures it, and writes a report.
 
-It needs no network. Each case runs in processes of its own, so one that fails or hangs stops no other.
+It needs no network. Each case runs in processes of its own, so one that fails or hangs stops no other. The
+build and the results are kept, so the next command goes on where this one has run out of time.
 """
 
 import argparse
 import contextlib
+import filecmp
+import hashlib
 import importlib.util
+import json
+import math
 import os
 import re
+import shutil
 import signal
 import subprocess
 import sys
 import tempfile
 import time
 from collections import Counter
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from dataclasses import astuple, dataclass
+from functools import partial
 from pathlib import Path
 
 CORES = len(os.sched_getaffinity(0))
 CASE_SECONDS = 60.0
-KEPT_CHARACTERS = 4000
+SMOKE_SECONDS = 30.0
+MEASURING_SECONDS = 180.0
+KEPT_CHARACTERS = 6000
+FINE = "passed", "skipped"
 # These watch the free memory of the whole GPU, so nothing may run beside them.
-ALONE = re.compile("GivesFreedMemoryBack|empty_cache")
+ALONE = re.compile("DeviceCache|empty_cache")
 SKIPPED = re.compile(r"(?:: Skipped\n|^SKIPPED \[\d+\] \S+ )(.*)", re.MULTILINE)
+
+SMOKE_CASES = "small_sizes", "split_messages", "both_directions", "slow_sending_stream"
+SMOKE_FILTERS = {
+    channel: ":".join(f"*Passes/{channel}_*_{case}" for case in SMOKE_CASES)
+    for channel in ("cuda_ipc", "cuda_staged", "local", "nccl")
+} | {
+    "cuda_ipc, exposed memory": "Ipc.SendsPartsOfSeveralExposures:Ipc.KeepsRevoked*",
+    "ucx gives way without RDMA": "Routing.Ucx*",
+}
+
+PYTEST = [sys.executable, "-m", "pytest", "-q", "-p", "pytest_timeout", "-p", "no:cacheprovider"]
+
+TOOLS = ["tensorway_command", "tensorway_plugins"]
+PYTHON = [*TOOLS, "tensorway_python"]
 
 
 @dataclass(frozen=True)
 class Result:
-    name: str
     outcome: str
     seconds: float
     output: str
 
 
+def unpack(contents: Path, folder: Path) -> bool:
+    """Returns whether the bundle is new. Only files that differ get a new date, and so are built again."""
+    stamp, digest = folder / "unpacked", hashlib.sha256(contents.read_bytes()).hexdigest()
+    if stamp.exists() and stamp.read_text() == digest:
+        return False
+    with tempfile.TemporaryDirectory(dir=folder) as scratch:
+        command = ["tar", "--extract", "--touch", "--no-same-owner", "--file", str(contents), "-C", scratch]
+        subprocess.run(command, check=True)
+        for fresh in Path(scratch).rglob("*"):
+            old = folder / fresh.relative_to(scratch)
+            if fresh.is_file() and old.is_file() and filecmp.cmp(fresh, old, shallow=False):
+                shutil.copystat(old, fresh)
+        for part in Path(scratch).iterdir():
+            shutil.rmtree(folder / part.name, ignore_errors=True)
+            part.replace(folder / part.name)
+    stamp.write_text(digest)
+    return True
+
+
 class Check:
-    """Each stage has a share of the time, counted from the start, so a slow one leaves room for others."""
+    """Only the main thread records results."""
 
     def __init__(self, folder: Path, report: Path, seconds: float, rehearsal: bool) -> None:
-        self.folder, self.report, self.seconds, self.rehearsal = folder, report, seconds, rehearsal
+        self.folder, self.report, self.rehearsal = folder, report, rehearsal
         self.build = folder / "build"
         self.began = time.monotonic()
-        self.stages: dict[str, list[Result]] = {}
+        self.deadline = self.began + seconds
+        self.stored = folder / ("rehearsal.json" if rehearsal else "results.json")
+        stored = json.loads(self.stored.read_text()) if self.stored.exists() else {}
+        self.finished: set[str] = set(stored.pop("finished", []))
+        self.results: dict[str, dict[str, Result]] = {
+            stage: {name: Result(*fields) for name, fields in cases.items()}
+            for stage, cases in stored.items()
+        }
+        self.stage = ""
         self.environment = {
             name: value for name, value in os.environ.items() if not name.startswith("TENSORWAY_")
         }
-        self.prepend("PATH", self.build / "bin")
-        self.prepend("PYTHONPATH", self.build / "python", folder / "python")
+        self.environment["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"
+        # Or JAX takes three quarters of the GPU, beside the other cases.
+        self.environment["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
+        self.environment |= self.prepended("PATH", self.build / "bin", folder / "python/libucx/bin")
+        self.environment |= self.prepended("PYTHONPATH", self.build / "python", folder / "python")
+        # Where Debian keeps the part of OpenSSL's headers that depends on the processor.
+        self.environment |= self.prepended(
+            "CPLUS_INCLUDE_PATH", *folder.glob("system/usr/include/*-linux-gnu")
+        )
+        # Benchmarks and measurements ask for CUDA by name.
+        self.as_cuda: dict[str, str] = {}
+        if rehearsal:
+            self.environment |= self.prepended("LD_LIBRARY_PATH", self.build / "standin")
+            self.environment.setdefault("STANDIN_DEVICES", "1")
+            self.as_cuda = self.prepended("PYTHONPATH", folder / "source/tests/standin/as_cuda")
+            self.as_cuda["STANDIN_AS_CUDA"] = str(self.build / "standin/torch_device.so")
 
-    def prepend(self, variable: str, *folders: Path) -> None:
+    def prepended(self, variable: str, *folders: Path) -> dict[str, str]:
         parts = [*map(str, folders), self.environment.get(variable, "")]
-        self.environment[variable] = os.pathsep.join(filter(None, parts))
+        return {variable: os.pathsep.join(filter(None, parts))}
 
-    def run(self, name: str, command: list[str], share: float, limit: float = CASE_SECONDS) -> Result:
+    def run(self, command: list[str], limit: float = CASE_SECONDS, **variables: str) -> Result:
         start = time.monotonic()
-        limit = min(limit, self.began + share * self.seconds - start)
-        if limit <= 0:
-            return Result(name, "not run", 0, "its stage ran out of time")
+        left = self.deadline - start
+        if left <= 0:
+            return Result("not run", 0, "")
         # A file, since a pipe would stay open for as long as any child lives.
         with tempfile.TemporaryFile("w+", errors="replace") as log:
             try:
                 process = subprocess.Popen(
                     command,
                     cwd=self.folder / "source",
-                    env=self.environment,
+                    env=self.environment | variables,
                     stdin=subprocess.DEVNULL,
                     stdout=log,
                     stderr=log,
                     start_new_session=True,
                 )
             except OSError as error:
-                return Result(name, "failed", 0, str(error))
+                return Result("failed", 0, str(error))
             try:
-                outcome = "passed" if process.wait(limit) == 0 else "failed"
+                outcome = "passed" if process.wait(min(limit, left)) == 0 else "failed"
             except subprocess.TimeoutExpired:
-                outcome = "timed out"
+                outcome = "timed out" if limit <= left else "not run"
+                # Ninja's compilers are in process groups of their own, which only it can end.
+                process.terminate()
+                with contextlib.suppress(subprocess.TimeoutExpired):
+                    process.wait(2)
             finally:
                 with contextlib.suppress(ProcessLookupError):
                     os.killpg(process.pid, signal.SIGKILL)
@@ -82,55 +151,85 @@ class Check:
             output = log.read()
         if outcome == "passed" and (skipped := SKIPPED.search(output)):
             outcome, output = "skipped", skipped[1]
-        return Result(name, outcome, time.monotonic() - start, output)
+        return Result(outcome, time.monotonic() - start, output)
 
-    def record(self, stage: str, result: Result) -> Result:
-        self.stages.setdefault(stage, []).append(result)
-        if result.outcome not in ("passed", "skipped") or not stage.endswith("tests"):
-            print(f"{time.monotonic() - self.began:4.0f} s  {result.outcome}: {result.name}", flush=True)
-        self.report.write_text(self.render())
+    def record(self, name: str, result: Result, shown: bool = False) -> Result:
+        """The output of what has passed goes into the report only if it is to be `shown`."""
+        kept = result.output.strip()[-KEPT_CHARACTERS:] if shown or result.outcome != "passed" else ""
+        self.results.setdefault(self.stage, {})[name] = Result(result.outcome, result.seconds, kept)
+        if self.stage == "smoke" or result.outcome in ("failed", "timed out"):
+            print(f"{time.monotonic() - self.began:4.0f} s  {result.outcome}: {name}", flush=True)
+        if result.outcome != "not run":
+            self.save()
         return result
 
-    def run_cases(self, stage: str, cases: dict[str, list[str]], share: float) -> None:
-        if not cases:
-            self.record(stage, Result("finding the cases", "failed", 0, "there are none"))
-        for name in filter(ALONE.search, cases):
-            self.record(stage, self.run(name, cases[name], share))
+    def save(self) -> None:
+        plain = {
+            stage: {name: astuple(each) for name, each in cases.items()}
+            for stage, cases in self.results.items()
+        }
+        self.stored.with_suffix(".new").write_text(json.dumps(plain | {"finished": sorted(self.finished)}))
+        self.stored.with_suffix(".new").replace(self.stored)
+        self.report.write_text(self.render())
+
+    def is_due(self, name: str) -> bool:
+        known = self.results.get(self.stage, {}).get(name)
+        return known is None or known.outcome not in FINE
+
+    def is_complete(self) -> bool:
+        """Whether an earlier command has got through the stage, and found nothing wrong."""
+        return self.stage in self.finished and set(self.outcomes([self.stage])) <= set(FINE)
+
+    def show(self, name: str, command: list[str], /, **variables: str) -> None:
+        if self.is_due(name):
+            self.record(name, self.run(command, MEASURING_SECONDS, **variables), shown=True)
+
+    def run_cases(self, cases: dict[str, list[str]], limit: float = CASE_SECONDS) -> None:
+        # So that work can pass a stream which a test has blocked.
+        run = partial(self.run, limit=limit, CUDA_DEVICE_MAX_CONNECTIONS="32")
+        due = list(filter(self.is_due, cases))
+        for name in filter(ALONE.search, due):
+            self.record(name, run(cases[name]))
         with ThreadPoolExecutor(max(2, min(CORES // 2, 8))) as pool:
-            others = [name for name in cases if not ALONE.search(name)]
-            for result in pool.map(lambda name: self.run(name, cases[name], share), others):
-                self.record(stage, result)
+            running = {pool.submit(run, cases[name]): name for name in due if not ALONE.search(name)}
+            for case in as_completed(running):
+                self.record(running[case], case.result())
+
+    def listed(self, command: list[str], names_in: Callable[[str], list[str]]) -> list[str]:
+        listing = self.run(command)
+        names = names_in(listing.output) if listing.outcome == "passed" else []
+        if listing.outcome == "passed" and not names:
+            listing = Result("failed", listing.seconds, "there are none")
+        self.record("finding the cases", listing)
+        return names
+
+    def outcomes(self, stages: Iterable[str]) -> Counter[str]:
+        return Counter(each.outcome for stage in stages for each in self.results.get(stage, {}).values())
 
     def summary(self) -> str:
         lines = []
-        for stage, results in self.stages.items():
-            counts = Counter(result.outcome for result in results)
-            lines.append(f"- {stage}: {', '.join(f'{count} {outcome}' for outcome, count in counts.items())}")
+        for stage in STAGES:
+            counts = ", ".join(f"{count} {outcome}" for outcome, count in self.outcomes([stage]).items())
+            lines.append(f"- {stage}: {counts or 'not run'}")
         return "\n".join(lines)
 
     def render(self) -> str:
         revision = (self.folder / "revision").read_text().strip()
-        where = "a rehearsal on the stand-in driver, without a GPU" if self.rehearsal else "on a GPU"
-        parts = [
-            f"# tensorway {revision}, {where}",
-            f"After {time.monotonic() - self.began:.0f} s:",
-            self.summary(),
-        ]
-        for stage, results in self.stages.items():
+        where = (
+            "a rehearsal on the stand-in driver, whose timings mean nothing" if self.rehearsal else "on a GPU"
+        )
+        parts = [f"# tensorway {revision}, {where}", self.summary()]
+        for stage in filter(self.results.__contains__, STAGES):
             parts.append(f"## {stage}")
-            for result in results:
-                parts.append(f"- {result.outcome}, {result.seconds:.1f} s: `{result.name}`")
-                # The stand-in's timings mean nothing.
-                dull = stage.endswith(("tests", "Build")) or (self.rehearsal and stage == "Benchmarks")
-                if result.outcome != "passed" or not dull:
-                    kept = result.output.strip()[-KEPT_CHARACTERS:]
-                    parts.append("\n".join(f"      {line}" for line in kept.splitlines()))
+            for name, result in self.results[stage].items():
+                parts.append(f"- {result.outcome}, {result.seconds:.1f} s: `{name}`")
+                if result.output:
+                    parts.append("\n".join(f"      {line}" for line in result.output.splitlines()))
         return "\n\n".join(parts) + "\n"
 
-    def compile(self) -> None:
-        system = self.folder / "system/usr"
+    def compile(self, targets: list[str]) -> bool:
         settings = [
-            f"-DCMAKE_PREFIX_PATH={system};{self.folder / 'python/libucx'}",
+            f"-DCMAKE_PREFIX_PATH={self.folder / 'system/usr'};{self.folder / 'python/libucx'}",
             f"-DPython_EXECUTABLE={sys.executable}",
             "-DCMAKE_BUILD_TYPE=Release",
             "-DTENSORWAY_BUILD_TORCH=ON",
@@ -141,93 +240,164 @@ class Check:
             settings.append(
                 f"-DNCCL_ROOT={';'.join(f'{path}/nccl' for path in nvidia.submodule_search_locations)}"
             )
-        # Where Debian keeps the part of OpenSSL's headers that depends on the processor.
-        self.prepend("CPLUS_INCLUDE_PATH", *system.glob("include/*-linux-gnu"))
-        targets = ["tensorway_python", "tensorway_command", "tensorway_plugins", "device_test"]
-        targets += ["standin_torch"] * self.rehearsal
-        for name, command in {
-            "configure": ["cmake", "-GNinja", "-S.", f"-B{self.build}", *settings],
-            "compile": ["ninja", "-C", str(self.build), f"-j{CORES}", "-k0", *targets],
-        }.items():
-            self.record("Build", self.run(name, command, 0.6, self.seconds))
+        if not (self.build / "build.ninja").exists():
+            configured = self.run(["cmake", "-GNinja", "-S.", f"-B{self.build}", *settings], math.inf)
+            if configured.outcome != "passed":
+                self.record("build", configured)
+                return False
         if self.rehearsal:
-            self.prepend("LD_LIBRARY_PATH", self.build / "standin")
+            targets = [*targets, "standin"] + ["standin_torch"] * ("tensorway_python" in targets)
+        built = self.run(["ninja", "-C", str(self.build), f"-j{CORES}", *targets], math.inf)
+        return self.record("build", built).outcome == "passed"
 
-    def describe_host(self) -> None:
-        versions = "import sys, torch; print(sys.version, torch.__version__)"
-        commands = [[sys.executable, "-c", versions], ["tensorway", "doctor"]]
-        for command in commands if self.rehearsal else [["nvidia-smi"], *commands]:
-            self.record("Host", self.run(" ".join(command[-2:]), command, 0.65))
+    def device_test(self, argument: str) -> list[str]:
+        # Death tests start the program again, without searching PATH.
+        return [str(self.build / "bin/device_test"), argument]
 
-    def run_pytest(self, stage: str, selection: list[str], share: float) -> None:
-        pytest = [sys.executable, "-m", "pytest", "-q", "-p", "pytest_timeout", "-p", "no:cacheprovider"]
-        self.environment["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"
-        listing = self.record(stage, self.run("listing", [*pytest, "--collect-only", *selection], share))
-        names = [line for line in listing.output.splitlines() if "::test_" in line]
-        # A little under the limit of a case, so that pytest can still say where it hangs.
-        cases = {name: [*pytest, f"--timeout={CASE_SECONDS - 10}", name] for name in names}
-        self.run_cases(stage, cases, share)
-
-    def test_python(self) -> None:
-        chosen = ["-k", "standin"] if self.rehearsal else ["-m", "gpu"]
-        files = [
-            f"tests/python/test_{name}.py"
-            for name in ("devices", "backend_devices", "optim", "mesh_devices", "array_devices")
-        ]
-        self.run_pytest("Python tests", [*chosen, *files], 0.7)
-
-    def test_pytorch(self) -> None:
-        chosen = ["-k", "ParameterServer"] * self.rehearsal
-        self.run_pytest("PyTorch's own tests", [*chosen, "tests/python/pytorch_suite.py"], 1)
+    def smoke(self) -> None:
+        """Needs nothing that includes torch, which takes longest to build."""
+        cases = {name: self.device_test(f"--gtest_filter={chosen}") for name, chosen in SMOKE_FILTERS.items()}
+        self.run_cases(cases, SMOKE_SECONDS)
+        if not self.rehearsal:
+            self.show("nvidia-smi", ["nvidia-smi"])
+        self.show("tensorway doctor", ["tensorway", "doctor"])
+        self.show(
+            "versions", [sys.executable, "-c", "import sys, torch; print(sys.version, torch.__version__)"]
+        )
 
     def test_cpp(self) -> None:
-        # Death tests start the program again, without searching PATH.
-        program = str(self.build / "bin/device_test")
-        listing = self.record("C++ tests", self.run("listing", [program, "--gtest_list_tests"], 0.8))
-        names, suite = [], ""
-        for indent, word in re.findall(
-            r"^(  )?(\w\S*)", listing.output * (listing.outcome == "passed"), re.MULTILINE
-        ):
-            if indent:
-                names.append(suite + word)
-            else:
-                suite = word
-        # Backends take turns, so that one which hangs throughout cannot use up the time of the others.
-        names.sort(key=lambda name: re.sub(r".*_(gpu\d|cpu)_", "~", name))
-        self.run_cases("C++ tests", {name: [program, f"--gtest_filter={name}"] for name in names}, 0.8)
+        def names_in(listing: str) -> list[str]:
+            names, suite = [], ""
+            for indent, word in re.findall(r"^(  )?(\w\S*)", listing, re.MULTILINE):
+                if indent:
+                    names.append(suite + word)
+                else:
+                    suite = word
+            # Backends take turns, so that one which hangs throughout cannot use up the time of the others.
+            return sorted(names, key=lambda name: re.sub(r".*_(gpu\d|cpu)_", "~", name))
+
+        names = self.listed(self.device_test("--gtest_list_tests"), names_in)
+        self.run_cases({name: self.device_test(f"--gtest_filter={name}") for name in names})
+
+    def run_pytest(self, *selection: str) -> None:
+        names = self.listed(
+            [*PYTEST, "--collect-only", *selection],
+            lambda listing: [line for line in listing.splitlines() if "::test_" in line],
+        )
+        # A little under the limit of a case, so that pytest can still say where it hangs.
+        self.run_cases({name: [*PYTEST, f"--timeout={CASE_SECONDS - 10}", name] for name in names})
+
+    def test_python(self) -> None:
+        tests = self.folder / "source/tests/python"
+        files = [
+            f"tests/python/{file.name}"
+            for file in [*sorted(tests.glob("test_*devices.py")), tests / "test_optim.py"]
+        ]
+        self.run_pytest(*(["-k", "standin"] if self.rehearsal else ["-m", "gpu"]), *files)
+
+    def test_pytorch(self) -> None:
+        """Those that need more GPUs than there are bear the mark `skip`."""
+        self.run_pytest("-m", "not skip", "tests/python/pytorch_suite.py")
+
+    def time_gpu(self, part: str, *options: str) -> None:
+        # Stock RPC calls the CUDA runtime, which finds no GPU on the stand-in.
+        command = [sys.executable, "benchmarks/gpu.py", "--only", part, *options] + [
+            "--without-stock"
+        ] * self.rehearsal
+        self.show(" ".join([part, *options]), command, **self.as_cuda)
 
     def benchmark(self) -> None:
-        for part in ("pipes",) if self.rehearsal else ("pipes", "calls"):
-            command = [sys.executable, "benchmarks/gpu.py", "--only", part]
-            self.record("Benchmarks", self.run(part, command, 0.9, self.seconds))
+        self.time_gpu("pipes")
+        self.time_gpu("calls")
+
+    def measure(self) -> None:
+        def of_driver(what: str, **variables: str) -> None:
+            self.show(
+                f"driver: {what}", [sys.executable, "tools/gpu/measure.py", what], **self.as_cuda, **variables
+            )
+
+        for what in "calls", "queues", "batches":
+            of_driver(what)
+        self.time_gpu("outboxes")
+        for part in "pipes", "calls":
+            self.time_gpu(part, "--busy")
+        # The channel refuses this path, so UCX's own benchmark takes it, with an endpoint like the channel's.
+        memory = "host" if self.rehearsal else "cuda"
+        self.show(
+            f"ucx: 256 MiB of {memory} memory over TCP",
+            f"ucx_perftest -l -e -f -t tag_bw -m {memory} -s {256 << 20} -n 4 -w 1".split(),
+            UCX_TLS="tcp" if self.rehearsal else "tcp,cuda_copy",
+            UCX_NET_DEVICES="lo",
+            UCX_PROTO_INFO="y",
+            **self.prepended("LD_LIBRARY_PATH", self.folder / "python/libucx/lib"),
+        )
+        self.show(
+            "cuda_staged: 256 MiB over TCP",
+            ["tensorway", "bench", "--device", "cuda", "--sizes", "256MiB", "--transport", "tcp"],
+            TENSORWAY_CHANNELS="cuda_staged,basic",
+        )
+        # Last, since its effect is undefined. The stand-in would fill all that memory.
+        of_driver("freeing", STANDIN_MEMORY_MIB="256")
+
+
+# In the order of their worth: what each has to build, and what it does.
+STAGES: dict[str, tuple[list[str], Callable[[Check], None]]] = {
+    "smoke": ([*TOOLS, "device_test"], Check.smoke),
+    "benchmarks": (PYTHON, Check.benchmark),
+    "python": (PYTHON, Check.test_python),
+    "cpp": ([*TOOLS, "device_test"], Check.test_cpp),
+    "measurements": (PYTHON, Check.measure),
+    "pytorch": (PYTHON, Check.test_pytorch),
+}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", choices=STAGES, action="append", metavar="STAGE", help=", ".join(STAGES))
+    parser.add_argument("--again", action="store_true", help="also repeat what has passed")
     parser.add_argument("--report", type=Path, default=Path("gpu-report.md"), help="default: %(default)s")
-    parser.add_argument("--minutes", type=float, default=7.8, help="it ends by then; default: %(default)s")
+    parser.add_argument(
+        "--folder",
+        type=Path,
+        default=Path("~/.cache/tensorway-gpu-check"),
+        help="keeps the build and the results; default: %(default)s",
+    )
+    parser.add_argument("--minutes", type=float, default=9, help="it ends by then; default: %(default)s")
     parser.add_argument("--rehearse", action="store_true", help="use the stand-in driver in place of a GPU")
     args = parser.parse_args()
-    contents = Path(__file__).with_name("contents.tar.gz")
+    contents, folder = Path(__file__).with_name("contents.tar.gz"), args.folder.expanduser().resolve()
     if not contents.exists():
         parser.error(f"{contents} is missing: run the copy of this script that ./run gpu-bundle makes")
     try:
         args.report.write_text("")
+        folder.mkdir(parents=True, exist_ok=True)
+        if any(folder.iterdir()) and not (folder / "unpacked").exists():
+            parser.error(f"{folder} holds other files; give --folder one that is new or empty")
+        (folder / "unpacked").touch()
     except OSError as error:
-        parser.error(f"cannot write the report: {error}")
+        parser.error(f"cannot write the report or the folder: {error}")
 
-    with tempfile.TemporaryDirectory(prefix="tensorway-") as folder:
-        check = Check(Path(folder), args.report, args.minutes * 60, args.rehearse)
-        subprocess.run(["tar", "--extract", "--no-same-owner", "--file", contents, "-C", folder], check=True)
-        check.compile()
-        check.describe_host()
-        check.test_python()
-        check.test_cpp()
-        check.benchmark()
-        check.test_pytorch()
+    if unpack(contents, folder):
+        for results in folder.glob("*.json"):
+            results.unlink()
+    check = Check(folder, args.report, args.minutes * 60, args.rehearse)
+    chosen = args.only or list(STAGES)
+    for check.stage in chosen:
+        if args.again:
+            check.results.pop(check.stage, None)
+            check.finished.discard(check.stage)
+        targets, run = STAGES[check.stage]
+        if not check.is_complete() and check.compile(targets):
+            run(check)
+            check.finished.add(check.stage)
+        check.save()
     print(f"{check.summary()}\nThe report is {args.report}")
-    outcomes = {result.outcome for results in check.stages.values() for result in results}
-    sys.exit(0 if outcomes <= {"passed", "skipped"} else 1)
+    outcomes = check.outcomes(chosen)
+    if outcomes["not run"]:
+        print("Time ran out. The same command goes on from here.")
+    # Without the smoke stage's verdicts, the absence of failures says nothing.
+    undecided = "smoke" in chosen and check.outcomes(["smoke"])["not run"]
+    sys.exit(1 if outcomes["failed"] or outcomes["timed out"] or undecided else 0)
 
 
 if __name__ == "__main__":

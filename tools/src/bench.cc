@@ -21,8 +21,12 @@ constexpr Clock::duration kWarmUp = 50ms;
 constexpr Clock::duration kTimePerSize = 700ms;
 constexpr std::size_t kMinRounds = 7;
 
-/// Of this end and of the peer.
-using Devices = std::pair<Device, Device>;
+/// Where the buffers are.
+struct Devices {
+  /// Of this end and of the peer.
+  Device first, second;
+  bool exposed = false;
+};
 
 struct Row {
   std::size_t bytes = 0;
@@ -61,7 +65,7 @@ std::string channels_used(const PipeInfo& before, const PipeInfo& after, std::ui
 }
 
 Row measure(Context& context, Pipe& pipe, std::size_t size, Devices devices) {
-  EchoClient client(context, pipe, size, devices.first, devices.second);
+  EchoClient client(context, pipe, size, devices.first, devices.second, devices.exposed);
   client.checked_round();
   run_rounds(client, kWarmUp, 1);
   const PipeInfo before = pipe.info();
@@ -121,7 +125,7 @@ void print_json(Context& context, Pipe& pipe, const std::vector<std::size_t>& si
 /// A channel is connected at first use, and small sizes would never use it.
 void prove_channel(Context& context, Pipe& pipe, Devices devices) {
   try {
-    EchoClient(context, pipe, 2 * kMaxInlineBytes, devices.first, devices.second).checked_round();
+    EchoClient(context, pipe, 2 * kMaxInlineBytes, devices.first, devices.second, false).checked_round();
   } catch (const Error& error) {
     throw Error(error.kind(),
                 fmt::format("--channel {} is unusable: {}", context.config().channels[0], error.what()));
@@ -175,7 +179,8 @@ void bench(const BenchOptions& options) {
   const Registry registry = all_backends(config);
   if (options.listen) return serve_one_client(*options.listen, config);
 
-  const Devices devices{parse_device(options.devices.front()), parse_device(options.devices.back())};
+  const Devices devices{parse_device(options.devices.front()), parse_device(options.devices.back()),
+                        options.expose};
   if (options.channel &&
       !registry.channel(config.channels[0]).carries(devices.first.type, devices.second.type)) {
     throw InvalidArgument(fmt::format("--channel {} does not carry buffers from {} to {}; see --device",

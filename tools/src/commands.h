@@ -24,6 +24,7 @@ struct BenchOptions {
   std::optional<std::string> connect;
   /// This end's, and then the peer's if it is another.
   std::vector<std::string> devices{"cpu"};
+  bool expose = false;
   bool json = false;
 };
 

@@ -32,6 +32,7 @@ Future<T> await(Future<T> future, Clock::duration patience) {
 
 void echo_until_closed(Context& context, Pipe& pipe) {
   Buffer buffer = context.allocate(0);
+  std::optional<Exposure> exposure;
   // Between two requests the peer may be filling a buffer whose size we cannot know yet.
   constexpr std::size_t kAllowance = 64 << 20;
   for (;;) {
@@ -43,7 +44,9 @@ void echo_until_closed(Context& context, Pipe& pipe) {
         wanted.size != buffer.size || wanted.target != buffer.device) {
       check_fits_memory(wanted.size);
       buffer = allocate_on(wanted.target, context, wanted.size);
+      exposure.reset();
     }
+    if (!exposure && !request.metadata().empty()) exposure = context.expose({buffer});
     buffer.target = request.buffers()[0].source;
     const Clock::duration patience = patience_for(context, buffer.size);
     const Operation<void> received = pipe.receive(std::move(request), {&buffer, 1});
@@ -68,12 +71,14 @@ void serve_echoes(Context& context, Pipe& pipe) {
   }
 }
 
-EchoClient::EchoClient(Context& context, Pipe& pipe, std::size_t size, Device device, Device peer_device)
+EchoClient::EchoClient(Context& context, Pipe& pipe, std::size_t size, Device device, Device peer_device,
+                       bool exposed)
     : pipe_(pipe),
       patience_(patience_for(context, size)),
       source_(context, device, size),
       target_(context, device, size) {
   source_.buffer.target = peer_device;
+  if (exposed) exposure_ = context.expose({source_.buffer});
 }
 
 Clock::duration EchoClient::timed_round() {
@@ -108,7 +113,7 @@ void EchoClient::checked_round() {
 
 Clock::duration EchoClient::echo() {
   const Clock::time_point start = Clock::now();
-  const Operation<void> sent = pipe_.send({}, {&source_.buffer, 1});
+  const Operation<void> sent = pipe_.send(exposure_ ? bytes_of(round_) : Bytes(), {&source_.buffer, 1});
   await(sent.result, patience_).get();
   Descriptor reply = await(pipe_.next(), patience_).get();
   if (reply.buffers().empty()) {

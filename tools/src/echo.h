@@ -3,11 +3,13 @@
 #include <chrono>
 #include <cstddef>
 #include <cstdint>
+#include <optional>
 
 #include "workspace.h"
 
 /// The two ends of the benchmark. A message with one buffer is a request or its echo; one with none carries,
-/// as metadata, the error that stopped the echoing end.
+/// as metadata, the error that stopped the echoing end. A request with metadata asks that end to expose its
+/// buffer.
 ///
 /// Both ends wait on their own thread, which moves the traffic without a hand-off, and both give up on a
 /// silent peer.
@@ -19,7 +21,7 @@ void serve_echoes(Context& context, Pipe& pipe);
 /// Sends buffers of one size and checks what comes back. Belongs to one thread.
 class EchoClient {
  public:
-  EchoClient(Context& context, Pipe& pipe, std::size_t size, Device device, Device peer_device);
+  EchoClient(Context& context, Pipe& pipe, std::size_t size, Device device, Device peer_device, bool exposed);
 
   /// Times one echo, and checks both ends of the buffer. Touching the rest would disturb the caches, and
   /// leave the peer idle for long enough to fall asleep. On a device even that much would, so it checks
@@ -37,6 +39,7 @@ class EchoClient {
   Clock::duration patience_;
   Workspace source_;
   Workspace target_;
+  std::optional<Exposure> exposure_;
   std::uint64_t round_ = 0;
 };
 

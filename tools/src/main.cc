@@ -41,6 +41,8 @@ void add_bench(CLI::App& app, BenchOptions& options) {
       ->delimiter(',')
       ->transform(CLI::AsSizeValue(/*kb_is_1000=*/true).description(""))
       ->transform(not_negative);
+  command.add_flag("--expose", options.expose,
+                   "Expose both ends' buffers, so that cuda_ipc copies them once");
   command
       .add_option("--device", options.devices,
                   "Where the buffers are: cpu, cuda or cuda:N; or this end's, then the peer's")
