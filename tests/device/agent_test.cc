@@ -185,6 +185,24 @@ TEST_F(DeviceAgent, ACallWaitsForTheCallersStreamButTheCallerDoesNot) {
   EXPECT_EQ(download(await(response).tensors[0]), "fresh");
 }
 
+TEST_F(DeviceAgent, ARequestThatWaitsForItsStreamHoldsNoReceiveWindow) {
+  Group group = mapped_group();
+  group[1].handle(kOther, [](const Message& request, const WorkerInfo&) { return answer(request); });
+  group.start();
+  const OwnStream own(gpu(0));
+  const Buffer whole_window = allocate(gpu(0), Config::defaults().receive_window);
+  call(group, kOther, {upload(gpu(0), "x")});
+
+  Stall collective = stall_current(gpu(0));
+  const Future<Message> held_up = group[0].call(1, {kOther, "", {whole_window}}).result;
+  // Too large to travel inline, or in the window for small messages.
+  EXPECT_EQ(outcome([&] { call(group, kOther, {tensor_of(std::string(2 * kMiB, 'x'))}, {.timeout = 10s}); }),
+            "ok");
+  EXPECT_FALSE(held_up.done());
+  collective.reset();
+  await(held_up);
+}
+
 TEST_F(DeviceAgent, AResponseWaitsForTheHandlersStream) {
   Group group = mapped_group();
   std::promise<Stall> slow;

@@ -304,6 +304,38 @@ TEST_P(EveryChannel, GetsItsMemoryBackFromAFrozenPeer) {
   peer_->kill();
 }
 
+TEST_P(EveryChannel, StopsAReceiveWithoutAFrozenPeerAndKeepsThePipe) {
+  const Payload payload = payload_on(gpu(1), gpu(0), {kLarge, 5});
+  await(pipe_->send({}, payload.buffers()).result);
+  Descriptor reply = await(pipe_->next());
+  payload.scribble();
+  finish_work(gpu(1), payload.buffers()[0].stream);
+  peer_->freeze();
+  const Operation<void> received = pipe_->receive(std::move(reply), payload.buffers());
+  EXPECT_FALSE(received.result.wait_for(50ms));
+  pipe_->stop_receiving(received.result);
+  await(received.released);
+  peer_->thaw();
+  echo(*pipe_, gpu(1), gpu(0), kLarge);
+  EXPECT_EQ(payload.differences_from_scribble(), "");
+}
+
+TEST_P(EveryChannel, WritesNothingAfterAReceiveWasStoppedAtAnyTime) {
+  const Payload source = payload_on(gpu(1), gpu(0), {2 * kLarge});
+  const Payload target = payload_on(gpu(1), gpu(0), {2 * kLarge});
+  source.fill(1);
+  for (int round = 0; round < 6; ++round) {
+    await(pipe_->send({}, source.buffers()).result);
+    const Operation<void> received = pipe_->receive(await(pipe_->next()), target.buffers());
+    static_cast<void>(received.result.wait_for(round * round * 500us));
+    pipe_->stop_receiving(received.result);
+    await(received.released);
+    target.scribble();
+    echo(*pipe_, gpu(1), gpu(0), 8);
+    EXPECT_EQ(target.differences_from_scribble(), "");
+  }
+}
+
 TEST_P(EveryChannel, ReportsADeviceThatHasFailed) {
   if (!simulated()) GTEST_SKIP() << "only the stand-in fails on request";
   const Payload source = payload_on(gpu(1), gpu(0), {kLarge});

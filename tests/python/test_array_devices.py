@@ -8,8 +8,8 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 import torch
-from devices import Gpus, context_of, driver, stalled
-from harness import PATIENCE, run_workers
+from devices import Gpus, context_of, driver, free_memory, stalled
+from harness import PATIENCE, run_workers, until
 
 import tensorway
 from tensorway import _torch_tensors
@@ -215,6 +215,25 @@ def check_consumers_stream(rank, kind):
 
 def test_an_array_outlasts_the_work_of_its_consumers_stream_which_may_be_destroyed(kind):
     run_workers(check_consumers_stream, 1, kind)
+
+
+def check_empty_cache(rank, kind):
+    device, size = Gpus(kind)[0], 64 << 20
+    context, sender, receiver = connected()
+    sender.send(np.zeros(size, np.uint8), device="cuda:0")
+    array = receiver.receive().arrays
+    before = free_memory(device)
+    del array
+
+    def is_back():
+        context.empty_cache()
+        return free_memory(device) >= before + size
+
+    until(is_back)
+
+
+def test_empty_cache_gives_dropped_arrays_back(kind):
+    run_workers(check_empty_cache, 1, kind)
 
 
 def check_framework(rank, name):

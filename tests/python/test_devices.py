@@ -3,6 +3,7 @@
 import contextlib
 import os
 import signal
+import threading
 
 import pytest
 import torch
@@ -142,6 +143,58 @@ def check_senders_memory(gpus):
         returned = rpc.rpc_sync("w1", echo, (tensor.fill_(value),))
         tensor.fill_(-1)
         assert values(returned) == [value]
+
+
+def test_arguments_and_results_keep_the_values_that_they_had(on_pair):
+    on_pair(check_snapshots)
+
+
+def return_and_overwrite(device, value):
+    """The stream stands still until the response has been announced, and the write is in it too."""
+    tensor, stream = full(value, device), torch.accelerator.current_stream(device)
+    stall = contextlib.ExitStack()
+    stall.enter_context(stalled(device))
+
+    def messages_sent():
+        return rpc.get_context().metrics()["w0"]["messages_sent"]
+
+    def overwrite(before):
+        until(lambda: messages_sent() > before)
+        with stall, stream:
+            tensor.fill_(-1)
+
+    threading.Thread(target=overwrite, args=(messages_sent(),)).start()
+    return tensor
+
+
+def check_snapshots(gpus):
+    assert values(rpc.rpc_sync("w1", full, (0, gpus[1]))) == [0]
+    assert values(rpc.rpc_sync("w1", return_and_overwrite, (gpus[1], 4))) == [4]
+    with torch.Stream(gpus[0]):
+        tensor = full(0, gpus[0])
+        rpc.rpc_sync("w1", describe, (tensor.clone(),))
+        with stalled(gpus[0]):
+            # No byte can leave before the writes that follow are in the stream.
+            calls = [rpc.rpc_async("w1", describe, (tensor.fill_(value),)) for value in range(3)]
+            made = rpc.remote("w1", echo, (tensor.fill_(3)[: COUNT // 2],))
+            tensor.fill_(-1)
+        assert [call.wait()[1] for call in calls] == [[0], [1], [2]]
+        assert values(made.to_here()) == [3]
+
+
+def test_a_snapshots_source_outlives_the_copy(on_pair):
+    on_pair(check_dropped_source)
+
+
+def check_dropped_source(gpus):
+    source = full(1, gpus[0])
+    assert rpc.rpc_sync("w1", describe, (source,))[1] == [1]
+    with torch.Stream(gpus[0]):
+        gpus.slow_kernel(gpus[0])
+        future = rpc.rpc_async("w1", describe, (source,))
+    del source
+    full(-1, gpus[0])
+    assert future.wait()[1] == [1]
 
 
 def test_a_packed_views_base_outlives_the_packing(on_pair):

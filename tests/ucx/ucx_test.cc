@@ -182,6 +182,26 @@ TEST_P(UcxPipe, GetsItsMemoryBackFromAFrozenPeerAfterATimeOut) {
   peer_.kill();
 }
 
+TEST_P(UcxPipe, StopsReceivesWhetherOrNotTheyHaveBegunAndKeepsThePipe) {
+  // The first fills the window, so the second has asked for nothing.
+  const std::array payloads{Payload({24 * kMiB}), Payload({kMiB})};
+  std::array echoes{echo_of(pipe_, payloads[0]), echo_of(pipe_, payloads[1])};
+  // Once this is back, the peer has started both.
+  succeeded(pipe_.send({}).result);
+  succeeded(pipe_.next());
+  peer_.freeze();
+  const Operation<void> begun = pipe_.receive(std::move(echoes[0]), payloads[0].buffers());
+  const Operation<void> waiting = pipe_.receive(std::move(echoes[1]), payloads[1].buffers());
+  pipe_.stop_receiving(waiting.result);
+  succeeded(waiting.released);
+  pipe_.stop_receiving(begun.result);
+  peer_.thaw();
+  succeeded(begun.released);
+  for (const Payload& payload : payloads) payload.scribble();
+  expect_echo(pipe_);
+  for (const Payload& payload : payloads) EXPECT_EQ(payload.differences_from_scribble(), "");
+}
+
 TEST_P(UcxPipe, SleepsWhenIdleOrStalledAndWakesAgain) {
   EXPECT_LT(processor_time_during(300ms), 30ms);
   const Payload payload({9 * kMiB});

@@ -24,6 +24,8 @@ struct DeviceTransfer {
   /// Of a receive: `recv` or `discard` has come, and the receiver has said "answer".
   bool chosen = false;
   bool answered = false;
+  /// Of a receive: it has timed out, and completes without the sender's last word.
+  bool stopped = false;
 };
 
 /// What the channels for device memory have in common. Called under the progress lock; every call to the
@@ -69,6 +71,19 @@ class DeviceChannel : public Channel, public std::enable_shared_from_this<Device
     transfer->ended ? retire(transfer) : answer(*transfer, std::nullopt);
   }
 
+  bool stop_receiving(TransferId id) final {
+    const std::shared_ptr<Recv> transfer = find_receive(id);
+    // The sender has ended it, and its jobs are winding down.
+    if (!transfer) return false;
+    engine_.dispose(transfer);
+    transfer->stopped = true;
+    answer(*transfer, receive_stopped());
+    if (!transfer->failure) transfer->failure = receive_stopped();
+    const bool soon = aborted_ || on_recv_stopped(transfer);
+    settle(*transfer);
+    return soon;
+  }
+
   void on_control(Bytes message) final {
     WireReader reader(message);
     const auto verb = reader.get<Verb>();
@@ -102,6 +117,8 @@ class DeviceChannel : public Channel, public std::enable_shared_from_this<Device
   /// The send has ended, so its jobs should.
   virtual void on_send_ended(const std::shared_ptr<Send>& transfer) = 0;
   virtual void on_recv(const std::shared_ptr<Recv>& /*transfer*/) {}
+  /// Returns whether the jobs of the receive will end without the peer's help.
+  virtual bool on_recv_stopped(const std::shared_ptr<Recv>& /*transfer*/) { return true; }
   virtual void on_recv_ended(const std::shared_ptr<Recv>& /*transfer*/) {}
   /// What the other end began with `own_message`. May throw.
   virtual void on_message(WireReader& message) = 0;
@@ -193,7 +210,7 @@ class DeviceChannel : public Channel, public std::enable_shared_from_this<Device
   static WireWriter start(Verb verb) { return std::move(WireWriter().put(verb)); }
 
   static void settle(DeviceTransfer& transfer) {
-    if (!transfer.ended || transfer.busy > 0) return;
+    if (!(transfer.ended || transfer.stopped) || transfer.busy > 0) return;
     if (const Completion done = std::move(transfer.done)) done(transfer.failure);
   }
 

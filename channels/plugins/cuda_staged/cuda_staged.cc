@@ -43,6 +43,8 @@ struct Send : Staged {
 struct Recv : Staged {
   std::vector<bool> announced;
   std::size_t landed = 0;
+  /// By chunk: those that the inner channel is receiving.
+  std::map<std::size_t, InnerTransfer> fetching;
 };
 
 struct Note {
@@ -223,9 +225,18 @@ class StagedChannel final : public DeviceChannel<Send, Recv> {
 
   void fetch(const std::shared_ptr<Leg<Recv>>& leg) {
     if (!leg->device().is_cpu()) leg->slot = incoming_.take();
+    leg->transfer->fetching.emplace(leg->index, leg->inner);
     host_.recv_inner(leg->inner, leg->host_ranges(), [this, self = keep(), leg](const Failure& failure) {
+      leg->transfer->fetching.erase(leg->index);
       failure || leg->device().is_cpu() || !leg->transfer->live() ? received(leg, failure) : copy_in(leg);
     });
+  }
+
+  bool on_recv_stopped(const std::shared_ptr<Recv>& transfer) override {
+    bool all = true;
+    while (!transfer->fetching.empty() && !aborted())
+      all &= host_.stop_inner(transfer->fetching.extract(transfer->fetching.begin()).mapped());
+    return all;
   }
 
   void copy_in(const std::shared_ptr<Leg<Recv>>& leg) {

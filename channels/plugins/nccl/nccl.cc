@@ -30,6 +30,9 @@ struct Transfer : DeviceTransfer {
   /// It is counted as busy, and will be launched whatever happens to it.
   bool committed = false;
   Engine::TimerId deadline;
+  /// Of a receive that was stopped before the sender's commitment came: what takes the place of its memory.
+  std::vector<Range> dropped;
+  Buffer scratch;
 };
 
 /// One device here and one at the peer. Owned by the progress lock.
@@ -171,11 +174,19 @@ class NcclChannel final : public DeviceChannel<Transfer, Transfer> {
 
   void on_commit(TransferId id) {
     const std::shared_ptr<Transfer> transfer = find_receive(id);
-    if (!transfer || !transfer->chosen || !transfer->live())
+    if (!transfer || transfer->ended || (transfer->dropped.empty() && (!transfer->chosen || !transfer->live())))
       throw InvalidMessage("it commits to a transfer that was not asked for");
     commit(transfer);
     if (leads_) tell(own_message().put(Word::kOrder).put(id));
     enqueue(transfer);
+  }
+
+  // The sender's commitment may be on its way, and then its kernel needs a counterpart.
+  bool on_recv_stopped(const std::shared_ptr<Transfer>& transfer) override {
+    if (transfer->committed) return transfer->busy == 0;
+    transfer->dropped.assign(transfer->ranges.begin(), transfer->ranges.end());
+    transfer->ranges = transfer->dropped;
+    return true;
   }
 
   void on_order(TransferId id) {
@@ -212,9 +223,14 @@ class NcclChannel final : public DeviceChannel<Transfer, Transfer> {
           "an NCCL transfer is stuck; communicators that share a device may be waiting for each other"));
     });
     // A copy of the ranges, since an abort may release the transfer before this has run.
-    const auto start = [communicator = pair.communicator, sending = transfer->sending,
-                        ranges = std::vector(transfer->ranges.begin(), transfer->ranges.end())] {
-      communicator->transfer(ranges, sending);
+    auto start = [this, communicator = pair.communicator, transfer, drops = !transfer->dropped.empty(),
+                        ranges = std::vector(transfer->ranges.begin(), transfer->ranges.end())]() mutable {
+      if (drops) {
+        const std::size_t longest = std::ranges::max(ranges, {}, &Range::size).size;
+        transfer->scratch = driver().allocate(ranges[0].device, longest, driver().copy_stream(ranges[0].device));
+        for (Range& range : ranges) range.data = transfer->scratch.bytes().data();
+      }
+      communicator->transfer(ranges, transfer->sending);
       return [communicator] { return communicator->poll(); };
     };
     engine_.watch(start_then_watch(start), [this, self = keep(), &pair, transfer](const Failure& failure) {

@@ -60,6 +60,18 @@ class UcxChannel final : public Channel, public std::enable_shared_from_this<Ucx
 
   void discard(TransferId id) override { tell(Word::kDone, id); }
 
+  // A segment that has been asked for comes back only when it has crossed.
+  bool stop_receiving(TransferId id) override {
+    Receive& receive = receives_.at(id);
+    const bool at_once = receive.under_way == 0;
+    receive.stopped = true;
+    // A sender that was never asked for anything owes no verdict.
+    if (!receive.asked) receive.judged = true;
+    if (!receive.judged) tell(Word::kStop, id);
+    if (receives_.contains(id)) settle_receive(id);
+    return at_once;
+  }
+
   void on_control(Bytes message) override {
     WireReader reader(message);
     const auto word = reader.get<Word>();
@@ -67,6 +79,7 @@ class UcxChannel final : public Channel, public std::enable_shared_from_this<Ucx
     const auto id = reader.get<TransferId>();
     if (word == Word::kAsk) return on_ask(id, reader.get<ucp_tag_t>());
     if (word == Word::kDone) return on_done(id);
+    if (word == Word::kStop) return on_stop(id);
     on_verdict(id, word);
   }
 
@@ -90,6 +103,9 @@ class UcxChannel final : public Channel, public std::enable_shared_from_this<Ucx
     /// Whether one has ended without crossing whole.
     bool torn = false;
     bool revoked = false;
+    /// The receiver has timed out.
+    bool stopped = false;
+    bool asked = false;
     /// Whether the sender has said if the bytes stand.
     bool judged = false;
 
@@ -100,7 +116,6 @@ class UcxChannel final : public Channel, public std::enable_shared_from_this<Ucx
 
   /// Kept until the receiver has answered, even if it was revoked.
   struct Send : Transfer {
-    bool asked = false;
     bool answered = false;
     Engine::TimerId patience{};
   };
@@ -128,13 +143,14 @@ class UcxChannel final : public Channel, public std::enable_shared_from_this<Ucx
       const TransferId id = turns_.front();
       turns_.pop_front();
       const auto found = receives_.find(id);
-      if (found == receives_.end() || found->second.revoked || !links_.works(*found->second.pump)) continue;
+      if (found == receives_.end() || found->second.revoked || found->second.stopped || !links_.works(*found->second.pump)) continue;
       Receive& receive = found->second;
       const Segment segment = receive.cutter.next();
       if (!receive.cutter.finished()) turns_.push_back(id);
       const std::size_t share = share_of_window(segment);
       asked_ += share;
       ++receive.under_way;
+      receive.asked = true;
       const ucp_tag_t tag = next_tag_++;
       receive.pump->post(
           {Message::Way::kIn, tag, segment, [self = shared_from_this(), &receive, id, share](bool whole) {
@@ -167,6 +183,14 @@ class UcxChannel final : public Channel, public std::enable_shared_from_this<Ucx
          }});
   }
 
+  void on_stop(TransferId id) {
+    Send& send = find(sends_, id);
+    if (!send.asked) throw InvalidMessage("it stops a transfer that it has not begun");
+    if (send.judged) return;
+    send.stopped = send.revoked = true;
+    settle_send(id);
+  }
+
   void on_done(TransferId id) {
     Send& send = find(sends_, id);
     if (send.asked != send.judged || std::exchange(send.answered, true))
@@ -192,15 +216,20 @@ class UcxChannel final : public Channel, public std::enable_shared_from_this<Ucx
     if (send.under_way > 0) return;
     if (aborted_ || send.answered) {
       if (send.asked) send.pump->release();
-      const Failure outcome = send.revoked ? revoked() : aborted_;
+      const Failure outcome = send.stopped ? receive_stopped() : send.revoked ? revoked() : aborted_;
       return sends_.extract(id).mapped().complete(outcome);
     }
-    if (send.revoked) send.complete(revoked());
+    if (send.revoked) send.complete(send.stopped ? receive_stopped() : revoked());
   }
 
   void settle_receive(TransferId id) {
     Receive& receive = receives_.at(id);
     if (receive.under_way > 0) return;
+    if (receive.stopped && receive.done) {
+      receive.complete(receive_stopped());
+      // That may have ended the pipe.
+      if (!receives_.contains(id)) return;
+    }
     if (!aborted_) {
       // A link that broke is about to end the pipe, with the better reason.
       if (!receive.judged || (receive.torn && receive.pump->closed())) return;

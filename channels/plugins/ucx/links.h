@@ -18,6 +18,7 @@ enum class Word : std::uint8_t {
   kStands = 5,
   kRevoked = 6,
   kDone = 7,
+  kStop = 8,
 };
 
 /// The UCX connections of one pipe: one for CPU memory, and one for each other pair of devices in use, so

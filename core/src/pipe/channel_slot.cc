@@ -216,6 +216,10 @@ void Slot::recv_inner(InnerTransfer transfer, Ranges target, Completion done) {
 
 void Slot::discard_inner(InnerTransfer transfer) { set_.inner_->discard(transfer); }
 
+bool Slot::stop_inner(InnerTransfer transfer) {
+  return set_.stop_receiving(static_cast<std::uint16_t>(transfer.channel), transfer.id);
+}
+
 void Slot::note_staged(std::size_t bytes, std::string_view reason) {
   if (std::exchange(use.bytes_staged, use.bytes_staged + bytes) > 0) return;
   set_.context_.log_once(LogLevel::kWarning, use.name + std::string(reason),

@@ -76,6 +76,7 @@ class ChannelSet::Slot final : public ChannelHost {
   void revoke_inner(TransferId id) override;
   void recv_inner(InnerTransfer transfer, Ranges target, Completion done) override;
   void discard_inner(InnerTransfer transfer) override;
+  bool stop_inner(InnerTransfer transfer) override;
   void note_staged(std::size_t bytes, std::string_view reason) override;
   void fail(const Error& reason) override;
 

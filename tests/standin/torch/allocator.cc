@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstdlib>
+#include <map>
 #include <mutex>
 #include <vector>
 
@@ -31,7 +32,11 @@ class CachingAllocator final : public c10::Allocator {
     const c10::Stream stream = current_stream(current_device());
     if (size == 0) return {nullptr, stream.device()};
     Block* block = reuse(size, stream);
-    if (block == nullptr) block = make(size, stream);
+    if (block == nullptr) {
+      block = make(size, stream);
+      const std::lock_guard lock(mutex_);
+      by_address_[block->address] = block;
+    }
     return {reinterpret_cast<void*>(block->address), block, give_back, stream.device()};
   }
 
@@ -40,15 +45,18 @@ class CachingAllocator final : public c10::Allocator {
   }
 
   void record(const c10::DataPtr& memory, c10::Stream stream) {
-    auto* block = memory.cast_context<Block>(give_back);
+    // As torch's does, it goes by the deleter and the address, and not by the context.
+    if (memory.get() == nullptr || memory.get_deleter() != give_back) return;
     const std::lock_guard lock(mutex_);
-    if (block != nullptr && block->stream != stream) block->other_streams.push_back(stream);
+    Block* block = by_address_.at(reinterpret_cast<CUdeviceptr>(memory.get()));
+    if (block->stream != stream) block->other_streams.push_back(stream);
   }
 
   void empty() {
     const std::lock_guard lock(mutex_);
     for (const Block* block : std::exchange(idle_, {})) {
       with_device(block->stream.device(), [&] { cuMemFree(block->address); });
+      by_address_.erase(block->address);
       delete block;
     }
   }
@@ -90,6 +98,7 @@ class CachingAllocator final : public c10::Allocator {
 
   std::mutex mutex_;
   std::vector<Block*> idle_;
+  std::map<CUdeviceptr, Block*> by_address_;
 };
 
 const bool allocator_registered = (c10::SetAllocator(kType, &CachingAllocator::instance(), UINT8_MAX), true);

@@ -77,6 +77,8 @@ class ChannelHost {
   virtual void revoke_inner(TransferId id) = 0;
   virtual void recv_inner(InnerTransfer transfer, Ranges target, Completion done) = 0;
   virtual void discard_inner(InnerTransfer transfer) = 0;
+  /// Likewise `Channel::stop_receiving`.
+  virtual bool stop_inner(InnerTransfer transfer) = 0;
 
   /// Counts `bytes` of a send as `ChannelUse::bytes_staged`, and logs the reason once.
   virtual void note_staged(std::size_t bytes, std::string_view reason) = 0;
