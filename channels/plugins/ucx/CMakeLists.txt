@@ -22,6 +22,7 @@ tensorway_add_plugin(ucx channel.cc library.cc links.cc pump.cc rdma.cc worker.c
 target_link_libraries(tensorway_plugin_ucx PRIVATE ucx::ucp ucx::ucs ucx::uct ${CMAKE_DL_LIBS})
 
 # Once installed, the plugin looks where LD_LIBRARY_PATH says, then here, then in the system's folders.
+target_link_options(tensorway_plugin_ucx PRIVATE LINKER:--enable-new-dtags)
 get_target_property(libucp ucx::ucp IMPORTED_LOCATION)
 cmake_path(GET libucp PARENT_PATH folder)
 if(SKBUILD AND folder MATCHES "/libucx/lib$")
