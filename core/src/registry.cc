@@ -88,7 +88,8 @@ DeviceDriver& Registry::driver(DeviceType type) const {
 
 void Registry::empty_device_caches(Timeout limit) const {
   for (const auto& [type, driver] : drivers_) {
-    if (driver.loaded && driver.loaded()) attempt(ErrorKind::kInvalidArgument, [&get = driver.get, limit] { get().empty_cache(limit); });
+    if (driver.loaded && driver.loaded())
+      attempt(ErrorKind::kInvalidArgument, [&get = driver.get, limit] { get().empty_cache(limit); });
   }
 }
 

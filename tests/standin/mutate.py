@@ -26,7 +26,7 @@ def cpp(pattern):
     return ["bin/device_test", "--gtest_fail_fast", f"--gtest_filter={pattern}"]
 
 
-def python(words):
+def python(words, file="test_devices.py"):
     return [
         sys.executable,
         "-m",
@@ -34,7 +34,7 @@ def python(words):
         "-x",
         "-k",
         f"standin and {words}",
-        ROOT / "tests/python/test_devices.py",
+        ROOT / "tests/python" / file,
     ]
 
 
@@ -70,7 +70,7 @@ MUTANTS = {
     ),
     "a result in place waits for its target's stream": (
         "rpc/src/placement.cc",
-        "mark(targets)",
+        "mark(delivery.targets)",
         "nullptr",
         LIBRARY,
         python("in_place"),
@@ -112,15 +112,16 @@ MUTANTS = {
     ),
     "cuda_staged waits for the copy out": (
         "channels/plugins/cuda_staged/cuda_staged.cc",
-        "return start_copies(driver(),",
-        "return NOT_AWAITED + start_copies(driver(),",
+        "outgoing_.take();\n    engine_.watch(start_then_watch([this, leg] {\n"
+        "                    return start_copies(",
+        "outgoing_.take(); engine_.watch(start_then_watch([this, leg] { return NOT_AWAITED + start_copies(",
         plugin("cuda_staged"),
         cpp("*cuda_staged*sizes"),
     ),
     "cuda_staged waits for the copy in": (
         "channels/plugins/cuda_staged/cuda_staged.cc",
-        "return start_copies(\n",
-        "return NOT_AWAITED + start_copies(",
+        "leg) {\n    engine_.watch(start_then_watch([this, leg] {\n                    return start_copies(",
+        "leg) { engine_.watch(start_then_watch([this, leg] { return NOT_AWAITED + start_copies(",
         plugin("cuda_staged"),
         cpp("*cuda_staged*sizes"),
     ),
@@ -214,6 +215,13 @@ MUTANTS = {
         "{}",
         EXTENSION,
         python("packing"),
+    ),
+    "a tied target waits for its copy": (
+        "python/src/pipes/streams.cc",
+        "copied && !copied->done()",
+        "false",
+        "python/tensorway/_core*.so",
+        python("tied", "test_array_devices.py"),
     ),
     "a waiter follows a future's value": (
         "python/src/future.cc",

@@ -137,7 +137,8 @@ class IpcChannel final : public DeviceChannel<Send, Recv> {
     if (const auto found = lent_.find(memory.get()); found != lent_.end()) return found->second.loan;
     engine_.dispose(memory);
     Lent lent;
-    if (attempt(ErrorKind::kInvalidArgument, [&] { lent.loan = std::make_shared<cuda::Loan>(memory); })) return nullptr;
+    if (attempt(ErrorKind::kInvalidArgument, [&] { lent.loan = std::make_shared<cuda::Loan>(memory); }))
+      return nullptr;
     lent.on_withdrawal = std::make_shared<std::function<void()>>(
         [this, weak = std::weak_ptr(keep()), engine = engine_.shared_from_this(), key = memory.get()] {
           const std::shared_ptr<void> self = weak.lock();

@@ -107,7 +107,8 @@ Import::~Import() {
     run_in_background(key.first, [driver = driver_, device = key.first, start = mapping.start, page = page_] {
       const auto close = [&] { check(cuIpcCloseMemHandle(address_of(start)), "cuIpcCloseMemHandle"); };
       // A device that has failed closes nothing, so the loan has to last as long as the process.
-      if (attempt(ErrorKind::kInvalidArgument, [&] { driver->with_device(device, close); })) keep_for_good(page);
+      if (attempt(ErrorKind::kInvalidArgument, [&] { driver->with_device(device, close); }))
+        keep_for_good(page);
       return true;
     });
   }

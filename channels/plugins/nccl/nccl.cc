@@ -174,7 +174,8 @@ class NcclChannel final : public DeviceChannel<Transfer, Transfer> {
 
   void on_commit(TransferId id) {
     const std::shared_ptr<Transfer> transfer = find_receive(id);
-    if (!transfer || transfer->ended || (transfer->dropped.empty() && (!transfer->chosen || !transfer->live())))
+    if (!transfer || transfer->ended ||
+        (transfer->dropped.empty() && (!transfer->chosen || !transfer->live())))
       throw InvalidMessage("it commits to a transfer that was not asked for");
     commit(transfer);
     if (leads_) tell(own_message().put(Word::kOrder).put(id));
@@ -224,10 +225,11 @@ class NcclChannel final : public DeviceChannel<Transfer, Transfer> {
     });
     // A copy of the ranges, since an abort may release the transfer before this has run.
     auto start = [this, communicator = pair.communicator, transfer, drops = !transfer->dropped.empty(),
-                        ranges = std::vector(transfer->ranges.begin(), transfer->ranges.end())]() mutable {
+                  ranges = std::vector(transfer->ranges.begin(), transfer->ranges.end())]() mutable {
       if (drops) {
         const std::size_t longest = std::ranges::max(ranges, {}, &Range::size).size;
-        transfer->scratch = driver().allocate(ranges[0].device, longest, driver().copy_stream(ranges[0].device));
+        transfer->scratch =
+            driver().allocate(ranges[0].device, longest, driver().copy_stream(ranges[0].device));
         for (Range& range : ranges) range.data = transfer->scratch.bytes().data();
       }
       communicator->transfer(ranges, transfer->sending);

@@ -143,7 +143,9 @@ class UcxChannel final : public Channel, public std::enable_shared_from_this<Ucx
       const TransferId id = turns_.front();
       turns_.pop_front();
       const auto found = receives_.find(id);
-      if (found == receives_.end() || found->second.revoked || found->second.stopped || !links_.works(*found->second.pump)) continue;
+      if (found == receives_.end() || found->second.revoked || found->second.stopped ||
+          !links_.works(*found->second.pump))
+        continue;
       Receive& receive = found->second;
       const Segment segment = receive.cutter.next();
       if (!receive.cutter.finished()) turns_.push_back(id);

@@ -24,7 +24,8 @@ class Background {
     changed_.notify_all();
     if (queue.has_thread) return;
     // If no thread can be had, the job keeps its memory until the next one brings a thread.
-    queue.has_thread = !attempt(ErrorKind::kInvalidArgument, [&] { std::thread([this, &queue] { serve(queue); }).detach(); });
+    queue.has_thread = !attempt(ErrorKind::kInvalidArgument,
+                                [&] { std::thread([this, &queue] { serve(queue); }).detach(); });
   }
 
   bool await(Clock::duration limit) {
