@@ -5,6 +5,7 @@ import os
 import signal
 import threading
 
+import numpy as np
 import pytest
 import torch
 from devices import Gpus, capturing, free_memory, has_context, stalled, use_expandable_segments
@@ -442,6 +443,10 @@ def other_maps_main(rank, kind, folder):
     if rank == 0:
         assert rpc.rpc_sync("w1", describe, (full(1, "cpu"),)) == (gpus[0], [1])
         assert describe(rpc.rpc_sync("w1", torch.add, (full(1, "cpu"), 1))) == (torch.device("cpu"), [2])
+        # Large arrays and bytes travel as tensors do, but have no device to go to.
+        array, text = rpc.rpc_sync("w1", echo, ((np.arange(COUNT), b"x" * 4 * COUNT),))
+        assert np.array_equal(array, np.arange(COUNT))
+        assert text == b"x" * 4 * COUNT
         assert rpc.rpc_sync("w0", describe, (slowly_filled(gpus, gpus[0], 3),)) == (gpus[1], [3])
     rpc.shutdown()
 
