@@ -13,6 +13,7 @@ from harness import echo, join, run_workers, until
 
 import tensorway
 from tensorway import autograd, rpc
+from tensorway.rpc import _native
 
 COUNT = 1 << 18
 
@@ -195,6 +196,21 @@ def check_dropped_source(gpus):
         future = rpc.rpc_async("w1", describe, (source,))
     del source
     full(-1, gpus[0])
+    assert future.wait()[1] == [1]
+
+
+def test_an_optimizers_step_follows_a_snapshot_on_another_stream(on_pair):
+    on_pair(check_step_behind_snapshot)
+
+
+def check_step_behind_snapshot(gpus):
+    parameter = full(1, gpus[0]).requires_grad_()
+    assert rpc.rpc_sync("w1", describe, (parameter,))[1] == [1]
+    with torch.Stream(gpus[0]):
+        gpus.slow_kernel(gpus[0])
+        future = rpc.rpc_async("w1", describe, (parameter,))
+    with _native.ParameterUpdate([parameter]), torch.no_grad():
+        parameter.fill_(-1)
     assert future.wait()[1] == [1]
 
 

@@ -23,7 +23,6 @@ from collections import Counter
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from dataclasses import astuple, dataclass
-from functools import partial
 from pathlib import Path
 
 CORES = len(os.sched_getaffinity(0))
@@ -149,8 +148,6 @@ class Check:
                     os.killpg(process.pid, signal.SIGKILL)
             log.seek(0)
             output = log.read()
-        if outcome == "passed" and (skipped := SKIPPED.search(output)):
-            outcome, output = "skipped", skipped[1]
         return Result(outcome, time.monotonic() - start, output)
 
     def record(self, name: str, result: Result, shown: bool = False) -> Result:
@@ -185,8 +182,12 @@ class Check:
             self.record(name, self.run(command, MEASURING_SECONDS, **variables), shown=True)
 
     def run_cases(self, cases: dict[str, list[str]], limit: float = CASE_SECONDS) -> None:
-        # So that work can pass a stream which a test has blocked.
-        run = partial(self.run, limit=limit, CUDA_DEVICE_MAX_CONNECTIONS="32")
+        def run(command: list[str]) -> Result:
+            # So that work can pass a stream which a test has blocked.
+            result = self.run(command, limit, CUDA_DEVICE_MAX_CONNECTIONS="32")
+            skipped = SKIPPED.search(result.output) if result.outcome == "passed" else None
+            return Result("skipped", result.seconds, skipped[1]) if skipped else result
+
         due = list(filter(self.is_due, cases))
         for name in filter(ALONE.search, due):
             self.record(name, run(cases[name]))
