@@ -30,7 +30,7 @@ TEST_F(DeviceCacheBesideABlockedStream, KeepsAGibibyteAtMostAndMakesNobodyWaitFo
   const std::size_t before = free_memory();
   Stall collective = block_a_stream(gpu(0), 2 * kPatience);
   const auto user = std::async(std::launch::async, [] {
-    allocate_and_drop(17, 64 * kMiB);
+    allocate_and_drop(3, 384 * kMiB);
     allocate_and_drop(1, 3 * kMiB);
   });
   EXPECT_EQ(user.wait_for(kPatience), std::future_status::ready);

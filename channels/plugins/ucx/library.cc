@@ -93,11 +93,19 @@ bool loaded_for_us() {
     dladdr1(address, &ignored, &entry, RTLD_DL_LINKMAP);
     return static_cast<const link_map*>(entry);
   };
-  const link_map* ucs = entry_of(ucs_status_string(UCS_OK));
-  for (const link_map* entry = entry_of(&users); entry != nullptr; entry = entry->l_prev) {
-    if (entry == ucs) return false;
-  }
-  return true;
+  struct Search {
+    ElfW(Addr) ucs, plugin;
+    bool plugin_is_first = true;
+  } search{entry_of(ucs_status_string(UCS_OK))->l_addr, entry_of(&users)->l_addr};
+  // In the order of loading, and under the loader's lock: another thread may be loading another plugin.
+  dl_iterate_phdr(
+      [](dl_phdr_info* library, std::size_t /*size*/, void* state) {
+        auto& wanted = *static_cast<Search*>(state);
+        wanted.plugin_is_first = library->dlpi_addr != wanted.ucs;
+        return library->dlpi_addr == wanted.ucs || library->dlpi_addr == wanted.plugin ? 1 : 0;
+      },
+      &search);
+  return search.plugin_is_first;
 }
 
 /// Empty if there is none in this network namespace.

@@ -24,6 +24,8 @@ constexpr std::size_t kArenaSize = std::size_t{32} << 30;
 constexpr std::size_t kPage = 2 << 20;
 constexpr std::size_t kAlignment = 512;
 constexpr int kJunk = 0xa7;
+/// The rest of a large allocation stays untouched, and so costs nothing until it is used.
+constexpr std::size_t kMostJunk = 16 << 20;
 
 struct MemoryHandle {
   Block::Origin origin;
@@ -105,7 +107,7 @@ Block& add_block(Block::Kind kind, Context& context, CUdeviceptr base, std::size
 
 void fill(Lock& lock, const Block& block, int value) {
   lock.unlock();
-  std::memset(block.bytes, value, block.size);
+  std::memset(block.bytes, value, std::min(block.size, kMostJunk));
   lock.lock();
 }
 
