@@ -35,7 +35,12 @@ double median_rate(const Buffer& target, const Buffer& source) {
 }  // namespace
 
 Buffer allocate_on(Device device, Context& context, std::size_t size) {
-  return device.is_cpu() ? context.allocate(size) : cuda().allocate(device, size, cuda().pool_stream(device));
+  if (device.is_cpu()) return context.allocate(size);
+  // As torch allocates. Only such an allocation can be lent to a peer.
+  constexpr std::size_t kUnit = std::size_t{2} << 20;
+  Buffer buffer = cuda().allocate(device, (size + kUnit - 1) / kUnit * kUnit, cuda().pool_stream(device));
+  buffer.size = size;
+  return buffer;
 }
 
 Workspace::Workspace(Context& context, Device device, std::size_t size)

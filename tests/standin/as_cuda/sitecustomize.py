@@ -4,6 +4,7 @@ It serves code that asks for CUDA by name, as the mesh's workers do. STANDIN_AS_
 """
 
 import os
+from types import SimpleNamespace
 
 import torch
 from torch._C import _distributed_c10d as c10d
@@ -48,13 +49,6 @@ class GroupThroughTheHost:
         return Work(self, self.gloo._allgather_base(on_host, source.cpu()), on_host, target)
 
 
-def export(tensor, *, stream=None, export_on_any_stream=torch.Tensor.__dlpack__, **options):
-    """Waits for the device, in place of making `stream` wait."""
-    if tensor.is_cuda:
-        torch.cuda.synchronize()
-    return export_on_any_stream(tensor, stream=-1 if tensor.is_cuda else stream, **options)
-
-
 torch.ops.load_library(os.environ["STANDIN_AS_CUDA"])
 # These would ask the CUDA runtime, which finds no GPU.
 torch.cuda.init = torch.cuda._lazy_init = lambda: None
@@ -65,5 +59,7 @@ torch.cuda.synchronize = lambda: torch.ops.standin.synchronize()
 torch.cuda._sleep = lambda cycles: torch.ops.standin.sleep(
     torch.device("cuda", torch.cuda.current_device()), cycles / 2e9
 )
-torch.Tensor.__dlpack__ = export
+torch.cuda.current_stream = lambda gpu: SimpleNamespace(
+    cuda_stream=torch._C._accelerator_getStream(gpu).native_handle
+)
 c10d.ProcessGroupNCCL = GroupThroughTheHost
