@@ -21,6 +21,7 @@ class Background {
     const std::lock_guard lock(mutex_);
     Queue& queue = queues_[device];
     queue.jobs.push_back(std::move(job));
+    queue.busy = true;
     changed_.notify_all();
     if (queue.has_thread) return;
     // If no thread can be had, the job keeps its memory until the next one brings a thread.
@@ -31,7 +32,7 @@ class Background {
   bool await(Clock::duration limit) {
     std::unique_lock lock(mutex_);
     return changed_.wait_for(lock, limit, [this] {
-      return std::ranges::none_of(queues_, [](const auto& entry) { return entry.second.has_thread; });
+      return std::ranges::none_of(queues_, [](const auto& entry) { return entry.second.busy; });
     });
   }
 
@@ -39,15 +40,22 @@ class Background {
   struct Queue {
     std::list<std::function<bool()>> jobs;
     bool has_thread = false;
+    bool busy = false;
   };
 
   static constexpr std::chrono::microseconds kShortestPause{200};
   static constexpr std::chrono::microseconds kLongestPause{100'000};
 
-  void serve(Queue& queue) {
+  [[noreturn]] void serve(Queue& queue) {
     pthread_setname_np(pthread_self(), "tensorway-free");
+    for (std::unique_lock lock(mutex_);;) {
+      changed_.wait(lock, [&] { return queue.busy; });
+      finish_jobs(queue, lock);
+    }
+  }
+
+  void finish_jobs(Queue& queue, std::unique_lock<std::mutex>& lock) {
     std::list<std::function<bool()>> unfinished;
-    std::unique_lock lock(mutex_);
     for (auto pause = kShortestPause; !queue.jobs.empty() || !unfinished.empty();) {
       pause = queue.jobs.empty() ? std::min(2 * pause, kLongestPause) : kShortestPause;
       unfinished.splice(unfinished.end(), queue.jobs);
@@ -60,7 +68,7 @@ class Background {
       lock.lock();
       if (!unfinished.empty()) changed_.wait_for(lock, pause, [&] { return !queue.jobs.empty(); });
     }
-    queue.has_thread = false;
+    queue.busy = false;
     changed_.notify_all();
   }
 

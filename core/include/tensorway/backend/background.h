@@ -11,8 +11,8 @@ namespace tensorway {
 // thread does it. Any thread may call these; only the first is for use under the progress lock.
 
 /// Has the process's thread for `device` call `job`, and again from time to time until it returns true or
-/// throws. Then that thread destroys it. The thread lasts only while it has jobs. A job that never waits for
-/// a device belongs to the CPU's.
+/// throws. Then that thread destroys it. The thread starts with its first job, and sleeps while it has none.
+/// A job that never waits for a device belongs to the CPU's.
 void run_in_background(Device device, std::function<bool()> job);
 
 /// Returns whether all jobs have ended within `limit`.
