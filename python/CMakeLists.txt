@@ -18,7 +18,7 @@ Python_add_library(tensorway_python MODULE WITH_SOABI
   src/host_buffers.cc src/main_module.cc
   src/mesh.cc src/mesh_controller.cc src/mesh_repeats.cc)
 # Two units, since this is the last and slowest target of the build.
-set_target_properties(tensorway_python PROPERTIES UNITY_BUILD_BATCH_SIZE 9)
+set_target_properties(tensorway_python PROPERTIES UNITY_BUILD_BATCH_SIZE 10)
 target_link_libraries(tensorway_python PRIVATE tensorway_mesh ${torch_dir}/lib/libtorch_python.so)
 target_compile_definitions(tensorway_python PRIVATE AT_PER_OPERATOR_HEADERS)
 set_target_properties(tensorway_python PROPERTIES
