@@ -156,6 +156,7 @@ class Pipe:
         self._line = _Messages(context, native)
         self._free_slots: list[int] = []
         self._new_slots = itertools.count(1)
+        self._send_streams: dict[int, _core.StreamLease] = {}
 
     def send(
         self, arrays: Any = (), metadata: bytes = b"", device: str | None = None, timeout: float | None = None
@@ -167,7 +168,7 @@ class Pipe:
             timeout: Seconds after which the arrays are taken back, and both ends get `TimedOut`.
         """
         tree, names, listed = unfold(arrays)
-        streams = Streams(self._context._native)
+        streams = Streams(self._context._native, leases=self._send_streams)
         views = views_of(streams, names, listed, writes=False, strided=True)
         ties = tied(views) if len(views) > 1 else {}
         firsts = [view for index, view in enumerate(views) if index not in ties] if ties else views

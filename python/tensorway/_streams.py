@@ -36,14 +36,21 @@ class Streams:
         context: None if only the CPU's arrays will do.
         lasting: Whether they are used after the call, when a framework's own stream may have other work or
             be gone.
+        leases: By GPU, for calls that complete in order to share. Each stream that waits for a blocked
+            producer also blocks one of the GPU's few hardware queues.
 
     Attributes:
         waits: Calling each has the streams wait for their producers' current work again.
     """
 
-    def __init__(self, context: _core.Context | None, lasting: bool = False) -> None:
+    def __init__(
+        self,
+        context: _core.Context | None,
+        lasting: bool = False,
+        leases: dict[int, _core.StreamLease] | None = None,
+    ) -> None:
         self._context, self._lasting = context, lasting
-        self._leases: dict[int, _core.StreamLease] = {}
+        self._leases = {} if leases is None else leases
         self.waits: dict[Hashable, Callable[[], object]] = {}
 
     def _checked_context(self) -> _core.Context:
@@ -53,7 +60,7 @@ class Streams:
 
     def _lease(self, gpu: int) -> _core.StreamLease:
         if gpu not in self._leases:
-            self._leases[gpu] = _core.StreamLease(self._checked_context(), gpu)
+            self._leases.setdefault(gpu, _core.StreamLease(self._checked_context(), gpu))
         return self._leases[gpu]
 
     def after_current(self, gpu: int, current: Callable[[], int]) -> int:

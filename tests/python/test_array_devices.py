@@ -106,7 +106,7 @@ def check_blocked_producer(rank, kind, way):
     device, share = Gpus(kind)[0], sharing(kind, way)
     _, sender, receiver = connected()
     _, other_sender, other_receiver = connected()
-    sources = [torch.empty(COUNT, device=device).fill_(index) for index in range(9)]
+    sources = [torch.empty(COUNT, device=device).fill_(index) for index in range(100)]
     free = torch.empty(COUNT, device=device).fill_(7)
     assert free.cpu()[0] == 7
 
@@ -124,7 +124,7 @@ def check_blocked_producer(rank, kind, way):
         for _ in range(10):
             use_the_other_pipe()
         assert not any(sent.done() for sent in sends)
-    assert [np.asarray(receiver.receive().arrays)[-1] for _ in sources] == list(range(9))
+    assert [np.asarray(receiver.receive().arrays)[-1] for _ in sources] == list(range(100))
 
 
 def test_a_blocked_producer_holds_up_no_other_pipe(kind, way):

@@ -132,7 +132,7 @@ def test_the_library_exports_its_interface_and_nothing_else():
     interface = r"tensorway::(?!(rpc::)?detail::|builtin::|config_keys::|channels::|transports::)"
     for_inline_code = (
         r"tensorway::detail::(FutureState::|allocate_block|free_block|load_user_key|hold_storage"
-        r"|storage_has_moved)|\w+( name)? for tensorway::Error"
+        r"|watch_storage|note_write|storage_has_moved)|\w+( name)? for tensorway::Error"
     )
     assert {name for name in defined if re.match(interface, name)} <= exported
     assert {name for name in exported if not re.match(f"{interface}|{for_inline_code}", name)} == set()
