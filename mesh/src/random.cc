@@ -3,6 +3,8 @@
 #include <ATen/CPUGeneratorImpl.h>
 #include <ATen/Context.h>
 #include <ATen/core/dispatch/Dispatcher.h>
+#include <c10/core/AutogradState.h>
+#include <pthread.h>
 
 #include <algorithm>
 #include <mutex>
@@ -14,6 +16,10 @@ namespace {
 constexpr c10::DispatchKey kRandomKey = c10::DispatchKey::DeferredInit;
 
 thread_local std::vector<at::Generator>* thread_generators = nullptr;
+
+/// A forked child, such as a `DataLoader`'s, may inherit the lock below from another stream.
+[[maybe_unused]] const int kRandomForkHook =
+    pthread_atfork(nullptr, nullptr, [] { thread_generators = nullptr; });
 
 /// Puts the thread's states into the default generators, since many kernels take no other generator.
 class InDefaultGenerators {
@@ -46,10 +52,20 @@ class InDefaultGenerators {
   std::vector<at::Generator>* own_;
 };
 
+template <c10::DispatchKey kKey>
 void run_random_operator(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack* stack) {
   std::optional<InDefaultGenerators> swapped;
-  if (thread_generators != nullptr) swapped.emplace();
-  op.redispatchBoxed(keys & c10::DispatchKeySet(c10::DispatchKeySet::FULL_AFTER, kRandomKey), stack);
+  // A tensor subclass may wait for a collective, which the lock would make a deadlock between streams. Its
+  // calls on plain tensors have `kRandomKey` switched off, and come back through `BackendSelect`.
+  if (thread_generators != nullptr && !keys.has(c10::DispatchKey::Python)) swapped.emplace();
+  op.redispatchBoxed(keys & c10::DispatchKeySet(c10::DispatchKeySet::FULL_AFTER, kKey), stack);
+}
+
+template <c10::DispatchKey kKey>
+c10::RegistrationHandleRAII intercept(const c10::OperatorName& name) {
+  return c10::Dispatcher::singleton().registerImpl(
+      name, kKey, c10::KernelFunction::makeFromBoxedFunction<&run_random_operator<kKey>>(), std::nullopt,
+      nullptr, "mesh");
 }
 
 /// Registers the kernels on its first call.
@@ -61,9 +77,10 @@ c10::DispatchKey random_key() {
     for (const c10::OperatorName& name : dispatcher.getAllOpNames()) {
       const std::optional<c10::OperatorHandle> op = dispatcher.findSchema(name);
       if (!op || !op->hasTag(at::Tag::nondeterministic_seeded)) continue;
-      made->push_back(dispatcher.registerImpl(
-          name, kRandomKey, c10::KernelFunction::makeFromBoxedFunction<&run_random_operator>(), std::nullopt,
-          nullptr, "mesh"));
+      made->push_back(intercept<kRandomKey>(name));
+      // Factories have a kernel there, and draw through operators that have none.
+      if (!op->hasKernelForDispatchKey(c10::DispatchKey::BackendSelect))
+        made->push_back(intercept<c10::DispatchKey::BackendSelect>(name));
     }
     return made;
   }();
@@ -91,15 +108,21 @@ std::uint64_t draw_seed() {
 
 CommandGenerators::CommandGenerators(std::uint64_t seed, std::int64_t position,
                                      std::optional<c10::Device> gpu)
-    : intercept_(random_key()) {
+    : intercept_(random_key()),
+      had_threads_(c10::AutogradState::get_tls_state().get_multithreading_enabled()) {
   seed += static_cast<std::uint64_t>(position);
   generators_.push_back(cpu_generator(seed));
   if (gpu)
     generators_.emplace_back(at::globalContext().defaultGenerator(*gpu).clone()).set_current_seed(seed);
   thread_generators = &generators_;
+  // A GPU's backward pass would recompute on a thread of autograd's, with the process's generators.
+  c10::AutogradState::get_tls_state().set_multithreading_enabled(false);
 }
 
-CommandGenerators::~CommandGenerators() { thread_generators = nullptr; }
+CommandGenerators::~CommandGenerators() {
+  c10::AutogradState::get_tls_state().set_multithreading_enabled(had_threads_);
+  thread_generators = nullptr;
+}
 
 std::vector<at::Generator> CommandGenerators::current() {
   return thread_generators != nullptr ? *thread_generators : std::vector<at::Generator>();

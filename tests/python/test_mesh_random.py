@@ -1,11 +1,15 @@
 """Seeding, saving and restoring the random state, and activation checkpointing."""
 
+import threading
+
 import pytest
 import torch
 from harness import PATIENCE
 from meshes import fetch_all, remote
 from torch.nn import functional
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
+from torch.utils.data import DataLoader
 
 from tensorway import mesh
 
@@ -17,9 +21,37 @@ def draw_many():
     return sum(torch.rand((), dtype=torch.float64) for _ in range(100))
 
 
+INSIDE, DRAWN = threading.Event(), threading.Event()
+
+
+class AfterTheOtherStream(TorchDispatchMode):
+    """Waits inside an operator, as a tensor subclass does for its collective."""
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        INSIDE.set()
+        assert DRAWN.wait(PATIENCE / 2)
+        return func(*args, **(kwargs or {}))
+
+
 class Drawer:
     def draw(self):
         return torch.rand((), dtype=torch.float64).item()
+
+    def draw_after_the_other(self):
+        with AfterTheOtherStream():
+            return self.draw()
+
+    def draw_meanwhile(self):
+        assert INSIDE.wait(PATIENCE)
+        self.draw()
+        DRAWN.set()
+
+    def draw_in_a_child(self):
+        loader = DataLoader([0], num_workers=1, collate_fn=lambda _: (torch.initial_seed(), self.draw()))
+        return next(iter(loader))
+
+    def backward_has_threads(self):
+        return torch._C._is_multithreading_enabled()
 
     def seed(self, seed):
         torch.manual_seed(seed)
@@ -143,3 +175,29 @@ def test_an_object_that_seeds_or_saves_keeps_its_own_state(world):
     drawer.restore(other.save().result(PATIENCE), ranks)
     torch.get_rng_state()
     assert drawer.draw().result(PATIENCE) == other.draw().result(PATIENCE)
+
+
+def test_a_random_operator_that_waits_in_python_holds_up_no_stream_and_keeps_its_seed(world):
+    drawers = []
+    for stream in STREAMS:
+        with mesh.active_stream(stream):
+            drawers.append(world.spawn(Drawer))
+    torch.manual_seed(1)
+    expected = drawers[0].draw().result(PATIENCE)
+    torch.manual_seed(1)
+    with mesh.active_stream(STREAMS[0]):
+        waiting = drawers[0].draw_after_the_other()
+    with mesh.active_stream(STREAMS[1]):
+        drawers[1].draw_meanwhile().result(PATIENCE)
+    assert waiting.result(PATIENCE) == expected
+
+
+def test_a_forked_child_draws_from_its_own_generator(world):
+    for seed, drawn in world(host=0).spawn(Drawer).draw_in_a_child().result(PATIENCE):
+        with mesh.active_mesh(None):
+            generator = torch.Generator().manual_seed(seed)
+            assert drawn == torch.rand((), dtype=torch.float64, generator=generator).item()
+
+
+def test_a_backward_pass_stays_on_the_thread_that_has_the_generators(world):
+    assert not any(world.spawn(Drawer).backward_has_threads().result(PATIENCE))

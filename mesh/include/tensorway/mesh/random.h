@@ -31,6 +31,7 @@ class CommandGenerators {
  private:
   std::vector<at::Generator> generators_;
   c10::impl::IncludeDispatchKeyGuard intercept_;
+  bool had_threads_;
 };
 
 }  // namespace tensorway::mesh
