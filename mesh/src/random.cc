@@ -15,7 +15,7 @@ namespace {
 /// Torch reserves this key for other libraries, and has no kernels for it.
 constexpr c10::DispatchKey kRandomKey = c10::DispatchKey::DeferredInit;
 
-thread_local std::vector<at::Generator>* thread_generators = nullptr;
+thread_local CommandGenerators* thread_generators = nullptr;
 
 /// A forked child, such as a `DataLoader`'s, may inherit the lock below from another stream.
 [[maybe_unused]] const int kRandomForkHook =
@@ -24,12 +24,17 @@ thread_local std::vector<at::Generator>* thread_generators = nullptr;
 /// Puts the thread's states into the default generators, since many kernels take no other generator.
 class InDefaultGenerators {
  public:
-  InDefaultGenerators() : lock_(mutex()), own_(std::exchange(thread_generators, nullptr)) { swap_states(); }
+  InDefaultGenerators()
+      : own_(CommandGenerators::current()),
+        lock_(mutex()),
+        command_(std::exchange(thread_generators, nullptr)) {
+    swap_states();
+  }
   InDefaultGenerators(const InDefaultGenerators&) = delete;
   InDefaultGenerators& operator=(const InDefaultGenerators&) = delete;
   ~InDefaultGenerators() {
     swap_states();
-    thread_generators = own_;
+    thread_generators = command_;
   }
 
  private:
@@ -39,7 +44,7 @@ class InDefaultGenerators {
   }
 
   void swap_states() {
-    for (at::Generator& own : *own_) {
+    for (at::Generator& own : own_) {
       at::Generator shared = at::globalContext().defaultGenerator(own.device());
       const std::lock_guard lock(shared.mutex());
       const at::Tensor state = shared.get_state();
@@ -48,8 +53,9 @@ class InDefaultGenerators {
     }
   }
 
+  std::vector<at::Generator> own_;
   std::lock_guard<std::mutex> lock_;
-  std::vector<at::Generator>* own_;
+  CommandGenerators* command_;
 };
 
 template <c10::DispatchKey kKey>
@@ -108,13 +114,11 @@ std::uint64_t draw_seed() {
 
 CommandGenerators::CommandGenerators(std::uint64_t seed, std::int64_t position,
                                      std::optional<c10::Device> gpu)
-    : intercept_(random_key()),
+    : seed_(seed + static_cast<std::uint64_t>(position)),
+      gpu_(gpu),
+      intercept_(random_key()),
       had_threads_(c10::AutogradState::get_tls_state().get_multithreading_enabled()) {
-  seed += static_cast<std::uint64_t>(position);
-  generators_.push_back(cpu_generator(seed));
-  if (gpu)
-    generators_.emplace_back(at::globalContext().defaultGenerator(*gpu).clone()).set_current_seed(seed);
-  thread_generators = &generators_;
+  thread_generators = this;
   // A GPU's backward pass would recompute on a thread of autograd's, with the process's generators.
   c10::AutogradState::get_tls_state().set_multithreading_enabled(false);
 }
@@ -125,7 +129,16 @@ CommandGenerators::~CommandGenerators() {
 }
 
 std::vector<at::Generator> CommandGenerators::current() {
-  return thread_generators != nullptr ? *thread_generators : std::vector<at::Generator>();
+  if (thread_generators == nullptr) return {};
+  CommandGenerators& command = *thread_generators;
+  if (command.generators_.empty()) {
+    std::vector made{cpu_generator(command.seed_)};
+    if (command.gpu_)
+      made.emplace_back(at::globalContext().defaultGenerator(*command.gpu_).clone())
+          .set_current_seed(command.seed_);
+    command.generators_ = std::move(made);
+  }
+  return command.generators_;
 }
 
 }  // namespace tensorway::mesh

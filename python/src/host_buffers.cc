@@ -115,8 +115,8 @@ at::Tensor take_out_of_pickle(std::string& pickle, py::handle data, std::size_t 
   pickle.append("ctensorway.rpc._native\nlarge_object\nJ");
   pickle.append(reinterpret_cast<const char*>(&number), sizeof number);
   pickle.append({'K', opcode, '\x86', '\x85', 'R'});
-  const at::Tensor bytes = tensor_over(py::reinterpret_borrow<py::object>(data),
-                                       {static_cast<std::int64_t>(size)}, {1}, at::kByte);
+  at::Tensor bytes = tensor_over(py::reinterpret_borrow<py::object>(data), {static_cast<std::int64_t>(size)},
+                                 {1}, at::kByte);
   // Nobody can write those.
   if (PyBytes_CheckExact(data.ptr())) rpc::detail::set_mark(bytes, rpc::detail::Mark::kBorrowed);
   return bytes;

@@ -252,6 +252,7 @@ TEST_F(DeviceAgentBesideABlockedStream, AnArrivalWaitsForNoStreamOfThePool) {
   const Buffer tensor = upload(gpu(0), "x");
   call(group, kOther, {tensor});
   std::vector<Stall> collectives;
+  collectives.reserve(8);
   for (int i = 0; i < 8; ++i) collectives.push_back(stall(driver(), gpu(1), driver().pool_stream(gpu(1))));
   EXPECT_EQ(outcome([&] { call(group, kOther, {tensor}, {.timeout = 10s}); }), "ok");
 }

@@ -168,7 +168,8 @@ def gate_is_open():
 def test_a_stalled_callee_fetches_only_its_window():
     gate.clear()
     before = rpc.rpc_sync("w2", report_peak_then_open_gate)
-    batch = torch.ones(MIB)
+    # Copies would hold back the caller instead.
+    batch = tensorway.torch_backend.borrowed(torch.ones(MIB))
     futures = [rpc.rpc_async("w2", wait_at_gate, (batch,)) for _ in range(128)]
     gate.set()
     torch.futures.wait_all(futures)

@@ -29,6 +29,9 @@ class CommandGenerators {
   static std::vector<at::Generator> current();
 
  private:
+  std::uint64_t seed_;
+  std::optional<c10::Device> gpu_;
+  /// Made at first use, since most functions draw nothing.
   std::vector<at::Generator> generators_;
   c10::impl::IncludeDispatchKeyGuard intercept_;
   bool had_threads_;
