@@ -34,7 +34,8 @@ std::byte* Import::find(Device device, const Exported& allocation) {
 std::byte* Import::open(DeviceDriver& driver, Device device, const Exported& allocation) {
   const std::lock_guard alone(opening_);
   if (std::byte* start = find(device, allocation)) return start;
-  driver.with_device(device, [] {});
+  driver_ = &driver;
+  driver_->with_device(device, [] {});
   if (allocation.size == 0 || allocation.size > 64 << 10) throw InvalidArgument("the handle is not valid");
   auto* start = static_cast<std::byte*>(std::calloc(allocation.size, 1));
   const std::lock_guard lock(mutex_);
