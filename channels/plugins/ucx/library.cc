@@ -224,14 +224,25 @@ std::shared_ptr<ucp_context> context_towards(const std::string& peer_address, co
 
   // Never destroyed: threads may still open pipes while the process exits.
   static auto& mutex = *new std::mutex;
-  static auto& contexts = *new std::map<Route, std::weak_ptr<Context>>;
-  const std::lock_guard lock(mutex);
-  std::shared_ptr<Context> context = contexts[route].lock();
-  if (!context) {
+  struct Shared {
+    std::optional<Context> context;
+    std::size_t users = 0;
+  };
+  static auto& contexts = *new std::map<Route, Shared>;
+  std::unique_lock lock(mutex);
+  Shared& shared = contexts[route];
+  if (!shared.context) {
     if (!config.cma_allow_ptrace) keep_tracers_out();
-    contexts[route] = context = std::make_shared<Context>(route);
+    shared.context.emplace(route);
   }
-  return {context, context->handle()};
+  ++shared.users;
+  ucp_context_h handle = shared.context->handle();
+  lock.unlock();
+  // Counted under the lock, so that no context starts while another ends.
+  return {handle, [&shared](ucp_context_h /*handle*/) {
+            const std::lock_guard ending(mutex);
+            if (--shared.users == 0) shared.context.reset();
+          }};
 }
 
 }  // namespace tensorway::ucx
