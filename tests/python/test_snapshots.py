@@ -343,3 +343,14 @@ def test_a_parameter_is_sent_between_steps(callee, how):
     rpc.rpc_sync("w1", go_on)
     assert fetch.wait().tolist() == [1] * 8
     stepping.join()
+
+
+def test_the_copies_of_a_large_message_keep_every_byte(callee):
+    generator = torch.Generator().manual_seed(0)
+    sizes = [MIB + extra for extra in range(24)] + [1, 15, 65535, 65537]
+    sent = [torch.randint(256, (size + 3,), dtype=torch.uint8, generator=generator)[3:] for size in sizes]
+    expected = [part.clone() for part in sent]
+    future = rpc.rpc_async("w1", echo, (sent,))
+    for part in sent:
+        part.zero_()
+    assert all(got.equal(part) for got, part in zip(future.wait(), expected, strict=True))

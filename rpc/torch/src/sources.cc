@@ -8,6 +8,10 @@
 #include <algorithm>
 #include <cstring>
 
+#ifdef __SSE2__
+#include <emmintrin.h>
+#endif
+
 #include "device_memory.h"
 #include "strided.h"
 #include "tensorway/detail/storage_hold.h"
@@ -17,6 +21,25 @@ namespace tensorway::rpc::detail {
 namespace {
 
 using tensorway::detail::make_pooled;
+
+/// Once a message has this many bytes of its own, the CPU's cache will not keep more until they are sent.
+constexpr std::size_t kCachedBytes = std::size_t{16} << 20;
+
+/// With non-temporal stores, which do not first read what they overwrite. `memcpy` uses them only where one
+/// copy alone is large. `target` is aligned.
+void copy_past_cache(std::byte* target, const std::byte* source, std::size_t size) {
+  std::size_t done = 0;
+#ifdef __SSE2__
+  if (size >= std::size_t{64} << 10) {
+    for (; size - done >= sizeof(__m128i); done += sizeof(__m128i)) {
+      _mm_stream_si128(reinterpret_cast<__m128i*>(target + done),
+                       _mm_loadu_si128(reinterpret_cast<const __m128i*>(source + done)));
+    }
+    _mm_sfence();
+  }
+#endif
+  std::memcpy(target + done, source + done, size - done);
+}
 
 bool is_shared_memory(const c10::StorageImpl& storage) {
   const c10::DataPtr& memory = storage.data_ptr();
@@ -192,7 +215,12 @@ Buffer Sources::copy(const c10::Storage& storage, std::int64_t begin, std::int64
     return take_own(view_of(storage, at::kByte, begin, {end - begin}, {1}).clone().storage());
   }
   Buffer buffer = agent_->context().allocate(static_cast<std::size_t>(end - begin));
-  std::memcpy(buffer.data, static_cast<const std::byte*>(storage.data()) + begin, buffer.size);
+  const std::byte* source = static_cast<const std::byte*>(storage.data()) + begin;
+  if (private_bytes_ < kCachedBytes) {
+    std::memcpy(buffer.data, source, buffer.size);
+  } else {
+    copy_past_cache(static_cast<std::byte*>(buffer.data), source, buffer.size);
+  }
   private_bytes_ += buffer.size;
   return buffer;
 }
