@@ -120,7 +120,8 @@ def test_nothing_waits_for_a_value_that_is_not_made_yet(tidy):
     sums = [rpc.rpc_async(to, torch.add, (term, term)) for to in ("w1", "w2") for _ in range(300)]
     later = slow.remote().add()
     rpc.rpc_sync("w2", keep, (slow, later))
-    assert len(rpc.rpc_sync("w1", os.listdir, ("/proc/self/task",))) < threads + 20
+    # A busy host fills the pools of 16 handlers and 16 callbacks. Calls that waited would take 512 threads.
+    assert len(rpc.rpc_sync("w1", os.listdir, ("/proc/self/task",))) < threads + 2 * (16 + 16)
     with pytest.raises(tensorway.TimedOut):
         slow.to_here(timeout=0.01)
     rpc.rpc_sync("w1", set_gate, (True,))
