@@ -8,7 +8,6 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from . import _core
-from ._errors import NotReady
 from ._futures import Future
 from ._streams import Streams
 
@@ -25,7 +24,6 @@ class ReceiveThenCopy(Future[_T]):
         copies: list[tuple[_core.Buffer, _core.Buffer]],
         streams: Streams,
     ) -> None:
-        super().__init__()
         self._outcome: concurrent.futures.Future[_T] = concurrent.futures.Future()
         # Not in a callback: the context's threads may all be in callbacks that wait for this.
         thread = threading.Thread(target=self._run, args=(context, receive, copies, streams), daemon=True)
@@ -54,11 +52,12 @@ class ReceiveThenCopy(Future[_T]):
     def done(self) -> bool:
         return self._outcome.done()
 
-    def wait(self, timeout: float | None = None) -> _T:
+    def _wait_until_done(self, timeout: float | None) -> bool:
         limit = timeout and min(timeout, threading.TIMEOUT_MAX)
-        if not concurrent.futures.wait([self._outcome], limit).done:
-            raise NotReady(f"it has not ended within {timeout:g} s")
+        return bool(concurrent.futures.wait([self._outcome], limit).done)
+
+    def _value(self) -> _T:
         return self._outcome.result()
 
-    def add_done_callback(self, callback: Callable[[Future[_T]], object]) -> None:
-        self._outcome.add_done_callback(lambda _: callback(self))
+    def _call_when_done(self, function: Callable[[], None]) -> None:
+        self._outcome.add_done_callback(lambda _: function())

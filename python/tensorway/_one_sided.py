@@ -12,7 +12,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from . import _core
 from ._arrays import views_of
 from ._errors import InvalidArgument
-from ._futures import Future, Line
+from ._future_queue import FutureQueue
+from ._futures import Future, NativeFuture
 from ._nesting import Names, label, unfold
 from ._overlap import repeated_targets, tied
 from ._streams import Streams
@@ -68,7 +69,7 @@ class Exposure:
             repeated_targets(spans, spans, partial(label, names))
         self._context = context
         self._native = context._native.expose([view.buffer for view in views], writable)
-        self._notices = Line(self._native.next_notice, lambda notice: Notice(*notice.fields()))
+        self._notices = FutureQueue(self._native.next_notice, lambda notice: Notice(*notice.fields()))
         self.handle = Handle(self._native.handle(), _fingerprint(names, views), tuple(tied(views).items()))
 
     def next_notice(self) -> Future[Notice]:
@@ -77,7 +78,7 @@ class Exposure:
 
     def revoke(self) -> Future[None]:
         """Refuses later transfers. Once it is done, no peer changes the arrays or gets later contents."""
-        return Future(self._native.revoke())
+        return NativeFuture(self._native.revoke())
 
     def __enter__(self) -> Exposure:
         return self
@@ -101,7 +102,7 @@ class Transfer:
         """
         for wait in self._streams.waits.values():
             wait()
-        return Future(*self._native.post(notice, timeout, self._targets), keeps=self)
+        return NativeFuture(*self._native.post(notice, timeout, self._targets), keeps=self)
 
 
 def _repeated_pieces(
@@ -159,4 +160,4 @@ def prepare(
         return Transfer(context, native, streams, targets)
 
     signal = context._native.prepare(handle._text, put, [view.buffer for view in views], ranges, None)
-    return Future(signal, finish=finish)
+    return NativeFuture(signal, finish=finish)

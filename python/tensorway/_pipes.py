@@ -14,7 +14,8 @@ from ._arrays import views_of
 from ._copies import ReceiveThenCopy
 from ._description import Description, Parts, buffer_of_each, decode, encode, encode_flat
 from ._errors import Error, InvalidArgument, NotReady
-from ._futures import Future, Line
+from ._future_queue import FutureQueue
+from ._futures import Future, NativeFuture
 from ._layouts import width_of
 from ._nesting import fold, label, unfold
 from ._overlap import repeated_targets, tied
@@ -79,7 +80,7 @@ class Incoming:
         message = Message(out, self.metadata)
         firsts = [target for index, target in enumerate(targets) if index not in ties] if ties else targets
         signals = self._signals = self._pipe.receive(self._descriptor, firsts)
-        receive = Future(*signals, finish=lambda _: message, keeps=self)
+        receive = NativeFuture(*signals, finish=lambda _: message, keeps=self)
         if not ties:
             return receive
         _core.note_writes([targets[index] for index in ties])
@@ -116,7 +117,7 @@ class Incoming:
         return targets, repeated_targets(spans, sources, partial(label, names))
 
 
-class _Messages(Line[Incoming]):
+class _Messages(FutureQueue[Incoming]):
     """Those of a pipe, without the parts of descriptions that come ahead of them."""
 
     def __init__(self, context: Context, pipe: _core.Pipe) -> None:
@@ -153,7 +154,7 @@ class Pipe:
 
     def __init__(self, context: Context, native: _core.Pipe) -> None:
         self._context, self._native = context, native
-        self._line = _Messages(context, native)
+        self._messages = _Messages(context, native)
         self._free_slots: list[int] = []
         self._new_slots = itertools.count(1)
         self._send_streams: dict[int, _core.StreamLease] = {}
@@ -178,7 +179,7 @@ class Pipe:
             buffers = [buffer.bound_for(gpu) for buffer in buffers]
         description = Description(tree, names, [view.layout for view in views], ties)
         if (whole := encode_flat(metadata, description)) is not None:
-            return Future(*self._native.send(whole, buffers, timeout), keeps=self)
+            return NativeFuture(*self._native.send(whole, buffers, timeout), keeps=self)
         try:
             slot = self._free_slots.pop()
         except IndexError:
@@ -195,7 +196,7 @@ class Pipe:
 
         def send(metadata: bytes, buffers: list[_core.Buffer]) -> Future[None]:
             left = timeout and timeout - (time.monotonic() - began)
-            return Future(*self._native.send(metadata, buffers, left), keeps=self)
+            return NativeFuture(*self._native.send(metadata, buffers, left), keeps=self)
 
         for part in parts:
             if _has_failed(sent := send(part, [])):
@@ -204,7 +205,7 @@ class Pipe:
 
     def next(self) -> Future[Incoming]:
         """The next message, in the order of sending, before its memory is chosen."""
-        return self._line.next()
+        return self._messages.next()
 
     def receive(self, out: Any = None, timeout: float | None = None) -> Message:
         """Waits for the next message, for up to `timeout` seconds, and then for its `Incoming.receive`.
@@ -221,7 +222,7 @@ class Pipe:
         try:
             receiving = incoming.receive(out)
         except BaseException:
-            self._line.put_back(incoming)
+            self._messages.put_back(incoming)
             raise
         try:
             return receiving.wait()
@@ -250,11 +251,11 @@ class Listener:
 
     def __init__(self, context: Context, native: _core.Listener) -> None:
         self._native = native
-        self._line = Line(native.accept, lambda pipe: Pipe(context, pipe))
+        self._accepted = FutureQueue(native.accept, lambda pipe: Pipe(context, pipe))
         self.url = native.url()
 
     def accept(self) -> Future[Pipe]:
-        return self._line.next()
+        return self._accepted.next()
 
     def close(self) -> None:
         """Pipes that were accepted live on."""
