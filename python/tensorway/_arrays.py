@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 import sys
 import weakref
 from collections.abc import Hashable, Sequence
 from contextlib import suppress
-from functools import partial
 from typing import Any
 
 from . import _core
@@ -16,7 +16,6 @@ from ._nesting import Names, label
 from ._overlap import repeated_targets
 from ._received import Array
 from ._streams import Streams, export
-from ._torch_tensors import hold, view_of_tensor
 from ._view import View, reach, refuse_extra_state
 
 # DLPack's numbers.
@@ -24,6 +23,14 @@ _CPU, _CUDA, _PINNED, _MANAGED = 1, 2, 3, 13
 # Those of `numpy.memmap` and `numpy.matrix`.
 _HARMLESS_ATTRIBUTES = frozenset({"_mmap", "filename", "offset", "mode", "_getitem"})
 _READ_ONLY = "it is read-only; receive into a writable array, or into new memory"
+
+
+@functools.cache
+def _torch_support() -> Any:
+    """The module for torch's tensors. It imports torch, so it is loaded only when the first tensor comes."""
+    from . import _torch_tensors
+
+    return _torch_tensors
 
 
 def _is_row_major(shape: Sequence[int], strides: Sequence[int], width: int) -> bool:
@@ -86,7 +93,8 @@ def _pinned(array: Any, strides: tuple[int, ...] | None, writes: bool) -> _core.
         elif (torch := sys.modules.get("torch")) and isinstance(owner, torch.Tensor):
             _, address, size = _core.read_view(array).span
             extent = (0, size) if strides is None else reach(array.shape, strides, array.itemsize)
-            return hold(owner, address, size, extent, writes)
+            buffer: _core.Buffer = _torch_support().hold(owner, address, size, extent, writes)
+            return buffer
         else:
             # NumPy keeps no export of an mmap or a bytearray, which could therefore be closed or resized.
             with suppress(BufferError, TypeError):
@@ -124,7 +132,8 @@ def _view(array: Any, streams: Streams, writes: bool) -> View:
     if numpy and isinstance(array, numpy.ndarray):
         return _through_numpy(numpy, array, writes)
     if torch and isinstance(array, torch.Tensor):
-        return view_of_tensor(torch, array, streams, writes)
+        view: View = _torch_support().view_of_tensor(array, streams, writes)
+        return view
     if isinstance(array, Array):
         return array._view
     if numpy and isinstance(array, numpy.generic) and not isinstance(array, bytes):
@@ -175,5 +184,5 @@ def host_targets(arrays: Sequence[Any], sources: Sequence[Hashable] | None = Non
     """
     views = views_of(Streams(None), None, arrays, writes=True)
     spans = [view.buffer.span for view in views]
-    repeated_targets(spans, range(len(views)) if sources is None else sources, partial(label, None))
+    repeated_targets(spans, range(len(views)) if sources is None else sources, functools.partial(label, None))
     return views

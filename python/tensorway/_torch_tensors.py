@@ -1,4 +1,4 @@
-"""Torch's tensors as views that hold their storage's allocation. It uses the torch that is loaded already.
+"""Torch's tensors as views that hold their storage's allocation. Import it only once torch is loaded.
 
 DLPack would not do: a capsule keeps the tensor alive, but neither its storage nor that one's allocation.
 """
@@ -7,40 +7,42 @@ from __future__ import annotations
 
 import ctypes
 import functools
-import sys
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
-from . import _core
+import torch
+
+from . import _core, _torch_compat
 from ._layouts import DLPACK_TYPES, Layout
 from ._streams import Streams
+from ._torch_compat import MARKER_ATTRIBUTES, storage_id, tensor_id, version_of
 from ._view import View, reach, refuse_extra_state
+
+_torch_compat.require("pipes")
 
 # Where a `TensorImpl` points to its storage and its version counter, and where that has its count.
 _STORAGE_OFFSET, _COUNTER_OFFSET, _COUNT_OFFSET = 16, 40, 16
-_HARMLESS_ATTRIBUTES = frozenset({"_is_param", "_is_buffer", "_is_hf_initialized"})
 
 # By type of device: the handle of the calling thread's current stream on a GPU.
 CURRENT_STREAM: dict[str, Callable[[int], int]] = {
-    "cuda": lambda gpu: sys.modules["torch"].cuda.current_stream(gpu).cuda_stream
+    "cuda": lambda gpu: torch.cuda.current_stream(gpu).cuda_stream
 }
 
 
 @functools.cache
 def _check_version_counters() -> None:
     """Follows no pointer before it has been seen to behave as the one to a version counter does."""
-    torch = sys.modules["torch"]
-    with torch._C._DisableTorchDispatch(), torch.inference_mode(False):
+    with _torch_compat.DisableTorchDispatch(), torch.inference_mode(False):
         tensor = torch.zeros(1, device="cpu")
         # The first two share a counter.
         tensors = tensor, tensor.detach(), tensor.data
-        own, shared, other = (_core.word_at(each._cdata + _COUNTER_OFFSET) for each in tensors)
-        storage = _core.word_at(tensor._cdata + _STORAGE_OFFSET)
-        if storage == tensor.untyped_storage()._cdata and own == shared != other:
-            before = tensor._version
+        own, shared, other = (_core.word_at(tensor_id(each) + _COUNTER_OFFSET) for each in tensors)
+        storage = _core.word_at(tensor_id(tensor) + _STORAGE_OFFSET)
+        if storage == storage_id(tensor.untyped_storage()) and own == shared != other:
+            before = version_of(tensor)
             ctypes.c_uint32.from_address(own + _COUNT_OFFSET).value += 7
-            if tensor._version == before + 7:
+            if version_of(tensor) == before + 7:
                 return
     raise BufferError(
         "autograd cannot be told of a write, because this release of torch lays out a tensor in an unknown "
@@ -51,18 +53,16 @@ def _check_version_counters() -> None:
 def _version_counter(tensor: Any) -> tuple[int, Any]:
     """Its address, or 0 for an inference tensor, and what keeps it alive without keeping a graph."""
     _check_version_counters()
-    torch = sys.modules["torch"]
-    with torch._C._DisableTorchDispatch():
+    with _torch_compat.DisableTorchDispatch():
         alias = tensor.detach()
-    counter = _core.word_at(alias._cdata + _COUNTER_OFFSET)
+    counter = _core.word_at(tensor_id(alias) + _COUNTER_OFFSET)
     return counter and counter + _COUNT_OFFSET, alias
 
 
 def _forbid_resizing(storage: Any) -> None:
     """For shared memory, which `resize_(0)` unmaps and which torch cannot grow again."""
-    torch = sys.modules["torch"]
     # A NumPy view is the only way to that flag from Python. Without NumPy, only later transfers notice.
-    with torch._C._DisableTorchDispatch(), suppress(RuntimeError):
+    with _torch_compat.DisableTorchDispatch(), suppress(RuntimeError):
         torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage).numpy()
 
 
@@ -87,7 +87,7 @@ def hold(
     # Torch says so of every storage on a GPU.
     shared = gpu is None and storage.is_shared()
     version, alias = _version_counter(tensor) if writes else (0, None)
-    fields = storage._cdata, data, shared
+    fields = storage_id(storage), data, shared
     owner: object = storage, alias
     if shared and storage.resizable():
         _forbid_resizing(storage)
@@ -97,7 +97,7 @@ def hold(
     return _core.hold_tensor(address, size, gpu, stream, fields, version, owner)
 
 
-def _refuse_what_is_not_plain(torch: Any, tensor: Any) -> None:
+def _refuse_what_is_not_plain(tensor: Any) -> None:
     kind = type(tensor)
     if kind is not torch.Tensor and kind is not torch.nn.Parameter:
         if kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
@@ -105,7 +105,7 @@ def _refuse_what_is_not_plain(torch: Any, tensor: Any) -> None:
             raise BufferError(
                 f"it is a {kind.__name__}, a subclass with more to it than its bytes; pass {way_out}"
             )
-        refuse_extra_state(tensor, _HARMLESS_ATTRIBUTES, "pass as_subclass(torch.Tensor) for just those")
+        refuse_extra_state(tensor, MARKER_ATTRIBUTES, "pass as_subclass(torch.Tensor) for just those")
     if tensor.is_nested:
         raise BufferError("it is a nested tensor; pass unbind()")
     if tensor.layout is not torch.strided:
@@ -125,8 +125,8 @@ def _name_of(dtype: Any) -> str:
     return name
 
 
-def view_of_tensor(torch: Any, tensor: Any, streams: Streams, writes: bool) -> View:
-    _refuse_what_is_not_plain(torch, tensor)
+def view_of_tensor(tensor: Any, streams: Streams, writes: bool) -> View:
+    _refuse_what_is_not_plain(tensor)
     gpu, stream = None, 0
     if not tensor.is_cpu:
         if tensor.device.type not in CURRENT_STREAM or torch.version.hip:

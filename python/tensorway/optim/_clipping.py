@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from .. import autograd, rpc
+from .._torch_compat import foreach_mul_, foreach_norm
 from ._owners import on_owners, owner_of, wait_for_devices
 
 # As in `torch.nn.utils.clip_grad_norm_`, so that the results agree.
@@ -87,7 +88,7 @@ def _elements(gradient: Tensor) -> Tensor:
 def _norms(context_id: int, parameters: list[rpc.RRef[Tensor]], norm_type: float) -> list[Tensor]:
     """Of each gradient, as a vector for each device."""
     return [
-        torch.stack(torch._foreach_norm(list(map(_elements, gradients)), norm_type)).cpu()
+        torch.stack(foreach_norm(list(map(_elements, gradients)), norm_type)).cpu()
         for gradients in _gradients_by_device(context_id, parameters)
     ]
 
@@ -95,5 +96,5 @@ def _norms(context_id: int, parameters: list[rpc.RRef[Tensor]], norm_type: float
 @torch.no_grad()
 def _scale(context_id: int, parameters: list[rpc.RRef[Tensor]], factor: float) -> None:
     for gradients in _gradients_by_device(context_id, parameters):
-        torch._foreach_mul_(gradients, factor)
+        foreach_mul_(gradients, factor)
         wait_for_devices(gradients)

@@ -10,7 +10,8 @@ import copy
 from typing import Any
 
 from torch import Tensor
-from torch.utils._pytree import tree_map
+
+from .._torch_compat import tree_map
 
 Group = dict[str, Any]
 Options = dict[str, Any]

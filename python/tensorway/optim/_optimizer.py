@@ -12,7 +12,7 @@ from typing import Any
 from torch import Tensor
 from torch.optim import Optimizer
 
-from .. import InvalidArgument, autograd, rpc
+from .. import InvalidArgument, _torch_compat, autograd, rpc
 from . import _shard
 from ._groups import PER_PARAMETER, Group, Options, apply, changes, comparable, on_cpu, options_of
 from ._owners import on_owners, owner_of
@@ -109,18 +109,18 @@ class DistributedOptimizer(Optimizer):
 
     def state_dict(self) -> dict[str, Any]:
         """A copy on the CPU, from between two steps, of what a local optimizer would return."""
-        for before in self._optimizer_state_dict_pre_hooks.values():
+        for before in _torch_compat.state_dict_pre_hooks(self).values():
             before(self)
         with self._lock:
             whole = self._merge(self._on_parts(_shard.save))
-        for after in self._optimizer_state_dict_post_hooks.values():
+        for after in _torch_compat.state_dict_post_hooks(self).values():
             whole = after(self, whole) or whole
         return whole
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Takes the state of a local or distributed optimizer whose parameters were in the same order."""
         whole = dict(state_dict)
-        for before in self._optimizer_load_state_dict_pre_hooks.values():
+        for before in _torch_compat.load_state_dict_pre_hooks(self).values():
             whole = before(self, whole) or whole
         with self._lock:
             theirs, ours = _sizes(whole["param_groups"]), _sizes(self.param_groups)
@@ -140,7 +140,7 @@ class DistributedOptimizer(Optimizer):
                 if "param_names" in saved:
                     group["param_names"] = list(saved["param_names"])
                 self._delivered[index] = comparable(options)
-        for after in self._optimizer_load_state_dict_post_hooks.values():
+        for after in _torch_compat.load_state_dict_post_hooks(self).values():
             after(self)
 
     def _on_parts(self, function: Callable[..., Any], *args: Any) -> dict[rpc.WorkerInfo, Any]:

@@ -8,9 +8,11 @@ except ModuleNotFoundError as error:
         raise
     raise ModuleNotFoundError("tensorway.rpc needs PyTorch: pip install torch", name="torch") from None
 
+from .. import _torch_compat
 from ._build import check_torch
 
 check_torch(torch.__version__)
+_torch_compat.require("rpc")
 
 from . import _profiling, functions  # noqa: F401
 from ._borrowing import borrowed

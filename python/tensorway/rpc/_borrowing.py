@@ -6,8 +6,8 @@ from contextlib import suppress
 from typing import Any, TypeVar, cast
 
 import torch
-from torch.utils._pytree import tree_any, tree_map, tree_map_only
 
+from .._torch_compat import tree_any, tree_map, tree_map_only
 from . import _native
 
 _T = TypeVar("_T")

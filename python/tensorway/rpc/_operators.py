@@ -10,10 +10,9 @@ from types import BuiltinFunctionType, MethodDescriptorType
 from typing import Any, NamedTuple
 
 import torch
-from torch._ops import OpOverload, OpOverloadPacket
-from torch.utils._pytree import tree_map_only
 
-from .. import InvalidArgument
+from .. import InvalidArgument, _torch_compat
+from .._torch_compat import OpOverload, OpOverloadPacket, tree_map_only
 from . import _native
 from ._rref import RRef
 
@@ -35,10 +34,9 @@ class ArgumentMismatch(TypeError, RuntimeError):
 
 @cache
 def _torch_functions() -> dict[object, Operator]:
-    native: Any = torch._C
     return {
         getattr(owner, name): Operator(f"aten::{name}", True, getattr(torch.return_types, name, None))
-        for owner in (native._VariableFunctions, native._nn, native._linalg, native._fft, native._special)
+        for owner in _torch_compat.BINDING_MODULES
         for name in dir(owner)
         if f"aten::{name}" in _dispatcher_names() and not _BOUND_BY_HAND.fullmatch(name)
     }
@@ -46,8 +44,9 @@ def _torch_functions() -> dict[object, Operator]:
 
 def qualified_name(op: Any) -> str:
     if isinstance(op, OpOverloadPacket):
-        return op._qualified_op_name
-    return f"{op._schema.name}.{op._schema.overload_name or 'default'}"
+        return _torch_compat.packet_name(op)
+    schema = _torch_compat.schema_of(op)
+    return f"{schema.name}.{schema.overload_name or 'default'}"
 
 
 def by_name(name: str) -> Any:
@@ -63,7 +62,7 @@ def _aten_operator(op: Any) -> Operator | None:
     """Other libraries' operators may be written in Python, and then only a Python call keeps their errors."""
     name = qualified_name(op)
     in_dispatcher = name.partition(".")[0] in _dispatcher_names() and (
-        isinstance(op, OpOverloadPacket) or torch._C._dispatch_has_kernel(op.name())
+        isinstance(op, OpOverloadPacket) or _torch_compat.dispatcher_has_kernel(op.name())
     )
     return Operator(name) if in_dispatcher and name.startswith("aten::") else None
 
@@ -71,7 +70,7 @@ def _aten_operator(op: Any) -> Operator | None:
 @cache
 def _dispatcher_names() -> frozenset[str]:
     """`torch.ops` also has operators that exist only in TorchScript."""
-    return frozenset(name.partition(".")[0] for name in torch._C._dispatch_get_all_op_names())
+    return frozenset(name.partition(".")[0] for name in _torch_compat.dispatcher_operator_names())
 
 
 def _find(func: object) -> Operator | None:
@@ -92,7 +91,7 @@ def _call_by_name(name: str, /, *args: Any, **kwargs: Any) -> Any:
 
 def function_named(name: str) -> Any:
     """A TorchScript function that this worker has compiled, or "module.function"."""
-    if (script := torch.jit._state._python_cu.find_function(name)) is not None:
+    if (script := _torch_compat.find_script_function(name)) is not None:
         return partial(_call_with_values, script)
     if "." not in name or name.startswith("__torch__."):
         raise InvalidArgument(

@@ -14,9 +14,9 @@ from typing import Any
 
 import cloudpickle
 import torch
-from torch._ops import OpOverload, OpOverloadPacket
 
-from .. import InvalidArgument
+from .. import InvalidArgument, _torch_compat
+from .._torch_compat import OpOverload, OpOverloadPacket
 from . import _borrowing, _main_module, _native, _numpy_arrays, _operators
 
 _PROTOCOL = 5
@@ -70,7 +70,7 @@ def _reduce_special(value: Any) -> Any:
         return _reduce_script_module(value)
     # A storage would pickle its bytes.
     dtype = value.dtype if isinstance(value, torch.TypedStorage) else None
-    untyped = value if dtype is None else value._untyped_storage
+    untyped = value if dtype is None else _torch_compat.untyped_storage_of(value)
     return _storage, (torch.empty(0, dtype=torch.uint8, device=untyped.device).set_(untyped), dtype)
 
 
@@ -99,10 +99,10 @@ def _reduce_tensor(tensor: torch.Tensor) -> Any:
     ):
         # It has its own way, which comes down to plain tensors and storages.
         return NotImplemented
-    with torch._C.DisableTorchFunctionSubclass():
+    with _torch_compat.DisableTorchFunctionSubclass():
         # Unlike `detach`, this leaves it in its graph.
         arguments = kind, torch.Tensor.as_subclass(tensor, torch.Tensor), tensor.requires_grad
-    state = torch._utils._get_obj_state(tensor)  # type: ignore[no-untyped-call]
+    state = _torch_compat.get_object_state(tensor)
     return _subclass, arguments, state or None, None, None, _set_state
 
 
@@ -110,22 +110,20 @@ def _subclass(kind: type[torch.Tensor], plain: torch.Tensor, requires_grad: bool
     if plain.grad_fn is not None:
         with torch.enable_grad():
             return plain.as_subclass(kind)
-    return torch.Tensor._make_subclass(kind, plain, requires_grad)
+    return _torch_compat.make_subclass(kind, plain, requires_grad)
 
 
 def _set_state(tensor: torch.Tensor, state: Any) -> None:
     # Tensor's own method reads a legacy format, not attributes.
     if type(tensor).__setstate__ is torch.Tensor.__setstate__:
-        torch._utils._set_obj_state(tensor, state)  # type: ignore[no-untyped-call]
+        _torch_compat.set_object_state(tensor, state)
     else:
         tensor.__setstate__(state)  # type: ignore[no-untyped-call]
 
 
 def _storage(whole: torch.Tensor, dtype: torch.dtype | None) -> Any:
     untyped = whole.untyped_storage()
-    if dtype is None:
-        return untyped
-    return torch.TypedStorage(wrap_storage=untyped, dtype=dtype, _internal=True)  # type: ignore[no-untyped-call]
+    return untyped if dtype is None else _torch_compat.typed_storage(untyped, dtype)
 
 
 def install() -> None:

@@ -8,6 +8,8 @@ from typing import Any, ParamSpec, TypeVar
 
 import torch
 
+from .._torch_compat import ASYNC_FUNCTION_MARK
+
 __all__ = ["async_execution"]
 
 _P = ParamSpec("_P")
@@ -24,12 +26,12 @@ def async_execution(fn: Callable[_P, _F]) -> Callable[_P, _F]:
     def marked(*args: _P.args, **kwargs: _P.kwargs) -> _F:
         return fn(*args, **kwargs)
 
-    marked._wrapped_async_rpc_function = fn  # type: ignore[attr-defined]
+    setattr(marked, ASYNC_FUNCTION_MARK, fn)
     return marked
 
 
 def _follow(future: Any, on_done: Callable[[Callable[[], object]], None]) -> None:
-    if not isinstance(future, torch._C.Future):
+    if not isinstance(future, torch.Future):
         # Programs written for PyTorch look for these words.
         raise RuntimeError(
             "Functions decorated with @rpc.async_function must return a torch.futures.Future object, "
