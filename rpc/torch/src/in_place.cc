@@ -1,10 +1,6 @@
 #include "in_place.h"
 
-#include <ATen/EmptyTensor.h>
-#include <c10/util/safe_numerics.h>
-
 #include "device_memory.h"
-#include "strided.h"
 #include "tensorway/detail/storage_hold.h"
 #include "tensorway/torch/detail/operators.h"
 #include "wrapping.h"
@@ -31,10 +27,7 @@ std::string path_text(const Path& path) {
 bool is_plain(const at::Tensor& tensor) {
   return tensor.defined() && tensor.layout() == at::kStrided && !tensor.is_nested() &&
          !tensor.is_quantized() && !tensor.is_meta() && !tensor.key_set().has(c10::DispatchKey::Python) &&
-         tensor.has_storage() &&
-         tensor.storage().nbytes() >= at::detail::computeStorageNbytes(tensor.sizes(), tensor.strides(),
-                                                                       tensor.itemsize(),
-                                                                       tensor.storage_offset());
+         tensor.has_storage() && tensor.storage().nbytes() >= TensorLayout::of(tensor).storage_bytes();
 }
 
 // NOLINTNEXTLINE(misc-no-recursion): as deep as the caller's own value
@@ -143,10 +136,7 @@ void ask_in_place(Message& request, const c10::IValue& out, Delivery& delivery) 
       writer.put(key.isInt());
       key.isInt() ? writer.put(key.toInt()) : writer.put_text(key.toStringRef());
     }
-    writer.put(tensor.scalar_type());
-    writer.put_ints(tensor.sizes());
-    writer.put_ints(tensor.strides());
-    writer.put<std::uint64_t>(firsts[index]);
+    TensorLayout::of(tensor).write(writer, static_cast<std::int32_t>(firsts[index]));
     aliases.push_back(tensor.detach());
     if (firsts[index] == index) delivery.targets.push_back(memory_of(aliases.back()));
   }
@@ -165,13 +155,10 @@ Fitting::Fitting(std::string_view fields, TensorFinder find_in_python, std::size
   for (wire::Reader in(fields); !in.at_end();) {
     for (c10::IValue& key : paths_.emplace_back(in.get_count()))
       key = in.get<bool>() ? c10::IValue(in.get<std::int64_t>()) : c10::IValue(std::string(in.get_text()));
-    const Slot& slot = slots_.emplace_back(Slot{in.get_below(c10::ScalarType::Undefined), in.get_ints(),
-                                                in.get_ints(), in.get<std::uint64_t>()});
-    const std::optional<std::int64_t> extent = extent_of(slot.sizes, slot.strides);
-    std::uint64_t elements = 0;
-    const bool dense =
-        extent && !c10::safe_multiplies_u64(slot.sizes, &elements) && std::cmp_equal(elements, *extent);
-    wire::require(dense && slot.first < slots_.size(), "a target has an impossible layout");
+    const auto [layout, first] = TensorLayout::read(in);
+    slots_.push_back({layout, static_cast<std::size_t>(first)});
+    wire::require(layout.is_dense() && slots_.back().first < slots_.size(),
+                  "a target has an impossible layout");
   }
 }
 

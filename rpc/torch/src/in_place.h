@@ -2,6 +2,7 @@
 
 #include "sources.h"
 #include "tensorway/torch/detail/server.h"
+#include "tensorway/torch/detail/tensor_layout.h"
 #include "tensorway/torch/tensors.h"
 
 // A result that lands in the caller's tensors. The request says where in the result each is and how it is
@@ -28,10 +29,7 @@ class Fitting {
   [[nodiscard]] Cargo extract(Parcel& result, Sources& buffers) const;
 
  private:
-  struct Slot {
-    c10::ScalarType dtype;
-    c10::DimVector sizes;
-    c10::DimVector strides;
+  struct Slot : TensorLayout {
     /// The first slot with the very same memory.
     std::size_t first;
   };

@@ -13,9 +13,9 @@
 #endif
 
 #include "device_memory.h"
-#include "strided.h"
 #include "tensorway/detail/storage_hold.h"
 #include "tensorway/torch/detail/borrowing.h"
+#include "tensorway/torch/detail/tensor_layout.h"
 
 namespace tensorway::rpc::detail {
 namespace {
@@ -212,7 +212,7 @@ Buffer Sources::copy(const c10::Storage& storage, std::int64_t begin, std::int64
   if (!storage.device().is_cpu()) {
     // The caller does not know of this copy, and may drop its source while it is still in the stream.
     storage_for_use(buffer_of(storage));
-    return take_own(view_of(storage, at::kByte, begin, {end - begin}, {1}).clone().storage());
+    return take_own(TensorLayout{at::kByte, begin, {end - begin}, {1}}.view(storage).clone().storage());
   }
   Buffer buffer = agent_->context().allocate(static_cast<std::size_t>(end - begin));
   const std::byte* source = static_cast<const std::byte*>(storage.data()) + begin;

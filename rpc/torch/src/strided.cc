@@ -21,11 +21,6 @@ constexpr std::int32_t kMeta = -2;
 
 std::int64_t size_of(c10::ScalarType dtype) { return static_cast<std::int64_t>(c10::elementSize(dtype)); }
 
-bool fits(std::int64_t offset, std::optional<std::int64_t> extent, c10::ScalarType dtype, std::size_t bytes) {
-  const auto capacity = static_cast<std::int64_t>(bytes / c10::elementSize(dtype));
-  return extent && offset >= 0 && offset <= capacity && *extent <= capacity - offset;
-}
-
 /// The sizes with each expanded dimension cut to its one element.
 c10::DimVector distinct_sizes(const Part& part) {
   c10::DimVector sizes = part.sizes;
@@ -122,7 +117,8 @@ bool are_disjoint(std::span<const Span> views, std::int64_t end) {
     for (std::int64_t& stride : strides) stride *= width;
     sizes.push_back(width);
     strides.push_back(1);
-    marks.push_back(view_of(image.storage(), at::kBool, (view.begin - begin) / unit, sizes, strides).zero_());
+    const TensorLayout layout{at::kBool, (view.begin - begin) / unit, sizes, strides};
+    marks.push_back(layout.view(image.storage()).zero_());
   }
   return std::ranges::all_of(marks, [](const at::Tensor& mark) {
     const bool taken = mark.any().item<bool>();
@@ -178,9 +174,8 @@ class Cargo {
     const Part& part = *views.front().part;
     // The caller does not know of this copy, and may drop its source while it is still in the stream.
     if (!part.storage.device().is_cpu()) storage_for_use(buffer_of(part.storage));
-    const at::Tensor packed =
-        view_of(part.storage, copyable_type(part.dtype), part.offset, distinct_sizes(part), part.strides)
-            .clone(c10::MemoryFormat::Preserve);
+    const TensorLayout bits{copyable_type(part.dtype), part.offset, distinct_sizes(part), part.strides};
+    const at::Tensor packed = bits.view(part.storage).clone(c10::MemoryFormat::Preserve);
     const std::int32_t buffer = keep(sources_.take_own(packed.storage()));
     for (const Span& view : views) {
       *view.buffer = buffer;
@@ -229,70 +224,29 @@ Stretch adopt(const Buffer& buffer) {
 }
 
 at::Tensor read_part(wire::Reader& in, std::span<const Stretch> buffers) {
-  const auto dtype = in.get_below(c10::ScalarType::Undefined);
-  const auto buffer = in.get<std::int32_t>();
-  const auto offset = in.get<std::int64_t>();
-  const c10::DimVector sizes = in.get_ints();
-  const c10::DimVector strides = in.get_ints();
-  const std::optional<std::int64_t> extent = extent_of(sizes, strides);
-  wire::require(extent && !c10::isQIntType(dtype), "a tensor has an impossible shape or type");
-
-  at::Tensor part;
+  auto [layout, buffer] = TensorLayout::read(in);
+  wire::require(!c10::isQIntType(layout.dtype), "a tensor has an impossible shape or type");
   if (buffer == kMeta) {
-    part = at::detail::empty_strided_meta(sizes, strides, dtype);
-  } else {
-    wire::require(buffer >= 0 && std::cmp_less(buffer, buffers.size()), "a tensor's buffer is missing");
-    const Stretch& stretch = buffers[buffer];
-    wire::require(fits(offset, extent, dtype, stretch.size) && (extent != 0 || stretch.size == 0) &&
-                      stretch.begin % size_of(dtype) == 0,
-                  "a tensor does not fit its buffer");
-    part = view_of(stretch.storage, dtype, stretch.begin / size_of(dtype) + offset, sizes, strides);
+    layout.offset = 0;
+    return layout.view(at::detail::empty_strided_meta(layout.sizes, layout.strides, layout.dtype).storage());
   }
-  if (in.get<bool>()) part._set_conj(true);
-  if (in.get<bool>()) part._set_neg(true);
-  return part;
+  wire::require(buffer >= 0 && std::cmp_less(buffer, buffers.size()), "a tensor's buffer is missing");
+  const Stretch& stretch = buffers[buffer];
+  const std::size_t bytes = layout.storage_bytes();
+  const bool fits = bytes == 0 ? layout.offset == 0 && stretch.size == 0 : bytes <= stretch.size;
+  wire::require(fits && stretch.begin % size_of(layout.dtype) == 0, "a tensor does not fit its buffer");
+  layout.offset += stretch.begin / size_of(layout.dtype);
+  return layout.view(stretch.storage);
 }
 
 }  // namespace
 
-at::Tensor view_of(c10::Storage storage, c10::ScalarType dtype, std::int64_t offset, c10::IntArrayRef sizes,
-                   c10::IntArrayRef strides) {
-  const c10::DispatchKeySet backend(c10::computeDispatchKey(dtype, at::kStrided, storage.device()));
-  at::Tensor view =
-      at::detail::make_tensor<c10::TensorImpl>(std::move(storage), backend, c10::scalarTypeToTypeMeta(dtype));
-  view.unsafeGetTensorImpl()->set_sizes_and_strides(sizes, strides, offset);
-  return view;
+Part::Part(const at::TensorBase& tensor) : TensorLayout(of(tensor)), storage(tensor.storage()) {
+  dtype = c10::toUnderlying(dtype);
 }
-
-Part::Part(const at::TensorBase& tensor)
-    : storage(tensor.storage()),
-      dtype(c10::toUnderlying(tensor.scalar_type())),
-      offset(tensor.storage_offset()),
-      sizes(tensor.sizes()),
-      strides(tensor.strides()),
-      conj(tensor.is_conj()),
-      neg(tensor.is_neg()) {}
 
 Part::Part(c10::Storage memory, c10::ScalarType type, std::int64_t first, std::int64_t count)
-    : storage(std::move(memory)), dtype(type), offset(first), sizes{count}, strides{1} {}
-
-std::optional<std::int64_t> extent_of(c10::IntArrayRef sizes, c10::IntArrayRef strides) {
-  const auto negative = [](std::int64_t value) { return value < 0; };
-  if (sizes.size() != strides.size() || std::ranges::any_of(sizes, negative) ||
-      std::ranges::any_of(strides, negative)) {
-    return std::nullopt;
-  }
-  if (std::ranges::count(sizes, 0) != 0) return 0;
-  std::int64_t extent = 1;
-  for (std::size_t dim = 0; dim < sizes.size(); ++dim) {
-    std::int64_t step = 0;
-    if (__builtin_mul_overflow(sizes[dim] - 1, strides[dim], &step) ||
-        __builtin_add_overflow(extent, step, &extent)) {
-      return std::nullopt;
-    }
-  }
-  return extent;
-}
+    : TensorLayout{type, first, {count}, {1}}, storage(std::move(memory)) {}
 
 std::vector<Buffer> write_parts(std::span<Part> parts, Sources& sources, wire::Writer& out) {
   std::vector<std::int32_t> places(parts.size(), kMeta);
@@ -300,17 +254,16 @@ std::vector<Buffer> write_parts(std::span<Part> parts, Sources& sources, wire::W
   Cargo cargo(sources);
   for (std::size_t index = 0; index < parts.size(); ++index) {
     Part& part = parts[index];
-    const std::optional<std::int64_t> extent = extent_of(part.sizes, part.strides);
     if (part.storage.device_type() == at::kMeta) continue;
-    if (extent == 0) {
+    const std::size_t end = part.storage_bytes();
+    if (end == 0) {
       places[index] = cargo.add_empty(part);
       part.offset = 0;
+    } else if (end > part.storage.nbytes() || part.storage.data() == nullptr) {
+      throw InvalidArgument("cannot send a tensor whose storage was freed or shrunk");
     } else {
-      if (!fits(part.offset, extent, part.dtype, part.storage.nbytes()) || part.storage.data() == nullptr) {
-        throw InvalidArgument("cannot send a tensor whose storage was freed or shrunk");
-      }
-      const std::int64_t width = size_of(part.dtype);
-      spans.push_back({&part, &places[index], part.offset * width, (part.offset + *extent) * width});
+      spans.push_back(
+          {&part, &places[index], part.offset * size_of(part.dtype), static_cast<std::int64_t>(end)});
     }
   }
   std::ranges::sort(spans, {}, [](const Span& s) { return std::tuple(s.storage(), s.begin, s.end); });
@@ -326,16 +279,7 @@ std::vector<Buffer> write_parts(std::span<Part> parts, Sources& sources, wire::W
   }
 
   out.put_count(parts.size());
-  for (std::size_t index = 0; index < parts.size(); ++index) {
-    const Part& part = parts[index];
-    out.put(part.dtype);
-    out.put(places[index]);
-    out.put(part.offset);
-    out.put_ints(part.sizes);
-    out.put_ints(part.strides);
-    out.put(part.conj);
-    out.put(part.neg);
-  }
+  for (std::size_t index = 0; index < parts.size(); ++index) parts[index].write(out, places[index]);
   return cargo.take();
 }
 

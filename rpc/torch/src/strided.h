@@ -3,35 +3,23 @@
 #include <ATen/core/Tensor.h>
 
 #include <cstdint>
-#include <optional>
 #include <span>
 #include <vector>
 
 #include "sources.h"
+#include "tensorway/torch/detail/tensor_layout.h"
 #include "wire.h"
 
 namespace tensorway::rpc::detail {
 
 /// A strided view of a storage. A tensor of any layout travels as a few of these.
-struct Part {
+struct Part : TensorLayout {
   explicit Part(const at::TensorBase& tensor);
   /// Elements `first` to `first + count` of a storage.
   Part(c10::Storage memory, c10::ScalarType type, std::int64_t first, std::int64_t count);
 
   c10::Storage storage;
-  c10::ScalarType dtype;
-  std::int64_t offset;
-  c10::DimVector sizes;
-  c10::DimVector strides;
-  bool conj = false;
-  bool neg = false;
 };
-
-/// How many elements lie from a view's first to its last, both included. Empty if it is not a valid view.
-std::optional<std::int64_t> extent_of(c10::IntArrayRef sizes, c10::IntArrayRef strides);
-
-at::Tensor view_of(c10::Storage storage, c10::ScalarType dtype, std::int64_t offset, c10::IntArrayRef sizes,
-                   c10::IntArrayRef strides);
 
 /// Chooses the memory that travels, describes the parts in terms of it, and returns it. Throws
 /// `InvalidArgument` for a part that reaches outside its storage.
