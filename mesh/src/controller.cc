@@ -10,6 +10,8 @@
 namespace tensorway::mesh {
 namespace {
 
+using rpc::detail::LockingPromise;
+
 constexpr std::size_t kFullBatchBytes = std::size_t{64} << 10;
 /// How long a command waits for company, if nothing is fetched.
 constexpr Clock::duration kLinger = std::chrono::milliseconds(2);
@@ -45,18 +47,14 @@ class Controller::Editing {
     if (controller_.unsent_.empty() || controller_.closed_ || std::exchange(controller_.timer_set_, true))
       return;
     lock_.unlock();
-    Engine& engine = controller_.agent_.engine();
-    const Engine::Lock lock(engine);
-    engine.start_timer(kLinger, [&engine, weak = controller_.weak_from_this()] {
-      engine.post(Engine::Queue::kRelays, [weak] {
-        const std::shared_ptr<Controller> controller = weak.lock();
-        if (!controller) return;
-        {
-          const std::lock_guard state(controller->mutex_);
-          controller->timer_set_ = false;
-        }
-        controller->flush();
-      });
+    controller_.agent_.after(kLinger, [weak = controller_.weak_from_this()] {
+      const std::shared_ptr<Controller> controller = weak.lock();
+      if (!controller) return;
+      {
+        const std::lock_guard state(controller->mutex_);
+        controller->timer_set_ = false;
+      }
+      controller->flush();
     });
   }
 
@@ -171,7 +169,7 @@ ShardPtr Controller::transfer(const Order& offer, const Order& take) {
 }
 
 Future<const FaultPtr> Controller::watch(const Order& order) {
-  detail::Promise<const FaultPtr> promise(agent_.engine());
+  LockingPromise<const FaultPtr> promise(agent_);
   Future<const FaultPtr> future = promise.future();
   Shards outputs;
   const Editing editing(*this);
@@ -215,7 +213,7 @@ void Controller::end_loan(Family& borrowed) {
 }
 
 void Controller::drop(Family& family) {
-  if (agent_.engine().inherited()) return;
+  if (agent_.inherited()) return;
   const Editing editing(*this);
   if (closed_) family.dropped = true;
   if (family.dropped) return;
@@ -227,7 +225,7 @@ void Controller::drop(Family& family) {
 }
 
 void Controller::forget(const Shard& shard) {
-  if (agent_.engine().inherited()) return;
+  if (agent_.inherited()) return;
   const Editing editing(*this);
   Family& family = *shard.family;
   family.members.erase(shard.membership);
@@ -281,8 +279,9 @@ void Controller::send(StreamId stream, const std::shared_ptr<Batch>& batch) {
       refused = attempt(ErrorKind::kInvalidArgument,
                         [&] { answer = agent_.call(rank, message_for(rank), {.lane = stream + 1}).result; });
     if (refused) {
-      const Engine::Lock lock(agent_.engine());
-      answer = detail::Promise<rpc::Message>::failed(agent_.engine(), *refused);
+      LockingPromise<rpc::Message> unsent(agent_);
+      unsent.fail(*refused);
+      answer = unsent.future();
     }
     detail::FutureAccess::relay(answer,
                                 [self = shared_from_this(), batch, rank](const Future<rpc::Message>& done) {
@@ -299,8 +298,8 @@ void Controller::on_answer(Batch& batch, rpc::WorkerId rank, const Future<rpc::M
       faults[command] = in.get_text();
     }
   });
-  std::vector<std::pair<detail::Promise<const FaultPtr>, FaultPtr>> verdicts;
-  std::vector<detail::Promise<void>> sleepers;
+  std::vector<std::pair<LockingPromise<const FaultPtr>, FaultPtr>> verdicts;
+  std::vector<LockingPromise<void>> sleepers;
   {
     const std::lock_guard lock(mutex_);
     if (lost) lost_.emplace(rank, lost->what());
@@ -325,10 +324,8 @@ void Controller::on_answer(Batch& batch, rpc::WorkerId rank, const Future<rpc::M
       verdicts.emplace_back(std::move(watchers_.extract(entry->command).mapped()), entry->fault);
     sleepers.swap(sleepers_);
   }
-  if (verdicts.empty() && sleepers.empty()) return;
-  const Engine::Lock lock(agent_.engine());
   for (auto& [promise, fault] : verdicts) promise.succeed(fault);
-  for (detail::Promise<void>& sleeper : sleepers) sleeper.succeed();
+  for (LockingPromise<void>& sleeper : sleepers) sleeper.succeed();
 }
 
 bool Controller::wait_until_at_most(std::size_t unsettled, Timeout timeout, InterruptCheck check) {
@@ -339,7 +336,7 @@ bool Controller::wait_until_at_most(std::size_t unsettled, Timeout timeout, Inte
     {
       const std::lock_guard lock(mutex_);
       if (history_.unsettled() <= unsettled && upload_bytes_ <= kMostUploadBytes) return true;
-      answered = sleepers_.emplace_back(agent_.engine()).future();
+      answered = sleepers_.emplace_back(agent_).future();
     }
     if (!timeout) {
       answered.wait(check);

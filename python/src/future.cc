@@ -7,7 +7,7 @@
 #include <utility>
 #include <vector>
 
-#include "tensorway/detail/promise.h"
+#include "tensorway/rpc/detail/locking_promise.h"
 #include "tensorway/torch/detail/server.h"
 #include "values.h"
 
@@ -168,12 +168,9 @@ class CallFuture : public torch::jit::PythonFutureWrapper, public std::enable_sh
 
   std::shared_ptr<CallFuture> chain(py::function callback) {
     auto child = CallFuture::make(operation_, streams_);
-    auto finished = std::make_shared<detail::Promise<void>>(FutureAccess::engine_of(operation_.released));
+    auto finished = std::make_shared<rpc::detail::LockingPromise<void>>(operation_.released);
     child->finished_ = finished->future();
-    child->fut->addCallback([finished, keeps_engine = child->finished_](TorchFuture& /*done*/) {
-      const Engine::Lock lock(FutureAccess::engine_of(keeps_engine));
-      finished->succeed();
-    });
+    child->fut->addCallback([finished](TorchFuture& /*done*/) { finished->succeed(); });
     add(std::move(callback), child);
     return child;
   }
@@ -243,8 +240,10 @@ class CallFuture : public torch::jit::PythonFutureWrapper, public std::enable_sh
       }
     } catch (const std::exception& failure) {
       // A device has failed.
-      if (!step.child)
-        return FutureAccess::engine_of(operation_.released).log_now(LogLevel::kError, failure.what());
+      if (!step.child) {
+        py::set_error(PyExc_RuntimeError, failure.what());
+        return PyErr_WriteUnraisable(step.callback.get().ptr());
+      }
       error = std::current_exception();
     }
     // Outside the scope: the callbacks of `collect_all` futures run in here, and torch carries no events from

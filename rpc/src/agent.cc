@@ -178,6 +178,25 @@ const std::shared_ptr<Streams>& Agent::streams() const { return alive(core_).pla
 
 Context Agent::context() const { return alive(core_).context()->borrow(); }
 
+void Agent::post(Callback<void()> task) const {
+  auto on_streams = [streams = streams(), task = std::move(task)] {
+    const Streams::Scope scope(*streams);
+    task();
+  };
+  const Engine::Lock lock(engine());
+  engine().post(Engine::Queue::kHandlers, std::move(on_streams), /*awaited=*/true);
+}
+
+void Agent::after(Clock::duration delay, Callback<void()> task) const {
+  Engine& own = engine();
+  const Engine::Lock lock(own);
+  // A timer's action runs under the lock, so it only queues the task.
+  own.start_timer(
+      delay, [&own, task = std::move(task)]() mutable { own.post(Engine::Queue::kRelays, std::move(task)); });
+}
+
+bool Agent::inherited() const { return engine().inherited(); }
+
 Engine& Agent::engine() const { return alive(core_).engine(); }
 
 }  // namespace tensorway::rpc

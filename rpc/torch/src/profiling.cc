@@ -5,7 +5,7 @@
 #include <atomic>
 #include <utility>
 
-#include "tensorway/detail/promise.h"
+#include "tensorway/rpc/detail/locking_promise.h"
 #include "wrapping.h"
 
 namespace tensorway::rpc {
@@ -131,12 +131,11 @@ ProfiledCall::~ProfiledCall() {
 
 Future<Message> ProfiledCall::follow(const Future<Message>& response) {
   using tensorway::detail::FutureAccess;
-  auto promise = std::make_shared<tensorway::detail::Promise<Message>>(FutureAccess::engine_of(response));
+  auto promise = std::make_shared<LockingPromise<Message>>(response);
   Future<Message> recorded = promise->future();
   const auto end = [self = shared_from_this(), promise](const Future<Message>& ended) {
     std::call_once(self->ended_, [&] {
       const Failure failure = self->record(ended);
-      const Engine::Lock lock(FutureAccess::engine_of(ended));
       failure ? promise->fail(*failure) : promise->succeed(std::move(ended.get()));
     });
   };

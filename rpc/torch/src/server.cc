@@ -105,18 +105,9 @@ void Reply::send(Message sealed) {
   std::exchange(responder_, nullptr)->respond(std::move(sealed));
 }
 
-void post_as_handler(const Agent& agent, Task task) {
-  auto on_streams = [streams = agent.streams(), task = std::move(task)] {
-    const Streams::Scope scope(*streams);
-    task();
-  };
-  const Engine::Lock lock(agent.engine());
-  agent.engine().post(Engine::Queue::kHandlers, std::move(on_streams), /*awaited=*/true);
-}
-
 void Reply::post(std::function<void(Reply&)> work) {
   const std::shared_ptr<const Agent> agent = agent_;
-  post_as_handler(*agent, [reply = std::move(*this), work = std::move(work)]() mutable {
+  agent->post([reply = std::move(*this), work = std::move(work)]() mutable {
     answer_with(reply, [&] { work(reply); });
   });
 }

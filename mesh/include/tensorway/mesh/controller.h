@@ -4,10 +4,10 @@
 #include <map>
 #include <mutex>
 
-#include "tensorway/detail/promise.h"
 #include "tensorway/mesh/command.h"
 #include "tensorway/mesh/history.h"
 #include "tensorway/rpc/agent.h"
+#include "tensorway/rpc/detail/locking_promise.h"
 
 namespace tensorway::mesh {
 
@@ -172,9 +172,9 @@ class Controller : public std::enable_shared_from_this<Controller> {
   bool closed_ = false;
   FaultPtr first_fault_;
   std::map<rpc::WorkerId, std::string> lost_;
-  std::map<std::uint64_t, detail::Promise<const FaultPtr>> watchers_;
+  std::map<std::uint64_t, rpc::detail::LockingPromise<const FaultPtr>> watchers_;
   /// Of threads that wait for the next answer.
-  std::vector<detail::Promise<void>> sleepers_;
+  std::vector<rpc::detail::LockingPromise<void>> sleepers_;
 };
 
 }  // namespace tensorway::mesh

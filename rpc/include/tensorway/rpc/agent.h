@@ -18,6 +18,8 @@ namespace tensorway::rpc {
 namespace detail {
 class AgentCore;
 class Intake;
+template <typename T>
+class LockingPromise;
 struct Request;
 }  // namespace detail
 
@@ -244,12 +246,24 @@ class Agent {
   /// The CPU tensors of incoming messages come from its `allocate`, and may outlive the agent.
   [[nodiscard]] Context context() const;
 
-  /// For services that make futures of their own.
-  [[nodiscard]] Engine& engine() const;
+  /// Runs `task` as a handler would run: on one of the agent's threads, in a `Streams::Scope`, and within
+  /// `handler_threads`. What it throws is logged.
+  void post(Callback<void()> task) const;
+
+  /// Runs `task` on one of the agent's threads once `delay` has passed, however busy handlers and callbacks
+  /// are. It must be short. It may be dropped unrun at shutdown, so its destructor must not use the agent.
+  void after(Clock::duration delay, Callback<void()> task) const;
+
+  /// Whether this is a forked child of the process that made the agent. There most methods throw `Closed`.
+  [[nodiscard]] bool inherited() const;
 
  private:
   friend class detail::AgentCore;
+  template <typename T>
+  friend class detail::LockingPromise;
   explicit Agent(std::shared_ptr<detail::AgentCore> core) : core_(std::move(core)), borrowed_(true) {}
+
+  [[nodiscard]] Engine& engine() const;
 
   std::shared_ptr<detail::AgentCore> core_;
   bool borrowed_ = false;

@@ -6,6 +6,7 @@
 
 #include "autograd/pass.h"
 #include "tensorway/backend/attempt.h"
+#include "tensorway/rpc/detail/locking_promise.h"
 #include "wire.h"
 
 // A BACKWARD_AUTOGRAD_REQ holds an `Order` and a shipment: the numbers of send nodes and, in the second
@@ -20,7 +21,6 @@ namespace tensorway::rpc::detail {
 namespace {
 
 using tensorway::detail::FutureAccess;
-using tensorway::detail::Promise;
 
 struct Order {
   std::int64_t context = 0;
@@ -156,56 +156,54 @@ class Errand : public std::enable_shared_from_this<Errand> {
   Shipment for_requester_;
 };
 
-/// What the thread that has called `backward` waits on, so that it does its worker's part itself. Owned by
-/// the progress lock.
+/// Tasks for the thread that called `backward`, which runs this worker's part of the pass itself. That thread
+/// waits on a future, not a condition variable, so that it polls the pipes meanwhile. Owned by its mutex.
 class RootQueue {
  public:
-  explicit RootQueue(Engine& engine) : engine_(engine) {}
+  explicit RootQueue(const Agent& agent) : agent_(agent) {}
 
   void post(Task task) {
-    const Engine::Lock lock(engine_);
-    if (abandoned_) return engine_.defer([task = std::move(task)] {});
+    std::unique_lock lock(mutex_);
+    if (abandoned_) return;
     tasks_.push_back(std::move(task));
-    wake_.succeed();
+    std::optional<LockingPromise<void>> wake = std::exchange(wake_, {});
+    lock.unlock();
+    if (wake) wake->succeed();
   }
 
   void run_one(InterruptCheck check) {
-    for (;;) {
-      Task task;
-      Future<void> woken;
-      {
-        const Engine::Lock lock(engine_);
-        if (tasks_.empty()) {
-          wake_ = Promise<void>(engine_);
-          woken = wake_.future();
-        } else {
-          task = std::move(tasks_.front());
-          tasks_.pop_front();
-        }
-      }
-      if (!woken.valid()) return task();
+    std::unique_lock lock(mutex_);
+    while (tasks_.empty()) {
+      const Future<void> woken = wake_.emplace(agent_).future();
+      lock.unlock();
       woken.wait(check);
+      lock.lock();
     }
+    const Task task = std::move(tasks_.front());
+    tasks_.pop_front();
+    lock.unlock();
+    task();
   }
 
-  /// Its tasks refer to it.
+  /// Drops the queued tasks and all later ones, which would keep the queue alive in a cycle.
   void abandon() {
     std::deque<Task> tasks;
-    const Engine::Lock lock(engine_);
+    const std::lock_guard lock(mutex_);
     abandoned_ = true;
     tasks.swap(tasks_);
   }
 
  private:
-  Engine& engine_;
+  const Agent& agent_;
+  std::mutex mutex_;
   std::deque<Task> tasks_;
-  Promise<void> wake_;
+  std::optional<LockingPromise<void>> wake_;
   bool abandoned_ = false;
 };
 
 void run_round(const AutogradContextPtr& context, const Order& order, std::vector<Edge> edges,
                std::vector<at::Tensor> gradients, InterruptCheck check) {
-  const auto queue = std::make_shared<RootQueue>(context->autograd->agent.engine());
+  const auto queue = std::make_shared<RootQueue>(context->autograd->agent);
   const auto abandon = c10::make_scope_exit([&] { queue->abandon(); });
   // Only tasks touch it, and they run on this thread.
   bool over = false;
@@ -253,7 +251,7 @@ void serve_backward(Autograd& autograd, Opened request, Reply& reply) {
   const Order order = Order::read(in);
   AutogradContextPtr context = autograd.at(order.context);
   const auto post = [owner = context->autograd, ambience = reply.ambience()](Task task) {
-    post_as_handler(owner->agent, [ambience, task = std::move(task)] {
+    owner->agent.post([ambience, task = std::move(task)] {
       const Ambience::Scope scope(ambience);
       task();
     });

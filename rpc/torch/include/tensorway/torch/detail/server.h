@@ -41,9 +41,6 @@ struct Ambience {
   std::shared_ptr<CalleeProfile> profile;
 };
 
-/// Runs `task` on one of the agent's threads and streams, in turn with its handlers.
-void post_as_handler(const Agent& agent, Task task);
-
 /// The right to answer one call, once, from any thread. It wraps the answer as the request was wrapped.
 /// Dropping it unused fails the call, and the value that it was to make.
 class Reply {
