@@ -14,7 +14,7 @@ import torch
 from groups import FORK, STOCK, Figures, in_processes, join, settings_of
 
 from tensorway import mesh
-from tensorway.mesh._launch import CONTROLLER, Settings
+from tensorway.mesh._shared.settings import CONTROLLER, Settings
 from tensorway.rpc import _native
 
 CHAIN = 10_000
@@ -89,15 +89,15 @@ def on_stand_ins(settings: dict[str, str], workers: int, rounds: int) -> Figures
     writing.close()
     try:
         with mesh.Context() as context:
-            context._add_workers([(reading.recv(), None) for _ in range(workers)])
+            context._workers.add([(reading.recv(), None) for _ in range(workers)])
 
             def chain() -> None:
                 issue_chain()
-                assert context._controller.drain(600)
+                assert context._workers.controller.drain(600)
 
-            with mesh.active_mesh(mesh.DeviceMesh._of(context, ["all"], mesh.NDSlice(0, [workers], [1]))):
+            with mesh.active_mesh(mesh.DeviceMesh._of(context._workers, ["all"], mesh.NDSlice(0, [workers], [1]))):
                 figures = cost_of(chain, rounds)
-            assert context._controller.close() is None
+            assert context._workers.controller.close() is None
             return figures
     finally:
         others.kill()

@@ -35,6 +35,7 @@ constexpr const char* kNoData =
 /// Never destroyed: it holds Python objects.
 struct MeshState {
   py::handle tensor_type;
+  py::handle argument_error_type;
   py::handle plan_operator;
   py::handle send_default_dtype;
   Sites sites;
@@ -52,8 +53,7 @@ struct Refusal {
 
 template <typename Body>
 auto naming_refusals(const Inputs& inputs, Body body) {
-  static const py::handle refused =
-      py::object(py::module_::import("tensorway.mesh._errors").attr("Refused")).release();
+  const py::handle refused = mesh_state.argument_error_type;
   const auto raise = [&](const Refusal& refusal) {
     py::set_error(refused, py::object(refused(inputs.at(refusal.input), refusal.reason, refusal.by_borrow)));
     return py::error_already_set();
@@ -443,9 +443,10 @@ void bind_mesh_controller(py::module_& module) {
   bind_mesh_repeats(module);
 
   module.def("install_mesh",
-             [](py::type tensor_type, py::function plan_operator, py::function send_default_dtype) {
+             [](py::type tensor_type, py::type argument_error_type, py::function plan_operator, py::function send_default_dtype) {
                mesh_state.send_default_dtype = send_default_dtype.release();
                mesh_state.tensor_type = tensor_type.release();
+               mesh_state.argument_error_type = argument_error_type.release();
                mesh_state.plan_operator = plan_operator.release();
              });
   module.def("run_operator", [](py::handle function, const py::tuple& args, py::handle kwargs,

@@ -1,17 +1,16 @@
 """One program drives tensors on many workers as if they were local. See docs/mesh.md."""
 
 from ..rpc._native import NDSlice
-from ._active import Stream, active_mesh, active_stream, get_active_stream
-from ._collectives import average_gradients
-from ._context import Context, Host, world_mesh
-from ._device_mesh import DeviceMesh
-from ._errors import RemoteException
-from ._fetch import Future, fetch_shard
-from ._functions import RemoteFunction, remote_function
-from ._objects import ObjectHandle
-from ._pipe import Pipe, TensorOptions, create_pipe
-from ._tensor import Tensor
-from ._uploads import replicate, scatter
+from ._controller.active import Stream, active_mesh, active_stream, get_active_stream
+from ._controller.collectives import average_gradients
+from ._controller.context import Context, Host, world_mesh
+from ._controller.errors import RemoteException
+from ._controller.fetch import Future, fetch_shard
+from ._controller.functions import RemoteFunction, remote_function
+from ._controller.objects import ObjectHandle
+from ._controller.pipes import Pipe, TensorOptions, create_pipe
+from ._controller.tensor import DeviceMesh, Tensor
+from ._controller.uploads import replicate, scatter
 
 __all__ = [
     "Context",

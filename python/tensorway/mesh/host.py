@@ -12,7 +12,7 @@ import sys
 
 from .. import Error
 from ..rpc._rendezvous import LAUNCHERS
-from ._hosting import serve_controller
+from ._shared.hosts import serve_controller
 
 
 def main() -> None:

@@ -172,6 +172,7 @@ class Place:
 
 def install_mesh(
     tensor_type: type,
+    argument_error_type: type,
     plan_operator: Callable[[Any, Any, Any], Plan | None],
     send_default_dtype: Callable[[int], None],
     /,

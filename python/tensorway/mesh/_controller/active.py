@@ -1,0 +1,196 @@
+"""Which mesh and stream a thread's operators go to."""
+
+from __future__ import annotations
+
+import bisect
+import operator
+import threading
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from ...rpc import _native
+from .errors import Refused
+from .grid import RankGrid, mesh_of
+
+_T = TypeVar("_T", bound=torch.Tensor)
+
+_MOST_SWITCHES = 100_000
+
+backward_pass = torch._C._current_graph_task_id
+_streams: list[Stream] = []
+
+
+class Stream:
+    """An ordered queue on each worker. Streams overlap, and a tensor belongs to the one that made it."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+        _streams.append(self)
+        self._id = _streams.index(self)
+
+    def __repr__(self) -> str:
+        return f"Stream({self.name!r})"
+
+    def borrow(self, tensor: _T, mutable: bool = False) -> _T:
+        """An alias on this stream, until it is dropped. Its first use waits for the owner's earlier work.
+
+        While a borrow is shared nobody writes, and while it is mutable only the borrow has access.
+        """
+        if mutable and tensor.requires_grad and torch.is_grad_enabled():
+            raise ValueError("a tensor that requires a gradient can be borrowed mutably only under no_grad")
+        try:
+            borrowed: _T = _Borrow.apply(tensor, self, mutable)  # type: ignore[no-untyped-call]
+        except Refused as refused:
+            raise refused.naming("borrow", {"tensor": tensor}) from None
+        if mutable:
+            torch.autograd.graph.increment_version(tensor)
+        return borrowed
+
+
+def stream_of(tensor: torch.Tensor) -> Stream:
+    return _streams[_native.whereabouts(tensor)[1]]
+
+
+class _Borrow(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, tensor: torch.Tensor, stream: Stream, mutable: bool) -> Any:
+        borrowed = _native.borrow(tensor, stream._id, mutable)
+        context.owner = stream_of(tensor)
+        return borrowed
+
+    @staticmethod
+    def backward(context: Any, gradient: torch.Tensor) -> Any:
+        return context.owner.borrow(gradient).clone(), None, None
+
+
+class Target(NamedTuple):
+    mesh: RankGrid | None
+    stream: Stream
+    # The backward pass in which it was chosen, or -1.
+    chosen_in: int = -1
+
+
+_DEFAULT = Target(None, Stream("main"))
+
+
+class _State(threading.local):
+    target = _DEFAULT
+    intercepting = False
+    # Without an active mesh, an operator goes where its mesh tensors are.
+    follows_tensors = False
+    # Why an operator has just been refused.
+    refusal = ""
+
+    def __init__(self) -> None:
+        # From which of this thread's sequence numbers of autograd on each target was active.
+        self.switches = [(0, _DEFAULT)]
+
+
+state = _State()
+# For autograd's own threads: those of the thread that has switched last.
+_latest_switches = state.switches
+
+
+def current() -> Target:
+    """In a backward pass, what was active when the node that is running was made."""
+    if state.target.chosen_in == backward_pass():
+        return state.target
+    node = torch._C._current_autograd_node()
+    if node is None:
+        return state.target
+    switches = state.switches if len(state.switches) > 1 else _latest_switches
+    return switches[bisect.bisect(switches, node._sequence_nr(), key=operator.itemgetter(0)) - 1][1]
+
+
+def stream_for(tensor: torch.Tensor) -> Stream:
+    """For a method of `tensor`, which in a backward pass follows that."""
+    return state.target.stream if state.target.chosen_in == backward_pass() else stream_of(tensor)
+
+
+def _switch(target: Target) -> None:
+    global _latest_switches
+    state.target = target
+    _native.set_target(
+        None if target.mesh is None else target.mesh._place, target.stream._id, target.chosen_in
+    )
+    if backward_pass() != -1:
+        return
+    _latest_switches = switches = state.switches
+    number = torch.autograd._get_sequence_nr()  # type: ignore[attr-defined]
+    if len(switches) > 1 and switches[-1][0] == number:
+        switches.pop()
+    switches.append((number, target))
+    if len(switches) > _MOST_SWITCHES:
+        del switches[1 : _MOST_SWITCHES // 2]
+
+
+def require_mesh(user: object) -> tuple[RankGrid, Stream]:
+    mesh, stream, _ = current()
+    if mesh is None:
+        raise ValueError(f"{user} needs an active mesh; use active_mesh")
+    return mesh, stream
+
+
+class Interception(TorchDispatchMode):  # type: ignore[no-untyped-call]
+    """Catches the operators that have no mesh tensor among their arguments too, for `_operators`."""
+
+    supports_higher_order_operators = True
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False
+
+
+@contextmanager
+def targeting(mesh: RankGrid | None, stream: Stream) -> Iterator[None]:
+    outer, intercepting = state.target, state.intercepting
+    _switch(Target(mesh, stream, backward_pass()))
+    state.intercepting = intercepting or mesh is not None
+    try:
+        with nullcontext() if intercepting or mesh is None else Interception():  # type: ignore[no-untyped-call]
+            yield
+    finally:
+        state.intercepting = intercepting
+        _switch(outer)
+
+
+@contextmanager
+def active_mesh(mesh: RankGrid | None) -> Iterator[None]:
+    """Sends this thread's torch operators, factories included, to `mesh`. None restores local execution."""
+    if mesh is not None and not isinstance(mesh, RankGrid):
+        raise TypeError(f"active_mesh takes a DeviceMesh or None, not {type(mesh).__name__}")
+    with targeting(mesh, current().stream):
+        yield
+
+
+@contextmanager
+def following_tensors() -> Iterator[None]:
+    """Operators run where their tensors are, and those without any run locally."""
+    outer, state.follows_tensors = state.follows_tensors, True
+    try:
+        with active_mesh(None):
+            yield
+    finally:
+        state.follows_tensors = outer
+
+
+@contextmanager
+def active_stream(stream: Stream) -> Iterator[None]:
+    """Puts this thread's commands on `stream`."""
+    if not isinstance(stream, Stream):
+        raise TypeError(f"active_stream takes a mesh.Stream, not {type(stream).__name__}")
+    with targeting(current().mesh, stream):
+        yield
+
+
+def get_active_stream() -> Stream:
+    return current().stream
+
+
+def where(tensor: torch.Tensor) -> AbstractContextManager[None]:
+    """Makes its mesh and stream the active ones."""
+    return targeting(mesh_of(tensor), stream_of(tensor))

@@ -1,0 +1,169 @@
+"""The controller's hosts and workers, from their start to their end."""
+
+from __future__ import annotations
+
+import atexit
+import logging
+import operator
+import os
+import secrets
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
+from typing import Any
+
+import torch
+
+from ... import Closed, Error, InvalidArgument, PeerLost
+from ..._settings import Setting, as_text
+from ...rpc import _native
+from .._shared.hosts import Machine
+from .._shared.launch import Order
+from .._shared.settings import Settings
+from . import torch_hooks
+from .errors import RemoteException
+from .host_registry import Reception
+from .tensor import DeviceMesh
+from .worker_group import WorkerGroup
+
+_HELPERS_PATIENCE = 2.0
+
+_log = logging.getLogger("tensorway.mesh")
+
+
+class Host:
+    """A machine that a `Context` has been lent. It comes from `request_hosts`."""
+
+    def __init__(self, context: Context, number: int | None) -> None:
+        self._context = context
+        # Among the reception's members; None for this machine.
+        self._number = number
+        self._machine = Machine("127.0.0.1")
+        self._ranks: list[int] = []
+
+    def __repr__(self) -> str:
+        return f"<Host with ranks {self._ranks}>"
+
+    def _do(self, method: Callable[..., Any], *args: object) -> Any:
+        if self._context._reception is None or self._number is None:
+            return method(self._machine, *args)
+        return self._context._reception.call(self._number, method, *args)
+
+
+class Context:
+    """A controller. Its workers end when it shuts down, or when this process ends in any way.
+
+    Args:
+        listen: Where `python -m tensorway.mesh.host` finds it, such as "tcp://10.0.0.1:29600". By default its
+            hosts are all this machine.
+        settings: Any configuration key, for the controller and its workers.
+    """
+
+    def __init__(self, listen: str | None = None, **settings: Setting) -> None:
+        torch_hooks.install()
+        config = as_text(settings)
+        self._reception = None if listen is None else Reception(Settings(config), listen)
+        config["secret"] = _native.Config(None, config).secret or secrets.token_hex(32)
+        # The controller bounds what is under way, and a batch that found no room could not be sent again.
+        config |= {"max_queued_messages": str(2**20), "max_queued_bytes": "1GiB"}
+        self._workers = WorkerGroup(Settings(config))
+        self._hosts: list[Host] = []
+        self._closed = False
+        self._process = os.getpid()
+        atexit.register(self.shutdown, 0)
+
+    def __enter__(self) -> Context:
+        return self
+
+    def __exit__(self, error: object, *more: object) -> None:
+        self.shutdown() if error is None else self.shutdown(0)
+
+    @property
+    def url(self) -> str | None:
+        """`listen`, with the port that it has got."""
+        return None if self._reception is None else self._reception.url
+
+    def request_hosts(self, n: int, timeout: float = 1800) -> list[Host]:
+        """Waits for as many more hosts, if it has `listen`."""
+        self._require_open()
+        if operator.index(n) < 1:
+            raise InvalidArgument(f"the number of hosts must be positive: got {n}")
+        taken = {host._number for host in self._hosts}
+        numbers = [None] * n if self._reception is None else self._reception.wait_for(n, taken, timeout)
+        hosts = [Host(self, number) for number in numbers]
+        self._hosts += hosts
+        return hosts
+
+    def return_hosts(self, hosts: Iterable[Host]) -> None:
+        """Ends their workers at once, so what still needs those fails. The hosts can be requested again."""
+        for host in self._own(list(hosts)):
+            self._hosts.remove(host)
+            self._workers.in_service.difference_update(host._ranks)
+            with suppress(PeerLost):
+                host._do(Machine.stop)
+
+    def shutdown(self, timeout: float = 60) -> None:
+        """Waits for up to `timeout` seconds for the commands that were issued, and ends the workers.
+
+        If one has failed and no fetch has raised, the first failure is logged.
+        """
+        if self._closed or os.getpid() != self._process:
+            return
+        self._closed = True
+        atexit.unregister(self.shutdown)
+        try:
+            if timeout > 0 and not self._workers.controller.drain(timeout):
+                _log.warning("the mesh is shut down with commands that have not ended within %g s", timeout)
+            elif timeout > 0:
+                with suppress(Error):
+                    self._workers.call(
+                        self._workers.living(), "pipes.close_all", _HELPERS_PATIENCE, timeout=timeout
+                    )
+        finally:
+            if (fault := self._workers.controller.close()) is not None and not self._workers.failure_seen:
+                _log.warning("nothing has fetched this failure: %s", RemoteException(*fault))
+            self._workers.disconnect()
+            self.return_hosts(self._hosts)
+            if self._reception is not None:
+                self._reception.close()
+
+    def _require_open(self) -> None:
+        if self._closed:
+            raise Closed("the mesh's context has been shut down")
+
+    def _own(self, hosts: Sequence[Host]) -> Sequence[Host]:
+        if any(host not in self._hosts for host in hosts) or len(set(hosts)) < len(hosts):
+            raise InvalidArgument("the hosts must differ, be this context's, and not have been returned")
+        return hosts
+
+
+def world_mesh(ctx: Context, hosts: Sequence[Host], gpu_per_host: int) -> DeviceMesh:
+    """Starts that many workers on each host, and returns them as a mesh with the dimensions "host" and "gpu".
+
+    Each worker has one GPU, or on a host without any only the CPU.
+    """
+    ctx._require_open()
+    if operator.index(gpu_per_host) < 1 or not ctx._own(hosts):
+        raise InvalidArgument("world_mesh needs at least one host, and gpu_per_host must be positive")
+    workers = ctx._workers
+    first, earlier = len(workers.members), workers.living()
+    for index, host in enumerate(hosts):
+        if host._number is None:
+            before, total = len(earlier) + index * gpu_per_host, len(earlier) + len(hosts) * gpu_per_host
+        else:
+            before, total = len(host._ranks), len(host._ranks) + gpu_per_host
+        order = Order(
+            first + index * gpu_per_host,
+            gpu_per_host,
+            before,
+            total,
+            torch.initial_seed(),
+            str(workers.default_dtype).removeprefix("torch."),
+        )
+        host._do(Machine.start, workers.settings, order)
+    ranks = workers.add([worker for host in hosts for worker in host._do(Machine.wait_started)])
+    workers.introduce(ranks)
+    for index, host in enumerate(hosts):
+        host._ranks += ranks[index * gpu_per_host : (index + 1) * gpu_per_host]
+    return DeviceMesh._of(
+        workers, ("host", "gpu"), _native.NDSlice(first, [len(hosts), gpu_per_host], [gpu_per_host, 1])
+    )

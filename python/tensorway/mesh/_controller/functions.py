@@ -1,0 +1,128 @@
+"""Python functions that run on every rank of the active mesh."""
+
+from __future__ import annotations
+
+import functools
+import re
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+import torch
+from torch.utils._pytree import tree_map_only
+
+from ...rpc import _native
+from .._shared.modes import Modes
+from .._shared.packing import RemoteFunctionBase, header, pack, resolve, unpack, worker_path
+from .active import require_mesh
+from .errors import Refused, by_parameter, names_of
+from .inference import Inferred, infer, layout_of
+
+_MOST_PLANS = 1024
+_LONGEST_KEY = 1 << 16
+
+
+class RemoteFunction(RemoteFunctionBase):
+    """Calling it issues a command, and returns what its stand-in has promised."""
+
+    def __init__(self, path: str, stand_in: Callable[..., Any]) -> None:
+        functools.update_wrapper(self, stand_in)
+        self.path = path
+        self._stand_in = stand_in
+        # One of this package's, which draws no random numbers and keeps its promises.
+        self._builtin = False
+        self._collective = False
+        self._plans: dict[object, tuple[Inferred, bytes]] = {}
+
+    def __repr__(self) -> str:
+        return f"remote function {self.path}"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return resolve, (self.path,)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        mesh, stream = require_mesh(self)
+        packed, tensors = pack((self.path, args, kwargs))
+        modes = None if self._builtin else Modes.current()
+
+        def run(fakes: list[torch.Tensor]) -> object:
+            _, fake_args, fake_kwargs = unpack(packed, fakes, functools.partial(mesh._of, mesh._workers))
+            with (modes or Modes(False, False, ())).applied():
+                return self._stand_in(*fake_args, **fake_kwargs)
+
+        try:
+            mesh._place.check(stream._id, tensors)
+            key = packed, modes, torch.get_default_dtype(), *map(layout_of, tensors)
+            if (plan := self._plans.get(key)) is None:
+                known = infer(tensors, run)
+                names = names_of(tensors, by_parameter(self._stand_in, args, kwargs))
+                unwritten = {index: name for index, name in enumerate(names) if index not in known.mutated}
+                plan = known, header("commands.run_function", known.keys, modes, unwritten if modes else {})
+                if len(self._plans) == _MOST_PLANS:
+                    self._plans.clear()
+                if len(packed) <= _LONGEST_KEY:
+                    self._plans[key] = plan
+            known, promise = plan
+            written = [tensors[index] for index in known.mutated]
+            followed = [tensor for tensor in tensors if tensor.requires_grad and torch.is_grad_enabled()]
+            for tensor in written:
+                if tensor.requires_grad and torch.is_grad_enabled():
+                    raise Refused(tensor, "autograd cannot follow this write; use no_grad", True)
+            seed = 0 if self._builtin else _native.draw_seed()
+            result = mesh._place.call(
+                stream._id, tensors, known.plan, promise + packed, self._collective, seed
+            )
+        except Refused as refused:
+            raise refused.naming(self, by_parameter(self._stand_in, args, kwargs)) from None
+        torch.autograd.graph.increment_version(written)
+        if not followed or self._builtin:
+            return result
+
+        def guarded(output: torch.Tensor) -> Any:
+            if any(output is tensor for tensor in written):
+                return output
+            return _NoGradient.apply(output, repr(self), *followed)  # type: ignore[no-untyped-call]
+
+        return tree_map_only(torch.Tensor, guarded, result)
+
+
+class _NoGradient(torch.autograd.Function):
+    """Fails a backward pass that would otherwise leave out a remote function's share of a gradient."""
+
+    @staticmethod
+    def forward(context: Any, output: torch.Tensor, function: str, *inputs: torch.Tensor) -> Any:
+        context.function = function
+        return _native.detached(output)
+
+    @staticmethod
+    def backward(context: Any, gradient: torch.Tensor) -> NoReturn:
+        raise RuntimeError(
+            f"autograd cannot follow {context.function}. Call it from a torch.autograd.Function that gives "
+            "its gradient, or detach its arguments if its results count as constants"
+        )
+
+
+def remote_function(path: str) -> Callable[[Callable[..., Any]], RemoteFunction]:
+    """Decorates the stand-in of the function that workers import as `path`, such as "module.function".
+
+    The stand-in runs on the controller, on tensors without data. Its results must have the structure, shapes
+    and types of the real ones, be views where those are, and it must write the arguments that the function
+    writes. Anything but a tensor in its results is returned as it is.
+    """
+    if not isinstance(path, str) or not re.fullmatch(r"\w+(\.\w+)+", path):
+        raise ValueError(f'remote_function takes a dotted path such as "module.function": got {path!r}')
+    if path.startswith("__main__."):
+        raise ValueError(
+            "workers do not run the main script; put the function in a module that they can import"
+        )
+    return functools.partial(RemoteFunction, path)
+
+
+def builtin(name: str, collective: bool = False) -> Callable[[Callable[..., Any]], RemoteFunction]:
+    """The same for a function of this package. A collective runs on poisoned inputs too, which are None."""
+
+    def decorate(stand_in: Callable[..., Any]) -> RemoteFunction:
+        function = RemoteFunction(worker_path(name), stand_in)
+        function._builtin, function._collective = True, collective
+        return function
+
+    return decorate

@@ -1,0 +1,165 @@
+"""Finds out what a call does to tensors, by making it on tensors without data."""
+
+from __future__ import annotations
+
+import logging
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import cache
+from typing import Any, NamedTuple
+
+import torch
+from torch._subclasses.fake_tensor import (
+    DataDependentOutputException,
+    DynamicOutputShapeException,
+    FakeTensorMode,
+    UnsupportedOperatorException,
+)
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
+
+from ...rpc._native import Plan
+from .._shared.results import dict_keys_in
+
+_FRESH = -1
+_ON_WORKERS = "run this code in a remote function, in the preprocess of a fetch or with spawn"
+
+# The fake mode has state, which the threads would share.
+_one_at_a_time = threading.RLock()
+
+
+@cache
+def writing(count: int) -> Plan:
+    """Of a command without results that writes its first inputs."""
+    return Plan([], {}, list(range(count)), {}, lambda leaves: None, False)
+
+
+NO_EFFECTS = writing(0)
+
+
+class Inferred(NamedTuple):
+    plan: Plan
+    mutated: list[int]
+    # Of each dict in the result, since only their order tells a worker's results apart.
+    keys: list[list[object]]
+
+
+@cache
+def _fake_mode() -> FakeTensorMode:
+    return FakeTensorMode(allow_fallback_kernels=False)
+
+
+@contextmanager
+def _without_data() -> Iterator[None]:
+    # Torch would log each error that the program is about to get.
+    log = logging.getLogger("torch._subclasses.fake_tensor")
+    was_disabled, log.disabled = log.disabled, True
+    try:
+        with torch.inference_mode(False), torch.no_grad(), _fake_mode():
+            yield
+    except DynamicOutputShapeException as error:
+        raise TypeError(
+            f"the shape of the result of {error.func} depends on the data, so it may differ between ranks. "
+            f"Keep the shape, as torch.where does in place of a boolean index, or {_ON_WORKERS}"
+        ) from None
+    except (DataDependentOutputException, UnsupportedOperatorException) as error:
+        raise TypeError(
+            f"torch cannot tell the results of {error.func} without data; {_ON_WORKERS}"
+        ) from None
+    finally:
+        log.disabled = was_disabled
+
+
+def named_arguments(func: Any, args: Sequence[object], kwargs: dict[str, Any] | None) -> dict[str, Any]:
+    """An operator's arguments."""
+    return {each.name: value for each, value in zip(func._schema.arguments, args, strict=False)} | (
+        kwargs or {}
+    )
+
+
+class _NoticeWrites(TorchDispatchMode):  # type: ignore[no-untyped-call]
+    """By storage, since not every write counts a version."""
+
+    def __init__(self) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.storages: set[int] = set()
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False
+
+    def __torch_dispatch__(self, func: Any, types: object, args: Any = (), kwargs: Any = None) -> Any:
+        named = named_arguments(func, args, kwargs)
+        writes = {
+            each.name for each in func._schema.arguments if each.alias_info and each.alias_info.is_write
+        }
+        # These do not declare it.
+        if "batch_norm" in func._schema.name and named.get("training"):
+            writes |= {"running_mean", "running_var"}
+        written = filter(torch.is_tensor, tree_leaves([named.get(name) for name in writes]))
+        self.storages.update(tensor.untyped_storage()._cdata for tensor in written)
+        return func(*args, **kwargs or {})
+
+
+def layout_of(tensor: torch.Tensor) -> tuple[object, ...]:
+    bits = tensor.is_conj(), tensor.is_neg()
+    return tensor.shape, tensor.stride(), tensor.storage_offset(), tensor.dtype, tensor.device, bits
+
+
+def _fake(tensor: torch.Tensor) -> torch.Tensor:
+    elements = tensor.untyped_storage().nbytes() // tensor.element_size()
+    # More than any view needs, since a plan also serves tensors with larger storages.
+    memory = torch.empty(max(elements, 2**40), dtype=tensor.dtype, device=tensor.device)
+    fake = memory.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
+    torch._C._set_conj(fake, tensor.is_conj())
+    torch._C._set_neg(fake, tensor.is_neg())
+    return fake
+
+
+def infer(
+    inputs: Sequence[torch.Tensor], run: Callable[[list[torch.Tensor]], object], draws: bool = False
+) -> Inferred:
+    """`run` gets a stand-in for each input. `draws` is for an operator that needs a seed."""
+    with _one_at_a_time, _disable_current_modes():
+        return _infer(inputs, run, draws)
+
+
+def _infer(
+    inputs: Sequence[torch.Tensor], run: Callable[[list[torch.Tensor]], object], draws: bool
+) -> Inferred:
+    with _without_data():
+        fakes = [_fake(tensor) for tensor in inputs]
+        storages = [fake.untyped_storage() for fake in fakes]
+        with _NoticeWrites() as written:
+            result = run(fakes)
+    leaves, structure = tree_flatten(result)
+
+    bases = {fake.untyped_storage()._cdata: index for index, fake in enumerate(fakes)}
+    mutated = {index for index, storage in enumerate(storages) if storage._cdata in written.storages}
+    # One that is returned unwritten becomes a view, so that there is something for a failure to reach.
+    identities = {id(fakes[index]): index for index in mutated}
+    outputs: list[tuple[torch.Tensor | None, int]] = []
+    returned, constants = {}, {}
+    for index, leaf in enumerate(leaves):
+        if not isinstance(leaf, torch.Tensor):
+            constants[index] = leaf
+        elif id(leaf) in identities:
+            returned[index] = identities[id(leaf)]
+        elif leaf.layout != torch.strided or leaf.is_nested or leaf.is_quantized:
+            raise TypeError(f"a mesh has only dense tensors; {_ON_WORKERS}")
+        else:
+            base = bases.setdefault(leaf.untyped_storage()._cdata, len(fakes) + index)
+            outputs.append((leaf, _FRESH if base == len(fakes) + index else base))
+            continue
+        outputs.append((None, _FRESH))
+
+    def rebuild(made: list[Any]) -> Any:
+        return tree_unflatten([constants.get(index, leaf) for index, leaf in enumerate(made)], structure)
+
+    reshaped = {
+        index: fake for index, fake in enumerate(fakes) if layout_of(fake) != layout_of(inputs[index])
+    }
+    plain = isinstance(result, torch.Tensor)
+    plan = Plan(outputs, returned, sorted(mutated), reshaped, None if plain else rebuild, draws)
+    return Inferred(plan, sorted(mutated), list(dict_keys_in(result)))

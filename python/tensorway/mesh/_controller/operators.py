@@ -1,0 +1,178 @@
+"""Sends torch's operators to the active mesh."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch._ops import OpOverload
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from ...rpc import _native
+from ...rpc._native import is_on_mesh
+from ...rpc._operators import qualified_name
+from . import lstm
+from .active import Interception, backward_pass, current, state, stream_of
+from .errors import Refused
+from .grid import mesh_of
+from .inference import infer, named_arguments
+from .reads import read_now
+from .uploads import note_count, upload
+
+_aten = torch.ops.aten
+_dynamo: Any = torch._C._dynamo.eval_frame
+
+Kwargs = dict[str, Any] | None
+
+
+def _gives_tensors(func: OpOverload) -> bool:
+    return any("Tensor" in str(result.type) for result in func._schema.returns)
+
+
+def _gives_value(func: OpOverload) -> bool:
+    return bool(func._schema.returns) and not _gives_tensors(func)
+
+
+def _draws(func: OpOverload, named: dict[str, Any]) -> bool:
+    if func.namespace != "aten":
+        # Other libraries seldom tag theirs.
+        return True
+    has_dropout = any(parameter.name == "dropout_p" for parameter in func._schema.arguments)
+    return torch.Tag.nondeterministic_seeded in func.tags and (
+        not has_dropout or bool(named.get("dropout_p"))
+    )
+
+
+def plan_operator(func: OpOverload, args: tuple[Any, ...], kwargs: Kwargs) -> _native.Plan | None:
+    """None if its result is a value that only a worker knows."""
+    if _gives_value(func):
+        return None
+
+    def run(fakes: list[torch.Tensor]) -> object:
+        pending = iter(fakes)
+        fake_args, fake_kwargs = tree_map_only(torch.Tensor, lambda _: next(pending), (args, kwargs or {}))
+        return func(*fake_args, **fake_kwargs)
+
+    tensors = list(filter(torch.is_tensor, tree_leaves((args, kwargs))))
+    return infer(tensors, run, _draws(func, named_arguments(func, args, kwargs))).plan
+
+
+def _constant(local: torch.Tensor) -> Any:
+    """What `torch.tensor` has made."""
+    mesh, stream, _ = current()
+    return NotImplemented if mesh is None or is_on_mesh(local) else upload(local, mesh, stream)
+
+
+def _copy(target: Any, source: torch.Tensor, non_blocking: bool = False) -> Any:
+    if not is_on_mesh(target) or is_on_mesh(source):
+        return NotImplemented
+    return _issue(_aten.copy_.default, (target, upload(source, mesh_of(target), stream_of(target))), None)
+
+
+def _detach(tensor: torch.Tensor) -> Any:
+    return _native.detached(tensor) if is_on_mesh(tensor) else NotImplemented
+
+
+def _add_in_place(target: Any, other: object, **alpha: object) -> Any:
+    """Keeps count of an optimizer's steps, which it reads for each parameter."""
+    if type(other) is not int or alpha or not is_on_mesh(target):
+        return NotImplemented
+    known = _native.known_value(target)
+    _issue(_aten.add_.Tensor, (target, other), None)
+    if known is not None:
+        note_count(target, known + other)
+    return target
+
+
+def _item(tensor: torch.Tensor) -> Any:
+    if not is_on_mesh(tensor):
+        return NotImplemented
+    known = _native.known_value(tensor)
+    return read_now(torch.Tensor.item, tensor) if known is None else known
+
+
+# These give `NotImplemented` to be treated like the rest.
+_HANDLERS: dict[OpOverload, Callable[..., Any]] = {
+    _aten.lift_fresh.default: _constant,
+    _aten.copy_.default: _copy,
+    _aten.detach.default: _detach,
+    _aten.add_.Tensor: _add_in_place,
+    _aten._local_scalar_dense.default: _item,
+    _aten.mkldnn_rnn_layer_backward.default: lstm.backward,
+}
+# An operator's own hash is slow.
+_SPECIAL = {id(func): handler for func, handler in _HANDLERS.items()}
+
+
+def dispatch(
+    self: object, func: OpOverload, types: object, args: tuple[Any, ...] = (), kwargs: Kwargs = None
+) -> Any:
+    """The `__torch_dispatch__` of the mode and of the tensor."""
+    if _dynamo.get_eval_frame_callback() or not isinstance(func, OpOverload):
+        if state.target.mesh is None and not types:
+            return func(*args, **kwargs or {})
+        raise RuntimeError(
+            "torch.compile, and operators such as torch.cond that use it, cannot run on the controller of a "
+            "mesh. Call the plain function, or compile it in a remote function or with spawn"
+        )
+    special = _SPECIAL.get(id(func))
+    if special is not None and (result := special(*args, **kwargs or {})) is not NotImplemented:
+        return result
+    return _issue(func, args, kwargs, bool(types))
+
+
+def _issue(func: OpOverload, args: tuple[Any, ...], kwargs: Kwargs, has_subclass: bool = True) -> Any:
+    mesh, stream, chosen_in = state.target
+    if chosen_in != backward_pass():
+        # A backward pass follows its tensors, and without any the node's forward.
+        mesh, stream, _ = (None, stream, 0) if has_subclass else current()
+    elif mesh is None and has_subclass and not state.follows_tensors and _has_mesh_tensor(args, kwargs):
+        raise ValueError(f"{func} has a mesh tensor, but there is no active mesh; use active_mesh")
+    if mesh is None and not has_subclass:
+        return func(*args, **kwargs or {})
+    try:
+        try:
+            result = _native.run_operator(
+                func, args, kwargs, None if mesh is None else mesh._place, stream._id
+            )
+        except Refused as refused:
+            raise refused.naming(func, named_arguments(func, args, kwargs)) from None
+        return _without_command(func, args, kwargs or {}) if result is NotImplemented else result
+    except TypeError as error:
+        state.refusal = str(error)
+        raise
+
+
+def _has_mesh_tensor(args: tuple[Any, ...], kwargs: Kwargs) -> bool:
+    return any(map(is_on_mesh, tree_leaves((args, kwargs))))
+
+
+def _without_command(func: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    leaves = tree_leaves((args, kwargs))
+    if not _has_mesh_tensor(args, kwargs):
+        if any(map(torch.is_tensor, leaves)) or not _gives_tensors(func):
+            return func(*args, **kwargs)
+    elif _gives_value(func):
+        return read_now(func, *args, **kwargs)
+    if any(isinstance(leaf, torch.Generator) for leaf in leaves):
+        raise TypeError(
+            f"{func} cannot take a generator on a mesh. Leave it out and use torch.manual_seed, or draw "
+            "under active_mesh(None) and send the numbers with replicate or scatter"
+        )
+    raise TypeError(
+        f"{func} has an argument that cannot be sent to a mesh, such as a storage. Load and copy local "
+        "tensors under active_mesh(None), and send them with replicate or scatter"
+    )
+
+
+def install_repeats() -> None:
+    """Lets a call like an earlier one skip Python."""
+    _native.install_repeats(Interception, set(map(qualified_name, _HANDLERS)))
+
+
+# Or `torch.compile` would trace it in place of the program's function.
+_dynamo.set_code_exec_strategy(
+    dispatch.__code__, _dynamo._FrameExecStrategy(_dynamo._FrameAction.SKIP, _dynamo._FrameAction.DEFAULT)
+)
+Interception.__torch_dispatch__ = dispatch  # type: ignore[method-assign]

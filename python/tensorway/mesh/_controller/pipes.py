@@ -1,0 +1,82 @@
+"""The controller's view of a queue between each rank and a helper process of its own."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, TypedDict
+
+import cloudpickle
+import torch
+from typing_extensions import Unpack
+
+from ...rpc._native import draw_seed
+from .active import current
+from .functions import RemoteFunction, builtin
+from .tensor import DeviceMesh, Tensor
+
+
+class TensorOptions(TypedDict, total=False):
+    """The keywords of `torch.empty`."""
+
+    dtype: torch.dtype
+    layout: torch.layout
+    device: torch.device | str
+    requires_grad: bool
+    pin_memory: bool
+    memory_format: torch.memory_format
+
+
+# An empty tensor stands for the pipe. A push writes it and a pop reads it, so a push that has failed fails
+# the pops that would wait for its answer.
+
+
+@builtin("pipes.open_pipe")
+def _open(mesh: DeviceMesh, helper: bytes, max_messages: int, seed: int) -> torch.Tensor:
+    return torch.empty(0)
+
+
+@builtin("pipes.push")
+def _push(pipe: torch.Tensor, tensor: torch.Tensor) -> None:
+    pipe.zero_()
+
+
+@builtin("pipes.pop")
+def _pop(
+    pipe: torch.Tensor, sizes: Sequence[int], device: str, pin_memory: bool, **options: Any
+) -> torch.Tensor:
+    return torch.empty(sizes, device=device, **options)
+
+
+class Pipe:
+    """From `create_pipe`. It belongs to the mesh and stream that were active, and closes once dropped."""
+
+    def __init__(self, pipe: Tensor) -> None:
+        self._pipe = pipe
+
+    def push(self, tensor: Tensor) -> None:
+        """Queues each rank's shard for its helper."""
+        _push(self._pipe, tensor)
+
+    def pop(self, sizes: Sequence[int], **options: Unpack[TensorOptions]) -> Tensor:
+        """The next tensor of each rank's helper. It fails if one has other sizes or another dtype."""
+        if unknown := options.keys() - TensorOptions.__optional_keys__:
+            raise TypeError(f"pop got the keyword {unknown.pop()!r}, which TensorOptions lacks")
+        requires_grad, pin_memory = options.pop("requires_grad", False), options.pop("pin_memory", False)
+        device = torch.device(options.pop("device", "cpu")).type
+        popped: Tensor = _pop(self._pipe, tuple(sizes), device, pin_memory, **options)
+        popped.requires_grad_(requires_grad)
+        return popped
+
+
+def create_pipe(fn: Callable[..., object] | RemoteFunction, *args: Any, max_messages: int = 16) -> Pipe:
+    """Starts `fn(end, coordinates, *args)` in a process beside each rank of the active mesh.
+
+    `coordinates` is a dict. `end.push(tensor)` waits while `max_messages` are queued, and `end.pop()` while
+    none is. Once the pipe has closed, and for `pop` is empty, they raise `EOFError`, which ends the helper
+    quietly.
+    """
+    if not callable(fn):
+        raise TypeError(f"create_pipe takes a function, not {type(fn).__name__}")
+    if max_messages < 1:
+        raise ValueError(f"max_messages must be positive: got {max_messages}")
+    return Pipe(_open(current().mesh, cloudpickle.dumps((fn, args)), max_messages, draw_seed()))

@@ -1,0 +1,74 @@
+"""Values that reach the controller's Python without a fetch, on which all ranks must agree."""
+
+from __future__ import annotations
+
+import os
+import sysconfig
+import traceback
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch._ops import OpOverload
+from torch.utils._python_dispatch import _disable_current_modes
+from torch.utils._pytree import tree_leaves
+
+from ...rpc import _native
+from ...rpc._operators import qualified_name
+from .._shared.packing import pack
+from .active import stream_of
+from .errors import PACKAGE_FOLDER, Refused
+from .fetch import watch
+from .grid import RankGrid, mesh_of
+
+_MOST_SHOWN = 4
+_LONGEST_SHOWN = 200
+_FRAMEWORKS = os.path.dirname(torch.__file__) + os.sep, PACKAGE_FOLDER
+_LIBRARIES = tuple(sysconfig.get_path(name) + os.sep for name in ("stdlib", "purelib", "platlib"))
+
+
+def read_now(function: Callable[..., Any] | None, /, *args: Any, **kwargs: Any) -> Any:
+    """Waits for `function(*args, **kwargs)`, or for the one argument, from every rank of their mesh."""
+    sent = qualified_name(function) if isinstance(function, OpOverload) else function
+    packed, tensors = pack((sent, args, kwargs))
+    first = next(filter(_native.is_on_mesh, tensors))
+    mesh = mesh_of(first)
+    try:
+        values = watch(mesh, stream_of(first), tensors, ("commands.run_fetch", None), packed).result()
+    except Refused as refused:
+        raise refused.naming(getattr(function, "__name__", "reading a value"), {"args": args}) from None
+    with _disable_current_modes():
+        if others := [index for index in range(1, len(values)) if not _same(values[0], values[index])]:
+            shown = [
+                f"  {_coordinates(mesh, index)}: {repr(values[index])[:_LONGEST_SHOWN]}\n"
+                for index in (0, *others[: _MOST_SHOWN - 1])
+            ]
+            raise RuntimeError(
+                f"the program reads a value that differs between ranks:\n{''.join(shown)}"
+                f"It does so at:\n{''.join(traceback.format_list(_reading_frames()))}"
+                'Make the ranks agree first, as with reduce(dim, "avg"); or get one rank\'s value with '
+                "fetch_shard; or keep it in tensors, as with torch.where or index_select; or run code that "
+                "branches on its data with DeviceMesh.spawn"
+            )
+    return values[0]
+
+
+def _same(one: Any, other: Any) -> bool:
+    for a, b in zip(tree_leaves(one), tree_leaves(other), strict=True):
+        # NaN agrees with NaN.
+        equal = (a == b) | ((a != a) & (b != b))
+        if not (equal.all() if isinstance(equal, torch.Tensor) else equal):
+            return False
+    return True
+
+
+def _coordinates(mesh: RankGrid, index: int) -> str:
+    coordinates = mesh.processes.coordinates(mesh.processes[index])
+    return ", ".join(f"{name}={at}" for name, at in zip(mesh.names, coordinates, strict=True))
+
+
+def _reading_frames() -> Sequence[traceback.FrameSummary]:
+    """The program's own line, and that of the library which reads the value for it."""
+    frames = [frame for frame in traceback.extract_stack() if not frame.filename.startswith(_FRAMEWORKS)]
+    own = [frame for frame in frames if not frame.filename.startswith(_LIBRARIES)]
+    return frames[-1:] if own[-1:] == frames[-1:] else own[-1:] + frames[-1:]

@@ -1,0 +1,126 @@
+"""Sends local tensors to a mesh."""
+
+from __future__ import annotations
+
+import copy
+import gc
+from collections.abc import Callable, Iterable
+from types import FunctionType, ModuleType
+from typing import Any, TypeVar
+
+import torch
+from torch.utils._python_dispatch import _disable_current_modes
+
+from ...rpc import _native
+from .active import Stream, require_mesh, targeting
+from .grid import RankGrid
+
+_T = TypeVar("_T")
+
+
+def _require_dense(local: torch.Tensor) -> None:
+    if local.layout != torch.strided or local.is_nested or local.is_quantized or local.is_meta:
+        raise TypeError("a mesh takes only dense tensors with data; convert this one first, as with to_dense")
+
+
+def _snapshot(local: torch.Tensor) -> torch.Tensor:
+    """A copy, since the program may change its own before this has left."""
+    with _disable_current_modes():
+        return local.detach().to("cpu", copy=True)
+
+
+def _on_device_of(local: torch.Tensor, uploaded: torch.Tensor, mesh: RankGrid, stream: Stream) -> Any:
+    if local.is_cpu:
+        return uploaded
+    with targeting(mesh, stream):
+        return uploaded.to(local.device)
+
+
+def note_count(tensor: torch.Tensor, value: float) -> None:
+    """Until its next write, reading it needs no wait. Only for whole numbers that a float holds exactly."""
+    if value.is_integer() and 0 <= value <= 2**24:
+        _native.set_known_value(tensor, value)
+
+
+def upload(local: torch.Tensor, mesh: RankGrid, stream: Stream) -> Any:
+    """The whole of it to each rank."""
+    _require_dense(local)
+    snapshot = _snapshot(local)
+    uploaded = mesh._place.upload(stream._id, snapshot)
+    if snapshot.ndim == 0 and snapshot.dtype in (torch.float32, torch.float64):
+        with _disable_current_modes():
+            note_count(uploaded, snapshot.item())
+    return _on_device_of(local, uploaded, mesh, stream)
+
+
+def _find(roots: Iterable[object], kinds: tuple[type, ...]) -> dict[int, Any]:
+    """By identity, the objects of those kinds that a deep copy would meet. It does not look into them."""
+    pending, seen, found = list(roots), set(), {}
+    while pending:
+        if id(value := pending.pop()) in seen or isinstance(value, type | FunctionType | ModuleType):
+            continue
+        seen.add(id(value))
+        if isinstance(value, kinds):
+            found[id(value)] = value
+        else:
+            pending += gc.get_referents(value)
+    return found
+
+
+def _copy_with(obj: _T, send: Callable[[torch.Tensor], torch.Tensor]) -> _T:
+    """A deep copy in which each local tensor is what `send` makes of it."""
+    sent: dict[int, Any] = {}
+    for key, local in _find([obj], (torch.Tensor,)).items():
+        if _native.is_on_mesh(local):
+            continue
+        if local.grad_fn is not None and torch.is_grad_enabled():
+            raise ValueError("a gradient cannot flow from a mesh back to a local tensor; detach that first")
+        sent[key] = send(local).requires_grad_(local.requires_grad and local.is_leaf)
+        if isinstance(local, torch.nn.Parameter):
+            sent[key] = torch.nn.Parameter(sent[key], local.requires_grad)
+    return copy.deepcopy(obj, sent)
+
+
+def replicate(obj: _T) -> _T:
+    """A deep copy of a local module, optimizer state or nesting of tensors, on every rank of the active mesh.
+
+    Tied weights stay tied. An optimizer comes with its model, as `replicate((model, optimizer))`.
+    """
+    mesh, stream = require_mesh("replicate")
+    found = _find([obj], (torch.Tensor, torch.optim.Optimizer))
+    for optimizer in found.values():
+        if isinstance(optimizer, torch.optim.Optimizer) and any(
+            id(parameter) not in found for group in optimizer.param_groups for parameter in group["params"]
+        ):
+            raise ValueError(
+                "the copy of an optimizer would train copies of its parameters that no model has; "
+                "use replicate((model, optimizer))"
+            )
+    return _copy_with(obj, lambda local: upload(local, mesh, stream))
+
+
+def scatter(tensor: _T, dim: str) -> _T:
+    """Splits a local tensor's leading axis evenly along `dim` of the active mesh. Each rank is sent its part.
+
+    Of a nesting, such as a batch in a dict, it splits every tensor.
+    """
+    mesh, stream = require_mesh("scatter")
+    size, found = mesh.size(dim), _find([tensor], (torch.Tensor,)).values()
+    if not found or any(map(_native.is_on_mesh, found)):
+        raise TypeError(
+            "scatter takes local tensors; make them outside active_mesh, or under active_mesh(None)"
+        )
+    receivers = [mesh(**{dim: index}).processes for index in range(size)]
+
+    def send(local: torch.Tensor) -> Any:
+        _require_dense(local)
+        if local.ndim == 0 or len(local) % size:
+            raise ValueError(
+                f"to scatter along {dim}, the leading size must be a multiple of {size}: got "
+                f"{tuple(local.shape)}. For a DataLoader, set drop_last=True"
+            )
+        with _disable_current_modes():
+            parts = [_snapshot(part) for part in local.detach().tensor_split(size)]
+        return _on_device_of(local, mesh._place.scatter(stream._id, parts, receivers), mesh, stream)
+
+    return _copy_with(tensor, send)

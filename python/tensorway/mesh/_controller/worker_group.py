@@ -1,0 +1,80 @@
+"""The controller's connections to its workers."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from typing import Any
+
+import torch
+
+from ... import PeerLost
+from ...rpc import _native, _session
+from .._shared.packing import call_worker_function
+from .._shared.settings import CONTROLLER, Settings
+
+
+class WorkerGroup:
+    """All the workers that one `Context` has started, and the native controller that sends them commands."""
+
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
+        self.default_dtype = torch.get_default_dtype()
+        # By rank: each worker's name, rank and URL, and the index of its GPU.
+        self.members: list[tuple[str, int, str]] = []
+        self.gpus: list[int | None] = []
+        # The meshes made so far, by their names and ranks.
+        self.meshes: dict[object, Any] = {}
+        # Whether a future has handed a failure to the program.
+        self.failure_seen = False
+        # The ranks that are ready for commands, on hosts that have not been returned.
+        self.in_service: set[int] = set()
+        self._lost: set[int] = set()
+
+        # The controller rarely waits for an answer, and polling for each would take a worker's core.
+        self._agent = Settings({"spin_us": "0"} | settings.config).agent(CONTROLLER[0])
+        self._agent.on_member_change(self._on_member_change)
+        self._agent.start_as(CONTROLLER)
+        self.controller = _native.Controller(self._agent)
+
+    def living(self) -> list[int]:
+        return sorted(self.in_service - self._lost)
+
+    def call(self, ranks: Iterable[int], name: str, *args: object, timeout: float = 0) -> None:
+        """Runs "module.function" of the `_worker` package on those ranks, and waits for all."""
+        for call in [self._start_call(rank, name, *args, timeout=timeout) for rank in ranks]:
+            call.wait()
+
+    def add(self, started: Sequence[tuple[str, int | None]]) -> range:
+        """Gives the next ranks to the workers with these URLs and GPUs."""
+        ranks = range(len(self.members), len(self.members) + len(started))
+        new = [(f"rank{rank}", rank, url) for rank, (url, _) in zip(ranks, started, strict=True)]
+        self.members += new
+        self.gpus += [gpu for _, gpu in started]
+        self._agent.extend(new)
+        return ranks
+
+    def introduce(self, ranks: range) -> None:
+        """Tells newly added ranks and the earlier ones each other's addresses."""
+        self.call(ranks, "state.add_peers", self.members)
+        with suppress(PeerLost):
+            self.call(self.living(), "state.add_peers", self.members[ranks.start :])
+        self.in_service.update(ranks)
+
+    def send_default_dtype(self) -> None:
+        self.default_dtype = torch.get_default_dtype()
+        for rank in self.living():
+            with suppress(PeerLost):
+                self._agent.call_sync(rank, torch.set_default_dtype, (self.default_dtype,), None, 0)
+
+    def disconnect(self) -> None:
+        _session.stop(self._agent)
+
+    def _start_call(self, rank: int, name: str, *args: object, timeout: float = 0) -> Any:
+        return self._agent.call_async(rank, call_worker_function, (name, *args), None, timeout)
+
+    def _on_member_change(self, name: str, rank: int, change: str, *more: object) -> None:
+        if change in ("left", "lost") and rank not in self._lost:
+            self._lost.add(rank)
+            for other in self.living():
+                self._start_call(other, "main.on_rank_lost", rank)

@@ -1,0 +1,78 @@
+"""Starts a host's workers. One process imports torch and forks them all, and they end with that."""
+
+from __future__ import annotations
+
+import ctypes
+import json
+import os
+import signal
+import subprocess
+import sys
+from dataclasses import asdict, dataclass
+
+from ... import Error
+from .settings import Settings
+
+_SET_PARENT_DEATH_SIGNAL = 1
+
+
+@dataclass(frozen=True)
+class Order:
+    first_rank: int
+    count: int
+    # For the choice of GPUs and threads: how many of this machine's workers come before, and in all.
+    earlier_here: int
+    total_here: int
+    seed: int
+    default_dtype: str
+
+
+def python_command(module: str) -> list[str]:
+    return [sys.executable, "-u", "-c", f"from tensorway.mesh._worker.{module} import main; main()"]
+
+
+def die_with_parent() -> None:
+    parent = os.getppid()
+    ctypes.CDLL(None).prctl(_SET_PARENT_DEATH_SIGNAL, signal.SIGKILL)
+    if os.getppid() != parent:
+        os._exit(1)
+
+
+class Workers:
+    """They run until `stop`, or until this process ends in any way."""
+
+    def __init__(self, settings: Settings, order: Order) -> None:
+        self._count = order.count
+        reading, writing = os.pipe()
+        self._reports = os.fdopen(reading)
+        try:
+            # In a session of their own, Ctrl-C passes them by.
+            self._process = subprocess.Popen(
+                python_command("main"),
+                stdin=subprocess.PIPE,
+                env=settings.environment(),
+                pass_fds=[writing],
+                start_new_session=True,
+            )
+        finally:
+            os.close(writing)
+        assert self._process.stdin is not None
+        # Not as an argument, where anybody could read the secret.
+        self._process.stdin.write(json.dumps([asdict(settings), asdict(order), writing]).encode() + b"\n")
+        self._process.stdin.flush()
+
+    def wait_started(self) -> list[tuple[str, int | None]]:
+        """Each one's URL and GPU, by rank."""
+        with self._reports:
+            reports = sorted(map(json.loads, self._reports))
+        problems = [report[1] for report in reports if len(report) == 2]
+        if problems or len(reports) < self._count:
+            raise Error(
+                f"a worker of the mesh could not start: {problems[0] if problems else 'see its output'}"
+            )
+        return [(url, gpu) for _, url, gpu in reports]
+
+    def stop(self) -> None:
+        self._reports.close()
+        # A byte, since a forked child of this process may hold the pipe open.
+        self._process.communicate(b"\n")

@@ -1,0 +1,1 @@
+"""The processes that hold the shards and run the commands."""

@@ -1,0 +1,106 @@
+"""The process that forks a host's workers, and the start and end of each."""
+
+from __future__ import annotations
+
+import json
+import os
+import signal
+import sys
+import traceback
+from typing import NoReturn
+
+import torch
+
+from ...rpc import _native
+from .._shared.generators import replace_cpu_generator, replace_gpu_generators
+from .._shared.launch import Order, die_with_parent
+from .._shared.settings import CONTROLLER, Settings
+
+# Imported before the fork, so that it is done once.
+from . import collectives, lstm, objects, pipes, writes  # noqa: F401
+from .commands import run_command
+from .state import Worker, become, this
+
+# A stream takes a thread while it has work, and a pipe up to two.
+_MOST_THREADS = 4096
+
+
+def on_rank_lost(rank: int) -> None:
+    """The controller says so."""
+    this().lost.add(rank)
+    this().lose(rank)
+    collectives.abort_what_is_broken()
+    objects.lose(rank)
+
+
+def _leave() -> NoReturn:
+    sys.stdout.flush()
+    sys.stderr.flush()
+    os._exit(0)
+
+
+def _on_member_change(name: str, rank: int, change: str, *more: object) -> None:
+    if rank == CONTROLLER[1] and change in ("left", "lost"):
+        _leave()
+
+
+def _start(settings: Settings, rank: int, gpu_number: int, seed: int, threads: int) -> tuple[str, int | None]:
+    """Gives its URL and the index of its GPU. It serves on threads of its own."""
+    gpus = torch.cuda.device_count()
+    gpu = torch.device("cuda", gpu_number % gpus) if gpus else None
+    if gpu is not None:
+        torch.cuda.set_device(gpu)
+        torch.cuda.init()  # type: ignore[no-untyped-call]
+        # By default torch ends a process whose peer in a collective has died.
+        os.environ.setdefault("TORCH_NCCL_ASYNC_ERROR_HANDLING", "2")
+    if "OMP_NUM_THREADS" not in os.environ:
+        torch.set_num_threads(threads)
+    # For threads that a function starts. Commands have generators of their own.
+    torch.manual_seed((seed + rank) % 2**64)
+    replace_cpu_generator(objects.on_random_state_change)
+    replace_gpu_generators(objects.on_random_state_change)
+    writes.install()
+    name = f"rank{rank}"
+    agent = settings.agent(name, _MOST_THREADS, gpu)
+    controls = _native.serve_commands(agent, rank, gpu, run_command)
+    become(Worker(agent, rank, settings, *controls))
+    agent.on_member_change(_on_member_change)
+    agent.start_as((name, rank, agent.url()))
+    agent.extend([CONTROLLER])
+    return agent.url(), None if gpu is None else gpu.index
+
+
+def _become_worker(settings: Settings, order: Order, index: int, reports: int) -> None:
+    die_with_parent()
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    rank, threads = order.first_rank + index, max(1, len(os.sched_getaffinity(0)) // order.total_here)
+    report: list[object]
+    try:
+        report = [rank, *_start(settings, rank, order.earlier_here + index, order.seed, threads)]
+    except Exception as error:
+        report = [rank, "".join(traceback.format_exception_only(error))[:1000]]
+    os.write(reports, json.dumps(report).encode() + b"\n")
+    os.close(reports)
+    while True:
+        signal.pause()
+
+
+def main() -> None:
+    given_settings, given_order, reports = json.loads(sys.stdin.readline())
+    settings, order = Settings(**given_settings), Order(**given_order)
+    torch.set_default_dtype(getattr(torch, order.default_dtype))
+    workers = []
+    for index in range(order.count):
+        if (pid := os.fork()) == 0:
+            try:
+                _become_worker(settings, order, index, reports)
+            finally:
+                os._exit(1)
+        workers.append(pid)
+    os.close(reports)
+    sys.stdin.readline()
+    for pid in workers:
+        os.kill(pid, signal.SIGKILL)
+    for pid in workers:
+        os.waitpid(pid, 0)
+    os._exit(0)

@@ -1,0 +1,153 @@
+"""The process groups that a spawned object's own code uses, through `torch.distributed`."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from datetime import timedelta
+from typing import Any
+
+import torch
+from torch.distributed import distributed_c10d
+
+from ... import PeerLost
+from .collectives import connect, in_background
+from .state import WorkerMesh, this
+from .store import GroupStore
+
+# Torch names a group by a count that all its members must share, so each object counts in a range of its own.
+_NAMES = 1 << 20
+_UNUSED_TAG = 2**31 - 1
+
+_c10d: Any = distributed_c10d
+
+
+class _Active(threading.local):
+    groups: ObjectGroups | None = None
+
+
+_active = _Active()
+# For threads of torch's own, such as autograd's on a GPU: those of the calls that are running.
+_running: list[ObjectGroups] = []
+
+
+def _current() -> ObjectGroups | None:
+    groups = _active.groups or next(reversed(_running), None)
+    return groups if groups is not None and groups.default is not None else None
+
+
+class _World(_c10d._World):  # type: ignore[misc]
+    """Each object has its own default group."""
+
+    @property
+    def default_pg(self) -> Any:
+        return groups.default if (groups := _current()) else self._default_pg
+
+    @default_pg.setter
+    def default_pg(self, group: Any) -> None:
+        if groups := _current():
+            groups.default = group
+        else:
+            self._default_pg = group
+
+    @property
+    def group_count(self) -> Any:
+        return groups.next_name if (groups := _current()) else _c10d._group_count
+
+    @group_count.setter
+    def group_count(self, count: int) -> None:
+        if groups := _current():
+            groups.next_name = count
+        else:
+            _c10d._group_count = count
+
+
+class ObjectGroups:
+    """The object's stream makes and closes them. Any thread may abort them."""
+
+    def __init__(self, number: int, mesh: WorkerMesh) -> None:
+        self.mesh, self.default, self.next_name = mesh, None, number * _NAMES
+        self._number = number
+        self._by_ranks: dict[tuple[int, ...], Any] = {}
+        self._stores: list[GroupStore] = []
+        self._trouble: str | None = None
+
+    @contextmanager
+    def as_default(self) -> Iterator[None]:
+        _active.groups = self
+        _running.append(self)
+        try:
+            yield
+        finally:
+            _running.remove(self)
+            _active.groups = None
+
+    def of(self, ranks: tuple[int, ...]) -> Any:
+        """The first use also connects all the object's ranks, as the default group."""
+        if not set(ranks) <= set(self.mesh.processes):
+            raise ValueError("a process group can have only ranks on which the object was spawned")
+        self._check()
+        if self.default is None:
+            _c10d._world.__class__ = _World
+            self.default = self._connected(tuple(self.mesh.processes))
+        return self._connected(ranks)
+
+    def _check(self) -> None:
+        if self._trouble is not None:
+            raise PeerLost(self._trouble)
+        if lost := this().lost.intersection(self.mesh.processes):
+            raise PeerLost(f"peer lost: rank {min(lost)} of the spawned object")
+
+    def _connected(self, ranks: tuple[int, ...]) -> Any:
+        if ranks in self._by_ranks:
+            return self._by_ranks[ranks]
+        store = GroupStore(("object", self._number, ranks), ranks[0], self._check)
+        # Torch holds only its C++ half.
+        self._stores.append(store)
+        group = _c10d.ProcessGroup(store, ranks.index(this().rank), len(ranks))
+        backends = {"cpu": "gloo"} | ({"cuda": "nccl"} if torch.cuda.is_available() else {})
+        for device, backend in backends.items():
+            kind = _c10d.Backend.backend_type_map[backend]
+            made = in_background(self._check, connect, _c10d.PrefixStore(device, store), ranks, device)
+            group._register_backend(torch.device(device), kind, made)
+            group._set_default_backend(kind)
+
+        # As `new_group` enters a group, which cannot be told the address that the others can reach.
+        world, name = _c10d._world, str(self.next_name)
+        self.next_name += 1
+        config = ",".join(f"{device}:{backend}" for device, backend in backends.items())
+        group._set_group_name(name)
+        _c10d._register_process_group(name, group)
+        world.pg_map[group] = _c10d.Backend("gloo" if len(backends) == 1 else config), store
+        world.pg_names[group], world.pg_backend_config[group] = name, config
+        world.pg_group_ranks[group] = {self.mesh.processes.index(rank): at for at, rank in enumerate(ranks)}
+        world.pg_to_tag[group] = f"ptd:{name}"
+        for tag in "", f"ptd:{name}":
+            world.tags_to_pg.setdefault(tag, []).append(group)
+        self._by_ranks[ranks] = group
+        self._check()
+        return group
+
+    def _all(self) -> list[Any]:
+        """With those that the object's code has made from the default one."""
+        names = list(_c10d._world.pg_names.items())
+        return [group for group, name in names if name.isdigit() and int(name) // _NAMES == self._number]
+
+    def abort(self, reason: str) -> None:
+        """Fails the collectives that wait, and all later ones."""
+        self._trouble = reason
+        for group in self._all():
+            group.abort()
+            # Gloo has no abort, but a receive that times out closes all its connections.
+            for peer in set(range(group.size())) - {group.rank()}:
+                with suppress(RuntimeError):
+                    group.recv([torch.empty(1)], peer, _UNUSED_TAG).wait(timedelta(milliseconds=1))
+
+    def close(self) -> None:
+        for group in self._all():
+            _c10d.destroy_process_group(group)
+            _c10d._world.tags_to_pg.pop(f"ptd:{group.group_name}", None)
+        # The stores refer back to this, and the connections should not wait for a garbage collection.
+        self._by_ranks.clear()
+        self.default = None

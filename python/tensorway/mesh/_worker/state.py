@@ -1,0 +1,94 @@
+"""This worker's identity, and its view of the other ranks."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from ... import PeerLost
+from ...rpc import _native
+from .._shared.settings import Settings
+
+
+@dataclass(frozen=True)
+class Worker:
+    agent: _native.Worker
+    rank: int
+    settings: Settings
+    # Tells the executor of a lost rank.
+    lose: Callable[[int], None]
+    # Fails each later use of a tensor's memory, with a text.
+    spoil: Callable[[torch.Tensor, str], None]
+    lost: set[int] = field(default_factory=set)
+
+
+_this: Worker | None = None
+running = threading.local()
+
+
+def this() -> Worker:
+    assert _this is not None
+    return _this
+
+
+def become(worker: Worker) -> None:
+    global _this
+    _this = worker
+
+
+class FailedElsewhere(Exception):
+    """Poisons a command's results for a failure that another command or rank reports."""
+
+
+@dataclass(frozen=True)
+class WorkerMesh:
+    """What a `DeviceMesh` among the arguments of a remote function or a method becomes on a worker."""
+
+    names: tuple[str, ...]
+    processes: _native.NDSlice
+
+    def size(self, dim: str | None = None) -> int:
+        return len(self.processes) if dim is None else self.processes.sizes[self._axis(dim)]
+
+    def rank(self, dim: str) -> int:
+        """This worker's coordinate."""
+        return self.processes.coordinates(this().rank)[self._axis(dim)]
+
+    def group(self, dim: str) -> Any:
+        """The c10d process group of the ranks that differ only along `dim`. All ranks must ask for it."""
+        if (spawned := getattr(running, "spawned", None)) is None:
+            raise RuntimeError("only the constructor and methods of an object from spawn can use group")
+        return spawned.groups.of(self._ranks_along(dim))
+
+    def _axis(self, dim: str) -> int:
+        if dim not in self.names:
+            raise KeyError(f"the mesh has no dimension {dim!r}, only {self.names}")
+        return self.names.index(dim)
+
+    def _ranks_along(self, dim: str) -> tuple[int, ...]:
+        stride = self.processes.strides[self._axis(dim)]
+        first = this().rank - self.rank(dim) * stride
+        return tuple(range(first, first + self.size(dim) * stride, stride))
+
+
+def tell(ranks: Iterable[int], function: Callable[..., None], *args: object, waits: bool = True) -> None:
+    """Runs it here, and on those of the ranks that are not lost. Raises `PeerLost` once it has tried all."""
+    function(*args)
+    others = set(ranks) - this().lost - {this().rank}
+    calls = [this().agent.call_async(rank, function, args, None, 0) for rank in others]
+    errors = []
+    for call in calls if waits else ():
+        try:
+            call.wait()
+        except PeerLost as error:
+            errors.append(error)
+    if errors:
+        raise errors[0]
+
+
+def add_peers(others: list[tuple[str, int, str]]) -> None:
+    this().agent.extend([other for other in others if other[1] != this().rank])
