@@ -442,13 +442,13 @@ void bind_mesh_controller(py::module_& module) {
   bind_place(module);
   bind_mesh_repeats(module);
 
-  module.def("install_mesh",
-             [](py::type tensor_type, py::type argument_error_type, py::function plan_operator, py::function send_default_dtype) {
-               mesh_state.send_default_dtype = send_default_dtype.release();
-               mesh_state.tensor_type = tensor_type.release();
-               mesh_state.argument_error_type = argument_error_type.release();
-               mesh_state.plan_operator = plan_operator.release();
-             });
+  module.def("install_mesh", [](py::type tensor_type, py::type argument_error_type,
+                                py::function plan_operator, py::function send_default_dtype) {
+    mesh_state.send_default_dtype = send_default_dtype.release();
+    mesh_state.tensor_type = tensor_type.release();
+    mesh_state.argument_error_type = argument_error_type.release();
+    mesh_state.plan_operator = plan_operator.release();
+  });
   module.def("run_operator", [](py::handle function, const py::tuple& args, py::handle kwargs,
                                 const std::shared_ptr<Place>& place, StreamId stream) {
     return run_operator(function, args, kwargs, place, stream);

@@ -1,5 +1,10 @@
 """One program drives tensors on many workers as if they were local. See docs/mesh.md."""
 
+# ruff: noqa: E402
+from .. import _torch_compat
+
+_torch_compat.require("mesh")
+
 from ..rpc._native import NDSlice
 from ._controller.active import Stream, active_mesh, active_stream, get_active_stream
 from ._controller.collectives import average_gradients

@@ -10,8 +10,13 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, NamedTuple, TypeVar
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
+from ..._torch_compat import (
+    DispatchMode,
+    current_backward_pass,
+    next_sequence_number,
+    running_sequence_number,
+)
 from ...rpc import _native
 from .errors import Refused
 from .grid import RankGrid, mesh_of
@@ -20,7 +25,6 @@ _T = TypeVar("_T", bound=torch.Tensor)
 
 _MOST_SWITCHES = 100_000
 
-backward_pass = torch._C._current_graph_task_id
 _streams: list[Stream] = []
 
 
@@ -97,18 +101,17 @@ _latest_switches = state.switches
 
 def current() -> Target:
     """In a backward pass, what was active when the node that is running was made."""
-    if state.target.chosen_in == backward_pass():
+    if state.target.chosen_in == current_backward_pass():
         return state.target
-    node = torch._C._current_autograd_node()
-    if node is None:
+    if (number := running_sequence_number()) is None:
         return state.target
     switches = state.switches if len(state.switches) > 1 else _latest_switches
-    return switches[bisect.bisect(switches, node._sequence_nr(), key=operator.itemgetter(0)) - 1][1]
+    return switches[bisect.bisect(switches, number, key=operator.itemgetter(0)) - 1][1]
 
 
 def stream_for(tensor: torch.Tensor) -> Stream:
     """For a method of `tensor`, which in a backward pass follows that."""
-    return state.target.stream if state.target.chosen_in == backward_pass() else stream_of(tensor)
+    return state.target.stream if state.target.chosen_in == current_backward_pass() else stream_of(tensor)
 
 
 def _switch(target: Target) -> None:
@@ -117,10 +120,10 @@ def _switch(target: Target) -> None:
     _native.set_target(
         None if target.mesh is None else target.mesh._place, target.stream._id, target.chosen_in
     )
-    if backward_pass() != -1:
+    if current_backward_pass() != -1:
         return
     _latest_switches = switches = state.switches
-    number = torch.autograd._get_sequence_nr()  # type: ignore[attr-defined]
+    number = next_sequence_number()
     if len(switches) > 1 and switches[-1][0] == number:
         switches.pop()
     switches.append((number, target))
@@ -135,20 +138,16 @@ def require_mesh(user: object) -> tuple[RankGrid, Stream]:
     return mesh, stream
 
 
-class Interception(TorchDispatchMode):  # type: ignore[no-untyped-call]
+class Interception(DispatchMode):  # type: ignore[no-untyped-call]
     """Catches the operators that have no mesh tensor among their arguments too, for `_operators`."""
 
     supports_higher_order_operators = True
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False
 
 
 @contextmanager
 def targeting(mesh: RankGrid | None, stream: Stream) -> Iterator[None]:
     outer, intercepting = state.target, state.intercepting
-    _switch(Target(mesh, stream, backward_pass()))
+    _switch(Target(mesh, stream, current_backward_pass()))
     state.intercepting = intercepting or mesh is not None
     try:
         with nullcontext() if intercepting or mesh is None else Interception():  # type: ignore[no-untyped-call]

@@ -9,9 +9,8 @@ from collections.abc import Mapping, Sequence
 from types import CodeType
 from typing import Any
 
-from torch.utils._pytree import keystr, tree_flatten_with_path
-
 from ... import RemoteError
+from ..._torch_compat import keystr, tree_flatten_with_path
 
 PACKAGE_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
 

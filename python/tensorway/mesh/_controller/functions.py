@@ -8,8 +8,8 @@ from collections.abc import Callable
 from typing import Any, NoReturn
 
 import torch
-from torch.utils._pytree import tree_map_only
 
+from ..._torch_compat import tree_map_only
 from ...rpc import _native
 from .._shared.modes import Modes
 from .._shared.packing import RemoteFunctionBase, header, pack, resolve, unpack, worker_path

@@ -10,15 +10,22 @@ from functools import cache
 from typing import Any, NamedTuple
 
 import torch
-from torch._subclasses.fake_tensor import (
+
+from ..._torch_compat import (
+    FAKE_TENSOR_LOGGER,
     DataDependentOutputException,
+    DispatchMode,
     DynamicOutputShapeException,
     FakeTensorMode,
     UnsupportedOperatorException,
+    copy_lazy_bits,
+    disable_dispatch_modes,
+    schema_of,
+    storage_id,
+    tree_flatten,
+    tree_leaves,
+    tree_unflatten,
 )
-from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
-from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
-
 from ...rpc._native import Plan
 from .._shared.results import dict_keys_in
 
@@ -53,7 +60,7 @@ def _fake_mode() -> FakeTensorMode:
 @contextmanager
 def _without_data() -> Iterator[None]:
     # Torch would log each error that the program is about to get.
-    log = logging.getLogger("torch._subclasses.fake_tensor")
+    log = logging.getLogger(FAKE_TENSOR_LOGGER)
     was_disabled, log.disabled = log.disabled, True
     try:
         with torch.inference_mode(False), torch.no_grad(), _fake_mode():
@@ -73,32 +80,28 @@ def _without_data() -> Iterator[None]:
 
 def named_arguments(func: Any, args: Sequence[object], kwargs: dict[str, Any] | None) -> dict[str, Any]:
     """An operator's arguments."""
-    return {each.name: value for each, value in zip(func._schema.arguments, args, strict=False)} | (
+    return {each.name: value for each, value in zip(schema_of(func).arguments, args, strict=False)} | (
         kwargs or {}
     )
 
 
-class _NoticeWrites(TorchDispatchMode):  # type: ignore[no-untyped-call]
+class _NoticeWrites(DispatchMode):  # type: ignore[no-untyped-call]
     """By storage, since not every write counts a version."""
 
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.storages: set[int] = set()
 
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False
-
     def __torch_dispatch__(self, func: Any, types: object, args: Any = (), kwargs: Any = None) -> Any:
         named = named_arguments(func, args, kwargs)
         writes = {
-            each.name for each in func._schema.arguments if each.alias_info and each.alias_info.is_write
+            each.name for each in schema_of(func).arguments if each.alias_info and each.alias_info.is_write
         }
         # These do not declare it.
-        if "batch_norm" in func._schema.name and named.get("training"):
+        if "batch_norm" in schema_of(func).name and named.get("training"):
             writes |= {"running_mean", "running_var"}
         written = filter(torch.is_tensor, tree_leaves([named.get(name) for name in writes]))
-        self.storages.update(tensor.untyped_storage()._cdata for tensor in written)
+        self.storages.update(storage_id(tensor.untyped_storage()) for tensor in written)
         return func(*args, **kwargs or {})
 
 
@@ -112,8 +115,7 @@ def _fake(tensor: torch.Tensor) -> torch.Tensor:
     # More than any view needs, since a plan also serves tensors with larger storages.
     memory = torch.empty(max(elements, 2**40), dtype=tensor.dtype, device=tensor.device)
     fake = memory.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
-    torch._C._set_conj(fake, tensor.is_conj())
-    torch._C._set_neg(fake, tensor.is_neg())
+    copy_lazy_bits(tensor, fake)
     return fake
 
 
@@ -121,7 +123,7 @@ def infer(
     inputs: Sequence[torch.Tensor], run: Callable[[list[torch.Tensor]], object], draws: bool = False
 ) -> Inferred:
     """`run` gets a stand-in for each input. `draws` is for an operator that needs a seed."""
-    with _one_at_a_time, _disable_current_modes():
+    with _one_at_a_time, disable_dispatch_modes():
         return _infer(inputs, run, draws)
 
 
@@ -135,8 +137,8 @@ def _infer(
             result = run(fakes)
     leaves, structure = tree_flatten(result)
 
-    bases = {fake.untyped_storage()._cdata: index for index, fake in enumerate(fakes)}
-    mutated = {index for index, storage in enumerate(storages) if storage._cdata in written.storages}
+    bases = {storage_id(fake.untyped_storage()): index for index, fake in enumerate(fakes)}
+    mutated = {index for index, storage in enumerate(storages) if storage_id(storage) in written.storages}
     # One that is returned unwritten becomes a view, so that there is something for a failure to reach.
     identities = {id(fakes[index]): index for index in mutated}
     outputs: list[tuple[torch.Tensor | None, int]] = []
@@ -149,7 +151,7 @@ def _infer(
         elif leaf.layout != torch.strided or leaf.is_nested or leaf.is_quantized:
             raise TypeError(f"a mesh has only dense tensors; {_ON_WORKERS}")
         else:
-            base = bases.setdefault(leaf.untyped_storage()._cdata, len(fakes) + index)
+            base = bases.setdefault(storage_id(leaf.untyped_storage()), len(fakes) + index)
             outputs.append((leaf, _FRESH if base == len(fakes) + index else base))
             continue
         outputs.append((None, _FRESH))

@@ -6,14 +6,22 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch._ops import OpOverload
-from torch.utils._pytree import tree_leaves, tree_map_only
 
+from ..._torch_compat import (
+    OpOverload,
+    current_backward_pass,
+    dynamo_callback,
+    item_operator,
+    never_compile,
+    schema_of,
+    tree_leaves,
+    tree_map_only,
+)
 from ...rpc import _native
 from ...rpc._native import is_on_mesh
 from ...rpc._operators import qualified_name
 from . import lstm
-from .active import Interception, backward_pass, current, state, stream_of
+from .active import Interception, current, state, stream_of
 from .errors import Refused
 from .grid import mesh_of
 from .inference import infer, named_arguments
@@ -21,24 +29,23 @@ from .reads import read_now
 from .uploads import note_count, upload
 
 _aten = torch.ops.aten
-_dynamo: Any = torch._C._dynamo.eval_frame
 
 Kwargs = dict[str, Any] | None
 
 
 def _gives_tensors(func: OpOverload) -> bool:
-    return any("Tensor" in str(result.type) for result in func._schema.returns)
+    return any("Tensor" in str(result.type) for result in schema_of(func).returns)
 
 
 def _gives_value(func: OpOverload) -> bool:
-    return bool(func._schema.returns) and not _gives_tensors(func)
+    return bool(schema_of(func).returns) and not _gives_tensors(func)
 
 
 def _draws(func: OpOverload, named: dict[str, Any]) -> bool:
     if func.namespace != "aten":
         # Other libraries seldom tag theirs.
         return True
-    has_dropout = any(parameter.name == "dropout_p" for parameter in func._schema.arguments)
+    has_dropout = any(parameter.name == "dropout_p" for parameter in schema_of(func).arguments)
     return torch.Tag.nondeterministic_seeded in func.tags and (
         not has_dropout or bool(named.get("dropout_p"))
     )
@@ -98,7 +105,7 @@ _HANDLERS: dict[OpOverload, Callable[..., Any]] = {
     _aten.copy_.default: _copy,
     _aten.detach.default: _detach,
     _aten.add_.Tensor: _add_in_place,
-    _aten._local_scalar_dense.default: _item,
+    item_operator: _item,
     _aten.mkldnn_rnn_layer_backward.default: lstm.backward,
 }
 # An operator's own hash is slow.
@@ -109,7 +116,7 @@ def dispatch(
     self: object, func: OpOverload, types: object, args: tuple[Any, ...] = (), kwargs: Kwargs = None
 ) -> Any:
     """The `__torch_dispatch__` of the mode and of the tensor."""
-    if _dynamo.get_eval_frame_callback() or not isinstance(func, OpOverload):
+    if dynamo_callback() or not isinstance(func, OpOverload):
         if state.target.mesh is None and not types:
             return func(*args, **kwargs or {})
         raise RuntimeError(
@@ -124,7 +131,7 @@ def dispatch(
 
 def _issue(func: OpOverload, args: tuple[Any, ...], kwargs: Kwargs, has_subclass: bool = True) -> Any:
     mesh, stream, chosen_in = state.target
-    if chosen_in != backward_pass():
+    if chosen_in != current_backward_pass():
         # A backward pass follows its tensors, and without any the node's forward.
         mesh, stream, _ = (None, stream, 0) if has_subclass else current()
     elif mesh is None and has_subclass and not state.follows_tensors and _has_mesh_tensor(args, kwargs):
@@ -172,7 +179,5 @@ def install_repeats() -> None:
 
 
 # Or `torch.compile` would trace it in place of the program's function.
-_dynamo.set_code_exec_strategy(
-    dispatch.__code__, _dynamo._FrameExecStrategy(_dynamo._FrameAction.SKIP, _dynamo._FrameAction.DEFAULT)
-)
+never_compile(dispatch)
 Interception.__torch_dispatch__ = dispatch  # type: ignore[method-assign]

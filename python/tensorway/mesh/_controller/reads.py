@@ -9,10 +9,8 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch._ops import OpOverload
-from torch.utils._python_dispatch import _disable_current_modes
-from torch.utils._pytree import tree_leaves
 
+from ..._torch_compat import OpOverload, disable_dispatch_modes, tree_leaves
 from ...rpc import _native
 from ...rpc._operators import qualified_name
 from .._shared.packing import pack
@@ -37,7 +35,7 @@ def read_now(function: Callable[..., Any] | None, /, *args: Any, **kwargs: Any) 
         values = watch(mesh, stream_of(first), tensors, ("commands.run_fetch", None), packed).result()
     except Refused as refused:
         raise refused.naming(getattr(function, "__name__", "reading a value"), {"args": args}) from None
-    with _disable_current_modes():
+    with disable_dispatch_modes():
         if others := [index for index in range(1, len(values)) if not _same(values[0], values[index])]:
             shown = [
                 f"  {_coordinates(mesh, index)}: {repr(values[index])[:_LONGEST_SHOWN]}\n"

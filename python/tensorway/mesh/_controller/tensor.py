@@ -9,6 +9,7 @@ from typing import Any, NoReturn, cast
 
 import torch
 
+from ..._torch_compat import disabled_torch_function, python_dispatch_enabled
 from ...rpc import _native
 from . import collectives
 from .active import Stream, active_mesh, following_tensors, state, stream_of, where
@@ -44,7 +45,7 @@ class DeviceMesh(RankGrid):
 class Tensor(torch.Tensor):
     """It has a shape and no data. Operators under `active_mesh` make them."""
 
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    __torch_function__ = disabled_torch_function
 
     __torch_dispatch__: Any = classmethod(dispatch)
 
@@ -157,13 +158,10 @@ def _keep_refusals(name: str) -> None:
 
 def _keep_dispatching(name: str) -> None:
     """`torch.tensor` converts a list's items to numbers with Python's dispatch turned off."""
-    inherited, keys = getattr(torch.Tensor, name), torch._C.DispatchKey
+    inherited = getattr(torch.Tensor, name)
 
     def method(self: Tensor) -> Any:
-        with (
-            torch._C._SetExcludeDispatchKeyGuard(keys.Python, False),
-            torch._C._SetExcludeDispatchKeyGuard(keys.PythonTLSSnapshot, False),
-        ):
+        with python_dispatch_enabled():
             return inherited(self)
 
     setattr(Tensor, name, method)

@@ -7,9 +7,9 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.optim import Optimizer
-from torch.utils.data import dataloader
+from torch.utils.data import DataLoader
 
+from ..._torch_compat import DATA_LOADER_NEXT, OPTIMIZER_CAST_STATE
 from ...rpc import _native
 from .._shared.generators import replace_cpu_generator
 from . import objects, operators
@@ -50,7 +50,7 @@ def _uploading_state(cast: Callable[..., torch.Tensor]) -> Callable[..., torch.T
 def install() -> None:
     operators.install_repeats()
     replace_cpu_generator(objects.on_random_state_change)
-    for owner, name in (dataloader.DataLoader, "__iter__"), (dataloader._BaseDataLoaderIter, "__next__"):
+    for owner, name in (DataLoader, "__iter__"), DATA_LOADER_NEXT:
         setattr(owner, name, _loading_locally(getattr(owner, name)))
-    name = "_process_value_according_to_param_policy"
-    setattr(Optimizer, name, staticmethod(_uploading_state(getattr(Optimizer, name))))
+    owner, name = OPTIMIZER_CAST_STATE
+    setattr(owner, name, staticmethod(_uploading_state(getattr(owner, name))))

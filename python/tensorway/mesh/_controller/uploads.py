@@ -9,8 +9,8 @@ from types import FunctionType, ModuleType
 from typing import Any, TypeVar
 
 import torch
-from torch.utils._python_dispatch import _disable_current_modes
 
+from ..._torch_compat import disable_dispatch_modes
 from ...rpc import _native
 from .active import Stream, require_mesh, targeting
 from .grid import RankGrid
@@ -25,7 +25,7 @@ def _require_dense(local: torch.Tensor) -> None:
 
 def _snapshot(local: torch.Tensor) -> torch.Tensor:
     """A copy, since the program may change its own before this has left."""
-    with _disable_current_modes():
+    with disable_dispatch_modes():
         return local.detach().to("cpu", copy=True)
 
 
@@ -48,7 +48,7 @@ def upload(local: torch.Tensor, mesh: RankGrid, stream: Stream) -> Any:
     snapshot = _snapshot(local)
     uploaded = mesh._place.upload(stream._id, snapshot)
     if snapshot.ndim == 0 and snapshot.dtype in (torch.float32, torch.float64):
-        with _disable_current_modes():
+        with disable_dispatch_modes():
             note_count(uploaded, snapshot.item())
     return _on_device_of(local, uploaded, mesh, stream)
 
@@ -119,7 +119,7 @@ def scatter(tensor: _T, dim: str) -> _T:
                 f"to scatter along {dim}, the leading size must be a multiple of {size}: got "
                 f"{tuple(local.shape)}. For a DataLoader, set drop_last=True"
             )
-        with _disable_current_modes():
+        with disable_dispatch_modes():
             parts = [_snapshot(part) for part in local.detach().tensor_split(size)]
         return _on_device_of(local, mesh._place.scatter(stream._id, parts, receivers), mesh, stream)
 

@@ -7,7 +7,7 @@ import weakref
 from collections.abc import Iterator
 from typing import Any
 
-from torch.utils._pytree import tree_leaves, tree_map
+from ..._torch_compat import tree_leaves, tree_map
 
 _tokens = itertools.count()
 _awaited: weakref.WeakValueDictionary[int, RankValues] = weakref.WeakValueDictionary()

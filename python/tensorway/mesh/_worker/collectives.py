@@ -14,9 +14,9 @@ from typing import Any
 from urllib.parse import urlparse
 
 import torch
-from torch._C import _distributed_c10d as c10d
 
 from ... import PeerLost
+from ..._torch_compat import new_gloo_backend, new_nccl_backend
 from .reductions import plan
 from .state import FailedElsewhere, WorkerMesh, running, tell, this
 from .store import LOOK_EVERY, GroupStore
@@ -95,18 +95,10 @@ def _check(key: _Key) -> None:
 
 def connect(store: Any, ranks: tuple[int, ...], device: str) -> Any:
     """A backend of c10d. It waits for the other ranks."""
-    backends: Any = c10d
     index = ranks.index(this().rank)
     if device == "cuda":
-        options = backends.ProcessGroupNCCL.Options()
-        options._timeout = _PATIENCE
-        return backends.ProcessGroupNCCL(store, index, len(ranks), options)
-    options = backends.ProcessGroupGloo._Options()
-    options._timeout = _PATIENCE
-    options._devices = [
-        backends.ProcessGroupGloo.create_device(hostname=urlparse(this().agent.url()).hostname)
-    ]
-    return backends.ProcessGroupGloo(store, index, len(ranks), options)
+        return new_nccl_backend(store, index, len(ranks), _PATIENCE)
+    return new_gloo_backend(store, index, len(ranks), _PATIENCE, urlparse(this().agent.url()).hostname)
 
 
 def in_background(check: Callable[[], None], blocking: Callable[..., Any], *args: object) -> Any:

@@ -10,8 +10,8 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_leaves, tree_map_only
 
+from ..._torch_compat import tree_leaves, tree_map_only
 from ...rpc._operators import by_name
 from .._shared.modes import Modes
 from .._shared.packing import resolve, unpack

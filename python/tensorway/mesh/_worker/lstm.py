@@ -6,9 +6,11 @@ from typing import Any
 
 import torch
 
+from ..._torch_compat import schema_of
+
 _aten = torch.ops.aten
-_FORWARD = [parameter.name for parameter in _aten.mkldnn_rnn_layer.default._schema.arguments]
-_BACKWARD = [parameter.name for parameter in _aten.mkldnn_rnn_layer_backward.default._schema.arguments]
+_FORWARD = [parameter.name for parameter in schema_of(_aten.mkldnn_rnn_layer.default).arguments]
+_BACKWARD = [parameter.name for parameter in schema_of(_aten.mkldnn_rnn_layer_backward.default).arguments]
 # Their positions among the arguments of both operators.
 _BIASES = 3, 4
 

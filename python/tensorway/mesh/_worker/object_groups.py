@@ -9,9 +9,15 @@ from datetime import timedelta
 from typing import Any
 
 import torch
-from torch.distributed import distributed_c10d
+import torch.distributed as dist
 
 from ... import PeerLost
+from ..._torch_compat import (
+    destroy_process_group,
+    process_group_names,
+    redirect_default_group,
+    register_process_group,
+)
 from .collectives import connect, in_background
 from .state import WorkerMesh, this
 from .store import GroupStore
@@ -19,8 +25,6 @@ from .store import GroupStore
 # Torch names a group by a count that all its members must share, so each object counts in a range of its own.
 _NAMES = 1 << 20
 _UNUSED_TAG = 2**31 - 1
-
-_c10d: Any = distributed_c10d
 
 
 class _Active(threading.local):
@@ -35,32 +39,6 @@ _running: list[ObjectGroups] = []
 def _current() -> ObjectGroups | None:
     groups = _active.groups or next(reversed(_running), None)
     return groups if groups is not None and groups.default is not None else None
-
-
-class _World(_c10d._World):  # type: ignore[misc]
-    """Each object has its own default group."""
-
-    @property
-    def default_pg(self) -> Any:
-        return groups.default if (groups := _current()) else self._default_pg
-
-    @default_pg.setter
-    def default_pg(self, group: Any) -> None:
-        if groups := _current():
-            groups.default = group
-        else:
-            self._default_pg = group
-
-    @property
-    def group_count(self) -> Any:
-        return groups.next_name if (groups := _current()) else _c10d._group_count
-
-    @group_count.setter
-    def group_count(self, count: int) -> None:
-        if groups := _current():
-            groups.next_name = count
-        else:
-            _c10d._group_count = count
 
 
 class ObjectGroups:
@@ -89,7 +67,7 @@ class ObjectGroups:
             raise ValueError("a process group can have only ranks on which the object was spawned")
         self._check()
         if self.default is None:
-            _c10d._world.__class__ = _World
+            redirect_default_group(_current)
             self.default = self._connected(tuple(self.mesh.processes))
         return self._connected(ranks)
 
@@ -105,33 +83,27 @@ class ObjectGroups:
         store = GroupStore(("object", self._number, ranks), ranks[0], self._check)
         # Torch holds only its C++ half.
         self._stores.append(store)
-        group = _c10d.ProcessGroup(store, ranks.index(this().rank), len(ranks))
-        backends = {"cpu": "gloo"} | ({"cuda": "nccl"} if torch.cuda.is_available() else {})
-        for device, backend in backends.items():
-            kind = _c10d.Backend.backend_type_map[backend]
-            made = in_background(self._check, connect, _c10d.PrefixStore(device, store), ranks, device)
-            group._register_backend(torch.device(device), kind, made)
-            group._set_default_backend(kind)
-
-        # As `new_group` enters a group, which cannot be told the address that the others can reach.
-        world, name = _c10d._world, str(self.next_name)
+        kinds = {"cpu": "gloo"} | ({"cuda": "nccl"} if torch.cuda.is_available() else {})
+        # Not by `new_group`, which cannot be told the address that the other ranks can reach.
+        backends = {
+            device: (
+                kind,
+                in_background(self._check, connect, dist.PrefixStore(device, store), ranks, device),
+            )
+            for device, kind in kinds.items()
+        }
+        global_ranks = [self.mesh.processes.index(rank) for rank in ranks]
+        group = register_process_group(
+            str(self.next_name), store, ranks.index(this().rank), global_ranks, backends
+        )
         self.next_name += 1
-        config = ",".join(f"{device}:{backend}" for device, backend in backends.items())
-        group._set_group_name(name)
-        _c10d._register_process_group(name, group)
-        world.pg_map[group] = _c10d.Backend("gloo" if len(backends) == 1 else config), store
-        world.pg_names[group], world.pg_backend_config[group] = name, config
-        world.pg_group_ranks[group] = {self.mesh.processes.index(rank): at for at, rank in enumerate(ranks)}
-        world.pg_to_tag[group] = f"ptd:{name}"
-        for tag in "", f"ptd:{name}":
-            world.tags_to_pg.setdefault(tag, []).append(group)
         self._by_ranks[ranks] = group
         self._check()
         return group
 
     def _all(self) -> list[Any]:
         """With those that the object's code has made from the default one."""
-        names = list(_c10d._world.pg_names.items())
+        names = process_group_names().items()
         return [group for group, name in names if name.isdigit() and int(name) // _NAMES == self._number]
 
     def abort(self, reason: str) -> None:
@@ -146,8 +118,7 @@ class ObjectGroups:
 
     def close(self) -> None:
         for group in self._all():
-            _c10d.destroy_process_group(group)
-            _c10d._world.tags_to_pg.pop(f"ptd:{group.group_name}", None)
+            destroy_process_group(group)
         # The stores refer back to this, and the connections should not wait for a garbage collection.
         self._by_ranks.clear()
         self.default = None

@@ -8,7 +8,8 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch._C import _distributed_c10d as c10d
+
+from ..._torch_compat import start_all_gather, start_reduce_scatter
 
 _NATIVE_TYPES = {torch.int8, torch.uint8, torch.int32, torch.int64, torch.complex64, torch.complex128}
 _NATIVE_TYPES |= {torch.float16, torch.bfloat16, torch.float32, torch.float64}
@@ -41,14 +42,16 @@ def plan(
             return (
                 group.alltoall_base(target, source, [], [])
                 if scatter
-                else group._allgather_base(target, source)
+                else start_all_gather(group, target, source)
             )
 
         return (
             gather,
             lambda: gathered if reduction == "stack" else functools.reduce(_FOLDS[reduction], gathered),
         )
-    options = c10d.ReduceScatterOptions() if scatter else c10d.AllreduceOptions()
+    options: Any = (
+        dist.distributed_c10d.ReduceScatterOptions() if scatter else dist.distributed_c10d.AllreduceOptions()
+    )
     options.reduceOp = getattr(dist.ReduceOp, _ARITHMETIC[reduction])
     result = tensor.new_empty(tensor.shape[1:]) if scatter else tensor
     source, target = (
@@ -57,7 +60,7 @@ def plan(
 
     def combine(group: Any) -> Any:
         return (
-            group._reduce_scatter_base(target, source, options)
+            start_reduce_scatter(group, target, source, options)
             if scatter
             else group.allreduce([target], options)
         )

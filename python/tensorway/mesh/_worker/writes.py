@@ -9,6 +9,8 @@ from typing import Any
 
 import torch
 
+from ..._torch_compat import storage_id, version_of
+
 
 class _Watched(threading.local):
     def __init__(self) -> None:
@@ -21,7 +23,7 @@ _watched = _Watched()
 
 
 def storage_of(tensor: torch.Tensor) -> int:
-    return int(tensor.untyped_storage()._cdata)
+    return int(storage_id(tensor.untyped_storage()))
 
 
 def _bytes_of(tensor: torch.Tensor) -> torch.Tensor:
@@ -32,7 +34,7 @@ def _bytes_of(tensor: torch.Tensor) -> torch.Tensor:
 @contextmanager
 def noticing_writes(tensors: Mapping[int, torch.Tensor], written: list[int]) -> Iterator[None]:
     """Adds to `written` the indices of those that the block has changed, even if it raises."""
-    versions = {index: tensor._version for index, tensor in tensors.items()}
+    versions = {index: version_of(tensor) for index, tensor in tensors.items()}
     for index, tensor in tensors.items():
         _watched.tensors.setdefault(storage_of(tensor), {})[index] = tensor
     try:
@@ -42,7 +44,7 @@ def noticing_writes(tensors: Mapping[int, torch.Tensor], written: list[int]) -> 
         written += [
             index
             for index, tensor in tensors.items()
-            if tensor._version != versions[index]
+            if version_of(tensor) != versions[index]
             or (index in copies and not copies[index].equal(_bytes_of(tensor)))
         ]
 
