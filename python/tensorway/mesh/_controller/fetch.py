@@ -2,15 +2,12 @@
 
 from __future__ import annotations
 
-import logging
-from collections.abc import Callable, Generator, Mapping
-from types import SimpleNamespace
-from typing import Any, Generic, TypeVar
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar
 
 import torch
 
-from ... import NotReady
-from ..._futures import in_event_loop
+from ..._futures import Future as BaseFuture
 from ...rpc._native import Plan, Verdict, draw_seed
 from .._shared.modes import Modes
 from .._shared.packing import header, pack
@@ -24,53 +21,53 @@ from .inference import NO_EFFECTS
 _T = TypeVar("_T")
 
 
-class Future(Generic[_T]):
+class Future(BaseFuture[_T]):
     """The result of a fetch or a method. It settles once nothing that it depends on can still fail."""
 
-    _mesh: RankGrid
-    _verdict: Verdict
-    _values: RankValues
-    _is_list: bool
+    def __init__(self, mesh: RankGrid, verdict: Verdict, values: RankValues, is_list: bool) -> None:
+        self._mesh, self._verdict, self._values, self._is_list = mesh, verdict, values, is_list
 
     def done(self) -> bool:
         return self._verdict.done()
 
-    def exception(self, timeout: float | None = None) -> RemoteException | None:
-        """Waits, and raises `TimeoutError` after `timeout` seconds."""
-        if not self._verdict.wait(timeout):
-            raise NotReady(f"the future has not settled within {timeout:g} s")
-        if (fault := self._verdict.fault()) is None:
-            missing = [rank for rank in self._mesh.processes if rank not in self._values.by_rank]
-            if not missing:
-                return None
-            # The controller does not see every way to share memory, such as `set_`.
-            fault = missing[0], b"a tensor shares its memory with one that a failed command was to write", []
-        self._mesh._workers.failure_seen = True
-        return RemoteException(*fault)
-
     def result(self, timeout: float | None = None) -> _T:
-        """The same, but returns the value or raises the `RemoteException`."""
-        if (failure := self.exception(timeout)) is not None:
-            raise failure
-        values: Any = [self._values.by_rank[rank] for rank in self._mesh.processes]
-        result: _T = values if self._is_list else values[0]
-        return result
+        """Returns the value or raises the `RemoteException`. The same as `wait`."""
+        return self.wait(timeout)
 
-    def __await__(self) -> Generator[Any, None, _T]:
-        adapter = SimpleNamespace(done=self.done, add_done_callback=self.add_callback, wait=self.result)
-        value: _T = yield from in_event_loop(adapter, lambda: None)
-        return value
+    def exception(self, timeout: float | None = None) -> RemoteException | None:
+        """Waits as `wait` does, and returns the failure, or None."""
+        try:
+            self.wait(timeout)
+        except RemoteException as failure:
+            return failure
+        return None
 
     def add_callback(self, fn: Callable[[Future[_T]], object]) -> None:
-        """Calls `fn(future)` once it has settled: on a thread of tensorway's, or here if it has already."""
+        """The same as `add_done_callback`."""
+        self.add_done_callback(fn)
 
-        def run() -> None:
-            try:
-                fn(self)
-            except Exception:
-                logging.getLogger("tensorway.mesh").exception("a future's callback failed")
+    def _wait_until_done(self, timeout: float | None) -> bool:
+        return self._verdict.wait(timeout)
 
-        run() if self.done() else self._verdict.on_done(run)
+    def _value(self) -> _T:
+        by_rank = self._values.by_rank
+        if (fault := self._verdict.fault()) is None:
+            if (
+                missing := next((rank for rank in self._mesh.processes if rank not in by_rank), None)
+            ) is None:
+                values: Any = [by_rank[rank] for rank in self._mesh.processes]
+                result: _T = values if self._is_list else values[0]
+                return result
+            # The controller does not see every way to share memory, such as `set_`.
+            fault = missing, b"a tensor shares its memory with one that a failed command was to write", []
+        self._mesh._workers.failure_seen = True
+        raise RemoteException(*fault)
+
+    def _call_when_done(self, function: Callable[[], None]) -> None:
+        if self.done():
+            function()
+        else:
+            self._verdict.on_done(function)
 
 
 def watch(
@@ -87,11 +84,10 @@ def watch(
 ) -> Future[Any]:
     """Issues a command of which each rank, or `only` one, delivers a value. `runner` is as for `header`."""
     mesh._place.check(stream._id, tensors)
-    future: Future[Any] = Future()
-    future._mesh, future._values, future._is_list = only or mesh, RankValues(), only is None
-    command = header(*runner, future._values.token) + packed
-    future._verdict = future._mesh._place.watch(stream._id, tensors, plan, command, collective, seed)
-    return future
+    ranks, values = only or mesh, RankValues()
+    command = header(*runner, values.token) + packed
+    verdict = ranks._place.watch(stream._id, tensors, plan, command, collective, seed)
+    return Future(ranks, verdict, values, is_list=only is None)
 
 
 def fetch_shard(
