@@ -1,7 +1,5 @@
 #include "tensorway/mesh/command.h"
 
-#include <ATen/EmptyTensor.h>
-
 namespace tensorway::mesh {
 namespace {
 
@@ -21,33 +19,6 @@ Items get_all(WireReader& in) {
 
 }  // namespace
 
-Shape Shape::of(const at::Tensor& tensor) {
-  return {tensor.scalar_type(),
-          tensor.device().type(),
-          tensor.storage_offset(),
-          c10::DimVector(tensor.sizes()),
-          c10::DimVector(tensor.strides()),
-          tensor.is_conj(),
-          tensor.is_neg()};
-}
-
-Shape Shape::read(WireReader& in) {
-  return {in.get<c10::ScalarType>(),   in.get<c10::DeviceType>(),   in.get<std::int64_t>(),
-          get_all<c10::DimVector>(in), get_all<c10::DimVector>(in), in.get<std::uint8_t>() != 0,
-          in.get<std::uint8_t>() != 0};
-}
-
-void Shape::write(WireWriter& out) const {
-  out.put(dtype).put(device).put(offset);
-  put_all(out, sizes);
-  put_all(out, strides);
-  out.put<std::uint8_t>(conj ? 1 : 0).put<std::uint8_t>(neg ? 1 : 0);
-}
-
-std::size_t Shape::storage_bytes() const {
-  return at::detail::computeStorageNbytes(sizes, strides, c10::elementSize(dtype), offset);
-}
-
 std::pair<Kind, WireReader> Command::next(WireReader& batch) {
   const auto kind = batch.get<Kind>();
   if (kind >= Kind::kEnd) throw InvalidMessage("a batch has an unknown command");
@@ -57,8 +28,10 @@ std::pair<Kind, WireReader> Command::next(WireReader& batch) {
 Command Command::read(Kind kind, WireReader in) {
   Command command{kind, in.get<std::uint64_t>(), get_all<decltype(inputs)>(in), in.get<TensorId>()};
   command.seed = in.get<std::uint64_t>();
-  for (auto left = in.get<std::uint32_t>(); left > 0; --left)
-    command.effects.outputs.push_back({Shape::read(in), in.get<std::int32_t>()});
+  for (auto left = in.get<std::uint32_t>(); left > 0; --left) {
+    auto [layout, base] = rpc::detail::TensorLayout::read(in);
+    command.effects.outputs.push_back({{std::move(layout), in.get<c10::DeviceType>()}, base});
+  }
   command.effects.mutated = get_all<std::vector<std::uint32_t>>(in);
   command.argument = in.rest();
   return command;
@@ -70,8 +43,8 @@ void Command::write(WireWriter& batch, const Effects& effects) const {
   put_all(out, inputs);
   out.put(first_output).put(seed).put(static_cast<std::uint32_t>(effects.outputs.size()));
   for (const Effects::Output& output : effects.outputs) {
-    output.shape.write(out);
-    out.put(output.base);
+    output.shape.write(out, output.base);
+    out.put(output.shape.device);
   }
   put_all(out, effects.mutated);
   batch.put(kind)

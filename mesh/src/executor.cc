@@ -180,12 +180,8 @@ class StreamExecutor {
   }
 
   [[nodiscard]] at::Tensor allocate(const Shape& shape) const {
-    const auto elements = static_cast<std::int64_t>(shape.storage_bytes() / c10::elementSize(shape.dtype));
-    at::Tensor tensor = at::empty({elements}, at::TensorOptions(device_for(shape)).dtype(shape.dtype))
-                            .as_strided(shape.sizes, shape.strides, shape.offset);
-    tensor._set_conj(shape.conj);
-    tensor._set_neg(shape.neg);
-    return tensor;
+    const auto bytes = static_cast<std::int64_t>(shape.storage_bytes());
+    return shape.view(at::empty({bytes}, at::TensorOptions(device_for(shape)).dtype(at::kByte)).storage());
   }
 
   /// Makes the outputs what the controller takes them for, or throws.

@@ -403,7 +403,10 @@ std::string plan_key(rpc::detail::NamedCall call, const OperatorInfo& info,
   }
   WireWriter shapes;
   shapes.put(c10::get_default_dtype_as_scalartype());
-  for (const at::Tensor& input : inputs) mesh::Shape::of(input).write(shapes);
+  for (const at::Tensor& input : inputs) {
+    rpc::detail::TensorLayout::of(input).write(shapes, /*storage=*/0);
+    shapes.put(input.device().type());
+  }
   return rpc::detail::write_call(call, kOperatorNesting).payload.append(chars_of(shapes.bytes()));
 }
 

@@ -1,10 +1,10 @@
 #pragma once
 
 #include <ATen/core/Tensor.h>
-#include <c10/util/DimVector.h>
 
 #include "tensorway/backend/wire.h"
 #include "tensorway/mesh/nd_slice.h"
+#include "tensorway/torch/detail/tensor_layout.h"
 
 // What the controller sends. A `MESH_COMMANDS` is a batch for one stream, the same for all ranks: the
 // stream's number, and then commands. Its response lists those that failed, each as its number and a text.
@@ -18,23 +18,11 @@ using StreamId = std::uint32_t;
 /// With this bit, an input is the batch's tensor of that index.
 inline constexpr TensorId kConstant = TensorId{1} << 63;
 
-/// All that the controller knows of a tensor.
-struct Shape {
-  static Shape of(const at::Tensor& tensor);
-  static Shape read(WireReader& in);
-  void write(WireWriter& out) const;
-  [[nodiscard]] std::size_t storage_bytes() const;
+/// All that the controller knows of a tensor: its layout, and the type of its device.
+struct Shape : rpc::detail::TensorLayout {
+  static Shape of(const at::Tensor& tensor) { return {TensorLayout::of(tensor), tensor.device().type()}; }
 
-  c10::ScalarType dtype = at::kFloat;
   c10::DeviceType device = at::kCPU;
-  std::int64_t offset = 0;
-  c10::DimVector sizes{};
-  c10::DimVector strides{};
-  /// The bits of a lazy conjugate or negation.
-  bool conj = false;
-  bool neg = false;
-
-  bool operator==(const Shape&) const = default;
 };
 
 /// What a command does to tensors, as inferred without data.
