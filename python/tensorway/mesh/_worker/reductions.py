@@ -50,7 +50,7 @@ def plan(
             lambda: gathered if reduction == "stack" else functools.reduce(_FOLDS[reduction], gathered),
         )
     options: Any = (
-        dist.distributed_c10d.ReduceScatterOptions() if scatter else dist.distributed_c10d.AllreduceOptions()
+        dist.ReduceScatterOptions() if scatter else dist.AllreduceOptions()
     )
     options.reduceOp = getattr(dist.ReduceOp, _ARITHMETIC[reduction])
     result = tensor.new_empty(tensor.shape[1:]) if scatter else tensor
