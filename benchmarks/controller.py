@@ -14,7 +14,7 @@ import torch
 from groups import FORK, STOCK, Figures, in_processes, join, settings_of
 
 from tensorway import mesh
-from tensorway.mesh._shared.settings import CONTROLLER, Settings
+from tensorway.mesh._shared.settings import CONTROLLER, AgentSettings
 from tensorway.rpc import _native
 
 CHAIN = 10_000
@@ -69,7 +69,7 @@ def on_workers(settings: dict[str, str], workers: int, rounds: int) -> Figures:
     return figures
 
 
-def acknowledge(settings: Settings, ranks: range, urls: Any) -> None:
+def acknowledge(settings: AgentSettings, ranks: range, urls: Any) -> None:
     """Real agents and executors, but under a rank that no command is for, so they only answer."""
     for rank in ranks:
         agent = settings.agent(f"rank{rank}")
@@ -84,7 +84,7 @@ def on_stand_ins(settings: dict[str, str], workers: int, rounds: int) -> Figures
     os.environ.update(settings, TENSORWAY_SECRET=os.urandom(16).hex())
     reading, writing = FORK.Pipe(duplex=False)
     # They share one core here, so they must not poll.
-    others = FORK.Process(target=acknowledge, args=(Settings({"spin_us": "0"}), range(workers), writing))
+    others = FORK.Process(target=acknowledge, args=(AgentSettings({"spin_us": "0"}), range(workers), writing))
     others.start()
     writing.close()
     try:
@@ -95,7 +95,9 @@ def on_stand_ins(settings: dict[str, str], workers: int, rounds: int) -> Figures
                 issue_chain()
                 assert context._workers.controller.drain(600)
 
-            with mesh.active_mesh(mesh.DeviceMesh._of(context._workers, ["all"], mesh.NDSlice(0, [workers], [1]))):
+            with mesh.active_mesh(
+                mesh.DeviceMesh._of(context._workers, ["all"], mesh.NDSlice(0, [workers], [1]))
+            ):
                 figures = cost_of(chain, rounds)
             assert context._workers.controller.close() is None
             return figures

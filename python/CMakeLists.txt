@@ -16,7 +16,7 @@ Python_add_library(tensorway_python MODULE WITH_SOABI
   src/autograd.cc src/backend.cc src/calls.cc src/future.cc src/interpreter.cc src/module.cc src/operators.cc
   src/pickling.cc src/profiling.cc src/rref.cc src/serving.cc src/tracer.cc src/values.cc src/worker.cc
   src/host_buffers.cc src/main_module.cc
-  src/mesh.cc src/mesh_controller.cc src/mesh_repeats.cc)
+  src/mesh.cc src/mesh_controller.cc src/mesh_fast_path.cc)
 # Two units, since this is the last and slowest target of the build.
 set_target_properties(tensorway_python PROPERTIES UNITY_BUILD_BATCH_SIZE 10)
 target_link_libraries(tensorway_python PRIVATE tensorway_mesh ${torch_dir}/lib/libtorch_python.so)

@@ -19,13 +19,13 @@ Items get_all(WireReader& in) {
 
 }  // namespace
 
-std::pair<Kind, WireReader> Command::next(WireReader& batch) {
-  const auto kind = batch.get<Kind>();
-  if (kind >= Kind::kEnd) throw InvalidMessage("a batch has an unknown command");
+std::pair<CommandKind, WireReader> Command::next(WireReader& batch) {
+  const auto kind = batch.get<CommandKind>();
+  if (kind >= CommandKind::kEnd) throw InvalidMessage("a batch has an unknown command");
   return {kind, WireReader(batch.take(batch.get<std::uint64_t>()))};
 }
 
-Command Command::read(Kind kind, WireReader in) {
+Command Command::read(CommandKind kind, WireReader in) {
   Command command{kind, in.get<std::uint64_t>(), get_all<decltype(inputs)>(in), in.get<TensorId>()};
   command.seed = in.get<std::uint64_t>();
   for (auto left = in.get<std::uint32_t>(); left > 0; --left) {
@@ -43,8 +43,8 @@ void Command::write(WireWriter& batch, const Effects& effects) const {
   put_all(out, inputs);
   out.put(first_output).put(seed).put(static_cast<std::uint32_t>(effects.outputs.size()));
   for (const Effects::Output& output : effects.outputs) {
-    output.shape.write(out, output.base);
-    out.put(output.shape.device);
+    output.meta.write(out, output.base);
+    out.put(output.meta.device);
   }
   put_all(out, effects.mutated);
   batch.put(kind)

@@ -14,40 +14,40 @@ using rpc::detail::LockingPromise;
 
 constexpr std::size_t kFullBatchBytes = std::size_t{64} << 10;
 /// How long a command waits for company, if nothing is fetched.
-constexpr Clock::duration kLinger = std::chrono::milliseconds(2);
+constexpr Clock::duration kBatchDelay = std::chrono::milliseconds(2);
 /// How far the controller may be ahead of its workers, which bounds its memory and theirs.
-constexpr std::size_t kMostUnsettled = 32'768;
-constexpr std::size_t kMostUploadBytes = std::size_t{256} << 20;
+constexpr std::size_t kMaxUnsettled = 32'768;
+constexpr std::size_t kMaxUploadBytes = std::size_t{256} << 20;
 
 const Effects kNoEffects;
 
-void check_access(const Family& family, bool writes, std::size_t input) {
-  if (family.lent_mutably)
+void check_access(const AliasGroup& aliases, bool writes, std::size_t input) {
+  if (aliases.mutably_borrowed)
     throw BorrowConflict(input, "it is borrowed mutably, so only the borrow has access");
-  if (writes && family.shared_loans > 0)
+  if (writes && aliases.shared_borrows > 0)
     throw BorrowConflict(input, "it is borrowed, so nobody may write to it");
-  if (writes && !family.writable) throw BorrowConflict(input, "it is a borrow that is not mutable");
+  if (writes && !aliases.writable) throw BorrowConflict(input, "it is a borrow that is not mutable");
 }
 
 }  // namespace
 
-Family::~Family() {
-  if (lender) place->controller->drop(*this);
+AliasGroup::~AliasGroup() {
+  if (owner) mesh->controller->drop(*this);
 }
 
-Shard::~Shard() { family->place->controller->forget(*this); }
+Shard::~Shard() { aliases->mesh->controller->release(*this); }
 
-class Controller::Editing {
+class Controller::BatchLock {
  public:
-  explicit Editing(Controller& controller) : controller_(controller), lock_(controller.mutex_) {}
-  Editing(const Editing&) = delete;
-  Editing& operator=(const Editing&) = delete;
+  explicit BatchLock(Controller& controller) : controller_(controller), lock_(controller.mutex_) {}
+  BatchLock(const BatchLock&) = delete;
+  BatchLock& operator=(const BatchLock&) = delete;
 
-  ~Editing() {
+  ~BatchLock() {
     if (controller_.unsent_.empty() || controller_.closed_ || std::exchange(controller_.timer_set_, true))
       return;
     lock_.unlock();
-    controller_.agent_.after(kLinger, [weak = controller_.weak_from_this()] {
+    controller_.agent_.after(kBatchDelay, [weak = controller_.weak_from_this()] {
       const std::shared_ptr<Controller> controller = weak.lock();
       if (!controller) return;
       {
@@ -67,178 +67,184 @@ class Controller::Editing {
   std::unique_lock<std::mutex> lock_;
 };
 
-Controller::Part& Controller::select(StreamId stream, const PlacePtr& place) {
+Controller::Part& Controller::select(StreamId stream, const MeshPtr& mesh) {
   std::shared_ptr<Batch>& batch = unsent_[stream];
   if (!batch) (batch = std::make_shared<Batch>())->bytes.put(stream);
-  if (batch->bytes.bytes().size() >= kFullBatchBytes || history_.unsettled() > kMostUnsettled)
-    crowded_ = true;
-  if (batch->selected == nullptr || batch->selected->place != place) {
-    const auto found = std::ranges::find(batch->parts, place, &Part::place);
-    batch->selected = found != batch->parts.end() ? &*found : &batch->parts.emplace_back(Part{place});
-    Command{.argument = write_slice(place->ranks).bytes()}.write(batch->bytes, kNoEffects);
+  if (batch->bytes.bytes().size() >= kFullBatchBytes || history_.unsettled() > kMaxUnsettled)
+    needs_flush_ = true;
+  if (batch->selected == nullptr || batch->selected->mesh != mesh) {
+    const auto found = std::ranges::find(batch->parts, mesh, &Part::mesh);
+    batch->selected = found != batch->parts.end() ? &*found : &batch->parts.emplace_back(Part{mesh});
+    Command{.argument = write_slice(mesh->ranks).bytes()}.write(batch->bytes, kNoEffects);
   }
   return *batch->selected;
 }
 
-void Controller::append_plain(const Family& family, StreamId stream, const Command& command) {
-  select(stream, family.place);
+void Controller::append_untracked(const AliasGroup& aliases, StreamId stream, const Command& command) {
+  select(stream, aliases.mesh);
   command.write(unsent_[stream]->bytes, kNoEffects);
 }
 
-ShardPtr Controller::add_shard(std::shared_ptr<Family> family, History::EntryPtr made_by) {
+ShardPtr Controller::add_shard(std::shared_ptr<AliasGroup> aliases, History::EntryPtr producer) {
   auto shard = c10::make_intrusive<Shard>();
   shard->id = ++last_id_;
-  shard->membership = family->members.insert(family->members.end(), shard->id);
-  shard->family = std::move(family);
-  shard->made_by = std::move(made_by);
+  shard->membership = aliases->members.insert(aliases->members.end(), shard->id);
+  shard->aliases = std::move(aliases);
+  shard->producer = std::move(producer);
   return shard;
 }
 
-History::EntryPtr Controller::append(const Order& order, Shards& outputs) {
+History::EntryPtr Controller::append(const CommandSpec& spec, Shards& outputs) {
   c10::SmallVector<Shard*, 4> shards;
-  for (const at::Tensor& input : order.inputs) {
+  for (const at::Tensor& input : spec.inputs) {
     if (const Shard* shard = shards.emplace_back(Shard::of(input)))
-      check_access(*shard->family, false, shards.size() - 1);
+      check_access(*shard->aliases, false, shards.size() - 1);
   }
-  for (const std::uint32_t input : order.effects.mutated) check_access(*shards[input]->family, true, input);
+  for (const std::uint32_t input : spec.effects.mutated) check_access(*shards[input]->aliases, true, input);
 
-  Part& part = select(order.stream, order.place);
-  Batch& batch = *unsent_[order.stream];
-  History::EntryPtr entry = part.entries.emplace_back(history_.add(order.site));
-  Command command{order.kind, entry->command, {}, last_id_ + 1, order.argument, order.seed};
+  Part& part = select(spec.stream, spec.mesh);
+  Batch& batch = *unsent_[spec.stream];
+  History::EntryPtr entry = part.entries.emplace_back(history_.add(spec.call_site));
+  Command command{spec.kind, entry->command, {}, last_id_ + 1, spec.argument, spec.seed};
   for (std::size_t index = 0; index < shards.size(); ++index) {
     const Shard* shard = shards[index];
     command.inputs.push_back(shard != nullptr ? shard->id : kConstant | batch.constants.size());
     if (shard == nullptr) {
       batch.constants.push_back(
-          {order.inputs[index], order.receivers.empty() ? order.place->ranks : order.receivers[index]});
-      batch.upload_bytes += order.inputs[index].nbytes();
-      upload_bytes_ += order.inputs[index].nbytes();
-      if (upload_bytes_ > kMostUploadBytes) crowded_ = true;
+          {spec.inputs[index], spec.receivers.empty() ? spec.mesh->ranks : spec.receivers[index]});
+      batch.upload_bytes += spec.inputs[index].nbytes();
+      upload_bytes_ += spec.inputs[index].nbytes();
+      if (upload_bytes_ > kMaxUploadBytes) needs_flush_ = true;
       continue;
     }
-    History::depend(entry, shard->made_by);
-    History::depend(entry, *shard->family->last_write);
+    History::depend(entry, shard->producer);
+    History::depend(entry, *shard->aliases->last_write);
   }
-  command.write(batch.bytes, order.effects);
+  command.write(batch.bytes, spec.effects);
 
-  for (const std::uint32_t input : order.effects.mutated) *shards[input]->family->last_write = entry;
-  for (const Effects::Output& output : order.effects.outputs) {
+  for (const std::uint32_t input : spec.effects.mutated) *shards[input]->aliases->last_write = entry;
+  for (const Effects::Output& output : spec.effects.outputs) {
     if (output.base <= Effects::kIgnored) {
       shards.push_back(nullptr);
       continue;
     }
-    std::shared_ptr<Family> family = output.base == Effects::kFresh
-                                         ? std::shared_ptr<Family>(new Family{order.place, order.stream})
-                                         : shards[output.base]->family;
-    shards.push_back(outputs.emplace_back(add_shard(std::move(family), entry)).get());
+    std::shared_ptr<AliasGroup> aliases =
+        output.base == Effects::kNewStorage
+            ? std::shared_ptr<AliasGroup>(new AliasGroup{spec.mesh, spec.stream})
+            : shards[output.base]->aliases;
+    shards.push_back(outputs.emplace_back(add_shard(std::move(aliases), entry)).get());
   }
   return entry;
 }
 
-void Controller::mark_use(Family& family) {
-  if (family.lender)
-    append_plain(family, family.stream,
-                 {.kind = Kind::kMark, .number = ++family.last_mark, .argument = bytes_of(family.loan)});
+void Controller::record_borrow_use(AliasGroup& aliases) {
+  if (aliases.owner)
+    append_untracked(aliases, aliases.stream,
+                     {.kind = CommandKind::kRecordBorrowUse,
+                      .number = ++aliases.use_count,
+                      .argument = bytes_of(aliases.borrow_id)});
 }
 
-void Controller::mark_uses(const Order& order) {
-  for (const at::Tensor& input : order.inputs) {
-    if (const Shard* shard = Shard::of(input)) mark_use(*shard->family);
+void Controller::record_borrow_uses(const CommandSpec& spec) {
+  for (const at::Tensor& input : spec.inputs) {
+    if (const Shard* shard = Shard::of(input)) record_borrow_use(*shard->aliases);
   }
 }
 
-Shards Controller::issue(const Order& order) {
+Shards Controller::issue(const CommandSpec& spec) {
   Shards outputs;
-  const Editing editing(*this);
-  editing.require_open();
-  append(order, outputs);
-  mark_uses(order);
+  const BatchLock lock(*this);
+  lock.require_open();
+  append(spec, outputs);
+  record_borrow_uses(spec);
   return outputs;
 }
 
-ShardPtr Controller::transfer(const Order& offer, const Order& take) {
+ShardPtr Controller::transfer(const CommandSpec& send, const CommandSpec& receive) {
   Shards outputs;
-  const Editing editing(*this);
-  editing.require_open();
-  const History::EntryPtr offered = append(offer, outputs);
-  offered->inputs_sound = true;
-  mark_uses(offer);
-  History::depend(append(take, outputs), offered);
+  const BatchLock lock(*this);
+  lock.require_open();
+  const History::EntryPtr sent = append(send, outputs);
+  sent->inputs_valid = true;
+  record_borrow_uses(send);
+  History::depend(append(receive, outputs), sent);
   return outputs.front();
 }
 
-Future<const FaultPtr> Controller::watch(const Order& order) {
+Future<const FaultPtr> Controller::watch(const CommandSpec& spec) {
   LockingPromise<const FaultPtr> promise(agent_);
   Future<const FaultPtr> future = promise.future();
   Shards outputs;
-  const Editing editing(*this);
-  editing.require_open();
-  const History::EntryPtr entry = append(order, outputs);
-  mark_uses(order);
+  const BatchLock lock(*this);
+  lock.require_open();
+  const History::EntryPtr entry = append(spec, outputs);
+  record_borrow_uses(spec);
   entry->watched = true;
   watchers_.emplace(entry->command, std::move(promise));
-  crowded_ = true;
+  needs_flush_ = true;
   return future;
 }
 
-ShardPtr Controller::borrow(const Shard& lent, StreamId stream, bool mutably, std::uint32_t site) {
-  Family& lender = *lent.family;
-  const auto family = std::shared_ptr<Family>(new Family{lender.place, stream, lender.last_write});
-  const Editing editing(*this);
-  editing.require_open();
-  check_access(lender, mutably, 0);
-  mutably ? void(lender.lent_mutably = true) : void(++lender.shared_loans);
+ShardPtr Controller::borrow(const Shard& source, StreamId stream, bool mutably, std::uint32_t call_site) {
+  AliasGroup& owner = *source.aliases;
+  const auto aliases = std::shared_ptr<AliasGroup>(new AliasGroup{owner.mesh, stream, owner.last_write});
+  const BatchLock lock(*this);
+  lock.require_open();
+  check_access(owner, mutably, 0);
+  mutably ? void(owner.mutably_borrowed = true) : void(++owner.shared_borrows);
   const History::EntryPtr entry =
-      select(lender.stream, lender.place).entries.emplace_back(history_.add(site));
-  History::depend(entry, lent.made_by);
-  family->lender = lent.family;
-  family->writable = mutably;
-  family->loan = entry->command;
-  ShardPtr borrowed = add_shard(family, entry);
-  append_plain(lender, lender.stream, {Kind::kLend, family->loan, {lent.id}});
-  append_plain(*family, stream, {Kind::kBorrow, family->loan, {}, borrowed->id});
+      select(owner.stream, owner.mesh).entries.emplace_back(history_.add(call_site));
+  History::depend(entry, source.producer);
+  aliases->owner = source.aliases;
+  aliases->writable = mutably;
+  aliases->borrow_id = entry->command;
+  ShardPtr borrowed = add_shard(aliases, entry);
+  append_untracked(owner, owner.stream, {CommandKind::kStartBorrow, aliases->borrow_id, {source.id}});
+  append_untracked(*aliases, stream, {CommandKind::kBindBorrow, aliases->borrow_id, {}, borrowed->id});
   // The borrow settles with the lender's batch, which should not go on to work that it does not need.
-  crowded_ = true;
+  needs_flush_ = true;
   return borrowed;
 }
 
-void Controller::end_loan(Family& borrowed) {
-  Family& lender = *borrowed.lender;
-  borrowed.writable ? void(lender.lent_mutably = false) : void(--lender.shared_loans);
-  const std::array<std::uint64_t, 2> loan_and_mark{borrowed.loan, borrowed.last_mark};
-  append_plain(lender, lender.stream, {.kind = Kind::kReclaim, .argument = bytes_of(loan_and_mark)});
+void Controller::end_borrow(AliasGroup& borrowed) {
+  AliasGroup& owner = *borrowed.owner;
+  borrowed.writable ? void(owner.mutably_borrowed = false) : void(--owner.shared_borrows);
+  const std::array<std::uint64_t, 2> borrow_and_uses{borrowed.borrow_id, borrowed.use_count};
+  append_untracked(owner, owner.stream,
+                   {.kind = CommandKind::kEndBorrow, .argument = bytes_of(borrow_and_uses)});
   // If it is a borrow itself, its lender has to wait for these uses too.
-  mark_use(lender);
+  record_borrow_use(owner);
 }
 
-void Controller::drop(Family& family) {
+void Controller::drop(AliasGroup& aliases) {
   if (agent_.inherited()) return;
-  const Editing editing(*this);
-  if (closed_) family.dropped = true;
-  if (family.dropped) return;
-  if (family.lent_mutably || family.shared_loans > 0)
+  const BatchLock lock(*this);
+  if (closed_) aliases.dropped = true;
+  if (aliases.dropped) return;
+  if (aliases.mutably_borrowed || aliases.shared_borrows > 0)
     throw BorrowConflict(0, "it is borrowed; drop the borrow first");
-  family.dropped = true;
-  append_plain(family, family.stream, {Kind::kDrop, 0, {family.members.begin(), family.members.end()}});
-  if (family.lender) end_loan(family);
+  aliases.dropped = true;
+  append_untracked(aliases, aliases.stream,
+                   {CommandKind::kDrop, 0, {aliases.members.begin(), aliases.members.end()}});
+  if (aliases.owner) end_borrow(aliases);
 }
 
-void Controller::forget(const Shard& shard) {
+void Controller::release(const Shard& shard) {
   if (agent_.inherited()) return;
-  const Editing editing(*this);
-  Family& family = *shard.family;
-  family.members.erase(shard.membership);
-  if (!family.dropped && !closed_) append_plain(family, family.stream, {Kind::kDrop, 0, {shard.id}});
+  const BatchLock lock(*this);
+  AliasGroup& aliases = *shard.aliases;
+  aliases.members.erase(shard.membership);
+  if (!aliases.dropped && !closed_)
+    append_untracked(aliases, aliases.stream, {CommandKind::kDrop, 0, {shard.id}});
 }
 
 void Controller::flush() {
-  const std::lock_guard in_order(sending_);
+  const std::lock_guard in_order(send_mutex_);
   std::map<StreamId, std::shared_ptr<Batch>> batches;
   {
     const std::lock_guard lock(mutex_);
     batches.swap(unsent_);
-    crowded_ = false;
+    needs_flush_ = false;
   }
   for (const auto& [stream, batch] : batches) send(stream, batch);
 }
@@ -246,9 +252,9 @@ void Controller::flush() {
 void Controller::send(StreamId stream, const std::shared_ptr<Batch>& batch) {
   std::set<rpc::WorkerId> ranks;
   for (Part& part : batch->parts) {
-    part.unanswered = part.place->ranks.size();
+    part.unanswered = part.mesh->ranks.size();
     for (std::int64_t index = 0; index < part.unanswered; ++index)
-      ranks.insert(static_cast<rpc::WorkerId>(part.place->ranks.at(index)));
+      ranks.insert(static_cast<rpc::WorkerId>(part.mesh->ranks.at(index)));
   }
   batch->unanswered = ranks.size();
   const auto commands = std::make_shared<WireWriter>(std::move(batch->bytes));
@@ -298,19 +304,19 @@ void Controller::on_answer(Batch& batch, rpc::WorkerId rank, const Future<rpc::M
       faults[command] = in.get_text();
     }
   });
-  std::vector<std::pair<LockingPromise<const FaultPtr>, FaultPtr>> verdicts;
-  std::vector<LockingPromise<void>> sleepers;
+  std::vector<std::pair<LockingPromise<const FaultPtr>, FaultPtr>> outcomes;
+  std::vector<LockingPromise<void>> waiters;
   {
     const std::lock_guard lock(mutex_);
     if (lost) lost_.emplace(rank, lost->what());
     if (--batch.unanswered == 0) upload_bytes_ -= batch.upload_bytes;
     std::vector<History::EntryPtr> settled;
     for (Part& part : batch.parts) {
-      if (!part.place->ranks.coordinates(rank)) continue;
+      if (!part.mesh->ranks.coordinates(rank)) continue;
       for (std::size_t index = 0; (lost || !faults.empty()) && index < part.entries.size(); ++index) {
         History::Entry& entry = *part.entries[index];
         if (!lost && !faults.contains(entry.command)) continue;
-        entry.inputs_sound = false;
+        entry.inputs_valid = false;
         if (!lost && faults[entry.command].empty()) continue;
         History::fail(entry, rank, lost ? lost_[rank] : faults[entry.command], lost.has_value());
         if (!closed_ && (!first_fault_ || entry.fault->command < first_fault_->command))
@@ -321,11 +327,11 @@ void Controller::on_answer(Batch& batch, rpc::WorkerId rank, const Future<rpc::M
         history_.complete(entry, settled);
     }
     for (const History::EntryPtr& entry : settled)
-      verdicts.emplace_back(std::move(watchers_.extract(entry->command).mapped()), entry->fault);
-    sleepers.swap(sleepers_);
+      outcomes.emplace_back(std::move(watchers_.extract(entry->command).mapped()), entry->fault);
+    waiters.swap(waiters_);
   }
-  for (auto& [promise, fault] : verdicts) promise.succeed(fault);
-  for (LockingPromise<void>& sleeper : sleepers) sleeper.succeed();
+  for (auto& [promise, fault] : outcomes) promise.succeed(fault);
+  for (LockingPromise<void>& waiter : waiters) waiter.succeed();
 }
 
 bool Controller::wait_until_at_most(std::size_t unsettled, Timeout timeout, InterruptCheck check) {
@@ -335,8 +341,8 @@ bool Controller::wait_until_at_most(std::size_t unsettled, Timeout timeout, Inte
     Future<void> answered;
     {
       const std::lock_guard lock(mutex_);
-      if (history_.unsettled() <= unsettled && upload_bytes_ <= kMostUploadBytes) return true;
-      answered = sleepers_.emplace_back(agent_).future();
+      if (history_.unsettled() <= unsettled && upload_bytes_ <= kMaxUploadBytes) return true;
+      answered = waiters_.emplace_back(agent_).future();
     }
     if (!timeout) {
       answered.wait(check);
@@ -346,7 +352,7 @@ bool Controller::wait_until_at_most(std::size_t unsettled, Timeout timeout, Inte
   }
 }
 
-void Controller::make_room(InterruptCheck check) { wait_until_at_most(kMostUnsettled, {}, check); }
+void Controller::flush_and_throttle(InterruptCheck check) { wait_until_at_most(kMaxUnsettled, {}, check); }
 
 bool Controller::drain(Timeout timeout, InterruptCheck check) {
   return wait_until_at_most(0, timeout, check);

@@ -8,8 +8,8 @@
 
 #include <unordered_map>
 
-#include "loans.h"
-#include "spoiled.h"
+#include "borrow_table.h"
+#include "failed_storages.h"
 #include "tensorway/mesh/random.h"
 #include "tensorway/torch/detail/operators.h"
 #include "tensorway/torch/devices.h"
@@ -22,14 +22,14 @@ namespace {
 using Tensors = std::vector<at::Tensor>;
 
 /// What a worker's streams share.
-struct Common {
+struct SharedState {
   const std::uint32_t rank;
   const std::optional<c10::Device> gpu;
   const FunctionRunner run_function;
   const std::size_t max_nesting;
   Transfers transfers;
-  Loans loans{};
-  Spoiled spoiled{};
+  BorrowTable borrows{};
+  FailedStorages failed_storages{};
 };
 
 // NOLINTNEXTLINE(misc-no-recursion): as deep as an operator's results
@@ -43,19 +43,19 @@ std::string describe(c10::IntArrayRef sizes, c10::ScalarType dtype, c10::DeviceT
   return c10::str("sizes ", sizes, " and type ", dtype, " on ", device);
 }
 
-bool laid_out_as(const at::Tensor& tensor, const Shape& shape) {
-  if (tensor.is_conj() != shape.conj || tensor.is_neg() != shape.neg) return false;
-  for (std::size_t dim = 0; dim < shape.sizes.size(); ++dim) {
-    if (shape.sizes[dim] > 1 && tensor.strides()[dim] != shape.strides[dim]) return tensor.numel() == 0;
+bool laid_out_as(const at::Tensor& tensor, const TensorMeta& meta) {
+  if (tensor.is_conj() != meta.conj || tensor.is_neg() != meta.neg) return false;
+  for (std::size_t dim = 0; dim < meta.sizes.size(); ++dim) {
+    if (meta.sizes[dim] > 1 && tensor.strides()[dim] != meta.strides[dim]) return tensor.numel() == 0;
   }
-  return tensor.storage_offset() == shape.offset;
+  return tensor.storage_offset() == meta.offset;
 }
 
 /// One stream of one worker. Owned by the handler of its lane.
 class StreamExecutor {
  public:
-  StreamExecutor(Common& common, StreamId id) : common_(common), id_(id) {
-    if (common.gpu) stream_ = rpc::detail::new_stream(*common.gpu);
+  StreamExecutor(SharedState& shared, StreamId id) : shared_(shared), id_(id) {
+    if (shared.gpu) stream_ = rpc::detail::new_stream(*shared.gpu);
   }
 
   /// Gives the response's payload.
@@ -66,13 +66,13 @@ class StreamExecutor {
     WireWriter faults;
     for (std::optional<std::int64_t> position; !batch.rest().empty();) {
       const auto [kind, body] = Command::next(batch);
-      if (!position && kind != Kind::kSelect) continue;
+      if (!position && kind != CommandKind::kSelect) continue;
       const Command command = Command::read(kind, body);
-      if (kind == Kind::kSelect) {
-        position = read_slice(WireReader(command.argument)).index(common_.rank);
-      } else if (kind >= Kind::kDrop) {
-        keep_books(command);
-      } else if (const std::optional<std::string> fault = compute(command, constants, *position)) {
+      if (kind == CommandKind::kSelect) {
+        position = read_slice(WireReader(command.argument)).index(shared_.rank);
+      } else if (kind >= CommandKind::kDrop) {
+        update_table(command);
+      } else if (const std::optional<std::string> fault = run_command(command, constants, *position)) {
         faults.put(command.number).put_text(*fault);
       }
     }
@@ -84,69 +84,71 @@ class StreamExecutor {
     /// Undefined for poison.
     at::Tensor tensor{};
     /// Of a borrow that has not been used.
-    std::uint64_t loan = 0;
+    std::uint64_t borrow_id = 0;
   };
 
   at::Tensor look_up(TensorId id) {
     Entry& entry = table_.at(id);
-    if (entry.loan != 0) entry.tensor = common_.loans.borrow(std::exchange(entry.loan, 0), stream_);
+    if (entry.borrow_id != 0)
+      entry.tensor = shared_.borrows.wait_for_tensor(std::exchange(entry.borrow_id, 0), stream_);
     return entry.tensor;
   }
 
-  void keep_books(const Command& command) {
+  void update_table(const Command& command) {
     WireReader argument(command.argument);
-    if (command.kind == Kind::kDrop) {
+    if (command.kind == CommandKind::kDrop) {
       for (const TensorId id : command.inputs) table_.erase(id);
-    } else if (command.kind == Kind::kLend) {
-      const at::Tensor lent = look_up(command.inputs.front());
-      common_.loans.lend(command.number, lent.defined() ? lent.alias() : lent, stream_);
-    } else if (command.kind == Kind::kBorrow) {
-      table_[command.first_output].loan = command.number;
-    } else if (command.kind == Kind::kMark) {
-      common_.loans.mark(argument.get<std::uint64_t>(), command.number, stream_);
+    } else if (command.kind == CommandKind::kStartBorrow) {
+      const at::Tensor source = look_up(command.inputs.front());
+      shared_.borrows.start(command.number, source.defined() ? source.alias() : source, stream_);
+    } else if (command.kind == CommandKind::kBindBorrow) {
+      table_[command.first_output].borrow_id = command.number;
+    } else if (command.kind == CommandKind::kRecordBorrowUse) {
+      shared_.borrows.record_use(argument.get<std::uint64_t>(), command.number, stream_);
     } else {
-      const auto loan = argument.get<std::uint64_t>();
-      common_.loans.reclaim(loan, argument.get<std::uint64_t>(), stream_);
+      const auto borrow_id = argument.get<std::uint64_t>();
+      shared_.borrows.end(borrow_id, argument.get<std::uint64_t>(), stream_);
     }
   }
 
   /// Gives the text of its own failure. One that it only inherits has been reported already.
-  std::optional<std::string> compute(const Command& command, const Tensors& constants,
-                                     std::int64_t position) {
+  std::optional<std::string> run_command(const Command& command, const Tensors& constants,
+                                         std::int64_t position) {
     std::optional<std::string> fault;
     Tensors inputs;
     inputs.reserve(command.inputs.size());
     for (const TensorId id : command.inputs) {
       inputs.push_back((id & kConstant) != 0 ? constants.at(id ^ kConstant) : look_up(id));
-      if (std::optional<std::string> cause = common_.spoiled.find(inputs.back())) {
+      if (std::optional<std::string> cause = shared_.failed_storages.find(inputs.back())) {
         inputs.back().reset();
         if (!cause->empty()) fault = std::move(cause);
       }
     }
-    const bool sound = std::ranges::all_of(inputs, [](const at::Tensor& input) { return input.defined(); });
-    if (!sound && !fault && command.kind == Kind::kOffer) fault.emplace();
+    const bool inputs_valid =
+        std::ranges::all_of(inputs, [](const at::Tensor& input) { return input.defined(); });
+    if (!inputs_valid && !fault && command.kind == CommandKind::kSend) fault.emplace();
 
     std::optional<Tensors> outputs;
     try {
       std::optional<CommandGenerators> generators;
-      if (command.seed != 0) generators.emplace(command.seed, position, common_.gpu);
-      if (sound || command.kind == Kind::kCollective || command.kind == Kind::kOffer)
+      if (command.seed != 0) generators.emplace(command.seed, position, shared_.gpu);
+      if (inputs_valid || command.kind == CommandKind::kCollective || command.kind == CommandKind::kSend)
         outputs = execute(command, inputs);
-      if (!sound) outputs.reset();
-      if (outputs) fit(command, inputs, *outputs);
+      if (!inputs_valid) outputs.reset();
+      if (outputs) match_outputs(command, inputs, *outputs);
     } catch (const c10::Error& error) {
       fault = error.what_without_backtrace();
     } catch (const std::exception& error) {
       fault = error.what();
     }
-    const bool good = outputs && !fault;
+    const bool succeeded = outputs && !fault;
     TensorId id = command.first_output;
     for (std::size_t index = 0; index < command.effects.outputs.size(); ++index) {
       if (command.effects.outputs[index].base > Effects::kIgnored)
-        table_[id++].tensor = good ? std::move((*outputs)[index]) : at::Tensor();
+        table_[id++].tensor = succeeded ? std::move((*outputs)[index]) : at::Tensor();
     }
     for (const std::uint32_t input : command.effects.mutated) {
-      if (!good && inputs.at(input).defined()) common_.spoiled.add(inputs[input]);
+      if (!succeeded && inputs.at(input).defined()) shared_.failed_storages.add(inputs[input]);
     }
     return fault;
   }
@@ -154,46 +156,46 @@ class StreamExecutor {
   /// Empty if another rank's failure has reached it.
   std::optional<Tensors> execute(const Command& command, const Tensors& inputs) {
     Tensors outputs;
-    if (command.kind == Kind::kOperator) {
+    if (command.kind == CommandKind::kOperator) {
       const c10::AutoGradMode no_grad(false);
       const std::string_view call(chars_of(command.argument));
       const c10::IValue result = rpc::detail::run_operator(
-          rpc::detail::read_call({rpc::MessageType::SCRIPT_CALL, call, inputs, {}}, common_.max_nesting));
+          rpc::detail::read_call({rpc::MessageType::SCRIPT_CALL, call, inputs, {}}, shared_.max_nesting));
       flatten(result, outputs);
-    } else if (command.kind == Kind::kOffer) {
-      common_.transfers.offer(command, inputs.at(0), id_);
-    } else if (command.kind == Kind::kTake) {
-      const Shape& shape = command.effects.outputs.at(0).shape;
-      const std::optional<at::Tensor> taken = common_.transfers.take(command, device_for(shape));
-      if (taken && !taken->defined()) return std::nullopt;
-      outputs.push_back(taken ? *taken : allocate(shape).zero_());
+    } else if (command.kind == CommandKind::kSend) {
+      shared_.transfers.send(command, inputs.at(0), id_);
+    } else if (command.kind == CommandKind::kReceive) {
+      const TensorMeta& meta = command.effects.outputs.at(0).meta;
+      const std::optional<at::Tensor> received = shared_.transfers.receive(command, device_for(meta));
+      if (received && !received->defined()) return std::nullopt;
+      outputs.push_back(received ? *received : allocate(meta).zero_());
     } else {
-      return common_.run_function(command.argument, inputs, id_);
+      return shared_.run_function(command.argument, inputs, id_);
     }
     return outputs;
   }
 
-  [[nodiscard]] c10::Device device_for(const Shape& shape) const {
-    if (shape.device == at::kCPU || shape.device == at::kMeta) return shape.device;
-    if (!common_.gpu) throw InvalidArgument("this worker has no GPU");
-    return *common_.gpu;
+  [[nodiscard]] c10::Device device_for(const TensorMeta& meta) const {
+    if (meta.device == at::kCPU || meta.device == at::kMeta) return meta.device;
+    if (!shared_.gpu) throw InvalidArgument("this worker has no GPU");
+    return *shared_.gpu;
   }
 
-  [[nodiscard]] at::Tensor allocate(const Shape& shape) const {
-    const auto bytes = static_cast<std::int64_t>(shape.storage_bytes());
-    return shape.view(at::empty({bytes}, at::TensorOptions(device_for(shape)).dtype(at::kByte)).storage());
+  [[nodiscard]] at::Tensor allocate(const TensorMeta& meta) const {
+    const auto bytes = static_cast<std::int64_t>(meta.storage_bytes());
+    return meta.view(at::empty({bytes}, at::TensorOptions(device_for(meta)).dtype(at::kByte)).storage());
   }
 
   /// Makes the outputs what the controller takes them for, or throws.
-  void fit(const Command& command, const Tensors& inputs, Tensors& outputs) const {
-    const std::vector<Effects::Output>& promised = command.effects.outputs;
-    if (outputs.size() != promised.size())
+  void match_outputs(const Command& command, const Tensors& inputs, Tensors& outputs) const {
+    const std::vector<Effects::Output>& expected = command.effects.outputs;
+    if (outputs.size() != expected.size())
       throw InvalidArgument(
-          c10::str("it gave ", outputs.size(), " results, but ", promised.size(), " were promised"));
+          c10::str("it gave ", outputs.size(), " results, but ", expected.size(), " were promised"));
     for (std::size_t index = 0; index < outputs.size(); ++index) {
-      const auto& [shape, base] = promised[index];
+      const auto& [meta, base] = expected[index];
       at::Tensor& output = outputs[index];
-      if (base < Effects::kIgnored && command.kind == Kind::kFunction &&
+      if (base < Effects::kIgnored && command.kind == CommandKind::kFunction &&
           !(output.defined() && output.is_set_to(inputs.at(Effects::returned(base))))) {
         throw InvalidArgument(c10::str("result ", index,
                                        " was promised to be an argument itself, but is another tensor; ",
@@ -201,33 +203,32 @@ class StreamExecutor {
       }
       if (base <= Effects::kIgnored) continue;
       // Kernels may leave out a result that their caller has not asked for.
-      if (!output.defined() && command.kind == Kind::kOperator) output = allocate(shape);
+      if (!output.defined() && command.kind == CommandKind::kOperator) output = allocate(meta);
       if (!output.defined())
         throw InvalidArgument(c10::str("result ", index, " is no tensor, but one was promised"));
-      if (output.sizes() != c10::IntArrayRef(shape.sizes) || output.scalar_type() != shape.dtype ||
-          output.device().type() != shape.device || output.layout() != at::kStrided) {
-        throw InvalidArgument(c10::str("result ", index, " has ",
-                                       describe(output.sizes(), output.scalar_type(), output.device().type()),
-                                       ", but the controller expects a dense one with ",
-                                       describe(shape.sizes, shape.dtype, shape.device)));
+      if (output.sizes() != c10::IntArrayRef(meta.sizes) || output.scalar_type() != meta.dtype ||
+          output.device().type() != meta.device || output.layout() != at::kStrided) {
+        throw InvalidArgument(c10::str(
+            "result ", index, " has ", describe(output.sizes(), output.scalar_type(), output.device().type()),
+            ", but the controller expects a dense one with ", describe(meta.sizes, meta.dtype, meta.device)));
       }
       const auto aliases = [&](const at::Tensor& other) {
         return other.defined() && output.is_alias_of(other);
       };
-      if (base != Effects::kFresh) {
+      if (base != Effects::kNewStorage) {
         const auto which = static_cast<std::size_t>(base);
         if (!aliases(which < inputs.size() ? inputs[which] : outputs.at(which - inputs.size())))
           throw InvalidArgument(c10::str("result ", index,
                                          " was promised as a view, but is none; for a new tensor, have the "
                                          "stand-in return torch.empty_like"));
-      } else if (!laid_out_as(output, shape) || std::ranges::any_of(inputs, aliases) ||
+      } else if (!laid_out_as(output, meta) || std::ranges::any_of(inputs, aliases) ||
                  std::ranges::any_of(std::span(outputs).first(index), aliases)) {
-        output = allocate(shape).copy_(output);
+        output = allocate(meta).copy_(output);
       }
     }
   }
 
-  Common& common_;
+  SharedState& shared_;
   const StreamId id_;
   std::optional<c10::Stream> stream_;
   std::unordered_map<TensorId, Entry> table_;
@@ -236,10 +237,10 @@ class StreamExecutor {
 struct Executor {
   StreamExecutor& stream(StreamId id) {
     const std::lock_guard lock(mutex);
-    return streams.try_emplace(id, common, id).first->second;
+    return streams.try_emplace(id, shared, id).first->second;
   }
 
-  Common common;
+  SharedState shared;
   std::mutex mutex{};
   std::map<StreamId, StreamExecutor> streams{};
 };
@@ -261,11 +262,11 @@ ExecutorControls serve_commands(rpc::Agent& agent, std::uint32_t rank, std::opti
   });
   agent.handle_async(rpc::MessageType::MESH_TAKE,
                      [executor](const rpc::Message& request, rpc::Responder& responder) {
-                       executor->common.transfers.serve(request, responder);
+                       executor->shared.transfers.serve(request, responder);
                      });
-  return {[executor](std::uint32_t lost) { executor->common.transfers.lose(lost); },
+  return {[executor](std::uint32_t lost) { executor->shared.transfers.on_rank_lost(lost); },
           [executor](const at::Tensor& tensor, std::string cause) {
-            executor->common.spoiled.add(tensor, std::move(cause));
+            executor->shared.failed_storages.add(tensor, std::move(cause));
           }};
 }
 

@@ -13,9 +13,9 @@ void keep_earliest(FaultPtr& kept, const FaultPtr& other) {
 
 }  // namespace
 
-History::EntryPtr History::add(std::uint32_t site) {
+History::EntryPtr History::add(std::uint32_t call_site) {
   ++unsettled_;
-  return detail::make_pooled<Entry>(Entry{++last_command_, site});
+  return detail::make_pooled<Entry>(Entry{++last_command_, call_site});
 }
 
 void History::depend(const EntryPtr& entry, const EntryPtr& on) {
@@ -27,7 +27,7 @@ void History::depend(const EntryPtr& entry, const EntryPtr& on) {
 
 void History::fail(Entry& entry, std::uint32_t rank, std::string text, bool lost) {
   keep_earliest(entry.fault,
-                std::make_shared<Fault>(Fault{entry.command, rank, entry.site, std::move(text), lost}));
+                std::make_shared<Fault>(Fault{entry.command, rank, entry.call_site, std::move(text), lost}));
 }
 
 void History::complete(const EntryPtr& entry, std::vector<EntryPtr>& settled) {
@@ -37,7 +37,7 @@ void History::complete(const EntryPtr& entry, std::vector<EntryPtr>& settled) {
     open.pop_back();
     if (--next->missing > 0) continue;
     --unsettled_;
-    if (next->inputs_sound && next->fault && next->fault->lost) next->fault = nullptr;
+    if (next->inputs_valid && next->fault && next->fault->lost) next->fault = nullptr;
     if (next->watched) settled.push_back(next);
     for (EntryPtr& dependent : std::exchange(next->dependents, {})) {
       keep_earliest(dependent->fault, next->fault);

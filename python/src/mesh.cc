@@ -77,9 +77,9 @@ py::tuple serve_commands(Worker& worker, std::uint32_t rank, std::optional<c10::
     });
     return outputs;
   };
-  const auto [lose, spoil] = mesh::serve_commands(worker.agent(), rank, gpu, run_function);
-  return py::make_tuple(py::cpp_function(lose, py::call_guard<NoGil>()),
-                        py::cpp_function(spoil, py::call_guard<NoGil>()));
+  const auto [on_rank_lost, poison] = mesh::serve_commands(worker.agent(), rank, gpu, run_function);
+  return py::make_tuple(py::cpp_function(on_rank_lost, py::call_guard<NoGil>()),
+                        py::cpp_function(poison, py::call_guard<NoGil>()));
 }
 
 }  // namespace

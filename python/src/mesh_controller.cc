@@ -9,8 +9,8 @@
 
 #include "calls.h"
 #include "mesh.h"
+#include "mesh_call_sites.h"
 #include "mesh_plans.h"
-#include "sites.h"
 #include "tensorway/mesh/controller.h"
 #include "tensorway/mesh/random.h"
 #include "tensorway/torch/detail/seconds.h"
@@ -19,11 +19,11 @@
 namespace tensorway::python {
 namespace {
 
+using mesh::CommandKind;
 using mesh::Controller;
 using mesh::Effects;
-using mesh::Kind;
-using mesh::Place;
-using mesh::PlacePtr;
+using mesh::MeshHandle;
+using mesh::MeshPtr;
 using mesh::Shard;
 using mesh::StreamId;
 using Inputs = std::vector<at::Tensor>;
@@ -38,72 +38,74 @@ struct MeshState {
   py::handle argument_error_type;
   py::handle plan_operator;
   py::handle send_default_dtype;
-  Sites sites;
+  CallSites call_sites;
   PlanCache cache;
   /// By `OpOverload`.
   std::unordered_map<PyObject*, OperatorInfo> operators;
 }& mesh_state = *new MeshState;
 
 /// A wrong argument. Python names it.
-struct Refusal {
+struct BadArgument {
   std::size_t input;
   std::string reason;
   bool by_borrow = false;
 };
 
 template <typename Body>
-auto naming_refusals(const Inputs& inputs, Body body) {
-  const py::handle refused = mesh_state.argument_error_type;
-  const auto raise = [&](const Refusal& refusal) {
-    py::set_error(refused, py::object(refused(inputs.at(refusal.input), refusal.reason, refusal.by_borrow)));
+auto with_argument_errors(const Inputs& inputs, Body body) {
+  const py::handle type = mesh_state.argument_error_type;
+  const auto raise = [&](const BadArgument& bad) {
+    py::set_error(type, py::object(type(inputs.at(bad.input), bad.reason, bad.by_borrow)));
     return py::error_already_set();
   };
   try {
     return body();
-  } catch (const Refusal& refusal) {
-    throw raise(refusal);
+  } catch (const BadArgument& bad) {
+    throw raise(bad);
   } catch (const mesh::BorrowConflict& conflict) {
     throw raise({conflict.input, conflict.what(), true});
   }
 }
 
-/// `place` is null if any will do.
-const mesh::Family& check_input(const Inputs& inputs, std::size_t index, const Place* place,
-                                std::optional<StreamId> stream) {
+/// `mesh` is null if any will do.
+const mesh::AliasGroup& check_input(const Inputs& inputs, std::size_t index, const MeshHandle* mesh,
+                                    std::optional<StreamId> stream) {
   const Shard* shard = Shard::of(inputs[index]);
   if (shard == nullptr)
-    throw Refusal{index,
-                  "it is a local tensor; send it with replicate or scatter, or work on local tensors under "
-                  "active_mesh(None)"};
-  const mesh::Family& family = *shard->family;
-  if (family.dropped) throw Refusal{index, "it has been dropped"};
-  if (place != nullptr && family.place.get() != place)
-    throw Refusal{index, "it is on another mesh; move it with to_mesh"};
-  if (stream && family.stream != *stream) throw Refusal{index, "it belongs to another stream; borrow it"};
-  return family;
+    throw BadArgument{
+        index,
+        "it is a local tensor; send it with replicate or scatter, or work on local tensors under "
+        "active_mesh(None)"};
+  const mesh::AliasGroup& aliases = *shard->aliases;
+  if (aliases.dropped) throw BadArgument{index, "it has been dropped"};
+  if (mesh != nullptr && aliases.mesh.get() != mesh)
+    throw BadArgument{index, "it is on another mesh; move it with to_mesh"};
+  if (stream && aliases.stream != *stream)
+    throw BadArgument{index, "it belongs to another stream; borrow it"};
+  return aliases;
 }
 
-void check_inputs(const Inputs& inputs, const Place& place, StreamId stream) {
-  for (std::size_t index = 0; index < inputs.size(); ++index) check_input(inputs, index, &place, stream);
+void check_inputs(const Inputs& inputs, const MeshHandle& mesh, StreamId stream) {
+  for (std::size_t index = 0; index < inputs.size(); ++index) check_input(inputs, index, &mesh, stream);
 }
 
-void go_on(Controller& controller) {
-  if (!controller.crowded()) return;
+void throttle(Controller& controller) {
+  if (!controller.needs_flush()) return;
   const InterruptCheck check = signal_check();
   const NoGil no_gil;
-  controller.make_room(check);
+  controller.flush_and_throttle(check);
 }
 
-void reshape(const at::Tensor& tensor, const mesh::Shape& shape) {
-  if (shape.storage_bytes() > tensor.storage().nbytes()) tensor.storage().set_nbytes(shape.storage_bytes());
-  tensor.unsafeGetTensorImpl()->set_sizes_and_strides(c10::IntArrayRef(shape.sizes),
-                                                      c10::IntArrayRef(shape.strides), shape.offset);
+void reshape(const at::Tensor& tensor, const mesh::TensorMeta& meta) {
+  if (meta.storage_bytes() > tensor.storage().nbytes()) tensor.storage().set_nbytes(meta.storage_bytes());
+  tensor.unsafeGetTensorImpl()->set_sizes_and_strides(c10::IntArrayRef(meta.sizes),
+                                                      c10::IntArrayRef(meta.strides), meta.offset);
 }
 
 /// A `mesh.Tensor`. It has no memory, but views share a storage as they do on the workers.
-py::object stand_in(const mesh::Shape& shape, c10::intrusive_ptr<c10::BackendMeta> shard,
-                    const at::Tensor& base = {}) {
-  const c10::Device device(shape.device, shape.device == at::kCPU || shape.device == at::kMeta ? -1 : 0);
+py::object make_mesh_tensor(const mesh::TensorMeta& meta, c10::intrusive_ptr<c10::BackendMeta> shard,
+                            const at::Tensor& base = {}) {
+  const c10::Device device(meta.device, meta.device == at::kCPU || meta.device == at::kMeta ? -1 : 0);
   c10::Storage storage = base.defined()
                              ? base.storage()
                              : c10::Storage(c10::Storage::use_byte_size_t(), 0, c10::DataPtr(nullptr, device),
@@ -111,83 +113,89 @@ py::object stand_in(const mesh::Shape& shape, c10::intrusive_ptr<c10::BackendMet
   if (!base.defined())
     storage.unsafeGetStorageImpl()->release_data_and_set_meta_custom_data_ptr_error_msg_(kNoData);
   const at::Tensor tensor = at::detail::make_tensor<c10::TensorImpl>(
-      std::move(storage), c10::DispatchKeySet(c10::computeDispatchKey(shape.dtype, at::kStrided, device)),
-      c10::scalarTypeToTypeMeta(shape.dtype));
-  reshape(tensor, shape);
-  tensor._set_conj(shape.conj);
-  tensor._set_neg(shape.neg);
+      std::move(storage), c10::DispatchKeySet(c10::computeDispatchKey(meta.dtype, at::kStrided, device)),
+      c10::scalarTypeToTypeMeta(meta.dtype));
+  reshape(tensor, meta);
+  tensor._set_conj(meta.conj);
+  tensor._set_neg(meta.neg);
   tensor.unsafeGetTensorImpl()->set_backend_meta(std::move(shard));
   tensor.unsafeGetTensorImpl()->set_python_dispatch(true);
   return checked(THPVariable_Wrap(tensor, reinterpret_cast<PyTypeObject*>(mesh_state.tensor_type.ptr())));
 }
 
 /// Tensors that `detach` has made share a shard, so one that changes its shape first needs its own.
-void give_own_shard(const at::Tensor& tensor, Controller::Order order) {
+void give_own_shard(const at::Tensor& tensor, Controller::CommandSpec spec) {
   const rpc::detail::Parcel alias = rpc::detail::write_call({"aten::alias.default", {tensor}}, 0);
-  const Effects view{.outputs = {{mesh::Shape::of(tensor), 0}}};
-  const mesh::Shards made = order.place->controller->issue({Kind::kOperator,
-                                                            order.place,
-                                                            order.stream,
-                                                            order.site,
-                                                            {&tensor, 1},
-                                                            view,
-                                                            std::as_bytes(std::span(alias.payload))});
+  const Effects view{.outputs = {{mesh::TensorMeta::of(tensor), 0}}};
+  const mesh::Shards made = spec.mesh->controller->issue({CommandKind::kOperator,
+                                                          spec.mesh,
+                                                          spec.stream,
+                                                          spec.call_site,
+                                                          {&tensor, 1},
+                                                          view,
+                                                          std::as_bytes(std::span(alias.payload))});
   tensor.unsafeGetTensorImpl()->set_backend_meta(made.front());
 }
 
 /// A worker's streams share one default dtype, so it changes only while none of them has work.
-void follow_default_dtype(const Place& place) {
+void sync_default_dtype(const MeshHandle& mesh) {
   const c10::ScalarType dtype = c10::get_default_dtype_as_scalartype();
-  if (dtype == place.controller->default_dtype) return;
+  if (dtype == mesh.controller->default_dtype) return;
   {
     const InterruptCheck check = signal_check();
     const NoGil no_gil;
-    place.controller->drain({}, check);
+    mesh.controller->drain({}, check);
   }
-  call(mesh_state.send_default_dtype, {py::int_(place.label)});
-  place.controller->default_dtype = dtype;
+  call(mesh_state.send_default_dtype, {py::int_(mesh.id)});
+  mesh.controller->default_dtype = dtype;
 }
 
 /// For a command that is about to be issued.
-Controller::Order prepare_order(Kind kind, const PlacePtr& place, StreamId stream, const Inputs& inputs,
-                                const Plan& plan, std::string_view argument, std::uint64_t seed) {
-  follow_default_dtype(*place);
+Controller::CommandSpec prepare_spec(CommandKind kind, const MeshPtr& mesh, StreamId stream,
+                                     const Inputs& inputs, const Plan& plan, std::string_view argument,
+                                     std::uint64_t seed) {
+  sync_default_dtype(*mesh);
   for (const std::uint32_t input : plan.effects.mutated)
-    Shard::of(inputs.at(input))->family->known_member = 0;
-  if (kind != Kind::kOperator) {
-    for (const at::Tensor& input : inputs) Shard::of(input)->family->known_member = 0;
+    Shard::of(inputs.at(input))->aliases->known_scalar_id = 0;
+  if (kind != CommandKind::kOperator) {
+    for (const at::Tensor& input : inputs) Shard::of(input)->aliases->known_scalar_id = 0;
   }
-  return {
-      kind, place, stream, mesh_state.sites.here(), inputs, plan.effects, std::as_bytes(std::span(argument)),
-      seed};
+  return {kind,
+          mesh,
+          stream,
+          mesh_state.call_sites.current(),
+          inputs,
+          plan.effects,
+          std::as_bytes(std::span(argument)),
+          seed};
 }
 
 /// Gives the leaves of its result.
-py::list issue(Kind kind, const PlacePtr& place, StreamId stream, const Inputs& inputs, const Plan& plan,
+py::list issue(CommandKind kind, const MeshPtr& mesh, StreamId stream, const Inputs& inputs, const Plan& plan,
                std::string_view argument, std::uint64_t seed = 0,
                std::span<const mesh::NDSlice> receivers = {}) {
-  Controller::Order order = prepare_order(kind, place, stream, inputs, plan, argument, seed);
-  order.receivers = receivers;
-  for (const auto& entry : plan.reshaped) give_own_shard(inputs[entry.first], order);
-  const mesh::Shards shards = place->controller->issue(order);
-  for (const auto& [input, shape] : plan.reshaped) reshape(inputs[input], shape);
+  Controller::CommandSpec spec = prepare_spec(kind, mesh, stream, inputs, plan, argument, seed);
+  spec.receivers = receivers;
+  for (const auto& entry : plan.reshaped) give_own_shard(inputs[entry.first], spec);
+  const mesh::Shards shards = mesh->controller->issue(spec);
+  for (const auto& [input, meta] : plan.reshaped) reshape(inputs[input], meta);
 
   py::list leaves(plan.effects.outputs.size());
   const auto* shard = shards.begin();
   for (std::size_t index = 0; index < leaves.size(); ++index) {
-    const auto& [shape, base] = plan.effects.outputs[index];
+    const auto& [meta, base] = plan.effects.outputs[index];
     const auto which = static_cast<std::size_t>(base);
-    if (base == Effects::kFresh) {
-      leaves[index] = stand_in(shape, *shard++);
+    if (base == Effects::kNewStorage) {
+      leaves[index] = make_mesh_tensor(meta, *shard++);
     } else if (base > Effects::kIgnored) {
-      leaves[index] =
-          stand_in(shape, *shard++,
-                   which < inputs.size() ? inputs[which] : leaves[which - inputs.size()].cast<at::Tensor>());
+      leaves[index] = make_mesh_tensor(
+          meta, *shard++,
+          which < inputs.size() ? inputs[which] : leaves[which - inputs.size()].cast<at::Tensor>());
     } else {
       leaves[index] = base < Effects::kIgnored ? py::cast(inputs[Effects::returned(base)]) : py::none();
     }
   }
-  go_on(*place->controller);
+  throttle(*mesh->controller);
   return leaves;
 }
 
@@ -202,9 +210,9 @@ const OperatorInfo& operator_entry(py::handle function) {
   return mesh_state.operators.try_emplace(function.inc_ref().ptr(), schema).first->second;
 }
 
-/// `place` is null for that of the first mesh tensor. Gives `NotImplemented` for what is not to run as a
+/// `mesh` is null for that of the first mesh tensor. Gives `NotImplemented` for what is not to run as a
 /// command: a call with only local tensors, with an argument that cannot be sent, or whose result is a value.
-py::object run_operator(py::handle function, const py::tuple& args, py::handle kwargs, PlacePtr place,
+py::object run_operator(py::handle function, const py::tuple& args, py::handle kwargs, MeshPtr mesh,
                         StreamId stream) {
   const OperatorInfo& info = operator_entry(function);
   rpc::detail::NamedCall named{info.name};
@@ -217,15 +225,15 @@ py::object run_operator(py::handle function, const py::tuple& args, py::handle k
   const rpc::detail::Parcel parcel = rpc::detail::write_call(named, kOperatorNesting);
   const Inputs& inputs = parcel.tensors;
   const auto first = std::ranges::find_if(inputs, Shard::of);
-  if (first == inputs.end() && !(place && inputs.empty()))
+  if (first == inputs.end() && !(mesh && inputs.empty()))
     return py::reinterpret_borrow<py::object>(Py_NotImplemented);
-  return naming_refusals(inputs, [&] {
-    if (!place) {
-      const mesh::Family& family = *Shard::of(*first)->family;
-      place = family.place;
-      stream = family.stream;
+  return with_argument_errors(inputs, [&] {
+    if (!mesh) {
+      const mesh::AliasGroup& aliases = *Shard::of(*first)->aliases;
+      mesh = aliases.mesh;
+      stream = aliases.stream;
     }
-    check_inputs(inputs, *place, stream);
+    check_inputs(inputs, *mesh, stream);
     const std::string key = plan_key(std::move(named), info, inputs);
     std::shared_ptr<Plan> plan;
     if (const auto found = mesh_state.cache.plans.find(key); found != mesh_state.cache.plans.end()) {
@@ -236,8 +244,8 @@ py::object run_operator(py::handle function, const py::tuple& args, py::handle k
       mesh_state.cache.add(key, plan);
     }
     if (!plan) return py::reinterpret_borrow<py::object>(Py_NotImplemented);
-    py::object result = result_of(*plan, issue_operator(place, stream, parcel, *plan));
-    note_plan(plan);
+    py::object result = result_of(*plan, issue_operator(mesh, stream, parcel, *plan));
+    set_last_plan(plan);
     return result;
   });
 }
@@ -251,130 +259,131 @@ std::shared_ptr<Plan> make_plan(
       std::make_shared<Plan>(Plan{{{}, std::move(mutated)}, {}, std::move(rebuild), draws_random_numbers});
   for (const auto& [tensor, base] : outputs)
     plan->effects.outputs.push_back(
-        {tensor ? mesh::Shape::of(*tensor) : mesh::Shape(), tensor ? base : Effects::kIgnored});
+        {tensor ? mesh::TensorMeta::of(*tensor) : mesh::TensorMeta(), tensor ? base : Effects::kIgnored});
   for (const auto& [output, input] : returned_inputs)
     plan->effects.outputs.at(output).base = Effects::returned(input);
-  for (const auto& [input, tensor] : reshaped) plan->reshaped[input] = mesh::Shape::of(tensor);
+  for (const auto& [input, tensor] : reshaped) plan->reshaped[input] = mesh::TensorMeta::of(tensor);
   return plan;
 }
 
-mesh::Shape contiguous_like(const at::Tensor& tensor) {
-  mesh::Shape shape = mesh::Shape::of(tensor);
-  shape.offset = 0;
-  shape.conj = shape.neg = false;
-  shape.strides = c10::contiguous_strides(shape.sizes);
-  return shape;
+mesh::TensorMeta contiguous_like(const at::Tensor& tensor) {
+  mesh::TensorMeta meta = mesh::TensorMeta::of(tensor);
+  meta.offset = 0;
+  meta.conj = meta.neg = false;
+  meta.strides = c10::contiguous_strides(meta.sizes);
+  return meta;
 }
 
-py::object upload(const PlacePtr& place, StreamId stream, const at::Tensor& copy) {
+py::object upload(const MeshPtr& mesh, StreamId stream, const at::Tensor& copy) {
   const rpc::detail::Parcel clone = rpc::detail::write_call({"aten::clone.default", {copy}}, 0);
-  return issue(Kind::kOperator, place, stream, clone.tensors, {{{{mesh::Shape::of(copy)}}}, {}, py::none()},
-               clone.payload)[0];
+  return issue(CommandKind::kOperator, mesh, stream, clone.tensors,
+               {{{{mesh::TensorMeta::of(copy)}}}, {}, py::none()}, clone.payload)[0];
 }
 
 /// Each rank joins its part with the empty tensors that it gets in place of the others.
-py::object scatter(const PlacePtr& place, StreamId stream, const Inputs& parts,
+py::object scatter(const MeshPtr& mesh, StreamId stream, const Inputs& parts,
                    const std::vector<mesh::NDSlice>& receivers) {
   const rpc::detail::Parcel cat =
       rpc::detail::write_call({"aten::cat.default", {c10::IValue(parts)}}, kOperatorNesting);
-  return issue(Kind::kOperator, place, stream, cat.tensors,
+  return issue(CommandKind::kOperator, mesh, stream, cat.tensors,
                {{{{contiguous_like(parts.at(0))}}}, {}, py::none()}, cat.payload, /*seed=*/0, receivers)[0];
 }
 
-py::object transfer(const at::Tensor& tensor, const PlacePtr& from, const PlacePtr& to, StreamId stream,
-                    std::string_view hops) {
+py::object transfer(const at::Tensor& tensor, const MeshPtr& from, const MeshPtr& to, StreamId stream,
+                    std::string_view pairs) {
   const Inputs inputs{tensor};
-  return naming_refusals(inputs, [&] {
+  return with_argument_errors(inputs, [&] {
     check_input(inputs, 0, nullptr, stream);
     const Effects none;
     const Effects made{{{contiguous_like(tensor)}}};
-    const std::uint32_t site = mesh_state.sites.here();
-    const Bytes argument = std::as_bytes(std::span(hops));
-    py::object taken =
-        stand_in(made.outputs[0].shape,
-                 to->controller->transfer({Kind::kOffer, from, stream, site, inputs, none, argument},
-                                          {Kind::kTake, to, stream, site, {}, made, argument}));
-    go_on(*to->controller);
-    return taken;
+    const std::uint32_t call_site = mesh_state.call_sites.current();
+    const Bytes argument = std::as_bytes(std::span(pairs));
+    py::object received = make_mesh_tensor(
+        made.outputs[0].meta,
+        to->controller->transfer({CommandKind::kSend, from, stream, call_site, inputs, none, argument},
+                                 {CommandKind::kReceive, to, stream, call_site, {}, made, argument}));
+    throttle(*to->controller);
+    return received;
   });
 }
 
 py::object borrow(const at::Tensor& tensor, StreamId stream, bool mutably) {
   const Inputs inputs{tensor};
-  return naming_refusals(inputs, [&] {
-    Controller& controller = *check_input(inputs, 0, nullptr, {}).place->controller;
-    Shard::of(tensor)->family->known_member = 0;
-    py::object borrowed =
-        stand_in(mesh::Shape::of(tensor),
-                 controller.borrow(*Shard::of(tensor), stream, mutably, mesh_state.sites.here()), tensor);
-    go_on(controller);
+  return with_argument_errors(inputs, [&] {
+    Controller& controller = *check_input(inputs, 0, nullptr, {}).mesh->controller;
+    Shard::of(tensor)->aliases->known_scalar_id = 0;
+    py::object borrowed = make_mesh_tensor(
+        mesh::TensorMeta::of(tensor),
+        controller.borrow(*Shard::of(tensor), stream, mutably, mesh_state.call_sites.current()), tensor);
+    throttle(controller);
     return borrowed;
   });
 }
 
-mesh::Family& family_of(const at::Tensor& tensor) {
+mesh::AliasGroup& aliases_of(const at::Tensor& tensor) {
   const Shard* shard = Shard::of(tensor);
   if (shard == nullptr) throw py::type_error("a mesh.Tensor comes only from an operator on a mesh");
-  return *shard->family;
+  return *shard->aliases;
 }
 
-using Verdict = Future<const mesh::FaultPtr>;
+using CommandOutcome = Future<const mesh::FaultPtr>;
 
 py::object fault_to_python(const mesh::FaultPtr& fault) {
   if (!fault) return py::none();
-  return py::make_tuple(fault->rank, py::bytes(fault->text), mesh_state.sites.frames(fault->site));
+  return py::make_tuple(fault->rank, py::bytes(fault->text), mesh_state.call_sites.frames(fault->call_site));
 }
 
-void bind_verdict(py::module_& module) {
-  py::class_<Verdict>(module, "Verdict")
-      .def("done", &Verdict::done)
+void bind_outcome(py::module_& module) {
+  py::class_<CommandOutcome>(module, "CommandOutcome")
+      .def("done", &CommandOutcome::done)
       .def("wait", wait_without_gil<const mesh::FaultPtr>)
-      .def("fault", [](const Verdict& verdict) { return fault_to_python(verdict.get()); })
-      .def("on_done", [](const Verdict& verdict, py::function callback) {
-        verdict.on_done([held = Held(std::move(callback))](const Verdict& /*done*/) mutable {
+      .def("fault", [](const CommandOutcome& outcome) { return fault_to_python(outcome.get()); })
+      .def("on_done", [](const CommandOutcome& outcome, py::function callback) {
+        outcome.on_done([held = Held(std::move(callback))](const CommandOutcome& /*done*/) mutable {
           run_user_code([&] { call(held.get()); });
         });
       });
 }
 
-void bind_place(py::module_& module) {
-  using Self = const std::shared_ptr<Place>&;
-  py::class_<Place, std::shared_ptr<Place>>(module, "Place")
-      .def(py::init([](std::shared_ptr<Controller> controller, mesh::NDSlice ranks, std::size_t label) {
-        return Place{std::move(controller), std::move(ranks), label};
+void bind_handle(py::module_& module) {
+  using Self = const std::shared_ptr<MeshHandle>&;
+  py::class_<MeshHandle, std::shared_ptr<MeshHandle>>(module, "MeshHandle")
+      .def(py::init([](std::shared_ptr<Controller> controller, mesh::NDSlice ranks, std::size_t id) {
+        return MeshHandle{std::move(controller), std::move(ranks), id};
       }))
       .def("check",
-           [](Self place, StreamId stream, const Inputs& inputs) {
-             naming_refusals(inputs, [&] { check_inputs(inputs, *place, stream); });
+           [](Self mesh, StreamId stream, const Inputs& inputs) {
+             with_argument_errors(inputs, [&] { check_inputs(inputs, *mesh, stream); });
            })
       .def("call",
-           [](Self place, StreamId stream, const Inputs& inputs, const Plan& plan, std::string_view pickle,
+           [](Self mesh, StreamId stream, const Inputs& inputs, const Plan& plan, std::string_view pickle,
               bool collective, std::uint64_t seed) {
-             return naming_refusals(inputs, [&] {
-               check_inputs(inputs, *place, stream);
-               return result_of(plan, issue(collective ? Kind::kCollective : Kind::kFunction, place, stream,
-                                            inputs, plan, pickle, seed));
+             return with_argument_errors(inputs, [&] {
+               check_inputs(inputs, *mesh, stream);
+               return result_of(plan, issue(collective ? CommandKind::kCollective : CommandKind::kFunction,
+                                            mesh, stream, inputs, plan, pickle, seed));
              });
            })
       .def("watch",
-           [](Self place, StreamId stream, const Inputs& inputs, const Plan& plan, std::string_view pickle,
+           [](Self mesh, StreamId stream, const Inputs& inputs, const Plan& plan, std::string_view pickle,
               bool collective, std::uint64_t seed) {
-             Verdict verdict = naming_refusals(inputs, [&] {
-               return place->controller->watch(prepare_order(collective ? Kind::kCollective : Kind::kFunction,
-                                                             place, stream, inputs, plan, pickle, seed));
+             CommandOutcome outcome = with_argument_errors(inputs, [&] {
+               return mesh->controller->watch(
+                   prepare_spec(collective ? CommandKind::kCollective : CommandKind::kFunction, mesh, stream,
+                                inputs, plan, pickle, seed));
              });
              const NoGil no_gil;
-             place->controller->flush();
-             return verdict;
+             mesh->controller->flush();
+             return outcome;
            })
       .def("upload",
-           [](Self place, StreamId stream, const at::Tensor& copy) { return upload(place, stream, copy); })
+           [](Self mesh, StreamId stream, const at::Tensor& copy) { return upload(mesh, stream, copy); })
       .def("scatter",
-           [](Self place, StreamId stream, const Inputs& parts, const std::vector<mesh::NDSlice>& receivers) {
-             return scatter(place, stream, parts, receivers);
+           [](Self mesh, StreamId stream, const Inputs& parts, const std::vector<mesh::NDSlice>& receivers) {
+             return scatter(mesh, stream, parts, receivers);
            })
       .def("transfer", [](Self from, Self to, StreamId stream, const at::Tensor& tensor,
-                          std::string_view hops) { return transfer(tensor, from, to, stream, hops); });
+                          std::string_view pairs) { return transfer(tensor, from, to, stream, pairs); });
 }
 
 }  // namespace
@@ -410,9 +419,9 @@ std::string plan_key(rpc::detail::NamedCall call, const OperatorInfo& info,
   return rpc::detail::write_call(call, kOperatorNesting).payload.append(chars_of(shapes.bytes()));
 }
 
-py::list issue_operator(const PlacePtr& place, StreamId stream, const rpc::detail::Parcel& parcel,
+py::list issue_operator(const MeshPtr& mesh, StreamId stream, const rpc::detail::Parcel& parcel,
                         const Plan& plan) {
-  return issue(Kind::kOperator, place, stream, parcel.tensors, plan, parcel.payload,
+  return issue(CommandKind::kOperator, mesh, stream, parcel.tensors, plan, parcel.payload,
                plan.draws_random_numbers ? mesh::draw_seed() : 0);
 }
 
@@ -425,11 +434,11 @@ void bind_mesh_controller(py::module_& module) {
              const NoGil no_gil;
              return controller.drain(rpc::detail::to_timeout(seconds), check);
            })
-      .def("make_room",
+      .def("flush_and_throttle",
            [](Controller& controller) {
              const InterruptCheck check = signal_check();
              const NoGil no_gil;
-             controller.make_room(check);
+             controller.flush_and_throttle(check);
            })
       .def("close", [](Controller& controller) {
         const mesh::FaultPtr fault = controller.close();
@@ -441,9 +450,9 @@ void bind_mesh_controller(py::module_& module) {
         return fault_to_python(fault);
       });
   py::class_<Plan, std::shared_ptr<Plan>>(module, "Plan").def(py::init(&make_plan));
-  bind_verdict(module);
-  bind_place(module);
-  bind_mesh_repeats(module);
+  bind_outcome(module);
+  bind_handle(module);
+  bind_mesh_fast_path(module);
 
   module.def("install_mesh", [](py::type tensor_type, py::type argument_error_type,
                                 py::function plan_operator, py::function send_default_dtype) {
@@ -453,35 +462,35 @@ void bind_mesh_controller(py::module_& module) {
     mesh_state.plan_operator = plan_operator.release();
   });
   module.def("run_operator", [](py::handle function, const py::tuple& args, py::handle kwargs,
-                                const std::shared_ptr<Place>& place, StreamId stream) {
-    return run_operator(function, args, kwargs, place, stream);
+                                const std::shared_ptr<MeshHandle>& mesh, StreamId stream) {
+    return run_operator(function, args, kwargs, mesh, stream);
   });
   module.def("detached", [](const at::Tensor& tensor) {
-    return stand_in(mesh::Shape::of(tensor), tensor.unsafeGetTensorImpl()->get_backend_meta_intrusive_ptr(),
-                    tensor);
+    return make_mesh_tensor(mesh::TensorMeta::of(tensor),
+                            tensor.unsafeGetTensorImpl()->get_backend_meta_intrusive_ptr(), tensor);
   });
-  module.def("whereabouts", [](const at::Tensor& tensor) {
-    const mesh::Family& family = family_of(tensor);
-    return py::make_tuple(family.place->label, family.stream, family.dropped.load());
+  module.def("mesh_and_stream", [](const at::Tensor& tensor) {
+    const mesh::AliasGroup& aliases = aliases_of(tensor);
+    return py::make_tuple(aliases.mesh->id, aliases.stream, aliases.dropped.load());
   });
   module.def("is_on_mesh", [](py::handle value) {
     return THPVariable_Check(value.ptr()) && Shard::of(THPVariable_Unpack(value.ptr())) != nullptr;
   });
-  module.def("known_value", [](const at::Tensor& tensor) {
-    const mesh::Family& family = family_of(tensor);
-    const bool known = !family.dropped && family.known_member == Shard::of(tensor)->id;
-    return known ? std::optional(family.known_value) : std::nullopt;
+  module.def("known_scalar", [](const at::Tensor& tensor) {
+    const mesh::AliasGroup& aliases = aliases_of(tensor);
+    const bool known = !aliases.dropped && aliases.known_scalar_id == Shard::of(tensor)->id;
+    return known ? std::optional(aliases.known_scalar) : std::nullopt;
   });
-  module.def("set_known_value", [](const at::Tensor& tensor, double value) {
-    mesh::Family& family = family_of(tensor);
-    family.known_member = Shard::of(tensor)->id;
-    family.known_value = value;
+  module.def("set_known_scalar", [](const at::Tensor& tensor, double value) {
+    mesh::AliasGroup& aliases = aliases_of(tensor);
+    aliases.known_scalar_id = Shard::of(tensor)->id;
+    aliases.known_scalar = value;
   });
   module.def("draw_seed", mesh::draw_seed);
   module.def("borrow", borrow);
   module.def("drop", [](const at::Tensor& tensor) {
-    mesh::Family& family = family_of(tensor);
-    naming_refusals({tensor}, [&] { family.place->controller->drop(family); });
+    mesh::AliasGroup& aliases = aliases_of(tensor);
+    with_argument_errors({tensor}, [&] { aliases.mesh->controller->drop(aliases); });
   });
 }
 

@@ -8,7 +8,7 @@
 #include "tensorway/torch/detail/operators.h"
 
 // What the two ways from an operator to its command share: the one through Python in mesh_controller.cc, and
-// the short one for repeated calls in mesh_repeats.cc. All under the GIL.
+// the short one for repeated calls in mesh_fast_path.cc. All under the GIL.
 
 namespace tensorway::python {
 
@@ -18,7 +18,7 @@ inline constexpr std::size_t kOperatorNesting = 4;
 struct Plan {
   mesh::Effects effects;
   /// Inputs whose sizes or strides change.
-  std::map<std::size_t, mesh::Shape> reshaped;
+  std::map<std::size_t, mesh::TensorMeta> reshaped;
   /// Makes the result from its leaves; None if it is the only one.
   py::object rebuild;
   /// Of an operator.
@@ -28,11 +28,11 @@ struct Plan {
 /// By `plan_key`. It starts anew when it is full.
 struct PlanCache {
   void add(const std::string& key, std::shared_ptr<Plan> plan) {
-    if (plans.size() == kMostPlans) std::exchange(plans, {});
+    if (plans.size() == kMaxPlans) std::exchange(plans, {});
     plans[key] = std::move(plan);
   }
 
-  static constexpr std::size_t kMostPlans = 16'384;
+  static constexpr std::size_t kMaxPlans = 16'384;
   std::unordered_map<std::string, std::shared_ptr<Plan>> plans;
 };
 
@@ -49,12 +49,12 @@ std::string plan_key(rpc::detail::NamedCall call, const OperatorInfo& info,
                      std::span<const at::Tensor> inputs);
 
 /// Gives the leaves of its result. `parcel` holds the call, whose tensors have been checked.
-py::list issue_operator(const mesh::PlacePtr& place, mesh::StreamId stream, const rpc::detail::Parcel& parcel,
+py::list issue_operator(const mesh::MeshPtr& mesh, mesh::StreamId stream, const rpc::detail::Parcel& parcel,
                         const Plan& plan);
 
 /// Told the plan of each operator that has come through Python.
-void note_plan(const std::shared_ptr<Plan>& plan);
+void set_last_plan(const std::shared_ptr<Plan>& plan);
 
-void bind_mesh_repeats(py::module_& module);
+void bind_mesh_fast_path(py::module_& module);
 
 }  // namespace tensorway::python

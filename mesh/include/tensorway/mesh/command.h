@@ -19,24 +19,26 @@ using StreamId = std::uint32_t;
 inline constexpr TensorId kConstant = TensorId{1} << 63;
 
 /// All that the controller knows of a tensor: its layout, and the type of its device.
-struct Shape : rpc::detail::TensorLayout {
-  static Shape of(const at::Tensor& tensor) { return {TensorLayout::of(tensor), tensor.device().type()}; }
+struct TensorMeta : rpc::detail::TensorLayout {
+  static TensorMeta of(const at::Tensor& tensor) {
+    return {TensorLayout::of(tensor), tensor.device().type()};
+  }
 
   c10::DeviceType device = at::kCPU;
 };
 
 /// What a command does to tensors, as inferred without data.
 struct Effects {
-  static constexpr std::int32_t kFresh = -1;
+  static constexpr std::int32_t kNewStorage = -1;
   /// The result is no tensor, and needs no place in the table. Nor does one below this: see `returned`.
   static constexpr std::int32_t kIgnored = -2;
   /// The base of a result that is this input itself, and back.
   static constexpr std::int32_t returned(std::int32_t input) { return kIgnored - 1 - input; }
 
   struct Output {
-    Shape shape;
+    TensorMeta meta;
     /// Or the input that it is a view of. Past the inputs, the count goes on with the outputs.
-    std::int32_t base = kFresh;
+    std::int32_t base = kNewStorage;
   };
 
   std::vector<Output> outputs{};
@@ -44,22 +46,22 @@ struct Effects {
   std::vector<std::uint32_t> mutated{};
 };
 
-enum class Kind : std::uint8_t {
+enum class CommandKind : std::uint8_t {
   kSelect,      ///< The next commands are for the ranks in `argument`.
   kOperator,    ///< `argument` is a call by name.
   kFunction,    ///< `argument` is for the front end.
   kCollective,  ///< The same, but it also runs on poisoned inputs, since other ranks wait for this one.
-  kOffer,       ///< Keeps a copy of the input for the ranks that take it. `argument` holds `Hop`s.
-  kTake,        ///< Fetches what the command before has offered; a rank without a hop gets zeros.
+  kSend,        ///< Keeps a copy of the input for the ranks that take it. `argument` holds `RankPair`s.
+  kReceive,     ///< Fetches what the command before has offered; a rank without a hop gets zeros.
   kDrop,
-  kLend,     ///< Begins the loan that has this command's number.
-  kBorrow,   ///< Its output is what the loan of its number lends, from its first use on.
-  kMark,     ///< The loan in `argument` has been used for the time that `number` says.
-  kReclaim,  ///< `argument` holds a loan, and the mark to wait for.
+  kStartBorrow,      ///< Begins the loan that has this command's number.
+  kBindBorrow,       ///< Its output is what the loan of its number lends, from its first use on.
+  kRecordBorrowUse,  ///< The loan in `argument` has been used for the time that `number` says.
+  kEndBorrow,        ///< `argument` holds a loan, and the mark to wait for.
   kEnd
 };
 
-struct Hop {
+struct RankPair {
   std::uint32_t from = 0;
   std::uint32_t to = 0;
   /// The index of the source's GPU.
@@ -69,11 +71,11 @@ struct Hop {
 /// Points into its batch.
 struct Command {
   /// Takes the kind, and gives the rest of a command, which need not be read.
-  static std::pair<Kind, WireReader> next(WireReader& batch);
-  static Command read(Kind kind, WireReader in);
+  static std::pair<CommandKind, WireReader> next(WireReader& batch);
+  static Command read(CommandKind kind, WireReader in);
   void write(WireWriter& batch, const Effects& effects) const;
 
-  Kind kind = Kind::kSelect;
+  CommandKind kind = CommandKind::kSelect;
   std::uint64_t number = 0;
   c10::SmallVector<TensorId, 4> inputs{};
   /// Outputs that are not ignored take this id, and the following.

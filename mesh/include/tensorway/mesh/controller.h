@@ -15,37 +15,37 @@ class Controller;
 
 /// The ranks of a mesh, whose workers have them as their ids. Tensors are on the same mesh if they have the
 /// same object.
-struct Place {
+struct MeshHandle {
   std::shared_ptr<Controller> controller;
   NDSlice ranks;
   /// For the front end.
-  std::size_t label = 0;
+  std::size_t id = 0;
 };
 
-using PlacePtr = std::shared_ptr<const Place>;
+using MeshPtr = std::shared_ptr<const MeshHandle>;
 
 /// A tensor and its views, or a borrow and its views. Owned by the controller's mutex, but for the constants.
-struct Family {
-  ~Family();
+struct AliasGroup {
+  ~AliasGroup();
 
-  const PlacePtr place;
+  const MeshPtr mesh;
   const StreamId stream = 0;
   /// The last command to write the memory, which borrows share.
   const std::shared_ptr<History::EntryPtr> last_write = detail::make_pooled<History::EntryPtr>();
   detail::List<TensorId> members{};
   std::atomic<bool> dropped = false;
 
-  std::size_t shared_loans = 0;
-  bool lent_mutably = false;
+  std::size_t shared_borrows = 0;
+  bool mutably_borrowed = false;
   // Of a borrow.
-  std::shared_ptr<Family> lender{};
+  std::shared_ptr<AliasGroup> owner{};
   bool writable = true;
-  std::uint64_t loan = 0;
-  std::uint64_t last_mark = 0;
+  std::uint64_t borrow_id = 0;
+  std::uint64_t use_count = 0;
 
   /// The front end's: a member whose one value it knows without asking the workers, or 0.
-  TensorId known_member = 0;
-  double known_value = 0;
+  TensorId known_scalar_id = 0;
+  double known_scalar = 0;
 };
 
 /// One tensor on the workers, which drop it when this ends. A torch tensor on the controller carries it.
@@ -59,9 +59,9 @@ struct Shard final : c10::BackendMeta {
   }
 
   TensorId id = 0;
-  std::shared_ptr<Family> family;
+  std::shared_ptr<AliasGroup> aliases;
   detail::List<TensorId>::iterator membership;
-  History::EntryPtr made_by;
+  History::EntryPtr producer;
 };
 
 using ShardPtr = c10::intrusive_ptr<Shard>;
@@ -74,14 +74,14 @@ struct BorrowConflict : std::runtime_error {
 };
 
 /// Numbers commands, sends them in batches, and follows what becomes of them. Any thread may use it, and hold
-/// the GIL meanwhile unless a method says otherwise. Only `make_room` and `drain` wait for a worker.
+/// the GIL meanwhile unless a method says otherwise. Only `flush_and_throttle` and `drain` wait for a worker.
 class Controller : public std::enable_shared_from_this<Controller> {
  public:
-  struct Order {
-    Kind kind;
-    const PlacePtr& place;
+  struct CommandSpec {
+    CommandKind kind;
+    const MeshPtr& mesh;
     StreamId stream;
-    std::uint32_t site;
+    std::uint32_t call_site;
     /// Each has a shard on this stream, or is a local tensor that nothing else will touch.
     std::span<const at::Tensor> inputs;
     const Effects& effects;
@@ -94,21 +94,21 @@ class Controller : public std::enable_shared_from_this<Controller> {
   explicit Controller(rpc::Agent agent) : agent_(std::move(agent)) {}
 
   /// These give a shard for each output that is not ignored, and throw `BorrowConflict` or `Closed`.
-  Shards issue(const Order& order);
-  /// `offer` has the input, and `take` the output.
-  ShardPtr transfer(const Order& offer, const Order& take);
-  ShardPtr borrow(const Shard& lent, StreamId stream, bool mutably, std::uint32_t site);
+  Shards issue(const CommandSpec& spec);
+  /// `send` has the input, and `receive` the output.
+  ShardPtr transfer(const CommandSpec& send, const CommandSpec& receive);
+  ShardPtr borrow(const Shard& source, StreamId stream, bool mutably, std::uint32_t call_site);
   /// The future gives the command's fault, or null, once that is final.
-  Future<const FaultPtr> watch(const Order& order);
+  Future<const FaultPtr> watch(const CommandSpec& spec);
 
   /// Frees the family at once. Throws `BorrowConflict`.
-  void drop(Family& family);
-  void forget(const Shard& shard);
+  void drop(AliasGroup& aliases);
+  void release(const Shard& shard);
 
-  /// Whether the caller should `make_room` before it goes on.
-  [[nodiscard]] bool crowded() const { return crowded_; }
+  /// Whether the caller should `flush_and_throttle` before it goes on.
+  [[nodiscard]] bool needs_flush() const { return needs_flush_; }
   /// Not under the GIL. Sends what is due, and waits while too many commands or uploads are unsettled.
-  void make_room(InterruptCheck check);
+  void flush_and_throttle(InterruptCheck check);
   /// Not under the GIL. Gives whether every command has settled in time.
   bool drain(Timeout timeout, InterruptCheck check);
   /// Not under the GIL.
@@ -123,7 +123,7 @@ class Controller : public std::enable_shared_from_this<Controller> {
  private:
   /// A batch's commands for one place.
   struct Part {
-    PlacePtr place;
+    MeshPtr mesh;
     std::vector<History::EntryPtr> entries{};
     std::int64_t unanswered = 0;
   };
@@ -140,17 +140,17 @@ class Controller : public std::enable_shared_from_this<Controller> {
     std::size_t unanswered = 0;
   };
   /// Holds the mutex, and afterwards sees to it that new commands leave soon.
-  class Editing;
+  class BatchLock;
 
   // Under the mutex.
-  Part& select(StreamId stream, const PlacePtr& place);
-  History::EntryPtr append(const Order& order, Shards& outputs);
-  void append_plain(const Family& family, StreamId stream, const Command& command);
-  ShardPtr add_shard(std::shared_ptr<Family> family, History::EntryPtr made_by);
+  Part& select(StreamId stream, const MeshPtr& mesh);
+  History::EntryPtr append(const CommandSpec& spec, Shards& outputs);
+  void append_untracked(const AliasGroup& aliases, StreamId stream, const Command& command);
+  ShardPtr add_shard(std::shared_ptr<AliasGroup> aliases, History::EntryPtr producer);
   /// Of borrows, whose lenders wait for the last.
-  void mark_use(Family& family);
-  void mark_uses(const Order& order);
-  void end_loan(Family& borrowed);
+  void record_borrow_use(AliasGroup& aliases);
+  void record_borrow_uses(const CommandSpec& spec);
+  void end_borrow(AliasGroup& borrowed);
 
   void send(StreamId stream, const std::shared_ptr<Batch>& batch);
   void on_answer(Batch& batch, rpc::WorkerId rank, const Future<rpc::Message>& answer);
@@ -158,8 +158,8 @@ class Controller : public std::enable_shared_from_this<Controller> {
 
   rpc::Agent agent_;
   /// Keeps each stream's batches in order. Its holder may need the GIL.
-  std::mutex sending_;
-  std::atomic<bool> crowded_ = false;
+  std::mutex send_mutex_;
+  std::atomic<bool> needs_flush_ = false;
 
   /// Its holder neither takes another lock nor drops a shard or a family.
   std::mutex mutex_;
@@ -174,7 +174,7 @@ class Controller : public std::enable_shared_from_this<Controller> {
   std::map<rpc::WorkerId, std::string> lost_;
   std::map<std::uint64_t, rpc::detail::LockingPromise<const FaultPtr>> watchers_;
   /// Of threads that wait for the next answer.
-  std::vector<rpc::detail::LockingPromise<void>> sleepers_;
+  std::vector<rpc::detail::LockingPromise<void>> waiters_;
 };
 
 }  // namespace tensorway::mesh

@@ -16,9 +16,9 @@ using FunctionRunner = std::function<std::optional<std::vector<at::Tensor>>(
 
 /// What the front end tells an executor, on any thread.
 struct ExecutorControls {
-  std::function<void(std::uint32_t rank)> lose;
+  std::function<void(std::uint32_t rank)> on_rank_lost;
   /// Fails every later command that uses the tensor's memory, with that text.
-  std::function<void(const at::Tensor& tensor, std::string cause)> spoil;
+  std::function<void(const at::Tensor& tensor, std::string cause)> poison;
 };
 
 /// Makes an agent that has not started run a controller's commands for `rank`, until it shuts down. Each

@@ -14,7 +14,7 @@ struct Fault {
   std::uint64_t command = 0;
   std::uint32_t rank = 0;
   /// Where the controller's program issued the command.
-  std::uint32_t site = 0;
+  std::uint32_t call_site = 0;
   std::string text;
   /// The rank is lost. What the others report of the same command is only the echo of that.
   bool lost = false;
@@ -30,7 +30,7 @@ class History {
  public:
   struct Entry {
     std::uint64_t command = 0;
-    std::uint32_t site = 0;
+    std::uint32_t call_site = 0;
     /// The earliest of its own and of those that it depends on. Final once it is settled.
     FaultPtr fault{};
     /// Its own completion, and each entry that it depends on and that is not settled.
@@ -40,14 +40,14 @@ class History {
     bool watched = false;
     /// Its ranks report whether their inputs were sound, and none has said otherwise. So the loss of another
     /// rank in an earlier command does not fail it.
-    bool inputs_sound = false;
+    bool inputs_valid = false;
 
     [[nodiscard]] bool settled() const { return missing == 0; }
   };
   using EntryPtr = std::shared_ptr<Entry>;
 
   /// Commands are numbered from 1.
-  EntryPtr add(std::uint32_t site);
+  EntryPtr add(std::uint32_t call_site);
   /// Before `entry` completes. Null stands for nothing.
   static void depend(const EntryPtr& entry, const EntryPtr& on);
   static void fail(Entry& entry, std::uint32_t rank, std::string text, bool lost);

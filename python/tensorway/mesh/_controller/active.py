@@ -18,12 +18,12 @@ from ..._torch_compat import (
     running_sequence_number,
 )
 from ...rpc import _native
-from .errors import Refused
+from .errors import TensorArgumentError
 from .grid import RankGrid, mesh_of
 
 _T = TypeVar("_T", bound=torch.Tensor)
 
-_MOST_SWITCHES = 100_000
+_MAX_TARGET_CHANGES = 100_000
 
 _streams: list[Stream] = []
 
@@ -48,15 +48,15 @@ class Stream:
             raise ValueError("a tensor that requires a gradient can be borrowed mutably only under no_grad")
         try:
             borrowed: _T = _Borrow.apply(tensor, self, mutable)  # type: ignore[no-untyped-call]
-        except Refused as refused:
-            raise refused.naming("borrow", {"tensor": tensor}) from None
+        except TensorArgumentError as error:
+            raise error.for_user("borrow", {"tensor": tensor}) from None
         if mutable:
             torch.autograd.graph.increment_version(tensor)
         return borrowed
 
 
 def stream_of(tensor: torch.Tensor) -> Stream:
-    return _streams[_native.whereabouts(tensor)[1]]
+    return _streams[_native.mesh_and_stream(tensor)[1]]
 
 
 class _Borrow(torch.autograd.Function):
@@ -75,7 +75,7 @@ class Target(NamedTuple):
     mesh: RankGrid | None
     stream: Stream
     # The backward pass in which it was chosen, or -1.
-    chosen_in: int = -1
+    backward_pass: int = -1
 
 
 _DEFAULT = Target(None, Stream("main"))
@@ -87,48 +87,48 @@ class _State(threading.local):
     # Without an active mesh, an operator goes where its mesh tensors are.
     follows_tensors = False
     # Why an operator has just been refused.
-    refusal = ""
+    last_type_error = ""
 
     def __init__(self) -> None:
         # From which of this thread's sequence numbers of autograd on each target was active.
-        self.switches = [(0, _DEFAULT)]
+        self.changes = [(0, _DEFAULT)]
 
 
 state = _State()
 # For autograd's own threads: those of the thread that has switched last.
-_latest_switches = state.switches
+_latest_changes = state.changes
 
 
 def current() -> Target:
     """In a backward pass, what was active when the node that is running was made."""
-    if state.target.chosen_in == current_backward_pass():
+    if state.target.backward_pass == current_backward_pass():
         return state.target
     if (number := running_sequence_number()) is None:
         return state.target
-    switches = state.switches if len(state.switches) > 1 else _latest_switches
-    return switches[bisect.bisect(switches, number, key=operator.itemgetter(0)) - 1][1]
+    changes = state.changes if len(state.changes) > 1 else _latest_changes
+    return changes[bisect.bisect(changes, number, key=operator.itemgetter(0)) - 1][1]
 
 
-def stream_for(tensor: torch.Tensor) -> Stream:
+def method_stream(tensor: torch.Tensor) -> Stream:
     """For a method of `tensor`, which in a backward pass follows that."""
-    return state.target.stream if state.target.chosen_in == current_backward_pass() else stream_of(tensor)
+    return state.target.stream if state.target.backward_pass == current_backward_pass() else stream_of(tensor)
 
 
-def _switch(target: Target) -> None:
-    global _latest_switches
+def _set_target(target: Target) -> None:
+    global _latest_changes
     state.target = target
     _native.set_target(
-        None if target.mesh is None else target.mesh._place, target.stream._id, target.chosen_in
+        None if target.mesh is None else target.mesh._handle, target.stream._id, target.backward_pass
     )
     if current_backward_pass() != -1:
         return
-    _latest_switches = switches = state.switches
+    _latest_changes = changes = state.changes
     number = next_sequence_number()
-    if len(switches) > 1 and switches[-1][0] == number:
-        switches.pop()
-    switches.append((number, target))
-    if len(switches) > _MOST_SWITCHES:
-        del switches[1 : _MOST_SWITCHES // 2]
+    if len(changes) > 1 and changes[-1][0] == number:
+        changes.pop()
+    changes.append((number, target))
+    if len(changes) > _MAX_TARGET_CHANGES:
+        del changes[1 : _MAX_TARGET_CHANGES // 2]
 
 
 def require_mesh(user: object) -> tuple[RankGrid, Stream]:
@@ -138,23 +138,23 @@ def require_mesh(user: object) -> tuple[RankGrid, Stream]:
     return mesh, stream
 
 
-class Interception(DispatchMode):  # type: ignore[no-untyped-call]
+class MeshDispatchMode(DispatchMode):  # type: ignore[no-untyped-call]
     """Catches the operators that have no mesh tensor among their arguments too, for `_operators`."""
 
     supports_higher_order_operators = True
 
 
 @contextmanager
-def targeting(mesh: RankGrid | None, stream: Stream) -> Iterator[None]:
+def active_target(mesh: RankGrid | None, stream: Stream) -> Iterator[None]:
     outer, intercepting = state.target, state.intercepting
-    _switch(Target(mesh, stream, current_backward_pass()))
+    _set_target(Target(mesh, stream, current_backward_pass()))
     state.intercepting = intercepting or mesh is not None
     try:
-        with nullcontext() if intercepting or mesh is None else Interception():  # type: ignore[no-untyped-call]
+        with nullcontext() if intercepting or mesh is None else MeshDispatchMode():  # type: ignore[no-untyped-call]
             yield
     finally:
         state.intercepting = intercepting
-        _switch(outer)
+        _set_target(outer)
 
 
 @contextmanager
@@ -162,7 +162,7 @@ def active_mesh(mesh: RankGrid | None) -> Iterator[None]:
     """Sends this thread's torch operators, factories included, to `mesh`. None restores local execution."""
     if mesh is not None and not isinstance(mesh, RankGrid):
         raise TypeError(f"active_mesh takes a DeviceMesh or None, not {type(mesh).__name__}")
-    with targeting(mesh, current().stream):
+    with active_target(mesh, current().stream):
         yield
 
 
@@ -182,7 +182,7 @@ def active_stream(stream: Stream) -> Iterator[None]:
     """Puts this thread's commands on `stream`."""
     if not isinstance(stream, Stream):
         raise TypeError(f"active_stream takes a mesh.Stream, not {type(stream).__name__}")
-    with targeting(current().mesh, stream):
+    with active_target(current().mesh, stream):
         yield
 
 
@@ -190,6 +190,6 @@ def get_active_stream() -> Stream:
     return current().stream
 
 
-def where(tensor: torch.Tensor) -> AbstractContextManager[None]:
+def active_target_of(tensor: torch.Tensor) -> AbstractContextManager[None]:
     """Makes its mesh and stream the active ones."""
-    return targeting(mesh_of(tensor), stream_of(tensor))
+    return active_target(mesh_of(tensor), stream_of(tensor))

@@ -14,9 +14,9 @@ from typing import Any, TypeVar
 import torch
 
 from ...rpc._native import is_on_mesh
-from .active import stream_for, stream_of, targeting, where
-from .errors import Refused
-from .functions import builtin
+from .active import active_target, active_target_of, method_stream, stream_of
+from .errors import TensorArgumentError
+from .functions import internal_function
 from .grid import RankGrid, mesh_of
 
 _T = TypeVar("_T", bound=torch.Tensor)
@@ -27,16 +27,16 @@ _REDUCTIONS = "sum", "avg", "product", "min", "max", *_BITWISE, "stack"
 _BUCKET_BYTES = 4 << 20
 
 
-@builtin("commands.coordinate")
+@internal_function("commands.coordinate")
 def coordinate(mesh: RankGrid, dim: str) -> torch.Tensor:
     """Each rank's coordinate along `dim`, as a scalar tensor."""
     return torch.empty((), dtype=torch.int64)
 
 
-@builtin("collectives.reduce", collective=True)
+@internal_function("collectives.reduce", collective=True)
 def _reduction(
     tensor: torch.Tensor,
-    like: object,
+    spec: object,
     mesh: RankGrid,
     dim: str,
     reduction: str,
@@ -49,8 +49,8 @@ def _reduction(
     return tensor.new_empty((mesh.size(dim), *shape) if reduction == "stack" else shape)
 
 
-@builtin("collectives.average", collective=True)
-def _average(tensors: list[torch.Tensor], like: object, mesh: RankGrid, dim: str) -> None:
+@internal_function("collectives.average", collective=True)
+def _average(tensors: list[torch.Tensor], spec: object, mesh: RankGrid, dim: str) -> None:
     for tensor in tensors:
         tensor.zero_()
 
@@ -58,9 +58,9 @@ def _average(tensors: list[torch.Tensor], like: object, mesh: RankGrid, dim: str
 def _issue_reduction(
     tensor: torch.Tensor, dim: str, reduction: str, scatter: bool, in_place: bool = False
 ) -> Any:
-    like = tuple(tensor.shape), tensor.dtype, tensor.device.type
-    with targeting(mesh_of(tensor), stream_for(tensor)):
-        return _reduction(tensor, like, mesh_of(tensor), dim, reduction, scatter, in_place)
+    spec = tuple(tensor.shape), tensor.dtype, tensor.device.type
+    with active_target(mesh_of(tensor), method_stream(tensor)):
+        return _reduction(tensor, spec, mesh_of(tensor), dim, reduction, scatter, in_place)
 
 
 def _check_reduction(tensor: torch.Tensor, dim: str, reduction: str, scatter: bool) -> None:
@@ -72,8 +72,8 @@ def _check_reduction(tensor: torch.Tensor, dim: str, reduction: str, scatter: bo
             f"to scatter along {dim}, the leading size must be {size}: got {tuple(tensor.shape)}"
         )
     whole = not tensor.is_floating_point() and not tensor.is_complex()
-    unfit = {"avg": whole, "sum": False, "stack": False}.get(reduction, tensor.is_complex())
-    if unfit or (reduction in _BITWISE and not whole):
+    unsupported = {"avg": whole, "sum": False, "stack": False}.get(reduction, tensor.is_complex())
+    if unsupported or (reduction in _BITWISE and not whole):
         raise TypeError(f"reduction {reduction!r} does not take {tensor.dtype}")
 
 
@@ -97,7 +97,7 @@ class _Reduce(torch.autograd.Function):
             total = total / mesh.size(dim)
         elif reduction == "product":
             everyone = reduce(context.saved_tensors[0], dim, "stack")
-            with where(gradient):
+            with active_target_of(gradient):
                 total = total * everyone.index_fill(0, coordinate(mesh, dim).to(everyone.device), 1).prod(0)
         elif reduction != "sum":
             (tensor,) = context.saved_tensors
@@ -118,7 +118,7 @@ def reduce_in_place(tensor: _T, dim: str, reduction: str) -> _T:
         raise ValueError("stack changes the shape, so it cannot be done in place")
     _check_reduction(tensor, dim, reduction, False)
     if tensor.requires_grad and torch.is_grad_enabled():
-        with targeting(mesh_of(tensor), stream_for(tensor)):
+        with active_target(mesh_of(tensor), method_stream(tensor)):
             tensor.copy_(_Reduce.apply(tensor.clone(), dim, reduction, False))  # type: ignore[no-untyped-call]
     else:
         _issue_reduction(tensor, dim, reduction, False, in_place=True)
@@ -144,10 +144,10 @@ def average_gradients(parameters: Iterable[torch.Tensor] | torch.Tensor, dim: st
     for kind in kinds.values():
         first = kind[0]
         _check_reduction(first, dim, "avg", False)
-        with where(first), torch.no_grad():
+        with active_target_of(first), torch.no_grad():
             for bucket in _buckets(kind):
-                like = (sum(each.numel() for each in bucket),), first.dtype, first.device.type
-                _average(bucket, like, mesh_of(first), dim)
+                spec = (sum(each.numel() for each in bucket),), first.dtype, first.device.type
+                _average(bucket, spec, mesh_of(first), dim)
 
 
 def _buckets(tensors: list[torch.Tensor]) -> list[list[torch.Tensor]]:
@@ -163,7 +163,7 @@ def _buckets(tensors: list[torch.Tensor]) -> list[list[torch.Tensor]]:
 
 
 @lru_cache(maxsize=256)
-def _hops(source: RankGrid, dest: RankGrid) -> bytes:
+def _rank_pairs(source: RankGrid, dest: RankGrid) -> bytes:
     """For each rank of `dest`: its source, itself, and the source's GPU."""
     if source._workers is not dest._workers:
         raise ValueError("to_mesh cannot leave its Context")
@@ -175,19 +175,23 @@ def _hops(source: RankGrid, dest: RankGrid) -> bytes:
         if source.size(name) != dest.size(name):
             raise ValueError(f"dimension {name!r} differs in size between {source} and {dest}")
     shared = [dest.names.index(name) for name in source.names]
-    hops = bytearray()
+    pairs = bytearray()
     for coordinates in itertools.product(*map(range, dest.processes.sizes)):
         rank = source.processes.nditem([coordinates[dim] for dim in shared])
-        hops += struct.pack("<III", rank, dest.processes.nditem(coordinates), source._workers.gpus[rank] or 0)
-    return bytes(hops)
+        pairs += struct.pack(
+            "<III", rank, dest.processes.nditem(coordinates), source._workers.gpus[rank] or 0
+        )
+    return bytes(pairs)
 
 
 def _transfer(tensor: torch.Tensor, source: RankGrid, dest: RankGrid, result_on: RankGrid) -> Any:
     """Ranks of `result_on` outside `dest` get zeros."""
     try:
-        return source._place.transfer(result_on._place, stream_for(tensor)._id, tensor, _hops(source, dest))
-    except Refused as refused:
-        raise refused.naming("to_mesh", {"self": tensor}) from None
+        return source._handle.transfer(
+            result_on._handle, method_stream(tensor)._id, tensor, _rank_pairs(source, dest)
+        )
+    except TensorArgumentError as error:
+        raise error.for_user("to_mesh", {"self": tensor}) from None
 
 
 class _ToMesh(torch.autograd.Function):

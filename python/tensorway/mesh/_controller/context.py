@@ -16,16 +16,16 @@ import torch
 from ... import Closed, Error, InvalidArgument, PeerLost
 from ..._settings import Setting, as_text
 from ...rpc import _native
-from .._shared.hosts import Machine
-from .._shared.launch import Order
-from .._shared.settings import Settings
+from .._shared.hosts import HostLauncher
+from .._shared.launch import LaunchRequest
+from .._shared.settings import AgentSettings
 from . import torch_hooks
 from .errors import RemoteException
-from .host_registry import Reception
+from .host_registry import HostRegistry
 from .tensor import DeviceMesh
 from .worker_group import WorkerGroup
 
-_HELPERS_PATIENCE = 2.0
+_HELPER_EXIT_SECONDS = 2.0
 
 _log = logging.getLogger("tensorway.mesh")
 
@@ -37,16 +37,16 @@ class Host:
         self._context = context
         # Among the reception's members; None for this machine.
         self._number = number
-        self._machine = Machine("127.0.0.1")
+        self._launcher = HostLauncher("127.0.0.1")
         self._ranks: list[int] = []
 
     def __repr__(self) -> str:
         return f"<Host with ranks {self._ranks}>"
 
-    def _do(self, method: Callable[..., Any], *args: object) -> Any:
-        if self._context._reception is None or self._number is None:
-            return method(self._machine, *args)
-        return self._context._reception.call(self._number, method, *args)
+    def _call(self, method: Callable[..., Any], *args: object) -> Any:
+        if self._context._registry is None or self._number is None:
+            return method(self._launcher, *args)
+        return self._context._registry.call(self._number, method, *args)
 
 
 class Context:
@@ -61,11 +61,11 @@ class Context:
     def __init__(self, listen: str | None = None, **settings: Setting) -> None:
         torch_hooks.install()
         config = as_text(settings)
-        self._reception = None if listen is None else Reception(Settings(config), listen)
+        self._registry = None if listen is None else HostRegistry(AgentSettings(config), listen)
         config["secret"] = _native.Config(None, config).secret or secrets.token_hex(32)
         # The controller bounds what is under way, and a batch that found no room could not be sent again.
         config |= {"max_queued_messages": str(2**20), "max_queued_bytes": "1GiB"}
-        self._workers = WorkerGroup(Settings(config))
+        self._workers = WorkerGroup(AgentSettings(config))
         self._hosts: list[Host] = []
         self._closed = False
         self._process = os.getpid()
@@ -80,7 +80,7 @@ class Context:
     @property
     def url(self) -> str | None:
         """`listen`, with the port that it has got."""
-        return None if self._reception is None else self._reception.url
+        return None if self._registry is None else self._registry.url
 
     def request_hosts(self, n: int, timeout: float = 1800) -> list[Host]:
         """Waits for as many more hosts, if it has `listen`."""
@@ -88,18 +88,18 @@ class Context:
         if operator.index(n) < 1:
             raise InvalidArgument(f"the number of hosts must be positive: got {n}")
         taken = {host._number for host in self._hosts}
-        numbers = [None] * n if self._reception is None else self._reception.wait_for(n, taken, timeout)
+        numbers = [None] * n if self._registry is None else self._registry.wait_for(n, taken, timeout)
         hosts = [Host(self, number) for number in numbers]
         self._hosts += hosts
         return hosts
 
     def return_hosts(self, hosts: Iterable[Host]) -> None:
         """Ends their workers at once, so what still needs those fails. The hosts can be requested again."""
-        for host in self._own(list(hosts)):
+        for host in self._check_owned(list(hosts)):
             self._hosts.remove(host)
             self._workers.in_service.difference_update(host._ranks)
             with suppress(PeerLost):
-                host._do(Machine.stop)
+                host._call(HostLauncher.stop)
 
     def shutdown(self, timeout: float = 60) -> None:
         """Waits for up to `timeout` seconds for the commands that were issued, and ends the workers.
@@ -116,21 +116,21 @@ class Context:
             elif timeout > 0:
                 with suppress(Error):
                     self._workers.call(
-                        self._workers.living(), "pipes.close_all", _HELPERS_PATIENCE, timeout=timeout
+                        self._workers.living(), "pipes.close_all", _HELPER_EXIT_SECONDS, timeout=timeout
                     )
         finally:
             if (fault := self._workers.controller.close()) is not None and not self._workers.failure_seen:
                 _log.warning("nothing has fetched this failure: %s", RemoteException(*fault))
             self._workers.disconnect()
             self.return_hosts(self._hosts)
-            if self._reception is not None:
-                self._reception.close()
+            if self._registry is not None:
+                self._registry.close()
 
     def _require_open(self) -> None:
         if self._closed:
             raise Closed("the mesh's context has been shut down")
 
-    def _own(self, hosts: Sequence[Host]) -> Sequence[Host]:
+    def _check_owned(self, hosts: Sequence[Host]) -> Sequence[Host]:
         if any(host not in self._hosts for host in hosts) or len(set(hosts)) < len(hosts):
             raise InvalidArgument("the hosts must differ, be this context's, and not have been returned")
         return hosts
@@ -142,7 +142,7 @@ def world_mesh(ctx: Context, hosts: Sequence[Host], gpu_per_host: int) -> Device
     Each worker has one GPU, or on a host without any only the CPU.
     """
     ctx._require_open()
-    if operator.index(gpu_per_host) < 1 or not ctx._own(hosts):
+    if operator.index(gpu_per_host) < 1 or not ctx._check_owned(hosts):
         raise InvalidArgument("world_mesh needs at least one host, and gpu_per_host must be positive")
     workers = ctx._workers
     first, earlier = len(workers.members), workers.living()
@@ -151,7 +151,7 @@ def world_mesh(ctx: Context, hosts: Sequence[Host], gpu_per_host: int) -> Device
             before, total = len(earlier) + index * gpu_per_host, len(earlier) + len(hosts) * gpu_per_host
         else:
             before, total = len(host._ranks), len(host._ranks) + gpu_per_host
-        order = Order(
+        request = LaunchRequest(
             first + index * gpu_per_host,
             gpu_per_host,
             before,
@@ -159,8 +159,8 @@ def world_mesh(ctx: Context, hosts: Sequence[Host], gpu_per_host: int) -> Device
             torch.initial_seed(),
             str(workers.default_dtype).removeprefix("torch."),
         )
-        host._do(Machine.start, workers.settings, order)
-    ranks = workers.add([worker for host in hosts for worker in host._do(Machine.wait_started)])
+        host._call(HostLauncher.start, workers.settings, request)
+    ranks = workers.add([worker for host in hosts for worker in host._call(HostLauncher.wait_started)])
     workers.introduce(ranks)
     for index, host in enumerate(hosts):
         host._ranks += ranks[index * gpu_per_host : (index + 1) * gpu_per_host]

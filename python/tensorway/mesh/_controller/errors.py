@@ -39,14 +39,14 @@ class RemoteException(RemoteError):
         return f"a command failed on rank {self.rank}. It was issued at:\n{issued}{self.worker_traceback}"
 
 
-class Refused(Exception):
+class TensorArgumentError(Exception):
     """From the extension, which knows the tensor but not what the program calls it."""
 
     def __init__(self, tensor: object, reason: str, by_borrow: bool) -> None:
         super().__init__()
         self._tensor, self._reason, self._kind = tensor, reason, ValueError if by_borrow else TypeError
 
-    def naming(self, function: object, arguments: Mapping[str, object]) -> Exception:
+    def for_user(self, function: object, arguments: Mapping[str, object]) -> Exception:
         return self._kind(f"{function} cannot take {names_of([self._tensor], arguments)[0]}: {self._reason}")
 
 

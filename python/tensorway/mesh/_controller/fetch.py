@@ -8,12 +8,12 @@ from typing import Any, TypeVar
 import torch
 
 from ..._futures import Future as BaseFuture
-from ...rpc._native import Plan, Verdict, draw_seed
-from .._shared.modes import Modes
-from .._shared.packing import header, pack
+from ...rpc._native import CommandOutcome, Plan, draw_seed
+from .._shared.modes import ThreadModes
+from .._shared.packing import command_header, pack
 from .._shared.results import RankValues
 from .active import Stream, current
-from .errors import Refused, RemoteException
+from .errors import RemoteException, TensorArgumentError
 from .functions import RemoteFunction
 from .grid import RankGrid
 from .inference import NO_EFFECTS
@@ -24,11 +24,11 @@ _T = TypeVar("_T")
 class Future(BaseFuture[_T]):
     """The result of a fetch or a method. It settles once nothing that it depends on can still fail."""
 
-    def __init__(self, mesh: RankGrid, verdict: Verdict, values: RankValues, is_list: bool) -> None:
-        self._mesh, self._verdict, self._values, self._is_list = mesh, verdict, values, is_list
+    def __init__(self, mesh: RankGrid, outcome: CommandOutcome, values: RankValues, is_list: bool) -> None:
+        self._mesh, self._outcome, self._values, self._is_list = mesh, outcome, values, is_list
 
     def done(self) -> bool:
-        return self._verdict.done()
+        return self._outcome.done()
 
     def result(self, timeout: float | None = None) -> _T:
         """Returns the value or raises the `RemoteException`. The same as `wait`."""
@@ -47,11 +47,11 @@ class Future(BaseFuture[_T]):
         self.add_done_callback(fn)
 
     def _wait_until_done(self, timeout: float | None) -> bool:
-        return self._verdict.wait(timeout)
+        return self._outcome.wait(timeout)
 
     def _value(self) -> _T:
         by_rank = self._values.by_rank
-        if (fault := self._verdict.fault()) is None:
+        if (fault := self._outcome.fault()) is None:
             if (
                 missing := next((rank for rank in self._mesh.processes if rank not in by_rank), None)
             ) is None:
@@ -67,10 +67,10 @@ class Future(BaseFuture[_T]):
         if self.done():
             function()
         else:
-            self._verdict.on_done(function)
+            self._outcome.on_done(function)
 
 
-def watch(
+def issue_with_future(
     mesh: RankGrid,
     stream: Stream,
     tensors: list[torch.Tensor],
@@ -82,12 +82,12 @@ def watch(
     seed: int = 0,
     only: RankGrid | None = None,
 ) -> Future[Any]:
-    """Issues a command of which each rank, or `only` one, delivers a value. `runner` is as for `header`."""
-    mesh._place.check(stream._id, tensors)
+    """Issues a command of which each rank, or `only` one, delivers a value. `runner` is as for `command_header`."""
+    mesh._handle.check(stream._id, tensors)
     ranks, values = only or mesh, RankValues()
-    command = header(*runner, values.token) + packed
-    verdict = ranks._place.watch(stream._id, tensors, plan, command, collective, seed)
-    return Future(ranks, verdict, values, is_list=only is None)
+    command = command_header(*runner, values.token) + packed
+    outcome = ranks._handle.watch(stream._id, tensors, plan, command, collective, seed)
+    return Future(ranks, outcome, values, is_list=only is None)
 
 
 def fetch_shard(
@@ -112,8 +112,10 @@ def fetch_shard(
         raise TypeError("preprocess must be a RemoteFunction; see remote_function")
     source = mesh(**coordinates)
     packed, tensors = pack((preprocess, (obj,), {}))
-    modes, seed = (None, 0) if preprocess is None else (Modes.current(), draw_seed())
+    modes, seed = (None, 0) if preprocess is None else (ThreadModes.current(), draw_seed())
     try:
-        return watch(mesh, stream, tensors, ("commands.run_fetch", modes), packed, seed=seed, only=source)
-    except Refused as refused:
-        raise refused.naming("fetch_shard", {"obj": obj}) from None
+        return issue_with_future(
+            mesh, stream, tensors, ("commands.run_fetch", modes), packed, seed=seed, only=source
+        )
+    except TensorArgumentError as error:
+        raise error.for_user("fetch_shard", {"obj": obj}) from None

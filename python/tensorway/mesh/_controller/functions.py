@@ -11,14 +11,14 @@ import torch
 
 from ..._torch_compat import tree_map_only
 from ...rpc import _native
-from .._shared.modes import Modes
-from .._shared.packing import RemoteFunctionBase, header, pack, resolve, unpack, worker_path
+from .._shared.modes import ThreadModes
+from .._shared.packing import RemoteFunctionBase, command_header, pack, resolve, unpack, worker_path
 from .active import require_mesh
-from .errors import Refused, by_parameter, names_of
+from .errors import TensorArgumentError, by_parameter, names_of
 from .inference import Inferred, infer, layout_of
 
-_MOST_PLANS = 1024
-_LONGEST_KEY = 1 << 16
+_MAX_PLANS = 1024
+_MAX_KEY_BYTES = 1 << 16
 
 
 class RemoteFunction(RemoteFunctionBase):
@@ -29,7 +29,7 @@ class RemoteFunction(RemoteFunctionBase):
         self.path = path
         self._stand_in = stand_in
         # One of this package's, which draws no random numbers and keeps its promises.
-        self._builtin = False
+        self._internal = False
         self._collective = False
         self._plans: dict[object, tuple[Inferred, bytes]] = {}
 
@@ -42,45 +42,50 @@ class RemoteFunction(RemoteFunctionBase):
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         mesh, stream = require_mesh(self)
         packed, tensors = pack((self.path, args, kwargs))
-        modes = None if self._builtin else Modes.current()
+        modes = None if self._internal else ThreadModes.current()
 
         def run(fakes: list[torch.Tensor]) -> object:
             _, fake_args, fake_kwargs = unpack(packed, fakes, functools.partial(mesh._of, mesh._workers))
-            with (modes or Modes(False, False, ())).applied():
+            with (modes or ThreadModes(False, False, ())).applied():
                 return self._stand_in(*fake_args, **fake_kwargs)
 
         try:
-            mesh._place.check(stream._id, tensors)
+            mesh._handle.check(stream._id, tensors)
             key = packed, modes, torch.get_default_dtype(), *map(layout_of, tensors)
             if (plan := self._plans.get(key)) is None:
-                known = infer(tensors, run)
+                inferred = infer(tensors, run)
                 names = names_of(tensors, by_parameter(self._stand_in, args, kwargs))
-                unwritten = {index: name for index, name in enumerate(names) if index not in known.mutated}
-                plan = known, header("commands.run_function", known.keys, modes, unwritten if modes else {})
-                if len(self._plans) == _MOST_PLANS:
+                unwritten = {index: name for index, name in enumerate(names) if index not in inferred.mutated}
+                plan = (
+                    inferred,
+                    command_header("commands.run_function", inferred.keys, modes, unwritten if modes else {}),
+                )
+                if len(self._plans) == _MAX_PLANS:
                     self._plans.clear()
-                if len(packed) <= _LONGEST_KEY:
+                if len(packed) <= _MAX_KEY_BYTES:
                     self._plans[key] = plan
-            known, promise = plan
-            written = [tensors[index] for index in known.mutated]
-            followed = [tensor for tensor in tensors if tensor.requires_grad and torch.is_grad_enabled()]
+            inferred, command = plan
+            written = [tensors[index] for index in inferred.mutated]
+            requiring_grad = [
+                tensor for tensor in tensors if tensor.requires_grad and torch.is_grad_enabled()
+            ]
             for tensor in written:
                 if tensor.requires_grad and torch.is_grad_enabled():
-                    raise Refused(tensor, "autograd cannot follow this write; use no_grad", True)
-            seed = 0 if self._builtin else _native.draw_seed()
-            result = mesh._place.call(
-                stream._id, tensors, known.plan, promise + packed, self._collective, seed
+                    raise TensorArgumentError(tensor, "autograd cannot follow this write; use no_grad", True)
+            seed = 0 if self._internal else _native.draw_seed()
+            result = mesh._handle.call(
+                stream._id, tensors, inferred.plan, command + packed, self._collective, seed
             )
-        except Refused as refused:
-            raise refused.naming(self, by_parameter(self._stand_in, args, kwargs)) from None
+        except TensorArgumentError as error:
+            raise error.for_user(self, by_parameter(self._stand_in, args, kwargs)) from None
         torch.autograd.graph.increment_version(written)
-        if not followed or self._builtin:
+        if not requiring_grad or self._internal:
             return result
 
         def guarded(output: torch.Tensor) -> Any:
             if any(output is tensor for tensor in written):
                 return output
-            return _NoGradient.apply(output, repr(self), *followed)  # type: ignore[no-untyped-call]
+            return _NoGradient.apply(output, repr(self), *requiring_grad)  # type: ignore[no-untyped-call]
 
         return tree_map_only(torch.Tensor, guarded, result)
 
@@ -117,12 +122,12 @@ def remote_function(path: str) -> Callable[[Callable[..., Any]], RemoteFunction]
     return functools.partial(RemoteFunction, path)
 
 
-def builtin(name: str, collective: bool = False) -> Callable[[Callable[..., Any]], RemoteFunction]:
+def internal_function(name: str, collective: bool = False) -> Callable[[Callable[..., Any]], RemoteFunction]:
     """The same for a function of this package. A collective runs on poisoned inputs too, which are None."""
 
     def decorate(stand_in: Callable[..., Any]) -> RemoteFunction:
         function = RemoteFunction(worker_path(name), stand_in)
-        function._builtin, function._collective = True, collective
+        function._internal, function._collective = True, collective
         return function
 
     return decorate

@@ -13,19 +13,19 @@ import torch
 from typing_extensions import Self
 
 from ...rpc import _native
-from ...rpc._native import NDSlice, Place
-from .._shared.packing import NamedRanks
+from ...rpc._native import MeshHandle, NDSlice
+from .._shared.packing import MeshBase
 from .worker_group import WorkerGroup
 
-by_label: weakref.WeakValueDictionary[int, RankGrid] = weakref.WeakValueDictionary()
-_labels = itertools.count()
+meshes_by_id: weakref.WeakValueDictionary[int, RankGrid] = weakref.WeakValueDictionary()
+_mesh_ids = itertools.count()
 
 
-class RankGrid(NamedRanks):
+class RankGrid(MeshBase):
     """The base of `DeviceMesh`: its ranks and dimensions, without the methods that issue commands."""
 
     _workers: WorkerGroup
-    _place: Place
+    _handle: MeshHandle
 
     def __init__(self) -> None:
         raise TypeError("a DeviceMesh comes from world_mesh, or from another DeviceMesh")
@@ -41,11 +41,11 @@ class RankGrid(NamedRanks):
         key = tuple(names), NDSlice(processes.offset, processes.sizes, strides)
         mesh: Self | None = workers.meshes.get(key)
         if mesh is None:
-            mesh, label = object.__new__(cls), next(_labels)
+            mesh, mesh_id = object.__new__(cls), next(_mesh_ids)
             mesh.names, mesh.processes, mesh._workers = tuple(names), processes, workers
-            mesh._place = Place(workers.controller, processes, label)
+            mesh._handle = MeshHandle(workers.controller, processes, mesh_id)
             mesh = workers.meshes.setdefault(key, mesh)
-            by_label[label] = mesh
+            meshes_by_id[mesh_id] = mesh
         return mesh
 
     def _dimensions(self) -> dict[str, tuple[int, int]]:
@@ -141,4 +141,4 @@ class RankGrid(NamedRanks):
 
 
 def mesh_of(tensor: torch.Tensor) -> RankGrid:
-    return by_label[_native.whereabouts(tensor)[0]]
+    return meshes_by_id[_native.mesh_and_stream(tensor)[0]]

@@ -9,13 +9,13 @@ from typing import Any
 from ... import TimedOut
 from ...rpc import _session
 from .._shared.hosts import CONTROLLER_HOST_ID, call_launcher, check_url
-from .._shared.settings import Settings
+from .._shared.settings import AgentSettings
 
 
-class Reception:
+class HostRegistry:
     """The controller's end: an open group, which hosts join."""
 
-    def __init__(self, settings: Settings, url: str) -> None:
+    def __init__(self, settings: AgentSettings, url: str) -> None:
         check_url(url)
         self._changed = threading.Condition()
         self._agent = settings.agent("controller", url=url)
@@ -45,7 +45,7 @@ class Reception:
             return free()[:count]
 
     def call(self, host: int, method: Callable[..., Any], *args: object) -> Any:
-        """Runs a method of its `Machine`."""
+        """Runs a method of its `HostLauncher`."""
         return self._agent.call_sync(host, call_launcher, (method, *args), None, 0)
 
     def close(self) -> None:

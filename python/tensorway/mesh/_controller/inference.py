@@ -29,20 +29,20 @@ from ..._torch_compat import (
 from ...rpc._native import Plan
 from .._shared.results import dict_keys_in
 
-_FRESH = -1
+_NEW_STORAGE = -1
 _ON_WORKERS = "run this code in a remote function, in the preprocess of a fetch or with spawn"
 
 # The fake mode has state, which the threads would share.
-_one_at_a_time = threading.RLock()
+_fake_mode_lock = threading.RLock()
 
 
 @cache
-def writing(count: int) -> Plan:
+def plan_writing(count: int) -> Plan:
     """Of a command without results that writes its first inputs."""
     return Plan([], {}, list(range(count)), {}, lambda leaves: None, False)
 
 
-NO_EFFECTS = writing(0)
+NO_EFFECTS = plan_writing(0)
 
 
 class Inferred(NamedTuple):
@@ -85,7 +85,7 @@ def named_arguments(func: Any, args: Sequence[object], kwargs: dict[str, Any] | 
     )
 
 
-class _NoticeWrites(DispatchMode):  # type: ignore[no-untyped-call]
+class _WriteRecorder(DispatchMode):  # type: ignore[no-untyped-call]
     """By storage, since not every write counts a version."""
 
     def __init__(self) -> None:
@@ -123,7 +123,7 @@ def infer(
     inputs: Sequence[torch.Tensor], run: Callable[[list[torch.Tensor]], object], draws: bool = False
 ) -> Inferred:
     """`run` gets a stand-in for each input. `draws` is for an operator that needs a seed."""
-    with _one_at_a_time, disable_dispatch_modes():
+    with _fake_mode_lock, disable_dispatch_modes():
         return _infer(inputs, run, draws)
 
 
@@ -133,7 +133,7 @@ def _infer(
     with _without_data():
         fakes = [_fake(tensor) for tensor in inputs]
         storages = [fake.untyped_storage() for fake in fakes]
-        with _NoticeWrites() as written:
+        with _WriteRecorder() as written:
             result = run(fakes)
     leaves, structure = tree_flatten(result)
 
@@ -152,9 +152,9 @@ def _infer(
             raise TypeError(f"a mesh has only dense tensors; {_ON_WORKERS}")
         else:
             base = bases.setdefault(storage_id(leaf.untyped_storage()), len(fakes) + index)
-            outputs.append((leaf, _FRESH if base == len(fakes) + index else base))
+            outputs.append((leaf, _NEW_STORAGE if base == len(fakes) + index else base))
             continue
-        outputs.append((None, _FRESH))
+        outputs.append((None, _NEW_STORAGE))
 
     def rebuild(made: list[Any]) -> Any:
         return tree_unflatten([constants.get(index, leaf) for index, leaf in enumerate(made)], structure)

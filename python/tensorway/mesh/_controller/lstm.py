@@ -11,14 +11,14 @@ from typing import Any
 import torch
 
 from ...rpc._native import is_on_mesh
-from .active import where
-from .functions import builtin
+from .active import active_target_of
+from .functions import internal_function
 
 # Its arguments begin with the input, two weights, two biases and two states.
 _TENSORS = 7
 
 
-@builtin("lstm.gradients")
+@internal_function("lstm.gradients")
 def _gradients(tensors: tuple[torch.Tensor, ...], rest: tuple[Any, ...]) -> list[torch.Tensor]:
     return [torch.empty_like(tensor) for tensor in tensors]
 
@@ -26,5 +26,5 @@ def _gradients(tensors: tuple[torch.Tensor, ...], rest: tuple[Any, ...]) -> list
 def backward(*args: Any) -> Any:
     if not is_on_mesh(args[0]):
         return NotImplemented
-    with where(args[0]):
+    with active_target_of(args[0]):
         return tuple(_gradients(args[:_TENSORS], args[_TENSORS:]))

@@ -11,14 +11,14 @@ from typing import Any, NoReturn
 import torch
 
 from ...rpc import _native
-from .._shared.modes import Modes
-from .._shared.packing import Argument, pack
-from .active import current, targeting
-from .errors import Refused, by_parameter, names_of
-from .fetch import Future, watch
-from .functions import builtin
+from .._shared.modes import ThreadModes
+from .._shared.packing import TensorArgument, pack
+from .active import active_target, current
+from .errors import TensorArgumentError, by_parameter, names_of
+from .fetch import Future, issue_with_future
+from .functions import internal_function
 from .grid import RankGrid
-from .inference import writing
+from .inference import plan_writing
 from .uploads import upload
 
 _numbers = itertools.count(1)
@@ -31,7 +31,7 @@ def on_random_state_change(by_program: bool) -> None:
     _random_state_changes += 1
 
 
-@builtin("objects.reserve")
+@internal_function("objects.reserve")
 def _reserve(number: int, mesh: RankGrid) -> torch.Tensor:
     """An empty tensor stands for the object. Each call writes it, so one that has failed fails the next."""
     return torch.empty(0)
@@ -51,7 +51,7 @@ class ObjectHandle:
         self._class, self._mesh, self._stream, self._number = cls, mesh, current().stream, next(_numbers)
         self._name = getattr(cls, "__qualname__", repr(cls))
         self._seeded_at = -1
-        with targeting(mesh, self._stream):
+        with active_target(mesh, self._stream):
             # And then the mesh tensors that the constructor was given.
             self._written: list[torch.Tensor] = [_reserve(self._number, mesh)]
         self._call(None, args, kwargs)
@@ -87,7 +87,7 @@ class ObjectHandle:
         packed, given = pack((method or self._class, args, kwargs))
         on_mesh = list(filter(_native.is_on_mesh, given))
         arguments = [
-            Argument(
+            TensorArgument(
                 name if method and _native.is_on_mesh(tensor) else None,
                 tensor.requires_grad and tensor.is_leaf,
                 isinstance(tensor, torch.nn.Parameter),
@@ -99,23 +99,23 @@ class ObjectHandle:
         reseeds = seeded_at != self._seeded_at
         try:
             sent = [each if _native.is_on_mesh(each) else upload(each, mesh, stream) for each in given]
-            future = watch(
+            future = issue_with_future(
                 mesh,
                 stream,
                 written + sent,
-                ("objects.run", self._number, len(written), arguments, Modes.current(), reseeds),
+                ("objects.run", self._number, len(written), arguments, ThreadModes.current(), reseeds),
                 packed,
-                writing(len(written)),
+                plan_writing(len(written)),
                 collective=True,
                 # Any seed gives it generators, into which it puts its own state.
                 seed=_native.draw_seed() if reseeds else 1,
             )
-        except Refused as refused:
+        except TensorArgumentError as error:
             called = self._name if method is None else f"{self._name}.{method}"
-            raise refused.naming(called, named | {"of its constructor": self._written}) from None
+            raise error.for_user(called, named | {"of its constructor": self._written}) from None
         self._written, self._seeded_at = written, seeded_at
         torch.autograd.graph.increment_version(written)
         # A rank must not close its process groups while another is still at work.
-        future._verdict.on_done(lambda: written)
-        mesh._workers.controller.make_room()
+        future._outcome.on_done(lambda: written)
+        mesh._workers.controller.flush_and_throttle()
         return future

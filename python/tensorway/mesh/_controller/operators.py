@@ -21,27 +21,27 @@ from ...rpc import _native
 from ...rpc._native import is_on_mesh
 from ...rpc._operators import qualified_name
 from . import lstm
-from .active import Interception, current, state, stream_of
-from .errors import Refused
+from .active import MeshDispatchMode, current, state, stream_of
+from .errors import TensorArgumentError
 from .grid import mesh_of
 from .inference import infer, named_arguments
-from .reads import read_now
-from .uploads import note_count, upload
+from .reads import read_agreed_value
+from .uploads import remember_counter, upload
 
 _aten = torch.ops.aten
 
 Kwargs = dict[str, Any] | None
 
 
-def _gives_tensors(func: OpOverload) -> bool:
+def _returns_tensors(func: OpOverload) -> bool:
     return any("Tensor" in str(result.type) for result in schema_of(func).returns)
 
 
-def _gives_value(func: OpOverload) -> bool:
-    return bool(schema_of(func).returns) and not _gives_tensors(func)
+def _returns_value(func: OpOverload) -> bool:
+    return bool(schema_of(func).returns) and not _returns_tensors(func)
 
 
-def _draws(func: OpOverload, named: dict[str, Any]) -> bool:
+def _draws_random_numbers(func: OpOverload, named: dict[str, Any]) -> bool:
     if func.namespace != "aten":
         # Other libraries seldom tag theirs.
         return True
@@ -53,7 +53,7 @@ def _draws(func: OpOverload, named: dict[str, Any]) -> bool:
 
 def plan_operator(func: OpOverload, args: tuple[Any, ...], kwargs: Kwargs) -> _native.Plan | None:
     """None if its result is a value that only a worker knows."""
-    if _gives_value(func):
+    if _returns_value(func):
         return None
 
     def run(fakes: list[torch.Tensor]) -> object:
@@ -62,7 +62,7 @@ def plan_operator(func: OpOverload, args: tuple[Any, ...], kwargs: Kwargs) -> _n
         return func(*fake_args, **fake_kwargs)
 
     tensors = list(filter(torch.is_tensor, tree_leaves((args, kwargs))))
-    return infer(tensors, run, _draws(func, named_arguments(func, args, kwargs))).plan
+    return infer(tensors, run, _draws_random_numbers(func, named_arguments(func, args, kwargs))).plan
 
 
 def _constant(local: torch.Tensor) -> Any:
@@ -85,18 +85,18 @@ def _add_in_place(target: Any, other: object, **alpha: object) -> Any:
     """Keeps count of an optimizer's steps, which it reads for each parameter."""
     if type(other) is not int or alpha or not is_on_mesh(target):
         return NotImplemented
-    known = _native.known_value(target)
+    known = _native.known_scalar(target)
     _issue(_aten.add_.Tensor, (target, other), None)
     if known is not None:
-        note_count(target, known + other)
+        remember_counter(target, known + other)
     return target
 
 
 def _item(tensor: torch.Tensor) -> Any:
     if not is_on_mesh(tensor):
         return NotImplemented
-    known = _native.known_value(tensor)
-    return read_now(torch.Tensor.item, tensor) if known is None else known
+    known = _native.known_scalar(tensor)
+    return read_agreed_value(torch.Tensor.item, tensor) if known is None else known
 
 
 # These give `NotImplemented` to be treated like the rest.
@@ -109,7 +109,7 @@ _HANDLERS: dict[OpOverload, Callable[..., Any]] = {
     _aten.mkldnn_rnn_layer_backward.default: lstm.backward,
 }
 # An operator's own hash is slow.
-_SPECIAL = {id(func): handler for func, handler in _HANDLERS.items()}
+_HANDLERS_BY_ID = {id(func): handler for func, handler in _HANDLERS.items()}
 
 
 def dispatch(
@@ -123,15 +123,15 @@ def dispatch(
             "torch.compile, and operators such as torch.cond that use it, cannot run on the controller of a "
             "mesh. Call the plain function, or compile it in a remote function or with spawn"
         )
-    special = _SPECIAL.get(id(func))
-    if special is not None and (result := special(*args, **kwargs or {})) is not NotImplemented:
+    handler = _HANDLERS_BY_ID.get(id(func))
+    if handler is not None and (result := handler(*args, **kwargs or {})) is not NotImplemented:
         return result
     return _issue(func, args, kwargs, bool(types))
 
 
 def _issue(func: OpOverload, args: tuple[Any, ...], kwargs: Kwargs, has_subclass: bool = True) -> Any:
-    mesh, stream, chosen_in = state.target
-    if chosen_in != current_backward_pass():
+    mesh, stream, backward_pass = state.target
+    if backward_pass != current_backward_pass():
         # A backward pass follows its tensors, and without any the node's forward.
         mesh, stream, _ = (None, stream, 0) if has_subclass else current()
     elif mesh is None and has_subclass and not state.follows_tensors and _has_mesh_tensor(args, kwargs):
@@ -141,13 +141,13 @@ def _issue(func: OpOverload, args: tuple[Any, ...], kwargs: Kwargs, has_subclass
     try:
         try:
             result = _native.run_operator(
-                func, args, kwargs, None if mesh is None else mesh._place, stream._id
+                func, args, kwargs, None if mesh is None else mesh._handle, stream._id
             )
-        except Refused as refused:
-            raise refused.naming(func, named_arguments(func, args, kwargs)) from None
-        return _without_command(func, args, kwargs or {}) if result is NotImplemented else result
+        except TensorArgumentError as error:
+            raise error.for_user(func, named_arguments(func, args, kwargs)) from None
+        return _run_without_command(func, args, kwargs or {}) if result is NotImplemented else result
     except TypeError as error:
-        state.refusal = str(error)
+        state.last_type_error = str(error)
         raise
 
 
@@ -155,13 +155,13 @@ def _has_mesh_tensor(args: tuple[Any, ...], kwargs: Kwargs) -> bool:
     return any(map(is_on_mesh, tree_leaves((args, kwargs))))
 
 
-def _without_command(func: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def _run_without_command(func: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     leaves = tree_leaves((args, kwargs))
     if not _has_mesh_tensor(args, kwargs):
-        if any(map(torch.is_tensor, leaves)) or not _gives_tensors(func):
+        if any(map(torch.is_tensor, leaves)) or not _returns_tensors(func):
             return func(*args, **kwargs)
-    elif _gives_value(func):
-        return read_now(func, *args, **kwargs)
+    elif _returns_value(func):
+        return read_agreed_value(func, *args, **kwargs)
     if any(isinstance(leaf, torch.Generator) for leaf in leaves):
         raise TypeError(
             f"{func} cannot take a generator on a mesh. Leave it out and use torch.manual_seed, or draw "
@@ -173,11 +173,11 @@ def _without_command(func: OpOverload, args: tuple[Any, ...], kwargs: dict[str, 
     )
 
 
-def install_repeats() -> None:
+def install_fast_path() -> None:
     """Lets a call like an earlier one skip Python."""
-    _native.install_repeats(Interception, set(map(qualified_name, _HANDLERS)))
+    _native.install_fast_path(MeshDispatchMode, set(map(qualified_name, _HANDLERS)))
 
 
 # Or `torch.compile` would trace it in place of the program's function.
 never_compile(dispatch)
-Interception.__torch_dispatch__ = dispatch  # type: ignore[method-assign]
+MeshDispatchMode.__torch_dispatch__ = dispatch  # type: ignore[method-assign]

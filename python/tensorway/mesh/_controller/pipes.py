@@ -11,7 +11,7 @@ from typing_extensions import Unpack
 
 from ...rpc._native import draw_seed
 from .active import current
-from .functions import RemoteFunction, builtin
+from .functions import RemoteFunction, internal_function
 from .tensor import DeviceMesh, Tensor
 
 
@@ -30,17 +30,17 @@ class TensorOptions(TypedDict, total=False):
 # the pops that would wait for its answer.
 
 
-@builtin("pipes.open_pipe")
+@internal_function("pipes.open_pipe")
 def _open(mesh: DeviceMesh, helper: bytes, max_messages: int, seed: int) -> torch.Tensor:
     return torch.empty(0)
 
 
-@builtin("pipes.push")
+@internal_function("pipes.push")
 def _push(pipe: torch.Tensor, tensor: torch.Tensor) -> None:
     pipe.zero_()
 
 
-@builtin("pipes.pop")
+@internal_function("pipes.pop")
 def _pop(
     pipe: torch.Tensor, sizes: Sequence[int], device: str, pin_memory: bool, **options: Any
 ) -> torch.Tensor:

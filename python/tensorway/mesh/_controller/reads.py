@@ -15,31 +15,33 @@ from ...rpc import _native
 from ...rpc._operators import qualified_name
 from .._shared.packing import pack
 from .active import stream_of
-from .errors import PACKAGE_FOLDER, Refused
-from .fetch import watch
+from .errors import PACKAGE_FOLDER, TensorArgumentError
+from .fetch import issue_with_future
 from .grid import RankGrid, mesh_of
 
-_MOST_SHOWN = 4
-_LONGEST_SHOWN = 200
+_MAX_VALUES_SHOWN = 4
+_MAX_CHARACTERS_SHOWN = 200
 _FRAMEWORKS = os.path.dirname(torch.__file__) + os.sep, PACKAGE_FOLDER
 _LIBRARIES = tuple(sysconfig.get_path(name) + os.sep for name in ("stdlib", "purelib", "platlib"))
 
 
-def read_now(function: Callable[..., Any] | None, /, *args: Any, **kwargs: Any) -> Any:
+def read_agreed_value(function: Callable[..., Any] | None, /, *args: Any, **kwargs: Any) -> Any:
     """Waits for `function(*args, **kwargs)`, or for the one argument, from every rank of their mesh."""
     sent = qualified_name(function) if isinstance(function, OpOverload) else function
     packed, tensors = pack((sent, args, kwargs))
     first = next(filter(_native.is_on_mesh, tensors))
     mesh = mesh_of(first)
     try:
-        values = watch(mesh, stream_of(first), tensors, ("commands.run_fetch", None), packed).result()
-    except Refused as refused:
-        raise refused.naming(getattr(function, "__name__", "reading a value"), {"args": args}) from None
+        values = issue_with_future(
+            mesh, stream_of(first), tensors, ("commands.run_fetch", None), packed
+        ).result()
+    except TensorArgumentError as error:
+        raise error.for_user(getattr(function, "__name__", "reading a value"), {"args": args}) from None
     with disable_dispatch_modes():
         if others := [index for index in range(1, len(values)) if not _same(values[0], values[index])]:
             shown = [
-                f"  {_coordinates(mesh, index)}: {repr(values[index])[:_LONGEST_SHOWN]}\n"
-                for index in (0, *others[: _MOST_SHOWN - 1])
+                f"  {_coordinates(mesh, index)}: {repr(values[index])[:_MAX_CHARACTERS_SHOWN]}\n"
+                for index in (0, *others[: _MAX_VALUES_SHOWN - 1])
             ]
             raise RuntimeError(
                 f"the program reads a value that differs between ranks:\n{''.join(shown)}"

@@ -12,12 +12,12 @@ import torch
 from ..._torch_compat import disabled_torch_function, python_dispatch_enabled
 from ...rpc import _native
 from . import collectives
-from .active import Stream, active_mesh, following_tensors, state, stream_of, where
-from .errors import Refused
-from .grid import RankGrid, by_label, mesh_of
+from .active import Stream, active_mesh, active_target_of, following_tensors, state, stream_of
+from .errors import TensorArgumentError
+from .grid import RankGrid, mesh_of, meshes_by_id
 from .objects import ObjectHandle
 from .operators import dispatch, plan_operator
-from .reads import read_now
+from .reads import read_agreed_value
 
 
 class DeviceMesh(RankGrid):
@@ -59,14 +59,14 @@ class Tensor(torch.Tensor):
 
     @property
     def dropped(self) -> bool:
-        return _native.whereabouts(self)[2]
+        return _native.mesh_and_stream(self)[2]
 
     def drop(self) -> None:
         """Frees it and its views now. Of a borrow, ends that."""
         try:
             _native.drop(self)
-        except Refused as refused:
-            raise refused.naming("drop", {"self": self}) from None
+        except TensorArgumentError as error:
+            raise error.for_user("drop", {"self": self}) from None
 
     def reduce(self, dim: str, reduction: str = "sum", scatter: bool = False) -> Tensor:
         """Combines the shards of the ranks that differ only along `dim`.
@@ -92,18 +92,18 @@ class Tensor(torch.Tensor):
         return Slice(self, selection)
 
     def backward(self, *args: Any, **kwargs: Any) -> None:
-        with where(self):
+        with active_target_of(self):
             super().backward(*args, **kwargs)  # type: ignore[no-untyped-call]
 
     def tolist(self) -> Any:
         """Waits for the values, on which all ranks must agree, as `item` does."""
-        return read_now(torch.Tensor.tolist, self)
+        return read_agreed_value(torch.Tensor.tolist, self)
 
     def numpy(self, *, force: bool = False) -> Any:
         """The same. The array is read-only, since a write would not reach the workers."""
         if self.requires_grad and torch.is_grad_enabled() and not force:
             raise RuntimeError("cannot call numpy() on a tensor that requires a gradient; detach it first")
-        local = read_now(None, self)
+        local = read_agreed_value(None, self)
         with following_tensors():
             array = local.numpy(force=True)
         array.flags.writeable = False
@@ -143,14 +143,14 @@ class Slice:
         return collectives.to_mesh(self.tensor, self.selection, dest)
 
 
-def _keep_refusals(name: str) -> None:
+def _keep_type_errors(name: str) -> None:
     """Torch turns a `TypeError` under an infix operator into `NotImplemented`, which for `==` means False."""
     inherited = getattr(torch.Tensor, name)
 
     def method(self: Tensor, other: object) -> Any:
-        state.refusal = ""
-        if (result := inherited(self, other)) is NotImplemented and state.refusal:
-            raise TypeError(state.refusal)
+        state.last_type_error = ""
+        if (result := inherited(self, other)) is NotImplemented and state.last_type_error:
+            raise TypeError(state.last_type_error)
         return result
 
     setattr(Tensor, name, method)
@@ -186,8 +186,11 @@ _ARITHMETIC = (
     "rshift",
 )
 for _name in *_ARITHMETIC, *(f"r{name}" for name in _ARITHMETIC), "eq", "ne", "lt", "le", "gt", "ge":
-    _keep_refusals(f"__{_name}__")
+    _keep_type_errors(f"__{_name}__")
 
 _native.install_mesh(
-    Tensor, Refused, plan_operator, lambda label: by_label[label]._workers.send_default_dtype()
+    Tensor,
+    TensorArgumentError,
+    plan_operator,
+    lambda mesh_id: meshes_by_id[mesh_id]._workers.send_default_dtype(),
 )

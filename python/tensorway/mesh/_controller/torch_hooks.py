@@ -48,7 +48,7 @@ def _uploading_state(cast: Callable[..., torch.Tensor]) -> Callable[..., torch.T
 
 @functools.cache
 def install() -> None:
-    operators.install_repeats()
+    operators.install_fast_path()
     replace_cpu_generator(objects.on_random_state_change)
     for owner, name in (DataLoader, "__iter__"), DATA_LOADER_NEXT:
         setattr(owner, name, _loading_locally(getattr(owner, name)))

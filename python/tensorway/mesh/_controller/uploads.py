@@ -12,7 +12,7 @@ import torch
 
 from ..._torch_compat import disable_dispatch_modes
 from ...rpc import _native
-from .active import Stream, require_mesh, targeting
+from .active import Stream, active_target, require_mesh
 from .grid import RankGrid
 
 _T = TypeVar("_T")
@@ -32,24 +32,24 @@ def _snapshot(local: torch.Tensor) -> torch.Tensor:
 def _on_device_of(local: torch.Tensor, uploaded: torch.Tensor, mesh: RankGrid, stream: Stream) -> Any:
     if local.is_cpu:
         return uploaded
-    with targeting(mesh, stream):
+    with active_target(mesh, stream):
         return uploaded.to(local.device)
 
 
-def note_count(tensor: torch.Tensor, value: float) -> None:
+def remember_counter(tensor: torch.Tensor, value: float) -> None:
     """Until its next write, reading it needs no wait. Only for whole numbers that a float holds exactly."""
     if value.is_integer() and 0 <= value <= 2**24:
-        _native.set_known_value(tensor, value)
+        _native.set_known_scalar(tensor, value)
 
 
 def upload(local: torch.Tensor, mesh: RankGrid, stream: Stream) -> Any:
     """The whole of it to each rank."""
     _require_dense(local)
     snapshot = _snapshot(local)
-    uploaded = mesh._place.upload(stream._id, snapshot)
+    uploaded = mesh._handle.upload(stream._id, snapshot)
     if snapshot.ndim == 0 and snapshot.dtype in (torch.float32, torch.float64):
         with disable_dispatch_modes():
-            note_count(uploaded, snapshot.item())
+            remember_counter(uploaded, snapshot.item())
     return _on_device_of(local, uploaded, mesh, stream)
 
 
@@ -121,6 +121,6 @@ def scatter(tensor: _T, dim: str) -> _T:
             )
         with disable_dispatch_modes():
             parts = [_snapshot(part) for part in local.detach().tensor_split(size)]
-        return _on_device_of(local, mesh._place.scatter(stream._id, parts, receivers), mesh, stream)
+        return _on_device_of(local, mesh._handle.scatter(stream._id, parts, receivers), mesh, stream)
 
     return _copy_with(tensor, send)

@@ -11,13 +11,13 @@ import torch
 from ... import PeerLost
 from ...rpc import _native, _session
 from .._shared.packing import call_worker_function
-from .._shared.settings import CONTROLLER, Settings
+from .._shared.settings import CONTROLLER, AgentSettings
 
 
 class WorkerGroup:
     """All the workers that one `Context` has started, and the native controller that sends them commands."""
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: AgentSettings) -> None:
         self.settings = settings
         self.default_dtype = torch.get_default_dtype()
         # By rank: each worker's name, rank and URL, and the index of its GPU.
@@ -32,7 +32,7 @@ class WorkerGroup:
         self._lost: set[int] = set()
 
         # The controller rarely waits for an answer, and polling for each would take a worker's core.
-        self._agent = Settings({"spin_us": "0"} | settings.config).agent(CONTROLLER[0])
+        self._agent = AgentSettings({"spin_us": "0"} | settings.config).agent(CONTROLLER[0])
         self._agent.on_member_change(self._on_member_change)
         self._agent.start_as(CONTROLLER)
         self.controller = _native.Controller(self._agent)

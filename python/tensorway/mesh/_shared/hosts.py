@@ -11,22 +11,22 @@ from typing import Any
 from urllib.parse import urlparse
 
 from ... import InvalidArgument, PeerLost, TimedOut
-from .launch import Order, Workers
-from .settings import Settings
+from .launch import LaunchRequest, WorkerProcesses
+from .settings import AgentSettings
 
 CONTROLLER_HOST_ID = 0
 _RETRY_SECONDS = 0.2
 
 
-class Machine:
+class HostLauncher:
     """The workers that one host has started."""
 
-    def __init__(self, towards: str) -> None:
-        self._towards = towards
-        self._workers: list[Workers] = []
+    def __init__(self, peer_host: str) -> None:
+        self._peer_host = peer_host
+        self._workers: list[WorkerProcesses] = []
 
-    def start(self, settings: Settings, order: Order) -> None:
-        self._workers.append(Workers(replace(settings, towards=self._towards), order))
+    def start(self, settings: AgentSettings, request: LaunchRequest) -> None:
+        self._workers.append(WorkerProcesses(replace(settings, peer_host=self._peer_host), request))
 
     def wait_started(self) -> list[tuple[str, int | None]]:
         return self._workers[-1].wait_started()
@@ -36,11 +36,11 @@ class Machine:
             self._workers.pop().stop()
 
 
-_this_machine: Machine | None = None
+_launcher: HostLauncher | None = None
 
 
 def call_launcher(method: Callable[..., Any], *args: object) -> Any:
-    return method(_this_machine, *args)
+    return method(_launcher, *args)
 
 
 def check_url(url: str) -> str:
@@ -50,11 +50,11 @@ def check_url(url: str) -> str:
     return host
 
 
-def serve_controller(url: str, order: int, patience: float) -> bool:
+def serve_controller(url: str, rank: int, timeout: float) -> bool:
     """Lends this machine until the controller has gone. Gives whether that shut down in order."""
-    global _this_machine
-    towards = check_url(url)
-    _this_machine = Machine(towards)
+    global _launcher
+    peer_host = check_url(url)
+    _launcher = HostLauncher(peer_host)
     gone, changes = threading.Event(), []
 
     def on_change(name: str, number: int, change: str, *more: object) -> None:
@@ -62,22 +62,22 @@ def serve_controller(url: str, order: int, patience: float) -> bool:
             changes.append(change)
             gone.set()
 
-    agent = Settings({}, towards).agent(f"host:{order:08}:{secrets.token_hex(4)}")
+    agent = AgentSettings({}, peer_host).agent(f"host:{rank:08}:{secrets.token_hex(4)}")
     agent.on_member_change(on_change)
     agent.start_open(1 + secrets.randbelow(2**32 - 1))
-    deadline = time.monotonic() + patience
+    deadline = time.monotonic() + timeout
     try:
         while True:
             try:
-                agent.introduce([url], patience)
+                agent.introduce([url], timeout)
                 break
             except PeerLost as error:
                 if time.monotonic() > deadline:
                     raise TimedOut(
-                        f"no controller has answered at {url} within {patience:g} s: {error}"
+                        f"no controller has answered at {url} within {timeout:g} s: {error}"
                     ) from None
                 time.sleep(_RETRY_SECONDS)
         gone.wait()
     finally:
-        _this_machine.stop()
+        _launcher.stop()
     return changes[0] == "left"

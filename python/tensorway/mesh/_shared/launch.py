@@ -11,18 +11,18 @@ import sys
 from dataclasses import asdict, dataclass
 
 from ... import Error
-from .settings import Settings
+from .settings import AgentSettings
 
 _SET_PARENT_DEATH_SIGNAL = 1
 
 
 @dataclass(frozen=True)
-class Order:
+class LaunchRequest:
     first_rank: int
     count: int
     # For the choice of GPUs and threads: how many of this machine's workers come before, and in all.
-    earlier_here: int
-    total_here: int
+    earlier_on_machine: int
+    total_on_machine: int
     seed: int
     default_dtype: str
 
@@ -38,11 +38,11 @@ def die_with_parent() -> None:
         os._exit(1)
 
 
-class Workers:
+class WorkerProcesses:
     """They run until `stop`, or until this process ends in any way."""
 
-    def __init__(self, settings: Settings, order: Order) -> None:
-        self._count = order.count
+    def __init__(self, settings: AgentSettings, request: LaunchRequest) -> None:
+        self._count = request.count
         reading, writing = os.pipe()
         self._reports = os.fdopen(reading)
         try:
@@ -58,7 +58,7 @@ class Workers:
             os.close(writing)
         assert self._process.stdin is not None
         # Not as an argument, where anybody could read the secret.
-        self._process.stdin.write(json.dumps([asdict(settings), asdict(order), writing]).encode() + b"\n")
+        self._process.stdin.write(json.dumps([asdict(settings), asdict(request), writing]).encode() + b"\n")
         self._process.stdin.flush()
 
     def wait_started(self) -> list[tuple[str, int | None]]:

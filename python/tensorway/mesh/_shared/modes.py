@@ -11,15 +11,15 @@ import torch
 _DEVICES = "cpu", "cuda"
 
 
-class Modes(NamedTuple):
+class ThreadModes(NamedTuple):
     grad: bool
     inference: bool
     # The devices for which it is on, each with its type.
     autocast: tuple[tuple[str, torch.dtype], ...]
 
     @staticmethod
-    def current() -> Modes:
-        return Modes(
+    def current() -> ThreadModes:
+        return ThreadModes(
             torch.is_grad_enabled(),
             torch.is_inference_mode_enabled(),
             tuple((on, torch.get_autocast_dtype(on)) for on in _DEVICES if torch.is_autocast_enabled(on)),

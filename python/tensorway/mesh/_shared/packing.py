@@ -17,7 +17,7 @@ from ...rpc._native import NDSlice
 MakeMesh = Callable[[tuple[str, ...], NDSlice], object]
 
 
-class NamedRanks:
+class MeshBase:
     """The part of a `DeviceMesh` that travels."""
 
     names: tuple[str, ...]
@@ -30,7 +30,7 @@ class RemoteFunctionBase:
     _stand_in: Callable[..., Any]
 
 
-class Argument(NamedTuple):
+class TensorArgument(NamedTuple):
     """How a tensor arrives."""
 
     # If it arrives as a copy, which the call must not write.
@@ -63,7 +63,7 @@ def call_worker_function(name: str, *args: object) -> object:
     return resolve(worker_path(name))(*args)
 
 
-def header(runner: str, *details: object) -> bytes:
+def command_header(runner: str, *details: object) -> bytes:
     """Goes before a pickle. A worker calls this package's `runner(pickle, tensors, *details)`."""
     return pickle.dumps((worker_path(runner), details))
 
@@ -73,7 +73,7 @@ class _Packer(cloudpickle.Pickler):  # type: ignore[misc]
     tensors: dict[int, tuple[int, torch.Tensor]]
 
     def persistent_id(self, value: object) -> object:
-        if isinstance(value, NamedRanks):
+        if isinstance(value, MeshBase):
             processes = value.processes
             return value.names, processes.offset, processes.sizes, processes.strides
         if isinstance(value, torch.Tensor):

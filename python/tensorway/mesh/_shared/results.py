@@ -38,7 +38,7 @@ def dict_keys_in(value: object) -> Iterator[list[object]]:
         yield from dict_keys_in(list(part.values()))
 
 
-def in_promised_order(result: object, keys: Iterator[list[object]]) -> object:
+def in_stand_in_order(result: object, keys: Iterator[list[object]]) -> object:
     """On a worker."""
 
     def reorder(part: Any) -> object:
@@ -46,6 +46,6 @@ def in_promised_order(result: object, keys: Iterator[list[object]]) -> object:
             return part
         if set(promised := next(keys, [])) != set(part):
             raise ValueError(f"a result has the keys {list(part)}, but the stand-in's has {promised}")
-        return [in_promised_order(part[key], keys) for key in promised]
+        return [in_stand_in_order(part[key], keys) for key in promised]
 
     return tree_map(reorder, result, is_leaf=_is_dict)

@@ -15,19 +15,19 @@ CONTROLLER = "controller", 2**32 - 1, ""
 
 
 @dataclass(frozen=True)
-class Settings:
+class AgentSettings:
     """What the agents of one context have in common."""
 
     config: dict[str, str]
     # An address that they must be able to reach.
-    towards: str = "127.0.0.1"
+    peer_host: str = "127.0.0.1"
 
     def agent(
         self, name: str, threads: int = 16, gpu: torch.device | None = None, url: str | None = None
     ) -> _native.Worker:
         config = _native.Config(None, self.config)
         if url is None:
-            url = "" if config.interface else _native.url_towards(config, self.towards)
+            url = "" if config.interface else _native.url_towards(config, self.peer_host)
         agent = _native.Worker(name, config, url, threads, [] if gpu is None else [gpu], {}, 0)
         _session.running.add(agent)
         return agent

@@ -13,18 +13,18 @@ import torch
 
 from ..._torch_compat import tree_leaves, tree_map_only
 from ...rpc._operators import by_name
-from .._shared.modes import Modes
+from .._shared.modes import ThreadModes
 from .._shared.packing import resolve, unpack
-from .._shared.results import deliver, in_promised_order
+from .._shared.results import deliver, in_stand_in_order
 from .._shared.settings import CONTROLLER
-from .state import FailedElsewhere, WorkerMesh, running, this
-from .writes import noticing_writes, storage_of
+from .state import FailedElsewhere, WorkerMesh, current_command, this_worker
+from .writes import detecting_writes, storage_of
 
 Outputs = list[torch.Tensor | None]
 
 
 def run_command(command: bytes, inputs: Outputs, stream: int) -> Outputs | bytes | None:
-    running.stream = stream
+    current_command.stream = stream
     try:
         rest = io.BytesIO(command)
         runner, details = pickle.load(rest)
@@ -37,20 +37,20 @@ def run_command(command: bytes, inputs: Outputs, stream: int) -> Outputs | bytes
 
 
 @contextmanager
-def _refusing_writes(
-    inputs: Sequence[Any], unwritten: Mapping[int, str], function: str, way_out: str
+def _forbidding_writes(
+    inputs: Sequence[Any], unwritten: Mapping[int, str], function: str, advice: str
 ) -> Iterator[None]:
     """`unwritten` has the names of the inputs that the controller takes for unchanged, by index."""
     declared = {storage_of(tensor) for index, tensor in enumerate(inputs) if index not in unwritten}
     watched = {index: inputs[index] for index in unwritten if storage_of(inputs[index]) not in declared}
     written: list[int] = []
     try:
-        with noticing_writes(watched, written):
+        with detecting_writes(watched, written):
             yield
     finally:
-        texts = [f"{function} wrote {unwritten[index]}, {way_out}" for index in written]
+        texts = [f"{function} wrote {unwritten[index]}, {advice}" for index in written]
         for index, text in zip(written, texts, strict=True):
-            this().spoil(inputs[index], text)
+            this_worker().poison(inputs[index], text)
     if texts:
         raise ValueError(texts[0])
 
@@ -66,22 +66,22 @@ def run_function(
     packed: bytes,
     inputs: Outputs,
     keys: list[list[object]],
-    modes: Modes | None,
+    modes: ThreadModes | None,
     unwritten: Mapping[int, str],
 ) -> Outputs:
     path, args, kwargs = unpack(packed, inputs, WorkerMesh)
     if modes is None:
         result = resolve(path)(*args, **kwargs)
     else:
-        way_out = "which its stand-in does not write. Write it there too, or clone it first"
-        with _refusing_writes(inputs, unwritten, path, way_out), modes.applied():
+        advice = "which its stand-in does not write. Write it there too, or clone it first"
+        with _forbidding_writes(inputs, unwritten, path, advice), modes.applied():
             result = resolve(path)(*args, **kwargs)
     if isinstance(result, torch.Tensor):
         return [_as_output(result)]
-    return list(map(_as_output, tree_leaves(in_promised_order(result, iter(keys)))))
+    return list(map(_as_output, tree_leaves(in_stand_in_order(result, iter(keys)))))
 
 
-def run_fetch(packed: bytes, inputs: Outputs, modes: Modes | None, token: int) -> Outputs:
+def run_fetch(packed: bytes, inputs: Outputs, modes: ThreadModes | None, token: int) -> Outputs:
     """`modes` are for a function of the program's."""
     function, args, kwargs = unpack(packed, inputs, WorkerMesh)
     if function is None:
@@ -90,7 +90,7 @@ def run_fetch(packed: bytes, inputs: Outputs, modes: Modes | None, token: int) -
         value = (by_name(function) if isinstance(function, str) else function)(*args, **kwargs)
     else:
         unwritten = dict.fromkeys(range(len(inputs)), "a tensor of the fetch")
-        with _refusing_writes(inputs, unwritten, "preprocess", "which it may only read"), modes.applied():
+        with _forbidding_writes(inputs, unwritten, "preprocess", "which it may only read"), modes.applied():
             value = function(*args)
     send_value(token, value)
     return []
@@ -99,7 +99,7 @@ def run_fetch(packed: bytes, inputs: Outputs, modes: Modes | None, token: int) -
 def send_value(token: int, value: object) -> None:
     value = tree_map_only(torch.Tensor, lambda tensor: tensor.detach().cpu(), value)
     # It waits, so that later commands do not change what is being sent.
-    this().agent.call_sync(CONTROLLER[1], deliver, (token, this().rank, value), None, 0)
+    this_worker().agent.call_sync(CONTROLLER[1], deliver, (token, this_worker().rank, value), None, 0)
 
 
 def coordinate(mesh: WorkerMesh, dim: str) -> torch.Tensor:

@@ -13,27 +13,27 @@ import torch
 
 from ...rpc import _native
 from .._shared.generators import replace_cpu_generator, replace_gpu_generators
-from .._shared.launch import Order, die_with_parent
-from .._shared.settings import CONTROLLER, Settings
+from .._shared.launch import LaunchRequest, die_with_parent
+from .._shared.settings import CONTROLLER, AgentSettings
 
 # Imported before the fork, so that it is done once.
 from . import collectives, lstm, objects, pipes, writes  # noqa: F401
 from .commands import run_command
-from .state import Worker, become, this
+from .state import Worker, set_this_worker, this_worker
 
 # A stream takes a thread while it has work, and a pipe up to two.
-_MOST_THREADS = 4096
+_MAX_THREADS = 4096
 
 
 def on_rank_lost(rank: int) -> None:
     """The controller says so."""
-    this().lost.add(rank)
-    this().lose(rank)
-    collectives.abort_what_is_broken()
-    objects.lose(rank)
+    this_worker().lost.add(rank)
+    this_worker().on_rank_lost(rank)
+    collectives.abort_failed_groups()
+    objects.abort_groups_with(rank)
 
 
-def _leave() -> NoReturn:
+def _exit() -> NoReturn:
     sys.stdout.flush()
     sys.stderr.flush()
     os._exit(0)
@@ -41,10 +41,12 @@ def _leave() -> NoReturn:
 
 def _on_member_change(name: str, rank: int, change: str, *more: object) -> None:
     if rank == CONTROLLER[1] and change in ("left", "lost"):
-        _leave()
+        _exit()
 
 
-def _start(settings: Settings, rank: int, gpu_number: int, seed: int, threads: int) -> tuple[str, int | None]:
+def _start(
+    settings: AgentSettings, rank: int, gpu_number: int, seed: int, threads: int
+) -> tuple[str, int | None]:
     """Gives its URL and the index of its GPU. It serves on threads of its own."""
     gpus = torch.cuda.device_count()
     gpu = torch.device("cuda", gpu_number % gpus) if gpus else None
@@ -61,22 +63,25 @@ def _start(settings: Settings, rank: int, gpu_number: int, seed: int, threads: i
     replace_gpu_generators(objects.on_random_state_change)
     writes.install()
     name = f"rank{rank}"
-    agent = settings.agent(name, _MOST_THREADS, gpu)
+    agent = settings.agent(name, _MAX_THREADS, gpu)
     controls = _native.serve_commands(agent, rank, gpu, run_command)
-    become(Worker(agent, rank, settings, *controls))
+    set_this_worker(Worker(agent, rank, settings, *controls))
     agent.on_member_change(_on_member_change)
     agent.start_as((name, rank, agent.url()))
     agent.extend([CONTROLLER])
     return agent.url(), None if gpu is None else gpu.index
 
 
-def _become_worker(settings: Settings, order: Order, index: int, reports: int) -> None:
+def _become_worker(settings: AgentSettings, request: LaunchRequest, index: int, reports: int) -> None:
     die_with_parent()
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-    rank, threads = order.first_rank + index, max(1, len(os.sched_getaffinity(0)) // order.total_here)
+    rank, threads = (
+        request.first_rank + index,
+        max(1, len(os.sched_getaffinity(0)) // request.total_on_machine),
+    )
     report: list[object]
     try:
-        report = [rank, *_start(settings, rank, order.earlier_here + index, order.seed, threads)]
+        report = [rank, *_start(settings, rank, request.earlier_on_machine + index, request.seed, threads)]
     except Exception as error:
         report = [rank, "".join(traceback.format_exception_only(error))[:1000]]
     os.write(reports, json.dumps(report).encode() + b"\n")
@@ -86,14 +91,14 @@ def _become_worker(settings: Settings, order: Order, index: int, reports: int) -
 
 
 def main() -> None:
-    given_settings, given_order, reports = json.loads(sys.stdin.readline())
-    settings, order = Settings(**given_settings), Order(**given_order)
-    torch.set_default_dtype(getattr(torch, order.default_dtype))
+    given_settings, given_request, reports = json.loads(sys.stdin.readline())
+    settings, request = AgentSettings(**given_settings), LaunchRequest(**given_request)
+    torch.set_default_dtype(getattr(torch, request.default_dtype))
     workers = []
-    for index in range(order.count):
+    for index in range(request.count):
         if (pid := os.fork()) == 0:
             try:
-                _become_worker(settings, order, index, reports)
+                _become_worker(settings, request, index, reports)
             finally:
                 os._exit(1)
         workers.append(pid)

@@ -18,12 +18,12 @@ from ..._torch_compat import (
     redirect_default_group,
     register_process_group,
 )
-from .collectives import connect, in_background
-from .state import WorkerMesh, this
+from .collectives import connect, run_abandonable
+from .state import WorkerMesh, this_worker
 from .store import GroupStore
 
 # Torch names a group by a count that all its members must share, so each object counts in a range of its own.
-_NAMES = 1 << 20
+_NAMES_PER_OBJECT = 1 << 20
 _UNUSED_TAG = 2**31 - 1
 
 
@@ -45,11 +45,11 @@ class ObjectGroups:
     """The object's stream makes and closes them. Any thread may abort them."""
 
     def __init__(self, number: int, mesh: WorkerMesh) -> None:
-        self.mesh, self.default, self.next_name = mesh, None, number * _NAMES
+        self.mesh, self.default, self.next_name = mesh, None, number * _NAMES_PER_OBJECT
         self._number = number
         self._by_ranks: dict[tuple[int, ...], Any] = {}
         self._stores: list[GroupStore] = []
-        self._trouble: str | None = None
+        self._abort_reason: str | None = None
 
     @contextmanager
     def as_default(self) -> Iterator[None]:
@@ -61,7 +61,7 @@ class ObjectGroups:
             _running.remove(self)
             _active.groups = None
 
-    def of(self, ranks: tuple[int, ...]) -> Any:
+    def get(self, ranks: tuple[int, ...]) -> Any:
         """The first use also connects all the object's ranks, as the default group."""
         if not set(ranks) <= set(self.mesh.processes):
             raise ValueError("a process group can have only ranks on which the object was spawned")
@@ -72,9 +72,9 @@ class ObjectGroups:
         return self._connected(ranks)
 
     def _check(self) -> None:
-        if self._trouble is not None:
-            raise PeerLost(self._trouble)
-        if lost := this().lost.intersection(self.mesh.processes):
+        if self._abort_reason is not None:
+            raise PeerLost(self._abort_reason)
+        if lost := this_worker().lost.intersection(self.mesh.processes):
             raise PeerLost(f"peer lost: rank {min(lost)} of the spawned object")
 
     def _connected(self, ranks: tuple[int, ...]) -> Any:
@@ -88,13 +88,13 @@ class ObjectGroups:
         backends = {
             device: (
                 kind,
-                in_background(self._check, connect, dist.PrefixStore(device, store), ranks, device),
+                run_abandonable(self._check, connect, dist.PrefixStore(device, store), ranks, device),
             )
             for device, kind in kinds.items()
         }
         global_ranks = [self.mesh.processes.index(rank) for rank in ranks]
         group = register_process_group(
-            str(self.next_name), store, ranks.index(this().rank), global_ranks, backends
+            str(self.next_name), store, ranks.index(this_worker().rank), global_ranks, backends
         )
         self.next_name += 1
         self._by_ranks[ranks] = group
@@ -104,11 +104,15 @@ class ObjectGroups:
     def _all(self) -> list[Any]:
         """With those that the object's code has made from the default one."""
         names = process_group_names().items()
-        return [group for group, name in names if name.isdigit() and int(name) // _NAMES == self._number]
+        return [
+            group
+            for group, name in names
+            if name.isdigit() and int(name) // _NAMES_PER_OBJECT == self._number
+        ]
 
     def abort(self, reason: str) -> None:
         """Fails the collectives that wait, and all later ones."""
-        self._trouble = reason
+        self._abort_reason = reason
         for group in self._all():
             group.abort()
             # Gloo has no abort, but a receive that times out closes all its connections.

@@ -12,15 +12,15 @@ import torch
 
 from ... import PeerLost
 from ...rpc import _native
-from .._shared.modes import Modes
-from .._shared.packing import Argument, unpack
+from .._shared.modes import ThreadModes
+from .._shared.packing import TensorArgument, unpack
 from .commands import send_value
 from .object_groups import ObjectGroups
-from .state import FailedElsewhere, WorkerMesh, running, tell, this
-from .writes import noticing_writes
+from .state import FailedElsewhere, WorkerMesh, call_on_ranks, current_command, this_worker
+from .writes import detecting_writes
 
 
-class Spawned:
+class SpawnedObject:
     """Its stream's thread runs it. Other threads only tell it of failures."""
 
     def __init__(self) -> None:
@@ -48,57 +48,61 @@ class Spawned:
                 generator.set_state(state)
         if self.default_dtype is not None:
             torch.set_default_dtype(self.default_dtype)
-        running.spawned = self
+        current_command.spawned = self
         try:
             with self.groups.as_default():
                 yield
         finally:
-            running.spawned = None
+            current_command.spawned = None
             self.random_states = [generator.get_state() for generator in generators]
             self.default_dtype = None if torch.get_default_dtype() == dtype else torch.get_default_dtype()
             if self.default_dtype is not None:
                 torch.set_default_dtype(dtype)
 
 
-_objects: dict[int, Spawned] = {}
+_objects: dict[int, SpawnedObject] = {}
 
 
 def reserve(number: int, mesh: WorkerMesh) -> torch.Tensor:
-    _objects.setdefault(number, Spawned()).groups = ObjectGroups(number, mesh)
-    token = torch.empty(0)
-    weakref.finalize(token.untyped_storage(), lambda: _objects.pop(number).groups.close())
-    return token
+    _objects.setdefault(number, SpawnedObject()).groups = ObjectGroups(number, mesh)
+    placeholder = torch.empty(0)
+    weakref.finalize(placeholder.untyped_storage(), lambda: _objects.pop(number).groups.close())
+    return placeholder
 
 
 def on_random_state_change(by_program: bool) -> None:
-    if by_program and (spawned := getattr(running, "spawned", None)) is not None:
+    if by_program and (spawned := getattr(current_command, "spawned", None)) is not None:
         spawned.owns_random_states = True
 
 
-def lose(rank: int) -> None:
+def abort_groups_with(rank: int) -> None:
     for spawned in list(_objects.values()):
         if spawned.call > 0 and rank in spawned.groups.mesh.processes:
             spawned.groups.abort(f"peer lost: rank {rank} of the spawned object")
 
 
 def _note_failure(number: int, call: int) -> None:
-    spawned = _objects.setdefault(number, Spawned())
+    spawned = _objects.setdefault(number, SpawnedObject())
     spawned.first_failed_call = min(spawned.first_failed_call, call)
 
 
-def _stop_waiting(number: int, rank: int) -> None:
+def _abort_groups(number: int, rank: int) -> None:
     if (spawned := _objects.get(number)) is not None and spawned.failed:
         spawned.groups.abort(f"the call has failed on rank {rank}")
 
 
 def _invoke(
-    spawned: Spawned, packed: bytes, shards: Sequence[Any], arguments: Sequence[Argument], modes: Modes
+    spawned: SpawnedObject,
+    packed: bytes,
+    shards: Sequence[Any],
+    arguments: Sequence[TensorArgument],
+    modes: ThreadModes,
 ) -> object:
     tensors = [argument.make(shard) for argument, shard in zip(arguments, shards, strict=True)]
     copies = {index: tensors[index] for index, each in enumerate(arguments) if each.name is not None}
     target, args, kwargs = unpack(packed, tensors, WorkerMesh)
     written: list[int] = []
-    with noticing_writes(copies, written), modes.applied():
+    with detecting_writes(copies, written), modes.applied():
         if not isinstance(target, str):
             spawned.value = target(*args, **kwargs)
             return None
@@ -116,8 +120,8 @@ def run(
     inputs: Sequence[torch.Tensor | None],
     number: int,
     first_argument: int,
-    arguments: Sequence[Argument],
-    modes: Modes,
+    arguments: Sequence[TensorArgument],
+    modes: ThreadModes,
     reseeds: bool,
     token: int,
 ) -> list[torch.Tensor]:
@@ -134,8 +138,8 @@ def run(
         if spawned.failed:
             raise FailedElsewhere from None
         # All must know the cause before any of them closes a connection, whose error would hide it.
-        for notice, detail in (_note_failure, spawned.call), (_stop_waiting, this().rank):
+        for function, detail in (_note_failure, spawned.call), (_abort_groups, this_worker().rank):
             with suppress(PeerLost):
-                tell(spawned.groups.mesh.processes, notice, number, detail)
+                call_on_ranks(spawned.groups.mesh.processes, function, number, detail)
         raise
     return []

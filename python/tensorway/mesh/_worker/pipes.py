@@ -17,8 +17,8 @@ from typing import Any
 import torch
 
 from .._shared.launch import die_with_parent, python_command
-from .._shared.settings import Settings
-from .state import WorkerMesh, this
+from .._shared.settings import AgentSettings
+from .state import WorkerMesh, this_worker
 
 _FIRST_HELPER_ID = 2**31
 
@@ -61,7 +61,7 @@ _open: weakref.WeakKeyDictionary[torch.UntypedStorage, _Queues] = weakref.WeakKe
 
 
 def open_pipe(mesh: WorkerMesh, helper: bytes, max_messages: int, seed: int) -> torch.Tensor:
-    worker, number = this(), next(_ids)
+    worker, number = this_worker(), next(_ids)
     worker.agent.extend([(f"helper{number}", number, "")])
     process = subprocess.Popen(
         python_command("pipes"), stdin=subprocess.PIPE, env=worker.settings.environment()
@@ -69,7 +69,7 @@ def open_pipe(mesh: WorkerMesh, helper: bytes, max_messages: int, seed: int) -> 
     queues = _running[number] = _Queues(max_messages, process)
     own = worker.agent.member(worker.rank)
     coordinates = {name: mesh.rank(name) for name in mesh.names}
-    settings = asdict(replace(worker.settings, towards="127.0.0.1"))
+    settings = asdict(replace(worker.settings, peer_host="127.0.0.1"))
     seed = (seed + mesh.processes.index(worker.rank)) % 2**64
     request = json.dumps([settings, own, number, coordinates, seed]).encode() + b"\n" + helper
 
@@ -98,13 +98,13 @@ def pop(pipe: torch.Tensor, sizes: object, device: str, pin_memory: bool, **opti
     return (tensor.pin_memory() if pin_memory and torch.cuda.is_available() else tensor).to(device)
 
 
-def close_all(patience: float) -> None:
+def close_all(timeout: float) -> None:
     """Lets the helpers take what has been pushed."""
     for queues in list(_running.values()):
         queues.end("the pipe is closed")
     for queues in list(_running.values()):
         try:
-            queues.helper.wait(patience)
+            queues.helper.wait(timeout)
         except subprocess.TimeoutExpired:
             return
 
@@ -124,7 +124,7 @@ def _helper_failed(number: int, text: str) -> None:
 class PipeEnd:
     """What a pipe's function is given."""
 
-    def __init__(self, settings: Settings, worker: tuple[str, int, str], number: int) -> None:
+    def __init__(self, settings: AgentSettings, worker: tuple[str, int, str], number: int) -> None:
         self._agent, self._worker, self._number = settings.agent(f"helper{number}"), worker[1], number
         self._agent.start_as((f"helper{number}", number, ""))
         self._agent.extend([worker])
@@ -150,7 +150,7 @@ def main() -> None:
     die_with_parent()
     settings, worker, number, coordinates, seed = json.loads(sys.stdin.buffer.readline())
     torch.manual_seed(seed)
-    end = PipeEnd(Settings(**settings), tuple(worker), number)
+    end = PipeEnd(AgentSettings(**settings), tuple(worker), number)
     try:
         function, args = pickle.load(sys.stdin.buffer)
         function(end, coordinates, *args)

@@ -26,7 +26,7 @@ _FOLDS: dict[str, Callable[[torch.Tensor, torch.Tensor], torch.Tensor]] = {
 }
 
 
-def plan(
+def plan_reduction(
     tensor: torch.Tensor, size: int, reduction: str, scatter: bool
 ) -> tuple[Callable[[Any], Any], Callable[[], torch.Tensor]]:
     """Allocates, and gives what starts the collective on a group and what makes its result afterwards.
@@ -49,9 +49,7 @@ def plan(
             gather,
             lambda: gathered if reduction == "stack" else functools.reduce(_FOLDS[reduction], gathered),
         )
-    options: Any = (
-        dist.ReduceScatterOptions() if scatter else dist.AllreduceOptions()
-    )
+    options: Any = dist.ReduceScatterOptions() if scatter else dist.AllreduceOptions()
     options.reduceOp = getattr(dist.ReduceOp, _ARITHMETIC[reduction])
     result = tensor.new_empty(tensor.shape[1:]) if scatter else tensor
     source, target = (

@@ -11,33 +11,33 @@ import torch
 
 from ... import PeerLost
 from ...rpc import _native
-from .._shared.settings import Settings
+from .._shared.settings import AgentSettings
 
 
 @dataclass(frozen=True)
 class Worker:
     agent: _native.Worker
     rank: int
-    settings: Settings
+    settings: AgentSettings
     # Tells the executor of a lost rank.
-    lose: Callable[[int], None]
+    on_rank_lost: Callable[[int], None]
     # Fails each later use of a tensor's memory, with a text.
-    spoil: Callable[[torch.Tensor, str], None]
+    poison: Callable[[torch.Tensor, str], None]
     lost: set[int] = field(default_factory=set)
 
 
-_this: Worker | None = None
-running = threading.local()
+_this_worker: Worker | None = None
+current_command = threading.local()
 
 
-def this() -> Worker:
-    assert _this is not None
-    return _this
+def this_worker() -> Worker:
+    assert _this_worker is not None
+    return _this_worker
 
 
-def become(worker: Worker) -> None:
-    global _this
-    _this = worker
+def set_this_worker(worker: Worker) -> None:
+    global _this_worker
+    _this_worker = worker
 
 
 class FailedElsewhere(Exception):
@@ -56,13 +56,13 @@ class WorkerMesh:
 
     def rank(self, dim: str) -> int:
         """This worker's coordinate."""
-        return self.processes.coordinates(this().rank)[self._axis(dim)]
+        return self.processes.coordinates(this_worker().rank)[self._axis(dim)]
 
     def group(self, dim: str) -> Any:
         """The c10d process group of the ranks that differ only along `dim`. All ranks must ask for it."""
-        if (spawned := getattr(running, "spawned", None)) is None:
+        if (spawned := getattr(current_command, "spawned", None)) is None:
             raise RuntimeError("only the constructor and methods of an object from spawn can use group")
-        return spawned.groups.of(self._ranks_along(dim))
+        return spawned.groups.get(self._ranks_along(dim))
 
     def _axis(self, dim: str) -> int:
         if dim not in self.names:
@@ -71,15 +71,17 @@ class WorkerMesh:
 
     def _ranks_along(self, dim: str) -> tuple[int, ...]:
         stride = self.processes.strides[self._axis(dim)]
-        first = this().rank - self.rank(dim) * stride
+        first = this_worker().rank - self.rank(dim) * stride
         return tuple(range(first, first + self.size(dim) * stride, stride))
 
 
-def tell(ranks: Iterable[int], function: Callable[..., None], *args: object, waits: bool = True) -> None:
+def call_on_ranks(
+    ranks: Iterable[int], function: Callable[..., None], *args: object, waits: bool = True
+) -> None:
     """Runs it here, and on those of the ranks that are not lost. Raises `PeerLost` once it has tried all."""
     function(*args)
-    others = set(ranks) - this().lost - {this().rank}
-    calls = [this().agent.call_async(rank, function, args, None, 0) for rank in others]
+    others = set(ranks) - this_worker().lost - {this_worker().rank}
+    calls = [this_worker().agent.call_async(rank, function, args, None, 0) for rank in others]
     errors = []
     for call in calls if waits else ():
         try:
@@ -91,4 +93,4 @@ def tell(ranks: Iterable[int], function: Callable[..., None], *args: object, wai
 
 
 def add_peers(others: list[tuple[str, int, str]]) -> None:
-    this().agent.extend([other for other in others if other[1] != this().rank])
+    this_worker().agent.extend([other for other in others if other[1] != this_worker().rank])

@@ -10,10 +10,10 @@ from typing import Any
 import torch.distributed as dist
 
 from ... import NotReady
-from .state import this
+from .state import this_worker
 
 # Seconds between two looks at whether a wait can still end.
-LOOK_EVERY = 0.05
+CHECK_SECONDS = 0.05
 
 _stored: dict[tuple[Hashable, str], bytes] = {}
 _store_changed = threading.Condition()
@@ -32,32 +32,32 @@ def _get(key: Hashable, name: str, waits: bool) -> bytes | None:
 
 
 class GroupStore(dist.Store):  # type: ignore[misc,name-defined]
-    """Lies on the rank `keeper`, and is reached through the agent, so that no other port is opened."""
+    """Lies on the rank `owner`, and is reached through the agent, so that no other port is opened."""
 
-    def __init__(self, key: Hashable, keeper: int, check: Callable[[], None]) -> None:
+    def __init__(self, key: Hashable, owner: int, check: Callable[[], None]) -> None:
         """`check` raises to end a wait."""
         super().__init__()
-        self._key, self._keeper, self._check = key, keeper, check
+        self._key, self._owner, self._check = key, owner, check
 
-    def _ask(self, function: Callable[..., Any], *args: object) -> Any:
-        answer: Any = this().agent.call_async(self._keeper, function, (self._key, *args), None, 0)
+    def _call_owner(self, function: Callable[..., Any], *args: object) -> Any:
+        answer: Any = this_worker().agent.call_async(self._owner, function, (self._key, *args), None, 0)
         while True:
             with suppress(NotReady):
-                return answer.wait(LOOK_EVERY)
+                return answer.wait(CHECK_SECONDS)
             self._check()
 
     def set(self, name: str, value: bytes) -> None:
-        self._ask(_put, name, bytes(value))
+        self._call_owner(_put, name, bytes(value))
 
     def get(self, name: str) -> Any:
-        return self._ask(_get, name, True)
+        return self._call_owner(_get, name, True)
 
     def wait(self, names: Iterable[str], timeout: object = None) -> None:
         for name in names:
             self.get(name)
 
     def check(self, names: Iterable[str]) -> bool:
-        return all(self._ask(_get, name, False) is not None for name in names)
+        return all(self._call_owner(_get, name, False) is not None for name in names)
 
     def clone(self) -> GroupStore:
         return self

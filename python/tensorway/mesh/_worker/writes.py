@@ -32,7 +32,7 @@ def _bytes_of(tensor: torch.Tensor) -> torch.Tensor:
 
 
 @contextmanager
-def noticing_writes(tensors: Mapping[int, torch.Tensor], written: list[int]) -> Iterator[None]:
+def detecting_writes(tensors: Mapping[int, torch.Tensor], written: list[int]) -> Iterator[None]:
     """Adds to `written` the indices of those that the block has changed, even if it raises."""
     versions = {index: version_of(tensor) for index, tensor in tensors.items()}
     for index, tensor in tensors.items():
@@ -49,8 +49,8 @@ def noticing_writes(tensors: Mapping[int, torch.Tensor], written: list[int]) -> 
         ]
 
 
-def _copying_first(method: Callable[..., Any]) -> Callable[..., Any]:
-    def hand_out(self: torch.Tensor, *args: object, **kwargs: object) -> Any:
+def _snapshotting(method: Callable[..., Any]) -> Callable[..., Any]:
+    def wrapper(self: torch.Tensor, *args: object, **kwargs: object) -> Any:
         if (
             _watched.tensors
             and type(self) in (torch.Tensor, torch.nn.Parameter)
@@ -61,11 +61,11 @@ def _copying_first(method: Callable[..., Any]) -> Callable[..., Any]:
                     _watched.copies[index] = _bytes_of(tensor)
         return method(self, *args, **kwargs)
 
-    return hand_out
+    return wrapper
 
 
 def install() -> None:
     """A write through `.data` or NumPy counts no version, so those make a copy to compare with."""
     tensor: Any = torch.Tensor
-    tensor.data = property(_copying_first(tensor.data.__get__), tensor.data.__set__)
-    tensor.numpy = _copying_first(tensor.numpy)
+    tensor.data = property(_snapshotting(tensor.data.__get__), tensor.data.__set__)
+    tensor.numpy = _snapshotting(tensor.numpy)

@@ -16,41 +16,41 @@ namespace tensorway::python {
 namespace {
 
 /// The one just above Python's. Torch reserves it for other libraries.
-constexpr c10::DispatchKey kRepeatKey = c10::DispatchKey::Fake;
+constexpr c10::DispatchKey kFastPathKey = c10::DispatchKey::Fake;
 
 /// A copy of the thread's `Target` in Python, which keeps the place alive.
 struct ThreadTarget {
-  std::weak_ptr<const mesh::Place> place;
+  std::weak_ptr<const mesh::MeshHandle> mesh;
   mesh::StreamId stream = 0;
-  int chosen_in = -1;
+  int backward_pass = -1;
 };
 
 thread_local ThreadTarget thread_target;
-thread_local std::weak_ptr<Plan> noted_plan;
+thread_local std::weak_ptr<Plan> last_plan;
 
 /// Under the GIL. Never destroyed: it holds Python objects.
-struct RepeatState {
+struct FastPathState {
   bool installed = false;
   py::handle mode_type;
-  std::set<std::string> special;
+  std::set<std::string> python_only;
   PlanCache cache;
   /// Empty for an operator that always goes through Python.
   std::unordered_map<const c10::FunctionSchema*, std::optional<OperatorInfo>> operators;
-}& repeat_state = *new RepeatState;
+}& fast_path = *new FastPathState;
 
-bool gives_one_list(const c10::FunctionSchema& schema) {
+bool returns_one_list(const c10::FunctionSchema& schema) {
   return schema.returns().size() == 1 && *schema.returns()[0].type() == *c10::ListType::ofTensors();
 }
 
 const std::optional<OperatorInfo>& info_of(const c10::FunctionSchema& schema) {
-  const auto [entry, fresh] = repeat_state.operators.try_emplace(&schema);
+  const auto [entry, fresh] = fast_path.operators.try_emplace(&schema);
   if (!fresh) return entry->second;
   const auto is_tensor = [](const c10::Argument& result) {
     return result.type()->kind() == c10::TypeKind::TensorType;
   };
   OperatorInfo info(schema);
-  if (!repeat_state.special.contains(info.name) &&
-      (gives_one_list(schema) || std::ranges::all_of(schema.returns(), is_tensor))) {
+  if (!fast_path.python_only.contains(info.name) &&
+      (returns_one_list(schema) || std::ranges::all_of(schema.returns(), is_tensor))) {
     entry->second = std::move(info);
   }
   return entry->second;
@@ -60,7 +60,7 @@ const std::optional<OperatorInfo>& info_of(const c10::FunctionSchema& schema) {
 bool only_the_mesh_intercepts() {
   using Modes = c10::impl::TorchDispatchModeTLS;
   return Modes::stack_len() == 1 &&
-         py::type::handle_of(Modes::get_stack_at(0)->ptr(getPyInterpreter())).is(repeat_state.mode_type) &&
+         py::type::handle_of(Modes::get_stack_at(0)->ptr(getPyInterpreter())).is(fast_path.mode_type) &&
          _PyInterpreterState_GetEvalFrameFunc(PyInterpreterState_Get()) == _PyEval_EvalFrameDefault;
 }
 
@@ -71,7 +71,7 @@ std::optional<rpc::Argument::Value> sendable(const c10::IValue& value, const c10
     if (!tensor.defined()) return c10::IValue();
     if (!tensor.unsafeGetTensorImpl()->is_wrapped_number() || mesh::Shard::of(tensor) != nullptr)
       return value;
-    const c10::impl::ExcludeDispatchKeyGuard locally(c10::python_ks.add(kRepeatKey));
+    const c10::impl::ExcludeDispatchKeyGuard locally(c10::python_ks.add(kFastPathKey));
     return c10::IValue(tensor.item());
   }
   if (value.isDevice()) return c10::IValue(c10::Device(value.toDevice().type()));
@@ -89,23 +89,23 @@ std::optional<rpc::Argument::Value> sendable(const c10::IValue& value, const c10
 }
 
 /// Where it runs, if it is in order. A backward pass follows its tensors.
-std::pair<mesh::PlacePtr, mesh::StreamId> target_of(std::span<const at::Tensor> inputs) {
-  mesh::PlacePtr place;
+std::pair<mesh::MeshPtr, mesh::StreamId> target_of(std::span<const at::Tensor> inputs) {
+  mesh::MeshPtr mesh;
   mesh::StreamId stream = thread_target.stream;
-  if (thread_target.chosen_in == torch::autograd::get_current_graph_task_id()) {
-    place = thread_target.place.lock();
+  if (thread_target.backward_pass == torch::autograd::get_current_graph_task_id()) {
+    mesh = thread_target.mesh.lock();
   } else if (const mesh::Shard* first = inputs.empty() ? nullptr : mesh::Shard::of(inputs.front())) {
-    place = first->family->place;
-    stream = first->family->stream;
+    mesh = first->aliases->mesh;
+    stream = first->aliases->stream;
   }
   for (const at::Tensor& input : inputs) {
     const mesh::Shard* shard = mesh::Shard::of(input);
-    if (shard == nullptr || shard->family->dropped || shard->family->place != place ||
-        shard->family->stream != stream) {
+    if (shard == nullptr || shard->aliases->dropped || shard->aliases->mesh != mesh ||
+        shard->aliases->stream != stream) {
       return {};
     }
   }
-  return {place, stream};
+  return {mesh, stream};
 }
 
 void push_results(const c10::FunctionSchema& schema, const py::list& leaves, torch::jit::Stack& stack) {
@@ -113,7 +113,7 @@ void push_results(const c10::FunctionSchema& schema, const py::list& leaves, tor
     return leaf.is_none() ? at::Tensor() : THPVariable_Unpack(leaf.ptr());
   };
   torch::jit::drop(stack, schema.arguments().size());
-  if (gives_one_list(schema)) {
+  if (returns_one_list(schema)) {
     c10::List<at::Tensor> list;
     for (const py::handle leaf : leaves) list.push_back(tensor_of(leaf));
     stack.emplace_back(std::move(list));
@@ -124,7 +124,7 @@ void push_results(const c10::FunctionSchema& schema, const py::list& leaves, tor
 }
 
 /// Gives whether it has issued the call. If only its plan was missing, `key` is set.
-bool try_repeat(const c10::FunctionSchema& schema, torch::jit::Stack& stack, std::string& key) {
+bool try_cached_plan(const c10::FunctionSchema& schema, torch::jit::Stack& stack, std::string& key) {
   const py::gil_scoped_acquire gil;
   if (!only_the_mesh_intercepts()) return false;
   const std::optional<OperatorInfo>& info = info_of(schema);
@@ -139,17 +139,17 @@ bool try_repeat(const c10::FunctionSchema& schema, torch::jit::Stack& stack, std
   }
   try {
     const rpc::detail::Parcel parcel = rpc::detail::write_call(named, kOperatorNesting);
-    const auto [place, stream] = target_of(parcel.tensors);
-    if (!place) return false;
+    const auto [mesh, stream] = target_of(parcel.tensors);
+    if (!mesh) return false;
     std::string wanted = plan_key(std::move(named), *info, parcel.tensors);
-    const auto found = repeat_state.cache.plans.find(wanted);
-    if (found == repeat_state.cache.plans.end()) {
+    const auto found = fast_path.cache.plans.find(wanted);
+    if (found == fast_path.cache.plans.end()) {
       key = std::move(wanted);
       return false;
     }
     // Another thread may empty the cache while this one waits for room.
     const std::shared_ptr<Plan> plan = found->second;
-    push_results(schema, issue_operator(place, stream, parcel, *plan), stack);
+    push_results(schema, issue_operator(mesh, stream, parcel, *plan), stack);
     return true;
   } catch (const mesh::BorrowConflict&) {
     return false;
@@ -158,39 +158,39 @@ bool try_repeat(const c10::FunctionSchema& schema, torch::jit::Stack& stack, std
   }
 }
 
-void repeat_or_pass_on(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack* stack) {
+void issue_or_redispatch(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack* stack) {
   std::string key;
   // The schemas of other libraries come and go.
   const bool eligible = keys.has(c10::DispatchKey::Python) && op.schema().name().starts_with("aten::");
-  if (eligible && try_repeat(op.schema(), *stack, key)) return;
-  noted_plan.reset();
-  op.redispatchBoxed(keys & c10::DispatchKeySet(c10::DispatchKeySet::FULL_AFTER, kRepeatKey), stack);
+  if (eligible && try_cached_plan(op.schema(), *stack, key)) return;
+  last_plan.reset();
+  op.redispatchBoxed(keys & c10::DispatchKeySet(c10::DispatchKeySet::FULL_AFTER, kFastPathKey), stack);
   if (key.empty()) return;
   const py::gil_scoped_acquire gil;
-  if (std::shared_ptr<Plan> plan = noted_plan.lock()) repeat_state.cache.add(key, std::move(plan));
+  if (std::shared_ptr<Plan> plan = last_plan.lock()) fast_path.cache.add(key, std::move(plan));
 }
 
 }  // namespace
 
-void note_plan(const std::shared_ptr<Plan>& plan) { noted_plan = plan; }
+void set_last_plan(const std::shared_ptr<Plan>& plan) { last_plan = plan; }
 
-void bind_mesh_repeats(py::module_& module) {
-  module.def("install_repeats", [](py::type mode_type, std::set<std::string> special) {
+void bind_mesh_fast_path(py::module_& module) {
+  module.def("install_fast_path", [](py::type mode_type, std::set<std::string> python_only) {
     c10::Dispatcher& dispatcher = c10::Dispatcher::singleton();
     // Another library has the key, so every call takes the way through Python.
-    if (dispatcher.hasBackendFallbackForDispatchKey(kRepeatKey)) return;
-    repeat_state.mode_type = mode_type.release();
-    repeat_state.special = std::move(special);
+    if (dispatcher.hasBackendFallbackForDispatchKey(kFastPathKey)) return;
+    fast_path.mode_type = mode_type.release();
+    fast_path.python_only = std::move(python_only);
     [[maybe_unused]] static const auto* const registration =
         new c10::RegistrationHandleRAII(dispatcher.registerFallback(
-            kRepeatKey, c10::KernelFunction::makeFromBoxedFunction<&repeat_or_pass_on>(), "mesh"));
-    repeat_state.installed = true;
+            kFastPathKey, c10::KernelFunction::makeFromBoxedFunction<&issue_or_redispatch>(), "mesh"));
+    fast_path.installed = true;
   });
   module.def("set_target",
-             [](const std::shared_ptr<mesh::Place>& place, mesh::StreamId stream, int chosen_in) {
-               thread_target = {place, stream, chosen_in};
-               if (repeat_state.installed)
-                 c10::impl::tls_set_dispatch_key_included(kRepeatKey, place != nullptr);
+             [](const std::shared_ptr<mesh::MeshHandle>& mesh, mesh::StreamId stream, int backward_pass) {
+               thread_target = {mesh, stream, backward_pass};
+               if (fast_path.installed)
+                 c10::impl::tls_set_dispatch_key_included(kFastPathKey, mesh != nullptr);
              });
 }
 

@@ -9,12 +9,12 @@ namespace tensorway::python {
 
 /// Numbers the places in a program from which commands come, so that one costs no formatting until it fails.
 /// Under the GIL.
-class Sites {
+class CallSites {
  public:
-  std::uint32_t here() {
+  std::uint32_t current() {
     stack_.clear();
     auto frame = py::reinterpret_borrow<py::object>(reinterpret_cast<PyObject*>(PyEval_GetFrame()));
-    while (frame && stack_.size() < kDeepest) {
+    while (frame && stack_.size() < kMaxFrames) {
       auto* const raw = reinterpret_cast<PyFrameObject*>(frame.ptr());
       // The frame keeps its code alive.
       const auto code = py::reinterpret_steal<py::object>(reinterpret_cast<PyObject*>(PyFrame_GetCode(raw)));
@@ -30,9 +30,9 @@ class Sites {
   }
 
   /// The (code, line) of each frame, innermost first.
-  [[nodiscard]] py::list frames(std::uint32_t site) const {
+  [[nodiscard]] py::list frames(std::uint32_t call_site) const {
     py::list frames;
-    for (const auto& [code, offset] : *stacks_.at(site))
+    for (const auto& [code, offset] : *stacks_.at(call_site))
       frames.append(
           py::make_tuple(py::handle(code), PyCode_Addr2Line(reinterpret_cast<PyCodeObject*>(code), offset)));
     return frames;
@@ -40,7 +40,7 @@ class Sites {
 
  private:
   using Frame = std::pair<PyObject*, int>;
-  static constexpr std::size_t kDeepest = 64;
+  static constexpr std::size_t kMaxFrames = 64;
 
   /// Its offset in bytes. Finding the line takes time in proportion to the function's length.
   static int last_instruction(PyFrameObject* frame) {

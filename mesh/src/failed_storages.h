@@ -11,7 +11,7 @@ namespace tensorway::mesh {
 
 /// The memory that a failed command was to write, which all its views and borrows share. Any thread may use
 /// it.
-class Spoiled {
+class FailedStorages {
  public:
   /// `cause` is for a write that the controller does not know of. Each command that uses the memory reports
   /// it.
