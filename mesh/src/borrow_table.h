@@ -9,13 +9,13 @@
 
 namespace tensorway::mesh {
 
-/// The tensors that a worker's streams have lent to each other. Any thread may use it. Each method takes the
+/// The tensors that a worker's streams borrow from each other. Any thread may use it. Each method takes the
 /// caller's device stream, if it has one.
 class BorrowTable {
  public:
   using DeviceStream = const std::optional<c10::Stream>&;
 
-  /// An undefined tensor is poison.
+  /// The owner offers `tensor`, which is undefined if it is poisoned.
   void start(std::uint64_t id, at::Tensor tensor, DeviceStream stream) {
     update(id, [&](Borrow& borrow) {
       borrow.tensor = std::move(tensor);
@@ -23,7 +23,7 @@ class BorrowTable {
     });
   }
 
-  /// Waits for `start`.
+  /// The borrower waits for `start`.
   at::Tensor wait_for_tensor(std::uint64_t id, DeviceStream stream) {
     std::unique_lock lock(mutex_);
     const Borrow& borrow = borrows_[id];
@@ -32,7 +32,7 @@ class BorrowTable {
     return *borrow.tensor;
   }
 
-  /// The borrower has used it up to here.
+  /// The borrower has finished its use number `uses`.
   void record_use(std::uint64_t id, std::uint64_t uses, DeviceStream stream) {
     update(id, [&](Borrow& borrow) {
       borrow.uses = std::max(borrow.uses, uses);
@@ -40,7 +40,7 @@ class BorrowTable {
     });
   }
 
-  /// Waits for that mark, and ends the loan.
+  /// The owner waits for that many uses, and ends the borrow.
   void end(std::uint64_t id, std::uint64_t uses, DeviceStream stream) {
     decltype(borrows_)::node_type ended;
     std::unique_lock lock(mutex_);

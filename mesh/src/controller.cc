@@ -13,7 +13,7 @@ namespace {
 using rpc::detail::LockingPromise;
 
 constexpr std::size_t kFullBatchBytes = std::size_t{64} << 10;
-/// How long a command waits for company, if nothing is fetched.
+/// How long a batch that is not full collects commands, if nothing is fetched.
 constexpr Clock::duration kBatchDelay = std::chrono::milliseconds(2);
 /// How far the controller may be ahead of its workers, which bounds its memory and theirs.
 constexpr std::size_t kMaxUnsettled = 32'768;
@@ -201,7 +201,7 @@ ShardPtr Controller::borrow(const Shard& source, StreamId stream, bool mutably, 
   ShardPtr borrowed = add_shard(aliases, entry);
   append_untracked(owner, owner.stream, {CommandKind::kStartBorrow, aliases->borrow_id, {source.id}});
   append_untracked(*aliases, stream, {CommandKind::kBindBorrow, aliases->borrow_id, {}, borrowed->id});
-  // The borrow settles with the lender's batch, which should not go on to work that it does not need.
+  // The borrow settles only when the owner's whole batch is answered, so end that batch here.
   needs_flush_ = true;
   return borrowed;
 }
@@ -212,7 +212,7 @@ void Controller::end_borrow(AliasGroup& borrowed) {
   const std::array<std::uint64_t, 2> borrow_and_uses{borrowed.borrow_id, borrowed.use_count};
   append_untracked(owner, owner.stream,
                    {.kind = CommandKind::kEndBorrow, .argument = bytes_of(borrow_and_uses)});
-  // If it is a borrow itself, its lender has to wait for these uses too.
+  // If the owner is a borrow too, its own owner has to wait for these uses.
   record_borrow_use(owner);
 }
 
@@ -246,10 +246,10 @@ void Controller::flush() {
     batches.swap(unsent_);
     needs_flush_ = false;
   }
-  for (const auto& [stream, batch] : batches) send(stream, batch);
+  for (const auto& [stream, batch] : batches) send_batch(stream, batch);
 }
 
-void Controller::send(StreamId stream, const std::shared_ptr<Batch>& batch) {
+void Controller::send_batch(StreamId stream, const std::shared_ptr<Batch>& batch) {
   std::set<rpc::WorkerId> ranks;
   for (Part& part : batch->parts) {
     part.unanswered = part.mesh->ranks.size();
@@ -277,7 +277,7 @@ void Controller::send(StreamId stream, const std::shared_ptr<Batch>& batch) {
     Failure refused;
     {
       const std::lock_guard lock(mutex_);
-      // If it came back, it would have missed commands.
+      // A lost rank stays lost, since it has missed commands.
       if (const auto found = lost_.find(rank); found != lost_.end()) refused = PeerLost(found->second);
     }
     Future<rpc::Message> answer;

@@ -58,7 +58,7 @@ class StreamExecutor {
     if (shared.gpu) stream_ = rpc::detail::new_stream(*shared.gpu);
   }
 
-  /// Gives the response's payload.
+  /// Returns the response's payload.
   std::string run(WireReader batch, const Tensors& constants) {
     // MKL reads its number of threads from a setting of the calling thread.
     at::internal::lazy_init_num_threads();
@@ -81,9 +81,9 @@ class StreamExecutor {
 
  private:
   struct Entry {
-    /// Undefined for poison.
+    /// Undefined if it is poisoned.
     at::Tensor tensor{};
-    /// Of a borrow that has not been used.
+    /// Set for a borrow until its first use, which waits for the owner.
     std::uint64_t borrow_id = 0;
   };
 
@@ -111,7 +111,7 @@ class StreamExecutor {
     }
   }
 
-  /// Gives the text of its own failure. One that it only inherits has been reported already.
+  /// Returns the command's own error. A failure that it inherits from an input has been reported already.
   std::optional<std::string> run_command(const Command& command, const Tensors& constants,
                                          std::int64_t position) {
     std::optional<std::string> fault;
@@ -153,7 +153,7 @@ class StreamExecutor {
     return fault;
   }
 
-  /// Empty if another rank's failure has reached it.
+  /// Returns nothing if the command failed because of another rank.
   std::optional<Tensors> execute(const Command& command, const Tensors& inputs) {
     Tensors outputs;
     if (command.kind == CommandKind::kOperator) {
@@ -186,7 +186,8 @@ class StreamExecutor {
     return meta.view(at::empty({bytes}, at::TensorOptions(device_for(meta)).dtype(at::kByte)).storage());
   }
 
-  /// Makes the outputs what the controller takes them for, or throws.
+  /// Checks the outputs against what the controller has inferred, and copies those whose layout or aliasing
+  /// differs. Throws if that cannot make them match.
   void match_outputs(const Command& command, const Tensors& inputs, Tensors& outputs) const {
     const std::vector<Effects::Output>& expected = command.effects.outputs;
     if (outputs.size() != expected.size())

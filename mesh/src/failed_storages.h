@@ -9,12 +9,12 @@
 
 namespace tensorway::mesh {
 
-/// The memory that a failed command was to write, which all its views and borrows share. Any thread may use
-/// it.
+/// The storages that a failed command was to write. Every view and borrow of one counts as poisoned. Any
+/// thread may use it.
 class FailedStorages {
  public:
-  /// `cause` is for a write that the controller does not know of. Each command that uses the memory reports
-  /// it.
+  /// Give a `cause` if the controller does not know of the write. Then each command that uses the storage
+  /// reports it as its own error.
   void add(const at::Tensor& tensor, std::string cause = {}) {
     const std::lock_guard lock(mutex_);
     std::erase_if(storages_, [](const auto& entry) { return entry.second.storage.expired(); });
@@ -23,7 +23,7 @@ class FailedStorages {
     any_ = true;
   }
 
-  /// Its cause, if it is spoiled.
+  /// The cause, which may be empty, if the tensor's storage is listed.
   std::optional<std::string> find(const at::Tensor& tensor) {
     if (!any_ || !tensor.defined()) return std::nullopt;
     const std::lock_guard lock(mutex_);

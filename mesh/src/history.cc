@@ -22,7 +22,7 @@ void History::depend(const EntryPtr& entry, const EntryPtr& on) {
   if (!on) return;
   if (on->settled()) return keep_earliest(entry->fault, on->fault);
   on->dependents.push_back(entry);
-  ++entry->missing;
+  ++entry->pending;
 }
 
 void History::fail(Entry& entry, std::uint32_t rank, std::string text, bool lost) {
@@ -31,17 +31,17 @@ void History::fail(Entry& entry, std::uint32_t rank, std::string text, bool lost
 }
 
 void History::complete(const EntryPtr& entry, std::vector<EntryPtr>& settled) {
-  detail::Vector<EntryPtr> open{entry};
-  while (!open.empty()) {
-    const EntryPtr next = std::move(open.back());
-    open.pop_back();
-    if (--next->missing > 0) continue;
+  detail::Vector<EntryPtr> stack{entry};
+  while (!stack.empty()) {
+    const EntryPtr next = std::move(stack.back());
+    stack.pop_back();
+    if (--next->pending > 0) continue;
     --unsettled_;
     if (next->inputs_valid && next->fault && next->fault->lost) next->fault = nullptr;
     if (next->watched) settled.push_back(next);
     for (EntryPtr& dependent : std::exchange(next->dependents, {})) {
       keep_earliest(dependent->fault, next->fault);
-      open.push_back(std::move(dependent));
+      stack.push_back(std::move(dependent));
     }
   }
 }

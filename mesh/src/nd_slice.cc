@@ -21,7 +21,7 @@ NDSlice::NDSlice(std::int64_t offset, Ints sizes, Ints strides)
     if (!fits) throw InvalidArgument("ranks must be from 0 to 2^32 - 1");
   };
   check_range(offset >= 0 && offset < kRanks);
-  // From the first rank of the dimensions so far to their last.
+  // The distance between the first and last rank that the dimensions so far span.
   std::int64_t reach = 0;
   for (const std::size_t dim : nesting_) {
     if (strides_[dim] <= reach)

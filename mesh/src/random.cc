@@ -22,25 +22,25 @@ thread_local CommandGenerators* thread_generators = nullptr;
     pthread_atfork(nullptr, nullptr, [] { thread_generators = nullptr; });
 
 /// Puts the thread's states into the default generators, since many kernels take no other generator.
-class InDefaultGenerators {
+class DefaultGeneratorSwap {
  public:
-  InDefaultGenerators()
+  DefaultGeneratorSwap()
       : own_(CommandGenerators::current()),
         lock_(mutex()),
         command_(std::exchange(thread_generators, nullptr)) {
     swap_states();
   }
-  InDefaultGenerators(const InDefaultGenerators&) = delete;
-  InDefaultGenerators& operator=(const InDefaultGenerators&) = delete;
-  ~InDefaultGenerators() {
+  DefaultGeneratorSwap(const DefaultGeneratorSwap&) = delete;
+  DefaultGeneratorSwap& operator=(const DefaultGeneratorSwap&) = delete;
+  ~DefaultGeneratorSwap() {
     swap_states();
     thread_generators = command_;
   }
 
  private:
   static std::mutex& mutex() {
-    static std::mutex one_at_a_time;
-    return one_at_a_time;
+    static std::mutex instance;
+    return instance;
   }
 
   void swap_states() {
@@ -60,7 +60,7 @@ class InDefaultGenerators {
 
 template <c10::DispatchKey kKey>
 void run_random_operator(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack* stack) {
-  std::optional<InDefaultGenerators> swapped;
+  std::optional<DefaultGeneratorSwap> swapped;
   // A tensor subclass may wait for a collective, which the lock would make a deadlock between streams. Its
   // calls on plain tensors have `kRandomKey` switched off, and come back through `BackendSelect`.
   if (thread_generators != nullptr && !keys.has(c10::DispatchKey::Python)) swapped.emplace();
@@ -117,14 +117,14 @@ CommandGenerators::CommandGenerators(std::uint64_t seed, std::int64_t position,
     : seed_(seed + static_cast<std::uint64_t>(position)),
       gpu_(gpu),
       intercept_(random_key()),
-      had_threads_(c10::AutogradState::get_tls_state().get_multithreading_enabled()) {
+      was_multithreaded_(c10::AutogradState::get_tls_state().get_multithreading_enabled()) {
   thread_generators = this;
   // A GPU's backward pass would recompute on a thread of autograd's, with the process's generators.
   c10::AutogradState::get_tls_state().set_multithreading_enabled(false);
 }
 
 CommandGenerators::~CommandGenerators() {
-  c10::AutogradState::get_tls_state().set_multithreading_enabled(had_threads_);
+  c10::AutogradState::get_tls_state().set_multithreading_enabled(was_multithreaded_);
   thread_generators = nullptr;
 }
 

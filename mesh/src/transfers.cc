@@ -22,7 +22,7 @@ void Transfers::send(const Command& command, const at::Tensor& tensor, StreamId 
   }
   if (keys.empty()) return;
   {
-    // Their takers wait only for commands that are earlier still.
+    // This cannot deadlock: the receivers of the staged copies wait only for earlier commands.
     std::unique_lock lock(mutex_);
     room_freed_.wait(lock, [&] { return staged_bytes_[stream] < kMaxStagedBytes; });
   }
@@ -33,7 +33,7 @@ void Transfers::send(const Command& command, const at::Tensor& tensor, StreamId 
     if (!agent_.streams()->empty())
       staged.handover = {agent_.streams(), rpc::device_memory_of({&staged.tensor, 1})};
   } catch (const std::exception&) {
-    // The takers must still get an answer.
+    // The receivers must still get an answer.
     problem = std::current_exception();
     staged = {};
   }

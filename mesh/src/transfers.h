@@ -12,17 +12,17 @@ namespace tensorway::mesh {
 
 /// One worker's ends of `to_mesh`. Any thread may use it.
 ///
-/// The receiver calls for its tensor, so it learns of a dead source as any caller does. The source keeps a
-/// copy and goes on, unless its stream has too many of those already.
+/// The receiver requests its tensor by RPC, so a dead source fails it as it fails any call. The source stages
+/// a copy and goes on; it waits only while its stream has too many bytes staged.
 class Transfers {
  public:
   Transfers(rpc::Agent agent, std::uint32_t rank) : agent_(std::move(agent)), rank_(rank) {}
 
-  /// An undefined tensor is poison.
+  /// `tensor` is undefined if it is poisoned.
   void send(const Command& command, const at::Tensor& tensor, StreamId stream);
-  /// Drops what waits for that rank, and offers it no more.
+  /// Drops the copies staged for that rank, and stages no more for it.
   void on_rank_lost(std::uint32_t rank);
-  /// Empty if this rank has no hop. `device` is where the tensor is to be.
+  /// Returns the tensor on `device`, or nothing if this rank has no source.
   std::optional<at::Tensor> receive(const Command& command, c10::Device device);
   /// The handler of `MESH_TAKE`.
   void serve(const rpc::Message& request, rpc::Responder& responder);
@@ -34,7 +34,7 @@ class Transfers {
     StreamId stream = 0;
     std::size_t bytes = 0;
   };
-  /// The offer's command, and the rank that takes it.
+  /// The number of the `kSend`, and the receiving rank.
   using Key = std::pair<std::uint64_t, std::uint32_t>;
 
   static void respond_with(const StagedCopy& staged, rpc::Responder& responder);
@@ -42,11 +42,11 @@ class Transfers {
   rpc::Agent agent_;
   const std::uint32_t rank_;
   std::mutex mutex_;
-  /// Whichever comes first waits here.
+  /// A copy waits here for its request, or a request for its copy.
   std::map<Key, StagedCopy> staged_;
   std::map<Key, rpc::Responder> early_requests_;
   std::set<std::uint32_t> lost_;
-  /// Of `staged_`.
+  /// The size of the copies in `staged_`.
   std::map<StreamId, std::size_t> staged_bytes_;
   std::condition_variable room_freed_;
 };

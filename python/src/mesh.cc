@@ -59,7 +59,7 @@ void bind_slice(py::module_& module) {
       });
 }
 
-/// `run` gives a list of tensors and Nones, the text of its failure, or None for a failure of another rank's.
+/// `run` returns a list of tensors and Nones; or its error, as bytes; or None if another rank has failed.
 py::tuple serve_commands(Worker& worker, std::uint32_t rank, std::optional<c10::Device> gpu,
                          py::function run) {
   const auto run_function = [held = std::make_shared<Held>(std::move(run))](

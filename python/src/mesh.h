@@ -4,7 +4,7 @@
 
 namespace tensorway::python {
 
-/// The workers' side, `NDSlice`, and the controller's.
+/// Binds `NDSlice` and the worker's side, and then calls `bind_mesh_controller`.
 void bind_mesh(py::module_& module);
 void bind_mesh_controller(py::module_& module);
 

@@ -7,8 +7,8 @@
 
 namespace tensorway::python {
 
-/// Numbers the places in a program from which commands come, so that one costs no formatting until it fails.
-/// Under the GIL.
+/// Gives an id to each Python stack that issues commands, so that a traceback is formatted only when a
+/// command fails. Under the GIL.
 class CallSites {
  public:
   std::uint32_t current() {
@@ -42,7 +42,8 @@ class CallSites {
   using Frame = std::pair<PyObject*, int>;
   static constexpr std::size_t kMaxFrames = 64;
 
-  /// Its offset in bytes. Finding the line takes time in proportion to the function's length.
+  /// The instruction's offset in bytes. Finding its line instead would take time in proportion to the
+  /// function's length.
   static int last_instruction(PyFrameObject* frame) {
 #if PY_VERSION_HEX >= 0x030B0000
     return PyFrame_GetLasti(frame);

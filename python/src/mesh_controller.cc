@@ -1,4 +1,4 @@
-// From torch's operators and Python's functions to the controller's commands. All under the GIL.
+// Turns torch's operators and Python's functions into the controller's commands. All under the GIL.
 
 #include <c10/util/strides.h>
 #include <pybind11/stl.h>
@@ -44,7 +44,7 @@ struct MeshState {
   std::unordered_map<PyObject*, OperatorInfo> operators;
 }& mesh_state = *new MeshState;
 
-/// A wrong argument. Python names it.
+/// An input that a command cannot take. Python finds the argument's name for the error message.
 struct BadArgument {
   std::size_t input;
   std::string reason;
@@ -67,7 +67,7 @@ auto with_argument_errors(const Inputs& inputs, Body body) {
   }
 }
 
-/// `mesh` is null if any will do.
+/// Throws `BadArgument` unless the input is a live tensor of that mesh and stream. Null or empty means any.
 const mesh::AliasGroup& check_input(const Inputs& inputs, std::size_t index, const MeshHandle* mesh,
                                     std::optional<StreamId> stream) {
   const Shard* shard = Shard::of(inputs[index]);
@@ -123,7 +123,7 @@ py::object make_mesh_tensor(const mesh::TensorMeta& meta, c10::intrusive_ptr<c10
   return checked(THPVariable_Wrap(tensor, reinterpret_cast<PyTypeObject*>(mesh_state.tensor_type.ptr())));
 }
 
-/// Tensors that `detach` has made share a shard, so one that changes its shape first needs its own.
+/// `detach` shares the `Shard` of its input, so a tensor needs one of its own before its shape changes.
 void give_own_shard(const at::Tensor& tensor, Controller::CommandSpec spec) {
   const rpc::detail::Parcel alias = rpc::detail::write_call({"aten::alias.default", {tensor}}, 0);
   const Effects view{.outputs = {{mesh::TensorMeta::of(tensor), 0}}};
@@ -150,7 +150,7 @@ void sync_default_dtype(const MeshHandle& mesh) {
   mesh.controller->default_dtype = dtype;
 }
 
-/// For a command that is about to be issued.
+/// Also forgets the known scalars that the command may change.
 Controller::CommandSpec prepare_spec(CommandKind kind, const MeshPtr& mesh, StreamId stream,
                                      const Inputs& inputs, const Plan& plan, std::string_view argument,
                                      std::uint64_t seed) {
@@ -170,7 +170,7 @@ Controller::CommandSpec prepare_spec(CommandKind kind, const MeshPtr& mesh, Stre
           seed};
 }
 
-/// Gives the leaves of its result.
+/// Returns the leaves of the command's result.
 py::list issue(CommandKind kind, const MeshPtr& mesh, StreamId stream, const Inputs& inputs, const Plan& plan,
                std::string_view argument, std::uint64_t seed = 0,
                std::span<const mesh::NDSlice> receivers = {}) {
@@ -210,7 +210,7 @@ const OperatorInfo& operator_entry(py::handle function) {
   return mesh_state.operators.try_emplace(function.inc_ref().ptr(), schema).first->second;
 }
 
-/// `mesh` is null for that of the first mesh tensor. Gives `NotImplemented` for what is not to run as a
+/// A null `mesh` means that of the first mesh tensor. Returns `NotImplemented` for what is not to run as a
 /// command: a call with only local tensors, with an argument that cannot be sent, or whose result is a value.
 py::object run_operator(py::handle function, const py::tuple& args, py::handle kwargs, MeshPtr mesh,
                         StreamId stream) {
@@ -250,7 +250,7 @@ py::object run_operator(py::handle function, const py::tuple& args, py::handle k
   });
 }
 
-/// `outputs` are the results' stand-ins or None, each with its base.
+/// `outputs` has a fake tensor or None for each result, with its `Effects::Output::base`.
 std::shared_ptr<Plan> make_plan(
     const std::vector<std::pair<std::optional<at::Tensor>, std::int32_t>>& outputs,
     const std::map<std::size_t, std::int32_t>& returned_inputs, std::vector<std::uint32_t> mutated,
@@ -280,7 +280,7 @@ py::object upload(const MeshPtr& mesh, StreamId stream, const at::Tensor& copy) 
                {{{{mesh::TensorMeta::of(copy)}}}, {}, py::none()}, clone.payload)[0];
 }
 
-/// Each rank joins its part with the empty tensors that it gets in place of the others.
+/// Runs `cat` on all parts. Each rank gets its own part, and empty tensors in place of the others.
 py::object scatter(const MeshPtr& mesh, StreamId stream, const Inputs& parts,
                    const std::vector<mesh::NDSlice>& receivers) {
   const rpc::detail::Parcel cat =
@@ -390,12 +390,12 @@ void bind_handle(py::module_& module) {
 
 OperatorInfo::OperatorInfo(const c10::FunctionSchema& schema)
     : name(schema.name() + "." + (schema.overload_name().empty() ? "default" : schema.overload_name())) {
-  // In the likes of `arange(n, out=x)`, a number is the shape.
-  const bool fills = std::ranges::any_of(schema.arguments(), &c10::Argument::is_out);
+  // In an operator such as `arange(n, out=x)`, a number sets the shape.
+  const bool has_out = std::ranges::any_of(schema.arguments(), &c10::Argument::is_out);
   for (const c10::Argument& parameter : schema.arguments()) {
     const c10::TypeKind kind = parameter.type()->kind();
-    parameters.emplace_back(
-        parameter.name(), !fills && (kind == c10::TypeKind::NumberType || kind == c10::TypeKind::TensorType));
+    parameters.emplace_back(parameter.name(), !has_out && (kind == c10::TypeKind::NumberType ||
+                                                           kind == c10::TypeKind::TensorType));
   }
 }
 
@@ -405,10 +405,10 @@ std::string plan_key(rpc::detail::NamedCall call, const OperatorInfo& info,
     rpc::Argument& argument = call.arguments[index];
     auto* value = std::get_if<c10::IValue>(&argument.value);
     if (value == nullptr || !(value->isDouble() || value->isInt())) continue;
-    const bool free = argument.keyword.empty()
-                          ? info.parameters.at(index).second
-                          : std::ranges::count(info.parameters, std::pair(argument.keyword, true)) != 0;
-    if (free) *value = value->isInt() ? c10::IValue(0) : c10::IValue(0.0);
+    const bool ignored = argument.keyword.empty()
+                             ? info.parameters.at(index).second
+                             : std::ranges::count(info.parameters, std::pair(argument.keyword, true)) != 0;
+    if (ignored) *value = value->isInt() ? c10::IValue(0) : c10::IValue(0.0);
   }
   WireWriter shapes;
   shapes.put(c10::get_default_dtype_as_scalartype());
@@ -443,7 +443,7 @@ void bind_mesh_controller(py::module_& module) {
       .def("close", [](Controller& controller) {
         const mesh::FaultPtr fault = controller.close();
         {
-          // So that every future gets its verdict.
+          // So that every future settles.
           const NoGil no_gil;
           controller.flush();
         }

@@ -1,5 +1,5 @@
 // Issues an operator straight from torch's dispatcher if a call like it has gone through Python before. That
-// halves its cost. Whatever is new, special or wrong goes on to Python, which alone decides and refuses.
+// halves its cost. A call that is new, has a handler or is invalid goes to Python, which raises all errors.
 
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <c10/core/impl/TorchDispatchModeTLS.h>
@@ -15,10 +15,10 @@
 namespace tensorway::python {
 namespace {
 
-/// The one just above Python's. Torch reserves it for other libraries.
+/// The dispatch key just above `Python`. Torch reserves it for other libraries.
 constexpr c10::DispatchKey kFastPathKey = c10::DispatchKey::Fake;
 
-/// A copy of the thread's `Target` in Python, which keeps the place alive.
+/// A copy of the thread's `Target` in Python, which keeps the mesh alive.
 struct ThreadTarget {
   std::weak_ptr<const mesh::MeshHandle> mesh;
   mesh::StreamId stream = 0;
@@ -64,7 +64,7 @@ bool only_the_mesh_intercepts() {
          _PyInterpreterState_GetEvalFrameFunc(PyInterpreterState_Get()) == _PyEval_EvalFrameDefault;
 }
 
-/// As Python would get it. Empty if it cannot be sent.
+/// The argument as the Python path would send it. Empty if it cannot be sent.
 std::optional<rpc::Argument::Value> sendable(const c10::IValue& value, const c10::Argument& parameter) {
   if (value.isTensor()) {
     const at::Tensor& tensor = value.toTensor();
@@ -88,7 +88,8 @@ std::optional<rpc::Argument::Value> sendable(const c10::IValue& value, const c10
   return plain ? std::optional<rpc::Argument::Value>(value) : std::nullopt;
 }
 
-/// Where it runs, if it is in order. A backward pass follows its tensors.
+/// The call's mesh and stream, or null if an input does not belong there. In a backward pass they are the
+/// first input's.
 std::pair<mesh::MeshPtr, mesh::StreamId> target_of(std::span<const at::Tensor> inputs) {
   mesh::MeshPtr mesh;
   mesh::StreamId stream = thread_target.stream;
@@ -123,7 +124,7 @@ void push_results(const c10::FunctionSchema& schema, const py::list& leaves, tor
     stack.emplace_back(tensor_of(leaves[index]));
 }
 
-/// Gives whether it has issued the call. If only its plan was missing, `key` is set.
+/// Returns whether it has issued the call. Sets `key` if only the plan was missing from the cache.
 bool try_cached_plan(const c10::FunctionSchema& schema, torch::jit::Stack& stack, std::string& key) {
   const py::gil_scoped_acquire gil;
   if (!only_the_mesh_intercepts()) return false;
@@ -160,7 +161,7 @@ bool try_cached_plan(const c10::FunctionSchema& schema, torch::jit::Stack& stack
 
 void issue_or_redispatch(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack* stack) {
   std::string key;
-  // The schemas of other libraries come and go.
+  // The cache is keyed by a schema's address, and other libraries' schemas may be freed.
   const bool eligible = keys.has(c10::DispatchKey::Python) && op.schema().name().starts_with("aten::");
   if (eligible && try_cached_plan(op.schema(), *stack, key)) return;
   last_plan.reset();
@@ -177,7 +178,7 @@ void set_last_plan(const std::shared_ptr<Plan>& plan) { last_plan = plan; }
 void bind_mesh_fast_path(py::module_& module) {
   module.def("install_fast_path", [](py::type mode_type, std::set<std::string> python_only) {
     c10::Dispatcher& dispatcher = c10::Dispatcher::singleton();
-    // Another library has the key, so every call takes the way through Python.
+    // Another library has the key, so every call goes through Python.
     if (dispatcher.hasBackendFallbackForDispatchKey(kFastPathKey)) return;
     fast_path.mode_type = mode_type.release();
     fast_path.python_only = std::move(python_only);

@@ -7,25 +7,25 @@
 #include "tensorway/mesh/controller.h"
 #include "tensorway/torch/detail/operators.h"
 
-// What the two ways from an operator to its command share: the one through Python in mesh_controller.cc, and
-// the short one for repeated calls in mesh_fast_path.cc. All under the GIL.
+// Shared by the two paths from an operator to its command: through Python in mesh_controller.cc, and
+// straight from the dispatcher in mesh_fast_path.cc. All under the GIL.
 
 namespace tensorway::python {
 
 inline constexpr std::size_t kOperatorNesting = 4;
 
-/// What inference has found out about a call.
+/// The cached result of shape inference for one call.
 struct Plan {
   mesh::Effects effects;
   /// Inputs whose sizes or strides change.
   std::map<std::size_t, mesh::TensorMeta> reshaped;
-  /// Makes the result from its leaves; None if it is the only one.
+  /// Builds the result from its leaves; None if the result is a single tensor.
   py::object rebuild;
-  /// Of an operator.
+  /// Only for operators.
   bool draws_random_numbers = false;
 };
 
-/// By `plan_key`. It starts anew when it is full.
+/// By `plan_key`. It is emptied when it is full.
 struct PlanCache {
   void add(const std::string& key, std::shared_ptr<Plan> plan) {
     if (plans.size() == kMaxPlans) std::exchange(plans, {});
@@ -40,7 +40,7 @@ struct OperatorInfo {
   explicit OperatorInfo(const c10::FunctionSchema& schema);
 
   std::string name;
-  /// Each one's name, and whether a number there leaves the shapes alone.
+  /// Each parameter's name, and whether the results' shapes are independent of a number passed there.
   std::vector<std::pair<std::string, bool>> parameters;
 };
 
@@ -48,11 +48,11 @@ struct OperatorInfo {
 std::string plan_key(rpc::detail::NamedCall call, const OperatorInfo& info,
                      std::span<const at::Tensor> inputs);
 
-/// Gives the leaves of its result. `parcel` holds the call, whose tensors have been checked.
+/// Returns the leaves of the operator's result. `parcel` holds the call, whose tensors have been checked.
 py::list issue_operator(const mesh::MeshPtr& mesh, mesh::StreamId stream, const rpc::detail::Parcel& parcel,
                         const Plan& plan);
 
-/// Told the plan of each operator that has come through Python.
+/// Hands the fast path the plan of the operator that this thread has just issued through Python.
 void set_last_plan(const std::shared_ptr<Plan>& plan);
 
 void bind_mesh_fast_path(py::module_& module);

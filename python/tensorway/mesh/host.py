@@ -1,4 +1,4 @@
-"""Lends this machine to the controller of a mesh. Start it once on each machine, with any launcher.
+"""Runs workers here for the controller of a mesh. Start it once on each machine, with any launcher.
 
 It and its workers end when the controller does. Unless they share a home directory, both need the same
 TENSORWAY_SECRET.

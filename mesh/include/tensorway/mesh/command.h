@@ -6,16 +6,19 @@
 #include "tensorway/mesh/nd_slice.h"
 #include "tensorway/torch/detail/tensor_layout.h"
 
-// What the controller sends. A `MESH_COMMANDS` is a batch for one stream, the same for all ranks: the
-// stream's number, and then commands. Its response lists those that failed, each as its number and a text.
-// An offer whose input was poisoned is listed too, with an empty text.
+// What the controller sends. A `MESH_COMMANDS` request is a batch for one stream, the same for all ranks: the
+// stream's id, and then the commands. The response lists the commands that failed, each as its number and an
+// error text. A `kSend` whose input was poisoned is listed too, with an empty text.
+//
+// A tensor is poisoned if the command that was to make or write it has failed. Commands with a poisoned input
+// do not run, and their outputs are poisoned in turn.
 
 namespace tensorway::mesh {
 
 using TensorId = std::uint64_t;
 using StreamId = std::uint32_t;
 
-/// With this bit, an input is the batch's tensor of that index.
+/// An input id with this bit set is an index into the local tensors that travel with the batch.
 inline constexpr TensorId kConstant = TensorId{1} << 63;
 
 /// All that the controller knows of a tensor: its layout, and the type of its device.
@@ -29,35 +32,37 @@ struct TensorMeta : rpc::detail::TensorLayout {
 
 /// What a command does to tensors, as inferred without data.
 struct Effects {
+  // Special values of `Output::base`.
   static constexpr std::int32_t kNewStorage = -1;
-  /// The result is no tensor, and needs no place in the table. Nor does one below this: see `returned`.
+  /// The result is not a tensor. Results with this base or a lower one get no tensor id.
   static constexpr std::int32_t kIgnored = -2;
-  /// The base of a result that is this input itself, and back.
+  /// The base of a result that is input number `input` itself. Applied to such a base, it gives the input.
   static constexpr std::int32_t returned(std::int32_t input) { return kIgnored - 1 - input; }
 
   struct Output {
     TensorMeta meta;
-    /// Or the input that it is a view of. Past the inputs, the count goes on with the outputs.
+    /// If not negative, the tensor that this is a view of: an index into the inputs followed by the outputs.
     std::int32_t base = kNewStorage;
   };
 
   std::vector<Output> outputs{};
-  /// Indices of inputs.
+  /// The indices of the inputs that the command writes.
   std::vector<std::uint32_t> mutated{};
 };
 
 enum class CommandKind : std::uint8_t {
   kSelect,      ///< The next commands are for the ranks in `argument`.
-  kOperator,    ///< `argument` is a call by name.
-  kFunction,    ///< `argument` is for the front end.
-  kCollective,  ///< The same, but it also runs on poisoned inputs, since other ranks wait for this one.
-  kSend,        ///< Keeps a copy of the input for the ranks that take it. `argument` holds `RankPair`s.
-  kReceive,     ///< Fetches what the command before has offered; a rank without a hop gets zeros.
-  kDrop,
-  kStartBorrow,      ///< Begins the loan that has this command's number.
-  kBindBorrow,       ///< Its output is what the loan of its number lends, from its first use on.
-  kRecordBorrowUse,  ///< The loan in `argument` has been used for the time that `number` says.
-  kEndBorrow,        ///< `argument` holds a loan, and the mark to wait for.
+  kOperator,    ///< `argument` names a torch operator and holds its arguments.
+  kFunction,    ///< `argument` goes to the `FunctionRunner`, which runs Python.
+  kCollective,  ///< Like `kFunction`, but also runs on poisoned inputs, since other ranks wait for it.
+  kSend,        ///< Stages a copy of the input for its receivers. `argument` holds `RankPair`s.
+  kReceive,     ///< Fetches what the preceding `kSend` has staged. A rank without a source gets zeros.
+  // These only update tables, and cannot fail.
+  kDrop,             ///< Frees the inputs.
+  kStartBorrow,      ///< On the owner's stream: offers the input under the borrow id in `number`.
+  kBindBorrow,       ///< On the borrower's stream: the output is the tensor of borrow `number`.
+  kRecordBorrowUse,  ///< On the borrower's stream: the borrow in `argument` has had `number` uses.
+  kEndBorrow,        ///< On the owner's stream: `argument` holds a borrow id and the uses to wait for.
   kEnd
 };
 
@@ -68,9 +73,9 @@ struct RankPair {
   std::uint32_t device = 0;
 };
 
-/// Points into its batch.
+/// One command of a batch. When read, `argument` points into the batch.
 struct Command {
-  /// Takes the kind, and gives the rest of a command, which need not be read.
+  /// Splits the next command off `batch`, so that a rank can skip it without parsing it.
   static std::pair<CommandKind, WireReader> next(WireReader& batch);
   static Command read(CommandKind kind, WireReader in);
   void write(WireWriter& batch, const Effects& effects) const;
@@ -78,12 +83,12 @@ struct Command {
   CommandKind kind = CommandKind::kSelect;
   std::uint64_t number = 0;
   c10::SmallVector<TensorId, 4> inputs{};
-  /// Outputs that are not ignored take this id, and the following.
+  /// The outputs that get an id are numbered from here.
   TensorId first_output = 0;
   Bytes argument{};
-  /// For its random numbers; 0 if it draws none.
+  /// Seeds the command's random numbers; 0 if it draws none.
   std::uint64_t seed = 0;
-  /// Only when read.
+  /// Filled by `read`. `write` takes the effects separately, to avoid a copy.
   Effects effects{};
 };
 

@@ -8,16 +8,16 @@
 
 namespace tensorway::mesh {
 
-/// Runs the `argument` of a `kFunction` or `kCollective`, and gives its outputs, or nothing if a failure that
-/// has been reported elsewhere has reached it. A poisoned input is undefined. What it throws fails the
-/// command.
+/// Runs the `argument` of a `kFunction` or `kCollective`, and returns its outputs. Returns nothing if
+/// the command failed for a reason that another command or rank reports. A poisoned input is an undefined
+/// tensor. An exception fails the command.
 using FunctionRunner = std::function<std::optional<std::vector<at::Tensor>>(
     Bytes argument, std::span<const at::Tensor> inputs, StreamId stream)>;
 
-/// What the front end tells an executor, on any thread.
+/// Lets the worker's Python code act on its executor, from any thread.
 struct ExecutorControls {
   std::function<void(std::uint32_t rank)> on_rank_lost;
-  /// Fails every later command that uses the tensor's memory, with that text.
+  /// Fails every later command that uses the tensor's memory, with `cause` as its error.
   std::function<void(const at::Tensor& tensor, std::string cause)> poison;
 };
 

@@ -16,42 +16,45 @@ struct Fault {
   /// Where the controller's program issued the command.
   std::uint32_t call_site = 0;
   std::string text;
-  /// The rank is lost. What the others report of the same command is only the echo of that.
+  /// The rank is lost. This outranks what other ranks report for the same command, which it has caused.
   bool lost = false;
 };
 
 using FaultPtr = std::shared_ptr<const Fault>;
 
-/// Which commands depend on which, for as long as any of them may still fail. Not for two threads at once.
+/// Which commands depend on which, for as long as any of them may still fail. Not thread-safe.
 ///
-/// It keeps no list: an entry lives while a tensor, an unanswered batch or an unsettled entry before it
+/// A command is complete when all its ranks have answered, and settled when all that it depends on is too.
+/// There is no list of entries: one lives while a tensor, an unanswered batch or an unsettled entry before it
 /// refers to it, and a settled one refers to no other. So memory follows the work that is under way.
 class History {
  public:
   struct Entry {
     std::uint64_t command = 0;
     std::uint32_t call_site = 0;
-    /// The earliest of its own and of those that it depends on. Final once it is settled.
+    /// The earliest fault of this command and its dependencies. Final once the entry has settled.
     FaultPtr fault{};
-    /// Its own completion, and each entry that it depends on and that is not settled.
-    std::size_t missing = 1;
+    /// One until the command is complete, plus one for each dependency that has not settled.
+    std::size_t pending = 1;
     detail::Vector<std::shared_ptr<Entry>> dependents{};
-    /// `complete` reports when it settles.
+    /// Whether `complete` is to report this entry when it settles.
     bool watched = false;
-    /// Its ranks report whether their inputs were sound, and none has said otherwise. So the loss of another
-    /// rank in an earlier command does not fail it.
+    /// Set for a `kSend` until one of its ranks reports a poisoned input. While it is set, the loss of
+    /// another rank in an earlier command does not fail this one, so survivors can still hand on their
+    /// shards.
     bool inputs_valid = false;
 
-    [[nodiscard]] bool settled() const { return missing == 0; }
+    [[nodiscard]] bool settled() const { return pending == 0; }
   };
   using EntryPtr = std::shared_ptr<Entry>;
 
   /// Commands are numbered from 1.
   EntryPtr add(std::uint32_t call_site);
-  /// Before `entry` completes. Null stands for nothing.
+  /// Call it before `entry` completes. Does nothing if `on` is null.
   static void depend(const EntryPtr& entry, const EntryPtr& on);
   static void fail(Entry& entry, std::uint32_t rank, std::string text, bool lost);
-  /// Every rank has run it, or is lost. Adds the watched entries that this settles to `settled`.
+  /// Call it when every rank has run the command or is lost. Adds the watched entries that settle to
+  /// `settled`.
   void complete(const EntryPtr& entry, std::vector<EntryPtr>& settled);
 
   [[nodiscard]] std::size_t unsettled() const { return unsettled_; }

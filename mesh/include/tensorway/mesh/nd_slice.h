@@ -25,7 +25,7 @@ class NDSlice {
   [[nodiscard]] std::int64_t at(std::int64_t index) const;
   [[nodiscard]] std::int64_t at(std::span<const std::int64_t> coordinates) const;
 
-  /// Their inverses; empty for a rank that is no member.
+  /// The inverses of `at`; empty for a rank that is no member.
   [[nodiscard]] std::optional<std::int64_t> index(std::int64_t rank) const;
   [[nodiscard]] std::optional<Ints> coordinates(std::int64_t rank) const;
 

@@ -12,20 +12,20 @@
 
 namespace tensorway::mesh {
 
-/// On the controller. Never 0.
+/// Draws a command's seed from the controller's generator. Never 0.
 std::uint64_t draw_seed();
 
 /// While it lives, this thread's operators draw from its generators in place of the process's default ones,
 /// which the other streams share. Owned by that thread.
 class CommandGenerators {
  public:
-  /// `position` is the rank's in its mesh, so that another mesh of that shape draws the same numbers.
+  /// `position` is the rank's index in its mesh, so that another mesh of that shape draws the same numbers.
   CommandGenerators(std::uint64_t seed, std::int64_t position, std::optional<c10::Device> gpu);
   CommandGenerators(const CommandGenerators&) = delete;
   CommandGenerators& operator=(const CommandGenerators&) = delete;
   ~CommandGenerators();
 
-  /// This thread's: the CPU's, and then the GPU's if there is one. Empty outside such a command.
+  /// The running command's generators: the CPU's, then the GPU's if any. Empty if the command has no seed.
   static std::vector<at::Generator> current();
 
  private:
@@ -34,7 +34,7 @@ class CommandGenerators {
   /// Made at first use, since most functions draw nothing.
   std::vector<at::Generator> generators_;
   c10::impl::IncludeDispatchKeyGuard intercept_;
-  bool had_threads_;
+  bool was_multithreaded_;
 };
 
 }  // namespace tensorway::mesh

@@ -74,7 +74,7 @@ class _Borrow(torch.autograd.Function):
 class Target(NamedTuple):
     mesh: RankGrid | None
     stream: Stream
-    # The backward pass in which it was chosen, or -1.
+    # The id of the backward pass that was running when this became active, or -1.
     backward_pass: int = -1
 
 
@@ -83,24 +83,25 @@ _DEFAULT = Target(None, Stream("main"))
 
 class _State(threading.local):
     target = _DEFAULT
+    # Whether a `MeshDispatchMode` is on this thread's stack.
     intercepting = False
     # Without an active mesh, an operator goes where its mesh tensors are.
     follows_tensors = False
-    # Why an operator has just been refused.
+    # The text of the last `TypeError` from an operator; see `_keep_type_errors`.
     last_type_error = ""
 
     def __init__(self) -> None:
-        # From which of this thread's sequence numbers of autograd on each target was active.
+        # Each target that this thread has had, with the autograd sequence number at which it became active.
         self.changes = [(0, _DEFAULT)]
 
 
 state = _State()
-# For autograd's own threads: those of the thread that has switched last.
+# Autograd's own threads have no history, so they use that of the thread that changed its target last.
 _latest_changes = state.changes
 
 
 def current() -> Target:
-    """In a backward pass, what was active when the node that is running was made."""
+    """The active mesh and stream. In a backward pass, those under which the running node was recorded."""
     if state.target.backward_pass == current_backward_pass():
         return state.target
     if (number := running_sequence_number()) is None:
@@ -110,7 +111,7 @@ def current() -> Target:
 
 
 def method_stream(tensor: torch.Tensor) -> Stream:
-    """For a method of `tensor`, which in a backward pass follows that."""
+    """The stream on which a method of `tensor` runs: the active one, or in a backward pass the tensor's."""
     return state.target.stream if state.target.backward_pass == current_backward_pass() else stream_of(tensor)
 
 
@@ -131,15 +132,15 @@ def _set_target(target: Target) -> None:
         del changes[1 : _MAX_TARGET_CHANGES // 2]
 
 
-def require_mesh(user: object) -> tuple[RankGrid, Stream]:
+def require_mesh(caller: object) -> tuple[RankGrid, Stream]:
     mesh, stream, _ = current()
     if mesh is None:
-        raise ValueError(f"{user} needs an active mesh; use active_mesh")
+        raise ValueError(f"{caller} needs an active mesh; use active_mesh")
     return mesh, stream
 
 
 class MeshDispatchMode(DispatchMode):  # type: ignore[no-untyped-call]
-    """Catches the operators that have no mesh tensor among their arguments too, for `_operators`."""
+    """Catches operators without a mesh tensor too, such as factories. `operators.py` sets its handler."""
 
     supports_higher_order_operators = True
 
@@ -191,5 +192,5 @@ def get_active_stream() -> Stream:
 
 
 def active_target_of(tensor: torch.Tensor) -> AbstractContextManager[None]:
-    """Makes its mesh and stream the active ones."""
+    """Makes the tensor's mesh and stream the active ones."""
     return active_target(mesh_of(tensor), stream_of(tensor))

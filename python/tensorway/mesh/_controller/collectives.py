@@ -1,6 +1,6 @@
 """`reduce` and `to_mesh` on the controller, and their gradients.
 
-The gradients are those of the sum of the roots on all ranks.
+A backward pass gives the gradient of the sum of all ranks' losses.
 """
 
 from __future__ import annotations
@@ -101,7 +101,7 @@ class _Reduce(torch.autograd.Function):
                 total = total * everyone.index_fill(0, coordinate(mesh, dim).to(everyone.device), 1).prod(0)
         elif reduction != "sum":
             (tensor,) = context.saved_tensors
-            # Ranks that tie share it.
+            # Ranks that tie for the extreme share the gradient.
             chosen = (tensor == reduce(tensor, dim, reduction)).to(total.dtype)
             total = total * chosen / reduce(chosen, dim)
         return total, None, None, None
@@ -164,7 +164,7 @@ def _buckets(tensors: list[torch.Tensor]) -> list[list[torch.Tensor]]:
 
 @lru_cache(maxsize=256)
 def _rank_pairs(source: RankGrid, dest: RankGrid) -> bytes:
-    """For each rank of `dest`: its source, itself, and the source's GPU."""
+    """Packs a `RankPair` of mesh/command.h for each rank of `dest`."""
     if source._workers is not dest._workers:
         raise ValueError("to_mesh cannot leave its Context")
     for name in source.names:

@@ -31,11 +31,11 @@ _log = logging.getLogger("tensorway.mesh")
 
 
 class Host:
-    """A machine that a `Context` has been lent. It comes from `request_hosts`."""
+    """A machine on which a `Context` may start workers. It comes from `request_hosts`."""
 
     def __init__(self, context: Context, number: int | None) -> None:
         self._context = context
-        # Among the reception's members; None for this machine.
+        # Its id in the `HostRegistry`; None for this machine.
         self._number = number
         self._launcher = HostLauncher("127.0.0.1")
         self._ranks: list[int] = []
@@ -63,7 +63,7 @@ class Context:
         config = as_text(settings)
         self._registry = None if listen is None else HostRegistry(AgentSettings(config), listen)
         config["secret"] = _native.Config(None, config).secret or secrets.token_hex(32)
-        # The controller bounds what is under way, and a batch that found no room could not be sent again.
+        # The controller limits the commands in flight itself. A full queue must never refuse a batch.
         config |= {"max_queued_messages": str(2**20), "max_queued_bytes": "1GiB"}
         self._workers = WorkerGroup(AgentSettings(config))
         self._hosts: list[Host] = []
@@ -79,11 +79,11 @@ class Context:
 
     @property
     def url(self) -> str | None:
-        """`listen`, with the port that it has got."""
+        """`listen`, with the actual port if that was 0."""
         return None if self._registry is None else self._registry.url
 
     def request_hosts(self, n: int, timeout: float = 1800) -> list[Host]:
-        """Waits for as many more hosts, if it has `listen`."""
+        """Returns `n` more hosts. With `listen`, waits until that many host programs have reported."""
         self._require_open()
         if operator.index(n) < 1:
             raise InvalidArgument(f"the number of hosts must be positive: got {n}")

@@ -19,9 +19,9 @@ class RemoteException(RemoteError):
     """A command has failed on a worker, or the worker is lost.
 
     Attributes:
-        rank: The worker's.
+        rank: The rank of that worker.
         controller_frames: Where the program issued the command, outermost first.
-        worker_traceback: What the worker has said, or why it is lost.
+        worker_traceback: The worker's error, or why the worker is lost.
     """
 
     def __init__(self, rank: int, text: bytes, frames: list[tuple[CodeType, int]]) -> None:
@@ -40,7 +40,7 @@ class RemoteException(RemoteError):
 
 
 class TensorArgumentError(Exception):
-    """From the extension, which knows the tensor but not what the program calls it."""
+    """The extension raises it for a tensor that it cannot take. `for_user` adds the argument's name."""
 
     def __init__(self, tensor: object, reason: str, by_borrow: bool) -> None:
         super().__init__()
@@ -51,7 +51,7 @@ class TensorArgumentError(Exception):
 
 
 def names_of(tensors: Sequence[object], arguments: Mapping[str, object]) -> list[str]:
-    """What the program calls each of them."""
+    """Names each tensor by where it is in `arguments`, as in "argument batch['ids']"."""
     names: dict[int, str] = {}
     for name, value in arguments.items() if tensors else ():
         for path, leaf in tree_flatten_with_path(value)[0]:

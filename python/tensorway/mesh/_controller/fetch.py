@@ -82,7 +82,10 @@ def issue_with_future(
     seed: int = 0,
     only: RankGrid | None = None,
 ) -> Future[Any]:
-    """Issues a command of which each rank, or `only` one, delivers a value. `runner` is as for `command_header`."""
+    """Issues a command that returns a value from each rank of `mesh`, or of its part `only`.
+
+    `runner` holds the arguments of `command_header`.
+    """
     mesh._handle.check(stream._id, tensors)
     ranks, values = only or mesh, RankValues()
     command = command_header(*runner, values.token) + packed

@@ -28,7 +28,7 @@ class RemoteFunction(RemoteFunctionBase):
         functools.update_wrapper(self, stand_in)
         self.path = path
         self._stand_in = stand_in
-        # One of this package's, which draws no random numbers and keeps its promises.
+        # This package's own functions need no seed, thread modes or check for undeclared writes.
         self._internal = False
         self._collective = False
         self._plans: dict[object, tuple[Inferred, bytes]] = {}
@@ -123,7 +123,7 @@ def remote_function(path: str) -> Callable[[Callable[..., Any]], RemoteFunction]
 
 
 def internal_function(name: str, collective: bool = False) -> Callable[[Callable[..., Any]], RemoteFunction]:
-    """The same for a function of this package. A collective runs on poisoned inputs too, which are None."""
+    """`remote_function` for `_worker`'s "module.function". A collective gets None for a poisoned input."""
 
     def decorate(stand_in: Callable[..., Any]) -> RemoteFunction:
         function = RemoteFunction(worker_path(name), stand_in)

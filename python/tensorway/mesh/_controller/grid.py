@@ -49,7 +49,7 @@ class RankGrid(MeshBase):
         return mesh
 
     def _dimensions(self) -> dict[str, tuple[int, int]]:
-        """The size and stride of each."""
+        """Each dimension's size and stride, by name."""
         return dict(
             zip(self.names, zip(self.processes.sizes, self.processes.strides, strict=True), strict=True)
         )
@@ -74,14 +74,14 @@ class RankGrid(MeshBase):
         return self
 
     def size(self, dim: str | None = None) -> int:
-        """The ranks along `dim`, or in all."""
+        """The number of ranks along `dim`, or in the whole mesh."""
         if dim is None:
             return len(self.processes)
         self._require(dim, error=KeyError)
         return self.processes.sizes[self.names.index(dim)]
 
     def __call__(self, **selection: int | slice) -> Self:
-        """A part of it: an integer removes a dimension, and a slice narrows it."""
+        """A part of the mesh: an integer removes a dimension, and a slice narrows it."""
         self._require(*selection)
         offset, kept = self.processes.offset, []
         for name, (size, stride) in self._dimensions().items():

@@ -13,7 +13,7 @@ from .._shared.settings import AgentSettings
 
 
 class HostRegistry:
-    """The controller's end: an open group, which hosts join."""
+    """Listens at the `Context`'s address, as the first member of an open RPC group that the hosts join."""
 
     def __init__(self, settings: AgentSettings, url: str) -> None:
         check_url(url)
@@ -28,7 +28,7 @@ class HostRegistry:
             self._changed.notify_all()
 
     def wait_for(self, count: int, taken: set[int | None], timeout: float) -> list[int]:
-        """The ids of as many hosts, in the order of their launcher's ranks."""
+        """The ids of `count` hosts that are not `taken`, in the order of their launcher's ranks."""
 
         def free() -> list[int]:
             members = sorted(self._agent.members())
@@ -45,7 +45,7 @@ class HostRegistry:
             return free()[:count]
 
     def call(self, host: int, method: Callable[..., Any], *args: object) -> Any:
-        """Runs a method of its `HostLauncher`."""
+        """Runs a method of that host's `HostLauncher`."""
         return self._agent.call_sync(host, call_launcher, (method, *args), None, 0)
 
     def close(self) -> None:

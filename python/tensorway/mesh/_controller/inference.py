@@ -1,4 +1,4 @@
-"""Finds out what a call does to tensors, by making it on tensors without data."""
+"""Shape inference: runs a call on fake tensors to find its results, views and writes."""
 
 from __future__ import annotations
 
@@ -38,7 +38,7 @@ _fake_mode_lock = threading.RLock()
 
 @cache
 def plan_writing(count: int) -> Plan:
-    """Of a command without results that writes its first inputs."""
+    """The plan of a command that has no results and writes its first `count` inputs."""
     return Plan([], {}, list(range(count)), {}, lambda leaves: None, False)
 
 
@@ -48,7 +48,7 @@ NO_EFFECTS = plan_writing(0)
 class Inferred(NamedTuple):
     plan: Plan
     mutated: list[int]
-    # Of each dict in the result, since only their order tells a worker's results apart.
+    # The keys of each dict in the result. Workers return a flat list, so they must use the same order.
     keys: list[list[object]]
 
 
@@ -79,14 +79,14 @@ def _without_data() -> Iterator[None]:
 
 
 def named_arguments(func: Any, args: Sequence[object], kwargs: dict[str, Any] | None) -> dict[str, Any]:
-    """An operator's arguments."""
+    """An operator's arguments, by the names of its parameters."""
     return {each.name: value for each, value in zip(schema_of(func).arguments, args, strict=False)} | (
         kwargs or {}
     )
 
 
 class _WriteRecorder(DispatchMode):  # type: ignore[no-untyped-call]
-    """By storage, since not every write counts a version."""
+    """Records the storages that operators write. Version counters would miss some writes."""
 
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
@@ -97,7 +97,7 @@ class _WriteRecorder(DispatchMode):  # type: ignore[no-untyped-call]
         writes = {
             each.name for each in schema_of(func).arguments if each.alias_info and each.alias_info.is_write
         }
-        # These do not declare it.
+        # The schemas of batch norm do not declare that it writes its running statistics.
         if "batch_norm" in schema_of(func).name and named.get("training"):
             writes |= {"running_mean", "running_var"}
         written = filter(torch.is_tensor, tree_leaves([named.get(name) for name in writes]))
@@ -122,7 +122,7 @@ def _fake(tensor: torch.Tensor) -> torch.Tensor:
 def infer(
     inputs: Sequence[torch.Tensor], run: Callable[[list[torch.Tensor]], object], draws: bool = False
 ) -> Inferred:
-    """`run` gets a stand-in for each input. `draws` is for an operator that needs a seed."""
+    """Calls `run` with a fake tensor for each input. `draws` says that an operator needs a random seed."""
     with _fake_mode_lock, disable_dispatch_modes():
         return _infer(inputs, run, draws)
 
@@ -139,7 +139,7 @@ def _infer(
 
     bases = {storage_id(fake.untyped_storage()): index for index, fake in enumerate(fakes)}
     mutated = {index for index, storage in enumerate(storages) if storage_id(storage) in written.storages}
-    # One that is returned unwritten becomes a view, so that there is something for a failure to reach.
+    # An input that is returned but not written becomes a new view, so that a failure has an output to poison.
     identities = {id(fakes[index]): index for index in mutated}
     outputs: list[tuple[torch.Tensor | None, int]] = []
     returned, constants = {}, {}

@@ -1,6 +1,6 @@
 """The backward pass of an LSTM layer on the CPU.
 
-Its kernel needs a workspace from the forward pass, whose size only oneDNN knows. So the controller promises
+Its kernel needs a workspace from the forward pass, whose size only oneDNN knows. So the controller infers
 an empty one, and a worker repeats the forward pass to have the real one.
 """
 

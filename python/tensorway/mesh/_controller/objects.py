@@ -33,7 +33,7 @@ def on_random_state_change(by_program: bool) -> None:
 
 @internal_function("objects.reserve")
 def _reserve(number: int, mesh: RankGrid) -> torch.Tensor:
-    """An empty tensor stands for the object. Each call writes it, so one that has failed fails the next."""
+    """An empty tensor represents the object. Each call writes it, so a failed call fails the next."""
     return torch.empty(0)
 
 
@@ -52,7 +52,7 @@ class ObjectHandle:
         self._name = getattr(cls, "__qualname__", repr(cls))
         self._seeded_at = -1
         with active_target(mesh, self._stream):
-            # And then the mesh tensors that the constructor was given.
+            # What each call writes: this tensor, and later the constructor's mesh tensors.
             self._written: list[torch.Tensor] = [_reserve(self._number, mesh)]
         self._call(None, args, kwargs)
 
@@ -75,14 +75,14 @@ class ObjectHandle:
         )
 
     def _call(self, method: str | None, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Future[list[Any]]:
-        """None is the constructor."""
+        """Calls a method on every rank, or the constructor if `method` is None."""
         mesh, stream = self._mesh, self._stream
         function = self._class if method is None else getattr(self._class, method, None)
         named = by_parameter(
             functools.partial(function, None) if method and function else function, args, kwargs
         )
         if method and inspect.isfunction(inspect.getattr_static(self._class, method, None)):
-            # Or the mistake would fail the object.
+            # Checks the arguments here, since an error on the workers would fail the object for good.
             inspect.signature(getattr(self._class, method), follow_wrapped=False).bind(None, *args, **kwargs)
         packed, given = pack((method or self._class, args, kwargs))
         on_mesh = list(filter(_native.is_on_mesh, given))
@@ -107,7 +107,7 @@ class ObjectHandle:
                 packed,
                 plan_writing(len(written)),
                 collective=True,
-                # Any seed gives it generators, into which it puts its own state.
+                # Any seed makes the command's generators, into which the object then loads its own state.
                 seed=_native.draw_seed() if reseeds else 1,
             )
         except TensorArgumentError as error:
@@ -115,7 +115,7 @@ class ObjectHandle:
             raise error.for_user(called, named | {"of its constructor": self._written}) from None
         self._written, self._seeded_at = written, seeded_at
         torch.autograd.graph.increment_version(written)
-        # A rank must not close its process groups while another is still at work.
+        # Keeps the object alive until all ranks are done, or one could close a process group that is in use.
         future._outcome.on_done(lambda: written)
         mesh._workers.controller.flush_and_throttle()
         return future

@@ -43,7 +43,7 @@ def _returns_value(func: OpOverload) -> bool:
 
 def _draws_random_numbers(func: OpOverload, named: dict[str, Any]) -> bool:
     if func.namespace != "aten":
-        # Other libraries seldom tag theirs.
+        # Other libraries seldom tag their random operators.
         return True
     has_dropout = any(parameter.name == "dropout_p" for parameter in schema_of(func).arguments)
     return torch.Tag.nondeterministic_seeded in func.tags and (
@@ -52,7 +52,7 @@ def _draws_random_numbers(func: OpOverload, named: dict[str, Any]) -> bool:
 
 
 def plan_operator(func: OpOverload, args: tuple[Any, ...], kwargs: Kwargs) -> _native.Plan | None:
-    """None if its result is a value that only a worker knows."""
+    """Infers the operator's results. Returns None if it returns a number, which only a worker can compute."""
     if _returns_value(func):
         return None
 
@@ -66,7 +66,7 @@ def plan_operator(func: OpOverload, args: tuple[Any, ...], kwargs: Kwargs) -> _n
 
 
 def _constant(local: torch.Tensor) -> Any:
-    """What `torch.tensor` has made."""
+    """Uploads the local tensor that `torch.tensor` has made."""
     mesh, stream, _ = current()
     return NotImplemented if mesh is None or is_on_mesh(local) else upload(local, mesh, stream)
 
@@ -82,7 +82,7 @@ def _detach(tensor: torch.Tensor) -> Any:
 
 
 def _add_in_place(target: Any, other: object, **alpha: object) -> Any:
-    """Keeps count of an optimizer's steps, which it reads for each parameter."""
+    """Tracks step counters on the controller, since an optimizer reads one for each parameter."""
     if type(other) is not int or alpha or not is_on_mesh(target):
         return NotImplemented
     known = _native.known_scalar(target)
@@ -99,7 +99,7 @@ def _item(tensor: torch.Tensor) -> Any:
     return read_agreed_value(torch.Tensor.item, tensor) if known is None else known
 
 
-# These give `NotImplemented` to be treated like the rest.
+# A handler returns `NotImplemented` to have the operator issued like any other.
 _HANDLERS: dict[OpOverload, Callable[..., Any]] = {
     _aten.lift_fresh.default: _constant,
     _aten.copy_.default: _copy,
@@ -132,7 +132,7 @@ def dispatch(
 def _issue(func: OpOverload, args: tuple[Any, ...], kwargs: Kwargs, has_subclass: bool = True) -> Any:
     mesh, stream, backward_pass = state.target
     if backward_pass != current_backward_pass():
-        # A backward pass follows its tensors, and without any the node's forward.
+        # In a backward pass an operator runs where its tensors are, or else where the node's forward ran.
         mesh, stream, _ = (None, stream, 0) if has_subclass else current()
     elif mesh is None and has_subclass and not state.follows_tensors and _has_mesh_tensor(args, kwargs):
         raise ValueError(f"{func} has a mesh tensor, but there is no active mesh; use active_mesh")
@@ -174,10 +174,10 @@ def _run_without_command(func: OpOverload, args: tuple[Any, ...], kwargs: dict[s
 
 
 def install_fast_path() -> None:
-    """Lets a call like an earlier one skip Python."""
+    """Lets an operator skip Python if one with the same inputs' layouts has been issued before."""
     _native.install_fast_path(MeshDispatchMode, set(map(qualified_name, _HANDLERS)))
 
 
-# Or `torch.compile` would trace it in place of the program's function.
+# Otherwise `torch.compile` would trace it in place of the program's function.
 never_compile(dispatch)
 MeshDispatchMode.__torch_dispatch__ = dispatch  # type: ignore[method-assign]

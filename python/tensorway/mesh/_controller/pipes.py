@@ -26,7 +26,7 @@ class TensorOptions(TypedDict, total=False):
     memory_format: torch.memory_format
 
 
-# An empty tensor stands for the pipe. A push writes it and a pop reads it, so a push that has failed fails
+# An empty tensor represents the pipe. A push writes it and a pop reads it, so a push that has failed fails
 # the pops that would wait for its answer.
 
 

@@ -26,7 +26,10 @@ _LIBRARIES = tuple(sysconfig.get_path(name) + os.sep for name in ("stdlib", "pur
 
 
 def read_agreed_value(function: Callable[..., Any] | None, /, *args: Any, **kwargs: Any) -> Any:
-    """Waits for `function(*args, **kwargs)`, or for the one argument, from every rank of their mesh."""
+    """Runs `function` on every rank of its tensors' mesh, and returns the result, on which all must agree.
+
+    If `function` is None, the result is the one argument itself.
+    """
     sent = qualified_name(function) if isinstance(function, OpOverload) else function
     packed, tensors = pack((sent, args, kwargs))
     first = next(filter(_native.is_on_mesh, tensors))

@@ -43,7 +43,7 @@ class DeviceMesh(RankGrid):
 
 
 class Tensor(torch.Tensor):
-    """It has a shape and no data. Operators under `active_mesh` make them."""
+    """One shard on each rank of a mesh. It has no data here. Operators under `active_mesh` make them."""
 
     __torch_function__ = disabled_torch_function
 
@@ -62,7 +62,7 @@ class Tensor(torch.Tensor):
         return _native.mesh_and_stream(self)[2]
 
     def drop(self) -> None:
-        """Frees it and its views now. Of a borrow, ends that."""
+        """Frees the tensor and its views now. If it is a borrow, ends the borrow."""
         try:
             _native.drop(self)
         except TensorArgumentError as error:
@@ -79,7 +79,7 @@ class Tensor(torch.Tensor):
         return collectives.reduce(self, dim, reduction, scatter)
 
     def reduce_(self, dim: str, reduction: str = "sum") -> Tensor:
-        """The same in place."""
+        """`reduce` in place."""
         return collectives.reduce_in_place(self, dim, reduction)
 
     def to_mesh(self, dest: DeviceMesh) -> Tensor:
@@ -100,7 +100,7 @@ class Tensor(torch.Tensor):
         return read_agreed_value(torch.Tensor.tolist, self)
 
     def numpy(self, *, force: bool = False) -> Any:
-        """The same. The array is read-only, since a write would not reach the workers."""
+        """Like `tolist`. The array is read-only, since a write would not reach the workers."""
         if self.requires_grad and torch.is_grad_enabled() and not force:
             raise RuntimeError("cannot call numpy() on a tensor that requires a gradient; detach it first")
         local = read_agreed_value(None, self)

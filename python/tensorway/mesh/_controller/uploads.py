@@ -24,7 +24,7 @@ def _require_dense(local: torch.Tensor) -> None:
 
 
 def _snapshot(local: torch.Tensor) -> torch.Tensor:
-    """A copy, since the program may change its own before this has left."""
+    """Copies it to the CPU, since the program may change the tensor before its batch is sent."""
     with disable_dispatch_modes():
         return local.detach().to("cpu", copy=True)
 
@@ -37,13 +37,13 @@ def _on_device_of(local: torch.Tensor, uploaded: torch.Tensor, mesh: RankGrid, s
 
 
 def remember_counter(tensor: torch.Tensor, value: float) -> None:
-    """Until its next write, reading it needs no wait. Only for whole numbers that a float holds exactly."""
+    """Lets `item()` return `value` without a wait, until the next write. Only for small integers."""
     if value.is_integer() and 0 <= value <= 2**24:
         _native.set_known_scalar(tensor, value)
 
 
 def upload(local: torch.Tensor, mesh: RankGrid, stream: Stream) -> Any:
-    """The whole of it to each rank."""
+    """Sends the whole tensor to each rank."""
     _require_dense(local)
     snapshot = _snapshot(local)
     uploaded = mesh._handle.upload(stream._id, snapshot)
@@ -54,7 +54,7 @@ def upload(local: torch.Tensor, mesh: RankGrid, stream: Stream) -> Any:
 
 
 def _find(roots: Iterable[object], kinds: tuple[type, ...]) -> dict[int, Any]:
-    """By identity, the objects of those kinds that a deep copy would meet. It does not look into them."""
+    """The objects of those types that a deep copy would meet, by `id`. It does not search inside them."""
     pending, seen, found = list(roots), set(), {}
     while pending:
         if id(value := pending.pop()) in seen or isinstance(value, type | FunctionType | ModuleType):

@@ -1,4 +1,4 @@
-"""Takes the place of the generator behind `torch.manual_seed`, `get_rng_state` and `set_rng_state`.
+"""Replaces the generator behind `torch.manual_seed`, `get_rng_state` and `set_rng_state`.
 
 mesh/random.h says where a command's random numbers come from.
 """

@@ -1,4 +1,4 @@
-"""A machine that has been lent to a controller, and how the controller reaches it."""
+"""A host's side of starting workers for a controller, which may be in this process or on another machine."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ _RETRY_SECONDS = 0.2
 
 
 class HostLauncher:
-    """The workers that one host has started."""
+    """Starts and stops one host's workers. They listen on an address that `peer_host` can reach."""
 
     def __init__(self, peer_host: str) -> None:
         self._peer_host = peer_host
@@ -40,18 +40,19 @@ _launcher: HostLauncher | None = None
 
 
 def call_launcher(method: Callable[..., Any], *args: object) -> Any:
+    """Runs in the host program, called by the controller."""
     return method(_launcher, *args)
 
 
 def check_url(url: str) -> str:
-    """Gives its host."""
+    """Returns the URL's host, or raises if it has none."""
     if (host := urlparse(url).hostname) is None:
         raise InvalidArgument(f"the controller's address must be like tcp://HOST:PORT: got {url!r}")
     return host
 
 
 def serve_controller(url: str, rank: int, timeout: float) -> bool:
-    """Lends this machine until the controller has gone. Gives whether that shut down in order."""
+    """Starts workers for the controller until that ends. Returns whether it shut down cleanly."""
     global _launcher
     peer_host = check_url(url)
     _launcher = HostLauncher(peer_host)

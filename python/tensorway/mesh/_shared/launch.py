@@ -1,4 +1,4 @@
-"""Starts a host's workers. One process imports torch and forks them all, and they end with that."""
+"""Starts a host's workers. One process imports torch and forks them all, and they end with it."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ _SET_PARENT_DEATH_SIGNAL = 1
 class LaunchRequest:
     first_rank: int
     count: int
-    # For the choice of GPUs and threads: how many of this machine's workers come before, and in all.
+    # How many workers the machine has before these, and with them. They set GPUs and thread counts.
     earlier_on_machine: int
     total_on_machine: int
     seed: int
@@ -39,14 +39,14 @@ def die_with_parent() -> None:
 
 
 class WorkerProcesses:
-    """They run until `stop`, or until this process ends in any way."""
+    """One host's workers of one `world_mesh`. They run until `stop`, or until this process ends in any way."""
 
     def __init__(self, settings: AgentSettings, request: LaunchRequest) -> None:
         self._count = request.count
         reading, writing = os.pipe()
         self._reports = os.fdopen(reading)
         try:
-            # In a session of their own, Ctrl-C passes them by.
+            # A session of their own keeps Ctrl-C from reaching them.
             self._process = subprocess.Popen(
                 python_command("main"),
                 stdin=subprocess.PIPE,
@@ -57,12 +57,12 @@ class WorkerProcesses:
         finally:
             os.close(writing)
         assert self._process.stdin is not None
-        # Not as an argument, where anybody could read the secret.
+        # On stdin, since anybody could read the secret from a command line.
         self._process.stdin.write(json.dumps([asdict(settings), asdict(request), writing]).encode() + b"\n")
         self._process.stdin.flush()
 
     def wait_started(self) -> list[tuple[str, int | None]]:
-        """Each one's URL and GPU, by rank."""
+        """Returns each worker's URL and GPU index, in rank order."""
         with self._reports:
             reports = sorted(map(json.loads, self._reports))
         problems = [report[1] for report in reports if len(report) == 2]
@@ -74,5 +74,5 @@ class WorkerProcesses:
 
     def stop(self) -> None:
         self._reports.close()
-        # A byte, since a forked child of this process may hold the pipe open.
+        # Sends a line rather than closing stdin, which a forked child of this process may hold open.
         self._process.communicate(b"\n")

@@ -14,7 +14,7 @@ _DEVICES = "cpu", "cuda"
 class ThreadModes(NamedTuple):
     grad: bool
     inference: bool
-    # The devices for which it is on, each with its type.
+    # The device types for which autocast is on, each with its dtype.
     autocast: tuple[tuple[str, torch.dtype], ...]
 
     @staticmethod

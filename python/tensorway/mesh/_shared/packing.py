@@ -18,7 +18,7 @@ MakeMesh = Callable[[tuple[str, ...], NDSlice], object]
 
 
 class MeshBase:
-    """The part of a `DeviceMesh` that travels."""
+    """The part of a `DeviceMesh` that is sent to workers."""
 
     names: tuple[str, ...]
     processes: NDSlice
@@ -31,9 +31,9 @@ class RemoteFunctionBase:
 
 
 class TensorArgument(NamedTuple):
-    """How a tensor arrives."""
+    """How a spawned object gets one tensor among a call's arguments."""
 
-    # If it arrives as a copy, which the call must not write.
+    # The argument's name if the call gets a copy, which it must not write. None if it gets the shard itself.
     name: str | None
     requires_grad: bool
     is_parameter: bool
@@ -64,12 +64,12 @@ def call_worker_function(name: str, *args: object) -> object:
 
 
 def command_header(runner: str, *details: object) -> bytes:
-    """Goes before a pickle. A worker calls this package's `runner(pickle, tensors, *details)`."""
+    """The bytes before a command's pickle. They make a worker call `runner(pickle, tensors, *details)`."""
     return pickle.dumps((worker_path(runner), details))
 
 
 class _Packer(cloudpickle.Pickler):  # type: ignore[misc]
-    # By identity, each with its index.
+    # By `id`: each tensor with its index among the command's inputs.
     tensors: dict[int, tuple[int, torch.Tensor]]
 
     def persistent_id(self, value: object) -> object:

@@ -39,7 +39,7 @@ def dict_keys_in(value: object) -> Iterator[list[object]]:
 
 
 def in_stand_in_order(result: object, keys: Iterator[list[object]]) -> object:
-    """On a worker."""
+    """On a worker: turns each dict into a list of its values, in the order of the stand-in's keys."""
 
     def reorder(part: Any) -> object:
         if not _is_dict(part):

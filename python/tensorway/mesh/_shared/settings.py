@@ -10,7 +10,7 @@ import torch
 
 from ...rpc import _native, _session
 
-# The workers never dial it: they answer on the pipe that it has opened.
+# The controller's name, id and URL. Workers need no URL: they use the pipe that the controller has opened.
 CONTROLLER = "controller", 2**32 - 1, ""
 
 
@@ -19,7 +19,7 @@ class AgentSettings:
     """What the agents of one context have in common."""
 
     config: dict[str, str]
-    # An address that they must be able to reach.
+    # An agent listens on the local address through which it reaches this host.
     peer_host: str = "127.0.0.1"
 
     def agent(
@@ -34,5 +34,5 @@ class AgentSettings:
 
     @staticmethod
     def environment() -> dict[str, str]:
-        """For a process that is to import what this one can."""
+        """The environment for a child process that must be able to import what this one can."""
         return os.environ | {"PYTHONPATH": os.pathsep.join(entry or os.getcwd() for entry in sys.path)}

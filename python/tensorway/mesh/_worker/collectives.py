@@ -21,11 +21,11 @@ from .reductions import plan_reduction
 from .state import FailedElsewhere, WorkerMesh, call_on_ranks, current_command, this_worker
 from .store import CHECK_SECONDS, GroupStore
 
-# A rank may be late by any amount of work. Only the loss of one ends a wait.
+# A rank may be late by any amount of work, so only the loss of a rank should end a wait.
 _GROUP_TIMEOUT = timedelta(days=7)
 _GPU_POLL_SECONDS = 5e-5
 
-# A tensor's shape, type and device, for a rank that has none.
+# A tensor's shape, type and device, for a rank whose input is poisoned.
 _TensorSpec = tuple[tuple[int, ...], torch.dtype, str]
 
 
@@ -34,22 +34,23 @@ class _GroupKey:
     stream: int
     device: str
     ranks: tuple[int, ...]
-    # The last turn that a member has missed. The others may have begun it, so they all need a new group.
+    # The number of the last collective that a member missed. The others may have begun it, so all reconnect.
     generation: int = 0
 
 
 @dataclass
 class _Progress:
-    """Every member counts the same collectives of a stream."""
+    """Numbers the collectives of one group on one stream. Every member counts the same."""
 
     current: int = 0
     generation: int = 0
+    # The collectives that a member could not join, each with the reason.
     missed: dict[int, str] = field(default_factory=dict)
-    # Those in which a member has only zeros to give, since its input is poisoned.
+    # The collectives that a member has joined with zeros, since its input is poisoned.
     poisoned: set[int] = field(default_factory=set)
 
 
-# One that is broken stays, since destroying it would wait for its work.
+# A broken group stays here, since destroying it would wait for its unfinished work.
 _groups: dict[_GroupKey, Any] = {}
 _broken: dict[_GroupKey, str] = {}
 _progress: dict[_GroupKey, _Progress] = {}
@@ -94,7 +95,7 @@ def _check(key: _GroupKey) -> None:
 
 
 def connect(store: Any, ranks: tuple[int, ...], device: str) -> Any:
-    """A backend of c10d. It waits for the other ranks."""
+    """Makes a c10d backend for the device type. Blocks until the other ranks do so too."""
     index = ranks.index(this_worker().rank)
     if device == "cuda":
         return new_nccl_backend(store, index, len(ranks), _GROUP_TIMEOUT)
@@ -104,7 +105,7 @@ def connect(store: Any, ranks: tuple[int, ...], device: str) -> Any:
 
 
 def run_abandonable(check: Callable[[], None], blocking: Callable[..., Any], *args: object) -> Any:
-    """Runs it on a thread that is left behind if `check` raises."""
+    """Runs `blocking(*args)` on a new thread, and abandons that thread if `check` raises meanwhile."""
     outcome: Future[Any] = Future()
 
     def run() -> None:
@@ -123,7 +124,7 @@ def _group(key: _GroupKey) -> Any:
     _check(key)
     if key not in _groups:
         check = functools.partial(_check, key)
-        # Torch holds only its C++ half.
+        # Torch keeps only the store's C++ object alive, not its Python methods.
         _stores.append(store := GroupStore(key, key.ranks[0], check))
         _groups[key] = group = run_abandonable(check, connect, store, key.ranks, key.device)
         if key.device == "cuda":
@@ -133,7 +134,7 @@ def _group(key: _GroupKey) -> Any:
 
 
 def _wait_for(key: _GroupKey, work: Any) -> None:
-    """The host waits on a GPU too, since a command that has been answered can no longer fail."""
+    """Blocks on a GPU too, since a failure could not be reported after the command has been answered."""
     while not work.is_completed():
         if key.device == "cuda":
             time.sleep(_GPU_POLL_SECONDS)
@@ -152,7 +153,7 @@ def _run(key: _GroupKey, start: Callable[[Any], Any]) -> None:
     try:
         _wait_for(key, start(_group(key)))
     except Exception as error:
-        # Some of the others may have got through it, so no later turn is in step.
+        # Some members may have finished this collective, so the group is out of step for good.
         if not _failure_of(key):
             call_on_ranks(
                 key.ranks,
@@ -184,15 +185,15 @@ def reduce(
     key = replace(key, generation=progress.generation)
     try:
         if tensor is None:
-            # None of them can finish without this rank's part, so all know by then, and a healthy collective
-            # need carry nothing.
+            # Tells the others before joining. None can finish without this rank, so all know in time, and a
+            # healthy collective needs no extra flag.
             call_on_ranks(key.ranks, _mark_poisoned, key, progress.current)
             tensor = torch.zeros(shape, dtype=dtype, device=device)
         plain = tensor.detach().resolve_conj().resolve_neg()
         own = plain.contiguous() if in_place else plain.clone(memory_format=torch.contiguous_format)
         start, make_result = plan_reduction(own, len(key.ranks), reduction, scatter)
         if 0 in shape:
-            # An empty one could end without the others.
+            # A collective on an empty tensor might not wait for the other ranks.
             start, _ = plan_reduction(torch.zeros(1, device=device), len(key.ranks), "sum", False)
     except Exception as error:
         reason = f"rank {this_worker().rank} missed a collective: {error}"
@@ -208,7 +209,7 @@ def reduce(
 
 
 def average(tensors: list[Any], spec: _TensorSpec, mesh: WorkerMesh, dim: str) -> None:
-    """In place, in one collective."""
+    """Averages all the tensors in place, in one collective."""
     flat = None
     try:
         if all(tensor is not None for tensor in tensors):

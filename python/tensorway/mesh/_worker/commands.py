@@ -40,7 +40,7 @@ def run_command(command: bytes, inputs: Outputs, stream: int) -> Outputs | bytes
 def _forbidding_writes(
     inputs: Sequence[Any], unwritten: Mapping[int, str], function: str, advice: str
 ) -> Iterator[None]:
-    """`unwritten` has the names of the inputs that the controller takes for unchanged, by index."""
+    """Raises, and poisons the input, if the block writes one of `unwritten`: the inputs' names by index."""
     declared = {storage_of(tensor) for index, tensor in enumerate(inputs) if index not in unwritten}
     watched = {index: inputs[index] for index in unwritten if storage_of(inputs[index]) not in declared}
     written: list[int] = []
@@ -82,7 +82,7 @@ def run_function(
 
 
 def run_fetch(packed: bytes, inputs: Outputs, modes: ThreadModes | None, token: int) -> Outputs:
-    """`modes` are for a function of the program's."""
+    """Sends the controller a value. `modes` is None unless the user's `preprocess` makes that value."""
     function, args, kwargs = unpack(packed, inputs, WorkerMesh)
     if function is None:
         (value,) = args
@@ -98,7 +98,7 @@ def run_fetch(packed: bytes, inputs: Outputs, modes: ThreadModes | None, token: 
 
 def send_value(token: int, value: object) -> None:
     value = tree_map_only(torch.Tensor, lambda tensor: tensor.detach().cpu(), value)
-    # It waits, so that later commands do not change what is being sent.
+    # Blocks, so that later commands cannot change the value while it is being sent.
     this_worker().agent.call_sync(CONTROLLER[1], deliver, (token, this_worker().rank, value), None, 0)
 
 

@@ -26,7 +26,7 @@ _MAX_THREADS = 4096
 
 
 def on_rank_lost(rank: int) -> None:
-    """The controller says so."""
+    """The controller calls this on every living worker."""
     this_worker().lost.add(rank)
     this_worker().on_rank_lost(rank)
     collectives.abort_failed_groups()
@@ -47,7 +47,7 @@ def _on_member_change(name: str, rank: int, change: str, *more: object) -> None:
 def _start(
     settings: AgentSettings, rank: int, gpu_number: int, seed: int, threads: int
 ) -> tuple[str, int | None]:
-    """Gives its URL and the index of its GPU. It serves on threads of its own."""
+    """Starts the worker's agent, which runs on its own threads. Returns its URL and the index of its GPU."""
     gpus = torch.cuda.device_count()
     gpu = torch.device("cuda", gpu_number % gpus) if gpus else None
     if gpu is not None:

@@ -32,7 +32,7 @@ class _Active(threading.local):
 
 
 _active = _Active()
-# For threads of torch's own, such as autograd's on a GPU: those of the calls that are running.
+# The groups of the calls that are running. Torch's own threads, such as autograd's on a GPU, use the latest.
 _running: list[ObjectGroups] = []
 
 
@@ -62,7 +62,7 @@ class ObjectGroups:
             _active.groups = None
 
     def get(self, ranks: tuple[int, ...]) -> Any:
-        """The first use also connects all the object's ranks, as the default group."""
+        """The group of these ranks. The first call also connects the default group, of all ranks."""
         if not set(ranks) <= set(self.mesh.processes):
             raise ValueError("a process group can have only ranks on which the object was spawned")
         self._check()
@@ -81,7 +81,7 @@ class ObjectGroups:
         if ranks in self._by_ranks:
             return self._by_ranks[ranks]
         store = GroupStore(("object", self._number, ranks), ranks[0], self._check)
-        # Torch holds only its C++ half.
+        # Torch keeps only the store's C++ object alive, not its Python methods.
         self._stores.append(store)
         kinds = {"cpu": "gloo"} | ({"cuda": "nccl"} if torch.cuda.is_available() else {})
         # Not by `new_group`, which cannot be told the address that the other ranks can reach.
@@ -102,7 +102,7 @@ class ObjectGroups:
         return group
 
     def _all(self) -> list[Any]:
-        """With those that the object's code has made from the default one."""
+        """All the object's groups, including those that its code has made with `new_group`."""
         names = process_group_names().items()
         return [
             group

@@ -21,7 +21,7 @@ from .writes import detecting_writes
 
 
 class SpawnedObject:
-    """Its stream's thread runs it. Other threads only tell it of failures."""
+    """Used by its stream's thread. Other threads only record failures and abort its groups."""
 
     def __init__(self) -> None:
         self.value: Any = None
@@ -30,9 +30,9 @@ class SpawnedObject:
         self.call = 0
         self.first_failed_call = math.inf
         self.random_states: list[torch.Tensor] = []
-        # Its own code has seeded, saved or restored them, so the controller no longer does.
+        # Set once the object's code has seeded, saved or restored them. That ends all reseeding.
         self.owns_random_states = False
-        # If its code has set one.
+        # Set if the object's code has changed torch's default dtype.
         self.default_dtype: torch.dtype | None = None
 
     @property
@@ -41,7 +41,7 @@ class SpawnedObject:
 
     @contextmanager
     def active(self, reseeds: bool) -> Iterator[None]:
-        """Gives it the state that a process of its own would keep between calls."""
+        """Restores the random state, default dtype and default process group that the last call left."""
         generators, dtype = _native.command_generators(), torch.get_default_dtype()
         if self.owns_random_states or not reseeds:
             for generator, state in zip(generators, self.random_states, strict=False):
@@ -125,7 +125,7 @@ def run(
     reseeds: bool,
     token: int,
 ) -> list[torch.Tensor]:
-    """It runs on poisoned inputs too, since the other ranks may wait for this one in a collective."""
+    """Runs one call. It starts on poisoned inputs too, to release ranks that wait in a collective."""
     spawned = _objects[number]
     spawned.call += 1
     try:
@@ -137,7 +137,7 @@ def run(
     except BaseException:
         if spawned.failed:
             raise FailedElsewhere from None
-        # All must know the cause before any of them closes a connection, whose error would hide it.
+        # Two rounds: all must know the cause before any closes a connection, whose error would hide it.
         for function, detail in (_note_failure, spawned.call), (_abort_groups, this_worker().rank):
             with suppress(PeerLost):
                 call_on_ranks(spawned.groups.mesh.processes, function, number, detail)

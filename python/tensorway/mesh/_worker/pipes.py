@@ -1,4 +1,4 @@
-"""A pipe on its worker, which has the queues, and in its helper process, which calls for them."""
+"""Both ends of a pipe. The worker holds the two queues, and its helper process uses them by RPC."""
 
 from __future__ import annotations
 
@@ -33,7 +33,7 @@ class _Queues:
         self._ended: str | None = None
 
     def put(self, queue: deque[torch.Tensor], tensor: torch.Tensor) -> str | None:
-        """Gives why it cannot."""
+        """Waits for room. Returns None, or the reason why the pipe has ended."""
         with self._changed:
             self._changed.wait_for(lambda: len(queue) < self._limit or self._ended)
             if not self._ended:
@@ -54,9 +54,9 @@ class _Queues:
 
 
 _ids = itertools.count(_FIRST_HELPER_ID)
-# Until their helpers have ended.
+# By the helper's id, until the helper has ended.
 _running: dict[int, _Queues] = {}
-# By the storage of the tensor that stands for each.
+# By the storage of the empty tensor that represents the pipe.
 _open: weakref.WeakKeyDictionary[torch.UntypedStorage, _Queues] = weakref.WeakKeyDictionary()
 
 
@@ -99,7 +99,7 @@ def pop(pipe: torch.Tensor, sizes: object, device: str, pin_memory: bool, **opti
 
 
 def close_all(timeout: float) -> None:
-    """Lets the helpers take what has been pushed."""
+    """Closes all pipes, and gives each helper `timeout` seconds to take what was pushed."""
     for queues in list(_running.values()):
         queues.end("the pipe is closed")
     for queues in list(_running.values()):

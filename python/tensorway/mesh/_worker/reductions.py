@@ -29,11 +29,12 @@ _FOLDS: dict[str, Callable[[torch.Tensor, torch.Tensor], torch.Tensor]] = {
 def plan_reduction(
     tensor: torch.Tensor, size: int, reduction: str, scatter: bool
 ) -> tuple[Callable[[Any], Any], Callable[[], torch.Tensor]]:
-    """Allocates, and gives what starts the collective on a group and what makes its result afterwards.
+    """Allocates, and returns a function that starts the collective on a group and one that makes its result.
 
-    It may overwrite `tensor`, which is contiguous.
+    The collective may overwrite `tensor`, which must be contiguous.
     """
-    # The backends have no arithmetic for these, or not the same; and Gloo's reduce-scatter cannot be polled.
+    # Gathers and folds locally where Gloo and NCCL lack the reduction or differ in it, and for Gloo's
+    # reduce-scatter, which cannot be polled.
     if reduction not in _ARITHMETIC or tensor.dtype not in _NATIVE_TYPES or (scatter and tensor.is_cpu):
         gathered = torch.empty_like(tensor) if scatter else tensor.new_empty((size, *tensor.shape))
         source, target = (each.view(-1).view(torch.uint8) for each in (tensor, gathered))

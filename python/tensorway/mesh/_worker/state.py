@@ -19,14 +19,15 @@ class Worker:
     agent: _native.Worker
     rank: int
     settings: AgentSettings
-    # Tells the executor of a lost rank.
+    # Tells the native executor of a lost rank.
     on_rank_lost: Callable[[int], None]
-    # Fails each later use of a tensor's memory, with a text.
+    # Makes each later use of a tensor's memory fail with the given error text.
     poison: Callable[[torch.Tensor, str], None]
     lost: set[int] = field(default_factory=set)
 
 
 _this_worker: Worker | None = None
+# Has `stream`, and during a call of a spawned object `spawned`.
 current_command = threading.local()
 
 
@@ -78,7 +79,7 @@ class WorkerMesh:
 def call_on_ranks(
     ranks: Iterable[int], function: Callable[..., None], *args: object, waits: bool = True
 ) -> None:
-    """Runs it here, and on those of the ranks that are not lost. Raises `PeerLost` once it has tried all."""
+    """Runs `function` here and on those ranks that are not lost. Raises `PeerLost` once it has tried all."""
     function(*args)
     others = set(ranks) - this_worker().lost - {this_worker().rank}
     calls = [this_worker().agent.call_async(rank, function, args, None, 0) for rank in others]

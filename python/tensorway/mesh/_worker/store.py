@@ -12,7 +12,7 @@ import torch.distributed as dist
 from ... import NotReady
 from .state import this_worker
 
-# Seconds between two looks at whether a wait can still end.
+# Seconds between two checks of whether a blocked call should give up.
 CHECK_SECONDS = 0.05
 
 _stored: dict[tuple[Hashable, str], bytes] = {}
@@ -32,7 +32,7 @@ def _get(key: Hashable, name: str, waits: bool) -> bytes | None:
 
 
 class GroupStore(dist.Store):  # type: ignore[misc,name-defined]
-    """Lies on the rank `owner`, and is reached through the agent, so that no other port is opened."""
+    """A c10d store whose data is on rank `owner`. It goes through the agent, so it opens no port."""
 
     def __init__(self, key: Hashable, owner: int, check: Callable[[], None]) -> None:
         """`check` raises to end a wait."""

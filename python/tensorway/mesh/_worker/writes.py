@@ -14,8 +14,9 @@ from ..._torch_compat import storage_id, version_of
 
 class _Watched(threading.local):
     def __init__(self) -> None:
-        # By storage: its tensors by index, and copies of those whose memory has been handed out.
+        # The watched tensors, by storage and then by index.
         self.tensors: dict[int, dict[int, torch.Tensor]] = {}
+        # By index: snapshots of those whose memory has been exposed through `.data` or NumPy.
         self.copies: dict[int, torch.Tensor] = {}
 
 
@@ -33,7 +34,7 @@ def _bytes_of(tensor: torch.Tensor) -> torch.Tensor:
 
 @contextmanager
 def detecting_writes(tensors: Mapping[int, torch.Tensor], written: list[int]) -> Iterator[None]:
-    """Adds to `written` the indices of those that the block has changed, even if it raises."""
+    """Adds to `written` the indices of the tensors that the block has changed, even if it raises."""
     versions = {index: version_of(tensor) for index, tensor in tensors.items()}
     for index, tensor in tensors.items():
         _watched.tensors.setdefault(storage_of(tensor), {})[index] = tensor
