@@ -335,7 +335,7 @@ def test_a_future_can_time_out_and_call_back(world, tmp_path):
     future = mesh.fetch_shard(wait_for_file(torch.tensor(True), tmp_path / "go"))
     calls = queue.SimpleQueue()
     future.add_callback(calls.put)
-    for wait in future.result, future.exception:
+    for wait in future.result, future.exception, future.wait:
         with pytest.raises(TimeoutError):
             wait(0.01)
     with pytest.raises(TimeoutError):
@@ -344,8 +344,8 @@ def test_a_future_can_time_out_and_call_back(world, tmp_path):
     (tmp_path / "go").touch()
     assert calls.get(timeout=PATIENCE) is future
     assert future.done() and future.exception(float("inf")) is None and future.result().item()
-    future.add_callback(calls.put)
-    assert calls.get_nowait() is future
+    future.add_done_callback(calls.put)
+    assert calls.get_nowait() is future and future.wait().item()
 
 
 def test_threads_have_their_own_active_mesh(world):

@@ -20,7 +20,7 @@ _SET_PARENT_DEATH_SIGNAL = 1
 class LaunchRequest:
     first_rank: int
     count: int
-    # How many workers the machine has before these, and with them. They set GPUs and thread counts.
+    # The number of workers on the machine before these, and with them. For GPUs and thread counts.
     earlier_on_machine: int
     total_on_machine: int
     seed: int
