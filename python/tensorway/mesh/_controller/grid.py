@@ -39,13 +39,12 @@ class RankGrid(MeshBase):
             stride if size > 1 else 1 for size, stride in zip(processes.sizes, processes.strides, strict=True)
         ]
         key = tuple(names), NDSlice(processes.offset, processes.sizes, strides)
-        mesh: Self | None = workers.meshes.get(key)
-        if mesh is None:
-            mesh, mesh_id = object.__new__(cls), next(_mesh_ids)
-            mesh.names, mesh.processes, mesh._workers = tuple(names), processes, workers
-            mesh._handle = MeshHandle(workers.controller, processes, mesh_id)
-            mesh = workers.meshes.setdefault(key, mesh)
-            meshes_by_id[mesh_id] = mesh
+        if key not in workers.meshes:
+            made, mesh_id = object.__new__(cls), next(_mesh_ids)
+            made.names, made.processes, made._workers = tuple(names), processes, workers
+            made._handle = MeshHandle(workers.controller, processes, mesh_id)
+            meshes_by_id[mesh_id] = workers.meshes.setdefault(key, made)
+        mesh: Self = workers.meshes[key]
         return mesh
 
     def _dimensions(self) -> dict[str, tuple[int, int]]:

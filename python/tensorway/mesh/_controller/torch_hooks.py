@@ -52,5 +52,4 @@ def install() -> None:
     replace_cpu_generator(objects.on_random_state_change)
     for owner, name in (DataLoader, "__iter__"), DATA_LOADER_NEXT:
         setattr(owner, name, _loading_locally(getattr(owner, name)))
-    owner, name = OPTIMIZER_CAST_STATE
-    setattr(owner, name, staticmethod(_uploading_state(getattr(owner, name))))
+    setattr(*OPTIMIZER_CAST_STATE, staticmethod(_uploading_state(getattr(*OPTIMIZER_CAST_STATE))))

@@ -39,7 +39,7 @@ def die_with_parent() -> None:
 
 
 class WorkerProcesses:
-    """One host's workers of one `world_mesh`. They run until `stop`, or until this process ends in any way."""
+    """One host's workers of one `world_mesh`. They run until `stop`, or until this process ends."""
 
     def __init__(self, settings: AgentSettings, request: LaunchRequest) -> None:
         self._count = request.count

@@ -9,7 +9,7 @@ from datetime import timedelta
 from typing import Any
 
 import torch
-import torch.distributed as dist
+from torch.distributed import PrefixStore  # type: ignore[attr-defined]
 
 from ... import PeerLost
 from ..._torch_compat import (
@@ -88,7 +88,7 @@ class ObjectGroups:
         backends = {
             device: (
                 kind,
-                run_abandonable(self._check, connect, dist.PrefixStore(device, store), ranks, device),
+                run_abandonable(self._check, connect, PrefixStore(device, store), ranks, device),
             )
             for device, kind in kinds.items()
         }
