@@ -9,11 +9,57 @@ foreach(source IN LISTS sources)
 endforeach()
 
 find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
-get_target_property(torch_dir tensorway::libtorch TORCH_DIR)
 
-# pybind11 comes from torch's include folder: with any other version the module would not see torch's types.
-Python_add_library(tensorway_python MODULE WITH_SOABI
-  src/autograd.cc src/backend.cc src/calls.cc src/future.cc src/interpreter.cc src/module.cc src/operators.cc
+# add_extension(TARGET NAME FOLDER SOURCE...): the module NAME in FOLDER of the package, which is "." for its top.
+# It must call `import_interpreter()` of src/interpreter.h first, unless it is `_core`.
+function(add_extension target name folder)
+  Python_add_library(${target} MODULE WITH_SOABI ${ARGN})
+  file(RELATIVE_PATH libraries ${package}/${folder} ${package}/lib)
+  set_target_properties(${target} PROPERTIES
+    OUTPUT_NAME ${name}
+    LIBRARY_OUTPUT_DIRECTORY ${package}/${folder}
+    CXX_VISIBILITY_PRESET hidden
+    INSTALL_RPATH "$ORIGIN/${libraries}")
+  if(SKBUILD)
+    install(TARGETS ${target} LIBRARY DESTINATION tensorway/${folder})
+  endif()
+  add_dependencies(tensorway_extensions ${target})
+endfunction()
+add_custom_target(tensorway_extensions)
+
+# Extensions without torch take their headers from the Python packages of pybind11 and of DLPack's makers, or else
+# from the system.
+tensorway_find_python_package(pybind11_dir pybind11)
+tensorway_find_python_package(tvm_ffi_dir tvm_ffi)
+find_path(TENSORWAY_PYBIND11_INCLUDE pybind11/pybind11.h HINTS ${pybind11_dir}/include NO_CACHE)
+find_path(TENSORWAY_DLPACK_INCLUDE dlpack/dlpack.h HINTS ${tvm_ffi_dir}/include NO_CACHE)
+if(NOT TENSORWAY_PYBIND11_INCLUDE OR NOT TENSORWAY_DLPACK_INCLUDE)
+  message(FATAL_ERROR "The Python package needs the headers of pybind11 3 and DLPack 1. Get them with: "
+                      "${Python_EXECUTABLE} -m pip install pybind11 apache-tvm-ffi")
+endif()
+
+# The same arguments, for an extension that needs no torch. It sees the classes of `_core`.
+function(tensorway_add_extension target name folder)
+  add_extension(${ARGV})
+  target_include_directories(${target} SYSTEM PRIVATE ${TENSORWAY_PYBIND11_INCLUDE} ${TENSORWAY_DLPACK_INCLUDE})
+  target_link_libraries(${target} PRIVATE tensorway::tensorway)
+endfunction()
+
+tensorway_add_extension(tensorway_python_core _core .
+  src/interpreter_state.cc
+  src/pipes/memory.cc src/pipes/module.cc src/pipes/streams.cc src/pipes/torch_storage.cc)
+target_compile_definitions(tensorway_python_core PRIVATE TENSORWAY_VERSION="${PROJECT_VERSION}")
+
+if(NOT TENSORWAY_BUILD_TORCH)
+  tensorway_leave_out("tensorway.rpc and tensorway.mesh" "TENSORWAY_BUILD_TORCH is off")
+  return()
+endif()
+
+# pybind11 comes from torch's include folder: with any other version the module would not see torch's types. The
+# package imports torch first, so its libraries are loaded already, wherever they are.
+get_target_property(torch_dir tensorway::libtorch TORCH_DIR)
+add_extension(tensorway_python _native rpc
+  src/autograd.cc src/backend.cc src/calls.cc src/future.cc src/module.cc src/operators.cc
   src/pickling.cc src/profiling.cc src/rref.cc src/serving.cc src/tracer.cc src/values.cc src/worker.cc
   src/host_buffers.cc src/main_module.cc
   src/mesh.cc src/mesh_controller.cc src/mesh_fast_path.cc)
@@ -21,24 +67,6 @@ Python_add_library(tensorway_python MODULE WITH_SOABI
 set_target_properties(tensorway_python PROPERTIES UNITY_BUILD_BATCH_SIZE 10)
 target_link_libraries(tensorway_python PRIVATE tensorway_mesh ${torch_dir}/lib/libtorch_python.so)
 target_compile_definitions(tensorway_python PRIVATE AT_PER_OPERATOR_HEADERS)
-set_target_properties(tensorway_python PROPERTIES
-  OUTPUT_NAME _native
-  LIBRARY_OUTPUT_DIRECTORY ${package}/rpc
-  CXX_VISIBILITY_PRESET hidden
-  # The package imports torch first, so its libraries are loaded already, wherever they are.
-  INSTALL_RPATH "$ORIGIN/../lib")
-
-# Of torch it uses only the headers of pybind11 and DLPack, so it loads without torch.
-Python_add_library(tensorway_python_core MODULE WITH_SOABI
-  src/interpreter.cc src/pipes/memory.cc src/pipes/module.cc src/pipes/streams.cc src/pipes/torch_storage.cc)
-target_include_directories(tensorway_python_core SYSTEM PRIVATE ${torch_dir}/include)
-target_compile_definitions(tensorway_python_core PRIVATE TENSORWAY_VERSION="${PROJECT_VERSION}")
-target_link_libraries(tensorway_python_core PRIVATE tensorway::tensorway)
-set_target_properties(tensorway_python_core PROPERTIES
-  OUTPUT_NAME _core
-  LIBRARY_OUTPUT_DIRECTORY ${package}
-  CXX_VISIBILITY_PRESET hidden
-  INSTALL_RPATH "$ORIGIN/lib")
 add_dependencies(tensorway_python tensorway_python_core)
 
 # For the package to check before it loads the extension.
@@ -49,6 +77,4 @@ file(WRITE ${package}/rpc/torch_version.txt "${torch_version}")
 
 if(SKBUILD)
   install(FILES ${package}/rpc/torch_version.txt DESTINATION tensorway/rpc)
-  install(TARGETS tensorway_python_core LIBRARY DESTINATION tensorway)
-  install(TARGETS tensorway_python LIBRARY DESTINATION tensorway/rpc)
 endif()

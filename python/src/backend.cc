@@ -19,6 +19,18 @@ void run_torch_task(const Callback<void()>& task) {
   run_on_agent_thread(task);
 }
 
+/// Calls `function` for torch's C++ code, which would not survive the interpreter's exit. So once that is
+/// near, the thread parks here instead of returning.
+py::object call_from_torch(py::handle function, py::handle argument) {
+  PyObject* const result =
+      park_if_unwound([&] { return PyObject_CallOneArg(function.ptr(), argument.ptr()); });
+  if (interpreter->locked_out() && interpreter->in_agent_thread()) {
+    PyEval_SaveThread();
+    park_for_ever();
+  }
+  return checked(result);
+}
+
 void unpickle(const torch_rpc::SerializedPyObj& call) {
   // Torch refuses this under the GIL.
   torch_rpc::PythonRpcHandler& handler = torch_rpc::PythonRpcHandler::getInstance();

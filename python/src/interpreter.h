@@ -2,51 +2,68 @@
 
 #include <pybind11/pybind11.h>
 
+#include <cmath>
 #include <initializer_list>
 
+#include "interpreter_state.h"
 #include "tensorway/future.h"
 
-// Crossing between Python's threads and the agent's.
-//
-// An interpreter that is exiting ends any other thread that asks for the GIL, by unwinding its stack. That
-// would abort in a C++ frame, so everything here parks such a thread for good instead.
+// Running Python on tensorway's threads, and waiting on Python's. Every extension includes this.
 
 namespace tensorway::python {
 
 namespace py = pybind11;
 
+/// The state that `_core` owns. Each extension has its own copy of this pointer.
+inline InterpreterState* interpreter = nullptr;
+
+/// Sets `interpreter`. Every extension but `_core` calls this first when it is imported.
+inline void import_interpreter() {
+  interpreter = static_cast<InterpreterState*>(PyCapsule_Import(kInterpreterCapsule, 0));
+  if (interpreter == nullptr) throw py::error_already_set();
+}
+
 /// Holds the GIL, on any thread. A thread that Python did not start keeps its thread state until it ends.
 class Gil {
  public:
-  Gil();
+  Gil() : state_(interpreter->acquire_gil()) {}
   Gil(const Gil&) = delete;
   Gil& operator=(const Gil&) = delete;
-  ~Gil();
+  ~Gil() { PyGILState_Release(state_); }
 
  private:
   PyGILState_STATE state_;
 };
 
-/// Lets go of the GIL, which the thread holds.
+/// Releases the GIL, which the thread must hold.
 class NoGil {
  public:
-  NoGil();
+  NoGil() : state_(PyEval_SaveThread()) {}
   NoGil(const NoGil&) = delete;
   NoGil& operator=(const NoGil&) = delete;
-  ~NoGil();
+  ~NoGil() {
+    park_if_unwound([this] {
+      PyEval_RestoreThread(state_);
+      return true;
+    });
+  }
 
  private:
   PyThreadState* state_;
 };
 
-/// A reference that may be moved and dropped without the GIL.
+/// A reference to a Python object that may be moved and dropped without the GIL.
 class Held {
  public:
   Held() = default;
   explicit Held(py::object object) : object_(std::move(object)) {}
   Held(Held&& other) noexcept = default;
   Held& operator=(Held&& other) = delete;
-  ~Held();
+  ~Held() {
+    if (!object_) return;
+    const Gil gil;
+    object_.release().dec_ref();
+  }
 
   /// Under the GIL.
   py::object& get() { return object_; }
@@ -55,61 +72,14 @@ class Held {
   py::object object_;
 };
 
-/// Marks a thread of the agent's on which Python code may run. Needs no GIL.
+/// Marks one of tensorway's threads while Python code may run on it. Needs no GIL.
 class AgentThread {
  public:
-  AgentThread();
+  AgentThread() { interpreter->enter_agent_thread(); }
   AgentThread(const AgentThread&) = delete;
   AgentThread& operator=(const AgentThread&) = delete;
-  ~AgentThread();
-
-  /// Whether this thread is inside one.
-  static bool running_here();
-
-  /// Raises `SystemExit` in each, which takes effect when it next runs Python code. Under the GIL.
-  static void interrupt_all();
+  ~AgentThread() { interpreter->leave_agent_thread(); }
 };
-
-/// Whether a thread had a tracer and a profiler. A debugger or profiler of the whole process stays.
-struct Hooks {
-  bool traced = false;
-  bool profiled = false;
-};
-
-/// Holds the GIL around a handler or callback, and keeps what that leaves in `contextvars`,
-/// `threading.local` and the hooks of `sys` from the next one on the thread.
-class UserCode {
- public:
-  UserCode();
-  UserCode(const UserCode&) = delete;
-  UserCode& operator=(const UserCode&) = delete;
-  ~UserCode();
-
- private:
-  AgentThread thread_;
-  Gil gil_;
-  py::object context_;
-  Hooks hooks_;
-};
-
-/// The same for torch's own code, which takes the GIL itself if it has Python to run. Needs no GIL.
-class TorchCode {
- public:
-  TorchCode();
-  TorchCode(const TorchCode&) = delete;
-  TorchCode& operator=(const TorchCode&) = delete;
-  ~TorchCode();
-
- private:
-  Hooks hooks_;
-};
-
-/// Calls Python code that may let go of the GIL. `kwargs` is a dict or null.
-py::object call(py::handle function, const py::tuple& args, py::handle kwargs);
-py::object call(py::handle function, std::initializer_list<py::handle> args = {});
-
-/// For a call from torch's own frames, which must never go on once the interpreter is about to exit.
-py::object call_from_torch(py::handle function, py::handle argument);
 
 /// The owner of a new reference from the C API. Throws the pending error if it is null.
 inline py::object checked(PyObject* reference) {
@@ -117,13 +87,71 @@ inline py::object checked(PyObject* reference) {
   return py::reinterpret_steal<py::object>(reference);
 }
 
+/// Holds the GIL around a handler or callback. Afterwards it clears what that left in `contextvars`,
+/// `threading.local`, `sys.settrace` and `sys.setprofile`, so that the next one on the thread starts clean.
+class UserCode {
+ public:
+  UserCode() : context_(checked(PyContext_New())) {
+    if (PyContext_Enter(context_.ptr()) != 0) throw py::error_already_set();
+    hooks_ = interpreter->enter_user_code();
+  }
+  UserCode(const UserCode&) = delete;
+  UserCode& operator=(const UserCode&) = delete;
+  ~UserCode() {
+    if (PyContext_Exit(context_.ptr()) != 0) PyErr_Clear();
+    interpreter->leave_user_code(hooks_);
+  }
+
+ private:
+  AgentThread thread_;
+  Gil gil_;
+  py::object context_;
+  TraceHooks hooks_;
+};
+
+/// The same clean-up around torch's own code, which takes the GIL itself if it runs Python. Needs no GIL.
+class TorchCode {
+ public:
+  TorchCode() : hooks_(interpreter->enter_user_code()) {}
+  TorchCode(const TorchCode&) = delete;
+  TorchCode& operator=(const TorchCode&) = delete;
+  ~TorchCode() { interpreter->leave_user_code(hooks_); }
+
+ private:
+  TraceHooks hooks_;
+};
+
+/// Calls Python code that may release the GIL. `kwargs` is a dict or null.
+inline py::object call(py::handle function, const py::tuple& args, py::handle kwargs) {
+  return checked(park_if_unwound([&] { return PyObject_Call(function.ptr(), args.ptr(), kwargs.ptr()); }));
+}
+
+inline py::object call(py::handle function, std::initializer_list<py::handle> args = {}) {
+  static_assert(sizeof(py::handle) == sizeof(void*));
+  const auto* first = reinterpret_cast<PyObject* const*>(args.begin());
+  return checked(
+      park_if_unwound([&] { return PyObject_Vectorcall(function.ptr(), first, args.size(), nullptr); }));
+}
+
 /// What a wait on this thread should run: Python's signal handlers on the main thread, else nothing.
-InterruptCheck signal_check();
+inline InterruptCheck signal_check() {
+  if (!interpreter->is_main_thread()) return nullptr;
+  return [] {
+    const Gil gil;
+    if (PyErr_CheckSignals() != 0) throw py::error_already_set();
+  };
+}
 
-/// From seconds, where none or very many mean no limit, and none to spare mean just that.
-Timeout limit_of(std::optional<double> seconds);
+/// Converts a time-out in seconds. None, or 1e9 and more, is no limit; 0 or less is not to wait.
+inline Timeout limit_of(std::optional<double> seconds) {
+  // Longer ones would overflow the clock.
+  constexpr double kForEver = 1e9;
+  if (!seconds || *seconds >= kForEver) return std::nullopt;
+  if (std::isnan(*seconds)) throw InvalidArgument("a timeout is a number of seconds, or None");
+  return std::chrono::round<Clock::duration>(std::chrono::duration<double>(std::max(*seconds, 0.0)));
+}
 
-/// Waits under the GIL, which it lets go of, and gives `done()`. Ctrl-C interrupts it.
+/// Releases the GIL, waits, and returns `done()`. Ctrl-C interrupts the wait.
 template <typename T>
 bool wait_without_gil(const Future<T>& future, std::optional<double> seconds) {
   const Timeout limit = limit_of(seconds);
@@ -133,12 +161,5 @@ bool wait_without_gil(const Future<T>& future, std::optional<double> seconds) {
   if (!limit) future.wait(check);
   return future.wait_for(limit.value_or(Clock::duration()), check);
 }
-
-/// Notes which thread is the main one, which a fork may change. Under the GIL; an extension calls it first
-/// when it is imported.
-void find_main_thread();
-
-/// From now on the agent's threads never get the GIL: the interpreter is about to exit without them.
-void lock_out_agent_threads();
 
 }  // namespace tensorway::python

@@ -8,6 +8,7 @@
 #include "autograd.h"
 #include "backend.h"
 #include "calls.h"
+#include "context_capsule.h"
 #include "errors.h"
 #include "future.h"
 #include "host_buffers.h"
@@ -80,10 +81,10 @@ py::object route(Worker& worker, rpc::WorkerId to) {
 }
 
 void bind(py::module_& module) {
+  import_interpreter();
   // Global, because these errors also come out of torch's functions. Translators run newest first, so this
   // one also sees what that of the futures throws.
   py::register_exception_translator(translate_error);
-  find_main_thread();
   bind_future(module);
   bind_pickling(module);
   bind_host_buffers(module);
@@ -120,7 +121,7 @@ void bind(py::module_& module) {
            py::arg("out") = py::none())
       .def("call_async", &Worker::call_async, py::arg(), py::arg(), py::arg(), py::arg(), py::arg(),
            py::arg("out") = py::none())
-      .def("context", [](Worker& worker) { return worker.agent().context(); })
+      .def("context", [](Worker& worker) { return context_to_capsule(worker.agent().context()); })
       .def("remote", &Worker::remote)
       .def("own", &Worker::own)
       .def("collect_cycles", &Worker::collect_cycles)
@@ -143,9 +144,9 @@ void bind(py::module_& module) {
     const tensorway::detail::UserKey key = tensorway::detail::load_user_key();
     return std::pair(key.file.string(), key.text);
   });
-  module.def("in_handler", AgentThread::running_here);
-  module.def("interrupt_handlers", AgentThread::interrupt_all);
-  module.def("lock_out_agent_threads", lock_out_agent_threads);
+  module.def("in_handler", [] { return interpreter->in_agent_thread(); });
+  module.def("interrupt_handlers", [] { interpreter->interrupt_agent_threads(); });
+  module.def("lock_out_agent_threads", [] { interpreter->lock_out_agent_threads(); });
 }
 
 }  // namespace

@@ -34,7 +34,6 @@ std::vector<rpc::WorkerInfo> by_rank(const NamesAndUrls& group) {
 }
 
 Worker::Worker(const std::string& name, Config config, const rpc::AgentOptions& options, double timeout) {
-  find_main_thread();
   agent_ = std::make_shared<rpc::Agent>(name, builtin_registry(), std::move(config), options);
   agent_->set_tracer(python_tracer());
   server_ = serve_calls(*agent_, to_timeout(timeout));

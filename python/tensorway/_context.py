@@ -24,9 +24,10 @@ _unclosed: weakref.WeakKeyDictionary[Context, int] = weakref.WeakKeyDictionary()
 
 
 @atexit.register
-def _close_all() -> None:
+def close_all_at_exit() -> None:
     """So that none of their threads is in Python once the interpreter is torn down."""
-    for context, process in list(_unclosed.items()):
+    while _unclosed:
+        context, process = _unclosed.popitem()
         if os.getpid() == process:
             context._native.close_at_exit()
 
@@ -40,9 +41,10 @@ class Context:
         weakref.finalize(self, _close, self._native, os.getpid()).atexit = False
 
     @classmethod
-    def _borrowing(cls, native: _core.Context) -> Context:
+    def _of_worker(cls, capsule: object) -> Context:
+        """Wraps the context of an RPC worker, which stays that worker's to close."""
         context = cls.__new__(cls)
-        context._native = native
+        context._native = _core.Context(capsule)
         return context
 
     def listen(self, url: str = "") -> Listener:

@@ -1,6 +1,6 @@
 import os
 from collections.abc import Callable, Sequence
-from typing import Any, final
+from typing import Any, final, overload
 
 __version__: str
 
@@ -93,6 +93,9 @@ class Transfer:
 
 @final
 class Context:
+    @overload
+    def __init__(self, capsule: object, /) -> None: ...
+    @overload
     def __init__(self, file: str | os.PathLike[str] | None, settings: dict[str, str], /) -> None: ...
     def empty_cache(self) -> None: ...
     def close_at_exit(self) -> None: ...

@@ -1,6 +1,6 @@
 #include "memory.h"
 
-#include <ATen/dlpack.h>
+#include <dlpack/dlpack.h>
 #include <pybind11/stl.h>
 
 #include <mutex>

@@ -1,5 +1,5 @@
-// The extension behind the package `tensorway` itself. It uses headers that come with torch, but none of its
-// libraries. Every method is called under the GIL, and time-outs are in seconds.
+// The extension behind the package `tensorway` itself. It needs no torch, to build or to load.
+// Every method is called under the GIL, and time-outs are in seconds.
 
 #include <pybind11/stl.h>
 #include <pybind11/stl/filesystem.h>
@@ -8,6 +8,7 @@
 #include <future>
 #include <thread>
 
+#include "../context_capsule.h"
 #include "../errors.h"
 #include "memory.h"
 #include "streams.h"
@@ -48,9 +49,10 @@ void bind_signal(py::module_& module, const char* name) {
       .def("take", [](Future<T> future) { return std::move(future).get(); })
       .def("on_done", [](const Future<T>& future, py::function callback) {
         future.on_done([held = callback.release()](const Future<T>& /*done*/) {
+          // Before the wait for the GIL, which never ends for a thread that is locked out.
+          ++running_callbacks;
           const UserCode scope;
           drop_released();
-          ++running_callbacks;
           try {
             call(py::reinterpret_steal<py::object>(held));
           } catch (py::error_already_set& error) {
@@ -132,11 +134,11 @@ void bind_context(py::module_& module) {
   py::class_<Context>(module, "Context")
       .def(py::init([](const std::optional<std::filesystem::path>& file,
                        const std::map<std::string, std::string>& settings) {
-        find_main_thread();
         Config config = file ? Config::load(*file) : Config::load();
         for (const auto& [key, text] : settings) config.set(key, text);
         return Context(builtin_registry(), std::move(config));
       }))
+      .def(py::init(&context_from_capsule))
       .def("listen", &Context::listen, py::call_guard<NoGil>())
       .def("connect", &Context::connect)
       .def("allocate", allocate)
@@ -212,7 +214,9 @@ PYBIND11_MODULE(_core, module) {
   using namespace tensorway::python;
   py::register_local_exception_translator(translate_error);
   module.attr("__version__") = TENSORWAY_VERSION;
-  find_main_thread();
+  const py::object main_thread = py::module_::import("threading").attr("main_thread")();
+  interpreter = make_interpreter_state(main_thread.attr("ident").cast<unsigned long>());
+  module.attr("interpreter_state") = py::capsule(interpreter, kInterpreterCapsule);
   bind_memory(module);
   bind_torch_storage(module);
   bind_signal<void>(module, "Signal");

@@ -79,7 +79,7 @@ def get_rpc_timeout() -> float:
 
 def get_context() -> Context:
     """This worker's, for gets and puts, metrics, and pipes of one's own."""
-    return Context._borrowing(current().worker.context())
+    return Context._of_worker(current().worker.context())
 
 
 @dataclass(frozen=True)

@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 from .. import Error, InvalidArgument
+from .._context import close_all_at_exit
 from . import _exit_cause, _main_module, _native
 from ._directory import Directory
 from ._options import WorkerInfo
@@ -118,6 +119,8 @@ def _stop_at_exit() -> None:
         _announce(_exit_cause.uncaught(), list(running))
         stopped = all_stopped()
         if not stopped:
+            # What follows affects the callbacks of every context, so the others get their turn first.
+            close_all_at_exit()
             _native.interrupt_handlers()
             stopped = all_stopped()
     finally:
