@@ -60,7 +60,7 @@ endif()
 get_target_property(torch_dir tensorway::libtorch TORCH_DIR)
 add_extension(tensorway_python _native rpc
   src/autograd.cc src/backend.cc src/calls.cc src/future.cc src/module.cc src/operators.cc
-  src/pickling.cc src/profiling.cc src/rref.cc src/serving.cc src/tracer.cc src/values.cc src/worker.cc
+  src/pickling.cc src/profiling.cc src/rref.cc src/serving.cc src/cycle_tracer.cc src/values.cc src/worker.cc
   src/host_buffers.cc src/main_module.cc
   src/mesh.cc src/mesh_controller.cc src/mesh_fast_path.cc)
 # Two units, since this is the last and slowest target of the build.

@@ -70,7 +70,7 @@ class OpenUpdate {
   std::optional<rpc::detail::ParameterUpdate> update_;
 };
 
-void wait_without_any_gil(c10::function_ref<void()> wait) {
+void wait_releasing_gil_if_held(c10::function_ref<void()> wait) {
   std::optional<NoGil> no_gil;
   if (PyGILState_Check() != 0) no_gil.emplace();
   wait();
@@ -78,7 +78,7 @@ void wait_without_any_gil(c10::function_ref<void()> wait) {
 
 }  // namespace
 
-std::vector<at::Tensor> leaves_behind(const torch::autograd::Edge& to_node) {
+std::vector<at::Tensor> ddp_parameters_behind(const torch::autograd::Edge& to_node) {
   // It is there if the model may have unused parameters, which get the other replicas' gradients.
   if (to_node.function->name() != "_DDPSinkBackward") return {};
   const Gil gil;
@@ -98,7 +98,7 @@ std::vector<at::Tensor> leaves_behind(const torch::autograd::Edge& to_node) {
 }
 
 void bind_autograd(py::module_& module) {
-  rpc::detail::BetweenUpdates::set_waiter(wait_without_any_gil);
+  rpc::detail::BetweenUpdates::set_waiter(wait_releasing_gil_if_held);
   py::class_<OpenUpdate>(module, "ParameterUpdate")
       .def(py::init<std::vector<at::Tensor>>())
       .def("__enter__", &OpenUpdate::begin)

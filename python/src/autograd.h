@@ -6,7 +6,7 @@
 namespace tensorway::python {
 
 /// A `LeafFinder`, which knows `DistributedDataParallel`. Takes the GIL itself.
-std::vector<at::Tensor> leaves_behind(const torch::autograd::Edge& to_node);
+std::vector<at::Tensor> ddp_parameters_behind(const torch::autograd::Edge& to_node);
 
 void bind_autograd(py::module_& module);
 

@@ -15,7 +15,7 @@ namespace {
 namespace torch_rpc = rpc::torch_rpc;
 
 void run_torch_task(const Callback<void()>& task) {
-  const TorchCode scope;
+  const TorchCodeScope scope;
   run_on_agent_thread(task);
 }
 
@@ -63,8 +63,8 @@ std::shared_ptr<BackendAgent> make_backend_agent(Worker& worker, const std::stri
                                        .unpickle = unpickle,
                                        .script_result_type = script_result_type};
   return std::make_shared<BackendAgent>(worker.shared_agent(), rpc::WorkerInfo{name, rank, {}},
-                                        by_rank(group), std::make_unique<torch_rpc::RequestCallbackImpl>(),
-                                        options);
+                                        worker_infos(group),
+                                        std::make_unique<torch_rpc::RequestCallbackImpl>(), options);
 }
 
 }  // namespace

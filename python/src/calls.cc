@@ -16,14 +16,14 @@ using rpc::detail::Parcel;
 constexpr char kRaised = 1;
 
 /// Set once on import, and never dropped.
-struct CallHelpers {
+struct CallHooks {
   py::handle find_operator;
   py::handle python_fallback;
   py::handle with_values;
   py::handle describe;
   py::handle pack_error;
   py::handle unpack_error;
-} call_helpers;
+} call_hooks;
 
 [[noreturn]] void wrong_type(const char* expected, py::handle given) {
   throw py::type_error(std::string(expected) + ", not " + Py_TYPE(given.ptr())->tp_name);
@@ -44,9 +44,9 @@ py::object keyword_arguments(py::handle kwargs) {
   return py::dict(py::reinterpret_borrow<py::object>(kwargs));
 }
 
-bool is_method_of_value(py::handle function) {
+bool is_rref_method(py::handle function) {
   return PyTuple_CheckExact(function.ptr()) && PyTuple_GET_SIZE(function.ptr()) == 2 &&
-         rref_in(PyTuple_GET_ITEM(function.ptr(), 0)) != nullptr;
+         as_rref(PyTuple_GET_ITEM(function.ptr(), 0)) != nullptr;
 }
 
 Parcel python_call(py::handle callable, const py::tuple& positional, const py::object& keywords) {
@@ -62,29 +62,29 @@ Request make_request(py::handle function, py::handle args, py::handle kwargs, st
   const py::tuple positional = positional_arguments(args);
   const py::object keywords = keyword_arguments(kwargs);
   const ResultStyle plain{.max_nesting = max_nesting};
-  if (PyFunction_Check(function.ptr()) || is_method_of_value(function))
+  if (PyFunction_Check(function.ptr()) || is_rref_method(function))
     return {python_call(function, positional, keywords), plain};
 
   auto callable = py::reinterpret_borrow<py::object>(function);
-  if (const py::object target = call(call_helpers.find_operator, {function}); !target.is_none()) {
+  if (const py::object target = call(call_hooks.find_operator, {function}); !target.is_none()) {
     OperatorRequest request = operator_request(target, positional, keywords, max_nesting);
-    if (request.parcel && !(kept && request.style.matters()))
+    if (request.parcel && !(kept && request.style.changes_result()))
       return {std::move(*request.parcel), request.style};
-    callable = call(call_helpers.python_fallback, {function, py::bool_(request.mismatch)});
+    callable = call(call_hooks.python_fallback, {function, py::bool_(request.mismatch)});
   } else if (PyCallable_Check(function.ptr()) == 0) {
     wrong_type("func must be callable or name an operator", function);
   }
   Parcel request = python_call(callable, positional, keywords);
   if (!request.references.empty()) {
-    const py::object resolving = call(call_helpers.with_values, {function, callable});
+    const py::object resolving = call(call_hooks.with_values, {function, callable});
     if (!resolving.is(callable)) request = python_call(resolving, positional, keywords);
   }
   return {std::move(request), plain};
 }
 
-std::string name_of(py::handle function) {
+std::string profile_label(py::handle function) {
   const Gil gil;
-  return py::bytes(call(call_helpers.describe, {function}));
+  return py::bytes(call(call_hooks.describe, {function}));
 }
 
 py::object response_value(rpc::detail::Opened response, ResultStyle style) {
@@ -92,14 +92,15 @@ py::object response_value(rpc::detail::Opened response, ResultStyle style) {
   if (response.type != rpc::MessageType::PYTHON_RET) return operator_result(std::move(response), style);
   py::object value = load(response, 1);
   if (response.payload.starts_with(kReturned)) return value;
-  const py::object error = call(call_helpers.unpack_error, {value});
+  const py::object error = call(call_hooks.unpack_error, {value});
   PyErr_SetObject(py::type::handle_of(error).ptr(), error.ptr());
   throw py::error_already_set();
 }
 
 Parcel python_result(py::handle value, bool in_place, bool kept) {
   Parcel response{.type = rpc::MessageType::PYTHON_RET, .payload = {kReturned}};
-  dump(value, response, in_place ? Arrays::kAllBeside : Arrays::kLargeBeside, /*heed_borrowed=*/!kept);
+  dump(value, response, in_place ? Arrays::kAllAsTensors : Arrays::kLargeAsTensors,
+       /*honour_borrowed=*/!kept);
   return response;
 }
 
@@ -107,7 +108,7 @@ Parcel python_failure(const py::error_already_set& error, std::string_view worke
   if (error.trace()) PyException_SetTraceback(error.value().ptr(), error.trace().ptr());
   try {
     Parcel response{.type = rpc::MessageType::PYTHON_RET, .payload = {kRaised}};
-    dump(call(call_helpers.pack_error, {error.value(), py::str(worker), py::str(stage)}), response);
+    dump(call(call_hooks.pack_error, {error.value(), py::str(worker), py::str(stage)}), response);
     return response;
   } catch (const std::exception&) {
     // The first error matters more than this one.
@@ -118,7 +119,7 @@ Parcel python_failure(const py::error_already_set& error, std::string_view worke
 void wait_for_room(const Future<void>& room) { room.wait(signal_check()); }
 
 void run_on_agent_thread(const Callback<void()>& body) {
-  const AgentThread scope;
+  const AgentThreadScope scope;
   const rpc::detail::FreshThreadState thread_state;
   body();
 }
@@ -131,14 +132,14 @@ void run_user_code(const Callback<void()>& body) {
 void bind_calls(py::module_& module) {
   module.def("install_operators", [](py::function find_operator, py::function python_fallback,
                                      py::function with_values, py::function describe) {
-    call_helpers.find_operator = find_operator.release();
-    call_helpers.python_fallback = python_fallback.release();
-    call_helpers.with_values = with_values.release();
-    call_helpers.describe = describe.release();
+    call_hooks.find_operator = find_operator.release();
+    call_hooks.python_fallback = python_fallback.release();
+    call_hooks.with_values = with_values.release();
+    call_hooks.describe = describe.release();
   });
   module.def("install_errors", [](py::function pack_error, py::function unpack_error) {
-    call_helpers.pack_error = pack_error.release();
-    call_helpers.unpack_error = unpack_error.release();
+    call_hooks.pack_error = pack_error.release();
+    call_hooks.unpack_error = unpack_error.release();
   });
 }
 

@@ -21,7 +21,7 @@ Request make_request(py::handle function, py::handle args, py::handle kwargs, st
                      bool kept = false);
 
 /// What a profile calls a function. Takes the GIL itself.
-std::string name_of(py::handle function);
+std::string profile_label(py::handle function);
 
 py::object response_value(rpc::detail::Opened response, ResultStyle style);
 

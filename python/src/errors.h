@@ -7,7 +7,7 @@
 namespace tensorway::python {
 
 /// Text that may quote a file or a peer, in any encoding.
-inline py::object lenient_text(std::string_view text) {
+inline py::object decode_leniently(std::string_view text) {
   return checked(PyUnicode_DecodeUTF8(text.data(), std::ssize(text), "backslashreplace"));
 }
 
@@ -22,7 +22,7 @@ inline void translate_error(std::exception_ptr thrown) {
     static py::handle package;
     if (!package) package = py::module_::import("tensorway").release();
     py::set_error(package.attr(kClasses.at(static_cast<std::size_t>(error.kind()))),
-                  lenient_text(error.what()));
+                  decode_leniently(error.what()));
   }
 }
 

@@ -20,11 +20,11 @@ using TorchFuture = c10::ivalue::Future;
 
 /// The error of a torch future whose call raised. Each wait makes a new Python exception of it: a kept one
 /// would refer to its future through the traceback, in a cycle that the collector cannot see.
-class Raised : public std::runtime_error {
+class PythonCallError : public std::runtime_error {
  public:
   using Response = std::variant<Future<rpc::Message>, rpc::detail::Parcel>;
 
-  explicit Raised(Response response, Streams::Handover handover = {})
+  explicit PythonCallError(Response response, Streams::Handover handover = {})
       : std::runtime_error("the remote call raised an exception"),
         response_(std::make_shared<Response>(std::move(response))),
         handover_(std::move(handover)) {}
@@ -47,11 +47,11 @@ class Raised : public std::runtime_error {
 /// Every way to a future's value ends in `getPyObject`, on the thread that will use it, so that is where its
 /// streams are put in order. Torch's future could do that itself, but not for `value()`, nor without
 /// unpickling at completion and making a context on device 0.
-class Value final : public c10::ivalue::PyObjectHolder {
+class LazyValue final : public c10::ivalue::PyObjectHolder {
  public:
-  Value(Future<rpc::Message> response, ResultStyle style, std::shared_ptr<Streams> streams)
+  LazyValue(Future<rpc::Message> response, ResultStyle style, std::shared_ptr<Streams> streams)
       : response_(std::move(response)), style_(style), streams_(std::move(streams)) {}
-  Value(py::object value, Streams::Handover handover)
+  LazyValue(py::object value, Streams::Handover handover)
       : value_(std::move(value)), handover_(std::move(handover)) {}
 
   PyObject* getPyObject() override {
@@ -59,7 +59,7 @@ class Value final : public c10::ivalue::PyObjectHolder {
     if (!value_.get()) {
       py::object value = response_value(rpc::detail::open_response(response_.get()), style_);
       // The tensors have landed, but unpickling may have made others, on this thread's streams.
-      Streams::Handover handover = hand_over(streams_, value);
+      Streams::Handover handover = make_handover(streams_, value);
       // Either may have let another thread in.
       if (!value_.get()) {
         handover_ = std::move(handover);
@@ -87,7 +87,7 @@ class Value final : public c10::ivalue::PyObjectHolder {
   std::vector<at::Tensor> extractTensors() override { return {}; }
 
   /// Under the GIL.
-  void forget() { value_.get() = py::object(); }
+  void drop_value() { value_.get() = py::object(); }
 
  private:
   Future<rpc::Message> response_;
@@ -97,7 +97,7 @@ class Value final : public c10::ivalue::PyObjectHolder {
   Streams::Handover handover_;
 };
 
-void succeed(TorchFuture& future, c10::intrusive_ptr<Value> value) {
+void succeed(TorchFuture& future, c10::intrusive_ptr<LazyValue> value) {
   future.markCompleted(c10::intrusive_ptr<c10::ivalue::PyObjectHolder>(std::move(value)));
 }
 
@@ -123,13 +123,13 @@ class CallFuture : public torch::jit::PythonFutureWrapper, public std::enable_sh
 
   ~CallFuture() {
     // Only the pending completion is left, and dropping the value there would make it wait for the GIL.
-    if (value_ && fut.use_count() == 2 && !fut->completed() && PyGILState_Check() != 0) value_->forget();
+    if (value_ && fut.use_count() == 2 && !fut->completed() && PyGILState_Check() != 0) value_->drop_value();
   }
 
-  void follow_call(ResultStyle style, rpc::Agent agent, const rpc::PendingCall& call) {
+  void attach_to_call(ResultStyle style, rpc::Agent agent, const rpc::PendingCall& call) {
     agent_.emplace(std::move(agent));
     call_ = call;
-    value_ = c10::make_intrusive<Value>(operation_.result, style, streams_);
+    value_ = c10::make_intrusive<LazyValue>(operation_.result, style, streams_);
     FutureAccess::relay(operation_.result,
                         [future = fut, value = value_](const Future<rpc::Message>& response) {
                           // Torch runs the callbacks of `collect_all` futures in here.
@@ -137,7 +137,7 @@ class CallFuture : public torch::jit::PythonFutureWrapper, public std::enable_sh
                             if (response.failure())
                               return future->setError(std::make_exception_ptr(*response.failure()));
                             if (rpc::detail::response_failed(response.get()))
-                              return future->setError(std::make_exception_ptr(Raised(response)));
+                              return future->setError(std::make_exception_ptr(PythonCallError(response)));
                             succeed(*future, value);
                           });
                         });
@@ -220,7 +220,7 @@ class CallFuture : public torch::jit::PythonFutureWrapper, public std::enable_sh
   void run(Step& step) {
     // A chained future should not keep the memory of the call's response.
     if (step.child && step.child->operation_.released.done()) step.child->operation_.result = {};
-    c10::intrusive_ptr<Value> value;
+    c10::intrusive_ptr<LazyValue> value;
     std::exception_ptr error;
     try {
       const rpc::detail::Ambience::Scope ambience(step.ambience);
@@ -229,14 +229,14 @@ class CallFuture : public torch::jit::PythonFutureWrapper, public std::enable_sh
       try {
         py::object result = call(step.callback.get(), {py::cast(shared())});
         if (!step.child) return;
-        step.child->made_ = hand_over(streams_, result);
-        value = c10::make_intrusive<Value>(std::move(result), step.child->made_);
+        step.child->made_ = make_handover(streams_, result);
+        value = c10::make_intrusive<LazyValue>(std::move(result), step.child->made_);
       } catch (py::error_already_set& raised) {
         if (!step.child) return raised.discard_as_unraisable(step.callback.get());
         // What it raised may be the error of its future, passed on.
         rpc::detail::Parcel response = python_failure(raised, {}, fut->hasError() ? "call" : "callback");
         step.child->made_ = {streams_, {}};
-        error = std::make_exception_ptr(Raised(std::move(response), step.child->made_));
+        error = std::make_exception_ptr(PythonCallError(std::move(response), step.child->made_));
       }
     } catch (const std::exception& failure) {
       // A device has failed.
@@ -254,7 +254,7 @@ class CallFuture : public torch::jit::PythonFutureWrapper, public std::enable_sh
   Operation<rpc::Message> operation_;
   std::shared_ptr<Streams> streams_;
   // Of a call.
-  c10::intrusive_ptr<Value> value_;
+  c10::intrusive_ptr<LazyValue> value_;
   std::optional<rpc::Agent> agent_;
   rpc::PendingCall call_;
   /// Of a chained future. Torch's own wait cannot be interrupted, and would keep its thread counted.
@@ -269,7 +269,7 @@ class CallFuture : public torch::jit::PythonFutureWrapper, public std::enable_sh
 
 py::object make_future(const rpc::PendingCall& call, ResultStyle style, rpc::Agent agent) {
   auto future = CallFuture::make({call.result, call.released}, agent.streams());
-  future->follow_call(style, std::move(agent), call);
+  future->attach_to_call(style, std::move(agent), call);
   return py::cast(std::move(future));
 }
 
@@ -278,7 +278,7 @@ void bind_future(py::module_& module) {
   py::register_exception_translator([](std::exception_ptr thrown) {
     try {
       std::rethrow_exception(std::move(thrown));
-    } catch (const Raised& raised) {
+    } catch (const PythonCallError& raised) {
       raised.raise();
     }
   });

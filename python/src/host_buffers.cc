@@ -27,7 +27,7 @@ struct TensorMemory {
   at::Tensor tensor;
   bool read_only = false;
   /// The memory came in a message as bytes, and is no tensor of the user's.
-  bool sole = false;
+  bool owned_by_message = false;
 };
 
 /// The context of a storage that lies in a Python object's memory. It holds a `memoryview`.
@@ -56,21 +56,22 @@ at::Tensor tensor_over_array(const py::buffer& array, c10::ScalarType dtype) {
 /// Follows a view to the owner of its memory. The reference that leads to each must be the only one.
 rpc::detail::Mark mark_for(PyObject* object) {
   using rpc::detail::Mark;
-  for (bool alone = true;;) {
+  for (bool only_reference = true;;) {
     if (PyBytes_CheckExact(object))
-      return alone && Py_REFCNT(object) == 1 ? Mark::kUnshared : Mark::kBorrowed;
-    alone &= Py_REFCNT(object) == 1;
+      return only_reference && Py_REFCNT(object) == 1 ? Mark::kUnshared : Mark::kBorrowed;
+    only_reference &= Py_REFCNT(object) == 1;
     if (PyMemoryView_Check(object)) {
-      alone &= Py_REFCNT(reinterpret_cast<PyMemoryViewObject*>(object)->mbuf) == 1;
+      only_reference &= Py_REFCNT(reinterpret_cast<PyMemoryViewObject*>(object)->mbuf) == 1;
       object = PyMemoryView_GET_BUFFER(object)->obj;
       if (object == nullptr) return Mark::kNone;
     } else if (is_numpy_array(object) && !py::handle(object).attr("flags").attr("owndata").cast<bool>()) {
       // The array keeps its base alive.
       object = py::object(py::handle(object).attr("base")).ptr();
     } else {
-      const bool owns = is_numpy_array(object) || PyByteArray_CheckExact(object) ||
-                        (py::isinstance<TensorMemory>(object) && py::cast<const TensorMemory&>(object).sole);
-      return alone && owns ? Mark::kUnshared : Mark::kNone;
+      const bool owns =
+          is_numpy_array(object) || PyByteArray_CheckExact(object) ||
+          (py::isinstance<TensorMemory>(object) && py::cast<const TensorMemory&>(object).owned_by_message);
+      return only_reference && owns ? Mark::kUnshared : Mark::kNone;
     }
   }
 }
@@ -122,7 +123,7 @@ at::Tensor take_out_of_pickle(std::string& pickle, py::handle data, std::size_t 
   return bytes;
 }
 
-py::object object_from(const at::Tensor& arrived, int opcode) {
+py::object large_object_from(const at::Tensor& arrived, int opcode) {
   if (!arrived.defined() || arrived.is_meta() || arrived.scalar_type() != at::kByte ||
       !arrived.is_contiguous())
     throw InvalidMessage("malformed message: the bytes of a large object are missing");
@@ -162,7 +163,7 @@ void mark_unshared_arrays(std::span<const at::Tensor> tensors) {
   }
 }
 
-at::Tensor tensor_in(py::handle source) {
+at::Tensor tensor_behind(py::handle source) {
   if (THPVariable_Check(source.ptr())) return THPVariable_Unpack(source.ptr());
   if (!is_numpy_array(source)) return {};
   const py::object base = source.attr("base");

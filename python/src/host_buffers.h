@@ -17,13 +17,13 @@ inline constexpr std::size_t kLargeObjectBytes = std::size_t{256} << 10;
 at::Tensor take_out_of_pickle(std::string& pickle, py::handle data, std::size_t size, std::size_t index);
 
 /// What that call does. `opcode` tells the object's type.
-py::object object_from(const at::Tensor& arrived, int opcode);
+py::object large_object_from(const at::Tensor& arrived, int opcode);
 
 /// Spares the copy for each array that only the message refers to.
 void mark_unshared_arrays(std::span<const at::Tensor> tensors);
 
 /// A tensor, or that behind an array of a result in place. Undefined for anything else.
-at::Tensor tensor_in(py::handle source);
+at::Tensor tensor_behind(py::handle source);
 
 bool is_numpy_array(py::handle object);
 

@@ -73,12 +73,12 @@ class Held {
 };
 
 /// Marks one of tensorway's threads while Python code may run on it. Needs no GIL.
-class AgentThread {
+class AgentThreadScope {
  public:
-  AgentThread() { interpreter->enter_agent_thread(); }
-  AgentThread(const AgentThread&) = delete;
-  AgentThread& operator=(const AgentThread&) = delete;
-  ~AgentThread() { interpreter->leave_agent_thread(); }
+  AgentThreadScope() { interpreter->enter_agent_thread(); }
+  AgentThreadScope(const AgentThreadScope&) = delete;
+  AgentThreadScope& operator=(const AgentThreadScope&) = delete;
+  ~AgentThreadScope() { interpreter->leave_agent_thread(); }
 };
 
 /// The owner of a new reference from the C API. Throws the pending error if it is null.
@@ -103,19 +103,19 @@ class UserCode {
   }
 
  private:
-  AgentThread thread_;
+  AgentThreadScope thread_;
   Gil gil_;
   py::object context_;
   TraceHooks hooks_;
 };
 
 /// The same clean-up around torch's own code, which takes the GIL itself if it runs Python. Needs no GIL.
-class TorchCode {
+class TorchCodeScope {
  public:
-  TorchCode() : hooks_(interpreter->enter_user_code()) {}
-  TorchCode(const TorchCode&) = delete;
-  TorchCode& operator=(const TorchCode&) = delete;
-  ~TorchCode() { interpreter->leave_user_code(hooks_); }
+  TorchCodeScope() : hooks_(interpreter->enter_user_code()) {}
+  TorchCodeScope(const TorchCodeScope&) = delete;
+  TorchCodeScope& operator=(const TorchCodeScope&) = delete;
+  ~TorchCodeScope() { interpreter->leave_user_code(hooks_); }
 
  private:
   TraceHooks hooks_;

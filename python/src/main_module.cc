@@ -6,7 +6,7 @@
 namespace tensorway::python {
 namespace {
 
-/// Set once on import, and never dropped. An outcome is a tuple: the definition, the bindings that it rests
+/// Set once on import, and never dropped. An entry is a tuple: the definition, the bindings that it rests
 /// on, and if it was sent, its reduction.
 struct MainModule {
   py::handle describe;
@@ -20,8 +20,8 @@ struct MainModule {
 
 /// Each binding is a dict or class, a name, and what that stood for, or None; or a function, None and its
 /// code.
-bool still_stands(PyObject* outcome) {
-  PyObject* const bindings = PyTuple_GET_ITEM(outcome, 1);
+bool is_current(PyObject* entry) {
+  PyObject* const bindings = PyTuple_GET_ITEM(entry, 1);
   for (Py_ssize_t index = 0; index < PyList_GET_SIZE(bindings); ++index) {
     PyObject* const binding = PyList_GET_ITEM(bindings, index);
     PyObject* const place = PyTuple_GET_ITEM(binding, 0);
@@ -35,7 +35,7 @@ bool still_stands(PyObject* outcome) {
   return true;
 }
 
-bool names_main(PyObject* module) {
+bool is_main_module_name(PyObject* module) {
   return module != nullptr && PyUnicode_Check(module) &&
          (PyUnicode_CompareWithASCIIString(module, "__main__") == 0 ||
           PyUnicode_CompareWithASCIIString(module, "__mp_main__") == 0);
@@ -45,23 +45,23 @@ bool names_main(PyObject* module) {
 py::object name_in_main(PyObject* object) {
   if (PyFunction_Check(object)) {
     const auto* function = reinterpret_cast<PyFunctionObject*>(object);
-    return py::reinterpret_borrow<py::object>(names_main(function->func_module) ? function->func_qualname
-                                                                                : nullptr);
+    return py::reinterpret_borrow<py::object>(
+        is_main_module_name(function->func_module) ? function->func_qualname : nullptr);
   }
   if (PyType_Check(object)) {
     const auto* type = reinterpret_cast<PyHeapTypeObject*>(object);
     const bool own = (type->ht_type.tp_flags & Py_TPFLAGS_HEAPTYPE) != 0 &&
-                     names_main(PyDict_GetItem(type->ht_type.tp_dict, main_module.module_key.ptr()));
+                     is_main_module_name(PyDict_GetItem(type->ht_type.tp_dict, main_module.module_key.ptr()));
     return py::reinterpret_borrow<py::object>(own ? type->ht_qualname : nullptr);
   }
   if (std::strcmp(Py_TYPE(object)->tp_name, "functools._lru_cache_wrapper") != 0) return {};
-  const bool own = names_main(py::getattr(object, main_module.module_key, py::none()).ptr());
+  const bool own = is_main_module_name(py::getattr(object, main_module.module_key, py::none()).ptr());
   return own ? py::getattr(object, "__qualname__", py::none()) : py::object();
 }
 
 PyObject* restore_definition(PyObject* /*module*/, PyObject* description) {
   PyObject* const known = PyDict_GetItem(main_module.received, description);
-  if (known != nullptr && still_stands(known)) return Py_NewRef(PyTuple_GET_ITEM(known, 0));
+  if (known != nullptr && is_current(known)) return Py_NewRef(PyTuple_GET_ITEM(known, 0));
   const auto found =
       py::reinterpret_steal<py::object>(PyObject_CallOneArg(main_module.find.ptr(), description));
   if (!found || PyDict_SetItem(main_module.received, description, found.ptr()) != 0) return nullptr;
@@ -73,13 +73,13 @@ PyObject* restore_definition(PyObject* /*module*/, PyObject* description) {
 py::object reduce_main_definition(py::handle object) {
   const py::object name = name_in_main(object.ptr());
   if (!name) return {};
-  auto outcome = py::reinterpret_borrow<py::object>(PyDict_GetItem(main_module.sent, name.ptr()));
-  if (!outcome || PyTuple_GET_ITEM(outcome.ptr(), 0) != object.ptr() || !still_stands(outcome.ptr())) {
-    outcome = call(main_module.describe, {object});
-    if (outcome.is_none()) return {};
-    py::handle(main_module.sent)[name] = outcome;
+  auto entry = py::reinterpret_borrow<py::object>(PyDict_GetItem(main_module.sent, name.ptr()));
+  if (!entry || PyTuple_GET_ITEM(entry.ptr(), 0) != object.ptr() || !is_current(entry.ptr())) {
+    entry = call(main_module.describe, {object});
+    if (entry.is_none()) return {};
+    py::handle(main_module.sent)[name] = entry;
   }
-  return py::reinterpret_borrow<py::object>(PyTuple_GET_ITEM(outcome.ptr(), 2));
+  return py::reinterpret_borrow<py::object>(PyTuple_GET_ITEM(entry.ptr(), 2));
 }
 
 void bind_main_module(py::module_& module) {

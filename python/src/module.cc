@@ -105,7 +105,8 @@ void bind(py::module_& module) {
       .def(py::init(&make_worker))
       .def("url", [](Worker& worker) { return worker.agent().url(); })
       .def("on_member_change", &Worker::on_member_change)
-      .def("start", [](Worker& worker, const NamesAndUrls& group) { worker.agent().start(by_rank(group)); })
+      .def("start",
+           [](Worker& worker, const NamesAndUrls& group) { worker.agent().start(worker_infos(group)); })
       .def("start_as", [](Worker& worker, const Member& self) { worker.agent().start({to_info(self)}); })
       .def("extend",
            [](Worker& worker, const std::vector<Member>& others) {

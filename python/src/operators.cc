@@ -31,7 +31,7 @@ bool add_argument(rpc::detail::NamedCall& call, py::handle object, std::string k
 
 /// Whether `to_python` gives a result of this type as the local call would. A dtype, say, comes as an
 /// integer.
-bool is_plain(const c10::Argument& result) {
+bool converts_exactly(const c10::Argument& result) {
   const c10::Type* type = result.real_type().get();
   while (type->kind() == c10::TypeKind::ListType || type->kind() == c10::TypeKind::OptionalType) {
     type = type->containedType(0).get();
@@ -85,7 +85,7 @@ OperatorRequest operator_request(const py::tuple& target, const py::tuple& args,
     if (overloads->empty()) return {.mismatch = true};
     // Where several fit, the local call has an order of preference that only Python knows.
     const std::vector<c10::Argument>& results = overloads->front()->returns();
-    if (overloads->size() > 1 || !std::ranges::all_of(results, is_plain)) return {};
+    if (overloads->size() > 1 || !std::ranges::all_of(results, converts_exactly)) return {};
     if (is_torch_function && binding_differs(*overloads->front(), call)) return {};
     request.style.lists_as_tuples = is_torch_function && std::ranges::any_of(results, is_list);
     if (results.size() > 1 && !results.front().name().empty() && !target[2].is_none()) {

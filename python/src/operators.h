@@ -16,7 +16,7 @@ struct ResultStyle {
   py::handle named_tuple{};
   std::size_t max_nesting = 0;
 
-  [[nodiscard]] bool matters() const { return lists_as_tuples || named_tuple; }
+  [[nodiscard]] bool changes_result() const { return lists_as_tuples || named_tuple; }
 };
 
 struct OperatorRequest {

@@ -18,7 +18,7 @@ namespace {
 constexpr std::size_t kMaxBytesForReuse = 1024;
 
 /// Set once on import, and never dropped.
-struct Helpers {
+struct PicklingHooks {
   py::handle new_pickler;
   py::handle dump_by_value;
   py::handle special_types;
@@ -31,7 +31,7 @@ struct Helpers {
   py::handle tensor;
   py::handle parameter;
   py::handle rref;
-} helpers;
+} pickling_hooks;
 
 /// A pickler's bound methods.
 struct Pickler {
@@ -41,16 +41,16 @@ struct Pickler {
 
 Pickler spare_pickler;
 
-struct Output {
+struct PickleOutput {
   rpc::detail::Parcel& parcel;
   Arrays arrays;
-  bool heeds_borrowed;
+  bool honours_borrowed;
   /// How many `Borrowed` are around what is being pickled.
-  std::size_t borrowing = 0;
+  std::size_t borrowed_depth = 0;
 
   /// Gives its number.
   Py_ssize_t add(const at::Tensor& tensor) {
-    parcel.tensors.push_back(borrowing > 0 && heeds_borrowed ? rpc::detail::borrow(tensor) : tensor);
+    parcel.tensors.push_back(borrowed_depth > 0 && honours_borrowed ? rpc::detail::borrow(tensor) : tensor);
     return static_cast<Py_ssize_t>(parcel.tensors.size() - 1);
   }
 };
@@ -60,12 +60,12 @@ struct EndOfBorrowed {};
 
 /// Pickle calls back without a context, and a `__reduce__` may itself make a call: hence a stack per thread.
 template <typename T>
-class Current {
+class ThreadCurrent {
  public:
-  explicit Current(T& value) : outer_(std::exchange(slot(), &value)) {}
-  Current(const Current&) = delete;
-  Current& operator=(const Current&) = delete;
-  ~Current() { slot() = outer_; }
+  explicit ThreadCurrent(T& value) : outer_(std::exchange(slot(), &value)) {}
+  ThreadCurrent(const ThreadCurrent&) = delete;
+  ThreadCurrent& operator=(const ThreadCurrent&) = delete;
+  ~ThreadCurrent() { slot() = outer_; }
 
   static T* get() {
     if (slot() == nullptr) PyErr_SetString(PyExc_RuntimeError, "this works only inside a tensorway call");
@@ -81,7 +81,7 @@ class Current {
   T* outer_;
 };
 
-using Input = const rpc::detail::Opened;
+using PickleInput = const rpc::detail::Opened;
 
 /// Shields the C API from C++ exceptions.
 template <PyObject* (*Body)(PyObject*)>
@@ -98,7 +98,7 @@ PyObject* c_function(PyObject* /*module*/, PyObject* argument) {
 }
 
 PyObject* write(PyObject* data) {
-  Output* output = Current<Output>::get();
+  PickleOutput* output = ThreadCurrent<PickleOutput>::get();
   Py_buffer view;
   if (output == nullptr || PyObject_GetBuffer(data, &view, PyBUF_ANY_CONTIGUOUS) != 0) return nullptr;
   const std::unique_ptr<Py_buffer, decltype(&PyBuffer_Release)> release(&view, PyBuffer_Release);
@@ -124,36 +124,36 @@ bool has_attributes(PyObject* object) {
 /// containers, and pickle's memo keeps the identity of a tensor that occurs twice.
 PyObject* reduce(PyObject* object) {
   if (THPVariable_CheckExact(object) && !has_attributes(object)) {
-    Output* output = Current<Output>::get();
+    PickleOutput* output = ThreadCurrent<PickleOutput>::get();
     if (output == nullptr) return nullptr;
     const bool plain = py::type::handle_of(object).ptr() == THPVariableClass;
-    return Py_BuildValue("O(n)", (plain ? helpers.tensor : helpers.parameter).ptr(),
+    return Py_BuildValue("O(n)", (plain ? pickling_hooks.tensor : pickling_hooks.parameter).ptr(),
                          output->add(THPVariable_Unpack(object)));
   }
   if (py::object definition = reduce_main_definition(object)) return definition.release().ptr();
-  if (const rpc::RRef* rref = rref_in(object)) {
-    Output* output = Current<Output>::get();
+  if (const rpc::RRef* rref = as_rref(object)) {
+    PickleOutput* output = ThreadCurrent<PickleOutput>::get();
     if (output == nullptr) return nullptr;
     std::vector<rpc::Reference>& references = output->parcel.references;
     references.push_back(rpc::detail::RRefAccess::reference(*rref));
-    return Py_BuildValue("O(n)", helpers.rref.ptr(), static_cast<Py_ssize_t>(references.size() - 1));
+    return Py_BuildValue("O(n)", pickling_hooks.rref.ptr(), static_cast<Py_ssize_t>(references.size() - 1));
   }
   if (PyCFunction_Check(object) || PyFunction_Check(object) || PyType_Check(object)) Py_RETURN_NOTIMPLEMENTED;
-  Output* const output = Current<Output>::get();
+  PickleOutput* const output = ThreadCurrent<PickleOutput>::get();
   if (output == nullptr) return nullptr;
-  if (const py::object value = borrowed_in(object)) {
-    ++output->borrowing;
-    return Py_BuildValue("O(OO)", helpers.first.ptr(), value.ptr(), py::cast(EndOfBorrowed()).ptr());
+  if (const py::object value = borrowed_value(object)) {
+    ++output->borrowed_depth;
+    return Py_BuildValue("O(OO)", pickling_hooks.first.ptr(), value.ptr(), py::cast(EndOfBorrowed()).ptr());
   }
-  if (output->borrowing > 0 && py::isinstance<EndOfBorrowed>(object)) {
-    --output->borrowing;
+  if (output->borrowed_depth > 0 && py::isinstance<EndOfBorrowed>(object)) {
+    --output->borrowed_depth;
     return Py_BuildValue("O()", &PyTuple_Type);
   }
-  if (output->arrays == Arrays::kAllBeside && is_numpy_array(object))
-    return PyObject_CallOneArg(helpers.reduce_array.ptr(), object);
-  for (const py::handle type : py::reinterpret_borrow<py::tuple>(helpers.special_types)) {
+  if (output->arrays == Arrays::kAllAsTensors && is_numpy_array(object))
+    return PyObject_CallOneArg(pickling_hooks.reduce_array.ptr(), object);
+  for (const py::handle type : py::reinterpret_borrow<py::tuple>(pickling_hooks.special_types)) {
     if (PyObject_TypeCheck(object, reinterpret_cast<PyTypeObject*>(type.ptr())) != 0) {
-      return PyObject_CallOneArg(helpers.reduce_special.ptr(), object);
+      return PyObject_CallOneArg(pickling_hooks.reduce_special.ptr(), object);
     }
   }
   Py_RETURN_NOTIMPLEMENTED;
@@ -161,32 +161,32 @@ PyObject* reduce(PyObject* object) {
 
 template <PyObject** Class>
 PyObject* restore(PyObject* number) {
-  Input* input = Current<Input>::get();
+  PickleInput* input = ThreadCurrent<PickleInput>::get();
   if (input == nullptr) return nullptr;
   const auto index = py::cast<std::size_t>(number);
   return THPVariable_Wrap(input->tensors.at(index), reinterpret_cast<PyTypeObject*>(*Class));
 }
 
 PyObject* restore_large_object(PyObject* fields) {
-  Input* input = Current<Input>::get();
+  PickleInput* input = ThreadCurrent<PickleInput>::get();
   if (input == nullptr) return nullptr;
   const auto [index, opcode] = py::cast<std::pair<std::size_t, int>>(fields);
-  return object_from(input->tensors.at(index), opcode).release().ptr();
+  return large_object_from(input->tensors.at(index), opcode).release().ptr();
 }
 
 PyObject* restore_rref(PyObject* number) {
-  Input* input = Current<Input>::get();
+  PickleInput* input = ThreadCurrent<PickleInput>::get();
   if (input == nullptr) return nullptr;
   const auto index = py::cast<std::size_t>(number);
   if (index >= input->references.size()) throw InvalidMessage("malformed message: a reference is missing");
   return rref_to_python(rpc::detail::RRefAccess::make(input->references[index])).release().ptr();
 }
 
-void dump_by_reference(py::handle value, const Output& output) {
+void dump_by_reference(py::handle value, const PickleOutput& output) {
   py::object dump = py::reinterpret_steal<py::object>(std::exchange(spare_pickler.dump, {}));
   py::object clear_memo = py::reinterpret_steal<py::object>(std::exchange(spare_pickler.clear_memo, {}));
   if (!dump) {
-    const py::object pickler = call(helpers.new_pickler);
+    const py::object pickler = call(pickling_hooks.new_pickler);
     dump = pickler.attr("dump");
     clear_memo = pickler.attr("clear_memo");
   }
@@ -198,18 +198,18 @@ void dump_by_reference(py::handle value, const Output& output) {
 
 }  // namespace
 
-py::object borrowed_in(py::handle object) {
-  return py::type::handle_of(object).is(helpers.borrowed_type) ? object.attr("value") : py::object();
+py::object borrowed_value(py::handle object) {
+  return py::type::handle_of(object).is(pickling_hooks.borrowed_type) ? object.attr("value") : py::object();
 }
 
 py::object without_borrowing(py::object value) {
   if (THPVariable_CheckExact(value.ptr())) return value;
-  return call(helpers.without_borrowing, {value});
+  return call(pickling_hooks.without_borrowing, {value});
 }
 
-void dump(py::handle value, rpc::detail::Parcel& parcel, Arrays arrays, bool heed_borrowed) {
-  Output output{parcel, arrays, heed_borrowed};
-  const Current<Output> current(output);
+void dump(py::handle value, rpc::detail::Parcel& parcel, Arrays arrays, bool honour_borrowed) {
+  PickleOutput output{parcel, arrays, honour_borrowed};
+  const ThreadCurrent<PickleOutput> current(output);
   const std::size_t start = parcel.payload.size();
   try {
     return dump_by_reference(value, output);
@@ -219,15 +219,15 @@ void dump(py::handle value, rpc::detail::Parcel& parcel, Arrays arrays, bool hee
   parcel.payload.resize(start);
   parcel.tensors.clear();
   parcel.references.clear();
-  output.borrowing = 0;
-  call(helpers.dump_by_value, {value});
+  output.borrowed_depth = 0;
+  call(pickling_hooks.dump_by_value, {value});
 }
 
-py::object load(Input& message, std::size_t offset) {
+py::object load(PickleInput& message, std::size_t offset) {
   if (offset > message.payload.size()) throw InvalidMessage("malformed message: it is cut short");
-  const Current<Input> current(message);
+  const ThreadCurrent<PickleInput> current(message);
   // The view ends with this call: pickle keeps no reference to its input.
-  return call(helpers.loads, {py::memoryview::from_memory(message.payload.substr(offset))});
+  return call(pickling_hooks.loads, {py::memoryview::from_memory(message.payload.substr(offset))});
 }
 
 void bind_pickling(py::module_& module) {
@@ -241,26 +241,26 @@ void bind_pickling(py::module_& module) {
        {"rref", c_function<restore_rref>, METH_O, nullptr},
        {}}};
   if (PyModule_AddFunctions(module.ptr(), functions.data()) != 0) throw py::error_already_set();
-  helpers.tensor = py::object(module.attr("tensor")).release();
-  helpers.parameter = py::object(module.attr("parameter")).release();
-  helpers.rref = py::object(module.attr("rref")).release();
-  helpers.loads = py::object(py::module_::import("pickle").attr("loads")).release();
+  pickling_hooks.tensor = py::object(module.attr("tensor")).release();
+  pickling_hooks.parameter = py::object(module.attr("parameter")).release();
+  pickling_hooks.rref = py::object(module.attr("rref")).release();
+  pickling_hooks.loads = py::object(py::module_::import("pickle").attr("loads")).release();
 
   module.def("install_pickling",
              [](py::function new_pickler, py::function dump_by_value, py::tuple special_types,
                 py::function reduce_special, py::function reduce_array) {
-               helpers.reduce_array = reduce_array.release();
-               helpers.new_pickler = new_pickler.release();
-               helpers.dump_by_value = dump_by_value.release();
-               helpers.special_types = special_types.release();
-               helpers.reduce_special = reduce_special.release();
+               pickling_hooks.reduce_array = reduce_array.release();
+               pickling_hooks.new_pickler = new_pickler.release();
+               pickling_hooks.dump_by_value = dump_by_value.release();
+               pickling_hooks.special_types = special_types.release();
+               pickling_hooks.reduce_special = reduce_special.release();
              });
   const py::class_<EndOfBorrowed> end_of_borrowed(module, "EndOfBorrowed");
   module.def("borrowed_alias", rpc::detail::borrow);
   module.def("install_borrowing", [](py::type borrowed, py::function first, py::function without) {
-    helpers.borrowed_type = borrowed.release();
-    helpers.first = first.release();
-    helpers.without_borrowing = without.release();
+    pickling_hooks.borrowed_type = borrowed.release();
+    pickling_hooks.first = first.release();
+    pickling_hooks.without_borrowing = without.release();
   });
   module.def("dumps", [](py::handle value) {
     rpc::detail::Parcel parcel;

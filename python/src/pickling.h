@@ -14,17 +14,17 @@ namespace tensorway::python {
 enum class Arrays : std::uint8_t {
   kInPickle,
   /// As tensors of bytes if they are large. So do other large objects.
-  kLargeBeside,
+  kLargeAsTensors,
   /// As tensors of their own shapes and types, which can land in a caller's targets.
-  kAllBeside,
+  kAllAsTensors,
 };
 
 /// Appends `value` to the payload of a parcel that has no tensors or references yet.
-void dump(py::handle value, rpc::detail::Parcel& parcel, Arrays arrays = Arrays::kLargeBeside,
-          bool heed_borrowed = true);
+void dump(py::handle value, rpc::detail::Parcel& parcel, Arrays arrays = Arrays::kLargeAsTensors,
+          bool honour_borrowed = true);
 
 /// The value inside a `Borrowed`; null for any other object.
-py::object borrowed_in(py::handle object);
+py::object borrowed_value(py::handle object);
 /// `value` with none of those in its containers.
 py::object without_borrowing(py::object value);
 

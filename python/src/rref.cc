@@ -21,7 +21,7 @@ struct RRefTypes {
 
 py::object to_here(const rpc::RRef& rref, double seconds, py::handle out) {
   const Timeout timeout = rpc::detail::to_timeout(seconds);
-  const c10::IValue targets = targets_in(out);
+  const c10::IValue targets = targets_from_python(out);
   if (rref.is_owner() && targets.isNone()) return local_value(rref, timeout);
   Future<rpc::Message> response;
   {
@@ -34,13 +34,13 @@ py::object to_here(const rpc::RRef& rref, double seconds, py::handle out) {
 
 }  // namespace
 
-const rpc::RRef* handle_in(py::handle object) {
+const rpc::RRef* as_rref_handle(py::handle object) {
   return Py_IS_TYPE(object.ptr(), rref_types.handle) != 0 ? object.cast<const rpc::RRef*>() : nullptr;
 }
 
-const rpc::RRef* rref_in(py::handle object) {
+const rpc::RRef* as_rref(py::handle object) {
   if (PyObject_TypeCheck(object.ptr(), rref_types.rref) == 0) return nullptr;
-  return handle_in(checked(PyObject_GetAttr(object.ptr(), rref_types.slot_name.ptr())));
+  return as_rref_handle(checked(PyObject_GetAttr(object.ptr(), rref_types.slot_name.ptr())));
 }
 
 py::object rref_to_python(rpc::RRef rref) {
@@ -51,7 +51,7 @@ py::object rref_to_python(rpc::RRef rref) {
 
 PythonOutcome::PythonOutcome(py::object value, const std::shared_ptr<rpc::Streams>& streams)
     : value_(without_borrowing(std::move(value))) {
-  handover = hand_over(streams, value_.get());
+  handover = make_handover(streams, value_.get());
 }
 
 rpc::detail::Parcel PythonOutcome::pickled(bool in_place) const {

@@ -8,8 +8,8 @@
 namespace tensorway::python {
 
 /// Null unless it is an `RRef`, or for the second a handle. The result lasts as long as `object`.
-const rpc::RRef* rref_in(py::handle object);
-const rpc::RRef* handle_in(py::handle object);
+const rpc::RRef* as_rref(py::handle object);
+const rpc::RRef* as_rref_handle(py::handle object);
 
 py::object rref_to_python(rpc::RRef rref);
 

@@ -17,11 +17,11 @@ namespace {
 using rpc::detail::Reply;
 
 /// Set once on import, and never dropped.
-struct ServingHelpers {
+struct ServingHooks {
   py::handle async_mark;
   py::handle follow_future;
   py::handle call_by_name;
-} serving_helpers;
+} serving_hooks;
 
 /// One call of a Python function, on the callee. Owned by the thread that goes on with it. It makes the
 /// answer under the GIL, and is best left to deliver that without.
@@ -31,7 +31,7 @@ class Invocation {
   Invocation(Reply& reply, bool by_name) : reply_(reply), by_name_(by_name) {}
 
   /// Answers with what `body` returns or raises, unless it returns null.
-  void settle(c10::function_ref<py::object()> body) {
+  void answer_with(c10::function_ref<py::object()> body) {
     try {
       if (py::object result = body()) succeed(std::move(result));
     } catch (const py::error_already_set& error) {
@@ -56,7 +56,7 @@ class Invocation {
       py::object value = argument_to_python(argument);
       argument.keyword.empty() ? args.append(value) : void(kwargs[py::str(argument.keyword)] = value);
     }
-    return run(py::make_tuple(call(serving_helpers.call_by_name, {py::str(named.name)}), args, kwargs));
+    return run(py::make_tuple(call(serving_hooks.call_by_name, {py::str(named.name)}), args, kwargs));
   }
 
   void deliver() {
@@ -69,10 +69,10 @@ class Invocation {
   py::object run(const py::tuple& invocation) {
     py::object function = invocation[0];
     if (PyTuple_CheckExact(function.ptr()) && py::len(function) == 2 &&
-        rref_in(function[py::int_(0)]) != nullptr) {
-      const rpc::RRef rref = *rref_in(function[py::int_(0)]);
+        as_rref(function[py::int_(0)]) != nullptr) {
+      const rpc::RRef rref = *as_rref(function[py::int_(0)]);
       if (const auto value = rpc::detail::RRefAccess::reference(rref).value(); !value.done()) {
-        postpone(value, invocation);
+        resume_when_created(value, invocation);
         return {};
       }
       function = py::getattr(local_value(rref), function[py::int_(1)]);
@@ -80,37 +80,38 @@ class Invocation {
     const py::object kwargs = invocation[2];
     py::object result =
         call(function, py::tuple(invocation[1]), kwargs.is_none() ? py::object() : py::dict(kwargs));
-    if (PyObject_HasAttr(function.ptr(), serving_helpers.async_mark.ptr()) == 0) return result;
-    answer_later(result);
+    if (PyObject_HasAttr(function.ptr(), serving_hooks.async_mark.ptr()) == 0) return result;
+    answer_when_done(result);
     return {};
   }
 
-  void postpone(const Future<rpc::SharedValue>& value, const py::tuple& invocation) {
-    const rpc::Streams::Handover handover = hand_over(reply_.agent().streams(), invocation);
+  void resume_when_created(const Future<rpc::SharedValue>& value, const py::tuple& invocation) {
+    const rpc::Streams::Handover handover = make_handover(reply_.agent().streams(), invocation);
     reply_.resume(value, [held = std::make_shared<Held>(invocation), handover](Reply& reply) {
       handover.take();
       Invocation resumed(reply, /*by_name=*/false);
-      run_user_code([&] { resumed.settle([&] { return resumed.run(std::exchange(held->get(), {})); }); });
+      run_user_code(
+          [&] { resumed.answer_with([&] { return resumed.run(std::exchange(held->get(), {})); }); });
       resumed.deliver();
     });
   }
 
   /// The callback runs on whichever thread completes the future, whose streams are then those of its value.
-  void answer_later(py::handle future) {
-    const auto later = std::make_shared<Reply>(std::move(reply_));
-    const py::cpp_function on_done([later, by_name = by_name_](py::handle get_value) {
-      Invocation rest(*later, by_name);
+  void answer_when_done(py::handle future) {
+    const auto moved_reply = std::make_shared<Reply>(std::move(reply_));
+    const py::cpp_function on_done([moved_reply, by_name = by_name_](py::handle get_value) {
+      Invocation continuation(*moved_reply, by_name);
       try {
-        rest.settle([&] { return call(get_value); });
-        rest.deliver();
+        continuation.answer_with([&] { return call(get_value); });
+        continuation.deliver();
       } catch (const std::exception& error) {
-        later->fail(error.what());
+        moved_reply->fail(error.what());
       }
     });
     try {
-      call(serving_helpers.follow_future, {future, on_done});
+      call(serving_hooks.follow_future, {future, on_done});
     } catch (const py::error_already_set&) {
-      reply_ = std::move(*later);
+      reply_ = std::move(*moved_reply);
       throw;
     }
   }
@@ -168,14 +169,14 @@ std::vector<at::Tensor> find_tensors(const rpc::detail::Opened& result,
         PyErr_Clear();
         part = item != nullptr ? checked(item) : py::none();
       }
-      found.push_back(tensor_in(part));
+      found.push_back(tensor_behind(part));
     }
   });
   return found;
 }
 
 void run_backward_code(const Callback<void()>& body) {
-  const TorchCode scope;
+  const TorchCodeScope scope;
   run_on_agent_thread([&body] {
     try {
       body();
@@ -194,7 +195,7 @@ std::shared_ptr<rpc::detail::Server> serve_calls(rpc::Agent& agent, Timeout time
   const auto python_call = [](rpc::detail::Opened request, Reply& reply) {
     Invocation invocation(reply, /*by_name=*/false);
     run_user_code([&] {
-      invocation.settle([&] { return invocation.load_and_run(request); });
+      invocation.answer_with([&] { return invocation.load_and_run(request); });
       // Their Python objects go with them.
       request.tensors.clear();
     });
@@ -202,19 +203,19 @@ std::shared_ptr<rpc::detail::Server> serve_calls(rpc::Agent& agent, Timeout time
   };
   const auto other_name = [](const rpc::detail::NamedCall& call, Reply& reply) {
     Invocation invocation(reply, /*by_name=*/true);
-    run_user_code([&] { invocation.settle([&] { return invocation.find_and_run(call); }); });
+    run_user_code([&] { invocation.answer_with([&] { return invocation.find_and_run(call); }); });
     invocation.deliver();
   };
   return rpc::detail::Server::start(
-      agent, timeout, {python_call, other_name, run_backward_code, find_tensors, leaves_behind});
+      agent, timeout, {python_call, other_name, run_backward_code, find_tensors, ddp_parameters_behind});
 }
 
 void bind_serving(py::module_& module) {
   // The name that `torch.distributed.rpc` gives it, so that its decorator works too.
-  serving_helpers.async_mark = checked(PyUnicode_InternFromString("_wrapped_async_rpc_function")).release();
+  serving_hooks.async_mark = checked(PyUnicode_InternFromString("_wrapped_async_rpc_function")).release();
   module.def("install_serving", [](py::function follow_future, py::function call_by_name) {
-    serving_helpers.follow_future = follow_future.release();
-    serving_helpers.call_by_name = call_by_name.release();
+    serving_hooks.follow_future = follow_future.release();
+    serving_hooks.call_by_name = call_by_name.release();
   });
 }
 

@@ -11,7 +11,7 @@
 #include "rref.h"
 #include "tensorway/torch/devices.h"
 
-// NOLINTBEGIN(misc-no-recursion): `kDeepest` and the codec bound the depth
+// NOLINTBEGIN(misc-no-recursion): `kMaxDepth` and the codec bound the depth
 
 namespace tensorway::python {
 namespace {
@@ -19,10 +19,10 @@ namespace {
 using c10::IValue;
 
 /// A list may hold itself. The codec has a lower limit of its own.
-constexpr std::size_t kDeepest = 1024;
+constexpr std::size_t kMaxDepth = 1024;
 
 /// Set once on import, and never dropped.
-py::handle tensors_in;
+py::handle find_tensors_in;
 py::handle array_target_of;
 
 bool is_a(PyObject* object, PyTypeObject& type, bool exact) {
@@ -82,10 +82,10 @@ std::optional<IValue> to_ivalue(py::handle value, bool exact, std::size_t depth)
     return c10::complex<double>(PyComplex_RealAsDouble(object), PyComplex_ImagAsDouble(object));
   if (is_a(object, PyUnicode_Type, exact)) return text_to_ivalue(object);
   if (THPDevice_Check(object)) return reinterpret_cast<THPDevice*>(object)->device;
-  if (const rpc::RRef* rref = rref_in(value)) return IValue(*rref);
+  if (const rpc::RRef* rref = as_rref(value)) return IValue(*rref);
   if (!exact && THPVariable_Check(object)) return THPVariable_Unpack(object);
-  if (depth == kDeepest) return std::nullopt;
-  if (const py::object inner = borrowed_in(value)) {
+  if (depth == kMaxDepth) return std::nullopt;
+  if (const py::object inner = borrowed_value(value)) {
     const std::optional<IValue> converted = to_ivalue(inner, exact, depth + 1);
     return converted ? std::optional(rpc::borrowed(*converted)) : std::nullopt;
   }
@@ -124,7 +124,7 @@ py::object to_python(const IValue& value, bool lists_as_tuples) {
   return dict;
 }
 
-IValue targets_in(py::handle out, std::size_t depth) {
+IValue targets_from_python(py::handle out, std::size_t depth) {
   PyObject* const object = out.ptr();
   if (object == Py_None) return {};
   if (THPVariable_Check(object)) {
@@ -135,7 +135,7 @@ IValue targets_in(py::handle out, std::size_t depth) {
                           (py::hasattr(out, "to_local") ? "its to_local()" : "the tensors inside it"));
   }
   const bool mapping = PyDict_Check(object);
-  if (depth == kDeepest) throw InvalidArgument("`out` is nested too deeply");
+  if (depth == kMaxDepth) throw InvalidArgument("`out` is nested too deeply");
   if (!mapping && !PyList_Check(object) && !PyTuple_Check(object)) {
     // A `state_dict` may hold such values. Anything else may hide tensors, which would not be written.
     const bool atom =
@@ -153,19 +153,19 @@ IValue targets_in(py::handle out, std::size_t depth) {
     if (mapping && !PyUnicode_Check(item.ptr()) && !PyLong_CheckExact(item.ptr()))
       throw InvalidArgument("the keys in `out` must be strings or integers");
     parts.insert(mapping ? require_ivalue(item) : IValue(static_cast<std::int64_t>(parts.size())),
-                 targets_in(part, depth + 1));
+                 targets_from_python(part, depth + 1));
   }
   return parts;
 }
 
-rpc::Streams::Handover hand_over(const std::shared_ptr<rpc::Streams>& streams, py::handle value) {
+rpc::Streams::Handover make_handover(const std::shared_ptr<rpc::Streams>& streams, py::handle value) {
   if (streams->empty()) return {};
-  return {streams, rpc::device_memory_of(call(tensors_in, {value}).cast<std::vector<at::Tensor>>())};
+  return {streams, rpc::device_memory_of(call(find_tensors_in, {value}).cast<std::vector<at::Tensor>>())};
 }
 
 void bind_values(py::module_& module) {
   module.def("install_arrays", [](py::function target_of) { array_target_of = target_of.release(); });
-  module.def("install_devices", [](py::function find) { tensors_in = find.release(); });
+  module.def("install_devices", [](py::function find) { find_tensors_in = find.release(); });
 }
 
 }  // namespace tensorway::python

@@ -5,12 +5,12 @@
 #include <thread>
 
 #include "calls.h"
+#include "cycle_tracer.h"
 #include "future.h"
 #include "rref.h"
 #include "serving.h"
 #include "tensorway/tensorway.h"
 #include "tensorway/torch/detail/seconds.h"
-#include "tracer.h"
 #include "values.h"
 
 namespace tensorway::python {
@@ -25,7 +25,7 @@ void wait_for_room_without_gil(const Future<void>& room) {
 
 }  // namespace
 
-std::vector<rpc::WorkerInfo> by_rank(const NamesAndUrls& group) {
+std::vector<rpc::WorkerInfo> worker_infos(const NamesAndUrls& group) {
   std::vector<rpc::WorkerInfo> workers;
   workers.reserve(group.size());
   for (const auto& [name, url] : group)
@@ -48,7 +48,7 @@ py::object Worker::call_sync(rpc::WorkerId to, py::handle function, py::handle a
                              double timeout, py::handle out) {
   const SendOptions options{.timeout = to_timeout(timeout), .wait_for_room = wait_for_room};
   Request request = make_request(function, args, kwargs, server_->max_nesting());
-  request.parcel.out = targets_in(out);
+  request.parcel.out = targets_from_python(out);
   request.parcel.unwritten = true;
   // Dropped under the GIL, which those over NumPy's memory need for that.
   const std::vector<at::Tensor> sent = request.parcel.tensors;
@@ -56,7 +56,7 @@ py::object Worker::call_sync(rpc::WorkerId to, py::handle function, py::handle a
   {
     const NoGil no_gil;
     call = rpc::detail::call(*agent_, to, std::move(request.parcel), options,
-                             [&] { return "rpc_sync#" + name_of(function); });
+                             [&] { return "rpc_sync#" + profile_label(function); });
     rpc::detail::wait_or_reclaim(*agent_, call, signal_check());
   }
   return response_value(rpc::detail::open_response(call.result.get()), request.style);
@@ -67,8 +67,8 @@ py::object Worker::call_async(rpc::WorkerId to, py::handle function, py::handle 
   // The GIL is kept for the send: getting it back from a busy thread takes milliseconds.
   const SendOptions options{.timeout = to_timeout(timeout), .wait_for_room = wait_for_room_without_gil};
   Request request = make_request(function, args, kwargs, server_->max_nesting());
-  request.parcel.out = targets_in(out);
-  const auto label = [&] { return "rpc_async#" + name_of(function); };
+  request.parcel.out = targets_from_python(out);
+  const auto label = [&] { return "rpc_async#" + profile_label(function); };
   return make_future(rpc::detail::call(*agent_, to, std::move(request.parcel), options, label), request.style,
                      agent_->borrow());
 }
@@ -77,7 +77,7 @@ py::object Worker::remote(rpc::WorkerId to, py::handle function, py::handle args
                           double timeout) {
   const SendOptions options{.timeout = to_timeout(timeout), .wait_for_room = wait_for_room_without_gil};
   Request request = make_request(function, args, kwargs, server_->max_nesting(), /*kept=*/true);
-  const auto label = [&] { return "remote#" + name_of(function); };
+  const auto label = [&] { return "remote#" + profile_label(function); };
   return rref_to_python(rpc::detail::remote(*agent_, to, std::move(request.parcel), options, label));
 }
 

@@ -12,7 +12,7 @@ namespace tensorway::python {
 using NamesAndUrls = std::vector<std::pair<std::string, std::string>>;
 
 /// Each worker's place in the list is its id.
-std::vector<rpc::WorkerInfo> by_rank(const NamesAndUrls& group);
+std::vector<rpc::WorkerInfo> worker_infos(const NamesAndUrls& group);
 
 /// An agent that serves Python. Used under the GIL, which it lets go of for every wait. Time-outs are in
 /// seconds, and 0 means none.

@@ -176,7 +176,7 @@ class Pipe:
         buffers = [view.buffer if view.strides is None else _packed(view) for view in firsts]
         if device is not None:
             gpu = gpu_of(device)
-            buffers = [buffer.bound_for(gpu) for buffer in buffers]
+            buffers = [buffer.with_target(gpu) for buffer in buffers]
         description = Description(tree, names, [view.layout for view in views], ties)
         if (whole := encode_flat(metadata, description)) is not None:
             return NativeFuture(*self._native.send(whole, buffers, timeout), keeps=self)

@@ -11,15 +11,15 @@ namespace {
 using Ints = std::vector<std::int64_t>;
 
 /// A thread that moves bytes must never wait for the GIL, so it leaves here what it would drop.
-struct Released {
+struct DeferredDecrefs {
   std::mutex mutex;
   std::vector<PyObject*> objects;
 };
 
 /// Never destroyed, since threads may outlast `exit`. A forked child starts afresh.
-Released* released = [] {
-  pthread_atfork(nullptr, nullptr, [] { released = new Released; });
-  return new Released;
+DeferredDecrefs* deferred_decrefs = [] {
+  pthread_atfork(nullptr, nullptr, [] { deferred_decrefs = new DeferredDecrefs; });
+  return new DeferredDecrefs;
 }();
 
 /// Gives the buffer from the first element on; the type's code and bits, the shape, the strides in bytes or
@@ -129,18 +129,18 @@ std::shared_ptr<void> owner_of(py::handle object) {
   return {object.inc_ref().ptr(), [](PyObject* held) {
             if (Py_IsInitialized() == 0) return;
             if (PyGILState_Check() != 0) return Py_DECREF(held);
-            const std::lock_guard lock(released->mutex);
-            released->objects.push_back(held);
-            if (released->objects.size() == 1)
-              Py_AddPendingCall([](void*) { return drop_released(), 0; }, nullptr);
+            const std::lock_guard lock(deferred_decrefs->mutex);
+            deferred_decrefs->objects.push_back(held);
+            if (deferred_decrefs->objects.size() == 1)
+              Py_AddPendingCall([](void*) { return run_deferred_decrefs(), 0; }, nullptr);
           }};
 }
 
-void drop_released() {
+void run_deferred_decrefs() {
   std::vector<PyObject*> objects;
   {
-    const std::lock_guard lock(released->mutex);
-    objects.swap(released->objects);
+    const std::lock_guard lock(deferred_decrefs->mutex);
+    objects.swap(deferred_decrefs->objects);
   }
   for (PyObject* object : objects) Py_DECREF(object);
 }
@@ -162,7 +162,7 @@ void bind_memory(py::module_& module) {
                                return std::tuple(buffer.device.is_cpu() ? -1 : buffer.device.index,
                                                  reinterpret_cast<std::uintptr_t>(buffer.data), buffer.size);
                              })
-      .def("bound_for",
+      .def("with_target",
            [](Buffer buffer, Gpu gpu) {
              buffer.target = cuda_or_cpu(gpu);
              return buffer;

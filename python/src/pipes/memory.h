@@ -20,7 +20,7 @@ T* pointer_at(std::uintptr_t address) {
 std::shared_ptr<void> owner_of(py::handle object);
 
 /// Drops the arrays that operations have let go on threads without the GIL. Under the GIL.
-void drop_released();
+void run_deferred_decrefs();
 
 /// `Buffer`, and the ways between that and DLPack or the buffer protocol.
 void bind_memory(py::module_& module);

@@ -43,7 +43,7 @@ void bind_signal(py::module_& module, const char* name) {
       .def("wait",
            [](const Future<T>& future, Seconds timeout) {
              const bool done = wait_without_gil(future, timeout);
-             drop_released();
+             run_deferred_decrefs();
              return done;
            })
       .def("take", [](Future<T> future) { return std::move(future).get(); })
@@ -52,7 +52,7 @@ void bind_signal(py::module_& module, const char* name) {
           // Before the wait for the GIL, which never ends for a thread that is locked out.
           ++running_callbacks;
           const UserCode scope;
-          drop_released();
+          run_deferred_decrefs();
           try {
             call(py::reinterpret_steal<py::object>(held));
           } catch (py::error_already_set& error) {
@@ -63,7 +63,7 @@ void bind_signal(py::module_& module, const char* name) {
       });
 }
 
-std::pair<Future<void>, Future<void>> both(const Operation<void>& operation) {
+std::pair<Future<void>, Future<void>> result_and_release(const Operation<void>& operation) {
   return {operation.result, operation.released};
 }
 
@@ -81,12 +81,12 @@ py::dict histogram_to_python(const Histogram& histogram) {
 }
 
 py::dict metrics_to_python(const PeerMetrics& peer) {
-  const auto name_of = [](DeviceType type) { return type == DeviceType::kCpu ? "cpu" : "cuda"; };
+  const auto type_name = [](DeviceType type) { return type == DeviceType::kCpu ? "cpu" : "cuda"; };
   py::list routes;
   for (const Route& route : peer.routes) {
-    routes.append(py::dict(py::arg("source") = name_of(route.source),
-                           py::arg("target") = name_of(route.target), py::arg("min_bytes") = route.min_bytes,
-                           py::arg("channel") = route.channels.at(0)));
+    routes.append(
+        py::dict(py::arg("source") = type_name(route.source), py::arg("target") = type_name(route.target),
+                 py::arg("min_bytes") = route.min_bytes, py::arg("channel") = route.channels.at(0)));
   }
   py::dict channels;
   for (const auto& [name, channel] : peer.channels) {
@@ -151,11 +151,11 @@ void bind_context(py::module_& module) {
            [](const Context& context) {
              py::dict peers;
              for (const PeerMetrics& peer : context.metrics())
-               peers[lenient_text(peer.peer)] = metrics_to_python(peer);
+               peers[decode_leniently(peer.peer)] = metrics_to_python(peer);
              return peers;
            })
       .def("prometheus",
-           [](const Context& context) { return lenient_text(to_prometheus(context.metrics())); })
+           [](const Context& context) { return decode_leniently(to_prometheus(context.metrics())); })
       .def("empty_cache", &Context::empty_cache, py::call_guard<NoGil>())
       .def("close_at_exit", close_at_exit)
       .def("close", &Context::close, py::call_guard<NoGil>());
@@ -178,13 +178,14 @@ void bind_pipes(py::module_& module) {
   py::class_<Pipe>(module, "Pipe")
       .def("send",
            [](Pipe& pipe, std::string_view metadata, const Buffers& buffers, Seconds timeout) {
-             return both(pipe.send(std::as_bytes(std::span(metadata)), buffers, send_options(timeout)));
+             return result_and_release(
+                 pipe.send(std::as_bytes(std::span(metadata)), buffers, send_options(timeout)));
            })
       .def("next", [](Pipe& pipe) { return pipe.next(); })
       .def("receive",
            [](Pipe& pipe, Descriptor& descriptor, const Buffers& targets) {
              for (const Buffer& target : targets) detail::note_write(target.owner);
-             return both(pipe.receive(std::move(descriptor), targets));
+             return result_and_release(pipe.receive(std::move(descriptor), targets));
            })
       .def("stop_receiving", &Pipe::stop_receiving)
       .def("close", &Pipe::close);
@@ -192,7 +193,7 @@ void bind_pipes(py::module_& module) {
 
 void bind_one_sided(py::module_& module) {
   py::class_<Notice>(module, "Notice").def("fields", [](const Notice& notice) {
-    return py::make_tuple(lenient_text(notice.peer), py::bytes(notice.text));
+    return py::make_tuple(decode_leniently(notice.peer), py::bytes(notice.text));
   });
   py::class_<Exposure>(module, "Exposure")
       .def("handle", &Exposure::handle)
@@ -202,7 +203,7 @@ void bind_one_sided(py::module_& module) {
       .def("post",
            [](const Transfer& transfer, std::string_view notice, Seconds timeout, const py::list& targets) {
              note_writes(targets);
-             return both(transfer.post(notice, send_options(timeout)));
+             return result_and_release(transfer.post(notice, send_options(timeout)));
            });
 }
 

@@ -21,7 +21,7 @@ DeviceDriver& cuda_of(const Context& context) { return context.registry().driver
 struct GpuStreams {
   std::optional<Stream> for_allocations;
   /// Oldest first. They may still wait for the producer of their last call.
-  std::list<Stream> returned;
+  std::list<Stream> released;
 };
 
 GpuStreams& streams_of(Device device) {
@@ -36,19 +36,19 @@ class StreamLease {
  public:
   StreamLease(const Context& context, std::uint8_t gpu)
       : driver_(cuda_of(context)), device_(cuda_or_cpu(gpu)) {
-    std::list<Stream>& returned = streams_of(device_).returned;
+    std::list<Stream>& released = streams_of(device_).released;
     const auto idle =
-        std::ranges::find_if(returned, [&](Stream stream) { return !driver_.record(device_, stream); });
-    if (idle == returned.end()) {
+        std::ranges::find_if(released, [&](Stream stream) { return !driver_.record(device_, stream); });
+    if (idle == released.end()) {
       stream_ = driver_.new_stream(device_);
     } else {
       stream_ = *idle;
-      returned.erase(idle);
+      released.erase(idle);
     }
   }
   StreamLease(const StreamLease&) = delete;
   StreamLease& operator=(const StreamLease&) = delete;
-  ~StreamLease() { streams_of(device_).returned.push_back(stream_); }
+  ~StreamLease() { streams_of(device_).released.push_back(stream_); }
 
   [[nodiscard]] std::uintptr_t handle() const { return reinterpret_cast<std::uintptr_t>(stream_.handle); }
 

@@ -1,4 +1,4 @@
-#include "tracer.h"
+#include "cycle_tracer.h"
 
 #include <unordered_map>
 
@@ -14,9 +14,9 @@ namespace {
 using Node = rpc::HeapGraph::Node;
 
 template <typename Visit>
-void for_each_held(PyObject* object, Visit visit) {
-  const visitproc call_visit = [](PyObject* held, void* state) {
-    (*static_cast<Visit*>(state))(held);
+void for_each_referent(PyObject* object, Visit visit) {
+  const visitproc call_visit = [](PyObject* referent, void* state) {
+    (*static_cast<Visit*>(state))(referent);
     return 0;
   };
   if (PyObject_IS_GC(object) != 0) Py_TYPE(object)->tp_traverse(object, call_visit, &visit);
@@ -26,48 +26,48 @@ void for_each_held(PyObject* object, Visit visit) {
 class HeapWalk {
  public:
   /// `values` has null for one that is not Python's.
-  HeapWalk(const py::list& everything, std::vector<PyObject*> values) : values_(std::move(values)) {
-    unexplained_.reserve(everything.size());
-    for (const py::handle object : everything) unexplained_[object.ptr()] = Py_REFCNT(object.ptr()) - 1;
-    const auto explain = [this](PyObject* held) {
+  HeapWalk(const py::list& all_objects, std::vector<PyObject*> values) : values_(std::move(values)) {
+    external_refs_.reserve(all_objects.size());
+    for (const py::handle object : all_objects) external_refs_[object.ptr()] = Py_REFCNT(object.ptr()) - 1;
+    const auto count_internal = [this](PyObject* referent) {
       // The collector lists only objects that hold others.
-      if (handle_in(held) != nullptr) unexplained_.try_emplace(held, Py_REFCNT(held));
-      if (const auto found = unexplained_.find(held); found != unexplained_.end()) --found->second;
+      if (as_rref_handle(referent) != nullptr) external_refs_.try_emplace(referent, Py_REFCNT(referent));
+      if (const auto found = external_refs_.find(referent); found != external_refs_.end()) --found->second;
     };
-    for (const py::handle object : everything) for_each_held(object.ptr(), explain);
+    for (const py::handle object : all_objects) for_each_referent(object.ptr(), count_internal);
     for (PyObject* value : values_) {
-      if (value != nullptr) explain(value);
+      if (value != nullptr) count_internal(value);
     }
-    forget_what_is_held_from_outside();
+    drop_externally_reachable();
   }
 
   /// Without the objects that lead to no reference. Adds the handles that it finds to `pins`.
   rpc::HeapGraph graph(py::list& pins) {
-    std::unordered_multimap<PyObject*, PyObject*> holders;
-    for (const auto& entry : unexplained_) {
-      for_each_held(entry.first, [&](PyObject* held) {
-        if (unexplained_.contains(held)) holders.emplace(held, entry.first);
+    std::unordered_multimap<PyObject*, PyObject*> referrers;
+    for (const auto& entry : external_refs_) {
+      for_each_referent(entry.first, [&](PyObject* referent) {
+        if (external_refs_.contains(referent)) referrers.emplace(referent, entry.first);
       });
     }
     rpc::HeapGraph graph;
     std::unordered_map<PyObject*, Node> nodes;
-    std::vector<PyObject*> open;
+    std::vector<PyObject*> pending;
     const auto node_of = [&](PyObject* object) {
       const auto [entry, fresh] = nodes.try_emplace(object, static_cast<Node>(values_.size() + nodes.size()));
-      if (fresh) open.push_back(object);
+      if (fresh) pending.push_back(object);
       return entry->second;
     };
-    for (const auto& entry : unexplained_) {
-      const rpc::RRef* handle = handle_in(entry.first);
+    for (const auto& entry : external_refs_) {
+      const rpc::RRef* handle = as_rref_handle(entry.first);
       if (handle == nullptr) continue;
       graph.references.emplace_back(node_of(entry.first), rpc::detail::RRefAccess::reference(*handle));
       pins.append(py::handle(entry.first));
     }
-    while (!open.empty()) {
-      PyObject* const object = open.back();
-      open.pop_back();
-      for (auto [holder, end] = holders.equal_range(object); holder != end; ++holder)
-        graph.edges.emplace_back(node_of(holder->second), node_of(object));
+    while (!pending.empty()) {
+      PyObject* const object = pending.back();
+      pending.pop_back();
+      for (auto [referrer, end] = referrers.equal_range(object); referrer != end; ++referrer)
+        graph.edges.emplace_back(node_of(referrer->second), node_of(object));
     }
     for (Node value = 0; value < values_.size(); ++value) {
       if (nodes.contains(values_[value])) graph.edges.emplace_back(value, nodes[values_[value]]);
@@ -76,24 +76,24 @@ class HeapWalk {
   }
 
  private:
-  void forget_what_is_held_from_outside() {
-    std::vector<PyObject*> open;
-    for (const auto& [object, count] : unexplained_) {
-      if (count != 0) open.push_back(object);
+  void drop_externally_reachable() {
+    std::vector<PyObject*> pending;
+    for (const auto& [object, count] : external_refs_) {
+      if (count != 0) pending.push_back(object);
     }
-    for (PyObject* object : open) unexplained_.erase(object);
-    while (!open.empty()) {
-      PyObject* const object = open.back();
-      open.pop_back();
-      for_each_held(object, [&](PyObject* held) {
-        if (unexplained_.erase(held) != 0) open.push_back(held);
+    for (PyObject* object : pending) external_refs_.erase(object);
+    while (!pending.empty()) {
+      PyObject* const object = pending.back();
+      pending.pop_back();
+      for_each_referent(object, [&](PyObject* referent) {
+        if (external_refs_.erase(referent) != 0) pending.push_back(referent);
       });
     }
   }
 
   const std::vector<PyObject*> values_;
   /// Each object's count of references from outside. In the end, just the objects that no such one leads to.
-  std::unordered_map<PyObject*, Py_ssize_t> unexplained_;
+  std::unordered_map<PyObject*, Py_ssize_t> external_refs_;
 };
 
 }  // namespace
