@@ -13,7 +13,7 @@ using rpc::detail::Autograd;
 using rpc::detail::AutogradContextPtr;
 using rpc::detail::AutogradScope;
 
-/// A context from its `with` to the end of that. Under the GIL.
+/// An autograd context, for the duration of its `with` block. Under the GIL.
 class OpenContext {
  public:
   explicit OpenContext(Autograd& autograd) : autograd_(autograd.shared_from_this()) {
@@ -54,7 +54,7 @@ py::dict gradients(Autograd& autograd, std::int64_t id, bool must_exist) {
   return all;
 }
 
-/// A `ParameterUpdate` from a `with` to the end of that. Under the GIL.
+/// A `ParameterUpdate`, for the duration of a `with` block. Under the GIL.
 class OpenUpdate {
  public:
   explicit OpenUpdate(std::vector<at::Tensor> parameters) : parameters_(std::move(parameters)) {}
@@ -79,7 +79,7 @@ void wait_releasing_gil_if_held(c10::function_ref<void()> wait) {
 }  // namespace
 
 std::vector<at::Tensor> ddp_parameters_behind(const torch::autograd::Edge& to_node) {
-  // It is there if the model may have unused parameters, which get the other replicas' gradients.
+  // DDP adds this node if the model may have unused parameters, which get the other replicas' gradients.
   if (to_node.function->name() != "_DDPSinkBackward") return {};
   const Gil gil;
   try {

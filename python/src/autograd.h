@@ -5,7 +5,8 @@
 
 namespace tensorway::python {
 
-/// A `LeafFinder`, which knows `DistributedDataParallel`. Takes the GIL itself.
+/// A `LeafFinder`: the parameters of the `DistributedDataParallel` module that made this node, if one did.
+/// Takes the GIL itself.
 std::vector<at::Tensor> ddp_parameters_behind(const torch::autograd::Edge& to_node);
 
 void bind_autograd(py::module_& module);

@@ -32,7 +32,7 @@ py::object call_from_torch(py::handle function, py::handle argument) {
 }
 
 void unpickle(const torch_rpc::SerializedPyObj& call) {
-  // Torch refuses this under the GIL.
+  // Torch refuses to give its handler to a thread that holds the GIL.
   torch_rpc::PythonRpcHandler& handler = torch_rpc::PythonRpcHandler::getInstance();
   const Gil gil;
   handler.deserialize(call);
@@ -48,11 +48,12 @@ class BackendAgent final : public rpc::TorchAgent {
   using TorchAgent::TorchAgent;
 
  private:
-  /// Its `Worker` does that, since a wait for handlers has to heed signals and time-outs.
+  /// The `Worker` shuts the agent down instead, since a wait for handlers must allow for Ctrl-C and
+  /// time-outs.
   void shutdownImpl() override {}
 };
 
-/// `group` is empty for an open one.
+/// `group` is empty for an open group.
 std::shared_ptr<BackendAgent> make_backend_agent(Worker& worker, const std::string& name, rpc::WorkerId rank,
                                                  const NamesAndUrls& group, double timeout, bool fresh_ids) {
   const rpc::TorchAgentOptions options{.timeout = std::chrono::ceil<std::chrono::milliseconds>(

@@ -15,7 +15,7 @@ using rpc::detail::Parcel;
 
 constexpr char kRaised = 1;
 
-/// Set once on import, and never dropped.
+/// Python objects that the package installs on import. They are never freed.
 struct CallHooks {
   py::handle find_operator;
   py::handle python_fallback;

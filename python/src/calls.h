@@ -16,30 +16,33 @@ struct Request {
 };
 
 /// Takes the arguments of `rpc_sync`. `function` may also be an `RRef` and a name, for a method of its value.
-/// `kept` is for `remote`, whose result must need no style.
+/// `kept` is for `remote`. Its result stays on the callee, so no `ResultStyle` can be applied to it.
 Request make_request(py::handle function, py::handle args, py::handle kwargs, std::size_t max_nesting,
                      bool kept = false);
 
-/// What a profile calls a function. Takes the GIL itself.
+/// The name of a function in a profile. Takes the GIL itself.
 std::string profile_label(py::handle function);
 
+/// Returns the response's value, or raises its exception.
 py::object response_value(rpc::detail::Opened response, ResultStyle style);
 
-/// `in_place` if the caller has targets for it. A value that is `kept` has outlasted any promise of
-/// `borrowed`.
+/// The response that returns `value`. `in_place` says that the caller gave `out`. `kept` says that it is an
+/// RRef's value, for which `borrowed` is ignored: that promise ended with the call that made the value.
 rpc::detail::Parcel python_result(py::handle value, bool in_place, bool kept);
-/// The response that raises `error`. `stage` is as for `_exceptions._pack`; a `worker` that is named logs it.
+/// The response that raises `error`. `stage` is "load", "call" or "callback". Unless `worker` is empty, the
+/// error is also logged under that name.
 rpc::detail::Parcel python_failure(const py::error_already_set& error, std::string_view worker,
                                    const char* stage);
 
-/// For `SendOptions`, on a thread that has let go of the GIL.
+/// For `SendOptions::wait_for_room`: a wait that Ctrl-C interrupts. The caller has released the GIL.
 void wait_for_room(const Future<void>& room);
 
 inline std::size_t max_nesting_of(const rpc::RRef& rref) {
   return rpc::detail::RRefAccess::reference(rref).agent().config().max_nesting;
 }
 
-/// Runs what may call Python code, and needs no GIL. Afterwards the thread is as before, grad mode and all.
+/// Runs `body`, which may call Python, and then restores torch's thread-local state, such as the grad mode.
+/// Needs no GIL.
 void run_on_agent_thread(const Callback<void()>& body);
 /// The same for a handler or callback, for which it takes the GIL.
 void run_user_code(const Callback<void()>& body);

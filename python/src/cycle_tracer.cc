@@ -5,8 +5,9 @@
 #include "calls.h"
 #include "rref.h"
 
-// As in Python's own collector, an object is held from outside if it has more references than other objects
-// account for, and so is all that it leads to. Here the values' own references are accounted for too.
+// Finds the RRefs that only RRef values keep alive. As in Python's own collector, an object is reachable from
+// outside if its reference count exceeds the references that other objects hold, and so is everything that it
+// refers to. Here the reference that an RRef's owner holds to its value also counts as internal.
 
 namespace tensorway::python {
 namespace {
@@ -22,15 +23,15 @@ void for_each_referent(PyObject* object, Visit visit) {
   if (PyObject_IS_GC(object) != 0) Py_TYPE(object)->tp_traverse(object, call_visit, &visit);
 }
 
-/// Under the GIL throughout, and runs no Python code, so that no count changes.
+/// Holds the GIL throughout and runs no Python code, so that no reference count changes.
 class HeapWalk {
  public:
-  /// `values` has null for one that is not Python's.
+  /// `values` are those of the RRefs that this worker owns, with null for one that is no Python object.
   HeapWalk(const py::list& all_objects, std::vector<PyObject*> values) : values_(std::move(values)) {
     external_refs_.reserve(all_objects.size());
     for (const py::handle object : all_objects) external_refs_[object.ptr()] = Py_REFCNT(object.ptr()) - 1;
     const auto count_internal = [this](PyObject* referent) {
-      // The collector lists only objects that hold others.
+      // `gc.get_objects` lists only containers, so RRef handles are added here.
       if (as_rref_handle(referent) != nullptr) external_refs_.try_emplace(referent, Py_REFCNT(referent));
       if (const auto found = external_refs_.find(referent); found != external_refs_.end()) --found->second;
     };
@@ -41,7 +42,8 @@ class HeapWalk {
     drop_externally_reachable();
   }
 
-  /// Without the objects that lead to no reference. Adds the handles that it finds to `pins`.
+  /// The graph from the values to the RRefs that they hold, without objects that lead to no RRef. Appends the
+  /// RRef handles to `pins`, which keeps them alive.
   rpc::HeapGraph graph(py::list& pins) {
     std::unordered_multimap<PyObject*, PyObject*> referrers;
     for (const auto& entry : external_refs_) {
@@ -92,7 +94,8 @@ class HeapWalk {
   }
 
   const std::vector<PyObject*> values_;
-  /// Each object's count of references from outside. In the end, just the objects that no such one leads to.
+  /// Each object's count of references from outside. After construction it has only the objects that are not
+  /// reachable from outside.
   std::unordered_map<PyObject*, Py_ssize_t> external_refs_;
 };
 
@@ -110,7 +113,7 @@ rpc::Tracer python_tracer() {
       objects.push_back(python != nullptr ? python->value().ptr() : nullptr);
     }
     py::list pins;
-    // Python's own garbage too, which may be all that holds a reference.
+    // The list includes Python's uncollected garbage, which may be all that holds an RRef.
     rpc::HeapGraph graph =
         HeapWalk(call(py::object(py::module_::import("gc").attr("get_objects"))), std::move(objects))
             .graph(pins);

@@ -18,7 +18,7 @@ using detail::FutureAccess;
 using rpc::Streams;
 using TorchFuture = c10::ivalue::Future;
 
-/// The error of a torch future whose call raised. Each wait makes a new Python exception of it: a kept one
+/// The error of a torch future whose call raised. Each wait makes a new Python exception of it: a stored one
 /// would refer to its future through the traceback, in a cycle that the collector cannot see.
 class PythonCallError : public std::runtime_error {
  public:
@@ -60,7 +60,7 @@ class LazyValue final : public c10::ivalue::PyObjectHolder {
       py::object value = response_value(rpc::detail::open_response(response_.get()), style_);
       // The tensors have landed, but unpickling may have made others, on this thread's streams.
       Streams::Handover handover = make_handover(streams_, value);
-      // Either may have let another thread in.
+      // Both steps may release the GIL, so another thread may have set the value meanwhile.
       if (!value_.get()) {
         handover_ = std::move(handover);
         value_.get() = std::move(value);
@@ -83,7 +83,7 @@ class LazyValue final : public c10::ivalue::PyObjectHolder {
     return py::str(getPyObject());
   }
 
-  /// Asked for only by futures that track devices.
+  /// Only futures that track devices call this, and ours do not.
   std::vector<at::Tensor> extractTensors() override { return {}; }
 
   /// Under the GIL.
@@ -122,7 +122,8 @@ class CallFuture : public torch::jit::PythonFutureWrapper, public std::enable_sh
   CallFuture& operator=(const CallFuture&) = delete;
 
   ~CallFuture() {
-    // Only the pending completion is left, and dropping the value there would make it wait for the GIL.
+    // If only the pending completion still refers to the future, drop the value here. Otherwise the thread
+    // that completes it would have to wait for the GIL.
     if (value_ && fut.use_count() == 2 && !fut->completed() && PyGILState_Check() != 0) value_->drop_value();
   }
 
@@ -198,7 +199,8 @@ class CallFuture : public torch::jit::PythonFutureWrapper, public std::enable_sh
     return std::static_pointer_cast<CallFuture>(PythonFutureWrapper::shared_from_this());
   }
 
-  /// Any finished future of the agent serves to reach its threads. Needs no GIL once `fut` is complete.
+  /// Runs the callbacks on one of the agent's threads, through `on_done` of a future that is done already.
+  /// Needs no GIL once `fut` is complete.
   void schedule() {
     const auto run = [self = shared()](const auto& /*done*/) { self->run_steps(); };
     if (operation_.result.valid()) {
@@ -253,13 +255,15 @@ class CallFuture : public torch::jit::PythonFutureWrapper, public std::enable_sh
 
   Operation<rpc::Message> operation_;
   std::shared_ptr<Streams> streams_;
-  // Of a call.
+  // These three are set only in a call's own future.
   c10::intrusive_ptr<LazyValue> value_;
   std::optional<rpc::Agent> agent_;
   rpc::PendingCall call_;
-  /// Of a chained future. Torch's own wait cannot be interrupted, and would keep its thread counted.
+  /// What a wait for a chained future blocks on. Torch's own wait cannot be interrupted, and would not tell
+  /// the thread pool that a handler is blocked.
   Future<void> finished_;
-  /// Of a chained future: what its callback did, which the next ones follow even if they ignore its value.
+  /// The device work of the callback that completed this chained future. Later callbacks wait for it, even if
+  /// they ignore the value.
   Streams::Handover made_;
   std::vector<Step> steps_;
   bool scheduled_ = false;

@@ -26,11 +26,11 @@ constexpr char kReadOnlyBuffer = 1;
 struct TensorMemory {
   at::Tensor tensor;
   bool read_only = false;
-  /// The memory came in a message as bytes, and is no tensor of the user's.
+  /// Whether the memory came in a message as plain bytes, so that no tensor of the user's shares it.
   bool owned_by_message = false;
 };
 
-/// The context of a storage that lies in a Python object's memory. It holds a `memoryview`.
+/// The deleter of a storage that lies in a Python object's memory. Its context holds a `memoryview`.
 void drop_view(void* view) { delete static_cast<Held*>(view); }
 
 at::Tensor tensor_over(const py::memoryview& view, c10::IntArrayRef sizes, c10::IntArrayRef strides,
@@ -53,7 +53,8 @@ at::Tensor tensor_over_array(const py::buffer& array, c10::ScalarType dtype) {
   return tensor_over(view, sizes, strides, dtype);
 }
 
-/// Follows a view to the owner of its memory. The reference that leads to each must be the only one.
+/// Decides whether memory needs a snapshot, by following views to its owner. It is unshared only if every
+/// object on the way has a reference count of 1.
 rpc::detail::Mark mark_for(PyObject* object) {
   using rpc::detail::Mark;
   for (bool only_reference = true;;) {
@@ -76,7 +77,7 @@ rpc::detail::Mark mark_for(PyObject* object) {
   }
 }
 
-/// Faulting small pages in would take several times as long as the copy.
+/// Asks for huge pages first, since faulting small ones in would take several times as long as the copy.
 void fill_without_gil(char* target, const at::Tensor& bytes) {
   const NoGil no_gil;
   constexpr std::uintptr_t kHugePage = std::uintptr_t{2} << 20;
@@ -118,7 +119,7 @@ at::Tensor take_out_of_pickle(std::string& pickle, py::handle data, std::size_t 
   pickle.append({'K', opcode, '\x86', '\x85', 'R'});
   at::Tensor bytes = tensor_over(py::reinterpret_borrow<py::object>(data), {static_cast<std::int64_t>(size)},
                                  {1}, at::kByte);
-  // Nobody can write those.
+  // `bytes` is immutable, so it needs no snapshot.
   if (PyBytes_CheckExact(data.ptr())) rpc::detail::set_mark(bytes, rpc::detail::Mark::kBorrowed);
   return bytes;
 }

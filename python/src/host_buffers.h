@@ -9,20 +9,21 @@
 
 namespace tensorway::python {
 
-/// From this size on, pickle hands an object's bytes to its file by themselves: no frame is so large.
+/// A `write` of at least this many bytes from pickle is one object's data: its frames are smaller.
 inline constexpr std::size_t kLargeObjectBytes = std::size_t{256} << 10;
 
 /// If `pickle` ends with the opcode that announces `data`, replaces that by a call which makes the object
 /// from the tensor numbered `index`, and gives that tensor. Else gives an undefined one.
 at::Tensor take_out_of_pickle(std::string& pickle, py::handle data, std::size_t size, std::size_t index);
 
-/// What that call does. `opcode` tells the object's type.
+/// The call that `take_out_of_pickle` inserts: rebuilds the object from its tensor. `opcode` gives its type.
 py::object large_object_from(const at::Tensor& arrived, int opcode);
 
-/// Spares the copy for each array that only the message refers to.
+/// Marks the arrays that only the message refers to, so that they are sent without a snapshot.
 void mark_unshared_arrays(std::span<const at::Tensor> tensors);
 
-/// A tensor, or that behind an array of a result in place. Undefined for anything else.
+/// `source` if it is a tensor, or the tensor under a NumPy array that was received into `out`. Undefined for
+/// anything else.
 at::Tensor tensor_behind(py::handle source);
 
 bool is_numpy_array(py::handle object);

@@ -6,8 +6,8 @@
 namespace tensorway::python {
 namespace {
 
-/// Set once on import, and never dropped. An entry is a tuple: the definition, the bindings that it rests
-/// on, and if it was sent, its reduction.
+/// Set once on import, and never freed. An entry of either cache is a tuple: the definition, the bindings
+/// that it depends on and, in `sent`, its reduction for pickle.
 struct MainModule {
   py::handle describe;
   py::handle find;
@@ -18,8 +18,8 @@ struct MainModule {
   PyObject* received = nullptr;
 } main_module;
 
-/// Each binding is a dict or class, a name, and what that stood for, or None; or a function, None and its
-/// code.
+/// Whether no binding of the entry has changed. A binding is (dict or class, name, its value or None), or
+/// (function, None, its code).
 bool is_current(PyObject* entry) {
   PyObject* const bindings = PyTuple_GET_ITEM(entry, 1);
   for (Py_ssize_t index = 0; index < PyList_GET_SIZE(bindings); ++index) {
@@ -41,7 +41,7 @@ bool is_main_module_name(PyObject* module) {
           PyUnicode_CompareWithASCIIString(module, "__mp_main__") == 0);
 }
 
-/// Null unless it is `__main__`'s.
+/// The qualified name of a function or class that `__main__` defines. Null for any other object.
 py::object name_in_main(PyObject* object) {
   if (PyFunction_Check(object)) {
     const auto* function = reinterpret_cast<PyFunctionObject*>(object);

@@ -3,7 +3,7 @@
 #include "interpreter.h"
 
 // What `__main__` defines travels with a description of its code, which `_main_module.py` makes and compares.
-// That is too slow for each call, so this keeps the outcomes while the definitions stay. All under the GIL.
+// That is too slow for each call, so this caches the results until a definition changes. All under the GIL.
 
 namespace tensorway::python {
 

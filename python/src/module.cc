@@ -83,7 +83,7 @@ py::object route(Worker& worker, rpc::WorkerId to) {
 void bind(py::module_& module) {
   import_interpreter();
   // Global, because these errors also come out of torch's functions. Translators run newest first, so this
-  // one also sees what that of the futures throws.
+  // one also sees what the translator of future.cc throws.
   py::register_exception_translator(translate_error);
   bind_future(module);
   bind_pickling(module);

@@ -17,7 +17,7 @@ namespace {
 /// A pickler's memo never shrinks and is wiped after each use, so one that has done a big job is not reused.
 constexpr std::size_t kMaxBytesForReuse = 1024;
 
-/// Set once on import, and never dropped.
+/// Python objects that the package installs on import. They are never freed.
 struct PicklingHooks {
   py::handle new_pickler;
   py::handle dump_by_value;
@@ -48,17 +48,18 @@ struct PickleOutput {
   /// How many `Borrowed` are around what is being pickled.
   std::size_t borrowed_depth = 0;
 
-  /// Gives its number.
+  /// Appends a tensor to the message, and returns its index.
   Py_ssize_t add(const at::Tensor& tensor) {
     parcel.tensors.push_back(borrowed_depth > 0 && honours_borrowed ? rpc::detail::borrow(tensor) : tensor);
     return static_cast<Py_ssize_t>(parcel.tensors.size() - 1);
   }
 };
 
-/// Pickled right after the value of a `Borrowed`.
+/// A marker that is pickled right after the value of a `Borrowed`, so that `reduce` sees where that ends.
 struct EndOfBorrowed {};
 
-/// Pickle calls back without a context, and a `__reduce__` may itself make a call: hence a stack per thread.
+/// The message that this thread is pickling or unpickling, since pickle's callbacks get no context argument.
+/// Scopes nest, because a `__reduce__` may itself make a call.
 template <typename T>
 class ThreadCurrent {
  public:

@@ -5,8 +5,8 @@
 #include "interpreter.h"
 #include "tensorway/torch/detail/parcel.h"
 
-// Python values as messages: a pickle in the payload, and the tensors and references beside it. All under the
-// GIL.
+// Python values as messages: a pickle in the payload, and the tensors and references outside it. All under
+// the GIL.
 
 namespace tensorway::python {
 
@@ -25,7 +25,7 @@ void dump(py::handle value, rpc::detail::Parcel& parcel, Arrays arrays = Arrays:
 
 /// The value inside a `Borrowed`; null for any other object.
 py::object borrowed_value(py::handle object);
-/// `value` with none of those in its containers.
+/// `value` with each `Borrowed` in its containers replaced by the value inside.
 py::object without_borrowing(py::object value);
 
 /// The value that `dump` appended to a payload of `offset` bytes.

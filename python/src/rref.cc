@@ -70,7 +70,7 @@ rpc::detail::Parcel PythonOutcome::encode(bool for_python, std::size_t max_nesti
 
 rpc::Message PythonOutcome::seal(const rpc::detail::Reply& reply, bool for_python) const {
   rpc::Message response;
-  // The GIL is kept from the pickle to the copies, so that they are of one moment.
+  // The GIL is kept from the pickle to the copies, so that no other thread changes the value in between.
   run_user_code([&] {
     response = for_python ? reply.seal(pickled(reply.in_place())) : Outcome::seal(reply, for_python);
   });

@@ -7,13 +7,14 @@
 
 namespace tensorway::python {
 
-/// Null unless it is an `RRef`, or for the second a handle. The result lasts as long as `object`.
+/// The C++ reference in a Python `RRef`, and in its handle. Null for any other object. The result lives as
+/// long as `object`.
 const rpc::RRef* as_rref(py::handle object);
 const rpc::RRef* as_rref_handle(py::handle object);
 
 py::object rref_to_python(rpc::RRef rref);
 
-/// A Python value. It may be used and dropped without the GIL.
+/// An RRef's value that is a Python object. It may be used and dropped without the GIL.
 class PythonOutcome final : public rpc::detail::Outcome {
  public:
   PythonOutcome(py::object value, const std::shared_ptr<rpc::Streams>& streams);
@@ -30,7 +31,7 @@ class PythonOutcome final : public rpc::detail::Outcome {
   mutable Held value_;
 };
 
-/// An exception, as the response that raises it. It needs no GIL.
+/// What an RRef holds if its function raised: the response that raises that again. It needs no GIL.
 class PythonFailure final : public rpc::detail::Outcome {
  public:
   PythonFailure(rpc::detail::Parcel response, std::string text)

@@ -16,21 +16,21 @@ namespace {
 
 using rpc::detail::Reply;
 
-/// Set once on import, and never dropped.
+/// Python objects that the package installs on import. They are never freed.
 struct ServingHooks {
   py::handle async_mark;
   py::handle follow_future;
   py::handle call_by_name;
 } serving_hooks;
 
-/// One call of a Python function, on the callee. Owned by the thread that goes on with it. It makes the
-/// answer under the GIL, and is best left to deliver that without.
+/// One call of a Python function, on the callee. Owned by the thread that runs it. The answer is made under
+/// the GIL; call `deliver` after releasing the GIL where possible.
 class Invocation {
  public:
-  /// `by_name` is for a caller that may have no Python.
+  /// `by_name` says that the caller may be C++, so the answer must be no pickle.
   Invocation(Reply& reply, bool by_name) : reply_(reply), by_name_(by_name) {}
 
-  /// Answers with what `body` returns or raises, unless it returns null.
+  /// Makes the answer from what `body` returns or raises. A null result means that the answer comes later.
   void answer_with(c10::function_ref<py::object()> body) {
     try {
       if (py::object result = body()) succeed(std::move(result));
@@ -39,7 +39,7 @@ class Invocation {
     }
   }
 
-  /// For a `body`: the (function, args, kwargs) of a `PYTHON_CALL`.
+  /// Unpickles the (function, args, kwargs) of a `PYTHON_CALL`, and runs it. For use in `answer_with`.
   py::object load_and_run(const rpc::detail::Opened& request) {
     arguments_ = request.tensors;
     stage_ = "load";
@@ -48,7 +48,7 @@ class Invocation {
     return run(invocation);
   }
 
-  /// For a `body`: a call by name.
+  /// Looks a function up by name, and runs it. For use in `answer_with`.
   py::object find_and_run(const rpc::detail::NamedCall& named) {
     py::list args;
     py::dict kwargs;
@@ -124,8 +124,8 @@ class Invocation {
     rpc::detail::Parcel response =
         by_name_ ? rpc::detail::write_result(require_ivalue(result), reply_.agent().config().max_nesting)
                  : python_result(result, reply_.in_place(), /*kept=*/false);
-    // What only the response owns needs no copy. Freeing a tensor would let go of the GIL before the others
-    // are copied, so the arguments stay until then.
+    // Drop our reference first: a tensor that only the response owns needs no snapshot. The arguments stay
+    // alive until the snapshots are taken, because freeing a tensor releases the GIL.
     result = py::object();
     response.spent = arguments_;
     mark_unshared_arrays(response.tensors);
@@ -162,7 +162,7 @@ std::vector<at::Tensor> find_tensors(const rpc::detail::Opened& result,
     for (const rpc::detail::Path& path : paths) {
       py::object part = whole;
       for (const c10::IValue& key : path) {
-        // Indexing a tensor would give one too.
+        // A path must not lead into a tensor, although indexing one would give a tensor.
         PyObject* item = THPVariable_Check(part.ptr()) || is_numpy_array(part)
                              ? nullptr
                              : PyObject_GetItem(part.ptr(), to_python(key).ptr());
@@ -196,7 +196,7 @@ std::shared_ptr<rpc::detail::Server> serve_calls(rpc::Agent& agent, Timeout time
     Invocation invocation(reply, /*by_name=*/false);
     run_user_code([&] {
       invocation.answer_with([&] { return invocation.load_and_run(request); });
-      // Their Python objects go with them.
+      // Under the GIL, since this also frees the tensors' Python objects.
       request.tensors.clear();
     });
     invocation.deliver();

@@ -18,10 +18,10 @@ namespace {
 
 using c10::IValue;
 
-/// A list may hold itself. The codec has a lower limit of its own.
+/// Stops the recursion into a list that contains itself. The codec has a lower limit of its own.
 constexpr std::size_t kMaxDepth = 1024;
 
-/// Set once on import, and never dropped.
+/// Python functions that the package installs on import. They are never freed.
 py::handle find_tensors_in;
 py::handle array_target_of;
 
@@ -137,7 +137,8 @@ IValue targets_from_python(py::handle out, std::size_t depth) {
   const bool mapping = PyDict_Check(object);
   if (depth == kMaxDepth) throw InvalidArgument("`out` is nested too deeply");
   if (!mapping && !PyList_Check(object) && !PyTuple_Check(object)) {
-    // A `state_dict` may hold such values. Anything else may hide tensors, which would not be written.
+    // Numbers and strings are skipped, since a `state_dict` may hold them. Any other object is refused: it
+    // may hide tensors, which would not be written.
     const bool atom =
         PyLong_Check(object) || PyFloat_Check(object) || PyUnicode_Check(object) || PyBytes_Check(object);
     if (depth > 0 && atom) return {};

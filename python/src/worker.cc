@@ -50,7 +50,7 @@ py::object Worker::call_sync(rpc::WorkerId to, py::handle function, py::handle a
   Request request = make_request(function, args, kwargs, server_->max_nesting());
   request.parcel.out = targets_from_python(out);
   request.parcel.unwritten = true;
-  // Dropped under the GIL, which those over NumPy's memory need for that.
+  // Keeps the tensors until the GIL is back, since freeing one that wraps NumPy's memory needs it.
   const std::vector<at::Tensor> sent = request.parcel.tensors;
   rpc::PendingCall call;
   {

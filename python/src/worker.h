@@ -14,7 +14,7 @@ using NamesAndUrls = std::vector<std::pair<std::string, std::string>>;
 /// Each worker's place in the list is its id.
 std::vector<rpc::WorkerInfo> worker_infos(const NamesAndUrls& group);
 
-/// An agent that serves Python. Used under the GIL, which it lets go of for every wait. Time-outs are in
+/// An agent that serves Python. Used under the GIL, which it releases for every wait. Time-outs are in
 /// seconds, and 0 means none.
 class Worker {
  public:
@@ -51,7 +51,7 @@ class Worker {
   /// Starts a local shutdown. It runs on a thread of its own, since a handler may hold it up for ever.
   void begin_stop();
 
-  /// Whether that ended in time.
+  /// Starts that shutdown if need be, and returns whether it ended within `timeout`.
   bool wait_stopped(double timeout);
 
  private:

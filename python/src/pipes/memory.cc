@@ -10,7 +10,8 @@ namespace {
 
 using Ints = std::vector<std::int64_t>;
 
-/// A thread that moves bytes must never wait for the GIL, so it leaves here what it would drop.
+/// References that threads without the GIL have dropped. A thread that moves bytes must never wait for the
+/// GIL.
 struct DeferredDecrefs {
   std::mutex mutex;
   std::vector<PyObject*> objects;
@@ -22,9 +23,9 @@ DeferredDecrefs* deferred_decrefs = [] {
   return new DeferredDecrefs;
 }();
 
-/// Gives the buffer from the first element on; the type's code and bits, the shape, the strides in bytes or
-/// None, and whether it may be written, or None if the capsule cannot say. A capsule that is left unconsumed
-/// frees its tensor when it ends.
+/// Returns (buffer from the first element on, type code, bits, shape, strides in bytes or None, writable or
+/// None if the capsule cannot say). The capsule is not consumed, so it frees its tensor when the buffer drops
+/// it.
 py::tuple read_capsule(const py::capsule& capsule, std::uintptr_t stream) {
   const DLTensor* tensor = nullptr;
   std::optional<bool> writable;
@@ -58,9 +59,9 @@ py::tuple read_capsule(const py::capsule& capsule, std::uintptr_t stream) {
   return py::make_tuple(buffer, tensor->dtype.code, tensor->dtype.bits, shape, strides, writable);
 }
 
-/// The buffer from the first element on, of a memoryview or a NumPy array, which stay as they are once the
-/// export has ended. It asks for no format, since NumPy has none for some of its types. The buffer keeps
-/// `owner`, which keeps the array, or else the array itself.
+/// The buffer of a memoryview or a NumPy array, from the first element on. Their memory stays in place after
+/// the export is released. It asks for no format, since NumPy has none for some of its types. The buffer
+/// keeps `owner` alive, which must keep the array alive; without an owner it keeps the array itself.
 Buffer read_view(py::handle array, py::handle owner) {
   Py_buffer view{};
   if (PyObject_GetBuffer(array.ptr(), &view, PyBUF_STRIDES) != 0) throw py::error_already_set();
@@ -70,7 +71,7 @@ Buffer read_view(py::handle array, py::handle owner) {
   return buffer;
 }
 
-/// No elements of a type of the buffer protocol, from which NumPy works out its own name for that.
+/// An empty buffer with a given format, which makes NumPy work out its dtype for that format.
 struct EmptyArray {
   std::string format;
   Py_ssize_t width;

@@ -19,10 +19,10 @@ T* pointer_at(std::uintptr_t address) {
 /// A reference that any thread may drop without waiting for the GIL. Made under the GIL.
 std::shared_ptr<void> owner_of(py::handle object);
 
-/// Drops the arrays that operations have let go on threads without the GIL. Under the GIL.
+/// Drops the references that threads without the GIL have released. Under the GIL.
 void run_deferred_decrefs();
 
-/// `Buffer`, and the ways between that and DLPack or the buffer protocol.
+/// `Buffer`, and its conversions from and to DLPack or the buffer protocol.
 void bind_memory(py::module_& module);
 
 }  // namespace tensorway::python

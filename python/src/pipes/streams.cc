@@ -17,10 +17,10 @@ constexpr std::chrono::microseconds kCopyPollInterval{100};
 
 DeviceDriver& cuda_of(const Context& context) { return context.registry().driver(DeviceType::kCuda); }
 
-/// Those of one GPU. Owned by the GIL.
+/// The streams that pipes have made on one GPU. Owned by the GIL.
 struct GpuStreams {
   std::optional<Stream> for_allocations;
-  /// Oldest first. They may still wait for the producer of their last call.
+  /// Those whose lease has ended, oldest first. They may still wait for the producer of their last call.
   std::list<Stream> released;
 };
 
@@ -52,7 +52,7 @@ class StreamLease {
 
   [[nodiscard]] std::uintptr_t handle() const { return reinterpret_cast<std::uintptr_t>(stream_.handle); }
 
-  /// Has it wait for the work that `other` has now.
+  /// Makes this stream wait for the work that `other` has now.
   void wait_for(std::uintptr_t other) const {
     if (const auto event = driver_.record(device_, {pointer_at(other)}))
       driver_.wait(device_, stream_, *event);
@@ -70,7 +70,7 @@ py::object with_gpu(const Context& context, std::uint8_t gpu, py::handle functio
   return result;
 }
 
-/// Between buffers of one size and device, after the work of the target's stream. Returns when it is done.
+/// Copies between buffers of one size and device, after the work of the target's stream, and waits for that.
 void copy_buffer(const Context& context, const Buffer& target, const Buffer& source) {
   const NoGil no_gil;
   detail::note_write(target.owner);

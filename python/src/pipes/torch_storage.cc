@@ -8,14 +8,15 @@
 namespace tensorway::python {
 namespace {
 
-/// Of the `DataPtr` in a `StorageImpl`, where it follows the vtable's pointer and the reference counts.
+/// The offset in bytes of the `DataPtr` in a `StorageImpl`, after the vtable's pointer and the reference
+/// counts.
 constexpr std::uintptr_t kDataPtrOffset = 16;
 
 /// A torch storage: the address of its `StorageImpl`, that of its bytes, and whether those are shared memory.
 using StorageFields = std::tuple<std::uintptr_t, std::uintptr_t, bool>;
 
-/// `size` bytes at `address`, which lie in `storage`. `owner` keeps that alive, and the version counter at
-/// `version` unless that is 0.
+/// A buffer of `size` bytes at `address`, which lie in `storage`. `owner` keeps that alive, and the version
+/// counter at `version` unless that is 0.
 Buffer hold_tensor(std::uintptr_t address, std::size_t size, Gpu gpu, std::uintptr_t stream,
                    const StorageFields& storage, std::uintptr_t version, py::handle owner) {
   const auto& [impl, data, shared] = storage;

@@ -4,7 +4,7 @@
 
 namespace tensorway::python {
 
-/// Tells autograd that those of the `Buffer`s that are tensors are written. Under the GIL.
+/// Bumps autograd's version counter of each `Buffer` that is a torch tensor. Under the GIL.
 void note_writes(const py::list& buffers);
 
 /// Buffers that hold the memory of a torch tensor, with whichever release of torch is loaded.
