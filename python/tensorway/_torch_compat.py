@@ -9,14 +9,16 @@ other modules.
 from __future__ import annotations
 
 import functools
+import gc
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
 from operator import attrgetter
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 import torch
 
+_T = TypeVar("_T")
 Part = Literal["pipes", "rpc", "torch_backend", "mesh"]
 
 # For each part that this torch cannot serve, the first lookup that failed.
@@ -62,10 +64,18 @@ class Patch:
             setattr(self._owner, self._name, self._wrapper)
 
     def restore(self) -> None:
-        """Puts the original back, unless that would also remove a wrapper that someone else has added."""
-        if self._wrapper is not None and getattr(self._owner, self._name) is self._wrapper:
+        """Puts the original back, unless that would also remove a wrapper that someone else has added.
+
+        Ours then stays under theirs, so it must be harmless once its job is done.
+        """
+        if getattr(self._owner, self._name) is self._wrapper:
             setattr(self._owner, self._name, self._original)
-            self._wrapper = None
+        self._wrapper = None
+
+
+def live_instances(kind: type[_T]) -> list[_T]:
+    """Finds the objects that were made before a `Patch` could see them. It walks the whole heap."""
+    return [each for each in gc.get_objects() if issubclass(type(each), kind)]
 
 
 # Tensors in pipes, gets and puts.
@@ -134,18 +144,22 @@ with _needed_by("rpc"):
 
     is_profiler_on_this_thread: Callable[[], bool] = _C._autograd._profiler_enabled
     PROFILE_START = Patch(profile, "_start_trace")
+    PROFILE_STOP = Patch(profile, "__exit__")
     PROFILE_PARSE = Patch(profile, "_parse_kineto_results")
+    PROFILE_EXPORT = Patch(profile, "export_chrome_trace")
 
 
 # The backend for `torch.distributed.rpc`.
 
 with _needed_by("torch_backend"):
-    from torch._C._distributed_rpc import _TensorPipeRpcBackendOptionsBase
-    from torch.distributed.rpc import api, internal
+    from torch._C._distributed_rpc import (
+        _get_current_rpc_agent,
+        _is_current_rpc_agent_set,
+        _TensorPipeRpcBackendOptionsBase,
+    )
+    from torch.distributed.rpc import api, backend_registry, internal
 
     TensorPipeOptionsBase = _TensorPipeRpcBackendOptionsBase
-    has_current_agent: Callable[[], bool] = api._is_current_rpc_agent_set  # type: ignore[attr-defined]
-    current_agent: Callable[[], object] = api._get_current_rpc_agent  # type: ignore[attr-defined]
     start_as_current_agent: Callable[[Any], None] = api._init_rpc_states
 
     INVOKE_RPC = Patch(api, "_invoke_rpc")
@@ -153,6 +167,22 @@ with _needed_by("torch_backend"):
     DELETE_RREFS = Patch(api, "_delete_all_user_and_unforked_owner_rrefs")
     RUN_FUNCTION = Patch(internal, "_run_function")
     DDP_MAKE_REDUCER = Patch(torch.nn.parallel.DistributedDataParallel, "_ddp_init_helper")
+
+
+def is_current_agent(agent: object) -> bool:
+    return _is_current_rpc_agent_set() and _get_current_rpc_agent() is agent
+
+
+def add_rpc_backend(name: str, construct_options: Callable[..., Any], init: Callable[..., Any]) -> None:
+    """Extends the enum in place. `register_backend` makes a new one, which voids every imported member."""
+    backends: Any = backend_registry.BackendType
+    member = object.__new__(backends)
+    member._name_, member._value_ = name, backend_registry.BackendValue(construct_options, init)
+    setattr(backends, name, member)
+    backends._member_names_.append(name)
+    backends._member_map_[name] = backends._value2member_map_[member._value_] = member
+    # The package's own name for the enum is stale if another backend has been registered.
+    vars(torch.distributed.rpc)["BackendType"] = backends
 
 
 # The mesh: Python dispatch, autograd and process groups.

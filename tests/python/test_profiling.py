@@ -3,10 +3,11 @@ import json
 import threading
 from collections import Counter, defaultdict
 from itertools import pairwise
+from operator import attrgetter
 
 import pytest
 import torch
-from harness import PATIENCE, echo
+from harness import PATIENCE, echo, join, run_workers
 from torch.profiler import ProfilerActivity, profile, record_function, schedule
 
 import tensorway
@@ -298,3 +299,17 @@ def test_profiling_changes_no_result():
         result = rpc.rpc_async("w1", echo, (value,)).then(lambda done: done.value()).wait()
     assert result["tensor"].equal(value["tensor"])
     assert result["text"] == value["text"]
+
+
+@pytest.mark.parametrize("kind", ["profiler", "autograd.profiler"])
+def test_a_profile_that_started_before_init_rpc_has_the_calls(kind, tmp_path):
+    run_workers(profile_from_the_start, 1, kind, tmp_path)
+
+
+def profile_from_the_start(rank, kind, folder):
+    with attrgetter(kind)(torch).profile() as prof:
+        join(rank, 1, folder)
+        rpc.rpc_sync("w0", echo, (1,))
+    rpc.rpc_sync("w0", echo, (2,))
+    rpc.shutdown()
+    assert len(named(spans_in(prof, folder / "trace.json"), "rpc_sync#echo")) == 1

@@ -14,7 +14,7 @@ from ._build import check_torch
 check_torch(torch.__version__)
 _torch_compat.require("rpc")
 
-from . import _profiling, functions  # noqa: F401
+from . import functions
 from ._borrowing import borrowed
 from ._calls import (
     Route,

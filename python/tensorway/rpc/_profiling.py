@@ -1,8 +1,8 @@
 """Puts calls, and what they ran on other workers, into torch's profiles.
 
 Torch takes in foreign events only on the profiler's own tracks, without shapes, and not safely while it
-stops. So they are recorded beside it, and added when its results are read. Importing this module extends
-four methods of the class behind `torch.profiler.profile` to that end.
+stops. So they are recorded beside it, and added when its results are read. `patch_profiler` wraps
+four methods of the class behind `torch.profiler.profile` for that.
 """
 
 import functools
@@ -12,17 +12,20 @@ import re
 import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from torch.autograd.profiler import profile
 from torch.autograd.profiler_util import FunctionEvent
 
+from .. import _torch_compat
 from . import _native
 
 # Above Linux's process ids, and so clear of the tracks that torch makes.
 FIRST_PID = 10_000_000
+# The attribute of a `profile` that holds its `Recording`.
+RECORDING = "_tensorway_recording"
 CATEGORIES = {"call": "rpc", "serve": "rpc", "operator": "cpu_op", "range": "user_annotation"}
 
 
@@ -136,38 +139,39 @@ def function_event(event: Event, origin: int, own_rank: int) -> FunctionEvent:
     return result  # type: ignore[no-any-return]
 
 
-def extends(name: str) -> Callable[[Callable[..., Any]], None]:
-    """Replaces a method of `profile` with a function that gets the original first."""
+@dataclass
+class Recording:
+    """What one `profile` has of calls: its recorder while it runs, and then the events."""
 
-    def install(function: Callable[..., Any]) -> None:
-        original = getattr(profile, name)
+    recorder: _native.CallRecorder | None
+    events: list[Event] = field(default_factory=list)
 
-        @functools.wraps(original)
-        def method(*args: Any, **kwargs: Any) -> Any:
-            return function(original, *args, **kwargs)
+    def stop(self) -> list[Event]:
+        if self.recorder is not None:
+            self.events, self.recorder = arrange(self.recorder.stop()), None
+        return self.events
 
-        setattr(profile, name, method)
 
-    return install
+def start_recording(profiler: Any) -> None:
+    recorder = _native.CallRecorder(bool(profiler.record_shapes)) if profiler.use_cpu else None
+    vars(profiler)[RECORDING] = Recording(recorder)
 
 
 def events_of(profiler: profile) -> list[Event]:
-    return getattr(profiler, "_tensorway_events", [])
+    """Also stops the recording: a `with` that began before the patch calls the original `__exit__`."""
+    recording: Recording | None = vars(profiler).get(RECORDING)
+    return recording.stop() if recording else []
 
 
-@extends("_start_trace")
 def start(original: Callable[..., Any], self: Any) -> None:
     original(self)
-    if self.use_cpu:
-        self._tensorway_recorder = _native.CallRecorder(bool(self.record_shapes))
+    start_recording(self)
 
 
-@extends("__exit__")
 def stop(original: Callable[..., Any], self: Any, *args: Any, **kwargs: Any) -> Any:
-    recorder = vars(self).pop("_tensorway_recorder", None)
-    self._tensorway_events = arrange(recorder.stop()) if recorder else []
+    events = events_of(self)
     result = original(self, *args, **kwargs)
-    if cut := [event for event in events_of(self) if event.dropped]:
+    if cut := [event for event in events if event.dropped]:
         warnings.warn(
             f"the profile lacks the last {cut[0].dropped} events of {cut[0].name}, which is over the limit "
             "for one call: profile shorter calls",
@@ -176,7 +180,6 @@ def stop(original: Callable[..., Any], self: Any, *args: Any, **kwargs: Any) -> 
     return result
 
 
-@extends("_parse_kineto_results")
 def parse(original: Callable[..., Any], self: Any, result: Any, *args: Any, **kwargs: Any) -> Any:
     parsed = original(self, result, *args, **kwargs)
     if events := events_of(self):
@@ -187,9 +190,27 @@ def parse(original: Callable[..., Any], self: Any, result: Any, *args: Any, **kw
     return parsed
 
 
-@extends("export_chrome_trace")
 def export(original: Callable[..., Any], self: Any, path: str, *args: Any, **kwargs: Any) -> Any:
     result = original(self, path, *args, **kwargs)
     if events := events_of(self):
         add_to_trace(Path(path), events)
     return result
+
+
+def wrap_method(function: Callable[..., Any], original: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda *args, **kwargs: function(original, *args, **kwargs)
+
+
+@functools.cache
+def patch_profiler() -> None:
+    """For the start of the first group. It is never undone, since a profile may be read after a shutdown."""
+    _torch_compat.PROFILE_START.apply(functools.partial(wrap_method, start))
+    _torch_compat.PROFILE_STOP.apply(functools.partial(wrap_method, stop))
+    _torch_compat.PROFILE_PARSE.apply(functools.partial(wrap_method, parse))
+    _torch_compat.PROFILE_EXPORT.apply(functools.partial(wrap_method, export))
+    if _torch_compat.is_profiler_on_this_thread():
+        for profiler in _torch_compat.live_instances(profile):
+            if getattr(profiler, "profiling_start_time_ns", 0) > getattr(
+                profiler, "profiling_end_time_ns", 0
+            ):
+                start_recording(profiler)

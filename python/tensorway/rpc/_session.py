@@ -13,7 +13,7 @@ from functools import cached_property
 
 from .. import Error, InvalidArgument
 from .._context import close_all_at_exit
-from . import _exit_cause, _main_module, _native
+from . import _exit_cause, _main_module, _native, _profiling
 from ._directory import Directory
 from ._options import WorkerInfo
 
@@ -74,6 +74,7 @@ def current() -> Session:
 def add(worker: _native.Worker) -> None:
     """For a worker that is about to join a group."""
     _main_module.note_definitions()
+    _profiling.patch_profiler()
     _exit_cause.watch_child(lambda error: _announce(error, list(running)))
     running.add(worker)
 

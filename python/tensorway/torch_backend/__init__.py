@@ -1,13 +1,18 @@
-"""Importing this adds `BackendType.TENSORWAY` to `torch.distributed.rpc`.
+"""Importing this adds `BackendType.TENSORWAY` to `torch.distributed.rpc`, and changes nothing else in torch.
 
 `python -m tensorway.torch_backend script.py` runs a script on it unchanged.
 """
 
-from . import _hooks
-from ._options import BackendOptions
+# First, because it says what is wrong if torch is missing or is another version.
+from ..rpc import borrowed  # isort: skip
 
-from ..rpc import borrowed  # isort: skip (the backend checks torch first)
+from .. import _torch_compat
+
+_torch_compat.require("torch_backend")
+
+from . import _agent, _options
+from ._options import BackendOptions
 
 __all__ = ["BackendOptions", "borrowed"]
 
-_hooks.install()
+_torch_compat.add_rpc_backend("TENSORWAY", _options.construct, _agent.init_backend)

@@ -7,15 +7,15 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from torch._C._distributed_c10d import PrefixStore, Store
-from torch._C._distributed_rpc import RpcBackendOptions, _get_current_rpc_agent, _is_current_rpc_agent_set
-from torch.distributed.rpc import api
+from torch.distributed import PrefixStore, Store
+from torch.distributed.rpc import RpcBackendOptions, api
 
-from .. import InvalidArgument, TimedOut
+from .. import InvalidArgument, TimedOut, _torch_compat
 from ..rpc import _native, _session
 from ..rpc._directory import Directory
 from ..rpc._joining import NamesAndUrls, Plan
 from ..rpc._rendezvous import Meeting, store_key, unmark_fixed
+from . import _patches
 from ._options import adopt
 
 _MOST_WORKERS = 2**15
@@ -56,6 +56,7 @@ class Agent(_native.BackendAgent):
         try:
             _session.stop(self._worker, wait=not self._timed_out)
         finally:
+            _patches.restore()
             if self._worker in _session.running:
                 # Destroying this would wait for them after all.
                 _session.leak(self)
@@ -69,11 +70,6 @@ class Agent(_native.BackendAgent):
 
 # Torch holds only the C++ half.
 _latest: Agent | None = None
-
-
-def current() -> Agent | None:
-    """Torch's current agent, if it is ours."""
-    return _latest if _is_current_rpc_agent_set() and _get_current_rpc_agent() is _latest else None
 
 
 def init_backend(
@@ -96,7 +92,8 @@ def init_backend(
     def start(worker: _native.Worker, group: NamesAndUrls) -> Agent:
         global _latest
         _latest = agent = Agent(plan, worker, rank, group, store)
-        api._init_rpc_states(agent)  # type: ignore[no-untyped-call]
+        _patches.apply(agent)
+        _torch_compat.start_as_current_agent(agent)
         return agent
 
     with _undone_on_error():
@@ -113,7 +110,8 @@ def _undone_on_error() -> Iterator[None]:
     try:
         yield
     except BaseException:
-        if current() is not None:
+        _patches.restore()
+        if _torch_compat.is_current_agent(_latest):
             api.shutdown(graceful=False)
         raise
 

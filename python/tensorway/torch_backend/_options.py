@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from typing import Any
 
-# First, since it checks that torch is there, and the right one.
-from ..rpc._options import BackendOptions as NativeOptions, Options  # isort: skip
+from torch.distributed.rpc import RpcBackendOptions
 
-from torch._C._distributed_rpc import RpcBackendOptions, _TensorPipeRpcBackendOptionsBase
+from .._torch_compat import TensorPipeOptionsBase
+from ..rpc._options import BackendOptions as NativeOptions
+from ..rpc._options import Options
 
 
 class BackendOptions(Options, RpcBackendOptions):
@@ -30,10 +31,10 @@ def construct(rpc_timeout: float, init_method: str, **keywords: Any) -> BackendO
 
 
 def adopt(given: RpcBackendOptions) -> BackendOptions:
-    """Ours, from those of any backend."""
+    """Converts the options of any backend to ours."""
     if isinstance(given, BackendOptions):
         return given
-    if not isinstance(given, _TensorPipeRpcBackendOptionsBase):
+    if not isinstance(given, TensorPipeOptionsBase):
         return construct(given.rpc_timeout, given.init_method)
     return construct(
         given.rpc_timeout,
