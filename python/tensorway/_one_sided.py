@@ -7,10 +7,11 @@ import operator
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from . import _core
 from ._arrays import views_of
+from ._context_owner import ContextOwner
 from ._errors import InvalidArgument
 from ._future_queue import FutureQueue
 from ._futures import Future, NativeFuture
@@ -18,9 +19,6 @@ from ._nesting import Names, label, unfold
 from ._overlap import repeated_targets, tied
 from ._streams import Streams
 from ._view import View
-
-if TYPE_CHECKING:
-    from ._context import Context
 
 
 @dataclass(frozen=True)
@@ -60,7 +58,7 @@ def _fingerprint(names: Names, views: Sequence[View]) -> bytes:
 class Exposure:
     """From `Context.expose`. It is revoked once nothing refers to it; `with` also waits for that."""
 
-    def __init__(self, context: Context, arrays: Any, writable: bool) -> None:
+    def __init__(self, context: ContextOwner, arrays: Any, writable: bool) -> None:
         _, names, listed = unfold(arrays)
         streams = Streams(context._native)
         views = views_of(streams, names, listed, writes=writable)
@@ -91,7 +89,7 @@ class Transfer:
     """A get or put that its owner has checked. After `PeerLost`, prepare it again."""
 
     def __init__(
-        self, context: Context, native: _core.Transfer, streams: Streams, targets: list[_core.Buffer]
+        self, context: ContextOwner, native: _core.Transfer, streams: Streams, targets: list[_core.Buffer]
     ) -> None:
         self._context, self._native, self._streams, self._targets = context, native, streams, targets
 
@@ -120,7 +118,7 @@ def _repeated_pieces(
 
 
 def prepare(
-    context: Context, handle: Handle, put: bool, arrays: Any, pieces: Iterable[Sequence[int]] | None
+    context: ContextOwner, handle: Handle, put: bool, arrays: Any, pieces: Iterable[Sequence[int]] | None
 ) -> Future[Transfer]:
     if not isinstance(handle, Handle):
         raise TypeError(f"expected the handle of an Exposure, not {type(handle).__name__}")

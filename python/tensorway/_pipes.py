@@ -7,10 +7,11 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from . import _core
 from ._arrays import views_of
+from ._context_owner import ContextOwner
 from ._copies import ReceiveThenCopy
 from ._description import Description, Parts, buffer_of_each, decode, encode, encode_flat
 from ._errors import Error, InvalidArgument, NotReady
@@ -22,9 +23,6 @@ from ._overlap import repeated_targets, tied
 from ._received import Array
 from ._streams import Streams, device_name, gpu_of
 from ._view import View
-
-if TYPE_CHECKING:
-    from ._context import Context
 
 
 class Message(NamedTuple):
@@ -47,7 +45,7 @@ class Incoming:
 
     def __init__(
         self,
-        context: Context,
+        context: ContextOwner,
         pipe: _core.Pipe,
         descriptor: _core.Descriptor,
         metadata: bytes,
@@ -120,7 +118,7 @@ class Incoming:
 class _Messages(FutureQueue[Incoming]):
     """Those of a pipe, without the parts of descriptions that come ahead of them."""
 
-    def __init__(self, context: Context, pipe: _core.Pipe) -> None:
+    def __init__(self, context: ContextOwner, pipe: _core.Pipe) -> None:
         super().__init__(pipe.next, lambda failed: failed)
         self._context, self._pipe, self._parts = context, pipe, Parts()
 
@@ -152,7 +150,7 @@ def _has_failed(future: Future[None]) -> bool:
 class Pipe:
     """A two-way link to one peer. Any thread may use it, and it closes once nothing refers to it."""
 
-    def __init__(self, context: Context, native: _core.Pipe) -> None:
+    def __init__(self, context: ContextOwner, native: _core.Pipe) -> None:
         self._context, self._native = context, native
         self._messages = _Messages(context, native)
         self._free_slots: list[int] = []
@@ -249,7 +247,7 @@ class Pipe:
 class Listener:
     """Accepts the pipes of peers that have the job's secret, and that connect to `url`."""
 
-    def __init__(self, context: Context, native: _core.Listener) -> None:
+    def __init__(self, context: ContextOwner, native: _core.Listener) -> None:
         self._native = native
         self._accepted = FutureQueue(native.accept, lambda pipe: Pipe(context, pipe))
         self.url = native.url()

@@ -32,6 +32,15 @@ units_of() {
     <"build/$1/compile_commands.json"
 }
 
+# These two always look at the whole tree, since a cycle has no one file.
+check_imports() { PYTHONPATH=python "$venv/bin/python" "$venv/bin/lint-imports" --no-cache --no-logo; }
+
+check_layers() {
+  local sources
+  mapfile -d '' sources < <(find -- * -path build -prune -o \( -name '*.h' -o -name '*.cc' \) -print0)
+  "$venv/bin/python" tools/scripts/check_layers.py "${sources[@]}"
+}
+
 lint() {
   local preset=files file files=() cpp=() tidied=() python=() typed=() shell=() failed=()
   for file; do
@@ -64,6 +73,8 @@ lint() {
   ((${#python[@]} == 0)) || check "ruff check" "$venv/bin/python" -m ruff check --quiet "${python[@]}"
   ((${#python[@]} == 0)) || check "ruff format" "$venv/bin/python" -m ruff format --quiet --diff "${python[@]}"
   ((${#typed[@]} == 0)) || check mypy "$venv/bin/python" -m mypy "${typed[@]}"
+  ((${#typed[@]} == 0)) || check import-linter check_imports
+  ((${#cpp[@]} == 0)) || check layers check_layers
   ((${#cpp[@]} == 0)) || check clang-format "$(llvm_tool clang-format)" --dry-run --Werror "${cpp[@]}"
   ((${#tidied[@]} == 0)) || check clang-tidy clang_tidy "$preset" "${tidied[@]}"
   ((${#failed[@]} == 0)) || fail "findings from: ${failed[*]}"
