@@ -2,8 +2,9 @@ import os
 
 import pytest
 import torch
+from device_calls import pair_main
 from devices import STANDIN
-from harness import PATIENCE, group
+from harness import PATIENCE, group, run_workers
 
 import tensorway
 from tensorway import mesh, rpc
@@ -52,6 +53,16 @@ def kind(request):
     if request.param == "standin" and not STANDIN.exists():
         pytest.skip("the stand-in was not built: it needs the CUDA toolkit's headers")
     return request.param
+
+
+@pytest.fixture
+def on_pair(kind, tmp_path):
+    """Runs `check(gpus)` on w0, whose first device is mapped to the second of w1."""
+
+    def run(check, prepare=None, may_fail=(), **settings):
+        run_workers(pair_main, 2, kind, tmp_path, check, prepare, bool(may_fail), settings, may_fail=may_fail)
+
+    return run
 
 
 @pytest.fixture(scope="session")

@@ -14,7 +14,7 @@ import tensorway.torch_backend  # noqa: F401
 
 os.environ.update(TENSORWAY_INTERFACE="lo", GLOO_SOCKET_IFNAME="lo")
 
-# test_devices.py has the same mistakes, with our own messages.
+# test_maps_on_devices.py has the same mistakes, with our own messages.
 TENSORPIPES_WORDING = re.compile(
     r"test_device_maps_(invalid_|many_to_one|one_to_many|wrong_worker_name|missing_config(?!_not_timeout))"
     r"|test_devices_option_mismatch"

@@ -3,9 +3,9 @@
 import pytest
 import torch
 from backend import join
+from device_calls import describe, full, slowly_filled, values
 from devices import Gpus
 from harness import run_workers
-from test_devices import describe, full, slowly_filled, values
 from torch.distributed import autograd, rpc
 
 import tensorway

@@ -26,7 +26,7 @@ def cpp(pattern):
     return ["bin/device_test", "--gtest_fail_fast", f"--gtest_filter={pattern}"]
 
 
-def python(words, file="test_devices.py"):
+def python(words, files="test_*_on_devices.py"):
     return [
         sys.executable,
         "-m",
@@ -34,7 +34,7 @@ def python(words, file="test_devices.py"):
         "-x",
         "-k",
         f"standin and {words}",
-        ROOT / "tests/python" / file,
+        *sorted((ROOT / "tests/python").glob(files)),
     ]
 
 
