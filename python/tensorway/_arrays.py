@@ -12,11 +12,11 @@ from typing import Any
 from . import _core
 from ._errors import Error, InvalidArgument
 from ._layouts import DLPACK_NAMES, Layout, name_of_format, name_of_numpy_type
-from ._nesting import Names, label
+from ._nesting import Names, array_label
 from ._overlap import repeated_targets
 from ._received import Array
 from ._streams import Streams, export
-from ._view import View, reach, refuse_extra_state
+from ._view import View, byte_extent, refuse_extra_state
 
 # DLPack's numbers.
 _CPU, _CUDA, _PINNED, _MANAGED = 1, 2, 3, 13
@@ -41,19 +41,19 @@ def _is_row_major(shape: Sequence[int], strides: Sequence[int], width: int) -> b
     return True
 
 
-def _writability(array: Any) -> list[bool]:
+def _writable_flags(array: Any) -> list[bool]:
     """What each protocol other than DLPack has to say about it."""
-    answers = []
+    flags = []
     with suppress(BufferError, TypeError, ValueError), memoryview(array) as view:
-        answers.append(not view.readonly)
+        flags.append(not view.readonly)
     for name in "__array_interface__", "__cuda_array_interface__":
         # Frameworks raise all of these for a type or a device that the interface lacks.
         with suppress(AttributeError, KeyError, RuntimeError, TypeError, ValueError):
-            answers.append(not getattr(array, name)["data"][1])
-    return answers
+            flags.append(not getattr(array, name)["data"][1])
+    return flags
 
 
-def _through_dlpack(array: Any, streams: Streams, writes: bool) -> View:
+def _view_by_dlpack(array: Any, streams: Streams, writes: bool) -> View:
     if getattr(array, "is_deleted", bool)():
         raise ValueError("it has been deleted or donated")
     kind, gpu = array.__dlpack_device__()
@@ -66,10 +66,10 @@ def _through_dlpack(array: Any, streams: Streams, writes: bool) -> View:
     if (code, bits) not in DLPACK_NAMES:
         raise BufferError("its type is unknown; view it as bytes")
     if writes:
-        answers = _writability(array) + ([] if writable is None else [writable])
-        if not answers:
+        flags = _writable_flags(array) + ([] if writable is None else [writable])
+        if not flags:
             raise ValueError(f"its DLPack capsule is from before version 1, so {_READ_ONLY}")
-        if not all(answers):
+        if not all(flags):
             raise ValueError(_READ_ONLY)
     layout = Layout(DLPACK_NAMES[code, bits], tuple(shape))
     if strides is None or _is_row_major(shape, strides, bits // 8):
@@ -77,7 +77,7 @@ def _through_dlpack(array: Any, streams: Streams, writes: bool) -> View:
     return View(buffer, layout, tuple(strides))
 
 
-def _pinned(array: Any, strides: tuple[int, ...] | None, writes: bool) -> _core.Buffer:
+def _held_buffer(array: Any, strides: tuple[int, ...] | None, writes: bool) -> _core.Buffer:
     """Of a NumPy array or a memoryview, whose memory may belong to something that can take it away."""
     numpy = sys.modules.get("numpy")
     pins: list[object] = [array]
@@ -92,7 +92,7 @@ def _pinned(array: Any, strides: tuple[int, ...] | None, writes: bool) -> _core.
             owner = owner.obj
         elif (torch := sys.modules.get("torch")) and isinstance(owner, torch.Tensor):
             _, address, size = _core.read_view(array).span
-            extent = (0, size) if strides is None else reach(array.shape, strides, array.itemsize)
+            extent = (0, size) if strides is None else byte_extent(array.shape, strides, array.itemsize)
             buffer: _core.Buffer = _torch_support().hold(owner, address, size, extent, writes)
             return buffer
         else:
@@ -103,7 +103,7 @@ def _pinned(array: Any, strides: tuple[int, ...] | None, writes: bool) -> _core.
     return _core.read_view(array, pins)
 
 
-def _through_numpy(numpy: Any, array: Any, writes: bool) -> View:
+def _view_of_numpy(numpy: Any, array: Any, writes: bool) -> View:
     if type(array) is not numpy.ndarray:
         refuse_extra_state(
             array, _HARMLESS_ATTRIBUTES, "pass its parts, or numpy.asarray of it for just those"
@@ -112,25 +112,25 @@ def _through_numpy(numpy: Any, array: Any, writes: bool) -> View:
     if writes and not flags.writeable:
         raise ValueError(_READ_ONLY)
     strides = None if flags.c_contiguous else array.strides
-    return View(_pinned(array, strides, writes), layout, strides)
+    return View(_held_buffer(array, strides, writes), layout, strides)
 
 
-def _through_buffer(array: Any, writes: bool) -> View:
+def _view_by_buffer_protocol(array: Any, writes: bool) -> View:
     view = memoryview(array)
     layout = Layout(name_of_format(view.format, view.itemsize), view.shape or ())
     if writes and view.readonly:
         raise ValueError(_READ_ONLY)
     strides = None if view.c_contiguous else view.strides
-    buffer = _pinned(view, strides, writes) if type(array) is memoryview else _core.read_view(view)
+    buffer = _held_buffer(view, strides, writes) if type(array) is memoryview else _core.read_view(view)
     return View(buffer, layout, strides)
 
 
 def _view(array: Any, streams: Streams, writes: bool) -> View:
     if type(array) in (bytes, bytearray):
-        return _through_buffer(array, writes)
+        return _view_by_buffer_protocol(array, writes)
     numpy, torch = sys.modules.get("numpy"), sys.modules.get("torch")
     if numpy and isinstance(array, numpy.ndarray):
-        return _through_numpy(numpy, array, writes)
+        return _view_of_numpy(numpy, array, writes)
     if torch and isinstance(array, torch.Tensor):
         view: View = _torch_support().view_of_tensor(array, streams, writes)
         return view
@@ -140,16 +140,16 @@ def _view(array: Any, streams: Streams, writes: bool) -> View:
         if writes:
             raise ValueError(_READ_ONLY)
         # The buffer of a date is only its bytes.
-        return _through_numpy(numpy, numpy.asarray(array), writes)
+        return _view_of_numpy(numpy, numpy.asarray(array), writes)
     if hasattr(array, "__dlpack__"):
         try:
-            return _through_dlpack(array, streams, writes)
+            return _view_by_dlpack(array, streams, writes)
         except BufferError as error:
             # It may have a type that only the buffer protocol describes.
             with suppress(BufferError, TypeError):
-                return _through_buffer(array, writes)
+                return _view_by_buffer_protocol(array, writes)
             raise error from None
-    return _through_buffer(array, writes)
+    return _view_by_buffer_protocol(array, writes)
 
 
 def views_of(
@@ -171,7 +171,7 @@ def views_of(
             if isinstance(error, Error) and not isinstance(error, InvalidArgument):
                 raise
             kind = TypeError if isinstance(error, TypeError) else InvalidArgument
-            raise kind(f"cannot use {label(names, len(views))}: {error}") from None
+            raise kind(f"cannot use {array_label(names, len(views))}: {error}") from None
         views.append(view)
     return views
 
@@ -184,5 +184,7 @@ def host_targets(arrays: Sequence[Any], sources: Sequence[Hashable] | None = Non
     """
     views = views_of(Streams(None), None, arrays, writes=True)
     spans = [view.buffer.span for view in views]
-    repeated_targets(spans, range(len(views)) if sources is None else sources, functools.partial(label, None))
+    repeated_targets(
+        spans, range(len(views)) if sources is None else sources, functools.partial(array_label, None)
+    )
     return views

@@ -18,14 +18,14 @@ from typing import NamedTuple
 
 from ._errors import InvalidMessage
 from ._layouts import Layout, checked_layout
-from ._nesting import Names, Tree, unfold
+from ._nesting import Names, Tree, flatten
 
 _FLAT, _NESTED, _PART = b"\0arrays1", b"\0arrays2", b"\0arrays+"
 _FLAT_TRAILER = struct.Struct("<I8s")
 _TRAILER = struct.Struct("<IH8s")
-_MOST_METADATA = 64 << 10
+_MAX_METADATA_BYTES = 64 << 10
 # Of the descriptions that come in parts, for each pipe.
-_MOST_DESCRIPTION = 256 << 20
+_MAX_DESCRIPTION_BYTES = 256 << 20
 
 _to_json = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 _from_json = json.JSONDecoder().decode
@@ -43,16 +43,16 @@ def encode_flat(metadata: bytes, description: Description) -> bytes | None:
     """A message's metadata, if this short form will do. It is the one that every release reads."""
     tree, names, layouts, ties = description
     is_flat = names is None or (type(tree) is dict and list(tree) == names)
-    if ties or not is_flat or len(layouts) > _MOST_METADATA // 8:
+    if ties or not is_flat or len(layouts) > _MAX_METADATA_BYTES // 8:
         return None
     text = _to_json([tree is None, names, layouts]).encode()
     whole = b"".join((metadata, text, _FLAT_TRAILER.pack(len(text), _FLAT)))
-    return whole if len(whole) <= _MOST_METADATA else None
+    return whole if len(whole) <= _MAX_METADATA_BYTES else None
 
 
 def encode(metadata: bytes, description: Description, slot: int) -> tuple[list[bytes], bytes]:
     """The metadata of the parts that must go first, and of the message. `slot` is not 0."""
-    room, size = _MOST_METADATA - _TRAILER.size, memoryview(metadata).nbytes
+    room, size = _MAX_METADATA_BYTES - _TRAILER.size, memoryview(metadata).nbytes
     if size > room:
         raise InvalidMessage(
             f"the metadata takes {size} bytes, over the limit of {room}; send it as an array"
@@ -60,16 +60,16 @@ def encode(metadata: bytes, description: Description, slot: int) -> tuple[list[b
     text = _to_json([description.tree, description.layouts, list(description.ties.items())]).encode()
     if size + len(text) <= room:
         return [], b"".join((metadata, text, _TRAILER.pack(len(text), 0, _NESTED)))
-    if len(text) > _MOST_DESCRIPTION:
+    if len(text) > _MAX_DESCRIPTION_BYTES:
         raise InvalidMessage(
-            f"the arrays' names and shapes take {len(text)} bytes, over the limit of {_MOST_DESCRIPTION}; "
+            f"the arrays' names and shapes take {len(text)} bytes, over the limit of {_MAX_DESCRIPTION_BYTES}; "
             "split the message"
         )
     parts = [text[at : at + room] + _TRAILER.pack(at, slot, _PART) for at in range(0, len(text), room)]
     return parts, b"".join((metadata, _TRAILER.pack(len(text), slot, _NESTED)))
 
 
-class Parts:
+class PartAssembler:
     """The descriptions that are arriving on a pipe. One thread at a time gives it each message, in order."""
 
     def __init__(self) -> None:
@@ -81,7 +81,7 @@ class Parts:
         self._size -= len(text)
         return text
 
-    def absorb(self, metadata: bytes) -> bool:
+    def add_if_part(self, metadata: bytes) -> bool:
         """Whether that is a part. One that does not fit is dropped, and fails its message."""
         if not metadata.endswith(_PART) or len(metadata) < _TRAILER.size:
             return False
@@ -89,7 +89,10 @@ class Parts:
         text = self._take(slot)
         # A send that has failed may have left its first parts.
         del text[offset:]
-        if len(text) == offset and self._size + offset + len(metadata) - _TRAILER.size <= _MOST_DESCRIPTION:
+        if (
+            len(text) == offset
+            and self._size + offset + len(metadata) - _TRAILER.size <= _MAX_DESCRIPTION_BYTES
+        ):
             text += metadata[: -_TRAILER.size]
             self._slots[slot] = text
             self._size += len(text)
@@ -103,16 +106,18 @@ class Parts:
         return self._take(slot) if slot else None
 
 
-def _split(metadata: bytes, trailer: struct.Struct, ahead: bytearray | None) -> tuple[bytes, str]:
+def _split(metadata: bytes, trailer: struct.Struct, description_parts: bytearray | None) -> tuple[bytes, str]:
     length, end = trailer.unpack(metadata[-trailer.size :])[0], len(metadata) - trailer.size
-    start = end if ahead is not None else max(end - length, 0)
-    text = metadata[start:end] if ahead is None else ahead
+    start = end if description_parts is not None else max(end - length, 0)
+    text = metadata[start:end] if description_parts is None else description_parts
     if len(text) != length:
         raise ValueError("it is incomplete")
     return metadata[:start], text.decode()
 
 
-def _decode(metadata: bytes, ahead: bytearray | None, sizes: Sequence[int]) -> tuple[bytes, Description]:
+def _decode(
+    metadata: bytes, description_parts: bytearray | None, sizes: Sequence[int]
+) -> tuple[bytes, Description]:
     tree: Tree
     if metadata.endswith(_FLAT):
         metadata, text = _split(metadata, _FLAT_TRAILER, None)
@@ -122,9 +127,9 @@ def _decode(metadata: bytes, ahead: bytearray | None, sizes: Sequence[int]) -> t
         if names is not None and (single or type(names) is not list or len(names) != count):
             raise ValueError("its names are not those of a mapping")
     else:
-        metadata, text = _split(metadata, _TRAILER, ahead)
+        metadata, text = _split(metadata, _TRAILER, description_parts)
         tree, layouts, pairs = _from_json(text)
-        (tree, names, leaves), ties = unfold(tree), dict(pairs)
+        (tree, names, leaves), ties = flatten(tree), dict(pairs)
         count = len(leaves)
         if not all(type(index) is type(first) is int for index, first in ties.items()) or not all(
             0 <= first < index < count and first not in ties for index, first in ties.items()
@@ -140,12 +145,14 @@ def _decode(metadata: bytes, ahead: bytearray | None, sizes: Sequence[int]) -> t
     return metadata, Description(tree, names, checked, ties)
 
 
-def decode(metadata: bytes, ahead: bytearray | None, sizes: Sequence[int]) -> tuple[bytes, Description]:
-    """The user's metadata, and the arrays in buffers of those sizes. `ahead` is from `Parts.take_for`."""
+def decode(
+    metadata: bytes, description_parts: bytearray | None, sizes: Sequence[int]
+) -> tuple[bytes, Description]:
+    """The user's metadata, and the arrays in buffers of those sizes. `description_parts` is from `PartAssembler.take_for`."""
     if not metadata.endswith((_FLAT, _NESTED)):
         return metadata, Description([None] * len(sizes), None, [Layout("uint8", (n,)) for n in sizes], {})
     try:
-        return _decode(metadata, ahead, sizes)
+        return _decode(metadata, description_parts, sizes)
     except (TypeError, ValueError, RecursionError, struct.error) as error:
         raise InvalidMessage(f"a message's description of its arrays is malformed: {error}") from None
 

@@ -42,7 +42,7 @@ def _walk(node: Any, path: tuple[str | int, ...], names: list[Name], arrays: lis
     return None
 
 
-def unfold(nested: Any) -> tuple[Tree, Names, list[Any]]:
+def flatten(nested: Any) -> tuple[Tree, Names, list[Any]]:
     """Of one array, or of lists, tuples and mappings with them. The arrays are in depth-first order."""
     if not _has_containers((nested,)):
         return None, None, [nested]
@@ -58,14 +58,14 @@ def unfold(nested: Any) -> tuple[Tree, Names, list[Any]]:
     return dict.fromkeys(keys), names, arrays
 
 
-def fold(tree: Tree, arrays: Iterator[Any]) -> Any:
+def unflatten(tree: Tree, arrays: Iterator[Any]) -> Any:
     if tree is None:
         return next(arrays)
     if isinstance(tree, list):
-        return [next(arrays) if child is None else fold(child, arrays) for child in tree]
-    return {key: next(arrays) if child is None else fold(child, arrays) for key, child in tree.items()}
+        return [next(arrays) if child is None else unflatten(child, arrays) for child in tree]
+    return {key: next(arrays) if child is None else unflatten(child, arrays) for key, child in tree.items()}
 
 
-def label(names: Names, index: int) -> str:
+def array_label(names: Names, index: int) -> str:
     """For errors."""
     return f"array {names[index] if names else index!r}"

@@ -15,8 +15,8 @@ from ._context_owner import ContextOwner
 from ._errors import InvalidArgument
 from ._future_queue import FutureQueue
 from ._futures import Future, NativeFuture
-from ._nesting import Names, label, unfold
-from ._overlap import repeated_targets, tied
+from ._nesting import Names, array_label, flatten
+from ._overlap import find_ties, repeated_targets
 from ._streams import Streams
 from ._view import View
 
@@ -59,16 +59,18 @@ class Exposure:
     """From `Context.expose`. It is revoked once nothing refers to it; `with` also waits for that."""
 
     def __init__(self, context: ContextOwner, arrays: Any, writable: bool) -> None:
-        _, names, listed = unfold(arrays)
+        _, names, listed = flatten(arrays)
         streams = Streams(context._native)
         views = views_of(streams, names, listed, writes=writable)
         if writable:
             spans = [view.buffer.span for view in views]
-            repeated_targets(spans, spans, partial(label, names))
+            repeated_targets(spans, spans, partial(array_label, names))
         self._context = context
         self._native = context._native.expose([view.buffer for view in views], writable)
         self._notices = FutureQueue(self._native.next_notice, lambda notice: Notice(*notice.fields()))
-        self.handle = Handle(self._native.handle(), _fingerprint(names, views), tuple(tied(views).items()))
+        self.handle = Handle(
+            self._native.handle(), _fingerprint(names, views), tuple(find_ties(views).items())
+        )
 
     def next_notice(self) -> Future[Notice]:
         """In the order of completion. After the last of one that is revoked, it raises `Closed`."""
@@ -111,10 +113,12 @@ def _repeated_pieces(
     describe: Callable[[int], str],
 ) -> list[int]:
     """The indices of those that repeat an earlier one. Raises `InvalidArgument` if other targets overlap."""
-    firsts, spans = dict(handle._ties), [view.buffer.span for view in views]
-    there = [(firsts.get(remote, remote), offset, size) for remote, offset, _, _, size in ranges]
-    here = [(spans[local][0], spans[local][1] + offset, size) for _, _, local, offset, size in ranges]
-    return repeated_targets(*((there, here) if put else (here, there)), describe)
+    first_of_tied, spans = dict(handle._ties), [view.buffer.span for view in views]
+    remote_spans = [
+        (first_of_tied.get(remote, remote), offset, size) for remote, offset, _, _, size in ranges
+    ]
+    local_spans = [(spans[local][0], spans[local][1] + offset, size) for _, _, local, offset, size in ranges]
+    return repeated_targets(*((remote_spans, local_spans) if put else (local_spans, remote_spans)), describe)
 
 
 def prepare(
@@ -122,11 +126,11 @@ def prepare(
 ) -> Future[Transfer]:
     if not isinstance(handle, Handle):
         raise TypeError(f"expected the handle of an Exposure, not {type(handle).__name__}")
-    _, names, listed = unfold(arrays)
-    streams = Streams(context._native, lasting=True)
+    _, names, listed = flatten(arrays)
+    streams = Streams(context._native, outlive_call=True)
     views = views_of(streams, names, listed, writes=not put)
     whole = pieces is None
-    describe = partial(label, names) if whole else "piece {}".format
+    describe = partial(array_label, names) if whole else "piece {}".format
     if pieces is None:
         if _fingerprint(names, views) != handle._fingerprint:
             raise InvalidArgument(

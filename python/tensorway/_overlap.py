@@ -9,7 +9,7 @@ from ._errors import InvalidArgument
 from ._view import Span, View
 
 
-def tied(views: Sequence[View]) -> dict[int, int]:
+def find_ties(views: Sequence[View]) -> dict[int, int]:
     """For each that has the very same bytes as an earlier one, in the same order, the index of the first."""
     spans = [view.buffer.span for view in views]
     if len(set(spans)) == len(spans):
@@ -24,7 +24,7 @@ def tied(views: Sequence[View]) -> dict[int, int]:
 
 
 def repeated_targets(
-    targets: Sequence[Span], sources: Sequence[Hashable], label: Callable[[int], str]
+    targets: Sequence[Span], sources: Sequence[Hashable], describe: Callable[[int], str]
 ) -> list[int]:
     """The indices of those that an earlier one fills already, since it has the same target and source.
 
@@ -33,10 +33,10 @@ def repeated_targets(
     order = sorted([index for index, span in enumerate(targets) if span[2]], key=targets.__getitem__)
     repeated = []
     for before, after in pairwise(order):
-        (place, start, size), (next_place, next_start, _) = targets[before], targets[after]
-        if place != next_place or start + size <= next_start:
+        (device, start, size), (next_device, next_start, _) = targets[before], targets[after]
+        if device != next_device or start + size <= next_start:
             continue
-        both = f"the targets of {label(min(before, after))} and {label(max(before, after))}"
+        both = f"the targets of {describe(min(before, after))} and {describe(max(before, after))}"
         if targets[before] != targets[after]:
             raise InvalidArgument(f"{both} overlap; give each its own memory")
         if sources[before] != sources[after]:

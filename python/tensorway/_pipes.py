@@ -12,16 +12,16 @@ from typing import Any, NamedTuple
 from . import _core
 from ._arrays import views_of
 from ._context_owner import ContextOwner
-from ._copies import ReceiveThenCopy
-from ._description import Description, Parts, buffer_of_each, decode, encode, encode_flat
+from ._description import Description, PartAssembler, buffer_of_each, decode, encode, encode_flat
 from ._errors import Error, InvalidArgument, NotReady
 from ._future_queue import FutureQueue
 from ._futures import Future, NativeFuture
 from ._layouts import width_of
-from ._nesting import fold, label, unfold
-from ._overlap import repeated_targets, tied
+from ._nesting import array_label, flatten, unflatten
+from ._overlap import find_ties, repeated_targets
 from ._received import Array
 from ._streams import Streams, device_name, gpu_of
+from ._tied_copies import ReceiveThenCopy
 from ._view import View
 
 
@@ -49,16 +49,20 @@ class Incoming:
         pipe: _core.Pipe,
         descriptor: _core.Descriptor,
         metadata: bytes,
-        ahead: bytearray | None,
+        description_parts: bytearray | None,
     ) -> None:
         self._context, self._pipe, self._descriptor = context, pipe, descriptor
         # The size and the GPU of each array.
-        self._places = descriptor.buffers()
-        self.metadata, description = decode(metadata, ahead, [size for size, _ in self._places])
+        self._sizes_and_gpus = descriptor.buffers()
+        self.metadata, description = decode(
+            metadata, description_parts, [size for size, _ in self._sizes_and_gpus]
+        )
         self._tree, self.names, self.layouts, self._ties = description
         if self._ties:
-            self._places = [self._places[index] for index in buffer_of_each(len(self.layouts), self._ties)]
-        self.devices = [device_name(gpu) for _, gpu in self._places]
+            self._sizes_and_gpus = [
+                self._sizes_and_gpus[index] for index in buffer_of_each(len(self.layouts), self._ties)
+            ]
+        self.devices = [device_name(gpu) for _, gpu in self._sizes_and_gpus]
 
     def receive(self, out: Any = None) -> Future[Message]:
         """Lands the arrays in `out`, which is shaped like what was sent, or else in new memory.
@@ -67,17 +71,17 @@ class Incoming:
         nothing, and can be called again. If the receive fails, `out` is undefined.
         """
         native, ties = self._context._native, self._ties
-        streams = Streams(native, lasting=bool(ties))
+        streams = Streams(native, outlive_call=bool(ties))
         repeated: list[int] = []
         if out is None:
-            targets = [native.allocate(*place) for place in self._places]
+            targets = [native.allocate(size, gpu) for size, gpu in self._sizes_and_gpus]
             arrays = [Array(native, *pair) for pair in zip(targets, self.layouts, strict=True)]
-            out = fold(self._tree, iter(arrays))
+            out = unflatten(self._tree, iter(arrays))
         else:
             targets, repeated = self._targets_in(out, streams)
         message = Message(out, self.metadata)
-        firsts = [target for index, target in enumerate(targets) if index not in ties] if ties else targets
-        signals = self._signals = self._pipe.receive(self._descriptor, firsts)
+        untied = [target for index, target in enumerate(targets) if index not in ties] if ties else targets
+        signals = self._signals = self._pipe.receive(self._descriptor, untied)
         receive = NativeFuture(*signals, finish=lambda _: message, keeps=self)
         if not ties:
             return receive
@@ -87,11 +91,11 @@ class Incoming:
 
     def _targets_in(self, out: Any, streams: Streams) -> tuple[list[_core.Buffer], list[int]]:
         """Also gives the indices of those that are the same memory as an earlier one."""
-        _, names, arrays = unfold(out)
+        _, names, arrays = flatten(out)
         if names is not None and self.names is not None and names != self.names:
             by_name = dict(zip(names, arrays, strict=True))
-            if odd := by_name.keys() ^ self.names:
-                raise InvalidArgument(f"only one of the message and `out` has {min(odd, key=str)!r}")
+            if mismatched := by_name.keys() ^ self.names:
+                raise InvalidArgument(f"only one of the message and `out` has {min(mismatched, key=str)!r}")
             names, arrays = self.names, [by_name[name] for name in self.names]
         if len(arrays) != len(self.layouts):
             raise InvalidArgument(f"the message has {len(self.layouts)} arrays, and `out` {len(arrays)}")
@@ -99,12 +103,12 @@ class Incoming:
         for index, view in enumerate(views):
             if view.layout != self.layouts[index]:
                 raise InvalidArgument(
-                    f"{label(names, index)} is {self.layouts[index]}, but its target {view.layout}"
+                    f"{array_label(names, index)} is {self.layouts[index]}, but its target {view.layout}"
                 )
             # The native receive checks the others.
-            if index in self._ties and view.buffer.gpu != self._places[index][1]:
+            if index in self._ties and view.buffer.gpu != self._sizes_and_gpus[index][1]:
                 raise InvalidArgument(
-                    f"{label(names, index)} is for {self.devices[index]}, but its target is on "
+                    f"{array_label(names, index)} is for {self.devices[index]}, but its target is on "
                     f"{device_name(view.buffer.gpu)}"
                 )
         targets = [view.buffer for view in views]
@@ -112,15 +116,15 @@ class Incoming:
             return targets, []
         sources = [self._ties.get(index, index) for index in range(len(views))]
         spans = [target.span for target in targets]
-        return targets, repeated_targets(spans, sources, partial(label, names))
+        return targets, repeated_targets(spans, sources, partial(array_label, names))
 
 
-class _Messages(FutureQueue[Incoming]):
+class _MessageQueue(FutureQueue[Incoming]):
     """Those of a pipe, without the parts of descriptions that come ahead of them."""
 
     def __init__(self, context: ContextOwner, pipe: _core.Pipe) -> None:
         super().__init__(pipe.next, lambda failed: failed)
-        self._context, self._pipe, self._parts = context, pipe, Parts()
+        self._context, self._pipe, self._parts = context, pipe, PartAssembler()
 
     def _arrival(self, signal: _core.Signal) -> Callable[[], Incoming] | None:
         try:
@@ -128,10 +132,10 @@ class _Messages(FutureQueue[Incoming]):
         except Error:
             return super()._arrival(signal)
         metadata = descriptor.metadata()
-        if self._parts.absorb(metadata):
+        if self._parts.add_if_part(metadata):
             return None
-        ahead = self._parts.take_for(metadata)
-        return partial(Incoming, self._context, self._pipe, descriptor, metadata, ahead)
+        description_parts = self._parts.take_for(metadata)
+        return partial(Incoming, self._context, self._pipe, descriptor, metadata, description_parts)
 
 
 def _packed(view: View) -> _core.Buffer:
@@ -152,7 +156,7 @@ class Pipe:
 
     def __init__(self, context: ContextOwner, native: _core.Pipe) -> None:
         self._context, self._native = context, native
-        self._messages = _Messages(context, native)
+        self._messages = _MessageQueue(context, native)
         self._free_slots: list[int] = []
         self._new_slots = itertools.count(1)
         self._send_streams: dict[int, _core.StreamLease] = {}
@@ -166,12 +170,12 @@ class Pipe:
             device: Where they land, such as "cpu" or "cuda:1". By default where each is here.
             timeout: Seconds after which the arrays are taken back, and both ends get `TimedOut`.
         """
-        tree, names, listed = unfold(arrays)
+        tree, names, listed = flatten(arrays)
         streams = Streams(self._context._native, leases=self._send_streams)
         views = views_of(streams, names, listed, writes=False, strided=True)
-        ties = tied(views) if len(views) > 1 else {}
-        firsts = [view for index, view in enumerate(views) if index not in ties] if ties else views
-        buffers = [view.buffer if view.strides is None else _packed(view) for view in firsts]
+        ties = find_ties(views) if len(views) > 1 else {}
+        untied = [view for index, view in enumerate(views) if index not in ties] if ties else views
+        buffers = [view.buffer if view.strides is None else _packed(view) for view in untied]
         if device is not None:
             gpu = gpu_of(device)
             buffers = [buffer.with_target(gpu) for buffer in buffers]
@@ -210,13 +214,13 @@ class Pipe:
 
         One that does not fit `out` stays the next.
         """
-        place = self.next()
+        waiter = self.next()
         try:
-            incoming = place.wait(timeout)
+            incoming = waiter.wait(timeout)
         except NotReady:
             raise NotReady(f"no message has come within {timeout:g} s") from None
         finally:
-            place.cancel()
+            waiter.cancel()
         try:
             receiving = incoming.receive(out)
         except BaseException:

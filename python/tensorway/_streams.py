@@ -46,10 +46,10 @@ class Streams:
     def __init__(
         self,
         context: _core.Context | None,
-        lasting: bool = False,
+        outlive_call: bool = False,
         leases: dict[int, _core.StreamLease] | None = None,
     ) -> None:
-        self._context, self._lasting = context, lasting
+        self._context, self._outlive_call = context, outlive_call
         self._leases = {} if leases is None else leases
         self.waits: dict[Hashable, Callable[[], object]] = {}
 
@@ -66,7 +66,7 @@ class Streams:
     def after_current(self, gpu: int, current: Callable[[], int]) -> int:
         """A stream that follows the work of the stream that `current` gives."""
         self._checked_context()
-        if not self._lasting:
+        if not self._outlive_call:
             return current()
         lease = self._lease(gpu)
         if ("current", gpu) not in self.waits:
@@ -78,6 +78,6 @@ class Streams:
         """A DLPack capsule, and the stream that its producer has had wait for it."""
         stream = self._lease(gpu).handle
         # Producers export from the thread's current device only.
-        again = partial(_core.with_gpu, self._checked_context(), gpu, partial(export, array, stream))
-        self.waits[id(array)] = again
-        return again(), stream
+        export_again = partial(_core.with_gpu, self._checked_context(), gpu, partial(export, array, stream))
+        self.waits[id(array)] = export_again
+        return export_again(), stream

@@ -17,7 +17,7 @@ from . import _core, _torch_compat
 from ._layouts import DLPACK_TYPES, Layout
 from ._streams import Streams
 from ._torch_compat import MARKER_ATTRIBUTES, storage_id, tensor_id, version_of
-from ._view import View, reach, refuse_extra_state
+from ._view import View, byte_extent, refuse_extra_state
 
 _torch_compat.require("pipes")
 
@@ -75,7 +75,7 @@ def hold(
     gpu: int | None = None,
     stream: int = 0,
 ) -> _core.Buffer:
-    """A buffer in the storage of `tensor`. `extent` is the `reach` of its elements from `address`."""
+    """A buffer in the storage of `tensor`. `extent` is the `byte_extent` of its elements from `address`."""
     storage = tensor.untyped_storage()
     # This also ends a copy on write.
     data = storage.data_ptr()
@@ -97,13 +97,13 @@ def hold(
     return _core.hold_tensor(address, size, gpu, stream, fields, version, owner)
 
 
-def _refuse_what_is_not_plain(tensor: Any) -> None:
+def _check_plain_tensor(tensor: Any) -> None:
     kind = type(tensor)
     if kind is not torch.Tensor and kind is not torch.nn.Parameter:
         if kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
-            way_out = "to_local() or full_tensor()" if hasattr(kind, "to_local") else "the tensors inside it"
+            advice = "to_local() or full_tensor()" if hasattr(kind, "to_local") else "the tensors inside it"
             raise BufferError(
-                f"it is a {kind.__name__}, a subclass with more to it than its bytes; pass {way_out}"
+                f"it is a {kind.__name__}, a subclass with more to it than its bytes; pass {advice}"
             )
         refuse_extra_state(tensor, MARKER_ATTRIBUTES, "pass as_subclass(torch.Tensor) for just those")
     if tensor.is_nested:
@@ -126,7 +126,7 @@ def _name_of(dtype: Any) -> str:
 
 
 def view_of_tensor(tensor: Any, streams: Streams, writes: bool) -> View:
-    _refuse_what_is_not_plain(tensor)
+    _check_plain_tensor(tensor)
     gpu, stream = None, 0
     if not tensor.is_cpu:
         if tensor.device.type not in CURRENT_STREAM or torch.version.hip:
@@ -136,5 +136,5 @@ def view_of_tensor(tensor: Any, streams: Streams, writes: bool) -> View:
     layout, width = Layout(_name_of(tensor.dtype), tuple(tensor.shape)), tensor.element_size()
     size = tensor.numel() * width
     strides = None if tensor.is_contiguous() else tuple(stride * width for stride in tensor.stride())
-    extent = (0, size) if strides is None else reach(layout.shape, strides, width)
+    extent = (0, size) if strides is None else byte_extent(layout.shape, strides, width)
     return View(hold(tensor, tensor.data_ptr(), size, extent, writes, gpu, stream), layout, strides)

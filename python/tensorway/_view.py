@@ -21,16 +21,16 @@ class View(NamedTuple):
     strides: tuple[int, ...] | None
 
 
-def reach(shape: Sequence[int], strides: Sequence[int], width: int) -> tuple[int, int]:
+def byte_extent(shape: Sequence[int], strides: Sequence[int], width: int) -> tuple[int, int]:
     """Where the bytes of an array that is not empty begin and end, counted from its first element."""
     steps = [(length - 1) * stride for length, stride in zip(shape, strides, strict=True)]
     return sum(step for step in steps if step < 0), sum(step for step in steps if step > 0) + width
 
 
-def refuse_extra_state(array: object, harmless: frozenset[str], way_out: str) -> None:
+def refuse_extra_state(array: object, harmless: frozenset[str], advice: str) -> None:
     """For an instance of a subclass, such as a masked array or a quantity with a unit."""
     if extra := sorted(getattr(array, "__dict__", {}).keys() - harmless):
         raise BufferError(
             f"it is a {type(array).__name__}, a subclass with more to it than its bytes "
-            f"({', '.join(extra[:3])}); {way_out}"
+            f"({', '.join(extra[:3])}); {advice}"
         )

@@ -48,12 +48,12 @@ def clip_grad_norm_(
         return torch.zeros((), device="cpu")
     total: Tensor = torch.linalg.vector_norm(torch.cat(norms), norm_type)
     if error_if_nonfinite and not total.isfinite():
-        culprits = [
+        nonfinite = [
             owner.name for owner, parts in found.items() if not all(p.isfinite().all() for p in parts)
         ]
         raise RuntimeError(
             f"cannot clip: the gradients' norm of order {norm_type} is non-finite ({total.item()})"
-            + (f" on {', '.join(culprits)}" if culprits else "")
+            + (f" on {', '.join(nonfinite)}" if nonfinite else "")
         )
 
     factor = (max_norm / (total + _EPSILON)).clamp(max=1).item()

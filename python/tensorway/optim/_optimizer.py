@@ -23,7 +23,7 @@ class _Part:
     """An owner's optimizer, and for each group the numbers that its parameters have in a state dict."""
 
     shard: rpc.RRef[Optimizer]
-    numbers: list[list[int]] = field(default_factory=list)
+    indices: list[list[int]] = field(default_factory=list)
 
 
 class DistributedOptimizer(Optimizer):
@@ -45,14 +45,16 @@ class DistributedOptimizer(Optimizer):
         *args: Any,
         **kwargs: Any,
     ) -> None:
-        given = _listed(params_rref)
+        given = _as_list(params_rref)
         flat = not any(isinstance(item, dict) for item in given)
-        groups = [_checked(group) for group in ([{"params": given}] if flat else given)]
+        groups = [_normalized_group(group) for group in ([{"params": given}] if flat else given)]
         owners = _owners(groups)
         if not owners:
             raise InvalidArgument("the optimizer got an empty parameter list")
         recipe = _shard.Recipe(optimizer_class, args, kwargs)
-        reports = on_owners(_shard.create, {owner: (recipe, _share(groups, owner), flat) for owner in owners})
+        reports = on_owners(
+            _shard.create, {owner: (recipe, _groups_for_owner(groups, owner), flat) for owner in owners}
+        )
 
         self._recipe = recipe
         self._parts: dict[rpc.WorkerInfo, _Part] = {}
@@ -62,7 +64,7 @@ class DistributedOptimizer(Optimizer):
         self.__setstate__(
             {"defaults": reports[owners[0]].defaults, "state": defaultdict(dict), "param_groups": []}
         )
-        self._adopt(groups, reports)
+        self._append_groups(groups, reports)
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy that is sent to another worker drives the same optimizers on the owners."""
@@ -86,7 +88,7 @@ class DistributedOptimizer(Optimizer):
                     delivered.pop(key, None)  # After an error, the owners may have either value.
             answers = self._on_parts(_shard.step, context_id, sent)
             for index, group in enumerate(self.param_groups):
-                received = answers[self._speaker(index)][index]
+                received = answers[self._options_owner(index)][index]
                 apply(group, received)
                 self._delivered[index] |= comparable(sent[index] | received)
 
@@ -95,13 +97,15 @@ class DistributedOptimizer(Optimizer):
 
     def add_param_group(self, param_group: Group) -> None:
         """Adds parameters of any workers. If one refuses them, none keeps them."""
-        group = _checked(param_group)
+        group = _normalized_group(param_group)
         with self._lock:
             groups = [*self.param_groups, group]
             shards = dict.fromkeys(_owners([group])) | {owner: p.shard for owner, p in self._parts.items()}
             try:
-                arguments = {owner: (s, self._recipe, _share(groups, owner)) for owner, s in shards.items()}
-                self._adopt([group], on_owners(_shard.extend, arguments))
+                arguments = {
+                    owner: (s, self._recipe, _groups_for_owner(groups, owner)) for owner, s in shards.items()
+                }
+                self._append_groups([group], on_owners(_shard.extend, arguments))
             except Exception:
                 with suppress(Exception):
                     self._on_parts(_shard.truncate, len(self.param_groups))
@@ -128,12 +132,14 @@ class DistributedOptimizer(Optimizer):
                 raise InvalidArgument(
                     f"the state dict has groups of {theirs} parameters, but this optimizer's have {ours}"
                 )
-            arguments = {owner: (part.shard, _cut(whole, part)) for owner, part in self._parts.items()}
+            arguments = {
+                owner: (part.shard, _owner_state_dict(whole, part)) for owner, part in self._parts.items()
+            }
             answers = on_owners(_shard.load, arguments)
             for index, (group, saved) in enumerate(
                 zip(self.param_groups, whole["param_groups"], strict=True)
             ):
-                options = answers[self._speaker(index)][index]
+                options = answers[self._options_owner(index)][index]
                 for key in options_of(group):
                     del group[key]
                 group |= options
@@ -149,11 +155,11 @@ class DistributedOptimizer(Optimizer):
     def _changes(self) -> list[Options]:
         return [changes(group, old) for group, old in zip(self.param_groups, self._delivered, strict=True)]
 
-    def _speaker(self, index: int) -> rpc.WorkerInfo:
+    def _options_owner(self, index: int) -> rpc.WorkerInfo:
         """The owner whose options stand for a group: one that has parameters in it, if any does."""
-        return max(self._parts, key=lambda owner: bool(self._parts[owner].numbers[index]))
+        return max(self._parts, key=lambda owner: bool(self._parts[owner].indices[index]))
 
-    def _adopt(self, groups: list[Group], reports: dict[rpc.WorkerInfo, _shard.Report]) -> None:
+    def _append_groups(self, groups: list[Group], reports: dict[rpc.WorkerInfo, _shard.Report]) -> None:
         """Appends to `param_groups` what the owners made of `groups`."""
         counts = {owner.name: len(report.groups) for owner, report in reports.items()}
         if len(set(counts.values())) > 1:
@@ -163,54 +169,56 @@ class DistributedOptimizer(Optimizer):
             )
         given = [parameter for group in groups for parameter in group["params"]]
         owned: dict[rpc.WorkerInfo, list[int]] = defaultdict(list)
-        for place, parameter in enumerate(given):
-            owned[parameter.owner()].append(place)
+        for position, parameter in enumerate(given):
+            owned[parameter.owner()].append(position)
         for owner, report in reports.items():
             self._parts.setdefault(owner, _Part(report.shard, [[] for _ in self.param_groups]))
 
         for pieces in zip(*(report.groups for report in reports.values()), strict=True):
             by_owner = dict(zip(reports, pieces, strict=True))
-            places = {owner: [owned[owner][i] for i in piece["params"]] for owner, piece in by_owner.items()}
-            order = sorted(place for some in places.values() for place in some)
-            numbers = {place: n for n, place in enumerate(order, sum(_sizes(self.param_groups)))}
+            positions = {
+                owner: [owned[owner][i] for i in piece["params"]] for owner, piece in by_owner.items()
+            }
+            order = sorted(position for some in positions.values() for position in some)
+            indices = {position: n for n, position in enumerate(order, sum(_sizes(self.param_groups)))}
             names: dict[int, str] = {}
             for owner, piece in by_owner.items():
-                self._parts[owner].numbers.append([numbers[place] for place in places[owner]])
-                names.update(zip(places[owner], piece.get("param_names", ()), strict=False))
+                self._parts[owner].indices.append([indices[position] for position in positions[owner]])
+                names.update(zip(positions[owner], piece.get("param_names", ()), strict=False))
 
-            group = by_owner[self._speaker(len(self.param_groups))]
-            group["params"] = [given[place] for place in order]
+            group = by_owner[self._options_owner(len(self.param_groups))]
+            group["params"] = [given[position] for position in order]
             if names:
-                group["param_names"] = [names[place] for place in order]
+                group["param_names"] = [names[position] for position in order]
             self.param_groups.append(group)
             self._delivered.append(comparable(options_of(group)))
 
     def _merge(self, saved: dict[rpc.WorkerInfo, dict[str, Any]]) -> dict[str, Any]:
         """What belongs to no parameter is taken from the first owner that has it."""
         whole: dict[str, Any] = {}
-        by_number: dict[int, Any] = {}
+        by_index: dict[int, Any] = {}
         others: dict[Any, Any] = {}
         for owner, piece in saved.items():
             whole = piece | whole
-            numbers = [number for group in self._parts[owner].numbers for number in group]
-            number_of = dict(zip(_keys(piece), numbers, strict=True))
+            indices = [number for group in self._parts[owner].indices for number in group]
+            index_of = dict(zip(_keys(piece), indices, strict=True))
             for key, state in piece["state"].items():
-                if key in number_of:
-                    by_number[number_of[key]] = state
+                if key in index_of:
+                    by_index[index_of[key]] = state
                 else:
                     others.setdefault(key, state)
 
         groups: list[Group] = []
         for index, (group, pending) in enumerate(zip(self.param_groups, self._changes(), strict=True)):
             first = sum(_sizes(groups))
-            groups.append(options_of(saved[self._speaker(index)]["param_groups"][index]) | pending)
+            groups.append(options_of(saved[self._options_owner(index)]["param_groups"][index]) | pending)
             if "param_names" in group:
                 groups[-1]["param_names"] = list(group["param_names"])
             groups[-1]["params"] = list(range(first, first + len(group["params"])))
-        return whole | {"state": dict(sorted(by_number.items())) | others, "param_groups": groups}
+        return whole | {"state": dict(sorted(by_index.items())) | others, "param_groups": groups}
 
 
-def _listed(parameters: Any) -> list[Any]:
+def _as_list(parameters: Any) -> list[Any]:
     if isinstance(parameters, rpc.RRef | Tensor | dict | set | frozenset):
         raise TypeError(
             f"parameters must come in a list or in another fixed order, not as a {type(parameters).__name__}"
@@ -218,12 +226,12 @@ def _listed(parameters: Any) -> list[Any]:
     return list(parameters)
 
 
-def _checked(group: object) -> Group:
+def _normalized_group(group: object) -> Group:
     """A copy of the user's group, with the references and their names in lists of their own."""
     if not isinstance(group, dict):
         raise TypeError(f"a parameter group must be a dict, not a {type(group).__name__}")
     given = group["params"]
-    items = [given] if isinstance(given, rpc.RRef | Tensor) else _listed(given)
+    items = [given] if isinstance(given, rpc.RRef | Tensor) else _as_list(given)
     pairs = [item for item in items if isinstance(item, tuple)]
     if not pairs:
         return group | {"params": items}
@@ -236,7 +244,7 @@ def _owners(groups: list[Group]) -> list[rpc.WorkerInfo]:
     return list(dict.fromkeys(owner_of(parameter) for group in groups for parameter in group["params"]))
 
 
-def _share(groups: list[Group], owner: rpc.WorkerInfo) -> list[Group]:
+def _groups_for_owner(groups: list[Group], owner: rpc.WorkerInfo) -> list[Group]:
     """All the groups, with only this worker's parameters."""
     shares = []
     for group in groups:
@@ -255,14 +263,14 @@ def _keys(saved: dict[str, Any]) -> list[Any]:
     return [key for group in saved["param_groups"] for key in group["params"]]
 
 
-def _cut(whole: dict[str, Any], part: _Part) -> dict[str, Any]:
+def _owner_state_dict(whole: dict[str, Any], part: _Part) -> dict[str, Any]:
     """An owner's piece of a state dict. It includes all that belongs to no parameter."""
     keys = _keys(whole)
     known = set(keys)
     state = {key: value for key, value in whole["state"].items() if key not in known}
     groups: list[Group] = []
-    for group, numbers in zip(whole["param_groups"], part.numbers, strict=True):
-        own = dict(enumerate((keys[number] for number in numbers), sum(_sizes(groups))))
+    for group, indices in zip(whole["param_groups"], part.indices, strict=True):
+        own = dict(enumerate((keys[number] for number in indices), sum(_sizes(groups))))
         state |= {number: whole["state"][key] for number, key in own.items() if key in whole["state"]}
         groups.append(options_of(group) | {"params": list(own)})
     piece: dict[str, Any] = on_cpu(whole | {"state": state, "param_groups": groups})

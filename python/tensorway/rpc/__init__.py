@@ -9,7 +9,7 @@ except ModuleNotFoundError as error:
     raise ModuleNotFoundError("tensorway.rpc needs PyTorch: pip install torch", name="torch") from None
 
 from .. import _torch_compat
-from ._build import check_torch
+from ._torch_version import check_torch
 
 check_torch(torch.__version__)
 _torch_compat.require("rpc")

@@ -89,7 +89,7 @@ class Wishes:
         for device, reason in reasons.items():
             if self.devices and device not in self.devices:
                 problem = f"its devices are only {', '.join(self.devices)}; add it, or leave them empty"
-            elif (problem := _absence(device)) == "":
+            elif (problem := _why_missing(device)) == "":
                 continue
             raise InvalidArgument(f'worker "{self.name}" cannot use {device}, which {reason}: {problem}')
         return [torch.device(device) for device in reasons]
@@ -98,7 +98,7 @@ class Wishes:
         return {to: list(to_map(to, part).items()) for to, part in self.maps.items()}
 
 
-def _absence(name: str) -> str:
+def _why_missing(name: str) -> str:
     """Why this process lacks the device, if it does. Makes no context on it."""
     kind, _, index = name.partition(":")
     module = getattr(torch, kind, None)

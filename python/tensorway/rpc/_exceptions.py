@@ -22,7 +22,7 @@ class RemoteTraceback(Exception):
     """The `__cause__` of an exception that was raised elsewhere, so that its traceback is printed."""
 
 
-class Packed(NamedTuple):
+class PackedError(NamedTuple):
     """Each form is pickled apart, so that the caller can go on to the next when one does not load."""
 
     summary: str
@@ -47,7 +47,7 @@ def _summary(error: BaseException) -> str:
     return "".join(traceback.format_exception_only(error)).strip()
 
 
-def _pack(error: BaseException, worker: str, stage: str) -> Packed:
+def _pack(error: BaseException, worker: str, stage: str) -> PackedError:
     where = f'on worker "{worker}"' if worker else "in a callback"
     text = f"raised {where}:\n{''.join(traceback.format_exception(error)).rstrip()}"
     if worker:
@@ -62,7 +62,7 @@ def _pack(error: BaseException, worker: str, stage: str) -> Packed:
             "function or class that has an importable name, so that worker must be able to import it too"
         )
     fields = {name: _sendable(value) for name, value in vars(error).items()}
-    return Packed(
+    return PackedError(
         _summary(error),
         text,
         whole=_try_dumps((error, error.args)),
@@ -82,7 +82,7 @@ def _also_runtime_error(kind: type[Exception]) -> type[Exception]:
 
 
 @cache
-def _rebuilt(kind: Any) -> type[Exception]:
+def _stand_in_class(kind: Any) -> type[Exception]:
     """For a class that pickle cannot construct."""
     if issubclass(kind, RuntimeError):
         return cast(type[Exception], kind)
@@ -94,7 +94,7 @@ def _rebuilt(kind: Any) -> type[Exception]:
     return type(kind.__name__, (_also_runtime_error(kind),), names)
 
 
-def _from_whole(packed: Packed, whole: Pickled) -> Exception:
+def _from_whole(packed: PackedError, whole: Pickled) -> Exception:
     error: Exception
     error, args = _native.loads(*whole)
     if packed.from_callback:
@@ -107,18 +107,18 @@ def _from_whole(packed: Packed, whole: Pickled) -> Exception:
     return error
 
 
-def _from_fields(packed: Packed, fields: Pickled) -> Exception:
+def _from_fields(packed: PackedError, fields: Pickled) -> Exception:
     original, args, state = _native.loads(*fields)
     kind = _also_runtime_error(original) if packed.from_callback else original
     if packed.whole:
-        kind = _rebuilt(original)
+        kind = _stand_in_class(original)
     error: Exception = kind.__new__(kind)
     error.args = args
     vars(error).update(state)
     return error
 
 
-def _unpack(packed: Packed) -> Exception:
+def _unpack(packed: PackedError) -> Exception:
     error: Exception = RemoteError(f"Original exception on remote side was {packed.summary}")
     for restore, pickled in (_from_whole, packed.whole), (_from_fields, packed.fields):
         if pickled:

@@ -24,7 +24,7 @@ from . import _native
 
 _MAIN = ("__main__", "__mp_main__")
 _LITERALS = (type(None), bool, int, float, complex, str, bytes)
-_PADDING = frozenset({"EXTENDED_ARG", "NOP", "PUSH_NULL"})
+_IGNORED_OPCODES = frozenset({"EXTENDED_ARG", "NOP", "PUSH_NULL"})
 
 # A dict or class, a name and what it stands for there; or a function, None and its code.
 Binding = tuple[Any, str | None, Any]
@@ -54,7 +54,7 @@ def _is_definition(value: object) -> bool:
     return (_is_cached(value) or issubclass(type(value), FunctionType | type)) and value.__module__ in _MAIN
 
 
-def _surroundings() -> tuple[str, str]:
+def _interpreter_and_script() -> tuple[str, str]:
     """What decides the bytecode for a source, and the name of the script if there is one."""
     script = getattr(sys.modules["__main__"], "__file__", None) or ""
     return f"{sys.implementation.cache_tag}-{sys.flags.optimize}", os.path.basename(script)
@@ -64,7 +64,7 @@ def _canonical(constant: object) -> object:
     """Without line numbers, file names and the order of sets."""
     if isinstance(constant, CodeType):
         names = constant.co_varnames, constant.co_argcount, constant.co_kwonlyargcount
-        return _steps(constant), names
+        return _instructions(constant), names
     if type(constant) is frozenset:
         return sorted(repr(_canonical(item)) for item in constant)
     if type(constant) is tuple:
@@ -72,18 +72,23 @@ def _canonical(constant: object) -> object:
     return constant if type(constant) in _LITERALS else ...
 
 
-def _steps(code: CodeType) -> list[tuple[str, object]]:
+def _instructions(code: CodeType) -> list[tuple[str, object]]:
     """Its instructions, without what depends on the imports that were compiled with it."""
-    steps = [each for each in dis.get_instructions(code) if each.opname not in _PADDING]
-    offsets = [each.offset for each in steps]
+    instructions = [each for each in dis.get_instructions(code) if each.opname not in _IGNORED_OPCODES]
+    offsets = [each.offset for each in instructions]
 
-    def argument(step: dis.Instruction) -> object:
-        if step.opcode in dis.hasjrel:
-            return bisect.bisect_left(offsets, step.argval)
+    def argument(instruction: dis.Instruction) -> object:
+        if instruction.opcode in dis.hasjrel:
+            return bisect.bisect_left(offsets, instruction.argval)
         # Python 3.11 does not look the names of keywords up.
-        return _canonical(code.co_consts[step.arg or 0] if step.opcode in dis.hasconst else step.argval)
+        return _canonical(
+            code.co_consts[instruction.arg or 0] if instruction.opcode in dis.hasconst else instruction.argval
+        )
 
-    return [(step.opname.replace("LOAD_METHOD", "LOAD_ATTR"), argument(step)) for step in steps]
+    return [
+        (instruction.opname.replace("LOAD_METHOD", "LOAD_ATTR"), argument(instruction))
+        for instruction in instructions
+    ]
 
 
 def _digest(parts: object) -> bytes:
@@ -97,23 +102,23 @@ def _globals_used(code: CodeType) -> Iterator[str]:
             yield from _globals_used(constant)
 
 
-class _Survey:
+class _DependencyScan:
     """The versions of a definition and of those that it uses, by name, and the bindings that they rest on."""
 
     def __init__(self, qualified_name: str, definition: Any) -> None:
         self.versions: dict[str, Version] = {}
         self.bindings: list[Binding] = []
-        place: Any = vars(sys.modules["__main__"])
+        scope: Any = vars(sys.modules["__main__"])
         for name in qualified_name.split("."):
-            value = (place if isinstance(place, dict) else vars(place)).get(name)
-            if isinstance(place, dict | type):
-                self.bindings.append((place, name, value))
-            place = value
-            if not isinstance(place, type):
+            value = (scope if isinstance(scope, dict) else vars(scope)).get(name)
+            if isinstance(scope, dict | type):
+                self.bindings.append((scope, name, value))
+            scope = value
+            if not isinstance(scope, type):
                 break
-        self._open = {qualified_name: definition}
-        while self._open:
-            self._add(*self._open.popitem())
+        self._pending = {qualified_name: definition}
+        while self._pending:
+            self._add(*self._pending.popitem())
 
     def _add(self, name: str, definition: Any) -> None:
         redefined = _first_definitions.get(name, definition) is not definition
@@ -125,7 +130,7 @@ class _Survey:
                 value = function.__globals__.get(used)
                 if self._is_named(used, value) or (value is None and not hasattr(builtins, used)):
                     self.bindings.append((function.__globals__, used, value))
-                self._follow(used, value)
+                self._enqueue(used, value)
         code = sorted(ascii(_canonical(function.__code__)) for function in functions)
         defaults = [
             (_canonical(each.__defaults__), _canonical(tuple((each.__kwdefaults__ or {}).items())))
@@ -141,9 +146,9 @@ class _Survey:
         inner = self._functions_in(value, set()) if type(value) is FunctionType else ()
         return any(function.__qualname__ == name for function in inner)
 
-    def _follow(self, name: str, value: Any) -> None:
+    def _enqueue(self, name: str, value: Any) -> None:
         if name not in self.versions and self._is_named(name, value):
-            self._open[name] = value
+            self._pending[name] = value
 
     def _functions_in(self, value: Any, seen: set[int]) -> Iterator[FunctionType]:
         """Those written in `__main__` that are it, are wrapped by it, or are its methods."""
@@ -157,7 +162,7 @@ class _Survey:
 
     def _members_of(self, kind: type) -> Iterator[Any]:
         for base in kind.__bases__:
-            self._follow(base.__qualname__, base)
+            self._enqueue(base.__qualname__, base)
         for name, member in list(vars(kind).items()):
             # `typing` copies a base's `__init__` at the first instance.
             if any(vars(base).get(name) is member for base in kind.__mro__[1:]):
@@ -194,12 +199,12 @@ def _describe(definition: Any) -> tuple[Any, list[Binding], Any] | None:
             return None
     except AttributeError:
         return None
-    survey = _Survey(name, definition)
-    versions = {used: tuple(version) for used, version in survey.versions.items()}
+    scan = _DependencyScan(name, definition)
+    versions = {used: tuple(version) for used, version in scan.versions.items()}
     return (
         definition,
-        survey.bindings,
-        (_native.definition, (pickle.dumps((name, _surroundings(), versions)),)),
+        scan.bindings,
+        (_native.definition, (pickle.dumps((name, _interpreter_and_script(), versions)),)),
     )
 
 
@@ -209,11 +214,11 @@ def _find(description: bytes) -> tuple[Any, list[Binding]]:
     if not _is_definition(definition):
         # This binding never stands, so the name is looked up again.
         return definition, [({}, name, ...)]
-    survey = _Survey(name, definition)
-    own_bytecode, own_script = _surroundings()
+    scan = _DependencyScan(name, definition)
+    own_bytecode, own_script = _interpreter_and_script()
     # Each of two programs may have its own function of that name, such as a stub and the real one.
     one_program = script == own_script or not (script and own_script)
-    for used, own in survey.versions.items():
+    for used, own in scan.versions.items():
         other = Version(*versions.get(used, own))
         redefined = own.redefined or other.redefined
         differs = own.code != other.code or (redefined and own.defaults != other.defaults)
@@ -224,7 +229,7 @@ def _find(description: bytes) -> tuple[Any, list[Binding]]:
                 "them has an old version. Define it again on every worker, or define it inside a function, "
                 "so that its code travels with the call"
             )
-    return definition, survey.bindings
+    return definition, scan.bindings
 
 
 def install() -> None:

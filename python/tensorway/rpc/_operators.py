@@ -19,7 +19,7 @@ from ._rref import RRef
 _NAME = re.compile(r"\w+::\w+(\.\w+)?|\w+(\.\w+)*", re.ASCII)
 
 # Their Python bindings do more than pass the arguments on, such as inferring a dtype.
-_BOUND_BY_HAND = re.compile(r"_?sparse_\w*tensor\w*|range|tensor|as_tensor|asarray")
+_HANDWRITTEN_BINDINGS = re.compile(r"_?sparse_\w*tensor\w*|range|tensor|as_tensor|asarray")
 
 
 class Operator(NamedTuple):
@@ -38,7 +38,7 @@ def _torch_functions() -> dict[object, Operator]:
         getattr(owner, name): Operator(f"aten::{name}", True, getattr(torch.return_types, name, None))
         for owner in _torch_compat.BINDING_MODULES
         for name in dir(owner)
-        if f"aten::{name}" in _dispatcher_names() and not _BOUND_BY_HAND.fullmatch(name)
+        if f"aten::{name}" in _dispatcher_names() and not _HANDWRITTEN_BINDINGS.fullmatch(name)
     }
 
 
@@ -111,8 +111,8 @@ def _with_values(func: Any, fallback: Callable[..., Any]) -> Callable[..., Any]:
     if isinstance(func, str):
         is_operator = "::" in func
     elif isinstance(func, BuiltinFunctionType | MethodDescriptorType):
-        home = getattr(func, "__objclass__", func)
-        is_operator = (home.__module__ or "").partition(".")[0] == "torch"
+        owner = getattr(func, "__objclass__", func)
+        is_operator = (owner.__module__ or "").partition(".")[0] == "torch"
     else:
         is_operator = isinstance(func, OpOverload | OpOverloadPacket)
     return partial(_call_with_values, fallback) if is_operator else fallback

@@ -25,7 +25,7 @@ _MESSAGE = SimpleNamespace(write=_native.write)
 _STANDARD_REDUCERS = (torch.Tensor.__reduce_ex__, torch.nn.Parameter.__reduce_ex__)
 
 # The classes that this process has sent by value, or has received so.
-_whole_classes: weakref.WeakSet[type] = weakref.WeakSet()
+_classes_by_value: weakref.WeakSet[type] = weakref.WeakSet()
 
 
 class _ByReference(pickle.Pickler):
@@ -43,15 +43,15 @@ class _ByValue(cloudpickle.Pickler):  # type: ignore[misc]
         reduced = super().reducer_override(value)
         if not isinstance(value, type) or not isinstance(reduced, tuple) or len(reduced) < 6:
             return reduced
-        _whole_classes.add(value)
+        _classes_by_value.add(value)
         return *reduced[:5], partial(_fill_class, reduced[5])
 
 
 def _fill_class(set_state: Callable[[type, Any], object], kind: type, state: Any) -> None:
     """cloudpickle finds a class that is here already, but would reset its attributes and methods."""
-    if kind not in _whole_classes:
+    if kind not in _classes_by_value:
         set_state(kind, state)
-        _whole_classes.add(kind)
+        _classes_by_value.add(kind)
 
 
 def _is_importable(value: type | FunctionType) -> bool:
@@ -85,8 +85,8 @@ def _reduce_script_module(module: torch.jit.ScriptModule) -> Any:
     return _script_module, (saved.getvalue(), torch.empty(0, device=devices.pop() if devices else "cpu"))
 
 
-def _script_module(saved: bytes, place: torch.Tensor) -> Any:
-    return torch.jit.load(io.BytesIO(saved), map_location=place.device)  # type: ignore[no-untyped-call]
+def _script_module(saved: bytes, device_marker: torch.Tensor) -> Any:
+    return torch.jit.load(io.BytesIO(saved), map_location=device_marker.device)  # type: ignore[no-untyped-call]
 
 
 def _reduce_tensor(tensor: torch.Tensor) -> Any:

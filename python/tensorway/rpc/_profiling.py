@@ -55,19 +55,19 @@ def arrange(rows: list[tuple[Any, ...]]) -> list[Event]:
     ]
     events.sort(key=lambda event: event.start)
     numbers: dict[int, int] = {}
-    strands: dict[tuple[int, int, int], list[Event]] = defaultdict(list)
+    by_thread: dict[tuple[int, int, int], list[Event]] = defaultdict(list)
     for event in events:
         event.call = numbers.setdefault(event.call, len(numbers) + 1)
-        strands[event.rank, event.call, event.thread].append(event)
+        by_thread[event.rank, event.call, event.thread].append(event)
     # Even tracks are for calls and odd ones for serving, or a call would seem to be part of the work.
     free_from: dict[tuple[int, bool], list[int]] = defaultdict(list)
-    for strand in strands.values():
-        first = strand[0]
+    for thread_events in by_thread.values():
+        first = thread_events[0]
         serving = first.kind != "call"
         ends = free_from[first.rank, serving]
         index = next((index for index, end in enumerate(ends) if end < first.start), len(ends))
-        ends[index : index + 1] = [max(event.end for event in strand)]
-        for event in strand:
+        ends[index : index + 1] = [max(event.end for event in thread_events)]
+        for event in thread_events:
             event.track = 2 * index + serving
     return events
 
@@ -77,25 +77,25 @@ def trace_entries(events: list[Event], base: int) -> Iterator[dict[str, Any]]:
     for rank, worker in {event.rank: event.worker for event in events}.items():
         yield {"ph": "M", "name": "process_name", "pid": FIRST_PID + rank, "tid": 0, "args": {"name": worker}}
     for rank, track in sorted({(event.rank, event.track) for event in events}):
-        place = {"ph": "M", "pid": FIRST_PID + rank, "tid": track + 1}
+        position = {"ph": "M", "pid": FIRST_PID + rank, "tid": track + 1}
         name = f"{'serving' if track % 2 else 'calls'} {track // 2 + 1}"
-        yield place | {"name": "thread_name", "args": {"name": name}}
+        yield position | {"name": "thread_name", "args": {"name": name}}
     served = {event.call: event for event in reversed(events) if event.kind == "serve"}
     for event in events:
-        place = {"pid": FIRST_PID + event.rank, "tid": event.track + 1, "ts": (event.start - base) / 1000}
+        position = {"pid": FIRST_PID + event.rank, "tid": event.track + 1, "ts": (event.start - base) / 1000}
         optional = {"Input Dims": event.shapes, "unfinished": not event.finished, "dropped": event.dropped}
-        yield place | {
+        yield position | {
             "ph": "X",
             "cat": CATEGORIES[event.kind],
             "name": event.name,
             "dur": (event.end - event.start) / 1000,
             "args": {"worker": event.worker, "call": event.call} | {k: v for k, v in optional.items() if v},
         }
-        arrow = {"cat": "rpc", "name": "call", "id": event.call}
+        flow = {"cat": "rpc", "name": "call", "id": event.call}
         if event.kind == "call" and event.call in served:
-            yield place | arrow | {"ph": "s"}
+            yield position | flow | {"ph": "s"}
         elif event is served.get(event.call):
-            yield place | arrow | {"ph": "f", "bp": "e"}
+            yield position | flow | {"ph": "f", "bp": "e"}
 
 
 def add_to_trace(path: Path, events: list[Event]) -> None:

@@ -22,9 +22,9 @@ class RRef(Generic[_T]):
     `RRef(value)` makes one that this worker owns. Two are equal if they refer to the same value.
     """
 
-    __slots__ = ("__weakref__", "_handle", "_lacks")
+    __slots__ = ("__weakref__", "_handle", "_missing_method")
     _handle: _native.Handle
-    _lacks: tuple[str, str]
+    _missing_method: tuple[str, str]
 
     def __init__(self, value: _T, type_hint: object = None) -> None:
         self._handle = current().worker.own(value)
@@ -137,17 +137,17 @@ class _Proxy:
         def method(*args: Any, **kwargs: Any) -> Any:
             handle = rref._handle
             handle.check()
-            lacks = getattr(rref, "_lacks", None)
-            if lacks is not None:
-                if call is remote and lacks[0] == name:
-                    raise AttributeError(lacks[1])
+            missing = getattr(rref, "_missing_method", None)
+            if missing is not None:
+                if call is remote and missing[0] == name:
+                    raise AttributeError(missing[1])
                 if call is not rpc_async:
-                    del rref._lacks
+                    del rref._missing_method
             try:
                 return call(handle.owner()[1], (rref, name), args, kwargs, timeout)
             except AttributeError as error:
                 if f"has no attribute {name!r}" in str(error):
-                    rref._lacks = name, str(error)
+                    rref._missing_method = name, str(error)
                 raise
 
         return method

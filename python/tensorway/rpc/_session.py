@@ -75,11 +75,11 @@ def add(worker: _native.Worker) -> None:
     """For a worker that is about to join a group."""
     _main_module.note_definitions()
     _profiling.patch_profiler()
-    _exit_cause.watch_child(lambda error: _announce(error, list(running)))
+    _exit_cause.watch_child(lambda error: _announce_failure(error, list(running)))
     running.add(worker)
 
 
-def _announce(error: BaseException | None, workers: list[_native.Worker]) -> None:
+def _announce_failure(error: BaseException | None, workers: list[_native.Worker]) -> None:
     """Has the peers of these workers show what ends them."""
     if (cause := _exit_cause.describe(error)) is None:
         return
@@ -97,7 +97,7 @@ def stop(worker: _native.Worker, wait: bool = True) -> None:
         active = None
         if session.directory is not None:
             session.directory.close()
-    _announce(sys.exc_info()[1], [worker])
+    _announce_failure(sys.exc_info()[1], [worker])
     worker.begin_stop()
     # A handler would be waiting for itself.
     if wait and not _native.in_handler():
@@ -117,7 +117,7 @@ def _stop_at_exit() -> None:
 
     stopped = False
     try:
-        _announce(_exit_cause.uncaught(), list(running))
+        _announce_failure(_exit_cause.uncaught(), list(running))
         stopped = all_stopped()
         if not stopped:
             # What follows affects the callbacks of every context, so the others get their turn first.

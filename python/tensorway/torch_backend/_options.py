@@ -30,16 +30,16 @@ def construct(rpc_timeout: float, init_method: str, **keywords: Any) -> BackendO
     return BackendOptions(rpc_timeout=rpc_timeout, init_method=init_method, **keywords)
 
 
-def adopt(given: RpcBackendOptions) -> BackendOptions:
+def adopt(options: RpcBackendOptions) -> BackendOptions:
     """Converts the options of any backend to ours."""
-    if isinstance(given, BackendOptions):
-        return given
-    if not isinstance(given, TensorPipeOptionsBase):
-        return construct(given.rpc_timeout, given.init_method)
+    if isinstance(options, BackendOptions):
+        return options
+    if not isinstance(options, TensorPipeOptionsBase):
+        return construct(options.rpc_timeout, options.init_method)
     return construct(
-        given.rpc_timeout,
-        given.init_method,
-        num_worker_threads=given.num_worker_threads,
-        device_maps=given.device_maps,
-        devices=given.devices,
+        options.rpc_timeout,
+        options.init_method,
+        num_worker_threads=options.num_worker_threads,
+        device_maps=options.device_maps,
+        devices=options.devices,
     )

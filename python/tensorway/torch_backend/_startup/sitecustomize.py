@@ -14,7 +14,7 @@ from importlib.util import module_from_spec
 from types import ModuleType
 
 
-def _divert(registry: ModuleType) -> None:
+def _redirect_tensorpipe(registry: ModuleType) -> None:
     init_backend = registry.init_backend
 
     def init_ours(backend: object, *args: object, **kwargs: object) -> object:
@@ -26,7 +26,7 @@ def _divert(registry: ModuleType) -> None:
     vars(registry)["init_backend"] = init_ours
 
 
-class _Watcher:
+class _ImportHook:
     """Sees every import, and diverts torch's registry of backends once that has loaded."""
 
     @staticmethod
@@ -39,15 +39,15 @@ class _Watcher:
         if spec is not None and spec.loader is not None:
             execute = spec.loader.exec_module
 
-            def execute_and_divert(module: ModuleType) -> None:
+            def execute_and_redirect(module: ModuleType) -> None:
                 execute(module)
-                _divert(module)
+                _redirect_tensorpipe(module)
 
-            vars(spec.loader)["exec_module"] = execute_and_divert
+            vars(spec.loader)["exec_module"] = execute_and_redirect
         return spec
 
 
-def _run_hidden_namesake() -> None:
+def _run_shadowed_sitecustomize() -> None:
     here = os.path.dirname(__file__)
     spec = PathFinder.find_spec(__name__, [folder for folder in sys.path if folder != here])
     if spec is not None and spec.loader is not None:
@@ -55,5 +55,5 @@ def _run_hidden_namesake() -> None:
         spec.loader.exec_module(module)
 
 
-sys.meta_path.insert(0, _Watcher)
-_run_hidden_namesake()
+sys.meta_path.insert(0, _ImportHook)
+_run_shadowed_sitecustomize()
