@@ -18,9 +18,9 @@ from ._received import Array
 from ._streams import Streams, export
 from ._view import View, byte_extent, refuse_extra_state
 
-# DLPack's numbers.
+# DLPack's device types.
 _CPU, _CUDA, _PINNED, _MANAGED = 1, 2, 3, 13
-# Those of `numpy.memmap` and `numpy.matrix`.
+# The attributes of `numpy.memmap` and `numpy.matrix`, which say nothing about the values.
 _HARMLESS_ATTRIBUTES = frozenset({"_mmap", "filename", "offset", "mode", "_getitem"})
 _READ_ONLY = "it is read-only; receive into a writable array, or into new memory"
 
@@ -42,7 +42,7 @@ def _is_row_major(shape: Sequence[int], strides: Sequence[int], width: int) -> b
 
 
 def _writable_flags(array: Any) -> list[bool]:
-    """What each protocol other than DLPack has to say about it."""
+    """Whether the array is writable, according to each protocol other than DLPack that it supports."""
     flags = []
     with suppress(BufferError, TypeError, ValueError), memoryview(array) as view:
         flags.append(not view.readonly)
@@ -78,7 +78,7 @@ def _view_by_dlpack(array: Any, streams: Streams, writes: bool) -> View:
 
 
 def _held_buffer(array: Any, strides: tuple[int, ...] | None, writes: bool) -> _core.Buffer:
-    """Of a NumPy array or a memoryview, whose memory may belong to something that can take it away."""
+    """The buffer of a NumPy array or a memoryview. It keeps each owner of the memory from freeing it."""
     numpy = sys.modules.get("numpy")
     pins: list[object] = [array]
     owner = array
@@ -139,7 +139,7 @@ def _view(array: Any, streams: Streams, writes: bool) -> View:
     if numpy and isinstance(array, numpy.generic) and not isinstance(array, bytes):
         if writes:
             raise ValueError(_READ_ONLY)
-        # The buffer of a date is only its bytes.
+        # Through an array, because the buffer protocol would describe a `datetime64` scalar as bytes.
         return _view_of_numpy(numpy, numpy.asarray(array), writes)
     if hasattr(array, "__dlpack__"):
         try:
@@ -155,10 +155,11 @@ def _view(array: Any, streams: Streams, writes: bool) -> View:
 def views_of(
     streams: Streams, names: Names, arrays: Sequence[Any], writes: bool, strided: bool = False
 ) -> list[View]:
-    """Raises `InvalidArgument` for an array that will not do, and `TypeError` for what is no array.
+    """Raises `InvalidArgument` for an array that cannot be used, and `TypeError` for what is no array.
 
     Args:
-        strided: Whether those on the CPU may be in any order.
+        writes: Whether the arrays are to be received into.
+        strided: Whether arrays on the CPU may be non-contiguous.
     """
     views: list[View] = []
     for array in arrays:
@@ -180,7 +181,7 @@ def host_targets(arrays: Sequence[Any], sources: Sequence[Hashable] | None = Non
     """Checks arrays on the CPU by the rules for targets, and holds their memory while the views last.
 
     Args:
-        sources: Says what each is to receive. Two may be the very same memory only if that is equal.
+        sources: What each array is to receive. Two arrays may be the same memory only if these are equal.
     """
     views = views_of(Streams(None), None, arrays, writes=True)
     spans = [view.buffer.span for view in views]

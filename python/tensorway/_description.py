@@ -1,12 +1,13 @@
-"""How a message says what its buffers are. Its metadata ends in one of these, or else is all the user's.
+"""Encodes the names, nesting, types and shapes of a message's arrays, after the user's metadata.
 
-    the user's, JSON, its size, `_FLAT`           JSON: whether it is a single array, names, layouts
-    the user's, JSON, its size, 0, `_NESTED`      JSON: tree, layouts, pairs of a tied array and the first
-    the user's, the size, a slot, `_NESTED`       the same, but its JSON has come before it in parts
-    a part of that JSON, its offset, the slot, `_PART`
+    user metadata | JSON | JSON size | `_FLAT`           JSON: [is a single array, names, layouts]
+    user metadata | JSON | JSON size | 0 | `_NESTED`     JSON: [tree, layouts, [tied index, first index]...]
+    user metadata | JSON size | slot | `_NESTED`         the same JSON, too large, was sent before in parts
+    part of that JSON | its offset | slot | `_PART`
 
-A part is a message without buffers, which the user never sees. Slots keep apart those of threads that send at
-once. A tied array has no buffer of its own. Without a mark, as from C++, each buffer is an array of bytes.
+A part is a message without buffers, which the user never sees. Threads that send at once use different slots.
+An array is "tied" if it is the same memory as an earlier one; it has no buffer of its own. If the metadata
+ends in no marker, as from C++, all of it is the user's, and each buffer is an array of bytes.
 """
 
 from __future__ import annotations
@@ -24,7 +25,7 @@ _FLAT, _NESTED, _PART = b"\0arrays1", b"\0arrays2", b"\0arrays+"
 _FLAT_TRAILER = struct.Struct("<I8s")
 _TRAILER = struct.Struct("<IH8s")
 _MAX_METADATA_BYTES = 64 << 10
-# Of the descriptions that come in parts, for each pipe.
+# Bounds all the descriptions that one pipe is assembling from parts.
 _MAX_DESCRIPTION_BYTES = 256 << 20
 
 _to_json = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
@@ -40,7 +41,7 @@ class Description(NamedTuple):
 
 
 def encode_flat(metadata: bytes, description: Description) -> bytes | None:
-    """A message's metadata, if this short form will do. It is the one that every release reads."""
+    """The metadata in the `_FLAT` form, or None if the arrays are nested, tied or too many for that."""
     tree, names, layouts, ties = description
     is_flat = names is None or (type(tree) is dict and list(tree) == names)
     if ties or not is_flat or len(layouts) > _MAX_METADATA_BYTES // 8:
@@ -51,7 +52,7 @@ def encode_flat(metadata: bytes, description: Description) -> bytes | None:
 
 
 def encode(metadata: bytes, description: Description, slot: int) -> tuple[list[bytes], bytes]:
-    """The metadata of the parts that must go first, and of the message. `slot` is not 0."""
+    """The `_NESTED` form: the parts to send first, if any, and the metadata. `slot` must not be 0."""
     room, size = _MAX_METADATA_BYTES - _TRAILER.size, memoryview(metadata).nbytes
     if size > room:
         raise InvalidMessage(
@@ -62,8 +63,8 @@ def encode(metadata: bytes, description: Description, slot: int) -> tuple[list[b
         return [], b"".join((metadata, text, _TRAILER.pack(len(text), 0, _NESTED)))
     if len(text) > _MAX_DESCRIPTION_BYTES:
         raise InvalidMessage(
-            f"the arrays' names and shapes take {len(text)} bytes, over the limit of {_MAX_DESCRIPTION_BYTES}; "
-            "split the message"
+            f"the arrays' names and shapes take {len(text)} bytes, over the limit of "
+            f"{_MAX_DESCRIPTION_BYTES}; split the message"
         )
     parts = [text[at : at + room] + _TRAILER.pack(at, slot, _PART) for at in range(0, len(text), room)]
     return parts, b"".join((metadata, _TRAILER.pack(len(text), slot, _NESTED)))
@@ -82,7 +83,7 @@ class PartAssembler:
         return text
 
     def add_if_part(self, metadata: bytes) -> bool:
-        """Whether that is a part. One that does not fit is dropped, and fails its message."""
+        """Returns whether it is a part. One that is out of order or over the limit fails its message."""
         if not metadata.endswith(_PART) or len(metadata) < _TRAILER.size:
             return False
         offset, slot, _ = _TRAILER.unpack(metadata[-_TRAILER.size :])
@@ -99,7 +100,7 @@ class PartAssembler:
         return True
 
     def take_for(self, metadata: bytes) -> bytearray | None:
-        """What has come ahead of the message with that metadata, if anything should have."""
+        """Removes and returns the JSON that came in parts for this message. None if it uses no parts."""
         if not metadata.endswith(_NESTED) or len(metadata) < _TRAILER.size:
             return None
         slot = _TRAILER.unpack(metadata[-_TRAILER.size :])[1]
@@ -148,7 +149,11 @@ def _decode(
 def decode(
     metadata: bytes, description_parts: bytearray | None, sizes: Sequence[int]
 ) -> tuple[bytes, Description]:
-    """The user's metadata, and the arrays in buffers of those sizes. `description_parts` is from `PartAssembler.take_for`."""
+    """Splits off the user's metadata, and checks the description against the buffers' `sizes`.
+
+    Args:
+        description_parts: From `PartAssembler.take_for`.
+    """
     if not metadata.endswith((_FLAT, _NESTED)):
         return metadata, Description([None] * len(sizes), None, [Layout("uint8", (n,)) for n in sizes], {})
     try:

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 from . import _core
 from ._errors import InvalidMessage
 
-# DLPack's numbers.
+# By DLPack's type codes.
 _FAMILIES = {0: "int", 1: "uint", 2: "float", 4: "bfloat", 5: "complex"}
 _EIGHT_BITS = {6: "bool"} | {
     code: f"float8_{name}"
@@ -64,7 +64,7 @@ def width_of(dtype: str) -> int:
 
 
 def checked_layout(dtype: str, shape: Sequence[int], size: int) -> Layout:
-    """Of a peer's making."""
+    """Validates a layout that a peer has sent, for an array of `size` bytes."""
     for length in shape:
         if type(length) is not int or not 0 <= length < 2**63:
             raise InvalidMessage("an array has an impossible shape")
@@ -75,7 +75,7 @@ def checked_layout(dtype: str, shape: Sequence[int], size: int) -> Layout:
 
 @functools.lru_cache(maxsize=256)
 def name_of_format(format: str, width: int) -> str:
-    """For a type of the buffer protocol."""
+    """Our name for a format of the buffer protocol, whose elements have `width` bytes."""
     if "O" in re.sub(r":[^:]*:", "", format):
         raise BufferError("it holds Python objects")
     return DLPACK_NAMES.get((_FORMATS.get(format.lstrip("@=<"), -1), 8 * width)) or f"opaque{width}:{format}"
@@ -115,7 +115,7 @@ def _from_ml_dtypes(name: str) -> Any:
 
 @functools.lru_cache(maxsize=256)
 def numpy_type(name: str) -> Any:
-    """The opposite of `name_of_numpy_type`, for a name of a peer's making."""
+    """The opposite of `name_of_numpy_type`, for a name that a peer has sent."""
     import numpy
 
     opaque = _OPAQUE.fullmatch(name)

@@ -43,7 +43,7 @@ def _walk(node: Any, path: tuple[str | int, ...], names: list[Name], arrays: lis
 
 
 def flatten(nested: Any) -> tuple[Tree, Names, list[Any]]:
-    """Of one array, or of lists, tuples and mappings with them. The arrays are in depth-first order."""
+    """Takes one array, or lists, tuples and mappings of them. Lists the arrays in depth-first order."""
     if not _has_containers((nested,)):
         return None, None, [nested]
     is_sequence = isinstance(nested, _SEQUENCES)
@@ -67,5 +67,5 @@ def unflatten(tree: Tree, arrays: Iterator[Any]) -> Any:
 
 
 def array_label(names: Names, index: int) -> str:
-    """For errors."""
+    """Names an array in an error message."""
     return f"array {names[index] if names else index!r}"

@@ -43,7 +43,7 @@ class Piece(NamedTuple):
 
 
 class Notice(NamedTuple):
-    """What a peer has said with a transfer that is complete."""
+    """The text that a peer attached to a transfer, delivered once that is complete."""
 
     peer: str
     text: bytes
@@ -112,7 +112,7 @@ def _repeated_pieces(
     ranges: Sequence[tuple[int, ...]],
     describe: Callable[[int], str],
 ) -> list[int]:
-    """The indices of those that repeat an earlier one. Raises `InvalidArgument` if other targets overlap."""
+    """The indices of pieces that repeat an earlier one. Raises `InvalidArgument` if other targets overlap."""
     first_of_tied, spans = dict(handle._ties), [view.buffer.span for view in views]
     remote_spans = [
         (first_of_tied.get(remote, remote), offset, size) for remote, offset, _, _, size in ranges
@@ -148,7 +148,7 @@ def prepare(
     overlap = None
     try:
         for index in _repeated_pieces(handle, put, views, ranges, describe):
-            # It keeps its place, since the owner's errors count the pieces.
+            # Emptied and not removed, since the owner's errors name pieces by index.
             ranges[index] = (*ranges[index][:4], 0)
     except InvalidArgument as error:
         if whole:

@@ -10,7 +10,7 @@ from ._view import Span, View
 
 
 def find_ties(views: Sequence[View]) -> dict[int, int]:
-    """For each that has the very same bytes as an earlier one, in the same order, the index of the first."""
+    """Maps the index of each view that is the same memory as an earlier one to the index of the first."""
     spans = [view.buffer.span for view in views]
     if len(set(spans)) == len(spans):
         return {}
@@ -26,7 +26,7 @@ def find_ties(views: Sequence[View]) -> dict[int, int]:
 def repeated_targets(
     targets: Sequence[Span], sources: Sequence[Hashable], describe: Callable[[int], str]
 ) -> list[int]:
-    """The indices of those that an earlier one fills already, since it has the same target and source.
+    """The indices of the targets that repeat an earlier one: the same memory, from the same source.
 
     Raises `InvalidArgument` if any others share a byte, which would get whichever value lands last.
     """

@@ -90,7 +90,7 @@ class Incoming:
         return ReceiveThenCopy(native, receive, copies, streams) if copies else receive
 
     def _targets_in(self, out: Any, streams: Streams) -> tuple[list[_core.Buffer], list[int]]:
-        """Also gives the indices of those that are the same memory as an earlier one."""
+        """The buffers of `out` in the order of the message, and the indices of those that repeat another."""
         _, names, arrays = flatten(out)
         if names is not None and self.names is not None and names != self.names:
             by_name = dict(zip(names, arrays, strict=True))
@@ -120,7 +120,7 @@ class Incoming:
 
 
 class _MessageQueue(FutureQueue[Incoming]):
-    """Those of a pipe, without the parts of descriptions that come ahead of them."""
+    """A pipe's messages. The parts of large descriptions are assembled here, and never handed out."""
 
     def __init__(self, context: ContextOwner, pipe: _core.Pipe) -> None:
         super().__init__(pipe.next, lambda failed: failed)

@@ -10,7 +10,7 @@ from ._layouts import DLPACK_TYPES, Layout, numpy_type, width_of
 from ._streams import device_name
 from ._view import View
 
-# DLPack's numbers.
+# DLPack's device types, and its special stream numbers.
 _CPU, _CUDA = 1, 2
 _LEGACY_STREAM, _NO_STREAM = 1, -1
 

@@ -7,7 +7,7 @@ Setting = str | int | float | bool | os.PathLike[str] | Sequence[str | os.PathLi
 
 
 def as_text(settings: Mapping[str, Setting]) -> dict[str, str]:
-    """Spells each as its environment variable would."""
+    """Converts each value to the text that its environment variable would have."""
 
     def text(key: str, value: Setting) -> str:
         if isinstance(value, bool):

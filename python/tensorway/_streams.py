@@ -30,17 +30,17 @@ def export(array: Any, stream: int | None) -> Any:
 
 
 class Streams:
-    """Those of one call, at most one of ours for each GPU. Keep it for as long as they are used.
+    """The streams of one operation, at most one for each GPU. Keep this for as long as they are used.
 
     Args:
-        context: None if only the CPU's arrays will do.
-        lasting: Whether they are used after the call, when a framework's own stream may have other work or
-            be gone.
-        leases: By GPU, for calls that complete in order to share. Each stream that waits for a blocked
-            producer also blocks one of the GPU's few hardware queues.
+        context: None to refuse arrays on a GPU.
+        outlive_call: Whether they are used after the call returns, when a framework's own stream may have
+            other work or be gone.
+        leases: Streams by GPU, to share with other operations that complete in order. Sharing matters: a
+            stream that waits for a blocked producer also blocks one of the GPU's few hardware queues.
 
     Attributes:
-        waits: Calling each has the streams wait for their producers' current work again.
+        waits: Functions that make the streams wait again, for the work that their producers have by then.
     """
 
     def __init__(
@@ -64,7 +64,7 @@ class Streams:
         return self._leases[gpu]
 
     def after_current(self, gpu: int, current: Callable[[], int]) -> int:
-        """A stream that follows the work of the stream that `current` gives."""
+        """The handle of a stream that is ordered after the work of the stream `current()`."""
         self._checked_context()
         if not self._outlive_call:
             return current()
@@ -75,7 +75,7 @@ class Streams:
         return lease.handle
 
     def after_export(self, gpu: int, array: Any) -> tuple[Any, int]:
-        """A DLPack capsule, and the stream that its producer has had wait for it."""
+        """Exports a DLPack capsule. Also returns a stream that is ordered after the work that fills it."""
         stream = self._lease(gpu).handle
         # Producers export from the thread's current device only.
         export_again = partial(_core.with_gpu, self._checked_context(), gpu, partial(export, array, stream))

@@ -1,4 +1,4 @@
-"""Fills the other targets of an array that has travelled once."""
+"""Tied arrays travel once. Where their targets are not tied, this fills the others by local copies."""
 
 from __future__ import annotations
 

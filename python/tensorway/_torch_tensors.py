@@ -21,7 +21,8 @@ from ._view import View, byte_extent, refuse_extra_state
 
 _torch_compat.require("pipes")
 
-# Where a `TensorImpl` points to its storage and its version counter, and where that has its count.
+# Byte offsets: of the pointers to the storage and the version counter in a `TensorImpl`, and of the count in
+# the version counter.
 _STORAGE_OFFSET, _COUNTER_OFFSET, _COUNT_OFFSET = 16, 40, 16
 
 # By type of device: the handle of the calling thread's current stream on a GPU.
@@ -32,7 +33,7 @@ CURRENT_STREAM: dict[str, Callable[[int], int]] = {
 
 @functools.cache
 def _check_version_counters() -> None:
-    """Follows no pointer before it has been seen to behave as the one to a version counter does."""
+    """Checks the offsets against the loaded torch. It follows a pointer only once that looks right."""
     with _torch_compat.DisableTorchDispatch(), torch.inference_mode(False):
         tensor = torch.zeros(1, device="cpu")
         # The first two share a counter.
@@ -51,7 +52,7 @@ def _check_version_counters() -> None:
 
 
 def _version_counter(tensor: Any) -> tuple[int, Any]:
-    """Its address, or 0 for an inference tensor, and what keeps it alive without keeping a graph."""
+    """The address of the count, or 0 for an inference tensor, and an alias that keeps it but no graph."""
     _check_version_counters()
     with _torch_compat.DisableTorchDispatch():
         alias = tensor.detach()
@@ -60,7 +61,7 @@ def _version_counter(tensor: Any) -> tuple[int, Any]:
 
 
 def _forbid_resizing(storage: Any) -> None:
-    """For shared memory, which `resize_(0)` unmaps and which torch cannot grow again."""
+    """Makes a shared-memory storage non-resizable: `resize_(0)` would unmap it under a transfer."""
     # A NumPy view is the only way to that flag from Python. Without NumPy, only later transfers notice.
     with _torch_compat.DisableTorchDispatch(), suppress(RuntimeError):
         torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage).numpy()
@@ -84,7 +85,7 @@ def hold(
             "its storage has been freed, shrunk or moved; use the tensor while it has its memory, and take "
             "NumPy views of it anew"
         )
-    # Torch says so of every storage on a GPU.
+    # `is_shared` is true of every storage on a GPU.
     shared = gpu is None and storage.is_shared()
     version, alias = _version_counter(tensor) if writes else (0, None)
     fields = storage_id(storage), data, shared

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from . import _core
 from ._layouts import Layout
 
-# A GPU, -1 for the CPU, or an exposed array; the first byte in that; and the number of bytes.
+# (address space, start, size in bytes). The space is a GPU's index, -1 for the CPU, or an exposed array's.
 Span = tuple[int, int, int]
 
 
@@ -28,7 +28,7 @@ def byte_extent(shape: Sequence[int], strides: Sequence[int], width: int) -> tup
 
 
 def refuse_extra_state(array: object, harmless: frozenset[str], advice: str) -> None:
-    """For an instance of a subclass, such as a masked array or a quantity with a unit."""
+    """Refuses a subclass whose attributes would be lost, such as a masked array or a quantity with a unit."""
     if extra := sorted(getattr(array, "__dict__", {}).keys() - harmless):
         raise BufferError(
             f"it is a {type(array).__name__}, a subclass with more to it than its bytes "

@@ -35,7 +35,8 @@ def clip_grad_norm_(
     Returns:
         The norm before clipping, on the CPU.
     """
-    autograd.get_gradients(context_id)  # An owner cannot tell a wrong context from one that passed it by.
+    # Checks the id here: an owner cannot tell a wrong context from one in which it had no part.
+    autograd.get_gradients(context_id)
     max_norm, norm_type = float(max_norm), float(norm_type)
     owned: dict[rpc.WorkerInfo, list[rpc.RRef[Tensor]]] = defaultdict(list)
     given: Iterable[Any] = [params_rref] if isinstance(params_rref, rpc.RRef | Tensor) else params_rref
@@ -86,7 +87,7 @@ def _elements(gradient: Tensor) -> Tensor:
 
 @torch.no_grad()
 def _norms(context_id: int, parameters: list[rpc.RRef[Tensor]], norm_type: float) -> list[Tensor]:
-    """Of each gradient, as a vector for each device."""
+    """The norm of each gradient, as one vector for each device."""
     return [
         torch.stack(foreach_norm(list(map(_elements, gradients)), norm_type)).cpu()
         for gradients in _gradients_by_device(context_id, parameters)

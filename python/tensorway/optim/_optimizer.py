@@ -20,7 +20,7 @@ from ._owners import on_owners, owner_of
 
 @dataclass
 class _Part:
-    """An owner's optimizer, and for each group the numbers that its parameters have in a state dict."""
+    """An owner's optimizer, and for each group the indices that its parameters have in a state dict."""
 
     shard: rpc.RRef[Optimizer]
     indices: list[list[int]] = field(default_factory=list)
@@ -80,7 +80,8 @@ class DistributedOptimizer(Optimizer):
 
         If one raises, the others may have taken the step.
         """
-        autograd.get_gradients(context_id)  # An owner cannot tell a wrong context from one that passed it by.
+        # Checks the id here: an owner cannot tell a wrong context from one in which it had no part.
+        autograd.get_gradients(context_id)
         with self._lock:
             sent = self._changes()
             for delivered, options in zip(self._delivered, sent, strict=True):
@@ -259,7 +260,7 @@ def _sizes(groups: list[Group]) -> list[int]:
 
 
 def _keys(saved: dict[str, Any]) -> list[Any]:
-    """Under which each parameter's state is in a state dict."""
+    """The key of each parameter's state in a state dict."""
     return [key for group in saved["param_groups"] for key in group["params"]]
 
 

@@ -26,7 +26,7 @@ def owner_of(parameter: object) -> rpc.WorkerInfo:
 def on_owners(
     function: Callable[..., T], arguments: Mapping[rpc.WorkerInfo, tuple[Any, ...]]
 ) -> dict[rpc.WorkerInfo, T]:
-    """Runs `function` on all these workers at once. An error is raised only when none is at work any more."""
+    """Runs `function` on all these workers at once. An error is raised only after all have finished."""
     own = rpc.get_worker_info()
     futures: dict[rpc.WorkerInfo, torch.futures.Future[T]] = {}
     try:
@@ -44,7 +44,7 @@ def on_owners(
 
 
 def wait_for_devices(tensors: Iterable[Tensor]) -> None:
-    """The next call to touch these tensors runs on other streams, which know nothing of this one's."""
+    """Waits for the current streams, since the next call to touch these tensors runs on other ones."""
     for device in {tensor.device for tensor in tensors}:
         if device.type not in ("cpu", "meta"):
             torch.accelerator.current_stream(device).synchronize()

@@ -85,7 +85,7 @@ def extend(shard: rpc.RRef[Optimizer] | None, recipe: Recipe, groups: list[Group
 
 
 def truncate(shard: rpc.RRef[Optimizer], count: int) -> None:
-    """Takes back a group that another worker refused."""
+    """Removes the groups from `count` on, after another worker has refused one."""
     with _exclusive(shard) as optimizer:
         for group in optimizer.param_groups[count:]:
             for parameter in group["params"]:

@@ -1,4 +1,4 @@
-"""Values that are sent from where they lie."""
+"""Values that are sent without a snapshot."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ class Borrowed:
         return f"borrowed({self.value!r})"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """For the pickler of `torch.distributed.rpc`; the native one has a way that sees into any object."""
+        """For the pickler of `torch.distributed.rpc`; ours handles `Borrowed` itself, in any object."""
         return _first, (tree_map_only(torch.Tensor, _borrow_plain, self.value),)
 
 
@@ -56,7 +56,7 @@ def _is_borrowed(value: object) -> bool:
 
 
 def without_borrowing(value: Any) -> Any:
-    """For a value that stays on its worker. One that lies in another kind of object, or in a cycle, stays."""
+    """Unwraps each `Borrowed` in a value that stays on its worker, except inside other objects or cycles."""
     with suppress(RecursionError):
         if Borrowed.count and tree_any(_is_borrowed, value):
             return tree_map(lambda leaf: without_borrowing(leaf.value) if _is_borrowed(leaf) else leaf, value)

@@ -1,4 +1,4 @@
-"""The devices and device maps of a worker: their spellings, and whether a group's fit together."""
+"""The devices and device maps of a worker: parsing them, and checking them against the group's."""
 
 from __future__ import annotations
 
@@ -107,7 +107,7 @@ def _why_missing(name: str) -> str:
 
 
 def _tensors_in(value: object) -> list[torch.Tensor]:
-    """All that `value` holds, however deep. Unlike pickling, this cannot fail, and runs no user's code."""
+    """The tensors that `value` holds, at any depth. Unlike pickling, it cannot fail or run user code."""
     tensors, seen, pending = [], set(), [value]
     while pending:
         item = pending.pop()

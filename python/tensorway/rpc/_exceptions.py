@@ -73,7 +73,7 @@ def _pack(error: BaseException, worker: str, stage: str) -> PackedError:
 
 @cache
 def _also_runtime_error(kind: type[Exception]) -> type[Exception]:
-    """For where `torch.distributed.rpc` raises a RuntimeError in place of `kind`: either one catches this."""
+    """A subclass of `kind` and RuntimeError, for where `torch.distributed.rpc` raises only the latter."""
     if issubclass(kind, RuntimeError):
         return kind
     names = {"__module__": kind.__module__, "__qualname__": kind.__qualname__}
@@ -83,7 +83,7 @@ def _also_runtime_error(kind: type[Exception]) -> type[Exception]:
 
 @cache
 def _stand_in_class(kind: Any) -> type[Exception]:
-    """For a class that pickle cannot construct."""
+    """The class to raise in place of one that pickle cannot construct."""
     if issubclass(kind, RuntimeError):
         return cast(type[Exception], kind)
 

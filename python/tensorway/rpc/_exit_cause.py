@@ -1,4 +1,4 @@
-"""Finds the exception that a process is dying of, which Python tells no exit handler."""
+"""Finds the exception that a process is dying of, which Python does not pass to exit handlers."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ def describe(error: BaseException | None) -> str | None:
 def uncaught() -> BaseException | None:
     """During the exit: the exception that has ended the main program, if one has."""
     error: BaseException | None = getattr(sys, "last_value", None)
-    # A prompt and a test runner keep the last one that they have caught there too.
+    # An interactive prompt and a test runner also store the exceptions that they catch in `sys.last_value`.
     if error is None or hasattr(sys, "ps1") or error.__traceback__ is None:
         return None
     return error if error.__traceback__.tb_frame.f_back is None else None
@@ -50,7 +50,7 @@ def _monitor(on_end: Callable[[BaseException | None], None]) -> None:
             on_end(error)
 
     monitoring = vars(sys)["monitoring"]
-    # The others are set aside for debuggers, coverage, profilers and optimizers.
+    # The other tool ids are reserved for debuggers, coverage, profilers and optimizers.
     for tool in 3, 4:
         if monitoring.get_tool(tool) in (None, "tensorway"):
             monitoring.free_tool_id(tool)

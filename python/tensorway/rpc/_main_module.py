@@ -26,7 +26,7 @@ _MAIN = ("__main__", "__mp_main__")
 _LITERALS = (type(None), bool, int, float, complex, str, bytes)
 _IGNORED_OPCODES = frozenset({"EXTENDED_ARG", "NOP", "PUSH_NULL"})
 
-# A dict or class, a name and what it stands for there; or a function, None and its code.
+# (dict or class, name, its value there), or (function, None, its code). A cached result holds while these do.
 Binding = tuple[Any, str | None, Any]
 
 # What `__main__` had defined when this process first joined a group.
@@ -61,7 +61,7 @@ def _interpreter_and_script() -> tuple[str, str]:
 
 
 def _canonical(constant: object) -> object:
-    """Without line numbers, file names and the order of sets."""
+    """A form of a constant or code object that ignores line numbers, file names and the order of sets."""
     if isinstance(constant, CodeType):
         names = constant.co_varnames, constant.co_argcount, constant.co_kwonlyargcount
         return _instructions(constant), names
@@ -73,7 +73,7 @@ def _canonical(constant: object) -> object:
 
 
 def _instructions(code: CodeType) -> list[tuple[str, object]]:
-    """Its instructions, without what depends on the imports that were compiled with it."""
+    """The bytecode, without the details that depend on which imports were compiled along with it."""
     instructions = [each for each in dis.get_instructions(code) if each.opname not in _IGNORED_OPCODES]
     offsets = [each.offset for each in instructions]
 
@@ -103,7 +103,7 @@ def _globals_used(code: CodeType) -> Iterator[str]:
 
 
 class _DependencyScan:
-    """The versions of a definition and of those that it uses, by name, and the bindings that they rest on."""
+    """The versions of a definition and of those that it uses, by name, and the bindings behind them."""
 
     def __init__(self, qualified_name: str, definition: Any) -> None:
         self.versions: dict[str, Version] = {}
@@ -151,7 +151,7 @@ class _DependencyScan:
             self._pending[name] = value
 
     def _functions_in(self, value: Any, seen: set[int]) -> Iterator[FunctionType]:
-        """Those written in `__main__` that are it, are wrapped by it, or are its methods."""
+        """The functions of `__main__` in `value`: itself, those that it wraps, and its methods."""
         if id(value) in seen:
             return
         seen.add(id(value))
@@ -188,7 +188,7 @@ def _wrapped_by(value: Any) -> list[Any]:
 
 
 def _by_name(name: str) -> Any:
-    """With pickle's own error if there is none."""
+    """Looks a name up in `__main__` through pickle, so that a missing one raises pickle's own error."""
     return pickle.loads(b"\x80\x04c__main__\n" + name.encode() + b"\n.")
 
 
@@ -212,7 +212,7 @@ def _find(description: bytes) -> tuple[Any, list[Binding]]:
     name, (bytecode, script), versions = pickle.loads(description)
     definition = _by_name(name)
     if not _is_definition(definition):
-        # This binding never stands, so the name is looked up again.
+        # A binding that never holds, so that the result is not reused.
         return definition, [({}, name, ...)]
     scan = _DependencyScan(name, definition)
     own_bytecode, own_script = _interpreter_and_script()

@@ -28,7 +28,7 @@ def _tensor_over(array: Any, dtype: torch.dtype) -> torch.Tensor:
 
 
 def target_of(value: Any) -> torch.Tensor | None:
-    """None if it is no array. Raises if it is one that cannot be received into."""
+    """A tensor over an array in `out`; None for what is no array. Raises if it cannot be received into."""
     numpy = sys.modules.get("numpy")
     if numpy is None or not isinstance(value, numpy.ndarray):
         return None

@@ -18,7 +18,7 @@ from ._rref import RRef
 
 _NAME = re.compile(r"\w+::\w+(\.\w+)?|\w+(\.\w+)*", re.ASCII)
 
-# Their Python bindings do more than pass the arguments on, such as inferring a dtype.
+# Operators whose Python bindings do more than pass the arguments on, such as inferring a dtype.
 _HANDWRITTEN_BINDINGS = re.compile(r"_?sparse_\w*tensor\w*|range|tensor|as_tensor|asarray")
 
 

@@ -1,4 +1,4 @@
-"""The parts of pickling that must be Python. The extension sets plain tensors and parameters aside itself."""
+"""The parts of pickling that must be Python. The extension itself handles plain tensors and parameters."""
 
 from __future__ import annotations
 
@@ -68,7 +68,7 @@ def _reduce_special(value: Any) -> Any:
         return _operators.by_name, (_operators.qualified_name(value),)
     if isinstance(value, torch.jit.ScriptModule):
         return _reduce_script_module(value)
-    # A storage would pickle its bytes.
+    # A storage travels as a tensor, or its bytes would be copied into the pickle.
     dtype = value.dtype if isinstance(value, torch.TypedStorage) else None
     untyped = value if dtype is None else _torch_compat.untyped_storage_of(value)
     return _storage, (torch.empty(0, dtype=torch.uint8, device=untyped.device).set_(untyped), dtype)
@@ -97,7 +97,7 @@ def _reduce_tensor(tensor: torch.Tensor) -> Any:
         or kind in copyreg.dispatch_table
         or kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
     ):
-        # It has its own way, which comes down to plain tensors and storages.
+        # Its own reducer ends in plain tensors and storages, which come back here.
         return NotImplemented
     with _torch_compat.DisableTorchFunctionSubclass():
         # Unlike `detach`, this leaves it in its graph.
@@ -127,8 +127,8 @@ def _storage(whole: torch.Tensor, dtype: torch.dtype | None) -> Any:
 
 
 def install() -> None:
-    # Unpickling finds it by number, where a name would cost an import in each call. Pickling does not
-    # memoize a number, so this would slow what a message names many times, such as `tensor`.
+    # An extension code spares unpickling an import in each call. `tensor` gets none: pickle does not memoize
+    # codes, which would slow a message that has many tensors.
     copyreg.add_extension(_native.__name__, "definition", _DEFINITION_CODE)
     _borrowing.install()
     _main_module.install()

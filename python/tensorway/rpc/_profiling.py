@@ -99,7 +99,7 @@ def trace_entries(events: list[Event], base: int) -> Iterator[dict[str, Any]]:
 
 
 def add_to_trace(path: Path, events: list[Event]) -> None:
-    """Splices them in, since parsing a large trace would take many times as long as writing it did."""
+    """Splices the events into the text, since parsing a large trace takes far longer than writing it."""
     trace = path.read_bytes()
     if compressed := trace.startswith(b"\x1f\x8b"):
         trace = gzip.decompress(trace)

@@ -24,6 +24,7 @@ class RRef(Generic[_T]):
 
     __slots__ = ("__weakref__", "_handle", "_missing_method")
     _handle: _native.Handle
+    # The name of a method that the value was last found to lack, and the text of that error.
     _missing_method: tuple[str, str]
 
     def __init__(self, value: _T, type_hint: object = None) -> None:

@@ -72,7 +72,7 @@ def current() -> Session:
 
 
 def add(worker: _native.Worker) -> None:
-    """For a worker that is about to join a group."""
+    """Registers a worker that is about to join a group."""
     _main_module.note_definitions()
     _profiling.patch_profiler()
     _exit_cause.watch_child(lambda error: _announce_failure(error, list(running)))
@@ -80,7 +80,7 @@ def add(worker: _native.Worker) -> None:
 
 
 def _announce_failure(error: BaseException | None, workers: list[_native.Worker]) -> None:
-    """Has the peers of these workers show what ends them."""
+    """Tells the peers of these workers which exception ends this process, for their `PeerLost` errors."""
     if (cause := _exit_cause.describe(error)) is None:
         return
     for worker in workers:
@@ -131,11 +131,12 @@ def _stop_at_exit() -> None:
 
 
 def leak(thing: object) -> None:
+    """Keeps an object from ever being destroyed."""
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(thing))
 
 
 def _leak_running() -> None:
-    """Destroying a worker waits for its threads."""
+    """Leaks the running workers, since destroying one waits for its threads."""
     for worker in running:
         leak(worker)
     running.clear()

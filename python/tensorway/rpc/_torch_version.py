@@ -1,4 +1,4 @@
-"""What the extension was built for."""
+"""Checks that the installed torch is the release that the extension was built for."""
 
 from pathlib import Path
 

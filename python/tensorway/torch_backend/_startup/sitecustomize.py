@@ -27,7 +27,7 @@ def _redirect_tensorpipe(registry: ModuleType) -> None:
 
 
 class _ImportHook:
-    """Sees every import, and diverts torch's registry of backends once that has loaded."""
+    """Sees every import, and redirects TensorPipe to us once torch's backend registry has loaded."""
 
     @staticmethod
     def find_spec(
