@@ -1,6 +1,7 @@
 """Barriers, shutdown, lost peers, signals, forks and exits."""
 
 import os
+import queue
 import signal
 import threading
 from pathlib import Path
@@ -239,6 +240,15 @@ threading.Thread(target=repeat, args=(call_quietly,), daemon=True).start()
 for _ in range(4):
     started.acquire()
 """,
+    "a stuck handler and pipes with callbacks": """
+import tensorway
+context = tensorway.Context()
+listeners = [each.listen() for each in (context, rpc.get_context())]
+for listener in listeners:
+    listener.accept().add_done_callback(lambda _: sleep())
+rpc.rpc_async(0, sleep)
+started.acquire()
+""",
     "fork": """
 def hold():
     started.acquire()
@@ -320,3 +330,24 @@ def signal_during_shutdown(rank, folder):
 
 def test_signal_handler_may_repeat_the_shutdown(tmp_path):
     run_workers(signal_during_shutdown, 1, tmp_path)
+
+
+def shut_down_in_a_pipes_callback(rank, folder):
+    join(rank, 1, folder)
+    errors = queue.SimpleQueue()
+
+    def shut_down(_):
+        try:
+            rpc.shutdown()
+        except RuntimeError as error:
+            errors.put(str(error))
+
+    with rpc.get_context().listen() as listener:
+        listener.accept().add_done_callback(shut_down)
+        with rpc.get_context().connect(listener.url):
+            assert "callback" in errors.get(timeout=PATIENCE)
+    rpc.shutdown()
+
+
+def test_a_callback_of_the_workers_own_pipe_cannot_wait_for_the_shutdown(tmp_path):
+    run_workers(shut_down_in_a_pipes_callback, 1, tmp_path)

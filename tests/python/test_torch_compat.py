@@ -55,7 +55,8 @@ def test_no_other_module_uses_a_private_name_of_torch():
         for file, tree in trees.items()
         for line, name in foreign_private_names(tree, own)
     ]
-    assert trees and found == [], "move these to _torch_compat.py"
+    assert len(trees) > 1
+    assert not found, "\n".join(["move these to _torch_compat.py:", *found])
 
 
 @pytest.mark.parametrize(

@@ -136,3 +136,15 @@ def test_the_library_exports_its_interface_and_nothing_else():
     )
     assert {name for name in defined if re.match(interface, name)} <= exported
     assert {name for name in exported if not re.match(f"{interface}|{for_inline_code}", name)} == set()
+
+
+def test_the_extension_for_pipes_is_configured_without_torch(tmp_path):
+    settings = [
+        "TENSORWAY_BUILD_PYTHON=ON",
+        "TENSORWAY_BUILD_TESTS=OFF",
+        f"Python_EXECUTABLE={sys.executable}",
+    ]
+    run("cmake", "--preset", "notorch", "-B", tmp_path, *(f"-D{setting}" for setting in settings), cwd=ROOT)
+    commands = run("ninja", "-C", tmp_path, "-t", "commands", "tensorway_extensions")
+    assert "_core." in commands
+    assert not re.search(r"/torch/(include|lib)", commands)
