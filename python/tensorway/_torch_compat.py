@@ -123,7 +123,8 @@ with _needed_by("rpc"):
     _C: Any = torch._C
     _c10d: Any = distributed_c10d
     _look_up(torch.ops.aten.add, "_qualified_op_name", "Tensor._schema")
-    _look_up(typed_storage(torch.UntypedStorage(0, device="cpu"), torch.uint8), "_untyped_storage")
+    _empty_storage = torch.UntypedStorage(0, device="cpu")  # type: ignore[no-untyped-call]
+    _look_up(typed_storage(_empty_storage, torch.uint8), "_untyped_storage")
 
     DisableTorchFunctionSubclass: Any = _C.DisableTorchFunctionSubclass
     get_object_state: Callable[[Any], Any] = torch._utils._get_obj_state
