@@ -28,7 +28,14 @@ LAYERS = {
     "python": ["mesh", "weights"],
 }
 LOCK = re.compile(r"\bEngine(Core)?::(Lock|Unlock)\b")
-LOCK_USERS = ("core/", "transports/", "channels/", "rpc/src/")
+# The last is how the layers above complete a future without knowing of the lock.
+LOCK_USERS = (
+    "core/",
+    "transports/",
+    "channels/",
+    "rpc/src/",
+    "rpc/include/tensorway/rpc/detail/locking_promise.h",
+)
 INCLUDE = re.compile(r'^\s*#\s*include\s*(?:"(.+?)"|<(tensorway/.+?)>)', re.MULTILINE)
 
 
@@ -58,7 +65,7 @@ def findings(sources: dict[str, str]) -> Iterator[str]:
             if layer_of(included) not in layers_under(layer):
                 yield f"{file}: includes {included}, which is not in {layer} or a layer below it"
         if LOCK.search(text) and not file.startswith(LOCK_USERS):
-            yield f"{file}: names the progress lock, which is only for {', '.join(LOCK_USERS)}"
+            yield f"{file}: names the progress lock, which is only for core, transports, channels and rpc/src"
     try:
         graphlib.TopologicalSorter(includes).prepare()
     except graphlib.CycleError as error:
