@@ -117,7 +117,7 @@ ContextCore::ContextCore(std::string name, Registry registry, Config config)
       registry_(std::move(registry)),
       config_(std::move(config)),
       host_id_(config_.host_id.empty() ? read_host_id() : config_.host_id),
-      engine_(std::make_shared<Engine>(config_)),
+      engine_(std::make_shared<EngineCore>(config_)),
       cache_(std::make_shared<BufferCache>(config_.buffer_cache)) {}
 
 void ContextCore::keep_trimming() {

@@ -26,7 +26,7 @@ class AgentCore final : public tensorway::detail::ListenerEnd::Sink,
 
   [[nodiscard]] const std::shared_ptr<ContextCore>& context() const { return context_; }
   [[nodiscard]] const Placement& placement() const { return placement_; }
-  [[nodiscard]] Engine& engine() const { return context_->engine(); }
+  [[nodiscard]] tensorway::detail::EngineCore& engine() const { return context_->engine(); }
   [[nodiscard]] const std::string& url() const { return listener_->url(); }
   [[nodiscard]] bool started() const { return started_.load(std::memory_order_acquire); }
   /// Throws `InvalidArgument` before `start`.

@@ -105,7 +105,7 @@ bool Barrier::enter() {
 
 bool Barrier::become_quiet() {
   using enum Engine::Queue;
-  Engine& engine = agent_.engine();
+  auto& engine = agent_.engine();
   std::vector<Future<Message>> flushes;
   for (;;) {
     Future<void> quiet;

@@ -123,7 +123,7 @@ Operation<Message> Link::call(Packed& request, Timeout timeout, const Delivery& 
                    ->second;
   Future<Message> result = call.result.future();
   if (!is_agents_own(call.type)) begin_work(call.epoch);
-  call.loan = engine_.lend();
+  call.caller = engine_.mark_blocked();
   call.ticket = ticket;
   call.landing = landing;
   if (PeerMetrics* meter = pipe_->meter(); meter != nullptr && !is_agents_own(call.type)) {
@@ -195,7 +195,7 @@ Promise<Message> Link::end_call(MessageId id, bool succeeded) {
   if (node.empty()) return {};
   Call& call = node.mapped();
   engine_.cancel_timer(call.deadline);
-  engine_.end_loan(call.loan);
+  tensorway::detail::EngineCore::mark_unblocked(call.caller);
   engine_.dispose(std::const_pointer_cast<Landing>(std::move(call.landing)));
   call.cancelled.succeed(false);
   if (PeerMetrics* meter = pipe_->meter(); meter != nullptr && !is_agents_own(call.type)) {

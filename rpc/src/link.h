@@ -74,7 +74,7 @@ class Link final : public PipeEnd::Sink, public std::enable_shared_from_this<Lin
     MessageType type = MessageType::EXCEPTION;
     Epoch epoch = 0;
     Engine::TimerId deadline{};
-    Engine::Loan loan{};
+    tensorway::detail::BlockedTask caller{};
     Ticket ticket{};
     Clock::time_point began{};
     std::shared_ptr<const Landing> landing{};
@@ -119,7 +119,7 @@ class Link final : public PipeEnd::Sink, public std::enable_shared_from_this<Lin
   [[nodiscard]] Error lost_response(const Error& error) const;
 
   const std::shared_ptr<AgentCore> agent_;
-  Engine& engine_;
+  tensorway::detail::EngineCore& engine_;
   Peer* member_;
   std::shared_ptr<PipeEnd> pipe_;
   std::optional<Hello> hello_;

@@ -1,5 +1,7 @@
 #include "send_budget.h"
 
+#include "tensorway/detail/engine_core.h"
+
 #include <fmt/format.h>
 
 namespace tensorway::rpc::detail {
@@ -54,7 +56,8 @@ void ResponseBudget::charge(std::size_t bytes, const Future<void>& released, std
 }
 
 void ResponseBudget::update_handlers() {
-  engine_.set_limit(Engine::Queue::kHandlers, handler_threads_ - std::min(over_, handler_threads_));
+  tensorway::detail::EngineCore::of(engine_).set_limit(Engine::Queue::kHandlers,
+                                                       handler_threads_ - std::min(over_, handler_threads_));
 }
 
 }  // namespace tensorway::rpc::detail

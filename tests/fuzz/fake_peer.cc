@@ -8,6 +8,7 @@
 #include "fuzz/fake_driver.h"
 #include "tensorway/backend/plugin.h"
 #include "tensorway/channels.h"
+#include "tensorway/detail/engine_core.h"
 #include "tensorway/detail/promise.h"
 #include "tensorway/tensorway.h"
 
@@ -314,10 +315,11 @@ bool FakePeer::await_work() {
   bool tasks = false;
   {
     const Engine::Lock lock(*engine_);
-    using Queue = Engine::Queue;
-    for (const Queue queue : {Queue::kCopies, Queue::kRelays, Queue::kCallbacks, Queue::kHandlers}) {
-      if (!engine_->idle(queue) && !std::exchange(tasks, true))
-        engine_->when_idle(queue, [done] { done->succeed(); });
+    using enum Engine::Queue;
+    auto& core = detail::EngineCore::of(*engine_);
+    for (const Engine::Queue queue : {kCopies, kBlocking, kRelays, kCallbacks, kHandlers}) {
+      if (!core.idle(queue) && !std::exchange(tasks, true))
+        core.when_idle(queue, [done] { done->succeed(); });
     }
     // Steps start in order, so this one comes after those that are queued.
     if (!tasks) {

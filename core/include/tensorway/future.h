@@ -39,7 +39,7 @@ struct FutureState {
   /// See `Future::on_done` and `FutureAccess`.
   enum class Run : std::uint8_t { kAsCallback, kAsRelay, kOnUnlock };
 
-  bool wait(Timeout timeout, InterruptCheck check, Clock::duration slack = {});
+  bool wait(Timeout timeout, InterruptCheck check);
   void on_done(Callback<void()> callback, Run how = Run::kAsCallback);
   void finish(Failure outcome);
 

@@ -2,8 +2,14 @@
 
 #include "addresses.h"
 #include "engine/reactor.h"
+#include "tensorway/detail/engine_core.h"
 
 namespace tensorway {
+namespace {
+
+detail::Reactor& reactor_of(Engine& engine) { return detail::EngineCore::of(engine).reactor(); }
+
+}  // namespace
 
 /// Outlives its `FdWatch` until libuv has let go of it.
 struct FdWatch::Handle {
@@ -29,7 +35,7 @@ struct FdWatch::Handle {
 
 FdWatch::FdWatch(Engine& engine, int fd, Heat heat, Callback<void(Readiness)> on_ready) {
   auto handle =
-      std::make_unique<Handle>(Handle{engine.reactor(), heat == Heat::kHot ? 1 : 0, std::move(on_ready)});
+      std::make_unique<Handle>(Handle{reactor_of(engine), heat == Heat::kHot ? 1 : 0, std::move(on_ready)});
   if (const int status = uv_poll_init(handle->reactor.loop(), &handle->poll, fd); status != 0) {
     throw Overloaded(std::string("cannot watch a descriptor: ") + uv_strerror(status));
   }
@@ -51,9 +57,9 @@ void FdWatch::want(Readiness events) {
   if (events.read || events.write) handle_->reactor.note_change();
 }
 
-void add_pollable(Engine& engine, Pollable& source) { engine.reactor().add(source); }
-void remove_pollable(Engine& engine, Pollable& source) { engine.reactor().remove(source); }
-void rearm_pollables(Engine& engine) { engine.reactor().rearm(); }
+void add_pollable(Engine& engine, Pollable& source) { reactor_of(engine).add(source); }
+void remove_pollable(Engine& engine, Pollable& source) { reactor_of(engine).remove(source); }
+void rearm_pollables(Engine& engine) { reactor_of(engine).rearm(); }
 
 /// Outlives its `Resolver` until libuv has let go of it.
 struct Resolver::Request {
@@ -75,11 +81,11 @@ Resolver::Resolver(Engine& engine, const std::string& host, int port, Done done)
   auto request = std::make_unique<Request>(Request{this, std::move(done)});
   request->lookup.data = request.get();
   const addrinfo hints = detail::stream_hints(0);
-  const int status = uv_getaddrinfo(engine.reactor().loop(), &request->lookup, Request::on_resolved,
+  const int status = uv_getaddrinfo(reactor_of(engine).loop(), &request->lookup, Request::on_resolved,
                                     host.c_str(), std::to_string(port).c_str(), &hints);
   if (status != 0) throw InvalidArgument("cannot resolve \"" + host + "\": " + uv_strerror(status));
   request_ = request.release();
-  engine.reactor().note_change();
+  reactor_of(engine).note_change();
 }
 
 Resolver::~Resolver() {

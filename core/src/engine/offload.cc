@@ -18,15 +18,7 @@ void run_step(Engine& engine, Task work, Completion done) {
 }
 
 void run_blocking(Engine& engine, Task work, Completion done) {
-  auto off_duty = [&engine, work = std::move(work)] {
-    {
-      // For the rest of the task, so that nobody counts on this thread to poll again soon.
-      const Engine::Lock lock(engine);
-      engine.lend();
-    }
-    work();
-  };
-  engine.post(Engine::Queue::kRelays, with_report(engine, std::move(off_duty), std::move(done)), true);
+  engine.post(Engine::Queue::kBlocking, with_report(engine, std::move(work), std::move(done)));
 }
 
 std::function<bool()> start_copies(DeviceDriver& driver, Device device, std::span<const DeviceCopy> copies,

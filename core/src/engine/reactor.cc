@@ -1,7 +1,9 @@
 #include "engine/reactor.h"
 
+#include <poll.h>
 #include <sys/epoll.h>
 #include <sys/eventfd.h>
+#include <sys/timerfd.h>
 
 #include <algorithm>
 
@@ -9,12 +11,12 @@ namespace tensorway::detail {
 namespace {
 
 /// How long after an event a source in memory is polled in every round.
-constexpr std::chrono::microseconds kLively{200};
-/// About ten times what a look at one costs, so that idle peers take a tenth of the polling at most.
+constexpr std::chrono::microseconds kActiveFor{200};
+/// About ten times what polling one source costs, so that idle peers take a tenth of the polling at most.
 constexpr std::chrono::nanoseconds kSweepGapPerQuietSource{100};
 
-bool control(const Fd& epoll, int operation, int fd, bool readable) {
-  epoll_event event{.events = readable ? std::uint32_t{EPOLLIN} : 0, .data = {.fd = fd}};
+bool control(const Fd& epoll, int operation, int fd, std::uint32_t events) {
+  epoll_event event{.events = events, .data = {.fd = fd}};
   return epoll_ctl(epoll.get(), operation, fd, &event) == 0;
 }
 
@@ -22,50 +24,58 @@ bool control(const Fd& epoll, int operation, int fd, bool readable) {
   throw Overloaded("cannot start an event loop: " + describe_errno(code));
 }
 
+Fd open_or_throw(const std::function<int()>& make) {
+  Fd fd = Fd::open(make);
+  if (!fd) cannot_start(errno);
+  return fd;
+}
+
+int make_eventfd() { return eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK); }
+
 }  // namespace
 
 Reactor::Reactor()
-    : outer_(Fd::open([] { return epoll_create1(EPOLL_CLOEXEC); })),
-      doorbell_(Fd::open([] { return eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK); })) {
-  if (!outer_ || !doorbell_ || !control(outer_, EPOLL_CTL_ADD, doorbell_.get(), true)) cannot_start(errno);
+    : outer_(open_or_throw([] { return epoll_create1(EPOLL_CLOEXEC); })),
+      worker_doorbell_(open_or_throw(make_eventfd)),
+      waiter_doorbell_(open_or_throw(make_eventfd)),
+      alarm_(open_or_throw([] { return timerfd_create(CLOCK_MONOTONIC, TFD_CLOEXEC); })) {
   if (const int status = uv_loop_init(&loop_.emplace()); status != 0) cannot_start(-status);
-  if (!control(outer_, EPOLL_CTL_ADD, uv_backend_fd(loop()), true)) {
+  // Edge-triggered, so that each event wakes one worker and nothing has to be read.
+  if (!control(outer_, EPOLL_CTL_ADD, worker_doorbell_.get(), EPOLLIN | EPOLLET) ||
+      !control(outer_, EPOLL_CTL_ADD, alarm_.get(), EPOLLIN | EPOLLET) ||
+      !control(outer_, EPOLL_CTL_ADD, uv_backend_fd(loop()), 0)) {
     const int code = errno;
     close();
     cannot_start(code);
   }
 }
 
-void Reactor::run_loop() {
+bool Reactor::poll_sockets() {
+  saw_event_ = false;
   // A callback may change a watch after this round has applied the changes.
   do {
     changed_ = false;
     uv_run(loop(), UV_RUN_NOWAIT);
   } while (changed_);
-}
-
-bool Reactor::poll_sockets() {
-  saw_event_ = false;
-  run_loop();
   return saw_event_;
 }
 
 bool Reactor::poll_source(std::size_t index, Clock::time_point now) {
   if (pollables_[index].source == nullptr || !pollables_[index].source->poll()) return false;
-  pollables_[index].lively_until = now + kLively;
+  pollables_[index].active_until = now + kActiveFor;
   armed_ = false;
   return true;
 }
 
 bool Reactor::sweep(Clock::time_point now) {
   bool any = false;
-  lively_.clear();
+  active_.clear();
   // Polling may add sources.
   for (std::size_t i = 0; i < pollables_.size(); ++i) {
     any |= poll_source(i, now);
-    if (now < pollables_[i].lively_until) lively_.push_back(i);
+    if (now < pollables_[i].active_until) active_.push_back(i);
   }
-  next_sweep_ = now + kSweepGapPerQuietSource * (pollables_.size() - lively_.size());
+  next_sweep_ = now + kSweepGapPerQuietSource * (pollables_.size() - active_.size());
   return any;
 }
 
@@ -73,7 +83,7 @@ bool Reactor::poll_hot(Clock::time_point now) {
   bool any = hot_watches_ > 0 && poll_sockets();
   if (now >= next_sweep_) return sweep(now) || any;
   // NOLINTNEXTLINE(modernize-loop-convert): adding a source may move the list
-  for (std::size_t i = 0; i < lively_.size(); ++i) any |= poll_source(lively_[i], now);
+  for (std::size_t i = 0; i < active_.size(); ++i) any |= poll_source(active_[i], now);
   return any;
 }
 
@@ -83,21 +93,38 @@ bool Reactor::poll_all(Clock::time_point now) {
 }
 
 void Reactor::flush() {
-  if (changed_) run_loop();
+  if (changed_) poll_sockets();
 }
 
-void Reactor::mute() {
-  hand_sockets_to_sleeper(hot_watches_ == 0);
-  if (disarmed_) return;
-  for (const Slot& slot : pollables_) {
-    if (slot.source != nullptr) slot.source->disarm();
+Engine::TimerId Reactor::start_timer(Clock::time_point when, Task action) {
+  return timers_.emplace_hint(timers_.end(), Engine::TimerId{when, ++last_timer_}, std::move(action))->first;
+}
+
+void Reactor::cancel_timer(Engine::TimerId& timer) {
+  if (timer.serial != 0) timers_.erase(std::exchange(timer, {}));
+}
+
+bool Reactor::arm(const Wakeups& wanted) {
+  const Clock::time_point alarm =
+      timers_.empty() ? wanted.alarm : std::min(wanted.alarm, timers_.begin()->first.when);
+  if (alarm < alarm_at_) {
+    alarm_at_ = alarm;
+    // A time of zero or less would not arm the timer.
+    const itimerspec once{{}, to_timespec(std::max(alarm.time_since_epoch(), Clock::duration(1)))};
+    timerfd_settime(alarm_.get(), TFD_TIMER_ABSTIME, &once, nullptr);
   }
-  armed_ = false;
-  disarmed_ = true;
+
+  // A poller looks at the sockets only if one is hot. One-shot, so that traffic wakes one worker.
+  const bool to_workers = !wanted.waiter_listens && (!wanted.mute || hot_watches_ == 0);
+  if (std::exchange(workers_have_sockets_, to_workers) != to_workers)
+    control(outer_, EPOLL_CTL_MOD, uv_backend_fd(loop()), to_workers ? EPOLLIN | EPOLLONESHOT : 0);
+
+  if (!wanted.mute) return arm_pollables();
+  disarm_pollables();
+  return true;
 }
 
-bool Reactor::unmute() {
-  hand_sockets_to_sleeper(true);
+bool Reactor::arm_pollables() {
   if (armed_) return true;
   disarmed_ = false;
   armed_ = std::ranges::all_of(pollables_,
@@ -105,29 +132,46 @@ bool Reactor::unmute() {
   return armed_;
 }
 
-void Reactor::hand_sockets_to_sleeper(bool handed) {
-  if (std::exchange(sleeper_has_sockets_, handed) != handed) {
-    control(outer_, EPOLL_CTL_MOD, uv_backend_fd(loop()), handed);
+void Reactor::disarm_pollables() {
+  if (std::exchange(disarmed_, true)) return;
+  armed_ = false;
+  for (const Slot& slot : pollables_) {
+    if (slot.source != nullptr) slot.source->disarm();
   }
 }
 
-void Reactor::sleep(Clock::duration timeout) {
-  std::array<epoll_event, 2> events{};
-  const auto milliseconds = std::chrono::ceil<std::chrono::milliseconds>(timeout).count();
-  const int count =
-      epoll_wait(outer_.get(), events.data(), events.size(), std::max(static_cast<int>(milliseconds), 0));
-  for (int i = 0; i < count; ++i) {
-    eventfd_t ignored = 0;
-    if (events[i].data.fd == doorbell_.get()) eventfd_read(doorbell_.get(), &ignored);
-  }
+bool Reactor::sleep_as_worker() const {
+  std::array<epoll_event, 3> events{};
+  const int count = epoll_wait(outer_.get(), events.data(), events.size(), -1);
+  return std::any_of(events.begin(), events.begin() + std::max(count, 0),
+                     [this](const epoll_event& event) { return event.data.fd == uv_backend_fd(&*loop_); });
 }
 
-void Reactor::wake() { eventfd_write(doorbell_.get(), 1); }
+bool Reactor::handle_wakeup(bool woken_by_sockets, Clock::time_point now) {
+  if (woken_by_sockets) workers_have_sockets_ = false;
+  if (now >= alarm_at_) alarm_at_ = Clock::time_point::max();
+  const bool traffic = poll_all(now);
+  // After the traffic: an answer that is here already beats its time-out.
+  while (!timers_.empty() && timers_.begin()->first.when <= now) timers_.extract(timers_.begin()).mapped()();
+  return traffic;
+}
+
+void Reactor::wake_worker() const { eventfd_write(worker_doorbell_.get(), 1); }
+
+void Reactor::sleep_as_waiter(Clock::time_point until) const {
+  std::array watched{pollfd{waiter_doorbell_.get(), POLLIN, 0}, pollfd{uv_backend_fd(&*loop_), POLLIN, 0}};
+  const timespec limit = to_timespec(std::max(until - Clock::now(), Clock::duration::zero()));
+  ppoll(watched.data(), watched.size(), &limit, nullptr);
+  eventfd_t rings = 0;
+  if (watched[0].revents != 0) eventfd_read(waiter_doorbell_.get(), &rings);
+}
+
+void Reactor::wake_waiter() const { eventfd_write(waiter_doorbell_.get(), 1); }
 
 void Reactor::add(Pollable& source) {
   const auto gap = std::ranges::find(pollables_, nullptr, &Slot::source);
   (gap == pollables_.end() ? pollables_.emplace_back() : *gap) = {&source};
-  lively_.reserve(pollables_.capacity());
+  active_.reserve(pollables_.capacity());
   armed_ = false;
 }
 
@@ -142,8 +186,7 @@ void Reactor::close() {
   uv_run(loop(), UV_RUN_DEFAULT);
   uv_loop_close(loop());
   loop_.reset();
-  outer_ = {};
-  doorbell_ = {};
+  for (Fd* fd : {&outer_, &worker_doorbell_, &waiter_doorbell_, &alarm_}) *fd = {};
 }
 
 }  // namespace tensorway::detail

@@ -5,16 +5,27 @@
 #include <optional>
 #include <vector>
 
+#include "engine/wake_policy.h"
 #include "tensorway/backend/io.h"
 #include "tensorway/backend/process.h"
 
 namespace tensorway::detail {
 
-/// Every source of events of one engine: a libuv loop, and the pollables in memory. Owned by the progress
-/// lock, except for `sleep`.
+/// `now + delay`, without overflow.
+inline Clock::time_point after(Clock::time_point now, Clock::duration delay) {
+  return delay < Clock::time_point::max() - now ? now + delay : Clock::time_point::max();
+}
+
+inline timespec to_timespec(Clock::duration duration) {
+  const auto seconds = std::chrono::floor<std::chrono::seconds>(duration);
+  return {seconds.count(), (duration - seconds).count()};
+}
+
+/// Every source of events of one engine: sockets (in a libuv loop), pollables in memory, and timers. Owned by
+/// the progress lock, except for the two `sleep` methods.
 ///
-/// The sleeper does not wait on libuv's descriptor directly but on an outer epoll set that holds it, so that
-/// a thread which starts to poll can take the sockets away from the sleeper without waking it.
+/// Workers do not sleep on libuv's descriptor directly, but on an outer epoll set that holds it. So a thread
+/// that starts to poll can take the sockets away from them without waking any.
 class Reactor {
  public:
   Reactor();
@@ -25,19 +36,27 @@ class Reactor {
   /// Handles the events that a spinning thread is responsible for; returns whether there were any. Sources
   /// in memory that have been quiet are looked at in some rounds only, so idle peers do not slow a busy one.
   bool poll_hot(Clock::time_point now);
-  /// Handles all events.
+  /// Handles the events of all sockets and pollables.
   bool poll_all(Clock::time_point now);
   /// Lets libuv act on changed watches, which it only does while its loop runs.
   void flush();
 
-  /// Somebody polls, so traffic need not wake the sleeper.
-  void mute();
-  /// Returns false if an event came before the sleeper could be told about it.
-  bool unmute();
+  Engine::TimerId start_timer(Clock::time_point when, Task action);
+  void cancel_timer(Engine::TimerId& timer);
 
-  /// Blocks until an event, a `wake` or the time-out. Without the lock, and for one thread at a time.
-  void sleep(Clock::duration timeout);
-  void wake();
+  /// Sets up which events wake whom. Returns false if an event came first, so that it will wake nobody.
+  bool arm(const Wakeups& wanted);
+
+  /// Blocks until traffic, the alarm or `wake_worker`, each of which wakes one of the sleeping workers. The
+  /// result is for `handle_wakeup`.
+  [[nodiscard]] bool sleep_as_worker() const;
+  /// Handles all events, and the timers that are due. Returns whether there was traffic.
+  bool handle_wakeup(bool woken_by_sockets, Clock::time_point now);
+  void wake_worker() const;
+
+  /// Blocks until traffic, `until` or `wake_waiter`. For one thread at a time.
+  void sleep_as_waiter(Clock::time_point until) const;
+  void wake_waiter() const;
 
   /// After the last watch is gone and nobody sleeps any more.
   void close();
@@ -54,28 +73,35 @@ class Reactor {
  private:
   struct Slot {
     Pollable* source = nullptr;
-    Clock::time_point lively_until{};
+    Clock::time_point active_until{};
   };
 
-  void run_loop();
   bool poll_sockets();
   bool poll_source(std::size_t index, Clock::time_point now);
   bool sweep(Clock::time_point now);
-  void hand_sockets_to_sleeper(bool handed);
+  bool arm_pollables();
+  void disarm_pollables();
 
   std::optional<uv_loop_t> loop_;
   Fd outer_;
-  Fd doorbell_;
+  Fd worker_doorbell_;
+  Fd waiter_doorbell_;
+  Fd alarm_;
+  /// When `alarm_` fires. It is only ever brought forward, so a cancelled timer costs no system call.
+  Clock::time_point alarm_at_ = Clock::time_point::max();
+  Map<Engine::TimerId, Task> timers_;
+  std::uint64_t last_timer_ = 0;
+
   /// A removed source leaves a null behind, since removal may happen during a round.
   std::vector<Slot> pollables_;
-  /// The places of those that are polled between two sweeps.
-  std::vector<std::size_t> lively_;
+  /// The indices of the pollables that had traffic lately. Only those are polled between two sweeps.
+  std::vector<std::size_t> active_;
   Clock::time_point next_sweep_;
   int hot_watches_ = 0;
   bool saw_event_ = false;
   bool changed_ = false;
-  bool sleeper_has_sockets_ = true;
-  /// `armed_`: every source is known to be. `disarmed_`: none is.
+  bool workers_have_sockets_ = false;
+  /// `armed_`: every pollable is known to be. `disarmed_`: none is.
   bool armed_ = false;
   bool disarmed_ = true;
 };

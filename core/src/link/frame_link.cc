@@ -4,6 +4,8 @@
 
 #include <cstring>
 
+#include "tensorway/detail/engine_core.h"
+
 namespace tensorway::detail {
 namespace {
 
@@ -56,7 +58,8 @@ void FrameLink::send_pieces(FrameType type, std::uint16_t slot, std::span<iovec>
 
   const bool waits = type == FrameType::kMessage && corks_ == 0 && connection_ && accepting_ &&
                      (output_.empty() || batched_ > 0) && batched_ < kMostBatchedFrames &&
-                     output_.size() + header.size <= kMostBatchedBytes && engine_.in_burst();
+                     output_.size() + header.size <= kMostBatchedBytes &&
+                     EngineCore::of(engine_).should_batch();
   if (output_.empty() && corks_ == 0 && !waits) write(pieces);
   if (pieces.empty() || !accepting_) return;
   for (const iovec& piece : pieces) {

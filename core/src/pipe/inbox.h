@@ -18,7 +18,7 @@ class Inbox final : public PipeEnd::Sink, public std::enable_shared_from_this<In
 
   // The rest take the lock themselves.
 
-  [[nodiscard]] Engine& engine() const { return engine_; }
+  [[nodiscard]] EngineCore& engine() const { return engine_; }
   [[nodiscard]] const Future<void>& connected() const { return connected_; }
   Operation<void> send(Envelope envelope, SendOptions options);
   Future<Descriptor> next(Timeout timeout);
@@ -48,7 +48,7 @@ class Inbox final : public PipeEnd::Sink, public std::enable_shared_from_this<In
   void deliver(Turn& turn);
 
   const std::shared_ptr<ContextCore> context_;
-  Engine& engine_;
+  EngineCore& engine_;
   std::shared_ptr<PipeEnd> end_;
   Callback<void(Inbox&, bool)> on_set_up_;
   Promise<void> connecting_;

@@ -4,6 +4,7 @@
 
 #include "pipe/channel_set.h"
 #include "pipe/message_format.h"
+#include "tensorway/detail/engine_core.h"
 #include "tensorway/detail/waiting_line.h"
 
 namespace tensorway::detail {
@@ -74,7 +75,7 @@ class Sender {
   bool start(const Unrouted& transfer);
 
   ContextCore& context_;
-  Engine& engine_;
+  EngineCore& engine_;
   FrameLink& link_;
   ChannelSet& channels_;
   const std::string& label_;

@@ -29,9 +29,6 @@ using torch_rpc::JitFuture;
 using TorchMessage = c10::intrusive_ptr<torch_rpc::Message>;
 using TorchType = torch_rpc::MessageType;
 
-/// The most that torch's layers take between one wait of a busy caller and its next.
-constexpr Clock::duration kTorchsOverhead = std::chrono::microseconds(270);
-
 thread_local bool wait_expected = false;
 /// `next_reference_id` before this thread began to write its next message.
 thread_local std::int64_t earlier_reference_id = -1;
@@ -321,7 +318,7 @@ c10::intrusive_ptr<JitFuture> TorchAgent::send(const torch_rpc::WorkerInfo& to, 
   const Future<Message>& response = call.result;
   if (awaited) {
     try {
-      FutureAccess::wait(response, shared_->options.interrupt_check(), kTorchsOverhead);
+      response.wait(shared_->options.interrupt_check());
     } catch (...) {
       agent_->reclaim(call);
       throw;

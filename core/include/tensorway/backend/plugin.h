@@ -7,9 +7,9 @@
 
 namespace tensorway {
 
-/// Rises with every change that a compiled backend would notice: to the headers in this folder, to those that
-/// they include, or to the members of `Engine`.
-inline constexpr std::uint32_t kPluginVersion = 2;
+/// Rises with every change that a compiled backend would notice: to the headers in this folder, or to those
+/// that they include.
+inline constexpr std::uint32_t kPluginVersion = 3;
 
 struct Plugin {
   /// Stays the first field in every version.

@@ -7,6 +7,7 @@
 
 #include "tensorway/backend/process.h"
 #include "tensorway/context.h"
+#include "tensorway/detail/engine_core.h"
 #include "tensorway/detail/pipe_end.h"
 
 namespace tensorway::detail {
@@ -45,7 +46,7 @@ class ContextCore : public std::enable_shared_from_this<ContextCore> {
 
   // Constant, or safe without the lock.
 
-  [[nodiscard]] Engine& engine() const { return *engine_; }
+  [[nodiscard]] EngineCore& engine() const { return *engine_; }
   [[nodiscard]] const Config& config() const { return config_; }
   [[nodiscard]] const Registry& registry() const { return registry_; }
   [[nodiscard]] const std::string& name() const { return name_; }
@@ -102,7 +103,7 @@ class ContextCore : public std::enable_shared_from_this<ContextCore> {
   const Registry registry_;
   const Config config_;
   const std::string host_id_;
-  const std::shared_ptr<Engine> engine_;
+  const std::shared_ptr<EngineCore> engine_;
   const std::shared_ptr<BufferCache> cache_;
   std::atomic<bool> device_memory_returned_ = false;
   Future<void> ready_;

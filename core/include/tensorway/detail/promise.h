@@ -18,13 +18,6 @@ struct FutureAccess {
     return one.state_ == other.state_;
   }
 
-  /// `Future::wait` for a caller that needs `slack` to come back, and whose waits count as a loop all the
-  /// same.
-  template <typename T>
-  static void wait(const Future<T>& future, InterruptCheck check, Clock::duration slack) {
-    if (!future.done()) future.state_->wait(std::nullopt, check, slack);
-  }
-
   /// Like `Future::on_done`, but never held up by users' callbacks, which may be waiting for this very one.
   template <typename T, typename Body>
   static void relay(const Future<T>& future, Body callback) {

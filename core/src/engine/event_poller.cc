@@ -1,4 +1,4 @@
-#include "engine/lookout.h"
+#include "engine/event_poller.h"
 
 #include <algorithm>
 #include <thread>
@@ -17,7 +17,7 @@ constexpr Clock::duration kLongestSleep = 1ms;
 
 }  // namespace
 
-bool Lookout::Watched::check(Engine& engine) {
+bool EventPoller::Watched::check(Engine& engine) {
   bool over = true;
   const Failure failure = attempt(ErrorKind::kInvalidArgument, [&] { over = test(); });
   if (!since) since = Clock::now();
@@ -27,34 +27,31 @@ bool Lookout::Watched::check(Engine& engine) {
   return true;
 }
 
-void Lookout::add(std::function<bool()> test, Callback<void(const Failure&)> done) {
+void EventPoller::add(std::function<bool()> test, Callback<void(const Failure&)> done) {
   step(make_pooled<Watched>(Watched{std::move(test), std::move(done)}));
 }
 
-void Lookout::step(std::shared_ptr<Watched> watched) {
+void EventPoller::step(std::shared_ptr<Watched> watched) {
   engine_.post_step([this, watched = std::move(watched)]() mutable {
     if (watched->check(engine_)) return;
     const Clock::duration age = Clock::now() - *watched->since;
     if (age > kYieldAfter && age < spin_) std::this_thread::yield();
     const Engine::Lock lock(engine_);
     if (age < spin_) return step(std::move(watched));
-    handed_over_.push_back(std::move(watched));
-    if (std::exchange(watching_, true)) return;
-    engine_.post(
-        Engine::Queue::kRelays, [this] { keep_watch(); }, true);
+    for_task_.push_back(std::move(watched));
+    if (std::exchange(task_is_running_, true)) return;
+    engine_.post(Engine::Queue::kBlocking, [this] { poll_slowly(); });
   });
 }
 
-void Lookout::keep_watch() {
+void EventPoller::poll_slowly() {
   std::vector<std::shared_ptr<Watched>> all;
-  for (bool first = true;; first = false) {
+  for (;;) {
     {
       const Engine::Lock lock(engine_);
-      // For the rest of the task, so that nobody counts on this thread to poll again soon.
-      if (first) engine_.lend();
-      std::ranges::move(std::exchange(handed_over_, {}), std::back_inserter(all));
-      watching_ = !all.empty();
-      if (!watching_) return;
+      std::ranges::move(std::exchange(for_task_, {}), std::back_inserter(all));
+      task_is_running_ = !all.empty();
+      if (!task_is_running_) return;
     }
     std::this_thread::sleep_for(
         std::clamp((Clock::now() - *all.back()->since) / 16, kShortestSleep, kLongestSleep));

@@ -6,12 +6,12 @@
 
 namespace tensorway::detail {
 
-/// Carries out `Engine::watch`. A young test is a step, so whoever polls repeats it. An older one goes to a
-/// single task that sleeps between rounds, for a sixteenth of the youngest one's age. Owned by the progress
+/// Carries out `Engine::watch`. For `spin`, a test runs as a step, so whoever polls repeats it. Then it goes
+/// to one task that sleeps between rounds, for a sixteenth of the newest test's age. Owned by the progress
 /// lock.
-class Lookout {
+class EventPoller {
  public:
-  Lookout(Engine& engine, Clock::duration spin) : engine_(engine), spin_(spin) {}
+  EventPoller(Engine& engine, Clock::duration spin) : engine_(engine), spin_(spin) {}
 
   void add(std::function<bool()> test, Callback<void(const Failure&)> done);
 
@@ -22,18 +22,18 @@ class Lookout {
     /// The end of the first test, which may be what starts the work.
     std::optional<Clock::time_point> since{};
 
-    /// Without the lock. Returns whether it is over.
+    /// Without the lock. Runs the test once, and returns whether the watch has ended.
     bool check(Engine& engine);
   };
 
   void step(std::shared_ptr<Watched> watched);
-  void keep_watch();
+  void poll_slowly();
 
   Engine& engine_;
   const Clock::duration spin_;
-  /// Old, and not yet taken by the task.
-  std::vector<std::shared_ptr<Watched>> handed_over_;
-  bool watching_ = false;
+  /// Tests that are older than `spin_`, and that the task has yet to take.
+  std::vector<std::shared_ptr<Watched>> for_task_;
+  bool task_is_running_ = false;
 };
 
 }  // namespace tensorway::detail
