@@ -5,40 +5,32 @@
 #include <toml++/toml.h>
 #include <unistd.h>
 
-#include <algorithm>
-#include <cerrno>
-#include <cstdlib>
 #include <fstream>
-#include <iterator>
-#include <map>
 #include <nlohmann/json.hpp>
 #include <sstream>
-#include <system_error>
 
 #include "config_keys.h"
 #include "tensorway/backend/plugin.h"
 #include "tensorway/error.h"
+#include "tensorway/network.h"
 
 namespace tensorway {
 namespace {
 
+using config_keys::Json;
 using config_keys::Key;
-using config_keys::quote;
-using config_keys::Shape;
+using config_keys::trim;
+using config_keys::Type;
 
-constexpr std::string_view kFileVariable = "TENSORWAY_CONFIG";
+constexpr std::string_view kVariablePrefix = "TENSORWAY_";
+constexpr const char* kFileVariable = "TENSORWAY_CONFIG";
 constexpr std::size_t kMaxFileBytes = std::size_t{1} << 20;
 
-/// A value that a user gave, not yet checked.
-struct Setting {
-  const Key* key = nullptr;
-  std::string text;
-  /// "FILE:LINE", or the variable.
-  std::string origin;
-};
+/// Whether `name` is a key of an earlier release. It has no effect, but stored configurations may have it.
+bool is_retired(std::string_view name) { return config_keys::lower(trim(name)) == "cuda_ipc_close_idle"; }
 
-template <typename Body>
-auto blaming(std::string_view origin, const Body& body) {
+/// Puts `origin`, such as "FILE:LINE" or a variable's name, in front of the error that `body` throws.
+auto with_origin(std::string_view origin, const auto& body) {
   try {
     return body();
   } catch (const InvalidArgument& error) {
@@ -85,142 +77,123 @@ toml::table parse_toml(const std::filesystem::path& file, const std::string& tex
   }
 }
 
-std::string describe(const toml::node& node) {
-  std::ostringstream words;
-  words << "a TOML " << node.type();
-  return words.str();
-}
-
-std::vector<std::string> items_of(const Key& key, const toml::node& node) {
-  if (const auto* string = node.as_string()) return config_keys::split_list(string->get());
-  if (!node.is_array()) key.refuse(describe(node));
-  std::vector<std::string> items;
-  for (const toml::node& item : *node.as_array()) {
-    if (!item.is_string()) key.refuse("a list that holds " + describe(item));
-    items.emplace_back(config_keys::trim(item.as_string()->get()));
-  }
-  std::erase(items, "");
-  return items;
-}
+std::string describe(const toml::node& node) { return (std::ostringstream() << "a TOML " << node.type()).str(); }
 
 /// The value as its environment variable would spell it. Relative paths start at `folder`.
 std::string to_text(const Key& key, const toml::node& node, const std::filesystem::path& folder) {
-  const Shape shape = key.shape();
-  if (shape == Shape::kList || shape == Shape::kPaths) {
-    std::string text;
-    for (const std::string& item : items_of(key, node))
-      text += shape == Shape::kPaths ? config_keys::as_list_item((folder / item).string()) : item + ',';
-    return text;
+  if (node.is_string() && key.type != Type::kPaths) return node.ref<std::string>();
+  if (node.is_integer() && (key.type == Type::kNumber || key.type == Type::kFlag))
+    return fmt::to_string(node.ref<std::int64_t>());
+  if (node.is_floating_point() && key.type == Type::kNumber) return fmt::to_string(node.ref<double>());
+  if (node.is_boolean() && key.type == Type::kFlag) return fmt::to_string(node.ref<bool>());
+
+  std::vector<std::string> items;
+  if (node.is_string()) {
+    items = config_keys::split_list(node.ref<std::string>());
+  } else if (node.is_array() && (key.type == Type::kNames || key.type == Type::kPaths)) {
+    for (const toml::node& item : *node.as_array()) {
+      if (!item.is_string()) key.refuse("a list that holds " + describe(item));
+      if (!trim(item.ref<std::string>()).empty()) items.emplace_back(trim(item.ref<std::string>()));
+    }
+  } else {
+    key.refuse(describe(node));
   }
-  if (const auto* string = node.as_string()) return string->get();
-  if (const auto* integer = node.as_integer();
-      integer && (shape == Shape::kNumber || shape == Shape::kFlag)) {
-    return fmt::to_string(integer->get());
-  }
-  if (const auto* real = node.as_floating_point(); real && shape == Shape::kNumber) {
-    return fmt::to_string(real->get());
-  }
-  if (const auto* flag = node.as_boolean(); flag && shape == Shape::kFlag) return fmt::to_string(flag->get());
-  key.refuse(describe(node));
+  std::string text;
+  for (const std::string& item : items)
+    text += key.type == Type::kPaths ? config_keys::as_list_item((folder / item).string()) : item + ',';
+  return text;
 }
 
-std::vector<Setting> file_settings(const std::filesystem::path& file, const std::string& text) {
-  const toml::table table = parse_toml(file, text);
-  std::vector<Setting> settings;
-  for (const auto& entry : table) {
-    if (config_keys::is_retired(entry.first.str())) continue;
-    const std::string origin = fmt::format("{}:{}", file.string(), entry.first.source().begin.line);
-    blaming(origin, [&] {
-      const Key& key = config_keys::find(entry.first.str());
-      for (const Setting& other : settings) {
-        if (other.key == &key)
-          throw InvalidArgument(fmt::format("{} is also set at {}", key.name(), other.origin));
-      }
-      settings.push_back({&key, to_text(key, entry.second, file.parent_path()), origin});
-    });
-  }
-  return settings;
+std::string dump(const Json& value) {
+  return value.dump(-1, ' ', /*ensure_ascii=*/false, Json::error_handler_t::replace);
+}
+
+/// Likewise for what `Key::value` gives.
+std::string to_text(const Json& value) {
+  if (!value.is_array()) return value.is_string() ? value.get<std::string>() : dump(value);
+  std::string text;
+  for (const Json& item : value) text += config_keys::as_list_item(item.get<std::string>());
+  return text;
 }
 
 const Key& key_of_variable(std::string_view variable) {
-  std::vector<std::string> valid{std::string(kFileVariable)};
-  for (const Key* key : config_keys::all()) {
-    if (key->variable() == variable) return *key;
-    valid.push_back(key->variable());
+  std::vector<std::string> valid{kFileVariable};
+  for (const Key& key : config_keys::all()) {
+    std::string& name = valid.emplace_back(kVariablePrefix);
+    for (const char c : key.name) name += c >= 'a' && c <= 'z' ? static_cast<char>(c - 'a' + 'A') : c;
+    if (name == variable) return key;
   }
-  throw InvalidArgument(fmt::format("unknown environment variable {}; valid ones: {}", quote(variable),
-                                    fmt::join(valid, ", ")));
+  throw InvalidArgument(fmt::format("unknown environment variable {}; valid ones: {}",
+                                    config_keys::quote(variable), fmt::join(valid, ", ")));
 }
 
-std::vector<Setting> environment_settings() {
-  std::vector<Setting> settings;
-  for (char** entry = environ; entry != nullptr && *entry != nullptr; ++entry) {
-    const std::string_view assignment = *entry;
-    const std::size_t equals = assignment.find('=');
-    if (!assignment.starts_with(config_keys::kVariablePrefix) || equals == std::string_view::npos) continue;
-    const std::string_view variable = assignment.substr(0, equals);
-    const std::string_view text = assignment.substr(equals + 1);
-    if (variable == kFileVariable || config_keys::trim(text).empty()) continue;
-    if (config_keys::is_retired(variable.substr(config_keys::kVariablePrefix.size()))) continue;
-    settings.push_back({&key_of_variable(variable), std::string(text), std::string(variable)});
-  }
-  return settings;
-}
-
-std::string dump(const nlohmann::ordered_json& value) {
-  return value.dump(-1, ' ', /*ensure_ascii=*/false, nlohmann::ordered_json::error_handler_t::replace);
-}
-
-/// Includes the value, so that no source is blamed for what code has since assigned to the field.
+/// The index into `Config::origins_`. It includes the value, so that errors do not point to a file or
+/// variable for what code has since assigned to the field.
 std::string origin_id(const Key& key, const Config& config) {
-  return fmt::format("{}={}", key.name(), dump(key.value(config)));
-}
-
-/// Applies the file's settings and then the environment's. Returns their origins by `origin_id`.
-std::map<std::string, std::string> adopt(Config& config, std::vector<Setting> settings) {
-  std::ranges::move(environment_settings(), std::back_inserter(settings));
-  std::map<std::string, std::string> origins;
-  for (const Setting& setting : settings) {
-    blaming(setting.origin, [&] { setting.key->set(config, setting.text); });
-    origins[origin_id(*setting.key, config)] = setting.origin;
-  }
-  return origins;
+  return fmt::format("{}={}", key.name, dump(key.value(config)));
 }
 
 }  // namespace
 
 Config Config::load() {
-  const char* variable = std::getenv(std::string(kFileVariable).c_str());
-  const std::filesystem::path file = config_keys::trim(variable != nullptr ? variable : "");
-  const std::string text = file.empty() ? "" : blaming(kFileVariable, [&] { return read_file(file); });
-  Config config;
-  config.origins_ = adopt(config, file_settings(file, text));
-  return config;
+  const char* variable = std::getenv(kFileVariable);
+  const std::filesystem::path file = trim(variable != nullptr ? variable : "");
+  return {file, file.empty() ? "" : with_origin(kFileVariable, [&] { return read_file(file); })};
 }
 
-Config Config::load(const std::filesystem::path& file) {
-  Config config;
-  config.origins_ = adopt(config, file_settings(file, read_file(file)));
-  return config;
+Config Config::load(const std::filesystem::path& file) { return {file, read_file(file)}; }
+
+Config::Config(const std::filesystem::path& file, const std::string& contents) {
+  std::map<const Key*, std::string> seen;
+  const toml::table table = parse_toml(file, contents);
+  for (const auto& entry : table) {
+    if (is_retired(entry.first.str())) continue;
+    const std::string origin = fmt::format("{}:{}", file.string(), entry.first.source().begin.line);
+    with_origin(origin, [&] {
+      const Key& key = config_keys::find(entry.first.str());
+      if (!seen.emplace(&key, origin).second)
+        throw InvalidArgument(fmt::format("{} is also set at {}", key.name, seen[&key]));
+      key.set(*this, to_text(key, entry.second, file.parent_path()));
+      origins_[origin_id(key, *this)] = origin;
+    });
+  }
+  for (char** entry = environ; entry != nullptr && *entry != nullptr; ++entry) {
+    const std::string_view assignment = *entry;
+    const std::size_t equals = assignment.find('=');
+    if (!assignment.starts_with(kVariablePrefix) || equals == std::string_view::npos) continue;
+    const std::string_view variable = assignment.substr(0, equals);
+    const std::string_view text = assignment.substr(equals + 1);
+    if (variable == kFileVariable || trim(text).empty()) continue;
+    if (is_retired(variable.substr(kVariablePrefix.size()))) continue;
+    const Key& key = key_of_variable(variable);
+    with_origin(variable, [&] { key.set(*this, text); });
+    origins_[origin_id(key, *this)] = variable;
+  }
 }
 
 void Config::set(std::string_view key, std::string_view text) {
-  if (!config_keys::is_retired(key)) config_keys::find(key).set(*this, text);
+  if (!is_retired(key)) config_keys::find(key).set(*this, text);
 }
 
 void Config::validate(const Registry& registry) const {
-  const auto origin_of = [this](const Key& key) {
-    const auto origin = origins_.find(origin_id(key, *this));
-    return origin == origins_.end() ? "" : origin->second;
+  const auto check = [this](std::string_view name, const std::function<void()>& body) {
+    const auto origin = origins_.find(origin_id(config_keys::find(name), *this));
+    with_origin(origin == origins_.end() ? "" : origin->second, body);
   };
+  // A value that code has assigned is valid if it could have been given as text.
+  Config scratch;
+  for (const Key& key : config_keys::all()) key.set(scratch, to_text(key.value(*this)));
+
   Registry extended = registry;
-  blaming(origin_of(config_keys::find("plugins")), [&] { load_plugins(*this, extended); });
-  for (const Key* key : config_keys::all()) blaming(origin_of(*key), [&] { key->validate(*this, extended); });
+  check("plugins", [&] { load_plugins(*this, extended); });
+  for (const std::string& name : transports) check("transports", [&] { (void)extended.transport(name); });
+  for (const std::string& name : channels) check("channels", [&] { (void)extended.channel(name); });
+  if (!interface.empty()) check("interface", [&] { interface_address(interface); });
 }
 
 std::string Config::to_json() const {
-  nlohmann::ordered_json object;
-  for (const Key* key : config_keys::all()) object[std::string(key->name())] = key->value(*this);
+  Json object;
+  for (const Key& key : config_keys::all()) object[std::string(key.name)] = key.value(*this);
   return dump(object);
 }
 

@@ -48,7 +48,7 @@ class Config {
   std::string host_id;
   /// Network interface to listen on. Empty: the one that reaches the rendezvous host, else loopback.
   std::string interface;
-  /// Both ends must prove it. Empty: a context takes the user's key, which docs/security.md describes.
+  /// Both ends must prove that they know it. Empty: a context takes the user's key (docs/security.md).
   std::string secret;
   /// PEM files for the `tls` transport: this end's certificate, its key, and the authorities that it trusts.
   std::string tls_certificate;
@@ -79,7 +79,7 @@ class Config {
   std::size_t copy_threads = 2;
   /// Let any process of this user read ours, which `cma` needs between siblings under Yama scope 1.
   bool cma_allow_ptrace = false;
-  /// Whether `Context::metrics` has anything to say.
+  /// Whether to keep the counters that `Context::metrics` returns.
   bool metrics = true;
   /// GPU memory that `cuda_ipc` sends through, for each pipe and sending GPU; 2 MiB to 1 GiB.
   std::size_t cuda_ipc_outbox = std::size_t{64} << 20;
@@ -89,6 +89,8 @@ class Config {
 
  private:
   Config() = default;
+  /// Applies the `contents` of a TOML file, and then the environment.
+  Config(const std::filesystem::path& file, const std::string& contents);
 
   /// Where `load` found each value, by key and value, so that `validate` can point there.
   std::map<std::string, std::string> origins_;
