@@ -77,7 +77,9 @@ toml::table parse_toml(const std::filesystem::path& file, const std::string& tex
   }
 }
 
-std::string describe(const toml::node& node) { return (std::ostringstream() << "a TOML " << node.type()).str(); }
+std::string describe(const toml::node& node) {
+  return (std::ostringstream() << "a TOML " << node.type()).str();
+}
 
 /// The value as its environment variable would spell it. Relative paths start at `folder`.
 std::string to_text(const Key& key, const toml::node& node, const std::filesystem::path& folder) {

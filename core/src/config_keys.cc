@@ -132,7 +132,8 @@ Key count_key(std::string_view name, std::size_t Config::*field, std::size_t min
     auto [number, rest] = split_number(text);
     const auto unit = bytes ? index_in(kUnits, rest) : std::nullopt;
     if (unit) number = std::round(number * kUnitBytes[*unit]);
-    const bool valid = (unit || rest.empty()) && number >= min && number <= max && number == std::floor(number);
+    const bool valid =
+        (unit || rest.empty()) && number >= min && number <= max && number == std::floor(number);
     return valid ? std::optional(static_cast<std::size_t>(number)) : std::nullopt;
   };
   const std::string range =

@@ -24,40 +24,24 @@ constexpr Clock::duration kTrimInterval = std::chrono::seconds(2);
 /// From a peer's departure until the values that it has left behind are freed, and more.
 constexpr Clock::duration kHeapTrimDelay = std::chrono::milliseconds(250);
 
-struct Url {
-  const Transport& transport;
-  std::string_view address;
-};
-
-Url parse_url(const Registry& registry, const Config& config, std::string_view url) {
-  const std::size_t split = url.find("://");
-  if (split == std::string_view::npos || split + 3 == url.size()) {
-    throw InvalidArgument(fmt::format("\"{}\" is not a URL; one looks like tcp://127.0.0.1:9000", url));
-  }
+const Transport& transport_for(const Registry& registry, const Config& config, std::string_view text) {
+  const Url url = Url::parse(text);
+  if (url.address.empty())
+    throw InvalidArgument(fmt::format("\"{}\" is not a URL; one looks like tcp://127.0.0.1:9000", text));
   const auto listed = [&](std::string_view name) { return std::ranges::count(config.transports, name) > 0; };
-  // Otherwise tcp serves to meet on, whether it is listed or not.
-  if (url.starts_with("tcp://") && listed("tls") && !listed("tcp")) {
+  if (url.scheme == "tls" && !listed("tls"))
+    throw InvalidArgument("a tls:// URL needs tls in transports (TENSORWAY_TRANSPORTS)");
+  // Otherwise a pipe's first connection may use tcp, whether it is listed or not.
+  if (url.scheme == "tcp" && listed("tls") && !listed("tcp"))
     throw InvalidArgument(
-        fmt::format("{} is not encrypted, and transports has tls but not tcp; use tls://, with tls "
-                    "configured on both ends",
-                    url));
-  }
-  return {registry.transport(url.substr(0, split)), url.substr(split + 3)};
+        fmt::format("{} is not encrypted, and transports has tls but not tcp; use tls://", text));
+  return registry.transport(url.scheme);
 }
 
 std::string read_host_id() {
   std::string id;
   std::ifstream("/proc/sys/kernel/random/boot_id") >> id;
   return id;
-}
-
-/// Empty unless `url` is like "scheme://host:port".
-std::string host_in(std::string_view url) {
-  const std::size_t scheme_end = url.find("://");
-  if (scheme_end == std::string_view::npos || url.rfind(':') == scheme_end) return {};
-  std::string host(url.substr(scheme_end + 3, url.rfind(':') - scheme_end - 3));
-  std::erase_if(host, [](char letter) { return letter == '[' || letter == ']'; });
-  return host;
 }
 
 }  // namespace
@@ -162,12 +146,12 @@ std::shared_ptr<ListenerEnd> ContextCore::listen(std::string_view url,
   if (url.empty())
     chosen =
         listen_url(config_, config_.interface.empty() ? "127.0.0.1" : interface_address(config_.interface));
-  const Url parsed = parse_url(registry_, config_, chosen);
-  std::unique_ptr<Acceptor> acceptor = parsed.transport.listen(parsed.address, config_);
+  const Transport& transport = transport_for(registry_, config_, chosen);
+  std::unique_ptr<Acceptor> acceptor = transport.listen(Url::parse(chosen).address, config_);
 
   const Engine::Lock lock(*engine_);
   refuse_if_closed();
-  auto gate = std::make_shared<Gate>(*engine_, config_, parsed.transport, std::move(acceptor));
+  auto gate = std::make_shared<Gate>(*engine_, config_, transport, std::move(acceptor));
   const auto listener = std::make_shared<Listener>(shared_from_this(), std::move(gate), std::move(sink));
   if (first_url_.empty()) first_url_ = listener->url();
   return *listeners_.insert(listener).first;
@@ -175,17 +159,18 @@ std::shared_ptr<ListenerEnd> ContextCore::listen(std::string_view url,
 
 std::string ContextCore::url_beside_first_listener() {
   const Engine::Lock lock(*engine_);
-  const std::size_t last = first_url_.find_last_not_of("0123456789");
-  return last != std::string::npos && first_url_[last] == ':' ? first_url_.substr(0, last) + ":0" : "";
+  const Url first = Url::parse(first_url_);
+  return first.host.empty() ? "" : Url::of(first.scheme, first.host).text();
 }
 
 void ContextCore::note_caller(std::string_view url) {
-  const std::vector<SocketAddress> addresses = parse_address(host_in(url), 0);
+  const std::vector<SocketAddress> addresses = parse_address(Url::parse(url).host, 0);
   if (!addresses.empty() && !addresses[0].is_loopback()) remote_caller_ = addresses[0].host();
 }
 
 std::string ContextCore::without_wildcard(std::string url) {
-  if (const std::string host = host_in(url); host != "0.0.0.0" && host != "::") return url;
+  const Url parts = Url::parse(url);
+  if (parts.host != "0.0.0.0" && parts.host != "::") return url;
   std::string caller;
   {
     const Engine::Lock lock(*engine_);
@@ -200,7 +185,7 @@ std::string ContextCore::without_wildcard(std::string url) {
     // Loopback stands if the name does not resolve.
     attempt(ErrorKind::kInvalidArgument, [&] { address = resolve_now(machine.nodename, 0).at(0).host(); });
   }
-  return tcp_url(address, std::stoi(url.substr(url.rfind(':') + 1))).replace(0, 3, url, 0, url.find(':'));
+  return Url::of(parts.scheme, address, parts.port).text();
 }
 
 std::vector<PeerMetrics> ContextCore::metrics() {
@@ -218,10 +203,10 @@ std::vector<PeerMetrics> ContextCore::metrics() {
 std::shared_ptr<PipeEnd> ContextCore::connect(std::string_view url, std::string peer,
                                               std::shared_ptr<PipeEnd::Sink> sink) {
   refuse_if_closed();
-  const Url parsed = parse_url(registry_, config_, url);
+  const Transport& transport = transport_for(registry_, config_, url);
   auto pipe = std::make_shared<PipeCore>(
       shared_from_this(), peer.empty() ? std::string(url) : fmt::format("worker \"{}\" at {}", peer, url));
-  pipe->dial(parsed.transport, parsed.address, std::move(peer), std::move(sink));
+  pipe->dial(transport, Url::parse(url).address, std::move(peer), std::move(sink));
   pipes_.emplace(pipe.get(), pipe);
   return pipe;
 }

@@ -114,15 +114,10 @@ std::string address_towards(std::string_view host) {
   throw InvalidArgument(fmt::format("no route to \"{}\": {}", host, describe_errno(code)));
 }
 
-std::string tcp_url(std::string_view host, int port) {
-  return host.find(':') == std::string_view::npos ? fmt::format("tcp://{}:{}", host, port)
-                                                  : fmt::format("tcp://[{}]:{}", host, port);
-}
-
 std::string listen_url(const Config& config, std::string_view host) {
   const std::vector<std::string>& names = config.transports;
   const bool encrypted = std::ranges::find(names, "tls") < std::ranges::find(names, "tcp");
-  return tcp_url(host).replace(0, 3, encrypted ? "tls" : "tcp");
+  return Url::of(encrypted ? "tls" : "tcp", host).text();
 }
 
 }  // namespace tensorway

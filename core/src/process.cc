@@ -1,5 +1,6 @@
 #include "tensorway/backend/process.h"
 
+#include <fmt/format.h>
 #include <openssl/crypto.h>
 #include <openssl/rand.h>
 #include <pthread.h>
@@ -86,5 +87,7 @@ Nonce random_nonce() {
   }
   return nonce;
 }
+
+std::string random_hex() { return fmt::format("{:02x}", fmt::join(random_nonce(), "")); }
 
 }  // namespace tensorway

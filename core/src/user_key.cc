@@ -27,12 +27,6 @@ constexpr mode_t kOthersAccess = S_IRWXG | S_IRWXO;
                                     file.string(), cause, remedy));
 }
 
-std::string random_digits() {
-  std::string digits;
-  for (const std::byte part : random_nonce()) digits += fmt::format("{:02x}", std::to_integer<int>(part));
-  return digits;
-}
-
 bool belongs_to_user(const std::filesystem::path& path) {
   struct stat status {};
   return stat(path.c_str(), &status) == 0 && status.st_uid == geteuid();
@@ -80,12 +74,12 @@ std::optional<std::string> read_key(const std::filesystem::path& file, int flags
 /// Gives why the folder cannot hold a key, if it cannot. The file appears whole, and of several processes
 /// only the first makes it: `link` ensures both, on NFS too.
 std::optional<std::string> make_key(const std::filesystem::path& file) {
-  const std::string draft = fmt::format("{}.{}", file.string(), random_digits());
+  const std::string draft = fmt::format("{}.{}", file.string(), random_hex());
   const Fd fd = Fd::open(
       [&] { return ::open(draft.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, S_IRUSR | S_IWUSR); });
   if (!fd) return describe_errno(errno);
 
-  const std::string text = random_digits() + random_digits() + '\n';
+  const std::string text = random_hex() + random_hex() + '\n';
   std::optional<std::string> obstacle;
   struct stat status {};
   if (fstat(fd.get(), &status) != 0 || status.st_uid != geteuid() || (status.st_mode & kOthersAccess) != 0) {

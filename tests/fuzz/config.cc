@@ -4,9 +4,7 @@
 #include <unistd.h>
 
 #include "fuzz/target.h"
-#include "tcp/tcp.h"
 #include "tensorway/backend/process.h"
-#include "tensorway/channels.h"
 #include "tensorway/tensorway.h"
 
 namespace tensorway::fuzz {
@@ -14,42 +12,14 @@ namespace {
 
 enum Source : std::uint8_t { kVariable, kFile, kUrl, kSources };
 
-struct WellFormed {};
-
-/// Reads an address as tcp does, and dials nothing.
-class AddressReader final : public Transport {
- public:
-  [[nodiscard]] std::string_view name() const override { return "tcp"; }
-  [[nodiscard]] Reach reach() const override { return Reach::kNetwork; }
-  [[nodiscard]] Failure diagnose(const Config& /*config*/) const override { return std::nullopt; }
-
-  [[nodiscard]] std::unique_ptr<Acceptor> listen(std::string_view address,
-                                                 const Config& /*config*/) const override {
-    const transports::HostAndPort parts = transports::split_address(name(), address);
-    const std::string again = tcp_url(parts.host, parts.port).substr(std::string_view("tcp://").size());
-    const transports::HostAndPort same = transports::split_address(name(), again);
-    check(same.host == parts.host && same.port == parts.port, "an address survives being written");
-    check(parts.host.find('\0') == std::string::npos, "the resolver sees the whole of a host's name");
-    throw WellFormed();
-  }
-
-  [[nodiscard]] std::unique_ptr<Connection> connect(Engine& /*engine*/, std::string_view /*address*/,
-                                                    Load /*load*/) const override {
-    throw InvalidArgument("nothing is dialled here");
-  }
-};
-
-void read_url(std::string_view url) {
-  static Context context = [] {
-    Registry registry;
-    registry.add(std::make_shared<AddressReader>());
-    registry.add(channels::basic());
-    Config config = Config::defaults();
-    config.transports = {"tcp"};
-    config.channels = {"basic"};
-    return Context(registry, config);
-  }();
-  static_cast<void>(context.listen(url));
+bool read_url(std::string_view text) {
+  const Url url = Url::parse(text);
+  check(url.address.empty() || url.text() == text, "a URL keeps its spelling");
+  if (url.host.empty()) return false;
+  const Url again = Url::of(url.scheme, url.host, url.port);
+  check(again.host == url.host && again.port == url.port, "an address survives being written");
+  check(url.host.find('\0') == std::string::npos, "the resolver sees the whole of a host's name");
+  return true;
 }
 
 Config read_file(std::string_view contents) {
@@ -61,10 +31,7 @@ Config read_file(std::string_view contents) {
 
 bool run_config(std::string_view input) try {
   const int source = take<std::uint8_t>(input) % kSources;
-  if (source == kUrl) {
-    read_url(input);
-    return true;
-  }
+  if (source == kUrl) return read_url(input);
   Config config = source == kFile ? read_file(input) : Config::defaults();
   if (source == kVariable) {
     const std::string_view key = take_part(input);
@@ -74,8 +41,6 @@ bool run_config(std::string_view input) try {
   static const Registry registry = builtin_registry();
   config.plugins.clear();
   config.validate(registry);
-  return true;
-} catch (const WellFormed&) {
   return true;
 } catch (const InvalidArgument&) {
   return false;

@@ -73,7 +73,7 @@ std::string OwnPeer::url() const {
   }
   std::string text(4096, '\0');
   text.resize(std::max<ssize_t>(recv(socket_, text.data(), text.size(), 0), 0));
-  if (text.starts_with("tcp://") || text.starts_with("tls://")) return text;
+  if (Url::parse(text).host == "127.0.0.1") return text;
   throw PeerLost("the peer process did not start: " + (text.empty() ? "it died" : text));
 }
 

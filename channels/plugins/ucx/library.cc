@@ -127,11 +127,9 @@ std::string interface_with(const std::string& host) {
 
 /// UCX listens on every interface that it is given, and asks no caller for a secret.
 Route route_towards(const std::string& peer_address, const Config& config) {
-  const std::size_t scheme = peer_address.find("://");
-  // What is no URL names a process of this host.
-  if (scheme == std::string::npos) return {std::string(kLoopback)};
-  std::string host = peer_address.substr(0, peer_address.rfind(':')).substr(scheme + 3);
-  std::erase_if(host, [](char letter) { return letter == '[' || letter == ']'; });
+  const std::string host = Url::parse(peer_address).host;
+  // An address without a host names a process of this one.
+  if (host.empty()) return {std::string(kLoopback)};
   const SocketAddress peer = resolve_now(host, 0).front();
   if (peer.is_loopback()) return {std::string(kLoopback)};
   Route route{config.interface, !interface_with(peer.host()).empty()};

@@ -1,11 +1,28 @@
 #pragma once
 
+#include <cstdint>
 #include <string>
 #include <string_view>
 
 namespace tensorway {
 
 class Config;
+
+/// SCHEME://ADDRESS, where the scheme names a transport. A plain value.
+struct Url {
+  /// Never fails: the parts that `text` lacks are empty.
+  static Url parse(std::string_view text);
+  /// SCHEME://HOST:PORT, with brackets around an IPv6 address. Port 0 lets a listener pick one.
+  static Url of(std::string_view scheme, std::string_view host, int port = 0);
+
+  [[nodiscard]] std::string text() const { return scheme + "://" + address; }
+
+  std::string scheme{};
+  std::string address{};
+  /// Set only if the address is HOST:PORT. The host has no brackets.
+  std::string host{};
+  std::uint16_t port = 0;
+};
 
 /// The numeric address of a network interface, IPv4 if it has one. Throws `InvalidArgument`, listing the
 /// interfaces that exist.
@@ -14,8 +31,7 @@ std::string interface_address(std::string_view interface);
 /// The numeric address from which this machine reaches `host`. Sends nothing to it. Throws `InvalidArgument`.
 std::string address_towards(std::string_view host);
 
-/// "tcp://host:port", with brackets around an IPv6 address. Port 0 lets a listener pick one.
-std::string tcp_url(std::string_view host, int port = 0);
+inline std::string tcp_url(std::string_view host, int port = 0) { return Url::of("tcp", host, port).text(); }
 
 /// The URL of a free port of `host`: "tls://host:0" if `config` prefers tls to tcp, else "tcp://host:0".
 std::string listen_url(const Config& config, std::string_view host);

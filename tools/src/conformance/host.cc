@@ -4,15 +4,9 @@
 
 #include "settings.h"
 #include "tensorway/backend/channel.h"
+#include "tensorway/network.h"
 
 namespace tensorway::tools {
-
-std::optional<NetworkUrl> NetworkUrl::parse(const std::string& url) {
-  const std::size_t split = url.find("://");
-  const std::size_t colon = url.rfind(':');
-  if (split == std::string::npos || colon == split) return std::nullopt;
-  return NetworkUrl{url.substr(0, split), url.substr(split + 3, colon - split - 3), url.substr(colon + 1)};
-}
 
 Host::Host(const Config& config, Wishes wishes, std::string url)
     : config_(config), registry_(all_backends(config)), wishes_(std::move(wishes)), url_(std::move(url)) {
@@ -89,9 +83,9 @@ Config Host::config_for(const std::string& transport, const std::vector<std::str
 
 // A transport that has no addresses of this form is reached as in a job: control moves to it after dialling.
 std::vector<std::string> Host::urls_for(const std::string& transport) const {
-  const std::optional<NetworkUrl> own = NetworkUrl::parse(url_);
+  const std::string host = Url::parse(url_).host;
   const auto by = [&](const std::string& scheme) {
-    return NetworkUrl{scheme, own ? own->host : "127.0.0.1", "0"}.text();
+    return Url::of(scheme, host.empty() ? "127.0.0.1" : host).text();
   };
   if (registry_.transport(transport).reach() != Reach::kNetwork) return {by("tcp")};
   return {by(transport), by("tcp")};

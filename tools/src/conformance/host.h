@@ -49,15 +49,4 @@ class Host final : public ServingEnd {
   std::optional<Worker> server_;
 };
 
-/// The parts of SCHEME://HOST:PORT.
-struct NetworkUrl {
-  std::string scheme;
-  std::string host;
-  std::string port;
-
-  /// Gives nothing for a URL of another form.
-  static std::optional<NetworkUrl> parse(const std::string& url);
-  [[nodiscard]] std::string text() const { return scheme + "://" + host + ":" + port; }
-};
-
 }  // namespace tensorway::tools

@@ -25,8 +25,7 @@ constexpr std::string_view kGreeting = "tensorway conformance " TENSORWAY_VERSIO
 
 /// The pipe stays on the transport that was dialled, and shares no backend's fate but that one's.
 Config plain_config(Config config, const std::string& url) {
-  if (const std::size_t split = url.find("://"); split != std::string::npos)
-    config.transports = {url.substr(0, split)};
+  if (const std::string scheme = Url::parse(url).scheme; !scheme.empty()) config.transports = {scheme};
   config.channels = {"basic"};
   return config;
 }
@@ -112,12 +111,11 @@ Survey RemoteEnd::survey() { return call({{"do", "survey"}}); }
 std::string RemoteEnd::start(const std::string& transport, const std::vector<std::string>& channels) {
   const json answer = call({{"do", "start"}, {"transport", transport}, {"channels", channels}});
   if (answer.contains("problem")) throw RemoteError(answer["problem"].get<std::string>());
-  std::optional<NetworkUrl> url = NetworkUrl::parse(answer.at("url"));
-  const std::optional<NetworkUrl> dialled = NetworkUrl::parse(url_);
-  if (!url || !dialled) return answer.at("url");
-  // It may listen on all its addresses, and only this end knows which one leads there.
-  url->host = dialled->host;
-  return url->text();
+  const Url url = Url::parse(answer.at("url").get<std::string>());
+  const Url dialled = Url::parse(url_);
+  if (url.host.empty() || dialled.host.empty()) return url.text();
+  // The peer may listen on all its addresses, and only this end knows which one leads there.
+  return Url::of(url.scheme, dialled.host, url.port).text();
 }
 
 std::string RemoteEnd::stop() { return call({{"do", "stop"}}).at("problem"); }

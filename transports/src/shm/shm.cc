@@ -1,8 +1,6 @@
 #include <fmt/format.h>
 #include <sys/un.h>
 
-#include <cerrno>
-
 #include "shm/shm_connection.h"
 #include "socket_acceptor.h"
 #include "tensorway/transports.h"
@@ -10,12 +8,13 @@
 namespace tensorway::transports {
 namespace {
 
-constexpr std::size_t kLongestName = 90;
+constexpr std::size_t kMaxNameLength = 90;
 
 /// In the abstract namespace, so that nothing is left behind in any directory.
 SocketAddress socket_address(std::string_view name) {
-  if (name.size() > kLongestName) {
-    throw InvalidArgument(fmt::format("the name in \"shm://{}\" is over {} characters", name, kLongestName));
+  if (name.size() > kMaxNameLength) {
+    throw InvalidArgument(
+        fmt::format("the name in \"shm://{}\" is over {} characters", name, kMaxNameLength));
   }
   const std::string path = fmt::format("{}tensorway/{}", '\0', name);
   SocketAddress address{.size = static_cast<socklen_t>(offsetof(sockaddr_un, sun_path) + path.size())};
@@ -30,39 +29,27 @@ std::size_t ring_bytes(Transport::Load load) {
   return load == Transport::Load::kControl ? std::size_t{256} << 10 : std::size_t{4} << 10;
 }
 
-std::unique_ptr<Connection> wrap_in_rings(Engine& engine, Fd accepted) {
-  return std::make_unique<ShmConnection>(engine, std::move(accepted));
-}
-
-class Shm final : public Transport {
+class ShmTransport final : public Transport {
  public:
   [[nodiscard]] std::string_view name() const override { return "shm"; }
   [[nodiscard]] Reach reach() const override { return Reach::kHost; }
 
   [[nodiscard]] Failure diagnose(const Config& config) const override {
-    try {
+    return attempt(ErrorKind::kInvalidArgument, [&] {
       const Segment segment(Segment::create(ring_bytes(Load::kNone)));
-      const std::unique_ptr<Acceptor> acceptor = listen({}, config);
-      return std::nullopt;
-    } catch (const Error& error) {
-      return error;
-    }
+      (void)listen({}, config);
+    });
   }
 
   [[nodiscard]] std::unique_ptr<Acceptor> listen(std::string_view address,
                                                  const Config& /*config*/) const override {
-    std::string name(address);
-    if (name.empty()) {
-      for (const std::byte byte : random_nonce())
-        name += fmt::format("{:02x}", std::to_integer<unsigned>(byte));
-    }
-    const SocketAddress local = socket_address(name);
-    Fd socket = stream_socket(AF_UNIX);
-    if (!socket || bind(socket.get(), local.get(), local.size) != 0 ||
-        ::listen(socket.get(), SOMAXCONN) != 0) {
+    const std::string name = address.empty() ? random_hex() : std::string(address);
+    Fd socket = listening_socket(socket_address(name));
+    if (!socket)
       throw InvalidArgument(fmt::format("cannot listen on shm://{}: {}", address, describe_errno(errno)));
-    }
-    return std::make_unique<SocketAcceptor>(std::move(socket), name, wrap_in_rings);
+    return make_acceptor(std::move(socket), name, [](Engine& engine, Fd accepted) {
+      return std::make_unique<ShmConnection>(engine, std::move(accepted));
+    });
   }
 
   [[nodiscard]] std::unique_ptr<Connection> connect(Engine& engine, std::string_view address,
@@ -80,6 +67,6 @@ class Shm final : public Transport {
 
 }  // namespace
 
-std::shared_ptr<const Transport> shm() { return std::make_shared<Shm>(); }
+std::shared_ptr<const Transport> shm() { return std::make_shared<ShmTransport>(); }
 
 }  // namespace tensorway::transports

@@ -4,15 +4,24 @@
 
 namespace tensorway::transports {
 
-struct HostAndPort {
-  std::string host;
-  std::uint16_t port = 0;
+/// Plain TCP, and the base of the transports that run over it.
+class TcpTransport : public Transport {
+ public:
+  [[nodiscard]] std::string_view name() const override { return "tcp"; }
+  [[nodiscard]] Reach reach() const override { return Reach::kNetwork; }
+  [[nodiscard]] Failure diagnose(const Config& config) const override;
+  [[nodiscard]] std::unique_ptr<Acceptor> listen(std::string_view address,
+                                                 const Config& config) const override;
+  [[nodiscard]] std::unique_ptr<Connection> connect(Engine& engine, std::string_view address,
+                                                    Load load) const override;
+
+ private:
+  /// Adds this transport's own layer to a new TCP connection. Under the lock.
+  [[nodiscard]] virtual std::unique_ptr<Connection> wrap(Engine& /*engine*/,
+                                                         std::unique_ptr<Connection> socket,
+                                                         bool /*dialling*/) const {
+    return socket;
+  }
 };
-
-/// Reads "HOST:PORT". Throws `InvalidArgument`, which shows it as a URL of `scheme`.
-HostAndPort split_address(std::string_view scheme, std::string_view address);
-
-/// The tcp transport under the name of one that is built on it, so that errors show the user's own URL.
-std::shared_ptr<const Transport> tcp_named(std::string_view scheme);
 
 }  // namespace tensorway::transports

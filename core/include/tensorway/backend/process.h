@@ -5,7 +5,6 @@
 #include <cstdint>
 #include <functional>
 #include <string>
-#include <string_view>
 #include <utility>
 
 namespace tensorway {
@@ -34,11 +33,13 @@ class Fd {
   std::uint32_t generation_ = 0;
 };
 
-/// The system's words for an `errno` value.
+/// The system's message for an `errno` value.
 std::string describe_errno(int code);
 
-/// Unguessable.
+/// 128 bits from a cryptographic generator.
 using Nonce = std::array<std::byte, 16>;
 Nonce random_nonce();
+/// The same as 32 hexadecimal digits.
+std::string random_hex();
 
 }  // namespace tensorway
