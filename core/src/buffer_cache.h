@@ -1,7 +1,7 @@
 #pragma once
 
+#include <atomic>
 #include <map>
-#include <memory>
 #include <mutex>
 #include <vector>
 
@@ -19,27 +19,29 @@ class BufferCache : public std::enable_shared_from_this<BufferCache> {
   Buffer allocate(std::size_t size);
 
   /// Frees the buffers that nobody has used since the call before.
-  void trim();
-  void empty();
+  void trim() { free_idle(/*all=*/false); }
+  void empty() { free_idle(/*all=*/true); }
   /// Frees everything and keeps nothing from now on.
   void close();
 
  private:
   /// Blocks of one size, the most recently freed last.
-  struct Shelf {
+  struct FreeList {
     std::vector<void*> blocks;
-    /// How many at the front have lain there since the last trim.
+    /// How many at the front have been unused since the last trim.
     std::size_t stale = 0;
   };
 
   void* take(std::size_t block_size);
   void give_back(void* block, std::size_t block_size);
+  void free_idle(bool all);
 
   const std::uint32_t generation_;
   std::mutex mutex_;
-  std::size_t capacity_;
-  std::size_t held_ = 0;
-  std::map<std::size_t, Shelf> shelves_;
+  /// In bytes, like `cached_`.
+  std::atomic<std::size_t> capacity_;
+  std::size_t cached_ = 0;
+  std::map<std::size_t, FreeList> free_lists_;
 };
 
 }  // namespace tensorway::detail

@@ -27,9 +27,9 @@ class detail::Backlog final : public ListenerEnd::Sink, public std::enable_share
   std::shared_ptr<ListenerEnd> end;
 
  private:
-  static constexpr std::size_t kMostPipes = 1024;
+  static constexpr std::size_t kMaxWaitingPipes = 1024;
 
-  [[nodiscard]] bool full() const override { return setting_up_.size() + ready_.size() >= kMostPipes; }
+  [[nodiscard]] bool full() const override { return setting_up_.size() + ready_.size() >= kMaxWaitingPipes; }
 
   std::shared_ptr<PipeEnd::Sink> on_pipe(std::shared_ptr<PipeEnd> pipe) override {
     // A pipe that is being set up is closed with the listener, so this outlives the call.
@@ -63,10 +63,6 @@ class detail::Backlog final : public ListenerEnd::Sink, public std::enable_share
 
 using detail::alive;
 
-Listener::Listener(std::shared_ptr<detail::Backlog> backlog) : backlog_(std::move(backlog)) {}
-
-Listener::Listener(Listener&& other) noexcept = default;
-
 Listener& Listener::operator=(Listener&& other) noexcept {
   Listener taken(std::move(other));
   std::swap(backlog_, taken.backlog_);
@@ -89,8 +85,6 @@ void Listener::close() {
 
 Context::Context(Registry registry, Config config)
     : core_(detail::ContextCore::create("", std::move(registry), std::move(config))) {}
-
-Context::Context(Context&& other) noexcept = default;
 
 Context& Context::operator=(Context&& other) noexcept {
   Context taken(std::move(other));

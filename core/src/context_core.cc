@@ -19,9 +19,9 @@
 namespace tensorway::detail {
 namespace {
 
-constexpr std::chrono::seconds kLongestWaitForDevices{1};
+constexpr std::chrono::seconds kMaxWaitForDevices{1};
 constexpr Clock::duration kTrimInterval = std::chrono::seconds(2);
-/// From a peer's departure until the values that it has left behind are freed, and more.
+/// After a peer has left: long enough for the values that it owned here to be freed.
 constexpr Clock::duration kHeapTrimDelay = std::chrono::milliseconds(250);
 
 const Transport& transport_for(const Registry& registry, const Config& config, std::string_view text) {
@@ -38,48 +38,23 @@ const Transport& transport_for(const Registry& registry, const Config& config, s
   return registry.transport(url.scheme);
 }
 
-std::string read_host_id() {
-  std::string id;
-  std::ifstream("/proc/sys/kernel/random/boot_id") >> id;
+std::string host_id_of(const Config& config) {
+  std::string id = config.host_id;
+  if (id.empty()) std::ifstream("/proc/sys/kernel/random/boot_id") >> id;
   return id;
 }
 
 }  // namespace
 
-class ContextCore::Listener final : public ListenerEnd, public std::enable_shared_from_this<Listener> {
- public:
-  Listener(std::shared_ptr<ContextCore> context, std::shared_ptr<Gate> gate, std::shared_ptr<Sink> sink)
-      : context_(std::move(context)),
-        gate_(std::move(gate)),
-        sink_(std::move(sink)),
-        url_(fmt::format("{}://{}", gate_->transport().name(), gate_->address())) {
-    gate_->on_pipe([this](std::shared_ptr<Dialogue> dialogue) {
-      auto pipe = std::make_shared<PipeCore>(context_, "");
-      context_->pipes_.emplace(pipe.get(), pipe);
-      pipe->accept(gate_, std::move(dialogue), sink_->on_pipe(pipe));
-    });
-    gate_->turn_pipes_away_while([this] { return sink_->full(); });
-  }
-
-  [[nodiscard]] const std::string& url() const override { return url_; }
-
-  void close() override {
-    if (!sink_) return;
-    std::shared_ptr<Sink> sink = std::move(sink_);
-    gate_->on_pipe({});
-    gate_->remove_user();
-    context_->engine().dispose(shared_from_this());
-    context_->listeners_.erase(shared_from_this());
-    sink->on_listener_closed();
-    context_->engine().dispose(std::move(sink));
-  }
-
- private:
-  const std::shared_ptr<ContextCore> context_;
-  const std::shared_ptr<Gate> gate_;
-  std::shared_ptr<Sink> sink_;
-  const std::string url_;
-};
+void ListenerEnd::close() {
+  if (!sink_) return;
+  const std::shared_ptr<Sink> sink = std::move(sink_);
+  gate_->on_pipe = {};
+  gate_->remove_user();
+  context_->engine().dispose(context_->listeners_.extract(shared_from_this()).value());
+  context_->engine().dispose(sink);
+  sink->on_listener_closed();
+}
 
 std::shared_ptr<ContextCore> ContextCore::create(std::string name, Registry registry, Config config) {
   config.validate(registry);
@@ -92,7 +67,7 @@ std::shared_ptr<ContextCore> ContextCore::create(std::string name, Registry regi
   Promise<void> ready(self->engine());
   self->ready_ = ready.future();
   ready.succeed();
-  self->keep_trimming();
+  self->schedule_cache_trim();
   return self;
 }
 
@@ -100,20 +75,20 @@ ContextCore::ContextCore(std::string name, Registry registry, Config config)
     : name_(std::move(name)),
       registry_(std::move(registry)),
       config_(std::move(config)),
-      host_id_(config_.host_id.empty() ? read_host_id() : config_.host_id),
+      host_id_(host_id_of(config_)),
       engine_(std::make_shared<EngineCore>(config_)),
       cache_(std::make_shared<BufferCache>(config_.buffer_cache)) {}
 
-void ContextCore::keep_trimming() {
+void ContextCore::schedule_cache_trim() {
   trim_timer_ = engine_->start_timer(kTrimInterval, [self = shared_from_this()] {
     self->engine_->defer([cache = self->cache_] { cache->trim(); });
-    self->keep_trimming();
+    self->schedule_cache_trim();
   });
 }
 
-// A few small records stay for each worker that has left. They lie between the tensors that were freed with
-// it, whose holes glibc then cannot use for aligned blocks of the same size, and keeps resident.
-void ContextCore::trim_heap_soon() {
+// Returns the heap's free pages to the system. A departed worker's tensors leave holes between small records
+// that stay. glibc cannot reuse those holes for aligned blocks of the same size, and keeps them resident.
+void ContextCore::schedule_heap_trim() {
   if (heap_timer_.serial != 0 || closed()) return;
   heap_timer_ = engine_->start_timer(kHeapTrimDelay, [this] {
     heap_timer_ = {};
@@ -142,17 +117,23 @@ void ContextCore::refuse_if_closed() const {
 std::shared_ptr<ListenerEnd> ContextCore::listen(std::string_view url,
                                                  std::shared_ptr<ListenerEnd::Sink> sink) {
   engine_->refuse_if_inherited();
-  std::string chosen(url);
-  if (url.empty())
-    chosen =
-        listen_url(config_, config_.interface.empty() ? "127.0.0.1" : interface_address(config_.interface));
+  const std::string chosen(url.empty() ? listen_url(config_, default_host(config_)) : url);
   const Transport& transport = transport_for(registry_, config_, chosen);
   std::unique_ptr<Acceptor> acceptor = transport.listen(Url::parse(chosen).address, config_);
 
   const Engine::Lock lock(*engine_);
   refuse_if_closed();
-  auto gate = std::make_shared<Gate>(*engine_, config_, transport, std::move(acceptor));
-  const auto listener = std::make_shared<Listener>(shared_from_this(), std::move(gate), std::move(sink));
+  const auto listener = std::make_shared<ListenerEnd>();
+  listener->context_ = shared_from_this();
+  listener->sink_ = std::move(sink);
+  listener->url_ = fmt::format("{}://{}", transport.name(), acceptor->address());
+  listener->gate_ = std::make_shared<Gate>(*engine_, config_, transport, std::move(acceptor));
+  listener->gate_->backlog_full = [&sink = *listener->sink_] { return sink.full(); };
+  listener->gate_->on_pipe = [this, &listener = *listener](std::shared_ptr<Dialogue> io) {
+    auto pipe = std::make_shared<PipeCore>(shared_from_this(), "");
+    pipes_.emplace(pipe.get(), pipe);
+    pipe->accept(listener.gate_, std::move(io), listener.sink_->on_pipe(pipe));
+  };
   if (first_url_.empty()) first_url_ = listener->url();
   return *listeners_.insert(listener).first;
 }
@@ -165,26 +146,18 @@ std::string ContextCore::url_beside_first_listener() {
 
 void ContextCore::note_caller(std::string_view url) {
   const std::vector<SocketAddress> addresses = parse_address(Url::parse(url).host, 0);
-  if (!addresses.empty() && !addresses[0].is_loopback()) remote_caller_ = addresses[0].host();
+  if (!addresses.empty() && !addresses[0].is_loopback()) last_remote_peer_ = addresses[0].host();
 }
 
 std::string ContextCore::without_wildcard(std::string url) {
   const Url parts = Url::parse(url);
   if (parts.host != "0.0.0.0" && parts.host != "::") return url;
-  std::string caller;
-  {
-    const Engine::Lock lock(*engine_);
-    caller = remote_caller_;
-  }
-  std::string address = "127.0.0.1";
-  if (!config_.interface.empty()) {
-    address = interface_address(config_.interface);
-  } else if (!caller.empty()) {
-    address = address_towards(caller);
-  } else if (utsname machine{}; uname(&machine) == 0) {
-    // Loopback stands if the name does not resolve.
+  std::string peer;
+  if (const Engine::Lock lock(*engine_); config_.interface.empty()) peer = last_remote_peer_;
+  std::string address = peer.empty() ? default_host(config_) : address_towards(peer);
+  // The address stays loopback if this machine's name does not resolve.
+  if (utsname machine{}; config_.interface.empty() && peer.empty() && uname(&machine) == 0)
     attempt(ErrorKind::kInvalidArgument, [&] { address = resolve_now(machine.nodename, 0).at(0).host(); });
-  }
   return Url::of(parts.scheme, address, parts.port).text();
 }
 
@@ -212,11 +185,11 @@ std::shared_ptr<PipeEnd> ContextCore::connect(std::string_view url, std::string 
 }
 
 std::shared_ptr<Gate> ContextCore::side_gate(const Transport& transport) {
-  const auto found = side_gates_.find(&transport);
-  if (found != side_gates_.end()) return found->second;
   refuse_if_closed();
-  auto gate = std::make_shared<Gate>(*engine_, config_, transport, transport.listen({}, config_));
-  return side_gates_[&transport] = std::move(gate);
+  if (!side_gates_.contains(&transport))
+    side_gates_[&transport] =
+        std::make_shared<Gate>(*engine_, config_, transport, transport.listen({}, config_));
+  return side_gates_[&transport];
 }
 
 void ContextCore::log_once(LogLevel level, std::string key, std::string text) {
@@ -226,15 +199,15 @@ void ContextCore::log_once(LogLevel level, std::string key, std::string text) {
 void ContextCore::forget(PipeCore& pipe) {
   if (!pipe.peer_name().empty()) {
     add_metrics(past_metrics_[pipe.peer_name()], pipe.metrics(), /*ended=*/true);
-    trim_heap_soon();
+    schedule_heap_trim();
   }
   engine_->dispose(std::move(pipes_.extract(&pipe).mapped()));
   if (pipes_.empty()) drained_promise_.succeed();
 }
 
 void ContextCore::remind_at_close(std::weak_ptr<PipeEnd::Sink> sink) {
-  std::erase_if(reminded_, [](const auto& earlier) { return earlier.expired(); });
-  reminded_.push_back(std::move(sink));
+  std::erase_if(close_observers_, [](const auto& earlier) { return earlier.expired(); });
+  close_observers_.push_back(std::move(sink));
 }
 
 void ContextCore::close() {
@@ -249,8 +222,8 @@ void ContextCore::close() {
       for (const auto& listener : std::set(listeners_)) listener->close();
       const Closed reason("the context was closed");
       for (const auto& [key, pipe] : std::map(pipes_)) pipe->close(reason);
-      for (const auto& reminded : std::exchange(reminded_, {})) {
-        std::shared_ptr<PipeEnd::Sink> sink = reminded.lock();
+      for (const auto& observer : std::exchange(close_observers_, {})) {
+        std::shared_ptr<PipeEnd::Sink> sink = observer.lock();
         if (sink) sink->on_context_closed(reason);
         engine_->dispose(std::move(sink));
       }
@@ -262,10 +235,10 @@ void ContextCore::close() {
   engine_->stop();
   cache_->close();
   if (device_memory_returned_.exchange(true)) return;
-  // The pipes' memory reaches the cache only when their peers have let go of it. Neither those nor a device
-  // whose work never ends may keep the context from closing.
-  const Clock::time_point end = Clock::now() + kLongestWaitForDevices;
-  await_background(kLongestWaitForDevices);
+  // The pipes' device memory returns to the cache only once their peers have unmapped it. The wait is
+  // limited, because a peer may be frozen, and a device's work may never end.
+  const Clock::time_point end = Clock::now() + kMaxWaitForDevices;
+  await_background(kMaxWaitForDevices);
   registry_.empty_device_caches(end - Clock::now());
 }
 

@@ -6,7 +6,7 @@ namespace tensorway::detail {
 
 std::shared_ptr<Marks> Marks::record(std::span<const Buffer> buffers,
                                      const std::function<DeviceRuntime&(DeviceType)>& runtime) {
-  std::shared_ptr<Marks> marks;
+  std::shared_ptr<Marks> recorded;
   std::vector<std::pair<Device, void*>> seen;
   for (const Buffer& buffer : buffers) {
     if (buffer.device.is_cpu() || buffer.size == 0) continue;
@@ -15,10 +15,10 @@ std::shared_ptr<Marks> Marks::record(std::span<const Buffer> buffers,
     seen.push_back(stream);
     std::shared_ptr<Event> event = runtime(buffer.device.type).record(buffer.device, buffer.stream);
     if (!event) continue;
-    if (!marks) marks = std::make_shared<Marks>();
-    marks->events_.push_back(std::move(event));
+    if (!recorded) recorded = std::make_shared<Marks>();
+    recorded->events_.push_back(std::move(event));
   }
-  return marks;
+  return recorded;
 }
 
 std::shared_ptr<Marks> Marks::both(std::shared_ptr<Marks> first, const std::shared_ptr<Marks>& second) {

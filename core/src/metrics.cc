@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <bit>
+
 #include "tensorway/detail/metrics.h"
 
 namespace tensorway {
@@ -15,8 +16,7 @@ void add_histogram(Histogram& total, const Histogram& more) {
   total.sum += more.sum;
 }
 
-template <typename Owner, typename Fields>
-void add_fields(Owner& total, const Owner& more, const Fields& fields, bool ended) {
+void add_fields(auto& total, const auto& more, const auto& fields, bool ended) {
   for (const auto& field : fields) total.*field.value += field.gauge && ended ? 0 : more.*field.value;
 }
 
@@ -29,49 +29,36 @@ std::string metric_label(std::string_view name, std::string_view value) {
   return text + '"';
 }
 
-/// The lines of each metric, which the format wants together.
-class Exposition {
- public:
-  void add_number(const std::string& name, std::string_view type, std::string_view labels,
-                  std::uint64_t value) {
-    lines_of(name, type) += fmt::format("tensorway_{}{{{}}} {}\n", name, labels, value);
-  }
+/// Prometheus's lines by metric, because the format wants those of one metric together.
+using MetricLines = std::map<std::string, std::string>;
 
-  template <typename Owner, typename Fields>
-  void add(const std::string& prefix, const std::string& labels, const Owner& owner, const Fields& fields) {
-    for (const auto& field : fields)
-      add_number(prefix + field.name + (field.gauge ? "" : "_total"), field.gauge ? "gauge" : "counter",
-                 labels, owner.*field.value);
-  }
+std::string& lines_of(MetricLines& out, const std::string& name, std::string_view type) {
+  return out.try_emplace(name, fmt::format("# TYPE tensorway_{} {}\n", name, type)).first->second;
+}
 
-  void add(const std::string& name, const std::string& labels, const Histogram& histogram) {
-    using Seconds = std::chrono::duration<double>;
-    std::string& lines = lines_of(name, "histogram");
-    std::uint64_t count = 0;
-    for (std::size_t bucket = 0; bucket < Histogram::kBuckets; ++bucket) {
-      const std::string bound = bucket + 1 < Histogram::kBuckets
-                                    ? fmt::to_string(Seconds(Histogram::bound(bucket)).count())
-                                    : "+Inf";
-      count += histogram.counts[bucket];
-      lines += fmt::format("tensorway_{}_bucket{{{},le=\"{}\"}} {}\n", name, labels, bound, count);
-    }
-    lines += fmt::format("tensorway_{0}_sum{{{1}}} {2}\ntensorway_{0}_count{{{1}}} {3}\n", name, labels,
-                         Seconds(histogram.sum).count(), count);
+void print_fields(MetricLines& out, const std::string& prefix, const std::string& labels, const auto& owner,
+                  const auto& fields) {
+  for (const auto& field : fields) {
+    const std::string name = prefix + field.name + (field.gauge ? "" : "_total");
+    lines_of(out, name, field.gauge ? "gauge" : "counter") +=
+        fmt::format("tensorway_{}{{{}}} {}\n", name, labels, owner.*field.value);
   }
+}
 
-  [[nodiscard]] std::string text() const {
-    std::string all;
-    for (const auto& [name, lines] : metrics_) all += lines;
-    return all;
+void print_histogram(MetricLines& out, const std::string& name, const std::string& labels,
+                     const Histogram& histogram) {
+  using Seconds = std::chrono::duration<double>;
+  std::string& lines = lines_of(out, name, "histogram");
+  std::uint64_t count = 0;
+  for (std::size_t bucket = 0; bucket < Histogram::kBuckets; ++bucket) {
+    const bool last = bucket + 1 == Histogram::kBuckets;
+    const std::string bound = last ? "+Inf" : fmt::to_string(Seconds(Histogram::bound(bucket)).count());
+    count += histogram.counts[bucket];
+    lines += fmt::format("tensorway_{}_bucket{{{},le=\"{}\"}} {}\n", name, labels, bound, count);
   }
-
- private:
-  std::string& lines_of(const std::string& name, std::string_view type) {
-    return metrics_.try_emplace(name, fmt::format("# TYPE tensorway_{} {}\n", name, type)).first->second;
-  }
-
-  std::map<std::string, std::string> metrics_;
-};
+  lines += fmt::format("tensorway_{0}_sum{{{1}}} {2}\ntensorway_{0}_count{{{1}}} {3}\n", name, labels,
+                       Seconds(histogram.sum).count(), count);
+}
 
 }  // namespace
 
@@ -98,25 +85,26 @@ void detail::add_metrics(PeerMetrics& total, const PeerMetrics& pipe, bool ended
 
 std::string to_prometheus(std::span<const PeerMetrics> peers) {
   const auto name_of = [](DeviceType type) { return type == DeviceType::kCpu ? "cpu" : "cuda"; };
-  Exposition out;
+  MetricLines out;
   for (const PeerMetrics& peer : peers) {
     const std::string labels = metric_label("peer", peer.peer);
-    out.add("", labels, peer, detail::kPeerFields);
-    out.add("call_latency_seconds", labels, peer.call_latency);
+    print_fields(out, "", labels, peer, detail::kPeerFields);
+    print_histogram(out, "call_latency_seconds", labels, peer.call_latency);
     for (const auto& [name, channel] : peer.channels) {
       const std::string more = labels + "," + metric_label("channel", name);
-      out.add("channel_", more, channel, detail::kChannelFields);
-      out.add("channel_latency_seconds", more, channel.latency);
+      print_fields(out, "channel_", more, channel, detail::kChannelFields);
+      print_histogram(out, "channel_latency_seconds", more, channel.latency);
     }
     for (const Route& route : peer.routes) {
-      const std::string more =
-          fmt::format(R"({},{},source="{}",target="{}",min_bytes="{}",{})", labels,
-                      metric_label("transport", peer.transport), name_of(route.source), name_of(route.target),
-                      route.min_bytes, metric_label("channel", route.channels.at(0)));
-      out.add_number("route_info", "gauge", more, 1);
+      lines_of(out, "route_info", "gauge") +=
+          fmt::format("tensorway_route_info{{{},{},source=\"{}\",target=\"{}\",min_bytes=\"{}\",{}}} 1\n",
+                      labels, metric_label("transport", peer.transport), name_of(route.source),
+                      name_of(route.target), route.min_bytes, metric_label("channel", route.channels.at(0)));
     }
   }
-  return out.text();
+  std::string text;
+  for (const auto& [name, lines] : out) text += lines;
+  return text;
 }
 
 }  // namespace tensorway

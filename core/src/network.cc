@@ -2,7 +2,6 @@
 
 #include <fmt/format.h>
 #include <ifaddrs.h>
-#include <netdb.h>
 #include <netinet/in.h>
 
 #include <algorithm>
@@ -22,11 +21,13 @@ SocketAddress copy_of(const sockaddr* address) {
   return copy;
 }
 
-std::vector<SocketAddress> look_up(const std::string& host, int port, int flags, int& status) {
+/// With `AI_NUMERICHOST`, a failure gives no addresses. Otherwise it throws.
+std::vector<SocketAddress> look_up(const std::string& host, int port, int flags) {
   const addrinfo hints = detail::stream_hints(flags);
   addrinfo* found = nullptr;
-  status = getaddrinfo(host.c_str(), std::to_string(port).c_str(), &hints, &found);
-  if (status != 0) return {};
+  const int status = getaddrinfo(host.c_str(), std::to_string(port).c_str(), &hints, &found);
+  if (status != 0 && flags != AI_NUMERICHOST)
+    throw InvalidArgument(fmt::format("cannot resolve \"{}\": {}", host, gai_strerror(status)));
   const std::unique_ptr<addrinfo, void (*)(addrinfo*)> owner(found, freeaddrinfo);
   return detail::addresses_in(found);
 }
@@ -63,17 +64,10 @@ bool SocketAddress::is_loopback() const {
 }
 
 std::vector<SocketAddress> parse_address(const std::string& host, int port) {
-  int status = 0;
-  return look_up(host, port, AI_NUMERICHOST, status);
+  return look_up(host, port, AI_NUMERICHOST);
 }
 
-std::vector<SocketAddress> resolve_now(const std::string& host, int port) {
-  int status = 0;
-  std::vector<SocketAddress> addresses = look_up(host, port, 0, status);
-  if (status != 0)
-    throw InvalidArgument(fmt::format("cannot resolve \"{}\": {}", host, gai_strerror(status)));
-  return addresses;
-}
+std::vector<SocketAddress> resolve_now(const std::string& host, int port) { return look_up(host, port, 0); }
 
 std::string interface_address(std::string_view interface) {
   ifaddrs* list = nullptr;
@@ -96,6 +90,10 @@ std::string interface_address(std::string_view interface) {
   if (!ipv6.empty()) return ipv6;
   throw InvalidArgument(fmt::format("no network interface \"{}\" has an address here; valid interfaces: {}",
                                     interface, fmt::join(names, ", ")));
+}
+
+std::string default_host(const Config& config) {
+  return config.interface.empty() ? "127.0.0.1" : interface_address(config.interface);
 }
 
 std::string address_towards(std::string_view host) {

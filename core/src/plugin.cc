@@ -11,18 +11,15 @@ namespace {
 
 void* open_library(const std::filesystem::path& file) {
   std::error_code error;
-  std::string cause;
-  if (!is_regular_file(file, error)) {
-    cause = error ? error.message() : "it is not a file";
-  } else {
-    // Never closed: its code may be on any thread's stack, or behind any object that it has made. The path is
-    // absolute, or the loader would look for a bare name in its own folders.
-    if (void* library = dlopen(absolute(file).c_str(), RTLD_NOW | RTLD_LOCAL)) return library;
-    // NOLINTNEXTLINE(concurrency-mt-unsafe): the text belongs to the thread
-    cause = dlerror();
-    if (cause.find("undefined symbol: _ZN9tensorway") != std::string::npos)
-      cause += "; it seems to be built for another version of tensorway";
-  }
+  if (!is_regular_file(file, error))
+    throw InvalidArgument(
+        fmt::format("cannot load {}: {}", file.string(), error ? error.message() : "it is not a file"));
+  // Never closed: its code may be on any thread's stack, or behind any object that it has made. The path is
+  // absolute, or the loader would look for a bare name in its own folders.
+  if (void* library = dlopen(absolute(file).c_str(), RTLD_NOW | RTLD_LOCAL)) return library;
+  std::string cause = dlerror();  // NOLINT(concurrency-mt-unsafe): the text belongs to the thread
+  if (cause.find("undefined symbol: _ZN9tensorway") != std::string::npos)
+    cause += "; it seems to be built for another version of tensorway";
   throw InvalidArgument(fmt::format("cannot load {}: {}", file.string(), cause));
 }
 

@@ -6,18 +6,18 @@
 #include <array>
 #include <atomic>
 #include <bit>
-#include <new>
 #include <utility>
 
 namespace tensorway::detail {
 namespace {
 
-constexpr std::size_t kSmallestShift = 5;
-constexpr std::size_t kLargestShift = 17;
-constexpr std::size_t kClasses = kLargestShift - kSmallestShift + 1;
+/// Block sizes are the powers of two from `1 << kMinShift` to `1 << kMaxShift` bytes.
+constexpr std::size_t kMinShift = 5;
+constexpr std::size_t kMaxShift = 17;
+constexpr std::size_t kClasses = kMaxShift - kMinShift + 1;
 
 constexpr std::size_t blocks_per_batch(std::size_t shift) {
-  return std::min<std::size_t>(8, std::size_t{1} << (kLargestShift - shift));
+  return std::min<std::size_t>(8, std::size_t{1} << (kMaxShift - shift));
 }
 
 struct FreeBlock {
@@ -25,7 +25,7 @@ struct FreeBlock {
 };
 
 /// One thread's blocks of one size: a batch that it is using up or filling, and perhaps a full one.
-struct Shelf {
+struct FreeList {
   FreeBlock* open;
   std::size_t count;
   FreeBlock* full;
@@ -33,7 +33,7 @@ struct Shelf {
 
 // Trivially destructible, because blocks are still freed while the thread's other objects are destroyed.
 struct Cache {
-  std::array<Shelf, kClasses> shelves;
+  std::array<FreeList, kClasses> lists;
   bool in_use;
   bool ended;
 };
@@ -43,16 +43,20 @@ thread_local Cache cache{};
 /// that a fork could leave locked.
 std::array<std::array<std::atomic<FreeBlock*>, 32>, kClasses> depot{};
 
-void hand_in(FreeBlock* batch, std::size_t shift) {
-  for (std::atomic<FreeBlock*>& slot : depot[shift - kSmallestShift]) {
-    FreeBlock* empty = nullptr;
-    if (slot.load(std::memory_order_relaxed) == nullptr && slot.compare_exchange_strong(empty, batch)) return;
-  }
+void delete_batch(FreeBlock* batch) {
   while (batch != nullptr) ::operator delete(std::exchange(batch, batch->next));
 }
 
-FreeBlock* take_out(std::size_t shift) {
-  for (std::atomic<FreeBlock*>& slot : depot[shift - kSmallestShift]) {
+void push_to_depot(FreeBlock* batch, std::size_t shift) {
+  for (std::atomic<FreeBlock*>& slot : depot[shift - kMinShift]) {
+    FreeBlock* empty = nullptr;
+    if (slot.load(std::memory_order_relaxed) == nullptr && slot.compare_exchange_strong(empty, batch)) return;
+  }
+  delete_batch(batch);
+}
+
+FreeBlock* pop_from_depot(std::size_t shift) {
+  for (std::atomic<FreeBlock*>& slot : depot[shift - kMinShift]) {
     if (slot.load(std::memory_order_relaxed) == nullptr) continue;
     if (FreeBlock* batch = slot.exchange(nullptr)) return batch;
   }
@@ -62,57 +66,54 @@ FreeBlock* take_out(std::size_t shift) {
 struct EmptyAtThreadExit {
   ~EmptyAtThreadExit() {
     cache.ended = true;
-    for (Shelf& shelf : cache.shelves) {
-      for (FreeBlock* batch : {shelf.open, shelf.full}) {
-        while (batch != nullptr) ::operator delete(std::exchange(batch, batch->next));
-      }
-    }
+    for (const FreeList& list : cache.lists)
+      std::ranges::for_each(std::array{list.open, list.full}, delete_batch);
   }
 };
 
 /// Null for a size that is not pooled, and once the thread is ending.
-Shelf* shelf_for(std::size_t shift) {
+FreeList* list_for(std::size_t shift) {
   Cache& own = cache;
-  if (shift > kLargestShift || own.ended) return nullptr;
+  if (shift > kMaxShift || own.ended) return nullptr;
   if (!own.in_use) {
     own.in_use = true;
     thread_local const EmptyAtThreadExit cleanup;
   }
-  return &own.shelves[shift - kSmallestShift];
+  return &own.lists[shift - kMinShift];
 }
 
 std::size_t shift_for(std::size_t size) {
-  return std::bit_width(std::max(size, std::size_t{1} << kSmallestShift) - 1);
+  return std::bit_width(std::max(size, std::size_t{1} << kMinShift) - 1);
 }
 
 }  // namespace
 
 void* allocate_block(std::size_t size) {
   const std::size_t shift = shift_for(size);
-  if (shift > kLargestShift) return ::operator new(size);
-  Shelf* shelf = shelf_for(shift);
-  if (shelf != nullptr && shelf->open == nullptr) {
-    shelf->open = shelf->full != nullptr ? std::exchange(shelf->full, nullptr) : take_out(shift);
-    shelf->count = shelf->open != nullptr ? blocks_per_batch(shift) : 0;
+  if (shift > kMaxShift) return ::operator new(size);
+  FreeList* list = list_for(shift);
+  if (list != nullptr && list->open == nullptr) {
+    list->open = list->full != nullptr ? std::exchange(list->full, nullptr) : pop_from_depot(shift);
+    list->count = list->open != nullptr ? blocks_per_batch(shift) : 0;
   }
-  if (shelf == nullptr || shelf->open == nullptr) return ::operator new (std::size_t{1} << shift);
-  --shelf->count;
-  ASAN_UNPOISON_MEMORY_REGION(shelf->open, size);
-  return std::exchange(shelf->open, shelf->open->next);
+  if (list == nullptr || list->open == nullptr) return ::operator new (std::size_t{1} << shift);
+  --list->count;
+  ASAN_UNPOISON_MEMORY_REGION(list->open, size);
+  return std::exchange(list->open, list->open->next);
 }
 
 void free_block(void* block, std::size_t size) noexcept {
   const std::size_t shift = shift_for(size);
-  Shelf* shelf = shelf_for(shift);
-  if (shelf == nullptr) return ::operator delete(block);
-  if (shelf->count == blocks_per_batch(shift)) {
-    if (shelf->full != nullptr) hand_in(shelf->full, shift);
-    *shelf = {nullptr, 0, shelf->open};
+  FreeList* list = list_for(shift);
+  if (list == nullptr) return ::operator delete(block);
+  if (list->count == blocks_per_batch(shift)) {
+    if (list->full != nullptr) push_to_depot(list->full, shift);
+    *list = {nullptr, 0, list->open};
   }
-  shelf->open = ::new (block) FreeBlock{shelf->open};
-  ++shelf->count;
+  list->open = ::new (block) FreeBlock{list->open};
+  ++list->count;
   // The link stays readable, or the leak checker would not follow it.
-  ASAN_POISON_MEMORY_REGION(shelf->open + 1, (std::size_t{1} << shift) - sizeof(FreeBlock));
+  ASAN_POISON_MEMORY_REGION(list->open + 1, (std::size_t{1} << shift) - sizeof(FreeBlock));
 }
 
 }  // namespace tensorway::detail

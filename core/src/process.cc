@@ -7,7 +7,6 @@
 #include <unistd.h>
 
 #include <atomic>
-#include <cerrno>
 #include <mutex>
 #include <system_error>
 #include <vector>
@@ -17,47 +16,41 @@
 namespace tensorway {
 namespace {
 
-// A fork is an event of the whole process, so no context owns this.
+/// Every open `Fd`. A fork is an event of the whole process, so no context owns this.
 struct OpenDescriptors {
   std::mutex mutex;
   std::vector<bool> open;
 };
 
+/// Never destroyed: threads may still close descriptors while the process exits.
+OpenDescriptors& descriptors = *new OpenDescriptors;
 std::atomic<std::uint32_t> generation = 0;
-
-OpenDescriptors& descriptors() {
-  // Never destroyed: threads may still close descriptors while the process exits.
-  static OpenDescriptors& instance = *new OpenDescriptors;
-  return instance;
-}
 
 void close_in_child() {
   ++generation;
-  std::vector<bool>& open = descriptors().open;
-  for (std::size_t fd = 0; fd < open.size(); ++fd) {
-    if (open[fd]) ::close(static_cast<int>(fd));
+  for (std::size_t fd = 0; fd < descriptors.open.size(); ++fd) {
+    if (descriptors.open[fd]) ::close(static_cast<int>(fd));
   }
-  open.clear();
-  descriptors().mutex.unlock();
+  descriptors.open.clear();
+  descriptors.mutex.unlock();
 }
 
 [[maybe_unused]] const int kForkHooks =
-    pthread_atfork([] { descriptors().mutex.lock(); }, [] { descriptors().mutex.unlock(); }, close_in_child);
+    pthread_atfork([] { descriptors.mutex.lock(); }, [] { descriptors.mutex.unlock(); }, close_in_child);
 
 }  // namespace
 
 std::uint32_t fork_generation() noexcept { return generation.load(std::memory_order_relaxed); }
 
 Fd Fd::open(const std::function<int()>& make) {
-  OpenDescriptors& all = descriptors();
-  const std::lock_guard lock(all.mutex);
+  const std::lock_guard lock(descriptors.mutex);
   Fd made;
   made.fd_ = make();
   made.generation_ = fork_generation();
   if (made) {
     const auto index = static_cast<std::size_t>(made.fd_);
-    if (index >= all.open.size()) all.open.resize(index + 1);
-    all.open[index] = true;
+    if (index >= descriptors.open.size()) descriptors.open.resize(index + 1);
+    descriptors.open[index] = true;
   }
   return made;
 }
@@ -71,15 +64,15 @@ Fd& Fd::operator=(Fd&& other) noexcept {
 
 Fd::~Fd() {
   if (fd_ < 0 || generation_ != fork_generation()) return;
-  const std::lock_guard lock(descriptors().mutex);
-  descriptors().open[static_cast<std::size_t>(fd_)] = false;
+  const std::lock_guard lock(descriptors.mutex);
+  descriptors.open[static_cast<std::size_t>(fd_)] = false;
   ::close(fd_);
 }
 
 std::string describe_errno(int code) { return std::system_category().message(code); }
 
 Nonce random_nonce() {
-  // OpenSSL's clean-up at exit would pull its state from under the threads of a context that is still open.
+  // OpenSSL's clean-up at exit would free state that the threads of an open context still use.
   OPENSSL_init_crypto(OPENSSL_INIT_NO_ATEXIT, nullptr);
   Nonce nonce;
   if (RAND_bytes(reinterpret_cast<unsigned char*>(nonce.data()), sizeof nonce) != 1) {

@@ -2,7 +2,8 @@
 
 #include <fmt/format.h>
 
-#include "tensorway/backend/attempt.h"
+#include <algorithm>
+
 #include "tensorway/backend/channel.h"
 
 namespace tensorway {
@@ -27,11 +28,8 @@ void add_to(Backends<Backend>& backends, std::shared_ptr<const Backend> added, s
     throw InvalidArgument(
         fmt::format("a {}'s name is made of a-z, 0-9, _ and -, which \"{}\" is not", kind, name));
   }
-  for (const auto& backend : backends) {
-    if (backend->name() == added->name()) {
-      throw InvalidArgument(fmt::format("a {} named \"{}\" is already registered", kind, added->name()));
-    }
-  }
+  if (std::ranges::count(names_of(backends), name) > 0)
+    throw InvalidArgument(fmt::format("a {} named \"{}\" is already registered", kind, name));
   backends.push_back(std::move(added));
 }
 
@@ -44,16 +42,11 @@ const Backend& find_in(const Backends<Backend>& backends, std::string_view name,
       fmt::format("unknown {0} \"{1}\"; valid {0}s: {2}", kind, name, fmt::join(names_of(backends), ", ")));
 }
 
-template <typename Backend>
-BackendStatus status_of(const Backend& backend, BackendKind kind, const Config& config) {
-  BackendStatus status{std::string(backend.name()), kind, true, ""};
-  if (const Failure failure = backend.diagnose(config)) {
-    status.usable = false;
-    status.reason = failure->what();
-  } else if (backend.reach() != Reach::kNetwork) {
-    status.reason = backend.reach() == Reach::kHost ? "within one host" : "within one process";
-  }
-  return status;
+BackendStatus status_of(const auto& backend, BackendKind kind, const Config& config) {
+  const std::string name(backend.name());
+  if (const Failure failure = backend.diagnose(config)) return {name, kind, false, failure->what()};
+  if (backend.reach() == Reach::kNetwork) return {name, kind, true, ""};
+  return {name, kind, true, backend.reach() == Reach::kHost ? "within one host" : "within one process"};
 }
 
 }  // namespace

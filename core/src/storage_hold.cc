@@ -2,9 +2,7 @@
 
 #include <pthread.h>
 
-#include <atomic>
 #include <mutex>
-#include <unordered_map>
 
 #include "tensorway/detail/pool.h"
 
@@ -21,24 +19,15 @@ struct HeldAllocations {
     std::size_t holds = 0;
   };
 
-  struct Hash {
-    std::size_t operator()(const HeldKey& key) const noexcept { return std::hash<void*>()(key.first); }
-  };
-
   std::mutex mutex;
-  std::unordered_map<HeldKey, Entry, Hash, std::equal_to<>, PoolAllocator<std::pair<const HeldKey, Entry>>>
-      entries;
+  Map<HeldKey, Entry> entries;
 };
 
-HeldAllocations& held_allocations() {
-  // Never destroyed: threads may still release buffers while the process exits.
-  static HeldAllocations& instance = *new HeldAllocations;
-  return instance;
-}
+/// Never destroyed: threads may still release buffers while the process exits.
+HeldAllocations& held = *new HeldAllocations;
 
 [[maybe_unused]] const int kHoldForkHooks =
-    pthread_atfork([] { held_allocations().mutex.lock(); }, [] { held_allocations().mutex.unlock(); },
-                   [] { held_allocations().mutex.unlock(); });
+    pthread_atfork([] { held.mutex.lock(); }, [] { held.mutex.unlock(); }, [] { held.mutex.unlock(); });
 
 /// The deleter of a hold.
 struct StorageHold {
@@ -46,12 +35,11 @@ struct StorageHold {
 
   void operator()(void* /*data*/) const {
     if (!has_allocation) return;
-    HeldAllocations& all = held_allocations();
-    std::unique_lock lock(all.mutex);
-    const auto entry = all.entries.find(key);
+    std::unique_lock lock(held.mutex);
+    const auto entry = held.entries.find(key);
     if (--entry->second.holds > 0) return;
     const StoragePointer taken = entry->second.taken;
-    all.entries.erase(entry);
+    held.entries.erase(entry);
     // Torch takes no lock to move a storage. If it does so at this very moment, it overwrites what is given
     // back or makes the exchange fail: the allocation is then never freed, or freed here, but never twice.
     void* none = nullptr;
@@ -74,13 +62,11 @@ struct StorageHold {
 std::shared_ptr<void> hold_storage(StoragePointer& pointer, std::shared_ptr<void> storage,
                                    VersionCounter* version) {
   const HeldKey key(&pointer, pointer.data);
-  {
-    HeldAllocations& all = held_allocations();
-    const std::lock_guard lock(all.mutex);
-    HeldAllocations::Entry& entry = all.entries[key];
-    if (entry.holds++ == 0)
-      entry.taken = {pointer.data, pointer.deleter, std::atomic_ref(pointer.context).exchange(nullptr)};
-  }
+  std::unique_lock lock(held.mutex);
+  HeldAllocations::Entry& entry = held.entries[key];
+  if (entry.holds++ == 0)
+    entry.taken = {pointer.data, pointer.deleter, std::atomic_ref(pointer.context).exchange(nullptr)};
+  lock.unlock();
   return {&pointer, StorageHold{key, std::move(storage), version, true}, PoolAllocator<StorageHold>()};
 }
 

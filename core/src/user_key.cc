@@ -7,9 +7,6 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-#include <array>
-#include <cerrno>
-#include <cstdlib>
 #include <optional>
 
 #include "tensorway/backend/process.h"
@@ -53,7 +50,7 @@ std::optional<std::string> read_key(const std::filesystem::path& file, int flags
                "have it deleted");
   }
   if (!S_ISREG(status.st_mode)) refuse_key(file, "it is not a regular file", "delete it");
-  // Another process has made it between the two looks.
+  // Another process has made it between `open` and `lstat`.
   if (!fd && problem == ENOENT) return read_key(file, flags);
   if (!fd) refuse_key(file, describe_errno(problem), "let this process read it");
   if ((status.st_mode & kOthersAccess) != 0) {
@@ -71,7 +68,7 @@ std::optional<std::string> read_key(const std::filesystem::path& file, int flags
   return text;
 }
 
-/// Gives why the folder cannot hold a key, if it cannot. The file appears whole, and of several processes
+/// Returns why the folder cannot hold a key, or nothing. The file appears whole, and of several processes
 /// only the first makes it: `link` ensures both, on NFS too.
 std::optional<std::string> make_key(const std::filesystem::path& file) {
   const std::string draft = fmt::format("{}.{}", file.string(), random_hex());
@@ -80,16 +77,16 @@ std::optional<std::string> make_key(const std::filesystem::path& file) {
   if (!fd) return describe_errno(errno);
 
   const std::string text = random_hex() + random_hex() + '\n';
-  std::optional<std::string> obstacle;
+  std::optional<std::string> failure;
   struct stat status {};
   if (fstat(fd.get(), &status) != 0 || status.st_uid != geteuid() || (status.st_mode & kOthersAccess) != 0) {
-    obstacle = "its file system does not keep a file private";
+    failure = "its file system does not keep a file private";
   } else if (::write(fd.get(), text.data(), text.size()) != std::ssize(text) || fsync(fd.get()) != 0 ||
              (link(draft.c_str(), file.c_str()) != 0 && errno != EEXIST)) {
-    obstacle = describe_errno(errno);
+    failure = describe_errno(errno);
   }
   unlink(draft.c_str());
-  return obstacle;
+  return failure;
 }
 
 }  // namespace
@@ -104,19 +101,19 @@ UserKey load_user_key(const std::vector<std::filesystem::path>& shared_folders) 
   for (const std::filesystem::path& folder : shared_folders)
     places.emplace_back(folder / fmt::format("tensorway_key_{}", geteuid()), O_NOFOLLOW);
 
-  std::vector<std::string> obstacles;
+  std::vector<std::string> problems;
   for (const auto& [file, flags] : places) {
     if (std::optional<std::string> text = read_key(file, flags)) return {file, std::move(*text)};
-    const std::optional<std::string> obstacle = make_key(file);
-    // Whatever the outcome, since another process may have succeeded.
+    const std::optional<std::string> failure = make_key(file);
+    // Read again even after a failure, since another process may have succeeded.
     if (std::optional<std::string> text = read_key(file, flags)) return {file, std::move(*text)};
-    if (!obstacle) refuse_key(file, "it has vanished", "try again");
-    obstacles.push_back(fmt::format("\"{}\": {}", file.string(), *obstacle));
+    if (!failure) refuse_key(file, "it has vanished", "try again");
+    problems.push_back(fmt::format("\"{}\": {}", file.string(), *failure));
   }
   throw InvalidArgument(
       fmt::format("cannot make a key file ({}); give this user a home directory that it can write, or set "
                   "TENSORWAY_SECRET",
-                  fmt::join(obstacles, "; ")));
+                  fmt::join(problems, "; ")));
 }
 
 }  // namespace tensorway::detail

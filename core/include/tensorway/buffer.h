@@ -22,7 +22,9 @@ struct Device {
 };
 
 /// "cpu" or "cuda:1".
-std::string to_string(Device device);
+inline std::string to_string(Device device) {
+  return device.is_cpu() ? "cpu" : "cuda:" + std::to_string(device.index);
+}
 
 /// A device's own handle for a queue of work, such as a `CUstream`. Unused on the CPU.
 struct Stream {

@@ -1,9 +1,5 @@
 #pragma once
 
-#include <memory>
-#include <string>
-#include <string_view>
-
 #include "tensorway/config.h"
 #include "tensorway/metrics.h"
 #include "tensorway/one_sided.h"
@@ -21,7 +17,7 @@ class ContextCore;
 /// it.
 class Listener {
  public:
-  Listener(Listener&& other) noexcept;
+  Listener(Listener&& other) noexcept = default;
   Listener& operator=(Listener&& other) noexcept;
   /// Closes the listener.
   ~Listener();
@@ -36,7 +32,7 @@ class Listener {
 
  private:
   friend class Context;
-  explicit Listener(std::shared_ptr<detail::Backlog> backlog);
+  explicit Listener(std::shared_ptr<detail::Backlog> backlog) : backlog_(std::move(backlog)) {}
 
   std::shared_ptr<detail::Backlog> backlog_;
 };
@@ -49,7 +45,7 @@ class Context {
  public:
   /// Throws `InvalidArgument` if `config` does not suit `registry`.
   explicit Context(Registry registry, Config config = Config::load());
-  Context(Context&& other) noexcept;
+  Context(Context&& other) noexcept = default;
   Context& operator=(Context&& other) noexcept;
   /// Closes the context.
   ~Context();
@@ -70,8 +66,8 @@ class Context {
   /// when memory runs out.
   [[nodiscard]] Buffer allocate(std::size_t size);
 
-  /// Gives back the idle memory of that cache, and of the process's caches of GPU and pinned memory. It waits
-  /// for all work on the GPUs that have any, and works on a closed context too.
+  /// Frees the idle memory of `allocate`'s cache, and of the process's caches of GPU and pinned memory. It
+  /// waits for all work on the GPUs that have any, and works on a closed context too.
   void empty_cache();
 
   /// Lets peers get, and perhaps put, ranges of `buffers`, once their streams have done the work that they
@@ -88,7 +84,7 @@ class Context {
   [[nodiscard]] Future<Transfer> prepare(std::string_view handle, Direction direction,
                                          std::span<const Piece> pieces, SendOptions options = {});
 
-  /// By peer.
+  /// One entry for each peer.
   [[nodiscard]] std::vector<PeerMetrics> metrics() const;
 
   [[nodiscard]] const Config& config() const;
@@ -102,7 +98,7 @@ class Context {
   explicit Context(std::shared_ptr<detail::ContextCore> core) : core_(std::move(core)), borrowed_(true) {}
 
   std::shared_ptr<detail::ContextCore> core_;
-  /// It is an agent's, and only that closes it.
+  /// Whether the core belongs to an agent. Only the agent then closes it.
   bool borrowed_ = false;
 };
 

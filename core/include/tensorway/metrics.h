@@ -31,12 +31,12 @@ struct ChannelMetrics {
   std::uint64_t messages_received = 0;
   std::uint64_t bytes_sent = 0;
   std::uint64_t bytes_received = 0;
-  /// Being sent or received now.
+  /// Messages being sent or received now.
   std::uint64_t queue_depth = 0;
-  /// Messages that passed it over for a later channel, because it was unusable.
+  /// Messages that took a later channel, because this one was unusable.
   std::uint64_t fallbacks = 0;
   std::uint64_t errors = 0;
-  /// Of sends, until the receiver has them.
+  /// From the start of a send until the receiver has the bytes.
   Histogram latency;
 };
 
@@ -60,9 +60,9 @@ struct PeerMetrics {
   std::uint64_t pipes_lost = 0;
 
   std::uint64_t calls_in_flight = 0;
-  /// Those that ended in an `Error`. A Python function's exception travels as a result.
+  /// Calls that ended in an `Error`. A Python function's exception travels as a result.
   std::uint64_t call_errors = 0;
-  /// Of the others.
+  /// Of the calls that got a response.
   Histogram call_latency;
 
   std::map<std::string, ChannelMetrics> channels;

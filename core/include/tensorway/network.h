@@ -28,6 +28,9 @@ struct Url {
 /// interfaces that exist.
 std::string interface_address(std::string_view interface);
 
+/// Where to listen if no URL says so: the address of the configured interface, else loopback.
+std::string default_host(const Config& config);
+
 /// The numeric address from which this machine reaches `host`. Sends nothing to it. Throws `InvalidArgument`.
 std::string address_towards(std::string_view host);
 

@@ -38,7 +38,7 @@ class Registry {
   void add(std::shared_ptr<const Transport> transport);
   void add(std::shared_ptr<const ChannelFactory> channel);
   /// `driver` is called whenever one is needed, on any thread, and gives one that lasts as long as the
-  /// process. Contexts empty its cache only while `loaded` says that calling it will load nothing.
+  /// process. `loaded` says whether the driver is loaded already; only then do contexts empty its cache.
   void add(DeviceType type, std::function<DeviceDriver&()> driver, std::function<bool()> loaded = {});
 
   [[nodiscard]] std::vector<std::string> names(BackendKind kind) const;

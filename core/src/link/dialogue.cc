@@ -3,11 +3,6 @@
 #include <fmt/format.h>
 
 namespace tensorway::detail {
-namespace {
-
-constexpr std::uint32_t kLargestMessage = 64 << 10;
-
-}  // namespace
 
 Dialogue::Dialogue(Engine& engine, std::unique_ptr<Connection> connection, Clock::duration timeout,
                    Callback<void(const Error&)> on_failure)
@@ -19,8 +14,8 @@ Dialogue::Dialogue(Engine& engine, std::unique_ptr<Connection> connection, Clock
   });
 }
 
-void Dialogue::say(Bytes bytes) {
-  output_.insert(output_.end(), bytes.begin(), bytes.end());
+void Dialogue::write(Bytes bytes) {
+  output_ += chars_of(bytes);
   update_wants();
 }
 
@@ -32,14 +27,15 @@ void Dialogue::expect(std::size_t size, Callback<void(Bytes)> then) {
 }
 
 void Dialogue::say_message(const WireWriter& message) {
-  say(bytes_of(static_cast<std::uint32_t>(message.bytes().size())));
-  say(message.bytes());
+  write(bytes_of(static_cast<std::uint32_t>(message.bytes().size())));
+  write(message.bytes());
 }
 
 void Dialogue::expect_message(Callback<void(WireReader&)> then) {
   expect(sizeof(std::uint32_t), [this, then = std::move(then)](Bytes prefix) mutable {
     const auto size = WireReader(prefix).get<std::uint32_t>();
-    if (size > kLargestMessage) throw InvalidMessage(fmt::format("a greeting of {} bytes is too long", size));
+    if (size > kMaxMessageBytes)
+      throw InvalidMessage(fmt::format("a greeting of {} bytes is too long", size));
     expect(size, [then = std::move(then)](Bytes body) {
       WireReader reader(body);
       then(reader);
@@ -49,7 +45,7 @@ void Dialogue::expect_message(Callback<void(WireReader&)> then) {
 
 void Dialogue::update_wants() {
   if (!connection_) return;
-  // With nothing to read, being writable is what brings the continuation its turn.
+  // With nothing to read, wait for writability instead, which runs the continuation at once.
   const bool writing = !output_.empty() || (then_ && input_.empty());
   connection_->want({.read = !writing && then_, .write = writing});
 }
@@ -60,18 +56,15 @@ void Dialogue::on_ready(Readiness /*ready*/) {
 }
 
 void Dialogue::advance() {
-  if (!output_.empty()) {
-    const std::size_t written = connection_->write(std::array{piece_of(output_)});
-    output_.erase(output_.begin(), output_.begin() + static_cast<std::ptrdiff_t>(written));
-  }
+  if (!output_.empty())
+    output_.erase(0, connection_->write(std::array{iovec{output_.data(), output_.size()}}));
   if (!output_.empty() || !then_) return;
   if (filled_ < input_.size())
     filled_ += connection_->read(std::array{piece_of(Bytes(input_).subspan(filled_))});
   if (filled_ < input_.size()) return;
   ++turns_;
-  const std::vector<std::byte> heard = std::move(input_);
-  const Callback<void(Bytes)> then = std::move(then_);
-  then(heard);
+  // Both are taken out first, because the continuation may set the next ones.
+  std::exchange(then_, {})(std::exchange(input_, {}));
 }
 
 std::unique_ptr<Connection> Dialogue::release() {

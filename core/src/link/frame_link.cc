@@ -9,12 +9,12 @@
 namespace tensorway::detail {
 namespace {
 
-constexpr std::size_t kUsualBufferBytes = std::size_t{256} << 10;
-/// For replies, which the sender's cap does not hold back.
+constexpr std::size_t kDefaultBufferBytes = std::size_t{256} << 10;
+/// Room in the output queue for replies, which `max_queued_bytes` does not hold back.
 constexpr std::size_t kReplyAllowance = std::size_t{16} << 20;
 
-constexpr std::size_t kMostBatchedFrames = 32;
-constexpr std::size_t kMostBatchedBytes = std::size_t{16} << 10;
+constexpr std::size_t kMaxBatchedFrames = 32;
+constexpr std::size_t kMaxBatchedBytes = std::size_t{16} << 10;
 
 }  // namespace
 
@@ -22,7 +22,7 @@ FrameLink::FrameLink(Engine& engine, const Config& config, Handler& handler)
     : engine_(engine),
       handler_(handler),
       max_frame_bytes_(config.max_frame_bytes),
-      most_unflushed_(4 * (config.max_queued_bytes + config.max_frame_bytes) + kReplyAllowance) {}
+      max_unflushed_(4 * (config.max_queued_bytes + config.max_frame_bytes) + kReplyAllowance) {}
 
 FrameLink::Cork::~Cork() {
   if (--link_.corks_ > 0) return;
@@ -33,12 +33,12 @@ FrameLink::Cork::~Cork() {
 void FrameLink::attach(std::unique_ptr<Connection> connection) {
   connection_ = std::move(connection);
   connection_->observe(*this);
-  input_.resize(kUsualBufferBytes);
+  input_.resize(kDefaultBufferBytes);
   update_wants();
 }
 
 void FrameLink::close() {
-  accepting_ = false;
+  writable_ = false;
   set_pollable(false);
   if (!connection_) return;
   connection_->close();
@@ -56,18 +56,18 @@ void FrameLink::send_pieces(FrameType type, std::uint16_t slot, std::span<iovec>
   pieces[0] = piece_of(bytes_of(header));
   queued_ += sizeof header + header.size;
 
-  const bool waits = type == FrameType::kMessage && corks_ == 0 && connection_ && accepting_ &&
-                     (output_.empty() || batched_ > 0) && batched_ < kMostBatchedFrames &&
-                     output_.size() + header.size <= kMostBatchedBytes &&
-                     EngineCore::of(engine_).should_batch();
-  if (output_.empty() && corks_ == 0 && !waits) write(pieces);
-  if (pieces.empty() || !accepting_) return;
+  const bool batches = type == FrameType::kMessage && corks_ == 0 && connection_ && writable_ &&
+                       (output_.empty() || batched_ > 0) && batched_ < kMaxBatchedFrames &&
+                       output_.size() + header.size <= kMaxBatchedBytes &&
+                       EngineCore::of(engine_).should_batch();
+  if (output_.empty() && corks_ == 0 && !batches) write(pieces);
+  if (pieces.empty() || !writable_) return;
   for (const iovec& piece : pieces) {
     const std::size_t size = output_.size();
     output_.resize(size + piece.iov_len);
     if (piece.iov_len > 0) std::memcpy(output_.data() + size, piece.iov_base, piece.iov_len);
   }
-  if (waits) {
+  if (batches) {
     ++batched_;
     return set_pollable(true);
   }
@@ -93,8 +93,8 @@ bool FrameLink::poll() {
 }
 
 void FrameLink::write(std::span<iovec>& pieces) {
-  if (!connection_ || !accepting_) return;
-  accepting_ = !attempt(ErrorKind::kPeerLost, [&] {
+  if (!connection_ || !writable_) return;
+  writable_ = !attempt(ErrorKind::kPeerLost, [&] {
     const std::size_t written = connection_->write(pieces);
     flushed_ += written;
     consume(pieces, written);
@@ -112,12 +112,11 @@ void FrameLink::flush() {
   if (output_begin_ < output_.size() / 2) return;
   output_.erase(output_.begin(), output_.begin() + static_cast<std::ptrdiff_t>(output_begin_));
   output_begin_ = 0;
-  if (output_.empty() && output_.capacity() > kUsualBufferBytes) output_ = Vector<std::byte>();
+  if (output_.empty() && output_.capacity() > kDefaultBufferBytes) output_ = Vector<std::byte>();
 }
 
 void FrameLink::update_wants() {
-  if (connection_)
-    connection_->want({.read = true, .write = accepting_ && !output_.empty() && batched_ == 0});
+  if (connection_) connection_->want({.read = true, .write = writable_ && !output_.empty() && batched_ == 0});
 }
 
 void FrameLink::on_ready(Readiness ready) {
@@ -133,8 +132,8 @@ void FrameLink::on_ready(Readiness ready) {
 }
 
 void FrameLink::receive() {
-  // Checked here, because only what the peer sends can take the queue past the sender's cap.
-  if (accepting_ && queued_ - flushed_ > most_unflushed_) {
+  // Checked here, because only replies to the peer can take the queue past `max_queued_bytes`.
+  if (writable_ && queued_ - flushed_ > max_unflushed_) {
     throw InvalidMessage(fmt::format("it sends but does not read; {} bytes wait for it (max_queued_bytes)",
                                      queued_ - flushed_));
   }
@@ -142,7 +141,7 @@ void FrameLink::receive() {
   filled_ += size;
   received_ += size;
   Bytes rest = Bytes(input_).first(filled_);
-  std::size_t needed = kUsualBufferBytes;
+  std::size_t needed = kDefaultBufferBytes;
   while (connection_ && rest.size() >= sizeof(FrameHeader)) {
     const auto header = WireReader(rest).get<FrameHeader>();
     if (header.size > max_frame_bytes_) {

@@ -1,8 +1,6 @@
 #pragma once
 
 #include <algorithm>
-#include <memory>
-#include <span>
 
 #include "tensorway/backend/transport.h"
 #include "tensorway/backend/wire.h"
@@ -13,10 +11,10 @@ namespace tensorway::detail {
 enum class FrameType : std::uint16_t {
   kMessage = 1,       ///< A descriptor, with its small buffers.
   kStart = 2,         ///< A transfer is on its way through the channel in `slot`.
-  kCancel = 3,        ///< A transfer has no way to go or, if no reason is given, has timed out.
+  kCancel = 3,        ///< A transfer has no usable channel or, if no reason is given, has timed out.
   kCredit = 4,        ///< The receiver has taken messages off its queue.
-  kChannelOpen = 5,   ///< Make your end of the channel.
-  kChannelState = 6,  ///< How making it went.
+  kChannelOpen = 5,   ///< Asks the peer to create its end of the channel.
+  kChannelState = 6,  ///< Whether that has succeeded, and if not, why.
   kSideInvite = 7,    ///< Where to dial the channel's side connection.
   kChannelControl = 8,
   kGoodbye = 9,
@@ -31,7 +29,8 @@ struct FrameHeader {
   std::uint16_t slot;
 };
 
-/// Frames over a pipe's control connection, which it always drains. Owned by the progress lock.
+/// Sends and receives the frames of a pipe's control connection, and never stops reading. Owned by the
+/// progress lock.
 class FrameLink final : Connection::Observer, Pollable {
  public:
   /// Never called from inside `send`.
@@ -47,7 +46,7 @@ class FrameLink final : Connection::Observer, Pollable {
     ~Handler() = default;
   };
 
-  /// Gathers the frames sent during its life into one write. Its user looks at `flushed()` afterwards.
+  /// Gathers the frames sent during its life into one write. `on_flushed` is not called for that write.
   class Cork {
    public:
     explicit Cork(FrameLink& link) : link_(link) { ++link.corks_; }
@@ -66,17 +65,17 @@ class FrameLink final : Connection::Observer, Pollable {
   void close();
 
   /// Writes at once what the connection takes, and copies the rest. `pieces[0]` is left for the header. In a
-  /// burst, small messages wait for whoever polls next, so that many cost one write.
+  /// burst, small messages wait for the next poll, so that many cost one write.
   void send_pieces(FrameType type, std::uint16_t slot, std::span<iovec> pieces);
   void send(FrameType type, std::uint16_t slot = 0, Bytes body = {});
   /// Writes the messages that wait for a poll, and tells the handler.
   void end_batch();
 
-  /// Totals of the bytes sent, of those that the connection has taken, and of those that it has brought.
+  /// Total bytes given to `send`, written to the connection, and read from it.
   [[nodiscard]] std::uint64_t queued() const { return queued_; }
   [[nodiscard]] std::uint64_t flushed() const { return flushed_; }
   [[nodiscard]] std::uint64_t received() const { return received_; }
-  /// Likewise of the bytes that have reached the peer.
+  /// Total bytes that have reached the peer.
   [[nodiscard]] std::uint64_t delivered() const {
     return flushed_ - std::min<std::uint64_t>(flushed_, connection_->undelivered());
   }
@@ -95,15 +94,15 @@ class FrameLink final : Connection::Observer, Pollable {
   Engine& engine_;
   Handler& handler_;
   const std::size_t max_frame_bytes_;
-  /// More than can pile up for a peer that keeps to the protocol, even a frozen one.
-  const std::uint64_t most_unflushed_;
+  /// More bytes than `output_` can ever hold for a peer that follows the protocol, even a frozen one.
+  const std::uint64_t max_unflushed_;
   std::unique_ptr<Connection> connection_;
-  /// False once closed, or once a write has failed; reading then finds out why, after what had arrived.
-  bool accepting_ = true;
+  /// False once closed, or once a write has failed. The next reads deliver what has arrived, then the error.
+  bool writable_ = true;
   int corks_ = 0;
   /// The frames in `output_` that wait for a poll, and not for room in the connection.
   std::size_t batched_ = 0;
-  /// From the start of a batch until the next poll, which also tells the handler what has left since.
+  /// True from the start of a batch until the next poll, which writes it and calls `on_flushed`.
   bool pollable_ = false;
 
   Vector<std::byte> input_;

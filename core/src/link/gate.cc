@@ -9,17 +9,18 @@ namespace {
 
 using namespace std::chrono_literals;
 
-/// Bounds the descriptors and memory that strangers can tie up.
-constexpr std::size_t kMostKnocks = 128;
-/// When the gate is full, a handshake older than this makes way; a real one takes a round trip.
-constexpr Clock::duration kPatienceWhenFull = 1s;
-/// Once one has had to, this is a flood, and real peers queue behind it in the kernel. A connection that has
-/// not even opened then gets only this long, so that the kernel's 4,096 are worked off in seconds.
-constexpr Clock::duration kPatienceInFlood = 100ms;
-/// The event loop keeps the lock for as long as connections come and go, and their descriptors are closed
-/// only after it. So accepting stops for a turn after this many.
-constexpr std::size_t kBurst = 32;
-constexpr Clock::duration kPause = 20ms;
+/// Bounds the descriptors and memory that unauthenticated peers can tie up.
+constexpr std::size_t kMaxPendingHandshakes = 128;
+/// At that limit, a handshake of this age is dropped for a new connection. A real one takes a few round
+/// trips.
+constexpr Clock::duration kHandshakeTimeWhenFull = 1s;
+/// For a while after such a drop, a peer that has not sent its opening gets only this long. Real peers wait
+/// behind a flood in the kernel's queue, whose 4,096 entries are then worked off in seconds.
+constexpr Clock::duration kOpeningTimeInFlood = 100ms;
+/// Accepting pauses after this many connections, so that the event loop releases the lock. Only then are the
+/// descriptors of refused connections closed.
+constexpr std::size_t kAcceptsPerTurn = 32;
+constexpr Clock::duration kAcceptRetryDelay = 20ms;
 constexpr Clock::duration kWarningInterval = 10s;
 
 }  // namespace
@@ -34,98 +35,94 @@ Gate::Gate(Engine& engine, const Config& config, const Transport& transport,
   acceptor_->start(engine, [this] { on_ready(); });
 }
 
-Token Gate::invite(OnSide on_side) {
-  return invited_.emplace(random_nonce(), std::move(on_side)).first->first;
-}
-
 void Gate::remove_user() {
   if (--users_ > 0) return;
-  engine_.cancel_timer(resume_);
-  while (!knocks_.empty()) dismiss(knocks_.begin());
+  engine_.cancel_timer(resume_timer_);
+  while (!pending_.empty()) drop(pending_.begin());
   acceptor_->close();
   engine_.dispose(std::move(acceptor_));
   engine_.dispose(shared_from_this());
 }
 
-bool Gate::make_way() {
+bool Gate::evict_stale() {
   const Clock::time_point now = Clock::now();
-  const auto stale = std::ranges::find_if(knocks_, [&](const Knock& knock) {
-    const bool suspect = now < flooded_until_ && knock.dialogue->transcript.empty();
-    return now - knock.began >= (suspect ? kPatienceInFlood : kPatienceWhenFull);
+  const auto stale = std::ranges::find_if(pending_, [&](const PendingHandshake& handshake) {
+    const bool silent_in_flood = now < flooded_until_ && handshake.io->transcript.bytes().empty();
+    return now - handshake.began >= (silent_in_flood ? kOpeningTimeInFlood : kHandshakeTimeWhenFull);
   });
-  if (stale == knocks_.end()) return false;
-  flooded_until_ = now + kPatienceWhenFull;
-  dismiss(stale);
+  if (stale == pending_.end()) return false;
+  flooded_until_ = now + kHandshakeTimeWhenFull;
+  drop(stale);
   return true;
 }
 
 void Gate::on_ready() {
-  if (knocks_.size() >= kMostKnocks && !make_way()) return pause(kPause);
+  if (pending_.size() >= kMaxPendingHandshakes && !evict_stale()) return pause(kAcceptRetryDelay);
   try {
-    if (std::unique_ptr<Connection> connection = acceptor_->accept()) greet(std::move(connection));
-    starved_ = false;
-    if (++accepted_ % kBurst == 0) pause({});
+    if (std::unique_ptr<Connection> connection = acceptor_->accept()) start_handshake(std::move(connection));
+    if (++accepted_ % kAcceptsPerTurn == 0) pause({});
   } catch (const Error& error) {
-    if (!std::exchange(starved_, true)) {
-      engine_.log(LogLevel::kWarning,
-                  fmt::format("cannot accept on {}://{}: {}", transport_.name(), address_, error.what()));
-    }
-    pause(kPause);
+    log(true, fmt::format("cannot accept on {}://{}: {}", transport_.name(), address_, error.what()));
+    pause(kAcceptRetryDelay);
   }
+}
+
+void Gate::log(bool important, std::string text) {
+  const bool warn = important && Clock::now() >= next_warning_;
+  if (warn) next_warning_ = Clock::now() + kWarningInterval;
+  engine_.log(warn ? LogLevel::kWarning : LogLevel::kDebug, std::move(text));
 }
 
 void Gate::pause(Clock::duration time) {
   acceptor_->pause(true);
-  engine_.cancel_timer(resume_);
-  resume_ = engine_.start_timer(time, [this] { acceptor_->pause(false); });
+  engine_.cancel_timer(resume_timer_);
+  resume_timer_ = engine_.start_timer(time, [this] { acceptor_->pause(false); });
 }
 
-void Gate::greet(std::unique_ptr<Connection> connection) {
-  const auto knock = knocks_.insert(knocks_.end(), {nullptr, Clock::now()});
-  auto on_failure = [this, knock, from = connection->peer_address()](const Error& error) {
+void Gate::start_handshake(std::unique_ptr<Connection> connection) {
+  const auto handshake = pending_.insert(pending_.end(), {nullptr, Clock::now()});
+  auto on_failure = [this, handshake, from = connection->peer_address()](const Error& error) {
     // Health checks and port scans are routine; a peer that is set up wrongly is not.
-    const bool warn = error.kind() == ErrorKind::kInvalidArgument && Clock::now() >= next_warning_;
-    if (warn) next_warning_ = Clock::now() + kWarningInterval;
-    engine_.log(warn ? LogLevel::kWarning : LogLevel::kDebug,
-                fmt::format("refused a connection from {}: {}", from, error.what()));
-    dismiss(knock);
+    log(error.kind() == ErrorKind::kInvalidArgument,
+        fmt::format("refused a connection from {}: {}", from, error.what()));
+    drop(handshake);
   };
-  knock->dialogue = std::make_shared<Dialogue>(engine_, std::move(connection), config_.connect_timeout,
-                                               std::move(on_failure));
+  handshake->io = std::make_shared<Dialogue>(engine_, std::move(connection), config_.connect_timeout,
+                                             std::move(on_failure));
   accept_handshake(
-      *knock->dialogue, config_.secret, [this](const Token& token) { return judge(token); },
-      [this, knock](const Token& token) { admit(knock, token); });
+      *handshake->io, config_.secret, [this](const Token& token) { return check(token); },
+      [this, handshake](const Token& token) { hand_on(handshake, token); });
 }
 
-Verdict Gate::judge(const Token& token) const {
-  if (token != Token{}) return invited_.contains(token) ? Verdict::kWelcome : Verdict::kNotExpected;
-  if (!on_pipe_) return Verdict::kNotExpected;
-  return full_ && full_() ? Verdict::kFull : Verdict::kWelcome;
+AuthStatus Gate::check(const Token& token) const {
+  if (token != Token{}) return invited_.contains(token) ? AuthStatus::kAccepted : AuthStatus::kNotExpected;
+  if (!on_pipe) return AuthStatus::kNotExpected;
+  return backlog_full() ? AuthStatus::kBacklogFull : AuthStatus::kAccepted;
 }
 
-void Gate::admit(Knocks::iterator knock, const Token& token) {
-  if (judge(token) != Verdict::kWelcome) return dismiss(knock);
-  const std::shared_ptr<Dialogue> dialogue = std::move(knock->dialogue);
-  knocks_.erase(knock);
-  engine_.dispose(dialogue);
-  if (token == Token{}) return on_pipe_(dialogue);
-  invited_.extract(token).mapped()(dialogue->release());
+void Gate::hand_on(Pending handshake, const Token& token) {
+  // The answer may have changed while the reply was being written.
+  if (check(token) != AuthStatus::kAccepted) return drop(handshake);
+  const std::shared_ptr<Dialogue> io = std::move(handshake->io);
+  pending_.erase(handshake);
+  engine_.dispose(io);
+  token == Token{} ? on_pipe(io) : invited_.extract(token).mapped()(io->release());
 }
 
-void Gate::dismiss(Knocks::iterator knock) {
-  knock->dialogue->close();
-  engine_.dispose(std::move(knock->dialogue));
-  knocks_.erase(knock);
+void Gate::drop(Pending handshake) {
+  handshake->io->close();
+  engine_.dispose(std::move(handshake->io));
+  pending_.erase(handshake);
 }
 
 std::shared_ptr<Dialogue> dial_side(Engine& engine, const Config& config, const Transport& transport,
                                     std::string_view address, Transport::Load load, const Token& token,
                                     Gate::OnSide on_side, Callback<void(const Error&)> on_failure) {
-  auto dialogue = std::make_shared<Dialogue>(engine, transport.connect(engine, address, load),
-                                             config.connect_timeout, std::move(on_failure));
-  dial_handshake(*dialogue, config.secret, token,
-                 [&dialogue = *dialogue, on_side = std::move(on_side)] { on_side(dialogue.release()); });
-  return dialogue;
+  auto io = std::make_shared<Dialogue>(engine, transport.connect(engine, address, load),
+                                       config.connect_timeout, std::move(on_failure));
+  dial_handshake(*io, config.secret, token,
+                 [&io = *io, on_side = std::move(on_side)] { on_side(io.release()); });
+  return io;
 }
 
 }  // namespace tensorway::detail

@@ -12,7 +12,7 @@ namespace tensorway::transports {
 
 enum class RingRole { kReader, kWriter };
 
-/// One end of one ring. One thread at a time moves bytes; the others may ask and arm meanwhile.
+/// One end of one ring. One thread at a time moves bytes; others may call `ready` and `announce_*` meanwhile.
 ///
 /// The peer can write anything into the shared words, so our own position is kept privately, and the peer's
 /// is checked each time that it is loaded.
@@ -27,7 +27,7 @@ class RingEnd {
         own_sleeps_(kReads ? segment.control(ring).reader_sleeps : segment.control(ring).writer_sleeps),
         other_sleeps_(kReads ? segment.control(ring).writer_sleeps : segment.control(ring).reader_sleeps) {}
 
-  /// Whether `move` would get anywhere, if only to an error.
+  /// Whether `move` would copy a byte, or throw.
   [[nodiscard]] bool ready() const { return limit() != position_.load(std::memory_order_relaxed); }
 
   /// Sequentially consistent, like `publish`: either the peer sees the flag, or `ready` sees its bytes.
@@ -49,11 +49,12 @@ class RingEnd {
       std::span<std::byte> rest(static_cast<std::byte*>(piece.iov_base), piece.iov_len);
       while (!rest.empty() && (at < known_limit_ || refresh(at))) {
         const std::size_t offset = at & (bytes_.size() - 1);
-        const std::size_t size = std::min({rest.size(), bytes_.size() - offset, known_limit_ - at, kStride});
+        const std::size_t size =
+            std::min({rest.size(), bytes_.size() - offset, known_limit_ - at, kPublishBytes});
         std::memcpy(kReads ? rest.data() : &bytes_[offset], kReads ? &bytes_[offset] : rest.data(), size);
         rest = rest.subspan(size);
         at += size;
-        if (at - published >= kStride) publish(published = at, wake_peer);
+        if (at - published >= kPublishBytes) publish(published = at, wake_peer);
       }
       if (!rest.empty()) break;
     }
@@ -64,7 +65,7 @@ class RingEnd {
  private:
   static constexpr bool kReads = Role == RingRole::kReader;
   /// Progress is published this often, so that both ends copy at the same time.
-  static constexpr std::size_t kStride = std::size_t{32} << 10;
+  static constexpr std::size_t kPublishBytes = std::size_t{32} << 10;
 
   [[nodiscard]] std::uint64_t limit() const { return other_.load() + (kReads ? 0 : bytes_.size()); }
 
@@ -91,7 +92,7 @@ class RingEnd {
   std::atomic<std::uint32_t>& own_sleeps_;
   std::atomic<std::uint32_t>& other_sleeps_;
   std::atomic<std::uint64_t> position_ = 0;
-  /// How far we may go by the last look at the peer's position, which costs a cache miss.
+  /// The last value of `limit()`. Loading the peer's position anew costs a cache miss.
   std::uint64_t known_limit_ = 0;
   bool announced_ = false;
 };

@@ -5,20 +5,15 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-#include <array>
 #include <bit>
-#include <cerrno>
 
 #include "tensorway/error.h"
 
 namespace tensorway::transports {
 namespace {
 
-constexpr std::size_t kControlBytes = 4096;
-constexpr std::size_t kLargestRing = std::size_t{64} << 20;
+constexpr std::size_t kMaxRingBytes = std::size_t{64} << 20;
 constexpr int kSeals = F_SEAL_SHRINK | F_SEAL_GROW | F_SEAL_SEAL;
-
-static_assert(2 * sizeof(RingControl) <= kControlBytes && std::atomic<std::uint64_t>::is_always_lock_free);
 
 }  // namespace
 
@@ -40,7 +35,7 @@ Segment::Segment(const Fd& memory) {
   inode_ = status.st_ino;
   const auto size = static_cast<std::size_t>(status.st_size);
   ring_bytes_ = (size - kControlBytes) / 2;
-  if (!std::has_single_bit(ring_bytes_) || ring_bytes_ > kLargestRing ||
+  if (!std::has_single_bit(ring_bytes_) || ring_bytes_ > kMaxRingBytes ||
       size != kControlBytes + 2 * ring_bytes_) {
     throw PeerLost("its shared memory has a wrong size");
   }
@@ -53,19 +48,6 @@ Segment::Segment(const Fd& memory) {
 Segment::~Segment() {
   // A forked child never had the mapping, and may have something else at its address.
   if (generation_ == fork_generation()) munmap(mapping_, kControlBytes + 2 * ring_bytes_);
-}
-
-void* Segment::tag() const {
-  static std::array<std::uint64_t, 256> tags;
-  return &tags[inode_ % tags.size()];
-}
-
-RingControl& Segment::control(std::size_t ring) const {
-  return reinterpret_cast<RingControl*>(mapping_)[ring];
-}
-
-std::span<std::byte> Segment::bytes(std::size_t ring) const {
-  return {mapping_ + kControlBytes + ring * ring_bytes_, ring_bytes_};
 }
 
 }  // namespace tensorway::transports

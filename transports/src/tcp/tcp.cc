@@ -21,10 +21,8 @@ Url host_and_port(std::string_view scheme, std::string_view address) {
 }  // namespace
 
 Failure TcpTransport::diagnose(const Config& config) const {
-  return attempt(ErrorKind::kInvalidArgument, [&] {
-    const std::string host = config.interface.empty() ? "127.0.0.1" : interface_address(config.interface);
-    (void)listen(Url::of(name(), host).address, config);
-  });
+  return attempt(ErrorKind::kInvalidArgument,
+                 [&] { (void)listen(Url::of(name(), default_host(config)).address, config); });
 }
 
 std::unique_ptr<Acceptor> TcpTransport::listen(std::string_view address, const Config& /*config*/) const {

@@ -5,10 +5,7 @@
 #include <fmt/format.h>
 #include <openssl/err.h>
 #include <openssl/pem.h>
-#include <sys/stat.h>
 #include <unistd.h>
-
-#include <cerrno>
 
 #include "tensorway/backend/process.h"
 #include "tensorway/error.h"
@@ -25,26 +22,64 @@ constexpr std::size_t kReadAheadBytes = std::size_t{128} << 10;
 }
 
 void check_readable(std::string_view key, const std::string& file) {
-  if (file.empty()) {
-    throw InvalidArgument(
-        fmt::format("{} is not set; the tls transport needs tls_certificate, tls_key and tls_ca", key));
-  }
-  struct stat status {};
-  if (faccessat(AT_FDCWD, file.c_str(), R_OK, AT_EACCESS) != 0 || stat(file.c_str(), &status) != 0)
+  if (file.empty())
+    throw InvalidArgument(fmt::format("{} is not set; tls_certificate, tls_key and tls_ca go together", key));
+  if (faccessat(AT_FDCWD, file.c_str(), R_OK, AT_EACCESS) != 0)
     refuse_file(key, file, "cannot be read: " + describe_errno(errno));
-  if (S_ISDIR(status.st_mode)) refuse_file(key, file, "cannot be read: " + describe_errno(EISDIR));
+  if (std::filesystem::is_directory(file))
+    refuse_file(key, file, "cannot be read: " + describe_errno(EISDIR));
 }
 
-/// Stands in for OpenSSL's prompt on the terminal. `asked`, unless null, is a `bool` to set.
+/// Replaces OpenSSL's prompt on the terminal. `asked`, unless null, is a `bool` to set.
 int give_no_passphrase(char* /*buffer*/, int /*size*/, int /*writing*/, void* asked) {
   if (asked != nullptr) *static_cast<bool*>(asked) = true;
   return -1;
 }
 
-std::string describe_time(const ASN1_TIME* time) {
-  std::tm parts{};
-  ASN1_TIME_to_tm(time, &parts);
-  return fmt::format("{:%Y-%m-%d %H:%M} UTC", parts);
+void load_certificate(SSL_CTX* context, const std::string& file) {
+  if (SSL_CTX_use_certificate_chain_file(context, file.c_str()) != 1)
+    refuse_file("tls_certificate", file, "holds no usable PEM certificate: " + take_openssl_error());
+  const auto describe = [](const ASN1_TIME* time) {
+    std::tm parts{};
+    ASN1_TIME_to_tm(time, &parts);
+    return fmt::format("{:%Y-%m-%d %H:%M} UTC", parts);
+  };
+  const X509* certificate = SSL_CTX_get0_certificate(context);
+  if (const ASN1_TIME* end = X509_get0_notAfter(certificate); X509_cmp_current_time(end) < 0)
+    refuse_file("tls_certificate", file, "expired on " + describe(end));
+  if (const ASN1_TIME* start = X509_get0_notBefore(certificate); X509_cmp_current_time(start) > 0)
+    refuse_file("tls_certificate", file, "is not valid before " + describe(start) + "; check the clock");
+}
+
+void load_key(SSL_CTX* context, const std::string& file) {
+  const std::unique_ptr<BIO, FreeWith<BIO_free>> source(BIO_new_file(file.c_str(), "re"));
+  bool encrypted = false;
+  const std::unique_ptr<EVP_PKEY, FreeWith<EVP_PKEY_free>> key(
+      source ? PEM_read_bio_PrivateKey(source.get(), nullptr, give_no_passphrase, &encrypted) : nullptr);
+  if (encrypted) refuse_file("tls_key", file, "is encrypted; remove its passphrase with `openssl pkey`");
+  if (!key) refuse_file("tls_key", file, "holds no PEM private key");
+  if (X509_check_private_key(SSL_CTX_get0_certificate(context), key.get()) != 1)
+    refuse_file("tls_key", file, "does not match tls_certificate");
+  if (SSL_CTX_use_PrivateKey(context, key.get()) != 1)
+    refuse_file("tls_key", file, "cannot be used: " + take_openssl_error());
+}
+
+TlsContext new_context() {
+  ERR_clear_error();
+  TlsContext context(SSL_CTX_new(TLS_method()));
+  // AES-128 first, as the quickest on processors with AES instructions.
+  constexpr const char* kSuites =
+      "TLS_AES_128_GCM_SHA256:TLS_AES_256_GCM_SHA384:TLS_CHACHA20_POLY1305_SHA256";
+  if (!context || SSL_CTX_set_min_proto_version(context.get(), TLS1_3_VERSION) != 1 ||
+      SSL_CTX_set_ciphersuites(context.get(), kSuites) != 1) {
+    throw InvalidArgument("OpenSSL cannot do TLS 1.3: " + take_openssl_error());
+  }
+  // Without resumption, every connection has its certificate checked.
+  SSL_CTX_set_num_tickets(context.get(), 0);
+  SSL_CTX_set_session_cache_mode(context.get(), SSL_SESS_CACHE_OFF);
+  SSL_CTX_set_read_ahead(context.get(), 1);
+  SSL_CTX_set_default_read_buffer_len(context.get(), kReadAheadBytes);
+  return context;
 }
 
 }  // namespace
@@ -55,67 +90,18 @@ std::string take_openssl_error() {
   return reason != nullptr ? reason : "OpenSSL gives no reason";
 }
 
-Credentials::Credentials(const Config& config) {
+TlsContext load_credentials(const Config& config) {
   check_readable("tls_certificate", config.tls_certificate);
   check_readable("tls_key", config.tls_key);
   check_readable("tls_ca", config.tls_ca);
-
-  ERR_clear_error();
-  context_.reset(SSL_CTX_new(TLS_method()));
-  SSL_CTX* context = context_.get();
-  // AES-128 first, as the quickest where the processor helps.
-  if (context == nullptr || SSL_CTX_set_min_proto_version(context, TLS1_3_VERSION) != 1 ||
-      SSL_CTX_set_ciphersuites(
-          context, "TLS_AES_128_GCM_SHA256:TLS_AES_256_GCM_SHA384:TLS_CHACHA20_POLY1305_SHA256") != 1) {
-    throw InvalidArgument("OpenSSL cannot do TLS 1.3: " + take_openssl_error());
-  }
-  SSL_CTX_set_verify(context, SSL_VERIFY_PEER | SSL_VERIFY_FAIL_IF_NO_PEER_CERT, nullptr);
-  // Without resumption, every connection has its certificate checked.
-  SSL_CTX_set_num_tickets(context, 0);
-  SSL_CTX_set_session_cache_mode(context, SSL_SESS_CACHE_OFF);
-  SSL_CTX_set_read_ahead(context, 1);
-  SSL_CTX_set_default_read_buffer_len(context, kReadAheadBytes);
-  SSL_CTX_set_default_passwd_cb(context, give_no_passphrase);
-
-  load_certificate(config.tls_certificate);
-  load_key(config.tls_key);
-  load_authorities(config.tls_ca);
-}
-
-void Credentials::load_certificate(const std::string& file) {
-  if (SSL_CTX_use_certificate_chain_file(context_.get(), file.c_str()) != 1)
-    refuse_file("tls_certificate", file, "holds no usable PEM certificate: " + take_openssl_error());
-  const X509* certificate = SSL_CTX_get0_certificate(context_.get());
-  if (const ASN1_TIME* end = X509_get0_notAfter(certificate); X509_cmp_current_time(end) < 0)
-    refuse_file("tls_certificate", file, "expired on " + describe_time(end));
-  if (const ASN1_TIME* start = X509_get0_notBefore(certificate); X509_cmp_current_time(start) > 0)
-    refuse_file("tls_certificate", file, "is not valid before " + describe_time(start) + "; check the clock");
-}
-
-void Credentials::load_key(const std::string& file) {
-  const std::unique_ptr<BIO, FreeWith<BIO_free>> source(BIO_new_file(file.c_str(), "re"));
-  bool encrypted = false;
-  const std::unique_ptr<EVP_PKEY, FreeWith<EVP_PKEY_free>> key(
-      source ? PEM_read_bio_PrivateKey(source.get(), nullptr, give_no_passphrase, &encrypted) : nullptr);
-  if (encrypted)
-    refuse_file("tls_key", file,
-                "is encrypted, and tensorway asks for no passphrase; `openssl pkey` decrypts it");
-  if (!key) refuse_file("tls_key", file, "holds no PEM private key");
-  if (X509_check_private_key(SSL_CTX_get0_certificate(context_.get()), key.get()) != 1)
-    refuse_file("tls_key", file, "does not match tls_certificate");
-  if (SSL_CTX_use_PrivateKey(context_.get(), key.get()) != 1)
-    refuse_file("tls_key", file, "cannot be used: " + take_openssl_error());
-}
-
-void Credentials::load_authorities(const std::string& file) {
-  if (SSL_CTX_load_verify_file(context_.get(), file.c_str()) != 1)
-    refuse_file("tls_ca", file, "holds no usable PEM certificate: " + take_openssl_error());
-}
-
-TlsSession Credentials::new_session() const {
-  TlsSession session(SSL_new(context_.get()));
-  if (!session) throw Overloaded("cannot start TLS: " + take_openssl_error());
-  return session;
+  TlsContext context = new_context();
+  SSL_CTX_set_verify(context.get(), SSL_VERIFY_PEER | SSL_VERIFY_FAIL_IF_NO_PEER_CERT, nullptr);
+  SSL_CTX_set_default_passwd_cb(context.get(), give_no_passphrase);
+  load_certificate(context.get(), config.tls_certificate);
+  load_key(context.get(), config.tls_key);
+  if (SSL_CTX_load_verify_file(context.get(), config.tls_ca.c_str()) != 1)
+    refuse_file("tls_ca", config.tls_ca, "holds no usable PEM certificate: " + take_openssl_error());
+  return context;
 }
 
 }  // namespace tensorway::transports

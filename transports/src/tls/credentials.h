@@ -16,25 +16,13 @@ struct FreeWith {
 };
 
 using TlsSession = std::unique_ptr<SSL, FreeWith<SSL_free>>;
+using TlsContext = std::unique_ptr<SSL_CTX, FreeWith<SSL_CTX_free>>;
 
-/// This end's certificate and key, and the authorities that it trusts. Constant, so any thread may use it.
-class Credentials {
- public:
-  /// Reads the files. Throws `InvalidArgument`, naming the setting at fault.
-  explicit Credentials(const Config& config);
+/// For TLS 1.3 with the configured certificate, whose sessions demand one that `tls_ca` has signed. Throws
+/// `InvalidArgument`, naming the setting at fault.
+TlsContext load_credentials(const Config& config);
 
-  /// Demands a certificate of its peer, whichever end it is. It may outlive this. Throws `Overloaded`.
-  [[nodiscard]] TlsSession new_session() const;
-
- private:
-  void load_certificate(const std::string& file);
-  void load_key(const std::string& file);
-  void load_authorities(const std::string& file);
-
-  std::unique_ptr<SSL_CTX, FreeWith<SSL_CTX_free>> context_;
-};
-
-/// OpenSSL's words for the first error in this thread's queue, which it empties.
+/// OpenSSL's message for the first error in this thread's queue, which it empties.
 std::string take_openssl_error();
 
 }  // namespace tensorway::transports

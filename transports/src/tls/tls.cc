@@ -13,25 +13,26 @@ class TlsTransport final : public TcpTransport {
   [[nodiscard]] std::string_view name() const override { return "tls"; }
 
   [[nodiscard]] Failure diagnose(const Config& config) const override {
-    const Failure failure = attempt(ErrorKind::kInvalidArgument, [&] { const Credentials checked(config); });
+    const Failure failure = attempt(ErrorKind::kInvalidArgument, [&] { load_credentials(config); });
     return failure ? failure : TcpTransport::diagnose(config);
   }
 
   [[nodiscard]] std::shared_ptr<const Transport> configured(const Config& config) const override {
     auto transport = std::make_shared<TlsTransport>();
-    if (std::ranges::count(config.transports, name()) > 0) transport->credentials_.emplace(config);
+    if (std::ranges::count(config.transports, name()) > 0) transport->context_ = load_credentials(config);
     return transport;
   }
 
  private:
   [[nodiscard]] std::unique_ptr<Connection> wrap(Engine& engine, std::unique_ptr<Connection> socket,
                                                  bool dialling) const override {
-    if (!credentials_) throw InvalidArgument("tls is not among the configured transports");
-    return std::make_unique<TlsConnection>(engine, credentials_->new_session(), std::move(socket), dialling);
+    TlsSession session(SSL_new(context_.get()));
+    if (!session) throw Overloaded("cannot start TLS: " + take_openssl_error());
+    return std::make_unique<TlsConnection>(engine, std::move(session), std::move(socket), dialling);
   }
 
-  /// Empty unless a context has tls among its transports.
-  std::optional<Credentials> credentials_;
+  /// Null unless a context has tls among its transports.
+  TlsContext context_;
 };
 
 }  // namespace

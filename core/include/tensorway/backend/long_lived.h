@@ -9,29 +9,29 @@
 
 namespace tensorway {
 
-/// Device memory that its owner has promised to keep for many transfers, so that another process may map it.
-/// It stays allocated for as long as this object lives, which may be longer than the promise lasts.
+/// Device memory that its owner has registered for many transfers, so that another process may map it. The
+/// memory stays allocated while this object lives, which may be longer than the registration lasts.
 ///
 /// The process has one table of these, with a lock of its own. Any thread may use them, under the progress
 /// lock too, but not drop them there.
 class LongLived {
  public:
-  /// Declares those of `buffers` that are on a device and have an owner. Dropping the result withdraws the
-  /// declaration. Null if there are none.
+  /// Registers those of `buffers` that are on a device and have an owner, until the result is dropped. Null
+  /// if there are none.
   [[nodiscard]] static std::shared_ptr<void> declare(std::span<const Buffer> buffers);
 
-  /// A declaration that stands, and has a buffer with all of these bytes. Null if there is none.
+  /// A current registration with a buffer that holds all of these bytes. Null if there is none.
   [[nodiscard]] static std::shared_ptr<LongLived> find(const void* data, std::size_t size);
 
-  /// Has `listener` called, without any lock, at the withdrawal, unless it is gone by then. Returns false if
-  /// that has happened already.
+  /// Calls `listener`, if it still exists and without any lock, when the registration ends. Returns false if
+  /// it has ended already.
   [[nodiscard]] bool on_withdrawal(const std::shared_ptr<std::function<void()>>& listener);
 
  private:
-  void withdraw();
+  void unregister();
 
   std::vector<Buffer> buffers_;
-  bool withdrawn_ = false;
+  bool unregistered_ = false;
   std::vector<std::weak_ptr<std::function<void()>>> listeners_;
 };
 

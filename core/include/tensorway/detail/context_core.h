@@ -1,9 +1,6 @@
 #pragma once
 
-#include <map>
-#include <memory>
 #include <set>
-#include <string>
 
 #include "tensorway/backend/process.h"
 #include "tensorway/context.h"
@@ -18,8 +15,8 @@ class PipeCore;
 class Regions;
 class Visitor;
 
-/// Admits pipes at one address. Owned by the progress lock, and by its context until `close`.
-class ListenerEnd {
+/// Accepts pipes at one address. Owned by the progress lock, and by its context until `close`.
+class ListenerEnd : public std::enable_shared_from_this<ListenerEnd> {
  public:
   class Sink {
    public:
@@ -27,14 +24,22 @@ class ListenerEnd {
     /// Gives the sink of a pipe that has got through the handshake and begins its set-up.
     virtual std::shared_ptr<PipeEnd::Sink> on_pipe(std::shared_ptr<PipeEnd> pipe) = 0;
     virtual void on_listener_closed() = 0;
-    /// While this holds, new pipes are turned away.
+    /// While this is true, new pipes are refused.
     [[nodiscard]] virtual bool full() const { return false; }
   };
 
-  virtual ~ListenerEnd() = default;
+  /// Repeatable.
+  void close();
   /// Constant.
-  [[nodiscard]] virtual const std::string& url() const = 0;
-  virtual void close() = 0;
+  [[nodiscard]] const std::string& url() const { return url_; }
+
+ private:
+  friend class ContextCore;
+
+  std::shared_ptr<ContextCore> context_;
+  std::shared_ptr<Gate> gate_;
+  std::shared_ptr<Sink> sink_;
+  std::string url_;
 };
 
 /// What a `Context` is a handle to. Owned by the progress lock; it keeps itself alive until `close`.
@@ -59,10 +64,10 @@ class ContextCore : public std::enable_shared_from_this<ContextCore> {
 
   Buffer allocate(std::size_t size);
   void empty_cache();
-  /// For buffers whose streams are the devices' own handles.
+  /// Records an event on each stream of `buffers`, which must be the device drivers' own handles.
   [[nodiscard]] std::shared_ptr<Marks> mark_streams(std::span<const Buffer> buffers) const;
   std::shared_ptr<ListenerEnd> listen(std::string_view url, std::shared_ptr<ListenerEnd::Sink> sink);
-  /// With port 0. Empty if there has been none with a port.
+  /// The first listener's URL with port 0. Empty if there has been none, or its URL has no port.
   std::string url_beside_first_listener();
   /// `url`, with an address that peers can dial if it has a wildcard.
   std::string without_wildcard(std::string url);
@@ -72,7 +77,7 @@ class ContextCore : public std::enable_shared_from_this<ContextCore> {
 
   // Under the lock.
 
-  /// Unless `peer` is empty, the context at `url` must have that name. The sink hears nothing before this
+  /// Unless `peer` is empty, the context at `url` must have that name. `sink` is not called before this
   /// returns.
   std::shared_ptr<PipeEnd> connect(std::string_view url, std::string peer,
                                    std::shared_ptr<PipeEnd::Sink> sink);
@@ -82,7 +87,7 @@ class ContextCore : public std::enable_shared_from_this<ContextCore> {
   std::shared_ptr<Gate> side_gate(const Transport& transport);
   /// Logs `text` unless it has logged something under `key` before.
   void log_once(LogLevel level, std::string key, std::string text);
-  /// Of a peer that has dialled in.
+  /// Remembers the address of a peer that has dialled in, for `without_wildcard`.
   void note_caller(std::string_view url);
   void forget(PipeCore& pipe);
   /// Tells `sink`, whose pipe has ended while it still had work, when the context closes.
@@ -93,11 +98,11 @@ class ContextCore : public std::enable_shared_from_this<ContextCore> {
   std::map<std::string, std::shared_ptr<Visitor>> visitors;
 
  private:
-  class Listener;
+  friend class ListenerEnd;
 
   void refuse_if_closed() const;
-  void keep_trimming();
-  void trim_heap_soon();
+  void schedule_cache_trim();
+  void schedule_heap_trim();
 
   const std::string name_;
   const Registry registry_;
@@ -111,17 +116,17 @@ class ContextCore : public std::enable_shared_from_this<ContextCore> {
   std::map<const PipeCore*, std::shared_ptr<PipeCore>> pipes_;
   std::set<std::shared_ptr<ListenerEnd>> listeners_;
   std::map<const Transport*, std::shared_ptr<Gate>> side_gates_;
-  std::vector<std::weak_ptr<PipeEnd::Sink>> reminded_;
+  std::vector<std::weak_ptr<PipeEnd::Sink>> close_observers_;
   std::set<std::string> logged_;
   std::string first_url_;
   /// The address of the last peer that dialled in from another host.
-  std::string remote_caller_;
-  /// Of the pipes that have ended.
+  std::string last_remote_peer_;
+  /// By peer name: the totals of the pipes that have ended.
   std::map<std::string, PeerMetrics> past_metrics_;
   Engine::TimerId trim_timer_;
   Engine::TimerId heap_timer_;
 
-  /// Valid from `close` on; done when the last pipe has finished saying goodbye.
+  /// Valid from `close` on; done when the last pipe has ended.
   Future<void> drained_;
   Promise<void> drained_promise_;
 };

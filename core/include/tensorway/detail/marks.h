@@ -9,8 +9,8 @@
 
 namespace tensorway::detail {
 
-/// Where the streams of some buffers stood when those were handed over. A pipe keeps the buffers from its
-/// channels until the streams have got there, so that no channel ever sees a user's stream. Used, and
+/// An event on each stream of some buffers, recorded when the user handed those over. A pipe gives the
+/// buffers to a channel only once the events have fired, so no channel sees a user's stream. Used, and
 /// dropped, without the lock.
 class Marks {
  public:
@@ -18,13 +18,13 @@ class Marks {
   static std::shared_ptr<Marks> record(std::span<const Buffer> buffers,
                                        const std::function<DeviceRuntime&(DeviceType)>& runtime);
 
-  /// Either may be null. It may change and give the first.
+  /// The events of both, either of which may be null. It may add to `first` and return that.
   static std::shared_ptr<Marks> both(std::shared_ptr<Marks> first, const std::shared_ptr<Marks>& second);
 
-  /// For one thread at a time. Throws `Error` if a device has failed.
+  /// Whether all events have fired. For one thread at a time. Throws `Error` if a device has failed.
   [[nodiscard]] bool reached();
 
-  /// Nobody waits for them any more.
+  /// Set when the operation has ended, so that polling stops.
   std::atomic<bool> abandoned = false;
 
  private:

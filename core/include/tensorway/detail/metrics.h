@@ -32,7 +32,7 @@ inline constexpr std::array<MetricField<ChannelMetrics>, 7> kChannelFields{
      {"fallbacks", &ChannelMetrics::fallbacks},
      {"errors", &ChannelMetrics::errors}}};
 
-/// Of a pipe that has `ended`, only the counters count.
+/// Adds one pipe's metrics to `total`. If the pipe has `ended`, its gauges and routes are left out.
 void add_metrics(PeerMetrics& total, const PeerMetrics& pipe, bool ended);
 
 }  // namespace tensorway::detail

@@ -5,7 +5,7 @@
 #include <memory>
 
 // A reference to a torch storage does not keep its allocation: `resize_` and `share_memory_` free that and
-// put in another. A hold takes the duty to free it away from the storage, and gives it back at the end.
+// put in another. A hold takes the ownership of the allocation from the storage, and returns it at the end.
 //
 // It links nothing of torch's, so pipes can use it with whichever torch is loaded. It also leaves the deleter
 // in place, unlike torch's own way of sharing an allocation, after which `record_stream` does nothing.
@@ -34,7 +34,7 @@ std::shared_ptr<void> hold_storage(StoragePointer& pointer, std::shared_ptr<void
 std::shared_ptr<void> watch_storage(StoragePointer& pointer, std::shared_ptr<void> storage,
                                     VersionCounter* version = nullptr);
 
-/// Whether that is an owner from one of those two, and its storage has another allocation by now.
+/// Whether `owner` came from one of those two functions, and its storage has another allocation by now.
 bool storage_has_moved(const std::shared_ptr<void>& owner);
 
 /// Bumps the version that such an owner has; does nothing for any other. It takes no lock.
