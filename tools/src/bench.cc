@@ -7,7 +7,7 @@
 
 #include "commands.h"
 #include "echo.h"
-#include "own_peer.h"
+#include "echo_process.h"
 #include "settings.h"
 #include "tensorway/backend/channel.h"
 #include "tensorway/tensorway.h"
@@ -123,7 +123,7 @@ void print_json(Context& context, Pipe& pipe, const std::vector<std::size_t>& si
 }
 
 /// A channel is connected at first use, and small sizes would never use it.
-void prove_channel(Context& context, Pipe& pipe, Devices devices) {
+void check_channel(Context& context, Pipe& pipe, Devices devices) {
   try {
     EchoClient(context, pipe, 2 * kMaxInlineBytes, devices.first, devices.second, false).checked_round();
   } catch (const Error& error) {
@@ -137,7 +137,7 @@ void measure_against(const std::string& url, const Config& config, const BenchOp
   Context context(builtin_registry(), config);
   Pipe pipe = context.connect(url);
   pipe.connected().get();
-  if (options.channel) prove_channel(context, pipe, devices);
+  if (options.channel) check_channel(context, pipe, devices);
   (options.json ? print_json : print_table)(context, pipe, options.sizes, devices);
 }
 
@@ -159,7 +159,7 @@ void restrict_to(Config& config, std::string_view key, const std::optional<std::
   config.set(key, *backend);
 }
 
-/// For `cuda_staged` to pass its chunks to. None of them may carry the device's memory in its place.
+/// Adds the channels that `cuda_staged` passes its chunks to, but none that could carry GPU memory itself.
 void add_cpu_channels(Config& config, const std::vector<std::string>& configured) {
   const Registry registry = all_backends(config);
   for (const std::string& name : configured) {
@@ -191,7 +191,7 @@ void bench(const BenchOptions& options) {
   if (options.connect) return measure_against(*options.connect, config, options, devices);
 
   config.secret = random_secret();
-  const OwnPeer peer(config);
+  const EchoProcess peer(config);
   measure_against(peer.url(), config, options, devices);
 }
 

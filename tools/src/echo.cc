@@ -14,18 +14,18 @@ namespace tensorway::tools {
 namespace {
 
 /// Allows for a link as slow as 1 MB/s.
-Clock::duration patience_for(const Context& context, std::size_t size) {
+Clock::duration timeout_for(const Context& context, std::size_t size) {
   return context.config().connect_timeout + std::chrono::microseconds(size);
 }
 
 // Limits the wait and not the operation, whose timer would be a part of what is measured.
 template <typename T>
-Future<T> await(Future<T> future, Clock::duration patience) {
-  if (!future.wait_for(patience)) {
+Future<T> await(Future<T> future, Clock::duration timeout) {
+  if (!future.wait_for(timeout)) {
     throw TimedOut(
         fmt::format("the peer has not answered for {:.1f} s; if it is only slow, raise "
                     "TENSORWAY_CONNECT_TIMEOUT_S",
-                    std::chrono::duration<double>(patience).count()));
+                    std::chrono::duration<double>(timeout).count()));
   }
   return future;
 }
@@ -34,9 +34,9 @@ void echo_until_closed(Context& context, Pipe& pipe) {
   Buffer buffer = context.allocate(0);
   std::optional<Exposure> exposure;
   // Between two requests the peer may be filling a buffer whose size we cannot know yet.
-  constexpr std::size_t kAllowance = 64 << 20;
+  constexpr std::size_t kAssumedBytes = 64 << 20;
   for (;;) {
-    Future<Descriptor> next = await(pipe.next(), patience_for(context, std::max(buffer.size, kAllowance)));
+    Future<Descriptor> next = await(pipe.next(), timeout_for(context, std::max(buffer.size, kAssumedBytes)));
     if (next.failure() && next.failure()->kind() == ErrorKind::kClosed) return;
     Descriptor request = std::move(next).get();
     if (request.buffers().size() != 1) throw InvalidMessage("the peer is not `tensorway bench --connect`");
@@ -48,13 +48,13 @@ void echo_until_closed(Context& context, Pipe& pipe) {
     }
     if (!exposure && !request.metadata().empty()) exposure = context.expose({buffer});
     buffer.target = request.buffers()[0].source;
-    const Clock::duration patience = patience_for(context, buffer.size);
+    const Clock::duration timeout = timeout_for(context, buffer.size);
     const Operation<void> received = pipe.receive(std::move(request), {&buffer, 1});
-    await(received.result, patience).get();
+    await(received.result, timeout).get();
     const Operation<void> sent = pipe.send({}, {&buffer, 1});
-    await(sent.result, patience).get();
-    await(received.released, patience).get();
-    await(sent.released, patience).get();
+    await(sent.result, timeout).get();
+    await(received.released, timeout).get();
+    await(sent.released, timeout).get();
   }
 }
 
@@ -74,7 +74,7 @@ void serve_echoes(Context& context, Pipe& pipe) {
 EchoClient::EchoClient(Context& context, Pipe& pipe, std::size_t size, Device device, Device peer_device,
                        bool exposed)
     : pipe_(pipe),
-      patience_(patience_for(context, size)),
+      timeout_(timeout_for(context, size)),
       source_(context, device, size),
       target_(context, device, size) {
   source_.buffer.target = peer_device;
@@ -114,16 +114,16 @@ void EchoClient::checked_round() {
 Clock::duration EchoClient::echo() {
   const Clock::time_point start = Clock::now();
   const Operation<void> sent = pipe_.send(exposure_ ? bytes_of(round_) : Bytes(), {&source_.buffer, 1});
-  await(sent.result, patience_).get();
-  Descriptor reply = await(pipe_.next(), patience_).get();
+  await(sent.result, timeout_).get();
+  Descriptor reply = await(pipe_.next(), timeout_).get();
   if (reply.buffers().empty()) {
     const std::span<const std::byte> text = reply.metadata();
     throw RemoteError("the peer failed: " + std::string(chars_of(text)));
   }
   const Operation<void> received = pipe_.receive(std::move(reply), {&target_.buffer, 1});
-  await(received.result, patience_).get();
-  await(sent.released, patience_).get();
-  await(received.released, patience_).get();
+  await(received.result, timeout_).get();
+  await(sent.released, timeout_).get();
+  await(received.released, timeout_).get();
   return Clock::now() - start;
 }
 

@@ -5,7 +5,7 @@
 #include <cstdint>
 #include <optional>
 
-#include "workspace.h"
+#include "mirrored_buffer.h"
 
 /// The two ends of the benchmark. A message with one buffer is a request or its echo; one with none carries,
 /// as metadata, the error that stopped the echoing end. A request with metadata asks that end to expose its
@@ -36,9 +36,9 @@ class EchoClient {
   void compare(std::size_t offset, std::size_t count) const;
 
   Pipe& pipe_;
-  Clock::duration patience_;
-  Workspace source_;
-  Workspace target_;
+  Clock::duration timeout_;
+  MirroredBuffer source_;
+  MirroredBuffer target_;
   std::optional<Exposure> exposure_;
   std::uint64_t round_ = 0;
 };

@@ -7,7 +7,7 @@
 #include "tensorway/config.h"
 #include "tensorway/registry.h"
 
-/// What the subcommands make of their options alike. Errors are `InvalidArgument`.
+/// Option handling that the subcommands share. Errors are `InvalidArgument`.
 namespace tensorway::tools {
 
 /// From `file` if there is one, else from `TENSORWAY_CONFIG`.
@@ -21,7 +21,7 @@ Device parse_device(const std::string& text);
 /// Throws unless this machine has the memory to move `size` bytes between two of its processes.
 void check_fits_memory(std::size_t size);
 
-/// For a peer that the command starts itself: keeps every other process from taking our place there.
+/// For a peer that the command starts itself: no other process can then connect to it.
 std::string random_secret();
 
 }  // namespace tensorway::tools

@@ -40,25 +40,26 @@ void drive_run(const ConformanceOptions& options, Config config, Report& report)
   check_names(options, all_backends(config));
   std::vector<Device> devices;
   std::ranges::transform(options.devices, std::back_inserter(devices), parse_device);
-  const Wishes wishes{.seed = options.seed.value_or(std::random_device()()),
-                      .max_size = options.max_size,
-                      .timeout_ms = std::llround(options.timeout * 1000),
-                      .transports = options.transports,
-                      .channels = options.channels};
-  report.begin(wishes.seed);
+  const RunSettings settings{.seed = options.seed.value_or(std::random_device()()),
+                             .max_size = options.max_size,
+                             .timeout_ms = std::llround(options.timeout * 1000),
+                             .transports = options.transports,
+                             .channels = options.channels};
+  report.begin(settings.seed);
 
   if (!options.connect) config.secret = random_secret();
-  Host host(config, wishes, "tcp://127.0.0.1:0");
+  LocalEnd host(config, settings, "tcp://127.0.0.1:0");
   std::optional<RemoteEnd> remote;
-  if (options.connect) remote.emplace(config, wishes, *options.connect);
-  const Survey own = host.survey();
-  Runner runner(options, wishes, host, remote ? static_cast<ServingEnd&>(*remote) : host, report);
-  for (const Pairing& pairing : make_plan(wishes, devices, own, remote ? remote->survey() : own, !remote))
+  if (options.connect) remote.emplace(config, settings, *options.connect);
+  const Capabilities own = host.capabilities();
+  Runner runner(options, settings, host, remote ? static_cast<ServingEnd&>(*remote) : host, report);
+  for (const Pairing& pairing :
+       make_plan(settings, devices, own, remote ? remote->capabilities() : own, !remote))
     runner.run(pairing);
   if (remote) remote->finish();
 }
 
-/// Why the run proves nothing, whatever its results. Empty if it does prove something.
+/// Returns why the run is invalid whatever its results, or nothing.
 std::string run_into(Report& report, const ConformanceOptions& options) {
   try {
     const Config config = load_config(options.config_file);

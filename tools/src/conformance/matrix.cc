@@ -16,7 +16,7 @@ constexpr std::size_t kFailuresInFull = 3;
 
 /// Adds `item` unless it is there.
 template <typename T>
-std::size_t place_of(std::vector<T>& items, const T& item) {
+std::size_t index_or_add(std::vector<T>& items, const T& item) {
   const std::size_t index = std::ranges::find(items, item) - items.begin();
   if (index == items.size()) items.push_back(item);
   return index;
@@ -32,7 +32,7 @@ void print_failures(const std::vector<Result>& results) {
   std::vector<std::string> paths;
   std::map<std::size_t, std::vector<const Result*>> failures;
   for (const Result& result : results) {
-    if (result.status == Status::kFailed) failures[place_of(paths, result.path())].push_back(&result);
+    if (result.status == Status::kFailed) failures[index_or_add(paths, result.path())].push_back(&result);
   }
   for (const auto& [path, failed] : failures) {
     std::vector<std::string> others;
@@ -57,7 +57,7 @@ struct Cell {
   std::string text(std::vector<std::string>& notes) const {
     if (failed > 0) return fmt::format("{} of {} FAILED", failed, failed + passed);
     if (passed > 0) return fmt::format("{} passed", passed);
-    return skip_reason.empty() ? "-" : fmt::format("skipped [{}]", place_of(notes, skip_reason) + 1);
+    return skip_reason.empty() ? "-" : fmt::format("skipped [{}]", index_or_add(notes, skip_reason) + 1);
   }
 };
 
@@ -81,8 +81,8 @@ void print_matrix(const Report& report) {
   std::vector<std::string> transports;
   std::map<std::pair<std::size_t, std::size_t>, Cell> cells;
   for (const Result& result : report.results()) {
-    Cell& cell =
-        cells[{place_of(rows, {result.channel, result.devices()}), place_of(transports, result.transport)}];
+    Cell& cell = cells[{index_or_add(rows, {result.channel, result.devices()}),
+                        index_or_add(transports, result.transport)}];
     if (result.status == Status::kSkipped) {
       cell.skip_reason = result.reason;
     } else {

@@ -66,7 +66,7 @@ std::vector<BothEnds> match(BackendKind kind, const std::vector<Backend>& own,
   return all;
 }
 
-std::string lack_of(Device device, const Gpus& gpus) {
+std::string why_missing(Device device, const Gpus& gpus) {
   if (device.is_cpu() || device.index < gpus.count) return {};
   if (gpus.count == 0) return "no GPU: " + gpus.obstacle;
   return fmt::format("no {}: the last GPU is cuda:{}", to_string(device), gpus.count - 1);
@@ -80,7 +80,7 @@ std::vector<Device> devices_of(const Gpus& gpus) {
 }
 
 /// Never empty: if the ends have no devices for the channel, a pair that they lack stands for its skip.
-std::vector<DevicePair> pairs_for(const Backend& channel, const Survey& own, const Survey& peer) {
+std::vector<DevicePair> pairs_for(const Backend& channel, const Capabilities& own, const Capabilities& peer) {
   std::vector<DevicePair> pairs;
   for (const Device here : devices_of(own.gpus)) {
     for (const Device there : devices_of(peer.gpus)) {
@@ -92,14 +92,15 @@ std::vector<DevicePair> pairs_for(const Backend& channel, const Survey& own, con
 }
 
 std::string first_obstacle(const BothEnds& transport, const BothEnds& channel, const DevicePair& pair,
-                           const Survey& own, const Survey& peer) {
+                           const Capabilities& own, const Capabilities& peer) {
   const bool suits = links(channel.any(), gpus_among(pair.own, pair.peer));
   const bool configured = channel.own != nullptr && channel.peer != nullptr && channel.own->configured &&
                           channel.peer->configured;
   for (const std::string& obstacle : std::array<std::string, 4>{
            transport.obstacle(), suits ? "" : channel.label() + " does not link these devices",
            // Nobody has looked for GPUs for a channel that is not configured.
-           configured ? at_either_end(lack_of(pair.own, own.gpus), lack_of(pair.peer, peer.gpus)) : "",
+           configured ? at_either_end(why_missing(pair.own, own.gpus), why_missing(pair.peer, peer.gpus))
+                      : "",
            channel.obstacle(pair.own, pair.peer)}) {
     if (!obstacle.empty()) return obstacle;
   }
@@ -108,7 +109,7 @@ std::string first_obstacle(const BothEnds& transport, const BothEnds& channel, c
 
 /// A channel for GPUs may have one for the CPU carry its chunks. None of those may take the GPU's memory
 /// itself.
-std::vector<std::string> with_carriers(const Backend& channel, const std::vector<BothEnds>& all) {
+std::vector<std::string> with_cpu_channels(const Backend& channel, const std::vector<BothEnds>& all) {
   std::vector<std::string> names{channel.name};
   if (links(channel, 0)) return names;
   for (const BothEnds& other : all) {
@@ -123,24 +124,24 @@ std::vector<std::string> with_carriers(const Backend& channel, const std::vector
 
 }  // namespace
 
-bool Wishes::include(BackendKind kind, const std::string& name) const {
+bool RunSettings::include(BackendKind kind, const std::string& name) const {
   const std::vector<std::string>& names = kind == BackendKind::kTransport ? transports : channels;
   return names.empty() || std::ranges::find(names, name) != names.end();
 }
 
-std::vector<Pairing> make_plan(const Wishes& wishes, const std::vector<Device>& devices, const Survey& own,
-                               const Survey& peer, bool own_peer) {
+std::vector<Pairing> make_plan(const RunSettings& settings, const std::vector<Device>& devices,
+                               const Capabilities& own, const Capabilities& peer, bool own_peer) {
   const std::vector<BothEnds> transports = match(BackendKind::kTransport, own.transports, peer.transports);
   const std::vector<BothEnds> channels = match(BackendKind::kChannel, own.channels, peer.channels);
   std::vector<Pairing> plan;
   for (const BothEnds& channel : channels) {
     for (const BothEnds& transport : transports) {
-      if (!wishes.include(channel.kind, channel.any().name) ||
-          !wishes.include(transport.kind, transport.any().name)) {
+      if (!settings.include(channel.kind, channel.any().name) ||
+          !settings.include(transport.kind, transport.any().name)) {
         continue;
       }
       Pairing pairing{.transport = transport.any().name,
-                      .channels = with_carriers(channel.any(), channels),
+                      .channels = with_cpu_channels(channel.any(), channels),
                       .in_one_process =
                           own_peer && std::min(channel.any().reach, transport.any().reach) == Reach::kProcess,
                       .fault = transport.fault().empty() ? channel.fault() : transport.fault(),

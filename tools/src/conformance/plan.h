@@ -10,7 +10,7 @@
 namespace tensorway::tools {
 
 /// What the end that drives the run asks of both.
-struct Wishes {
+struct RunSettings {
   std::uint32_t seed = 0;
   std::size_t max_size = 0;
   std::int64_t timeout_ms = 0;
@@ -26,7 +26,7 @@ struct Wishes {
   [[nodiscard]] bool include(BackendKind kind, const std::string& name) const;
 };
 
-/// As one end knows it.
+/// A transport or channel, as one end of the run finds it.
 struct Backend {
   std::string name;
   Reach reach = Reach::kNetwork;
@@ -35,11 +35,12 @@ struct Backend {
   bool configured = false;
   /// Why it cannot work there.
   std::string obstacle{};
-  /// It crashed or hung when it was asked that.
+  /// Set if the backend crashed or hung in `diagnose`.
   std::string fault{};
 };
 
-struct Survey {
+/// What one end of the run can do.
+struct Capabilities {
   std::vector<Backend> transports;
   std::vector<Backend> channels;
   Gpus gpus;
@@ -65,7 +66,7 @@ struct Pairing {
 };
 
 /// `devices` is this end's and then the peer's, or empty for all.
-std::vector<Pairing> make_plan(const Wishes& wishes, const std::vector<Device>& devices, const Survey& own,
-                               const Survey& peer, bool own_peer);
+std::vector<Pairing> make_plan(const RunSettings& settings, const std::vector<Device>& devices,
+                               const Capabilities& own, const Capabilities& peer, bool own_peer);
 
 }  // namespace tensorway::tools

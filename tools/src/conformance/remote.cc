@@ -9,10 +9,10 @@
 
 namespace tensorway::tools {
 
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Wishes, seed, max_size, timeout_ms, transports, channels)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(RunSettings, seed, max_size, timeout_ms, transports, channels)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Backend, name, reach, links_with_gpus, configured, obstacle, fault)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Gpus, count, obstacle)
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Survey, transports, channels, gpus)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Capabilities, transports, channels, gpus)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Result, transport, channel, device, peer_device, name, status, reason,
                                    repeat, seconds)
 
@@ -23,26 +23,27 @@ using nlohmann::json;
 /// The ends derive each case's messages for themselves, so they need the same cases.
 constexpr std::string_view kGreeting = "tensorway conformance " TENSORWAY_VERSION;
 
-/// The pipe stays on the transport that was dialled, and shares no backend's fate but that one's.
-Config plain_config(Config config, const std::string& url) {
+/// For the pipe between the two commands. It uses only the transport that was dialled, so that a fault in
+/// another backend cannot break it.
+Config control_config(Config config, const std::string& url) {
   if (const std::string scheme = Url::parse(url).scheme; !scheme.empty()) config.transports = {scheme};
   config.channels = {"basic"};
   return config;
 }
 
 /// Between two messages lie at most a case, and the start and end of the processes around it.
-Clock::duration longest_silence(const Wishes& wishes) {
-  return with_slack(wishes.longest_timeout()) + 3 * with_slack(wishes.timeout());
+Clock::duration max_message_gap(const RunSettings& settings) {
+  return with_slack(settings.longest_timeout()) + 3 * with_slack(settings.timeout());
 }
 
-void tell_peer(Pipe& pipe, const json& message) {
+void send_json(Pipe& pipe, const json& message) {
   const std::string text = dump_leniently(message);
   pipe.send(std::as_bytes(std::span(text)));
 }
 
-/// No `Error`, since the run cannot go on after it.
-json hear_peer(Pipe& pipe, Clock::duration patience) {
-  const Future<Descriptor> next = pipe.next(patience);
+/// Throws `std::runtime_error`, which ends the run, and not an `Error`, which would fail one case.
+json receive_json(Pipe& pipe, Clock::duration timeout) {
+  const Future<Descriptor> next = pipe.next(timeout);
   if (next.failure())
     throw std::runtime_error(std::string("the run was cut short: ") + next.failure()->what());
   const auto bytes = next.get().metadata();
@@ -52,16 +53,16 @@ json hear_peer(Pipe& pipe, Clock::duration patience) {
   return message;
 }
 
-Wishes hear_wishes(Pipe& pipe, Clock::duration patience) {
-  const json hello = hear_peer(pipe, patience);
+RunSettings receive_settings(Pipe& pipe, Clock::duration timeout) {
+  const json hello = receive_json(pipe, timeout);
   if (const std::string greeting = hello.value("greeting", ""); greeting != kGreeting) {
     throw InvalidArgument(fmt::format("the listening end runs \"{}\", but the connecting end \"{}\"",
                                       kGreeting, clipped(greeting)));
   }
-  return hello.at("wishes");
+  return hello.at("settings");
 }
 
-json start_for_peer(Host& host, const json& request) {
+json start_for_peer(LocalEnd& host, const json& request) {
   try {
     return {{"url", host.start(request.at("transport"), request.at("channels"))}};
   } catch (const Error& error) {
@@ -69,17 +70,17 @@ json start_for_peer(Host& host, const json& request) {
   }
 }
 
-void serve_requests(Pipe& pipe, Host& host, Clock::duration patience, Report& report) {
+void serve_requests(Pipe& pipe, LocalEnd& host, Clock::duration timeout, Report& report) {
   while (true) {
-    const json request = hear_peer(pipe, patience);
+    const json request = receive_json(pipe, timeout);
     const std::string verb = request.at("do");
-    if (verb == "finish") return tell_peer(pipe, json::object());
-    if (verb == "survey") {
-      tell_peer(pipe, host.survey());
+    if (verb == "finish") return send_json(pipe, json::object());
+    if (verb == "capabilities") {
+      send_json(pipe, host.capabilities());
     } else if (verb == "start") {
-      tell_peer(pipe, start_for_peer(host, request));
+      send_json(pipe, start_for_peer(host, request));
     } else if (verb == "stop") {
-      tell_peer(pipe, {{"problem", host.stop()}});
+      send_json(pipe, {{"problem", host.stop()}});
     } else {
       report.add(request.at("result"));
       report.show_progress(report.results().back());
@@ -89,24 +90,24 @@ void serve_requests(Pipe& pipe, Host& host, Clock::duration patience, Report& re
 
 }  // namespace
 
-RemoteEnd::RemoteEnd(const Config& config, Wishes wishes, std::string url)
-    : wishes_(std::move(wishes)),
+RemoteEnd::RemoteEnd(const Config& config, RunSettings settings, std::string url)
+    : settings_(std::move(settings)),
       url_(std::move(url)),
-      context_(builtin_registry(), plain_config(config, url_)),
+      context_(builtin_registry(), control_config(config, url_)),
       pipe_(context_.connect(url_)) {
   pipe_.connected().get();
-  call({{"greeting", kGreeting}, {"wishes", wishes_}});
+  call({{"greeting", kGreeting}, {"settings", settings_}});
 }
 
 json RemoteEnd::call(const json& request) {
-  tell_peer(pipe_, request);
-  json answer = hear_peer(pipe_, 3 * with_slack(wishes_.timeout()));
+  send_json(pipe_, request);
+  json answer = receive_json(pipe_, 3 * with_slack(settings_.timeout()));
   if (answer.contains("error"))
     throw std::runtime_error("the listening end gave up: " + answer["error"].get<std::string>());
   return answer;
 }
 
-Survey RemoteEnd::survey() { return call({{"do", "survey"}}); }
+Capabilities RemoteEnd::capabilities() { return call({{"do", "capabilities"}}); }
 
 std::string RemoteEnd::start(const std::string& transport, const std::vector<std::string>& channels) {
   const json answer = call({{"do", "start"}, {"transport", transport}, {"channels", channels}});
@@ -120,24 +121,26 @@ std::string RemoteEnd::start(const std::string& transport, const std::vector<std
 
 std::string RemoteEnd::stop() { return call({{"do", "stop"}}).at("problem"); }
 
-void RemoteEnd::inform(const Result& result) { tell_peer(pipe_, {{"do", "note"}, {"result", result}}); }
+void RemoteEnd::report_result(const Result& result) {
+  send_json(pipe_, {{"do", "note"}, {"result", result}});
+}
 
 void RemoteEnd::finish() { call({{"do", "finish"}}); }
 
 void serve_one_run(const Config& config, const std::string& url, Report& report) {
-  Context context(builtin_registry(), plain_config(config, url));
+  Context context(builtin_registry(), control_config(config, url));
   Listener listener = context.listen(url);
   fmt::print(stderr, "listening on {}\n", listener.url());
   Pipe pipe = listener.accept().get();
   listener.close();
   try {
-    const Wishes wishes = hear_wishes(pipe, config.connect_timeout);
-    report.begin(wishes.seed);
-    Host host(config, wishes, listener.url());
-    tell_peer(pipe, json::object());
-    serve_requests(pipe, host, longest_silence(wishes), report);
+    const RunSettings settings = receive_settings(pipe, config.connect_timeout);
+    report.begin(settings.seed);
+    LocalEnd host(config, settings, listener.url());
+    send_json(pipe, json::object());
+    serve_requests(pipe, host, max_message_gap(settings), report);
   } catch (const std::exception& error) {
-    tell_peer(pipe, {{"error", clipped(error.what())}});
+    send_json(pipe, {{"error", clipped(error.what())}});
     throw;
   }
 }

@@ -2,28 +2,28 @@
 
 #include <nlohmann/json_fwd.hpp>
 
-#include "conformance/host.h"
+#include "conformance/local_end.h"
 #include "conformance/report.h"
 
-/// The talk between `--connect` and `--listen`, on a pipe that carries nothing under test.
+/// The protocol between `--connect` and `--listen`, on a pipe that carries nothing under test.
 namespace tensorway::tools {
 
 /// The command that listens at a URL.
 class RemoteEnd final : public ServingEnd {
  public:
-  RemoteEnd(const Config& config, Wishes wishes, std::string url);
+  RemoteEnd(const Config& config, RunSettings settings, std::string url);
 
-  Survey survey() override;
+  Capabilities capabilities() override;
   std::string start(const std::string& transport, const std::vector<std::string>& channels) override;
   std::string stop() override;
-  void inform(const Result& result) override;
-  /// Tells it that it has all results.
+  void report_result(const Result& result) override;
+  /// Tells the peer that it has all results.
   void finish();
 
  private:
   nlohmann::json call(const nlohmann::json& request);
 
-  const Wishes wishes_;
+  const RunSettings settings_;
   const std::string url_;
   Context context_;
   Pipe pipe_;

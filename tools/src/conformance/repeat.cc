@@ -16,7 +16,7 @@ std::string shell_word(std::string_view text) {
   return word + "'";
 }
 
-/// They may have been given for the one command.
+/// The `TENSORWAY_*` assignments, which the user may have given for this one command only.
 std::string setting_variables() {
   std::string text;
   for (char** entry = environ; *entry != nullptr; ++entry) {

@@ -40,7 +40,7 @@ void Runner::run(const Pairing& pairing) {
   const std::string problems = stop_processes();
   closing.seconds = std::chrono::duration<double>(Clock::now() - began).count();
   if (!problems.empty())
-    return record(closing, Status::kFailed, headline(kClosingStep, wishes_.seed) + problems);
+    return record(closing, Status::kFailed, headline(kClosingStep, settings_.seed) + problems);
   if (last_passed_) record(closing, Status::kPassed, "");
 }
 
@@ -111,23 +111,24 @@ Verdict Runner::drive(const Pairing& pairing, const DevicePair& pair, const std:
   bool started = driver_.has_value();
   try {
     if (!started) {
-      driver_.emplace(host_.config_for(pairing.transport, pairing.channels), wishes_.timeout());
+      driver_.emplace(host_.config_for(pairing.transport, pairing.channels), settings_.timeout());
       end = "serving";
       url_ = pairing.in_one_process ? driver_->serve(host_.urls_for(pairing.transport))
                                     : peer_.start(pairing.transport, pairing.channels);
       end = "driving";
       started = true;
     }
-    return driver_->drive(url_, name,
-                          {.seed = wishes_.seed,
-                           .max_bytes = wishes_.max_size,
-                           .deadline = name == "large_sizes" ? wishes_.longest_timeout() : wishes_.timeout(),
-                           .transport = pairing.transport,
-                           .channel = pairing.channels.front(),
-                           .device = pair.own,
-                           .peer_device = pair.peer});
+    return driver_->drive(
+        url_, name,
+        {.seed = settings_.seed,
+         .max_bytes = settings_.max_size,
+         .deadline = name == "large_sizes" ? settings_.longest_timeout() : settings_.timeout(),
+         .transport = pairing.transport,
+         .channel = pairing.channels.front(),
+         .device = pair.own,
+         .peer_device = pair.peer});
   } catch (const Error& error) {
-    return {.failure = headline(name, wishes_.seed) + line_about(end, error.what()),
+    return {.failure = headline(name, settings_.seed) + line_about(end, error.what()),
             .stuck = !started || error.kind() == ErrorKind::kTimedOut};
   }
 }
@@ -141,8 +142,8 @@ std::string Runner::stop_processes() {
 void Runner::record(Result result, Status status, const std::string& reason) {
   result.status = status;
   result.reason = reason;
-  if (status == Status::kFailed) result.repeat = repeat_command(options_, wishes_.seed, result);
-  peer_.inform(result);
+  if (status == Status::kFailed) result.repeat = repeat_command(options_, settings_.seed, result);
+  peer_.report_result(result);
   report_.add(std::move(result));
 }
 

@@ -5,7 +5,7 @@
 #include <tuple>
 
 #include "commands.h"
-#include "conformance/host.h"
+#include "conformance/local_end.h"
 #include "conformance/report.h"
 
 namespace tensorway::tools {
@@ -13,9 +13,9 @@ namespace tensorway::tools {
 /// Drives the cases, with a process at each end that a failure replaces. Belongs to the main thread.
 class Runner {
  public:
-  Runner(const ConformanceOptions& options, const Wishes& wishes, const Host& host, ServingEnd& peer,
-         Report& report)
-      : options_(options), wishes_(wishes), host_(host), peer_(peer), report_(report) {}
+  Runner(const ConformanceOptions& options, const RunSettings& settings, const LocalEnd& host,
+         ServingEnd& peer, Report& report)
+      : options_(options), settings_(settings), host_(host), peer_(peer), report_(report) {}
 
   void run(const Pairing& pairing);
 
@@ -28,13 +28,13 @@ class Runner {
   void run_path(const Pairing& pairing, const DevicePair& pair);
   conformance::Verdict run_case(const Pairing& pairing, const DevicePair& pair, const std::string& name);
   conformance::Verdict drive(const Pairing& pairing, const DevicePair& pair, const std::string& name);
-  /// Says what was wrong with their ends, a line each.
+  /// Returns what went wrong as the two processes ended, a line each.
   std::string stop_processes();
   void record(Result result, Status status, const std::string& reason);
 
   const ConformanceOptions& options_;
-  const Wishes& wishes_;
-  const Host& host_;
+  const RunSettings& settings_;
+  const LocalEnd& host_;
   ServingEnd& peer_;
   Report& report_;
 

@@ -55,9 +55,9 @@ Config config_from_json(const json& sent) {
 }
 
 /// The child's side. Its main thread answers the requests, and another one serves.
-class Workshop {
+class RequestHandler {
  public:
-  ~Workshop() {
+  ~RequestHandler() {
     if (serving_) serving_->close();
   }
 
@@ -178,11 +178,11 @@ std::string Worker::stop() { return process_->stop(with_slack(timeout_)); }
 
 void work_for_conformance() {
   become_worker();
-  Workshop workshop;
+  RequestHandler handler;
   while (const std::optional<std::string> request = next_request()) {
     json answer;
     if (const Failure failure =
-            attempt(ErrorKind::kInvalidArgument, [&] { answer = workshop.handle(json::parse(*request)); }))
+            attempt(ErrorKind::kInvalidArgument, [&] { answer = handler.handle(json::parse(*request)); }))
       answer = {{"error", clipped(failure->what())}};
     answer_request(dump_leniently(answer));
   }

@@ -36,7 +36,8 @@ class Worker {
   conformance::Verdict drive(const std::string& url, const std::string& name,
                              const conformance::Options& options);
 
-  /// Has the child close its contexts and exit. Says what was wrong with its end, unless a request has.
+  /// Has the child close its contexts and exit. Returns what went wrong then, unless a request has reported
+  /// it.
   std::string stop();
 
  private:

@@ -38,16 +38,16 @@ void write_packet(int socket, std::string_view packet) {
     throw InvalidArgument("a message between the command's processes is too long");
 }
 
-std::string cause_of_death(int status) {
+std::string describe_exit(int status) {
   if (WIFEXITED(status)) return fmt::format("the process exited with status {}", WEXITSTATUS(status));
   // NOLINTNEXTLINE(concurrency-mt-unsafe): only the main thread gets here
   return fmt::format("the process crashed with signal {} ({})", WTERMSIG(status),
                      strsignal(WTERMSIG(status)));
 }
 
-std::string hung_for(Clock::duration patience, std::string_view doing) {
+std::string hung_for(Clock::duration timeout, std::string_view doing) {
   return fmt::format("the process hung{}, and was killed after {:.0f} s", doing,
-                     std::chrono::duration<double>(patience).count());
+                     std::chrono::duration<double>(timeout).count());
 }
 
 }  // namespace
@@ -86,31 +86,31 @@ int WorkerProcess::reap() {
   return status;
 }
 
-bool WorkerProcess::await_input(Clock::duration patience) const {
+bool WorkerProcess::await_input(Clock::duration timeout) const {
   pollfd readable{.fd = socket_.get(), .events = POLLIN, .revents = 0};
-  const std::int64_t limit = std::chrono::ceil<std::chrono::milliseconds>(patience).count();
+  const std::int64_t limit = std::chrono::ceil<std::chrono::milliseconds>(timeout).count();
   return TEMP_FAILURE_RETRY(poll(&readable, 1, static_cast<int>(std::min<std::int64_t>(limit, INT_MAX)))) > 0;
 }
 
-std::string WorkerProcess::ask(std::string_view request, Clock::duration patience) {
+std::string WorkerProcess::ask(std::string_view request, Clock::duration timeout) {
   if (pid_ < 0) throw PeerLost("the process has ended");
   write_packet(socket_.get(), request);
-  if (!await_input(patience)) {
+  if (!await_input(timeout)) {
     reap();
-    throw TimedOut(hung_for(patience, ""));
+    throw TimedOut(hung_for(timeout, ""));
   }
   if (std::optional<std::string> answer = read_packet(socket_.get())) return std::move(*answer);
-  throw PeerLost(cause_of_death(reap()));
+  throw PeerLost(describe_exit(reap()));
 }
 
-std::string WorkerProcess::stop(Clock::duration patience) {
+std::string WorkerProcess::stop(Clock::duration timeout) {
   if (pid_ < 0) return {};
   shutdown(socket_.get(), SHUT_WR);
   // The socket closes only once the exit status is settled.
-  const bool ended = await_input(patience);
+  const bool ended = await_input(timeout);
   const int status = reap();
-  if (!ended) return hung_for(patience, " while closing its context");
-  return status == 0 ? "" : cause_of_death(status);
+  if (!ended) return hung_for(timeout, " while closing its context");
+  return status == 0 ? "" : describe_exit(status);
 }
 
 void become_worker() {

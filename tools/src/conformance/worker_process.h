@@ -11,8 +11,8 @@
 
 namespace tensorway::tools {
 
-/// This program again, with a socket for packets as its stdin. Belongs to the main thread, whose end is its
-/// end.
+/// This program again, with a socket for packets as its stdin. Belongs to the main thread, and is killed
+/// if that ends.
 class WorkerProcess {
  public:
   WorkerProcess();
@@ -22,12 +22,12 @@ class WorkerProcess {
 
   /// Throws `PeerLost` if the process dies instead of answering. Kills it and throws `TimedOut` if it is
   /// late.
-  std::string ask(std::string_view request, Clock::duration patience);
+  std::string ask(std::string_view request, Clock::duration timeout);
   /// Ends its input. Says how it ended, unless that was by exiting with 0, or `ask` has said so.
-  std::string stop(Clock::duration patience);
+  std::string stop(Clock::duration timeout);
 
  private:
-  [[nodiscard]] bool await_input(Clock::duration patience) const;
+  [[nodiscard]] bool await_input(Clock::duration timeout) const;
   /// Kills the process, unless it has ended already, and gives its wait status.
   int reap();
 
@@ -37,7 +37,7 @@ class WorkerProcess {
 
 // For the process itself.
 
-/// Sees to it that the process dies with its parent, even while it is stuck.
+/// Makes the process die with its parent, even while it is stuck.
 void become_worker();
 /// Nothing at the end of the input.
 std::optional<std::string> next_request();

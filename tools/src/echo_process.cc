@@ -1,4 +1,4 @@
-#include "own_peer.h"
+#include "echo_process.h"
 
 #include <poll.h>
 #include <sys/prctl.h>
@@ -40,7 +40,7 @@ namespace {
 
 }  // namespace
 
-OwnPeer::OwnPeer(const Config& config) : patience_(config.connect_timeout) {
+EchoProcess::EchoProcess(const Config& config) : timeout_(config.connect_timeout) {
   // An ignored SIGCHLD is inherited, and would free the child's id for reuse before we signal it.
   std::signal(SIGCHLD, SIG_DFL);
   std::array<int, 2> ends{};
@@ -59,15 +59,15 @@ OwnPeer::OwnPeer(const Config& config) : patience_(config.connect_timeout) {
   }
 }
 
-OwnPeer::~OwnPeer() {
+EchoProcess::~EchoProcess() {
   kill(child_, SIGKILL);
   waitpid(child_, nullptr, 0);
   close(socket_);
 }
 
-std::string OwnPeer::url() const {
+std::string EchoProcess::url() const {
   pollfd readable{.fd = socket_, .events = POLLIN, .revents = 0};
-  const auto limit = std::min<std::int64_t>(patience_.count(), std::numeric_limits<int>::max());
+  const auto limit = std::min<std::int64_t>(timeout_.count(), std::numeric_limits<int>::max());
   if (poll(&readable, 1, static_cast<int>(limit)) <= 0) {
     throw TimedOut("the peer process did not start within connect_timeout_s");
   }

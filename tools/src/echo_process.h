@@ -10,18 +10,18 @@ namespace tensorway::tools {
 
 /// A child process that echoes on loopback. It dies with this object, or with this process however that
 /// ends. Make it on the main thread while there is no other, so before any `Context`.
-class OwnPeer {
+class EchoProcess {
  public:
-  explicit OwnPeer(const Config& config);
-  OwnPeer(const OwnPeer&) = delete;
-  OwnPeer& operator=(const OwnPeer&) = delete;
-  ~OwnPeer();
+  explicit EchoProcess(const Config& config);
+  EchoProcess(const EchoProcess&) = delete;
+  EchoProcess& operator=(const EchoProcess&) = delete;
+  ~EchoProcess();
 
   /// Waits until the child listens. Call it once.
   [[nodiscard]] std::string url() const;
 
  private:
-  std::chrono::milliseconds patience_;
+  std::chrono::milliseconds timeout_;
   pid_t child_ = -1;
   /// Brings one packet from the child: its URL, or why it has none.
   int socket_ = -1;

@@ -7,8 +7,8 @@ namespace tensorway::tools {
 Buffer allocate_on(Device device, Context& context, std::size_t size);
 
 /// A buffer on any device, with a way for the host to get at its contents. Belongs to one thread.
-struct Workspace {
-  Workspace(Context& context, Device device, std::size_t size);
+struct MirroredBuffer {
+  MirroredBuffer(Context& context, Device device, std::size_t size);
 
   /// These wait for the copy. On the CPU the two buffers are one, and there is none.
   void upload() const;

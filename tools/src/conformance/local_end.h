@@ -14,21 +14,21 @@ class ServingEnd {
  public:
   virtual ~ServingEnd() = default;
 
-  virtual Survey survey() = 0;
+  virtual Capabilities capabilities() = 0;
   /// Starts a process that serves with these backends alone, and gives its URL.
   virtual std::string start(const std::string& transport, const std::vector<std::string>& channels) = 0;
-  /// Ends that process, if there is one, and says what was wrong with its end.
+  /// Ends that process, if there is one, and returns what went wrong as it ended.
   virtual std::string stop() = 0;
-  virtual void inform(const Result& /*result*/) {}
+  virtual void report_result(const Result& /*result*/) {}
 };
 
 /// This machine, at either end of a run.
-class Host final : public ServingEnd {
+class LocalEnd final : public ServingEnd {
  public:
   /// Its processes listen on the host of `url`.
-  Host(const Config& config, Wishes wishes, std::string url);
+  LocalEnd(const Config& config, RunSettings settings, std::string url);
 
-  Survey survey() override;
+  Capabilities capabilities() override;
   std::string start(const std::string& transport, const std::vector<std::string>& channels) override;
   std::string stop() override;
 
@@ -44,7 +44,7 @@ class Host final : public ServingEnd {
 
   const Config config_;
   const Registry registry_;
-  const Wishes wishes_;
+  const RunSettings settings_;
   const std::string url_;
   std::optional<Worker> server_;
 };

@@ -1,4 +1,4 @@
-#include "workspace.h"
+#include "mirrored_buffer.h"
 
 #include <algorithm>
 
@@ -43,16 +43,16 @@ Buffer allocate_on(Device device, Context& context, std::size_t size) {
   return buffer;
 }
 
-Workspace::Workspace(Context& context, Device device, std::size_t size)
+MirroredBuffer::MirroredBuffer(Context& context, Device device, std::size_t size)
     : buffer(allocate_on(device, context, size)),
       on_host(device.is_cpu() ? buffer : cuda().allocate_pinned(device, size)) {}
 
-void Workspace::upload() const { copy(buffer, on_host); }
+void MirroredBuffer::upload() const { copy(buffer, on_host); }
 
-void Workspace::download() const { copy(on_host, buffer); }
+void MirroredBuffer::download() const { copy(on_host, buffer); }
 
 CopyRates time_copies(Context& context, Device device, std::size_t size) {
-  const Workspace source(context, device, size);
+  const MirroredBuffer source(context, device, size);
   return {median_rate(allocate_on(device, context, size), source.buffer),
           std::min(median_rate(source.buffer, source.on_host), median_rate(source.on_host, source.buffer))};
 }

@@ -1,4 +1,4 @@
-#include "conformance/host.h"
+#include "conformance/local_end.h"
 
 #include <algorithm>
 
@@ -8,19 +8,19 @@
 
 namespace tensorway::tools {
 
-Host::Host(const Config& config, Wishes wishes, std::string url)
-    : config_(config), registry_(all_backends(config)), wishes_(std::move(wishes)), url_(std::move(url)) {
-  check_fits_memory(wishes_.max_size);
+LocalEnd::LocalEnd(const Config& config, RunSettings settings, std::string url)
+    : config_(config), registry_(all_backends(config)), settings_(std::move(settings)), url_(std::move(url)) {
+  check_fits_memory(settings_.max_size);
 }
 
-// Whoever has chosen backends wants those proved. Whoever has not wants to know what there is to choose from.
-bool Host::configured(BackendKind kind, const std::string& name) const {
+// With the default list, every backend is tested. With any other, only those that it names.
+bool LocalEnd::configured(BackendKind kind, const std::string& name) const {
   const auto list = kind == BackendKind::kTransport ? &Config::transports : &Config::channels;
   const std::vector<std::string>& listed = config_.*list;
   return listed == Config::defaults().*list || std::ranges::find(listed, name) != listed.end();
 }
 
-Backend Host::describe(BackendKind kind, const std::string& name) const {
+Backend LocalEnd::describe(BackendKind kind, const std::string& name) const {
   Backend backend{.name = name, .configured = configured(kind, name)};
   if (kind == BackendKind::kTransport) {
     backend.reach = registry_.transport(name).reach();
@@ -37,34 +37,34 @@ Backend Host::describe(BackendKind kind, const std::string& name) const {
   return backend;
 }
 
-Survey Host::survey() {
+Capabilities LocalEnd::capabilities() {
   std::optional<Worker> worker;
-  const auto scout = [&]() -> Worker& {
-    return worker ? *worker : worker.emplace(config_, wishes_.timeout());
+  const auto probe = [&]() -> Worker& {
+    return worker ? *worker : worker.emplace(config_, settings_.timeout());
   };
-  Survey survey;
+  Capabilities found;
   bool needs_gpus = false;
   for (const BackendKind kind : {BackendKind::kTransport, BackendKind::kChannel}) {
     for (const std::string& name : registry_.names(kind)) {
       const bool channel = kind == BackendKind::kChannel;
-      Backend& backend = (channel ? survey.channels : survey.transports).emplace_back(describe(kind, name));
-      if (!backend.configured || !wishes_.include(kind, name)) continue;
+      Backend& backend = (channel ? found.channels : found.transports).emplace_back(describe(kind, name));
+      if (!backend.configured || !settings_.include(kind, name)) continue;
       needs_gpus |= channel && (backend.links_with_gpus[1] || backend.links_with_gpus[2]);
       if (const Failure failure = attempt(ErrorKind::kInvalidArgument,
-                                          [&] { backend.obstacle = scout().diagnose(kind, name); })) {
+                                          [&] { backend.obstacle = probe().diagnose(kind, name); })) {
         backend.fault = failure->what();
         worker.reset();
       }
     }
   }
   if (const Failure failure =
-          needs_gpus ? attempt(ErrorKind::kInvalidArgument, [&] { survey.gpus = scout().find_gpus(); })
+          needs_gpus ? attempt(ErrorKind::kInvalidArgument, [&] { found.gpus = probe().find_gpus(); })
                      : Failure())
     throw Error(failure->kind(), std::string("looking for GPUs: ") + failure->what());
-  return survey;
+  return found;
 }
 
-Config Host::config_for(const std::string& transport, const std::vector<std::string>& channels) const {
+Config LocalEnd::config_for(const std::string& transport, const std::vector<std::string>& channels) const {
   const auto allowed = [this](const std::string& name) { return configured(BackendKind::kChannel, name); };
   if (!configured(BackendKind::kTransport, transport) || !std::ranges::all_of(channels, allowed))
     throw InvalidArgument("the peer asks for a backend that is not configured");
@@ -81,8 +81,9 @@ Config Host::config_for(const std::string& transport, const std::vector<std::str
   return config;
 }
 
-// A transport that has no addresses of this form is reached as in a job: control moves to it after dialling.
-std::vector<std::string> Host::urls_for(const std::string& transport) const {
+// A transport that cannot listen at HOST:PORT is reached as in a job: the pipe is dialled by a tcp:// URL,
+// and then moves to it.
+std::vector<std::string> LocalEnd::urls_for(const std::string& transport) const {
   const std::string host = Url::parse(url_).host;
   const auto by = [&](const std::string& scheme) {
     return Url::of(scheme, host.empty() ? "127.0.0.1" : host).text();
@@ -91,11 +92,11 @@ std::vector<std::string> Host::urls_for(const std::string& transport) const {
   return {by(transport), by("tcp")};
 }
 
-std::string Host::start(const std::string& transport, const std::vector<std::string>& channels) {
-  return server_.emplace(config_for(transport, channels), wishes_.timeout()).serve(urls_for(transport));
+std::string LocalEnd::start(const std::string& transport, const std::vector<std::string>& channels) {
+  return server_.emplace(config_for(transport, channels), settings_.timeout()).serve(urls_for(transport));
 }
 
-std::string Host::stop() {
+std::string LocalEnd::stop() {
   std::string problem = server_ ? server_->stop() : "";
   server_.reset();
   return problem;
