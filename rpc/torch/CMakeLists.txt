@@ -19,7 +19,7 @@ target_link_libraries(tensorway_torch_agent PRIVATE tensorway::tensorway tensorw
 
 add_library(tensorway_torch STATIC
   src/binding.cc src/borrowing.cc src/calls.cc src/devices.cc src/event_log.cc src/in_place.cc
-  src/operators.cc src/profiling.cc src/rref.cc
+  src/operators.cc src/profiling.cc src/reply.cc src/rref.cc
   src/serialize.cc src/server.cc src/sources.cc src/strided.cc src/tensor_layout.cc src/tensors.cc
   src/updates.cc src/values.cc src/worker.cc
   $<TARGET_OBJECTS:tensorway_torch_agent>)

@@ -1,7 +1,7 @@
 #pragma once
 
 #include "sources.h"
-#include "tensorway/torch/detail/server.h"
+#include "tensorway/torch/detail/parcel.h"
 #include "tensorway/torch/detail/tensor_layout.h"
 #include "tensorway/torch/tensors.h"
 

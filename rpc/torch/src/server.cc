@@ -26,22 +26,6 @@ class TorchFailure final : public Outcome {
   const Parcel response_;
 };
 
-/// Whatever `work` throws fails the call.
-template <typename Work>
-void answer_with(Reply& reply, Work work) {
-  const Ambience::Scope scope(reply.ambience());
-  try {
-    work();
-  } catch (const c10::Error& error) {
-    reply.fail(error.what_without_backtrace());
-  } catch (const Error& error) {
-    // Such as the time-out of the call that was to make a value.
-    reply.fail(error.what(), error.kind() == ErrorKind::kTimedOut ? error.kind() : ErrorKind::kRemote);
-  } catch (const std::exception& error) {
-    reply.fail(error.what());
-  }
-}
-
 Reference take_last(std::span<const Reference>& references) {
   wire::require(!references.empty(), "a reference is missing");
   Reference last = references.back();
@@ -56,73 +40,6 @@ void map_arguments(NamedCall& call, c10::function_ref<c10::IValue(const c10::IVa
 }
 
 }  // namespace
-
-struct Ambience::Scope::Profiling : CalleeProfile::Scope {
-  using CalleeProfile::Scope::Scope;
-};
-
-Ambience::Scope::Scope(const Ambience& ambience)
-    : autograd_(ambience.context),
-      profiling_(ambience.profile ? std::make_unique<Profiling>(ambience.profile) : nullptr) {}
-
-Ambience::Scope::~Scope() = default;
-
-Ambience Ambience::current() { return {AutogradScope::current(), CalleeProfile::current()}; }
-
-Message Reply::seal(Parcel result) const {
-  if (result.type == MessageType::EXCEPTION) return Message::exception(result.payload);
-  Sources sources;
-  // In a call to this worker itself, a borrowed result may lie in the very targets.
-  if (!result.unwritten) {
-    sources.snapshot(*agent_, result.tensors, result.spent,
-                     /*heed_borrowed=*/!fitting_ || responder_->caller().id != agent_->self().id);
-  }
-  Fitting::Cargo cargo;
-  try {
-    if (fitting_) cargo = fitting_->extract(result, sources);
-  } catch (const InvalidArgument& misfit) {
-    return {.payload = misfit.what(), .error = misfit.kind()};
-  }
-  Message response{
-      .type = result.type, .payload = std::move(result.payload), .references = std::move(result.references)};
-  attach_tensors(response, result.tensors, sources);
-  if (response.type != response_type_) wrap(response, response_type_);
-  if (fitting_) {
-    response.tensors.insert(response.tensors.end(), cargo.buffers.begin(), cargo.buffers.end());
-    response.in_place = !cargo.buffers.empty();
-    wrap(response, MessageType::IN_PLACE_RESP, cargo.fields);
-  }
-  if (ambience_.context) wrap_response(*ambience_.context, response, result.tensors, tracks_);
-  return response;
-}
-
-Message Outcome::seal(const Reply& reply, bool for_python) const {
-  return reply.seal(encode(for_python, reply.agent().config().max_nesting));
-}
-
-void Reply::send(Message sealed) {
-  if (ambience_.profile) ambience_.profile->finish(sealed);
-  std::exchange(responder_, nullptr)->respond(std::move(sealed));
-}
-
-void Reply::post(std::function<void(Reply&)> work) {
-  const std::shared_ptr<const Agent> agent = agent_;
-  agent->post([reply = std::move(*this), work = std::move(work)]() mutable {
-    answer_with(reply, [&] { work(reply); });
-  });
-}
-
-void Reply::keep(std::shared_ptr<Outcome> outcome) {
-  // First, so that its caller has the reference confirmed before it can have the value.
-  send(seal({.type = MessageType::REMOTE_RET}));
-  std::exchange(target_, {})->set_value(std::move(outcome));
-}
-
-void Reply::fail(const std::string& reason, ErrorKind kind) {
-  if (!responder_) return;
-  if (target_) std::exchange(target_, {})->set_failure(Error(kind, reason));
-  send({.payload = reason, .error = kind});
-}
 
 /// Gets the values of a call's `RRef`s, holding no thread while it waits. Owned by the thread that goes on
 /// with it.
@@ -204,7 +121,7 @@ std::shared_ptr<Server> Server::start(Agent& agent, Timeout timeout, FrontEnd fr
                                  BACKWARD_AUTOGRAD_REQ, RUN_WITH_PROFILING_REQ, IN_PLACE_REQ}) {
     agent.handle_async(type, [server](Message request, Responder& responder) {
       Reply reply({server->autograd_, &server->agent()}, std::move(responder));
-      answer_with(reply, [&] { server->serve(request, reply); });
+      reply.run_or_fail([&] { server->serve(request, reply); });
     });
   }
   return server;

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "tensorway/torch/detail/server.h"
+#include "tensorway/torch/detail/reply.h"
 
 namespace tensorway::rpc::detail {
 

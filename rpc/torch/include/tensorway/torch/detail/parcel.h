@@ -3,6 +3,7 @@
 #include <ATen/core/Tensor.h>
 #include <ATen/core/ivalue.h>
 
+#include <functional>
 #include <span>
 #include <string>
 #include <vector>
@@ -35,6 +36,12 @@ struct Parcel {
   /// As its receiver would see it, but with the very same tensors.
   [[nodiscard]] Opened opened() const { return {type, payload, tensors, references}; }
 };
+
+/// The indices and keys that lead to a part of a value.
+using Path = std::vector<c10::IValue>;
+/// The tensor at each path of a `PYTHON_RET`'s value; undefined where there is none.
+using TensorFinder =
+    std::function<std::vector<at::Tensor>(const Opened& result, std::span<const Path> paths)>;
 
 /// The first byte of a `SCRIPT_RET` or `PYTHON_RET` that holds no error.
 inline constexpr char kReturned = 0;
