@@ -34,7 +34,6 @@ class Server : public std::enable_shared_from_this<Server> {
     std::function<c10::IValue(const NamedCall&)> run;
     /// It gets values in place of `RRef`s.
     bool wants_values = false;
-    bool is_operator = false;
   };
   void define(const std::string& name, Definition definition);
 
