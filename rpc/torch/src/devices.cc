@@ -1,11 +1,11 @@
 #include "tensorway/torch/devices.h"
 
-#include <ATen/ops/empty_ops.h>
 #include <c10/core/DeviceGuard.h>
 #include <c10/core/Event.h>
 #include <c10/core/StreamGuard.h>
 #include <c10/util/ScopeExit.h>
 
+#include <algorithm>
 #include <atomic>
 #include <map>
 #include <mutex>
@@ -14,6 +14,7 @@
 #include "tensorway/backend/attempt.h"
 #include "tensorway/error.h"
 #include "tensorway/tensorway.h"
+#include "torch_state.h"
 
 namespace tensorway::rpc {
 namespace {
@@ -127,12 +128,7 @@ class TorchRuntime final : public DeviceRuntime {
     const c10::Device own = find(device);
     return translated(own, [&] {
       const c10::StreamGuard guard(find(own, stream));
-      // Straight to the backend: this may be a user's thread, with a dispatch mode or a tracer of its own.
-      const c10::DispatchKeySet backend(c10::computeDispatchKey(at::kByte, at::kStrided, own));
-      const c10::SymInt length(static_cast<std::int64_t>(size));
-      return detail::buffer_of(
-          at::_ops::empty_memory_format::redispatch(backend, length, at::kByte, at::kStrided, own, false, {})
-              .storage());
+      return detail::buffer_of(detail::allocate_storage(own, size));
     });
   }
 
@@ -233,16 +229,10 @@ std::vector<c10::Storage> detail::storages_of(const at::Tensor& tensor) {
     if (part.has_storage()) storages.push_back(part.storage());
   };
   if (tensor.key_set().has(c10::DispatchKey::Python)) return storages;
-  if (tensor.is_sparse()) {
-    add(tensor._indices());
-    add(tensor._values());
-  } else if (tensor.layout() == at::kStrided) {
+  if (tensor.layout() == at::kStrided) {
     add(tensor);
   } else {
-    const bool rows = tensor.layout() == at::kSparseCsr || tensor.layout() == at::kSparseBsr;
-    add(rows ? tensor.crow_indices() : tensor.ccol_indices());
-    add(rows ? tensor.col_indices() : tensor.row_indices());
-    add(tensor.values());
+    std::ranges::for_each(sparse_parts(tensor), add);
   }
   return storages;
 }

@@ -16,6 +16,7 @@
 #include "tensorway/detail/storage_hold.h"
 #include "tensorway/torch/detail/borrowing.h"
 #include "tensorway/torch/detail/tensor_layout.h"
+#include "torch_state.h"
 
 namespace tensorway::rpc::detail {
 namespace {
@@ -83,7 +84,7 @@ void add_bases(Owners& owners) {
   for (std::size_t index = 0; index < count; ++index) {
     const Owner view = owners[index];
     if ((index == 0 || owners[index - 1].key() != view.key()) && view.tensor->is_view())
-      owners.push_back({view.storage, view.tensor->_base().unsafeGetTensorImpl(), &view.tensor->_base(),
+      owners.push_back({view.storage, base_of(*view.tensor).unsafeGetTensorImpl(), &base_of(*view.tensor),
                         Owner::Kind::kView});
   }
   if (owners.size() > count) sort();
@@ -124,7 +125,8 @@ std::shared_ptr<void> hold_allocation(const c10::Storage& storage, std::shared_p
     if (impl.resizable()) impl.set_resizable(false);
     return keeper;
   }
-  auto& pointer = reinterpret_cast<tensorway::detail::StoragePointer&>(impl._mutable_data_ptr_no_checks());
+  auto& pointer =
+      reinterpret_cast<tensorway::detail::StoragePointer&>(const_cast<c10::DataPtr&>(impl.data_ptr()));
   return tensorway::detail::hold_storage(pointer, std::move(keeper));
 }
 

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 
+#include "torch_state.h"
 #include "wire.h"
 
 namespace tensorway::rpc::detail {
@@ -60,9 +61,12 @@ at::Tensor TensorLayout::view(c10::Storage storage) const {
   at::Tensor tensor =
       at::detail::make_tensor<c10::TensorImpl>(std::move(storage), backend, c10::scalarTypeToTypeMeta(dtype));
   tensor.unsafeGetTensorImpl()->set_sizes_and_strides(sizes, strides, offset);
-  if (conj) tensor._set_conj(true);
-  if (neg) tensor._set_neg(true);
+  set_lazy_flags(tensor);
   return tensor;
+}
+
+void TensorLayout::set_lazy_flags(const at::Tensor& tensor) const {
+  if (conj || neg) detail::set_lazy_flags(tensor, conj, neg);
 }
 
 }  // namespace tensorway::rpc::detail

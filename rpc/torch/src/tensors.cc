@@ -1,10 +1,6 @@
 #include "tensorway/torch/tensors.h"
 
 #include <ATen/NestedTensorImpl.h>
-#include <ATen/ops/_sparse_compressed_tensor_unsafe.h>
-#include <ATen/ops/_sparse_coo_tensor_unsafe.h>
-#include <ATen/ops/_validate_sparse_compressed_tensor_args.h>
-#include <ATen/ops/_validate_sparse_coo_tensor_args.h>
 #include <ATen/quantized/QTensorImpl.h>
 #include <ATen/quantized/Quantizer.h>
 
@@ -14,6 +10,7 @@
 
 #include "strided.h"
 #include "tensorway/torch/devices.h"
+#include "torch_state.h"
 #include "wire.h"
 
 // Later releases of torch have no named dimensions.
@@ -85,9 +82,8 @@ std::pair<std::int64_t, std::int64_t> nested_range(const at::Tensor& sizes, cons
 void check_compressed(const at::Tensor& compressed, const at::Tensor& plain, const at::Tensor& values,
                       c10::IntArrayRef sizes, c10::Layout layout) {
   const std::int64_t batch_dims = compressed.dim() - 1;
-  at::_validate_sparse_compressed_tensor_args(compressed.new_zeros(compressed.sizes()),
-                                              plain.narrow(-1, 0, 0).contiguous(),
-                                              values.narrow(batch_dims, 0, 0), sizes, layout);
+  detail::validate_compressed(compressed.new_zeros(compressed.sizes()), plain.narrow(-1, 0, 0).contiguous(),
+                              values.narrow(batch_dims, 0, 0), sizes, layout);
   const std::int64_t count = plain.size(-1);
   const std::int64_t axis = has_compressed_rows(layout) ? 1 : 0;
   const bool blocked = layout == at::kSparseBsr || layout == at::kSparseBsc;
@@ -116,7 +112,7 @@ class Encoder {
       add_quantized(tensor);
     } else if (tensor.layout() == at::kStrided) {
       out_.put(Kind::kStrided);
-      parts_.emplace_back(tensor._is_zerotensor() ? tensor.clone() : tensor);
+      parts_.emplace_back(tensor.key_set().has(c10::DispatchKey::ZeroTensor) ? tensor.clone() : tensor);
     } else if (tensor.is_mkldnn()) {
       out_.put(Kind::kMkldnn);
       parts_.emplace_back(tensor.detach().to_dense());
@@ -165,16 +161,14 @@ class Encoder {
     if (tensor.is_sparse()) {
       out_.put(Kind::kCoo);
       out_.put(tensor.is_coalesced());
-      parts_.emplace_back(written_out(tensor._indices()));
-      parts_.emplace_back(tensor._values());
     } else {
-      const bool rows = has_compressed_rows(tensor.layout());
       out_.put(Kind::kCompressed);
       out_.put(tensor.layout());
-      parts_.emplace_back(written_out(rows ? tensor.crow_indices() : tensor.ccol_indices()));
-      parts_.emplace_back(written_out(rows ? tensor.col_indices() : tensor.row_indices()));
-      parts_.emplace_back(tensor.values());
     }
+    const std::vector<at::Tensor> parts = detail::sparse_parts(tensor);
+    for (const at::Tensor& indices : std::span(parts).first(parts.size() - 1))
+      parts_.emplace_back(written_out(indices));
+    parts_.emplace_back(parts.back());
     out_.put_ints(tensor.sizes());
   }
 
@@ -295,9 +289,8 @@ class Decoder {
     const c10::DimVector sizes = in_.get_ints();
     require(indices.device() == values.device() && !indices.is_neg(), "a sparse tensor's parts do not agree");
     // Checking indices on a device would make the host wait for it.
-    if (values.is_cpu()) at::_validate_sparse_coo_tensor_args(indices, values, sizes);
-    return at::_sparse_coo_tensor_unsafe(indices, values, sizes, values.options().layout(at::kSparse),
-                                         coalesced);
+    if (values.is_cpu()) detail::validate_coo(indices, values, sizes);
+    return detail::make_coo(indices, values, sizes, coalesced);
   }
 
   at::Tensor read_compressed() {
@@ -310,8 +303,7 @@ class Decoder {
                 !compressed.is_neg() && !plain.is_neg(),
             "a sparse tensor's parts do not agree");
     if (values.is_cpu()) check_compressed(compressed, plain, values, sizes, layout);
-    return at::_sparse_compressed_tensor_unsafe(compressed, plain, values, sizes,
-                                                values.options().layout(layout));
+    return detail::make_compressed(compressed, plain, values, sizes, layout);
   }
 
   at::Tensor read_nested() {

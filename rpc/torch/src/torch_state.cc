@@ -1,5 +1,10 @@
 #include "torch_state.h"
 
+#include <ATen/ops/_sparse_compressed_tensor_unsafe.h>
+#include <ATen/ops/_sparse_coo_tensor_unsafe.h>
+#include <ATen/ops/_validate_sparse_compressed_tensor_args.h>
+#include <ATen/ops/_validate_sparse_coo_tensor_args.h>
+#include <ATen/ops/empty_ops.h>
 #include <torch/csrc/distributed/autograd/context/container.h>
 #include <torch/csrc/distributed/rpc/rref_context.h>
 
@@ -100,6 +105,49 @@ void draw_fresh_ids() {
   const std::int64_t own = std::int64_t{contexts.getWorkerId()} << 48;
   contexts.*next_context = own + first;
   contexts.*next_message = own + first;
+}
+
+void set_lazy_flags(const at::Tensor& tensor, bool conj, bool neg) {
+  tensor._set_conj(conj);
+  tensor._set_neg(neg);
+}
+
+const at::TensorBase& base_of(const at::TensorBase& view) { return view._base(); }
+
+c10::Storage allocate_storage(c10::Device device, std::size_t size) {
+  const c10::DispatchKeySet backend(c10::computeDispatchKey(at::kByte, at::kStrided, device));
+  const c10::SymInt length(static_cast<std::int64_t>(size));
+  return at::_ops::empty_memory_format::redispatch(backend, length, at::kByte, at::kStrided, device, false,
+                                                   {})
+      .storage();
+}
+
+std::vector<at::Tensor> sparse_parts(const at::Tensor& sparse) {
+  if (sparse.is_sparse()) return {sparse._indices(), sparse._values()};
+  if (sparse.layout() == at::kSparseCsr || sparse.layout() == at::kSparseBsr)
+    return {sparse.crow_indices(), sparse.col_indices(), sparse.values()};
+  return {sparse.ccol_indices(), sparse.row_indices(), sparse.values()};
+}
+
+at::Tensor make_coo(const at::Tensor& indices, const at::Tensor& values, c10::IntArrayRef sizes,
+                    bool coalesced) {
+  return at::_sparse_coo_tensor_unsafe(indices, values, sizes, values.options().layout(at::kSparse),
+                                       coalesced);
+}
+
+at::Tensor make_compressed(const at::Tensor& compressed, const at::Tensor& plain, const at::Tensor& values,
+                           c10::IntArrayRef sizes, c10::Layout layout) {
+  return at::_sparse_compressed_tensor_unsafe(compressed, plain, values, sizes,
+                                              values.options().layout(layout));
+}
+
+void validate_coo(const at::Tensor& indices, const at::Tensor& values, c10::IntArrayRef sizes) {
+  at::_validate_sparse_coo_tensor_args(indices, values, sizes);
+}
+
+void validate_compressed(const at::Tensor& compressed, const at::Tensor& plain, const at::Tensor& values,
+                         c10::IntArrayRef sizes, c10::Layout layout) {
+  at::_validate_sparse_compressed_tensor_args(compressed, plain, values, sizes, layout);
 }
 
 }  // namespace tensorway::rpc::detail

@@ -1,7 +1,10 @@
 #pragma once
 
+#include <ATen/core/Tensor.h>
+
 #include <cstddef>
 #include <memory>
+#include <vector>
 
 namespace c10::ivalue {
 struct Future;
@@ -12,7 +15,8 @@ class RpcAgent;
 struct GloballyUniqueId;
 }  // namespace torch::distributed::rpc
 
-// Torch's state of the process, where torch offers no way to it.
+// All uses of torch's private names: members that it declares private, and functions whose names begin with
+// an underscore. A new release of torch may change those, and then only torch_state.cc has to follow.
 
 namespace tensorway::rpc::detail {
 
@@ -37,5 +41,28 @@ bool is_passing_unmade_reference();
 
 /// Changes whenever a reference is made or put into a message.
 std::int64_t next_reference_id();
+
+/// Sets the flags by which torch marks a conjugation or negation that it has not carried out yet.
+void set_lazy_flags(const at::Tensor& tensor, bool conj, bool neg);
+
+/// The tensor that `view` is a view of.
+const at::TensorBase& base_of(const at::TensorBase& view);
+
+/// Allocates on the current stream, bypassing this thread's dispatch modes and tracer.
+c10::Storage allocate_storage(c10::Device device, std::size_t size);
+
+/// The dense tensors that a sparse one consists of: one or two of indices, and then the values.
+std::vector<at::Tensor> sparse_parts(const at::Tensor& sparse);
+
+// These do not check the indices.
+at::Tensor make_coo(const at::Tensor& indices, const at::Tensor& values, c10::IntArrayRef sizes,
+                    bool coalesced);
+at::Tensor make_compressed(const at::Tensor& compressed, const at::Tensor& plain, const at::Tensor& values,
+                           c10::IntArrayRef sizes, c10::Layout layout);
+
+// Torch's own checks for those two. They throw `c10::Error`.
+void validate_coo(const at::Tensor& indices, const at::Tensor& values, c10::IntArrayRef sizes);
+void validate_compressed(const at::Tensor& compressed, const at::Tensor& plain, const at::Tensor& values,
+                         c10::IntArrayRef sizes, c10::Layout layout);
 
 }  // namespace tensorway::rpc::detail

@@ -38,8 +38,8 @@ void as_backward_pass(bool retain_graph, const Callback<void()>& body) {
 at::Tensor sum_of(at::Tensor sum, const at::Tensor& more) {
   if (sum.layout() != at::kStrided) return more.add(sum);
   const bool own = sum.use_count() == 1 && sum.has_storage() && sum.storage().use_count() == 1 &&
-                   !sum.is_nested() && !sum._is_zerotensor() && sum.is_non_overlapping_and_dense() &&
-                   sum.key_set() == more.key_set();
+                   !sum.is_nested() && !sum.key_set().has(c10::DispatchKey::ZeroTensor) &&
+                   sum.is_non_overlapping_and_dense() && sum.key_set() == more.key_set();
   if (!own) return sum.add(more);
   sum.add_(more);
   return sum;

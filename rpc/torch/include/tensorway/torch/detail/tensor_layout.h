@@ -28,6 +28,8 @@ struct TensorLayout {
   [[nodiscard]] bool is_dense() const;
   /// A tensor with this layout over `storage`, which has at least `storage_bytes()`.
   [[nodiscard]] at::Tensor view(c10::Storage storage) const;
+  /// Gives `conj` and `neg` to a new tensor, as `view` does.
+  void set_lazy_flags(const at::Tensor& tensor) const;
 
   /// `storage` is the number by which the enclosing format names the tensor's storage, such as the index of a
   /// buffer. Files of `wire_serialize` hold these bytes, so they must not change. `out` is a `WireWriter` or
