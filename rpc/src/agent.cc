@@ -4,7 +4,7 @@
 
 #include "agent_core.h"
 #include "barrier.h"
-#include "introduction.h"
+#include "discovery.h"
 #include "tensorway/detail/handle.h"
 
 namespace tensorway::rpc {

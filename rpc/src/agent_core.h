@@ -3,14 +3,14 @@
 #include <atomic>
 #include <map>
 
-#include "activity.h"
 #include "barrier.h"
-#include "coordinator.h"
+#include "barrier_coordinator.h"
+#include "cycle_collector.h"
 #include "membership.h"
 #include "receive_budget.h"
-#include "references/cycles.h"
-#include "references/references.h"
+#include "reference_manager.h"
 #include "send_budget.h"
+#include "work_counter.h"
 
 namespace tensorway::rpc::detail {
 

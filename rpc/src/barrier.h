@@ -1,6 +1,6 @@
 #pragma once
 
-#include "activity.h"
+#include "work_counter.h"
 
 namespace tensorway::rpc::detail {
 

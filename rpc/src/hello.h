@@ -1,6 +1,6 @@
 #pragma once
 
-#include "packing.h"
+#include "protocol.h"
 
 namespace tensorway::rpc::detail {
 

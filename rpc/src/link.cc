@@ -3,7 +3,7 @@
 #include <fmt/format.h>
 
 #include "agent_core.h"
-#include "introduction.h"
+#include "discovery.h"
 
 namespace tensorway::rpc::detail {
 

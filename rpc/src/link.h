@@ -1,10 +1,10 @@
 #pragma once
 
 #include "hello.h"
-#include "intake.h"
 #include "references/ledger.h"
-#include "roster.h"
+#include "request_dispatcher.h"
 #include "send_budget.h"
+#include "worker_table.h"
 
 namespace tensorway::rpc::detail {
 

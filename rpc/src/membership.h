@@ -2,7 +2,7 @@
 
 #include <set>
 
-#include "scout.h"
+#include "redialler.h"
 
 namespace tensorway::rpc::detail {
 

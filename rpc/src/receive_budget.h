@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <array>
 
-#include "packing.h"
+#include "protocol.h"
 
 namespace tensorway::rpc::detail {
 

@@ -2,7 +2,7 @@
 
 #include <tuple>
 
-#include "packing.h"
+#include "protocol.h"
 #include "tensorway/detail/waiting_line.h"
 
 namespace tensorway::rpc::detail {

@@ -11,18 +11,13 @@ endif()
 include(${CMAKE_CURRENT_SOURCE_DIR}/libtorch.cmake)
 
 # Apart, and as one unit, because the headers of torch's RPC and autograd declare every operator.
-add_library(tensorway_torch_agent OBJECT src/agent.cc src/early_deletes.cc src/expired_call.cc src/torch_state.cc
-  src/autograd/backward.cc src/autograd/context.cc src/autograd/forward.cc src/autograd/grad_fields.cc
-  src/autograd/pass.cc)
+file(GLOB heavy_sources CONFIGURE_DEPENDS src/autograd/*.cc src/backend/*.cc)
+add_library(tensorway_torch_agent OBJECT ${heavy_sources} src/common/torch_state.cc)
 target_include_directories(tensorway_torch_agent PRIVATE include src)
 target_link_libraries(tensorway_torch_agent PRIVATE tensorway::tensorway tensorway::libtorch)
 
-add_library(tensorway_torch STATIC
-  src/binding.cc src/borrowing.cc src/calls.cc src/devices.cc src/event_log.cc src/in_place.cc
-  src/operators.cc src/profiling.cc src/reply.cc src/rref.cc
-  src/serialize.cc src/server.cc src/sources.cc src/strided.cc src/tensor_layout.cc src/tensors.cc
-  src/updates.cc src/values.cc src/worker.cc
-  $<TARGET_OBJECTS:tensorway_torch_agent>)
+file(GLOB sources CONFIGURE_DEPENDS src/*.cc src/codec/*.cc)
+add_library(tensorway_torch STATIC ${sources} src/common/devices.cc $<TARGET_OBJECTS:tensorway_torch_agent>)
 target_include_directories(tensorway_torch PRIVATE src)
 add_library(tensorway::torch ALIAS tensorway_torch)
 set_target_properties(tensorway_torch PROPERTIES EXPORT_NAME torch)

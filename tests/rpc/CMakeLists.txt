@@ -4,7 +4,7 @@ target_include_directories(rpc_worker PRIVATE ${PROJECT_SOURCE_DIR}/tests)
 
 # The library does not export it.
 set(references ${PROJECT_SOURCE_DIR}/rpc/src/references)
-add_library(rpc_ledger STATIC ${references}/correspondence.cc ${references}/ledger.cc)
+add_library(rpc_ledger STATIC ${references}/note_queue.cc ${references}/ledger.cc)
 set_target_properties(rpc_ledger PROPERTIES EXPORT_COMPILE_COMMANDS OFF)
 target_include_directories(rpc_ledger PUBLIC ${PROJECT_SOURCE_DIR}/rpc/src)
 target_link_libraries(rpc_ledger PUBLIC tensorway::tensorway PRIVATE fmt::fmt)

@@ -6,7 +6,7 @@
 
 #include <thread>
 
-#include "../../rpc/torch/src/wrapping.h"
+#include "../../rpc/torch/src/common/wrapping.h"
 #include "tensorway/tensorway.h"
 
 namespace tensorway::rpc::detail {

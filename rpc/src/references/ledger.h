@@ -4,7 +4,7 @@
 #include <optional>
 #include <unordered_map>
 
-#include "references/correspondence.h"
+#include "references/note_queue.h"
 
 // The lifetime protocol of remote references; docs/architecture.md explains why it is safe.
 //

@@ -2,8 +2,8 @@
 
 #include <c10/core/GradMode.h>
 
+#include "codec/values.h"
 #include "tensorway/torch/worker.h"
-#include "values.h"
 
 namespace tensorway::rpc {
 namespace detail {

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <utility>
 
-#include "wire.h"
+#include "common/wire.h"
 
 namespace tensorway::rpc::detail {
 

@@ -1,9 +1,9 @@
 #include "in_place.h"
 
-#include "device_memory.h"
+#include "common/device_memory.h"
+#include "common/wrapping.h"
 #include "tensorway/detail/storage_hold.h"
 #include "tensorway/torch/detail/operators.h"
-#include "wrapping.h"
 
 namespace tensorway::rpc::detail {
 namespace {

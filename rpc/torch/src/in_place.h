@@ -1,6 +1,6 @@
 #pragma once
 
-#include "sources.h"
+#include "codec/send_buffers.h"
 #include "tensorway/torch/detail/parcel.h"
 #include "tensorway/torch/detail/tensor_layout.h"
 #include "tensorway/torch/tensors.h"

@@ -5,8 +5,8 @@
 #include <atomic>
 #include <utility>
 
+#include "common/wrapping.h"
 #include "tensorway/rpc/detail/locking_promise.h"
-#include "wrapping.h"
 
 namespace tensorway::rpc {
 namespace detail {

@@ -1,12 +1,12 @@
 #include <ATen/core/jit_type.h>
 #include <ATen/core/rref_interface.h>
 
+#include "codec/values.h"
 #include "profiling.h"
 #include "tensorway/torch/detail/borrowing.h"
 #include "tensorway/torch/detail/calls.h"
 #include "tensorway/torch/detail/operators.h"
 #include "tensorway/torch/devices.h"
-#include "values.h"
 
 namespace tensorway::rpc {
 namespace {

@@ -2,12 +2,12 @@
 
 #include "autograd/backward.h"
 #include "autograd/forward.h"
+#include "codec/values.h"
 #include "in_place.h"
 #include "profiling.h"
 #include "tensorway/torch/detail/thread_state.h"
 #include "tensorway/torch/devices.h"
 #include "tensorway/torch/tensors.h"
-#include "values.h"
 
 namespace tensorway::rpc::detail {
 namespace {

@@ -4,10 +4,10 @@
 #include <c10/util/ScopeExit.h>
 #include <torch/csrc/autograd/engine.h>
 
-#include "autograd/pass.h"
+#include "autograd/backward_pass.h"
+#include "common/wire.h"
 #include "tensorway/backend/attempt.h"
 #include "tensorway/rpc/detail/locking_promise.h"
-#include "wire.h"
 
 // A BACKWARD_AUTOGRAD_REQ holds an `Order` and a shipment: the numbers of send nodes and, in the second
 // round, a gradient for each. It is answered once all that it has set going is done, on every worker, or at

@@ -7,8 +7,8 @@
 
 #include <random>
 
-#include "autograd/pass.h"
-#include "device_memory.h"
+#include "autograd/backward_pass.h"
+#include "common/device_memory.h"
 #include "tensorway/torch/devices.h"
 
 namespace tensorway::rpc::detail {

@@ -2,8 +2,8 @@
 
 #include <c10/util/FunctionRef.h>
 
+#include "common/wrapping.h"
 #include "tensorway/torch/detail/autograd.h"
-#include "wrapping.h"
 
 // The wrappers of the forward pass. Each tensor that requires a gradient leaves a send node with its sender,
 // and gets a receive node that names that.

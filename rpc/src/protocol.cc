@@ -1,0 +1,153 @@
+#include "protocol.h"
+
+#include <fmt/format.h>
+
+#include <cstring>
+
+#include "agent_core.h"
+#include "tensorway/backend/offload.h"
+
+namespace tensorway::rpc::detail {
+
+Packed::Packed(Message message, Lane lane, Traffic traffic, std::shared_ptr<Marks> marks)
+    : header{message.id, message.type, message.in_place && message.is_response() ? kInPlace : std::uint8_t{0},
+             message.error},
+      references(std::move(message.references)),
+      private_bytes(message.private_bytes),
+      lane_(lane),
+      traffic_(traffic),
+      marks_(std::move(marks)) {
+  buffers_.reserve(1 + message.tensors.size());
+  auto payload = make_pooled<std::string>(std::move(message.payload));
+  buffers_.push_back({payload->data(), payload->size(), payload});
+  for (Buffer& tensor : message.tensors) buffers_.push_back(std::move(tensor));
+  envelope().check();
+}
+
+void Packed::attach(const DeviceMap& map) {
+  for (const auto& [source, target] : map) append_metadata(WireWriter().put(source).put(target).bytes());
+}
+
+void Packed::append_metadata(Bytes more) {
+  if (long_metadata_.empty()) long_metadata_.resize(sizeof header);
+  long_metadata_.insert(long_metadata_.end(), more.begin(), more.end());
+}
+
+tensorway::detail::Envelope Packed::envelope() {
+  if (long_metadata_.empty()) return {bytes_of(header), buffers_, lane_, traffic_, marks_};
+  std::memcpy(long_metadata_.data(), &header, sizeof header);
+  return {long_metadata_, buffers_, lane_, traffic_, marks_};
+}
+
+Header header_of(const Incoming& incoming) {
+  if (incoming.metadata.size() < sizeof(Header) || incoming.buffers.empty() ||
+      !incoming.buffers[0].target.is_cpu()) {
+    throw InvalidMessage("it sends messages that are not an agent's");
+  }
+  const auto header = WireReader(incoming.metadata).get<Header>();
+  if (header.error < ErrorKind::kTimedOut || header.error > ErrorKind::kCancelled) {
+    throw InvalidMessage("a message has a malformed header");
+  }
+  return header;
+}
+
+Bytes manifest_of(const Incoming& incoming) {
+  Bytes rest = incoming.metadata.subspan(sizeof(Header));
+  if (rest.size() >= sizeof(std::uint32_t)) {
+    const auto size = WireReader(rest.last(sizeof(std::uint32_t))).get<std::uint32_t>();
+    rest = rest.first(rest.size() - sizeof size);
+    if (size <= rest.size()) return rest.last(size);
+  }
+  throw InvalidMessage("a message's list of references is cut short");
+}
+
+DeviceMap response_map_of(const Incoming& incoming) {
+  Bytes map = incoming.metadata.subspan(sizeof(Header));
+  if ((header_of(incoming).flags & kReferences) != 0)
+    map = map.first(map.size() - sizeof(std::uint32_t) - manifest_of(incoming).size());
+  DeviceMap inverse;
+  for (WireReader entries(map); !entries.rest().empty();) {
+    const auto source = entries.get<Device>();
+    inverse[entries.get<Device>()] = source;
+  }
+  return inverse;
+}
+
+Message unpack(const AgentCore& agent, const Incoming& incoming, const Header& header,
+               std::span<const Buffer> targets) try {
+  Message message{.type = header.type, .id = header.id};
+  const std::size_t payload_size = incoming.buffers[0].size;
+  if (const std::byte* payload = incoming.inline_data[0]) {
+    message.payload.assign(reinterpret_cast<const char*>(payload), payload_size);
+  } else {
+    message.payload.resize(payload_size);
+  }
+  message.tensors.reserve(incoming.buffers.size() - 1);
+  for (std::size_t i = 1; i < incoming.buffers.size() - targets.size(); ++i) {
+    const BufferInfo& info = incoming.buffers[i];
+    if (!info.target.is_cpu()) {
+      message.tensors.push_back(agent.placement().allocate(info.target, info.size));
+      continue;
+    }
+    const Buffer& tensor = message.tensors.emplace_back(agent.context()->allocate(info.size));
+    if (incoming.inline_data[i] != nullptr) std::memcpy(tensor.data, incoming.inline_data[i], info.size);
+  }
+  message.tensors.insert(message.tensors.end(), targets.begin(), targets.end());
+  message.in_place = !targets.empty();
+  return message;
+} catch (const std::bad_alloc&) {
+  throw Overloaded(fmt::format("out of memory for a payload of {} bytes", incoming.buffers[0].size));
+}
+
+void fetch(const AgentCore& agent, std::shared_ptr<PipeEnd> pipe, std::shared_ptr<Incoming> incoming,
+           const Header& header, Callback<void(Message*, const Failure&)> done,
+           std::shared_ptr<const Landing> landing) {
+  Engine& engine = agent.engine();
+  const bool large_payload = incoming->buffers[0].size > kSmallMessage;
+  auto work = [&engine, &agent, pipe = std::move(pipe), incoming = std::move(incoming), header,
+               done = std::move(done), landing = std::move(landing)]() mutable {
+    std::shared_ptr<Message> message;
+    std::shared_ptr<Marks> marks;
+    try {
+      const auto given = landing ? std::span(landing->targets) : std::span<const Buffer>();
+      message = make_pooled<Message>(unpack(agent, *incoming, header, given));
+      // The stream of the allocation may still have work for the memory's last owner.
+      const auto allocated = std::span(message->tensors).first(message->tensors.size() - given.size());
+      marks = agent.placement().mark(allocated);
+      if (landing) marks = Marks::both(std::move(marks), landing->marks);
+    } catch (const Error& error) {
+      const Engine::Lock lock(engine);
+      pipe->discard(incoming);
+      return done(nullptr, error);
+    }
+    if (incoming->bulk_bytes == 0 && !landing) {
+      const Engine::Lock lock(engine);
+      return done(message.get(), std::nullopt);
+    }
+    Vector<Buffer> targets;
+    targets.reserve(incoming->buffers.size());
+    targets.push_back({message->payload.data(), message->payload.size(), message});
+    targets.insert(targets.end(), message->tensors.begin(), message->tensors.end());
+    if (landing) {
+      const auto whole =
+          std::make_shared<Landing>(Landing{{targets.begin(), targets.end()}, marks, landing->on_written});
+      const Engine::Lock lock(engine);
+      return land(engine, pipe, incoming, whole, [message, done = std::move(done)](const Failure& failure) {
+        done(failure ? nullptr : message.get(), failure);
+      });
+    }
+    const Engine::Lock lock(engine);
+    pipe->receive(incoming, targets, marks,
+                  [&engine, message, done = std::move(done)](const Failure& failure) mutable {
+                    done(failure ? nullptr : message.get(), failure);
+                    // Both may hold tensors, and this is destroyed under the lock.
+                    engine.defer([message = std::move(message), done = std::move(done)] {});
+                  });
+  };
+  // Deferred work runs on the thread that polls, and making room for a large payload would hold up every
+  // peer.
+  large_payload ? run_blocking(engine, std::move(work), [](const Failure& /*none*/) {})
+                : engine.defer(std::move(work));
+}
+
+}  // namespace tensorway::rpc::detail

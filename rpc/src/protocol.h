@@ -1,0 +1,142 @@
+#pragma once
+
+#include "device_placement.h"
+#include "tensorway/detail/context_core.h"
+#include "tensorway/rpc/message.h"
+
+namespace tensorway::rpc::detail {
+
+class AgentCore;
+
+using tensorway::detail::ContextCore;
+using tensorway::detail::Deque;
+using tensorway::detail::Incoming;
+using tensorway::detail::List;
+using tensorway::detail::make_pooled;
+using tensorway::detail::Map;
+using tensorway::detail::PipeEnd;
+using tensorway::detail::Promise;
+using tensorway::detail::Traffic;
+using tensorway::detail::Vector;
+
+// On a pipe, a message is a `Header` as metadata, the payload as the first buffer, and then the tensors. So a
+// large payload leaves the control connection just as a large tensor does. After a request's header come the
+// entries of its device map, so that the callee can place the response without knowing its callers' options.
+// With `kReferences`, the metadata ends with a manifest and its size. That way the receiver learns of them
+// even if it never takes the message.
+
+/// Which side of a `sync` a message belongs to: see `Activity`.
+using Epoch = std::uint32_t;
+/// As a cut, that of `join`.
+inline constexpr Epoch kEveryEpoch = 0xffff'ffff;
+
+/// Up to this many bytes, a message never waits for the memory that larger ones take.
+inline constexpr std::size_t kSmallMessage = std::size_t{1} << 20;
+
+/// The caller is a handler or callback, which may hold a thread until it has its answer.
+inline constexpr std::uint8_t kNested = 1;
+// Of a barrier report: something has begun since the last one, there was no last one, or the last one is off.
+inline constexpr std::uint8_t kRestless = 2;
+inline constexpr std::uint8_t kFirstReport = 4;
+inline constexpr std::uint8_t kWithdrawn = 8;
+inline constexpr std::uint8_t kReferences = 16;
+/// The manifest began in the `kManifestPart` before this message.
+inline constexpr std::uint8_t kContinued = 32;
+inline constexpr std::uint8_t kInPlace = 64;
+/// Of a request: its handler runs even after a `kExpired`.
+inline constexpr std::uint8_t kRunsLate = 128;
+
+struct Header {
+  MessageId id = 0;
+  MessageType type = MessageType::EXCEPTION;
+  std::uint8_t flags = 0;
+  /// What an `EXCEPTION` becomes at the caller.
+  ErrorKind error = ErrorKind::kRemote;
+  /// In a barrier report, the cut.
+  Epoch epoch = 0;
+};
+
+// The agent's own types. It answers them under the progress lock, however busy its handlers are.
+inline constexpr auto kFlush = static_cast<MessageType>(0x01);
+inline constexpr auto kBarrier = static_cast<MessageType>(0x05);
+/// Answered with the URLs of the members that the callee is in contact with.
+inline constexpr auto kMembers = static_cast<MessageType>(0x09);
+/// Answered once the callee has no call open on this pipe, and has handled all that came on it. With
+/// `kWithdrawn`, its sender stays after all.
+inline constexpr auto kLeave = static_cast<MessageType>(0x0d);
+/// Its sender is about to end, for the cause in the metadata.
+inline constexpr auto kFailing = static_cast<MessageType>(0xe1);
+inline constexpr std::size_t kMostCauseBytes = 4096;
+inline constexpr auto kOwnResponse = static_cast<MessageType>(0x02);
+/// The first message each way: see `Hello`.
+inline constexpr auto kHello = static_cast<MessageType>(0x03);
+/// Says why its sender is about to close the pipe.
+inline constexpr auto kRefusal = static_cast<MessageType>(0x07);
+/// A test of life, and its answer.
+inline constexpr auto kRollCall = static_cast<MessageType>(0x0b);
+inline constexpr auto kPresent = static_cast<MessageType>(0x0f);
+/// Has the id of a call. The callee answers that with `Cancelled`, or if it has started sends `kTooLate`.
+inline constexpr auto kCancel = static_cast<MessageType>(0xeb);
+inline constexpr auto kTooLate = static_cast<MessageType>(0xef);
+/// Has the id of a call whose time-out has passed. The values that it was to create fail with `TimedOut`.
+inline constexpr auto kExpired = static_cast<MessageType>(0xdb);
+// These two have their contents in the metadata, which never waits for credit.
+/// A frame of a `Correspondence`.
+inline constexpr auto kNotes = static_cast<MessageType>(0xe3);
+/// Of a manifest that is too long for its message's metadata.
+inline constexpr auto kManifestPart = static_cast<MessageType>(0xe7);
+inline constexpr std::size_t kManifestPartBytes = kMaxMetadataBytes / 2;
+
+constexpr bool is_agents_own(MessageType type) {
+  const unsigned family = static_cast<unsigned>(type) >> 4;
+  return family == 0x0 || family == 0xe || type == kExpired;
+}
+
+/// A message ready for a pipe. It holds the tensors' owners and events, so it must not be dropped under the
+/// lock if it has tensors or references.
+class Packed {
+ public:
+  /// `marks` are from `Placement::direct`. Throws as `Pipe::send` does.
+  Packed(Message message, Lane lane, Traffic traffic, std::shared_ptr<Marks> marks = nullptr);
+
+  void attach(const DeviceMap& map);
+  void append_metadata(Bytes more);
+  [[nodiscard]] tensorway::detail::Envelope envelope();
+  [[nodiscard]] Lane lane() const { return lane_; }
+
+  Header header;
+  std::vector<Reference> references;
+  /// As in `Message`.
+  std::size_t private_bytes = 0;
+
+ private:
+  Vector<Buffer> buffers_;
+  Lane lane_;
+  Traffic traffic_;
+  std::shared_ptr<Marks> marks_;
+  /// Room for the header, and then the rest. Empty without any.
+  Vector<std::byte> long_metadata_;
+};
+
+/// Throws `InvalidMessage` if the peer is no agent.
+Header header_of(const Incoming& incoming);
+
+/// What of a manifest lies in the metadata. Throws `InvalidMessage`.
+Bytes manifest_of(const Incoming& incoming);
+
+/// The inverse of the map that came with a request. Throws `InvalidMessage`.
+DeviceMap response_map_of(const Incoming& incoming);
+
+/// Allocates the message and copies what came with its descriptor. Without the lock. Throws as
+/// `Placement::allocate` does. Its last tensors are `targets`, which are not written.
+Message unpack(const AgentCore& agent, const Incoming& incoming, const Header& header,
+               std::span<const Buffer> targets = {});
+
+/// Unpacks a message and brings in its bulk buffers, then calls `done` under the lock with the message or,
+/// if that is null, with why there is none. Call it under the lock; the allocating is deferred. `done` keeps
+/// the agent alive. With a `landing`, which fits its last tensors, `done` waits until writes have stopped.
+void fetch(const AgentCore& agent, std::shared_ptr<PipeEnd> pipe, std::shared_ptr<Incoming> incoming,
+           const Header& header, Callback<void(Message*, const Failure&)> done,
+           std::shared_ptr<const Landing> landing = nullptr);
+
+}  // namespace tensorway::rpc::detail

@@ -1,0 +1,106 @@
+#pragma once
+
+#include "protocol.h"
+#include "references/ledger.h"
+#include "tensorway/detail/handle.h"
+#include "tensorway/rpc/agent.h"
+
+namespace tensorway::rpc::detail {
+
+struct Request;
+
+/// An owned value. Owned by the progress lock.
+struct Slot {
+  Promise<SharedValue> promise;
+  Future<SharedValue> value;
+  /// The request that is to create it.
+  std::weak_ptr<Request> creation;
+};
+
+/// One hold on a record, shared by the copies of a `Reference`. Must not be dropped under the lock.
+struct Anchor {
+  Anchor(Agent borrowed, AgentCore& core, RecordPtr held, bool creating);
+  Anchor(const Anchor&) = delete;
+  Anchor& operator=(const Anchor&) = delete;
+  ~Anchor();
+
+  Agent agent;
+  AgentCore& core;
+  const RecordPtr record;
+  /// It came with the message that creates the value, so the value fails if that has none by its end.
+  const bool creates;
+  const WorkerInfo& owner;
+};
+
+/// The references of an incoming message. Must not be dropped under the lock.
+struct Received {
+  std::vector<Reference> references;
+  /// Why the message must be refused.
+  Failure failure;
+  std::shared_ptr<Arrival> arrival;
+
+  /// Under the lock. If not, `arrival->then` is called under the lock once they are, and dropped outside it.
+  [[nodiscard]] bool settled() const { return !arrival || arrival->unsettled == 0; }
+};
+
+/// Runs an agent's `Ledger`: gives it pipes, timers and threads. Owned by the progress lock, so the protocol
+/// needs no handler thread.
+class References {
+ public:
+  explicit References(AgentCore& agent) : agent_(agent) {}
+
+  void start(WorkerId self, std::uint64_t nonce) { ledger_.emplace(self, nonce); }
+  /// After the links have closed. What local handles hold stays.
+  void close();
+
+  static Anchor& anchor_of(const Reference& reference) { return tensorway::detail::alive(reference.anchor_); }
+  static long copies_of(const Reference& reference) { return reference.anchor_.use_count(); }
+
+  // The caller must not drop what these give under the lock.
+  Reference own(std::shared_ptr<Value> value);
+  Reference reserve(WorkerId owner);
+  /// Throws `InvalidMessage`.
+  std::shared_ptr<Received> receive(WorkerId from, Bytes manifest);
+
+  /// As those of `Ledger`.
+  Ticket send(WorkerId to, std::span<const Reference> references, WireWriter& manifest);
+  void withdraw(WorkerId to, Ticket ticket);
+  void refused(WorkerId to, std::span<const Reference> references, const Error& reason);
+  void accepted(WorkerId by, Ticket ticket);
+  void on_frame(WorkerId from, Bytes frame);
+  void drop(const Anchor& anchor);
+
+  /// One of a peer's links has closed. `lost` says why, if that ends the contact.
+  void on_link_closed(WorkerId peer, const Failure& lost);
+
+  /// Of an owned or lost record. Counts as a use of the value.
+  Slot& slot_of(const RecordPtr& record);
+  /// Sends the notes that were waiting for company.
+  void flush();
+
+  [[nodiscard]] const Ledger& ledger() const { return *ledger_; }
+  /// Whether values are about to be dropped.
+  [[nodiscard]] bool freeing() const { return freeing_ > 0; }
+  /// What an owner that this worker does not know goes by.
+  const WorkerInfo& info_of(WorkerId id);
+
+ private:
+  Reference handle(RecordPtr record, bool creates = false);
+  /// After every step of the ledger. Values that end are dropped on the agent's threads, unless `local`.
+  void react(bool local = false);
+  void transmit(WorkerId to);
+  /// Whether a worker that is unknown here may be a newcomer that has yet to introduce itself.
+  bool may_yet_come(WorkerId id);
+  void schedule_retry();
+
+  AgentCore& agent_;
+  std::optional<Ledger> ledger_;
+  Engine::TimerId flush_;
+  Engine::TimerId retry_;
+  bool reacting_ = false;
+  std::size_t freeing_ = 0;
+  std::map<WorkerId, WorkerInfo> strangers_;
+  std::map<WorkerId, Clock::time_point> awaited_since_;
+};
+
+}  // namespace tensorway::rpc::detail

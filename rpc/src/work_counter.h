@@ -1,0 +1,55 @@
+#pragma once
+
+#include <algorithm>
+
+#include "protocol.h"
+
+namespace tensorway::rpc::detail {
+
+/// An open group has no `sync`. There a worker's own calls stay in epoch 0, and those of others count as
+/// this.
+inline constexpr Epoch kOthersEpoch = 1;
+
+/// Counts one worker's calls, posts and handlers, so that a barrier can tell when they are over. Owned by the
+/// progress lock.
+///
+/// Each belongs to an epoch: its sender's, or for what a handler sends, that of the handler's request. A
+/// `sync` starts a new epoch and waits only for those before a cut, so that later calls do not hold it up.
+class Activity {
+ public:
+  void begin(Epoch epoch) {
+    ++open_[epoch];
+    earliest_begun_ = std::min(earliest_begun_, epoch);
+  }
+
+  void end(Epoch epoch) {
+    if (const auto found = open_.find(epoch); --found->second == 0) open_.erase(found);
+    if (waiter_.pending() && quiet(awaited_)) waiter_.succeed();
+  }
+
+  [[nodiscard]] bool quiet(Epoch cut) const { return open_.empty() || open_.begin()->first >= cut; }
+
+  /// Whether anything before the cut has begun since the last time that this was asked.
+  bool take_restless(Epoch cut) { return std::exchange(earliest_begun_, kEveryEpoch) < cut; }
+
+  /// For one waiter at a time, while it is not quiet.
+  Future<void> when_quiet(Engine& engine, Epoch cut) {
+    wake();
+    awaited_ = cut;
+    waiter_ = Promise<void>(engine);
+    return waiter_.future();
+  }
+
+  void wake() { waiter_.succeed(); }
+
+  /// Of what this worker's own threads send now.
+  Epoch current = 0;
+
+ private:
+  Map<Epoch, std::size_t> open_;
+  Epoch earliest_begun_ = kEveryEpoch;
+  Epoch awaited_ = 0;
+  Promise<void> waiter_;
+};
+
+}  // namespace tensorway::rpc::detail
