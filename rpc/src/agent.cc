@@ -12,14 +12,15 @@ namespace {
 
 using tensorway::detail::alive;
 
-detail::Packed pack_response(const detail::Request& request, Message response) {
+detail::OutgoingMessage pack_response(const detail::IncomingRequest& request, Message response) {
   const MessageType type = request.header.type;
-  const auto packed = [&](Message message) {
+  const auto outgoing = [&](Message message) {
     message.id = request.header.id;
     request.link->agent().check_references(message);
-    std::shared_ptr<detail::Marks> marks = request.link->agent().placement().direct(
-        message.tensors, request.response_map, request.link->peer(), detail::Placement::Way::kResponse);
-    return detail::Packed(std::move(message), kNoLane, detail::Traffic::kReply, std::move(marks));
+    std::shared_ptr<detail::Marks> marks = request.link->agent().placement().assign_targets(
+        message.tensors, request.response_map, request.link->peer(),
+        detail::DevicePlacement::Direction::kResponse);
+    return detail::OutgoingMessage(std::move(message), kNoLane, detail::Traffic::kReply, std::move(marks));
   };
   try {
     const MessageType expected = response_type(type);
@@ -27,9 +28,9 @@ detail::Packed pack_response(const detail::Request& request, Message response) {
       throw InvalidMessage(
           fmt::format("its type is {} instead of {}", to_string(response.type), to_string(expected)));
     }
-    return packed(std::move(response));
+    return outgoing(std::move(response));
   } catch (const Error& error) {
-    return packed(
+    return outgoing(
         Message::exception(fmt::format("cannot send the response to {}: {}", to_string(type), error.what())));
   }
 }
@@ -38,7 +39,7 @@ Failure pass_barrier(detail::AgentCore& core, bool joining, Timeout timeout, Int
   if (core.engine().on_own_thread()) {
     throw InvalidArgument("a handler or callback cannot wait for all calls to end, since it is part of one");
   }
-  if (core.roster().open() && !joining)
+  if (core.worker_table().open() && !joining)
     throw InvalidArgument("a group without a fixed size has no barrier, since nobody knows whom to wait for");
   detail::Barrier barrier(core, joining, timeout, check);
   Failure failure = barrier.pass();
@@ -49,7 +50,7 @@ Failure pass_barrier(detail::AgentCore& core, bool joining, Timeout timeout, Int
 
 }  // namespace
 
-Responder::Responder(std::shared_ptr<detail::Request> request) : request_(std::move(request)) {}
+Responder::Responder(std::shared_ptr<detail::IncomingRequest> request) : request_(std::move(request)) {}
 
 Responder::Responder(Responder&& other) noexcept = default;
 
@@ -69,10 +70,10 @@ const WorkerInfo& Responder::caller() const { return alive(request_).link->peer(
 bool Responder::expired() const { return alive(request_).expired; }
 
 Future<void> Responder::respond(Message response) {
-  detail::Packed packed = pack_response(alive(request_), std::move(response));
-  const std::shared_ptr<detail::Request> request = std::move(request_);
+  detail::OutgoingMessage outgoing = pack_response(alive(request_), std::move(response));
+  const std::shared_ptr<detail::IncomingRequest> request = std::move(request_);
   const Engine::Lock lock(request->link->engine());
-  return request->link->answer(request->header.id, packed);
+  return request->link->respond_from_handler(request->header.id, outgoing);
 }
 
 Agent::Agent(std::string name, Registry registry, Config config, const AgentOptions& options)
@@ -116,10 +117,10 @@ void Agent::on_member_change(std::function<void(const MemberEvent&)> callback) {
 void Agent::start(std::vector<WorkerInfo> workers) { alive(core_).start(std::move(workers), false); }
 
 void Agent::extend(std::vector<WorkerInfo> workers) {
-  detail::Roster& roster = alive(core_).roster();
-  if (roster.open()) throw InvalidArgument("an open group grows by introduce");
+  detail::WorkerTable& worker_table = alive(core_).worker_table();
+  if (worker_table.open()) throw InvalidArgument("an open group grows by introduce");
   const Engine::Lock lock(core_->engine());
-  for (WorkerInfo& worker : workers) roster.add_unique(std::move(worker));
+  for (WorkerInfo& worker : workers) worker_table.add_unique(std::move(worker));
 }
 
 void Agent::start_open(WorkerId id) { alive(core_).start({{core_->context()->name(), id, url()}}, true); }
@@ -128,9 +129,11 @@ void Agent::introduce(const std::vector<std::string>& urls, Timeout timeout, Int
   detail::introduce(alive(core_), urls, timeout, check);
 }
 
-const WorkerInfo& Agent::self() const { return alive(core_).roster().self().info; }
-const WorkerInfo& Agent::worker(std::string_view name) const { return alive(core_).roster().at(name).info; }
-const WorkerInfo& Agent::worker(WorkerId id) const { return alive(core_).roster().at(id).info; }
+const WorkerInfo& Agent::self() const { return alive(core_).worker_table().self().info; }
+const WorkerInfo& Agent::worker(std::string_view name) const {
+  return alive(core_).worker_table().at(name).info;
+}
+const WorkerInfo& Agent::worker(WorkerId id) const { return alive(core_).worker_table().at(id).info; }
 std::vector<WorkerInfo> Agent::workers() const { return alive(core_).workers(); }
 
 PendingCall Agent::call(WorkerId to, Message request, const SendOptions& options, const Delivery& delivery) {

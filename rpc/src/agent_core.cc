@@ -10,22 +10,22 @@ namespace tensorway::rpc::detail {
 namespace {
 
 /// The responses to all peers together may keep this many times `max_queued_bytes`.
-constexpr std::size_t kQueuesOfResponses = 16;
+constexpr std::size_t kResponseBudgetFactor = 16;
 
 }  // namespace
 
-AgentCore::AgentCore(std::shared_ptr<ContextCore> context, Placement placement)
+AgentCore::AgentCore(std::shared_ptr<ContextCore> context, DevicePlacement placement)
     : context_(std::move(context)),
       placement_(std::move(placement)),
       receive_budget_(context_->config().receive_window),
-      response_budget_(engine(), kQueuesOfResponses * context_->config().max_queued_bytes,
+      response_budget_(engine(), kResponseBudgetFactor * context_->config().max_queued_bytes,
                        placement_.options().handler_threads) {}
 
 std::shared_ptr<AgentCore> AgentCore::create(std::string name, Registry registry, Config config,
                                              const AgentOptions& options) {
   check_worker_name(name);
   if (options.handler_threads == 0) throw InvalidArgument("an agent needs at least one handler thread");
-  Placement placement(name, registry, options);
+  DevicePlacement placement(name, registry, options);
   auto self = std::make_shared<AgentCore>(
       ContextCore::create(std::move(name), std::move(registry), std::move(config)), std::move(placement));
   try {
@@ -44,25 +44,25 @@ std::shared_ptr<AgentCore> AgentCore::create(std::string name, Registry registry
   return self;
 }
 
-Roster& AgentCore::roster() const {
+WorkerTable& AgentCore::worker_table() const {
   // A fork may have left its mutex locked.
   engine().refuse_if_inherited();
   if (!started()) throw InvalidArgument("the agent does not know its group yet; call start first");
-  return *roster_;
+  return *worker_table_;
 }
 
 Error AgentCore::closed_error() const {
   return Closed(fmt::format("worker \"{}\" was shut down", context_->name()));
 }
 
-void AgentCore::require_unstarted(const char* complaint) const {
+void AgentCore::require_unstarted(const char* message_if_started) const {
   if (closed_) closed_error().raise();
-  if (started()) throw InvalidArgument(complaint);
+  if (started()) throw InvalidArgument(message_if_started);
 }
 
 void AgentCore::add_handler(MessageType type, AnyHandler handler) {
   const bool one_way = std::holds_alternative<OneWayHandler>(handler);
-  if (is_agents_own(type) || !(one_way ? is_one_way(type) : is_request(type))) {
+  if (is_control(type) || !(one_way ? is_one_way(type) : is_request(type))) {
     throw InvalidArgument(
         fmt::format("{} is not a {} type", to_string(type), one_way ? "one-way" : "request"));
   }
@@ -89,26 +89,26 @@ void AgentCore::on_member_change(Membership::OnChange callback) {
 }
 
 void AgentCore::start(std::vector<WorkerInfo> workers, bool open) {
-  auto roster = std::make_unique<Roster>(std::move(workers), context_->name(), open);
+  auto worker_table = std::make_unique<WorkerTable>(std::move(workers), context_->name(), open);
   for (const auto& [name, map] : placement_.options().device_maps) {
-    if (!open && roster->find(name) == nullptr)
+    if (!open && worker_table->find(name) == nullptr)
       throw InvalidArgument(fmt::format("there is a device map for \"{}\", but no such worker", name));
   }
   const Engine::Lock lock(engine());
   require_unstarted("the agent has started already");
-  roster_ = std::move(roster);
-  references_.start(roster_->self().info.id, WireReader(random_nonce()).get<std::uint64_t>());
+  worker_table_ = std::move(worker_table);
+  references_.start(worker_table_->self().info.id, WireReader(random_nonce()).get<std::uint64_t>());
   started_.store(true, std::memory_order_release);
   membership_.start();
 }
 
 std::vector<WorkerInfo> AgentCore::workers() {
-  Roster& group = roster();
+  WorkerTable& group = worker_table();
   std::vector<WorkerInfo> workers;
   const Engine::Lock lock(engine());
   if (group.open()) {
     workers.push_back(group.self().info);
-    for (const Peer* peer : membership_.in_contact()) workers.push_back(peer->info);
+    for (const Peer* peer : membership_.connected()) workers.push_back(peer->info);
     std::ranges::sort(workers, {}, &WorkerInfo::id);
   } else {
     for (const Peer& peer : group.peers()) workers.push_back(peer.info);
@@ -117,13 +117,13 @@ std::vector<WorkerInfo> AgentCore::workers() {
 }
 
 Reference AgentCore::own(std::shared_ptr<Value> value) {
-  static_cast<void>(roster());
+  static_cast<void>(worker_table());
   const Engine::Lock lock(engine());
   return references_.own(std::move(value));
 }
 
 Reference AgentCore::reserve(WorkerId owner) {
-  static_cast<void>(roster().at(owner));
+  static_cast<void>(worker_table().at(owner));
   const Engine::Lock lock(engine());
   return references_.reserve(owner);
 }
@@ -141,7 +141,7 @@ void AgentCore::check_references(const Message& message) const {
                                      message.references.size(), limit));
   }
   for (const Reference& reference : message.references) {
-    if (&References::anchor_of(reference).core != this)
+    if (&ReferenceManager::handle_of(reference).core != this)
       throw InvalidArgument("cannot send a reference that belongs to another agent, or to an earlier group");
   }
 }
@@ -149,32 +149,33 @@ void AgentCore::check_references(const Message& message) const {
 template <typename T, typename How>
 Operation<T> AgentCore::send(WorkerId to, Message message, SendOptions options, const Delivery& delivery,
                              How how) {
-  Peer& peer = roster().at(to);
+  Peer& peer = worker_table().at(to);
   const WorkerInfo& worker = peer.info;
   check_references(message);
   if (delivery.device_map) check_map(worker.name, *delivery.device_map);
   const DeviceMap& map = delivery.device_map ? *delivery.device_map : placement_.map_to(worker);
-  std::shared_ptr<Marks> marks = placement_.direct(message.tensors, map, worker, Placement::Way::kRequest);
-  Packed packed(std::move(message), options.lane, delivery.urgent ? Traffic::kReply : Traffic::kOrdinary,
-                std::move(marks));
-  if (is_request(packed.header.type)) packed.attach(map);
-  packed.envelope().check_limits(context_->config());
-  if (is_request(packed.header.type) && engine().on_own_thread()) packed.header.flags |= kNested;
+  std::shared_ptr<Marks> marks =
+      placement_.assign_targets(message.tensors, map, worker, DevicePlacement::Direction::kRequest);
+  OutgoingMessage outgoing(std::move(message), options.lane,
+                           delivery.urgent ? Traffic::kReply : Traffic::kOrdinary, std::move(marks));
+  if (is_request(outgoing.header.type)) outgoing.attach(map);
+  outgoing.envelope().check_limits(context_->config());
+  if (is_request(outgoing.header.type) && engine().on_own_thread()) outgoing.header.flags |= kNested;
   Operation<T> operation;
   bool within_budget = true;
   const auto try_sending = [&]() -> Future<void> {
     if (closed_) return Promise<void>::failed(engine(), closed_error());
-    if (peer.gone) return Promise<void>::failed(engine(), departure_of(peer));
+    if (peer.left) return Promise<void>::failed(engine(), left_error(peer));
     Link& link = membership_.link_to(peer);
     if (!delivery.urgent) {
       if (Future<void> room = link.pipe().room(options.timeout); room.valid()) return room;
-      if (Future<void> room = within_budget ? link.room_for(packed, options.timeout) : Future<void>();
+      if (Future<void> room = within_budget ? link.room_for(outgoing, options.timeout) : Future<void>();
           room.valid())
         return room;
     }
-    packed.header.id = ++last_id_;
-    packed.header.epoch = Intake::running_epoch(*this).value_or(activity_.current);
-    operation = how(link, packed, options.timeout);
+    outgoing.header.id = ++last_id_;
+    outgoing.header.epoch = RequestDispatcher::running_epoch(*this).value_or(work_counter_.current_epoch);
+    operation = how(link, outgoing, options.timeout);
     return {};
   };
   Failure refused = tensorway::detail::with_room(engine(), options, try_sending);
@@ -186,23 +187,23 @@ Operation<T> AgentCore::send(WorkerId to, Message message, SendOptions options, 
   }
   if (!refused) return operation;
   const Engine::Lock lock(engine());
-  references().refused(to, packed.references, *refused);
+  references().refused(to, outgoing.references, *refused);
   return {Promise<T>::failed(engine(), *refused), context_->ready()};
 }
 
 PendingCall AgentCore::call(WorkerId to, Message request, const SendOptions& options,
                             const Delivery& delivery) {
-  if (!request.is_request() || is_agents_own(request.type)) {
+  if (!request.is_request() || is_control(request.type)) {
     throw InvalidArgument(
         fmt::format("cannot call with {}, which is not a request type", to_string(request.type)));
   }
   std::shared_ptr<const Landing> landing;
-  if (!delivery.targets.empty()) landing = placement_.landing(delivery);
+  if (!delivery.targets.empty()) landing = placement_.receive_targets(delivery);
   MessageId id = 0;
   Operation<Message> operation = send<Message>(to, std::move(request), options, delivery,
-                                               [&](Link& link, Packed& packed, Timeout timeout) {
-                                                 id = packed.header.id;
-                                                 return link.call(packed, timeout, delivery, landing);
+                                               [&](Link& link, OutgoingMessage& outgoing, Timeout timeout) {
+                                                 id = outgoing.header.id;
+                                                 return link.call(outgoing, timeout, delivery, landing);
                                                });
   return {std::move(operation), id};
 }
@@ -233,14 +234,14 @@ void AgentCore::reclaim(const PendingCall& call) {
 
 void AgentCore::announce_failure(std::string_view cause, Clock::duration timeout) {
   const Clock::time_point deadline = Clock::now() + timeout;
-  Roster& group = roster();
+  WorkerTable& group = worker_table();
   std::vector<Future<Message>> receipts;
   {
     const Engine::Lock lock(engine());
     for (Peer& peer : group.peers()) {
-      if (&peer == &group.self() || (group.open() && !peer.in_contact)) continue;
-      Packed notice({.type = kFailing, .id = ++last_id_}, kNoLane, Traffic::kReply);
-      notice.append_metadata(std::as_bytes(std::span(cause.substr(0, kMostCauseBytes))));
+      if (&peer == &group.self() || (group.open() && !peer.connected)) continue;
+      OutgoingMessage notice({.type = kFatalError, .id = ++last_id_}, kNoLane, Traffic::kReply);
+      notice.append_metadata(std::as_bytes(std::span(cause.substr(0, kMaxCauseBytes))));
       // Whoever cannot be told will have an error without the cause.
       attempt(ErrorKind::kPeerLost,
               [&] { receipts.push_back(membership_.link_to(peer).call(notice, {}).result); });
@@ -251,24 +252,24 @@ void AgentCore::announce_failure(std::string_view cause, Clock::duration timeout
 }
 
 Operation<void> AgentCore::post(WorkerId to, Message message, const SendOptions& options) {
-  if (!message.is_one_way() || is_agents_own(message.type)) {
+  if (!message.is_one_way() || is_control(message.type)) {
     throw InvalidArgument(
         fmt::format("cannot post {}, which is not a one-way type", to_string(message.type)));
   }
   return send<void>(to, std::move(message), options, {}, std::mem_fn(&Link::post));
 }
 
-Future<Message> AgentCore::call_own(Link& link, MessageType type, std::uint8_t flags, Epoch epoch) {
+Future<Message> AgentCore::call_control(Link& link, MessageType type, std::uint8_t flags, Epoch epoch) {
   // As a reply would, it passes a full queue.
-  Packed request({.type = type, .id = ++last_id_}, kNoLane, Traffic::kReply);
+  OutgoingMessage request({.type = type, .id = ++last_id_}, kNoLane, Traffic::kReply);
   request.header.flags = flags;
   request.header.epoch = epoch;
   return link.call(request, {}).result;
 }
 
-Future<Message> AgentCore::call_own(Peer& to, MessageType type, std::uint8_t flags, Epoch epoch) {
+Future<Message> AgentCore::call_control(Peer& to, MessageType type, std::uint8_t flags, Epoch epoch) {
   try {
-    return call_own(membership_.link_to(to), type, flags, epoch);
+    return call_control(membership_.link_to(to), type, flags, epoch);
   } catch (const Error& error) {
     return Promise<Message>::failed(engine(), error);
   }
@@ -277,7 +278,7 @@ Future<Message> AgentCore::call_own(Peer& to, MessageType type, std::uint8_t fla
 std::vector<Future<Message>> AgentCore::flush_links() {
   std::vector<Future<Message>> flushes;
   for (const auto& link : membership_.links()) {
-    if (link->take_unflushed()) link->last_flush = call_own(*link, kFlush);
+    if (link->take_unflushed()) link->last_flush = call_control(*link, kFlush);
     // Also one that an abandoned barrier has left under way.
     if (link->last_flush.valid() && !link->last_flush.done()) flushes.push_back(link->last_flush);
   }
@@ -285,7 +286,7 @@ std::vector<Future<Message>> AgentCore::flush_links() {
 }
 
 std::optional<PipeInfo> AgentCore::pipe_info(WorkerId to) {
-  const Peer& peer = roster().at(to);
+  const Peer& peer = worker_table().at(to);
   const Engine::Lock lock(engine());
   return peer.links.empty() ? std::nullopt : std::optional(peer.links.front()->pipe().info());
 }
@@ -295,7 +296,7 @@ void AgentCore::close() {
   const Engine::Lock lock(engine());
   closed_ = true;
   handlers.swap(handlers_);
-  activity_.wake();
+  work_counter_.wake();
   engine().defer([callback = membership_.set_callback(nullptr)] {});
   // At once, so that nothing comes in to find the handlers gone.
   if (listener_) listener_->close();

@@ -20,17 +20,17 @@ class AgentCore final : public tensorway::detail::ListenerEnd::Sink,
  public:
   static std::shared_ptr<AgentCore> create(std::string name, Registry registry, Config config,
                                            const AgentOptions& options);
-  AgentCore(std::shared_ptr<ContextCore> context, Placement placement);
+  AgentCore(std::shared_ptr<ContextCore> context, DevicePlacement placement);
 
   // Safe without the lock.
 
   [[nodiscard]] const std::shared_ptr<ContextCore>& context() const { return context_; }
-  [[nodiscard]] const Placement& placement() const { return placement_; }
+  [[nodiscard]] const DevicePlacement& placement() const { return placement_; }
   [[nodiscard]] tensorway::detail::EngineCore& engine() const { return context_->engine(); }
   [[nodiscard]] const std::string& url() const { return listener_->url(); }
   [[nodiscard]] bool started() const { return started_.load(std::memory_order_acquire); }
   /// Throws `InvalidArgument` before `start`.
-  [[nodiscard]] Roster& roster() const;
+  [[nodiscard]] WorkerTable& worker_table() const;
   [[nodiscard]] Error closed_error() const;
   [[nodiscard]] Agent borrow() { return Agent(shared_from_this()); }
   [[nodiscard]] CycleCollector& cycles() { return cycles_; }
@@ -60,17 +60,17 @@ class AgentCore final : public tensorway::detail::ListenerEnd::Sink,
 
   [[nodiscard]] bool closed() const { return closed_; }
   [[nodiscard]] std::shared_ptr<const AnyHandler> handler_for(MessageType type) const;
-  Activity& activity() { return activity_; }
-  Coordinator& coordinator() { return coordinator_; }
+  WorkCounter& work() { return work_counter_; }
+  BarrierCoordinator& coordinator() { return coordinator_; }
   Membership& membership() { return membership_; }
-  References& references() { return references_; }
+  ReferenceManager& references() { return references_; }
   ReceiveBudget& receive_budget() { return receive_budget_; }
   ResponseBudget& response_budget() { return response_budget_; }
-  Barrier::Shared& barrier() { return barrier_; }
+  Barrier::State& barrier() { return barrier_; }
 
-  Future<Message> call_own(Link& link, MessageType type, std::uint8_t flags = 0, Epoch epoch = 0);
+  Future<Message> call_control(Link& link, MessageType type, std::uint8_t flags = 0, Epoch epoch = 0);
   /// Dials if need be.
-  Future<Message> call_own(Peer& to, MessageType type, std::uint8_t flags, Epoch epoch);
+  Future<Message> call_control(Peer& to, MessageType type, std::uint8_t flags, Epoch epoch);
   /// Each future succeeds once that peer has counted all that was sent to it.
   std::vector<Future<Message>> flush_links();
 
@@ -79,7 +79,7 @@ class AgentCore final : public tensorway::detail::ListenerEnd::Sink,
   template <typename T, typename How>
   Operation<T> send(WorkerId to, Message message, SendOptions options, const Delivery& delivery, How how);
 
-  void require_unstarted(const char* complaint) const;
+  void require_unstarted(const char* message_if_started) const;
 
   std::shared_ptr<PipeEnd::Sink> on_pipe(std::shared_ptr<PipeEnd> pipe) override {
     return membership_.accept(std::move(pipe));
@@ -87,9 +87,9 @@ class AgentCore final : public tensorway::detail::ListenerEnd::Sink,
   void on_listener_closed() override {}
 
   const std::shared_ptr<ContextCore> context_;
-  const Placement placement_;
+  const DevicePlacement placement_;
   std::shared_ptr<tensorway::detail::ListenerEnd> listener_;
-  std::unique_ptr<Roster> roster_;
+  std::unique_ptr<WorkerTable> worker_table_;
   std::atomic<bool> started_ = false;
   bool closed_ = false;
   std::map<MessageType, std::shared_ptr<const AnyHandler>> handlers_;
@@ -100,12 +100,12 @@ class AgentCore final : public tensorway::detail::ListenerEnd::Sink,
   Membership membership_{*this};
   MessageId last_id_ = 0;
 
-  References references_{*this};
+  ReferenceManager references_{*this};
   CycleCollector cycles_{*this};
 
-  Activity activity_;
-  Barrier::Shared barrier_;
-  Coordinator coordinator_{*this};
+  WorkCounter work_counter_;
+  Barrier::State barrier_;
+  BarrierCoordinator coordinator_{*this};
 };
 
 }  // namespace tensorway::rpc::detail

@@ -14,26 +14,26 @@ Barrier::Barrier(AgentCore& agent, bool joining, Timeout timeout, InterruptCheck
 Barrier::~Barrier() {
   if (!entered_) return;
   const Engine::Lock lock(agent_.engine());
-  Shared& shared = agent_.barrier();
-  if (answer_.valid()) {
+  State& shared = agent_.barrier();
+  if (reply_.valid()) {
     // Either the withdrawal or the verdict comes first, and both answer the report.
-    agent_.call_own(coordinator(), kBarrier, kWithdrawn, 0);
-    shared.missed = std::move(answer_);
-    shared.missed_in_join = joining_;
+    agent_.call_control(coordinator(), kBarrier, kWithdrawn, 0);
+    shared.unread_reply = std::move(reply_);
+    shared.unread_is_join = joining_;
   }
-  if (leaving_) tell_members(kWithdrawn);
-  shared.occupied.succeed();
+  if (leaving_) send_leave(kWithdrawn);
+  shared.in_use.succeed();
 }
 
 Failure Barrier::pass() {
   bool again = enter();
-  if (again && agent_.roster().open()) {
+  if (again && agent_.worker_table().open()) {
     leave();
     return failure_;
   }
-  while (again && become_quiet()) {
-    if (!answer_.valid()) report();
-    if (!take_answer(again)) break;
+  while (again && wait_until_idle()) {
+    if (!reply_.valid()) report();
+    if (!take_reply(again)) break;
   }
   return failure_;
 }
@@ -53,31 +53,31 @@ bool Barrier::await_all(const std::vector<Future<Message>>& futures) {
   return std::ranges::all_of(futures, [this](const Future<Message>& future) { return await(future); });
 }
 
-Peer& Barrier::coordinator() const { return agent_.roster().peers()[coordinator_]; }
+Peer& Barrier::coordinator() const { return agent_.worker_table().peers()[coordinator_]; }
 
 void Barrier::leave() {
   // This worker's own calls come first, since their handlers may call back.
-  cut_ = kOthersEpoch;
-  if (!become_quiet()) return;
-  cut_ = kEveryEpoch;
+  cutoff_ = kOthersEpoch;
+  if (!wait_until_idle()) return;
+  cutoff_ = kAllEpochs;
   leaving_ = true;
   do {
-    std::vector<Future<Message>> consents;
+    std::vector<Future<Message>> acks;
     {
       const Engine::Lock lock(agent_.engine());
-      consents = tell_members(0);
+      acks = send_leave(0);
     }
     flags_ = 0;
-    if (!await_all(consents) || !become_quiet()) return;
-  } while ((flags_ & kRestless) != 0);
+    if (!await_all(acks) || !wait_until_idle()) return;
+  } while ((flags_ & kHadWork) != 0);
   leaving_ = false;
 }
 
-std::vector<Future<Message>> Barrier::tell_members(std::uint8_t flags) {
+std::vector<Future<Message>> Barrier::send_leave(std::uint8_t flags) {
   std::vector<Future<Message>> answers;
   for (const auto& link : agent_.membership().links()) {
-    if (link->admitted() && link->member() != &agent_.roster().self())
-      answers.push_back(agent_.call_own(*link, kLeave, flags));
+    if (link->admitted() && link->member() != &agent_.worker_table().self())
+      answers.push_back(agent_.call_control(*link, kLeave, flags));
   }
   return answers;
 }
@@ -87,50 +87,50 @@ bool Barrier::enter() {
     Future<void> turn;
     {
       const Engine::Lock lock(agent_.engine());
-      Shared& shared = agent_.barrier();
-      Promise<void>& occupied = shared.occupied;
-      if (!occupied.pending()) {
-        occupied = Promise<void>(agent_.engine());
+      State& shared = agent_.barrier();
+      Promise<void>& in_use = shared.in_use;
+      if (!in_use.pending()) {
+        in_use = Promise<void>(agent_.engine());
         entered_ = true;
-        Future<Message> missed = std::move(shared.missed);
-        if (shared.missed_in_join == joining_) answer_ = std::move(missed);
-        if (!joining_) cut_ = ++agent_.activity().current;
+        Future<Message> unread_reply = std::move(shared.unread_reply);
+        if (shared.unread_is_join == joining_) reply_ = std::move(unread_reply);
+        if (!joining_) cutoff_ = ++agent_.work().current_epoch;
         return true;
       }
-      turn = occupied.future();
+      turn = in_use.future();
     }
     if (!await(turn)) return false;
   }
 }
 
-bool Barrier::become_quiet() {
+bool Barrier::wait_until_idle() {
   using enum Engine::Queue;
   auto& engine = agent_.engine();
   std::vector<Future<Message>> flushes;
   for (;;) {
-    Future<void> quiet;
+    Future<void> awaited;
     {
       const Engine::Lock lock(engine);
-      Activity& activity = agent_.activity();
+      WorkCounter& work = agent_.work();
       if (agent_.closed()) {
         failure_ = agent_.closed_error();
         return false;
       }
-      if (!activity.quiet(cut_)) {
-        quiet = activity.when_quiet(engine, cut_);
+      if (!work.idle(cutoff_)) {
+        awaited = work.when_idle(engine, cutoff_);
       } else if (joining_ && !(engine.idle(kRelays) && engine.idle(kCallbacks))) {
         // A callback may make the next call of a chain.
         Promise<void> idle(engine);
-        quiet = idle.future();
+        awaited = idle.future();
         engine.when_idle(engine.idle(kRelays) ? kCallbacks : kRelays,
                          [idle = std::move(idle)]() mutable { idle.succeed(); });
       } else {
-        if (activity.take_restless(cut_)) flags_ |= kRestless;
+        if (work.take_had_work(cutoff_)) flags_ |= kHadWork;
         flushes = agent_.flush_links();
         break;
       }
     }
-    if (!await(quiet)) return false;
+    if (!await(awaited)) return false;
   }
   return await_all(flushes);
 }
@@ -138,44 +138,44 @@ bool Barrier::become_quiet() {
 void Barrier::report() {
   const Engine::Lock lock(agent_.engine());
   // Dialling one that has just been given up would double the wait.
-  for (; &coordinator() != &agent_.roster().self() && Clock::now() < coordinator().silent_until;
+  for (; &coordinator() != &agent_.worker_table().self() && Clock::now() < coordinator().assumed_dead_until;
        ++coordinator_)
     redialled_ = false;
-  answer_ = agent_.call_own(coordinator(), kBarrier, std::exchange(flags_, 0), cut_);
+  reply_ = agent_.call_control(coordinator(), kBarrier, std::exchange(flags_, 0), cutoff_);
 }
 
-bool Barrier::take_answer(bool& again) {
-  if (!await(answer_)) return false;
-  const Future<Message> answer = std::move(answer_);
-  if (answer.failure()) return carry_on_after(*answer.failure());
+bool Barrier::take_reply(bool& again) {
+  if (!await(reply_)) return false;
+  const Future<Message> answer = std::move(reply_);
+  if (answer.failure()) return recover_from(*answer.failure());
   redialled_ = false;
 
   failure_ = attempt(ErrorKind::kInvalidMessage, [&] {
     WireReader reader(std::as_bytes(std::span(answer.get().payload)));
-    const auto verdict = reader.get<Verdict>();
-    const auto cut = reader.get<Epoch>();
-    if (verdict == Verdict::kPeerLost) throw PeerLost(reader.get_text());
-    if (verdict == Verdict::kMismatch) throw InvalidArgument(reader.get_text());
-    again = verdict != Verdict::kDone;
-    if (cut <= cut_) return;
+    const auto result = reader.get<BarrierResult>();
+    const auto cutoff = reader.get<Epoch>();
+    if (result == BarrierResult::kPeerLost) throw PeerLost(reader.get_text());
+    if (result == BarrierResult::kMismatch) throw InvalidArgument(reader.get_text());
+    again = result != BarrierResult::kDone;
+    if (cutoff <= cutoff_) return;
     // Another worker has begun more barriers than this one, and abandoned them.
-    flags_ |= kRestless;
+    flags_ |= kHadWork;
     const Engine::Lock lock(agent_.engine());
-    agent_.activity().current = cut_ = cut;
+    agent_.work().current_epoch = cutoff_ = cutoff;
   });
   return !failure_;
 }
 
-bool Barrier::carry_on_after(const Error& error) {
+bool Barrier::recover_from(const Error& error) {
   // The pipe may have broken between two living workers. If a new one fails too, then the others see the
   // same, and the next worker takes over.
   const bool lost = std::exchange(redialled_, !redialled_);
-  if (error.kind() != ErrorKind::kPeerLost || (lost && &coordinator() == &agent_.roster().self())) {
+  if (error.kind() != ErrorKind::kPeerLost || (lost && &coordinator() == &agent_.worker_table().self())) {
     failure_ = error;
     return false;
   }
   if (lost) ++coordinator_;
-  flags_ |= kRestless;
+  flags_ |= kHadWork;
   return true;
 }
 

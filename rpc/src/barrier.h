@@ -23,21 +23,21 @@ class Barrier {
   Failure pass();
 
   /// What outlasts one passage. Owned by the progress lock.
-  struct Shared {
+  struct State {
     /// Pending while a thread is in a barrier; the others wait for it.
-    Promise<void> occupied;
+    Promise<void> in_use;
     /// The answer that the last passage did not wait for. It may be the one that let all the others through.
-    Future<Message> missed;
-    bool missed_in_join = false;
+    Future<Message> unread_reply;
+    bool unread_is_join = false;
   };
 
  private:
   /// These set `failure_` and return false if the barrier cannot go on.
   bool enter();
-  bool become_quiet();
+  bool wait_until_idle();
   void report();
-  bool take_answer(bool& again);
-  bool carry_on_after(const Error& error);
+  bool take_reply(bool& again);
+  bool recover_from(const Error& error);
   template <typename T>
   bool await(const Future<T>& future);
   bool await_all(const std::vector<Future<Message>>& futures);
@@ -45,7 +45,7 @@ class Barrier {
   /// What `join` is in an open group.
   void leave();
   /// Sends `kLeave` to all. Under the lock.
-  std::vector<Future<Message>> tell_members(std::uint8_t flags);
+  std::vector<Future<Message>> send_leave(std::uint8_t flags);
   [[nodiscard]] Peer& coordinator() const;
 
   AgentCore& agent_;
@@ -56,10 +56,10 @@ class Barrier {
   bool entered_ = false;
   /// The members may take this worker for gone, although it is not done.
   bool leaving_ = false;
-  Epoch cut_ = kEveryEpoch;
-  std::uint8_t flags_ = kFirstReport | kRestless;
+  Epoch cutoff_ = kAllEpochs;
+  std::uint8_t flags_ = kFirstReport | kHadWork;
   /// The answer that is due, or was missed by an earlier passage.
-  Future<Message> answer_;
+  Future<Message> reply_;
   bool redialled_ = false;
   /// Its place in the roster.
   std::size_t coordinator_ = 0;

@@ -6,49 +6,49 @@ namespace tensorway::rpc::detail {
 namespace {
 
 /// A group that keeps passing references around never comes to rest.
-constexpr int kMostPasses = 6;
+constexpr int kMaxPasses = 6;
 
-Surveys read_surveys(const std::map<WorkerId, std::string>& answers) {
-  Surveys surveys;
-  for (const auto& [worker, bytes] : answers) surveys.emplace(worker, Survey::read(bytes));
-  return surveys;
+Snapshots read_snapshots(const std::map<WorkerId, std::string>& answers) {
+  Snapshots snapshots;
+  for (const auto& [worker, bytes] : answers) snapshots.emplace(worker, Snapshot::read(bytes));
+  return snapshots;
 }
 
 }  // namespace
 
 std::size_t CycleCollector::collect(Timeout timeout, InterruptCheck check) {
   const Clock::time_point began = Clock::now();
-  const auto step = [&](Step which, const Orders& orders) {
-    return ask(which, orders, timeout ? Timeout(*timeout - (Clock::now() - began)) : timeout, check);
+  const auto step = [&](Step which, const Payloads& payloads) {
+    return ask(which, payloads, timeout ? Timeout(*timeout - (Clock::now() - began)) : timeout, check);
   };
   {
     const Engine::Lock lock(agent_.engine());
     if (!agent_.started()) return 0;
   }
-  Orders everybody;
-  for (const WorkerInfo& worker : agent_.workers()) everybody[worker.id];
+  Payloads all_workers;
+  for (const WorkerInfo& worker : agent_.workers()) all_workers[worker.id];
 
   std::size_t freed = 0;
-  for (int pass = 0; pass < kMostPasses; ++pass) {
-    everybody = step(Step::kFlush, everybody);
-    const Surveys first = read_surveys(step(Step::kSurvey, everybody));
-    const Garbage garbage = find_garbage(first, read_surveys(step(Step::kRecount, everybody)));
-    Orders sweeps;
+  for (int pass = 0; pass < kMaxPasses; ++pass) {
+    all_workers = step(Step::kFlush, all_workers);
+    const Snapshots first = read_snapshots(step(Step::kSnapshot, all_workers));
+    const Garbage garbage = find_garbage(first, read_snapshots(step(Step::kRecount, all_workers)));
+    Payloads sweeps;
     for (const auto& [owner, ids] : garbage.values) {
       sweeps[owner].assign(reinterpret_cast<const char*>(ids.data()), ids.size() * sizeof(ReferenceId));
       freed += ids.size();
     }
     step(Step::kSweep, sweeps);
-    if (!garbage.restless) break;
+    if (!garbage.changing) break;
   }
   return freed;
 }
 
-CycleCollector::Orders CycleCollector::ask(Step step, const Orders& orders, Timeout timeout,
-                                           InterruptCheck check) {
-  const WorkerId self = agent_.roster().self().info.id;
-  const auto request = [step](const std::string& order) {
-    return Message{MessageType::COLLECT_CYCLES_REQ, static_cast<char>(step) + order};
+CycleCollector::Payloads CycleCollector::ask(Step step, const Payloads& payloads, Timeout timeout,
+                                             InterruptCheck check) {
+  const WorkerId self = agent_.worker_table().self().info.id;
+  const auto request = [step](const std::string& payload) {
+    return Message{MessageType::COLLECT_CYCLES_REQ, static_cast<char>(step) + payload};
   };
   bool closed = false;
   {
@@ -56,12 +56,12 @@ CycleCollector::Orders CycleCollector::ask(Step step, const Orders& orders, Time
     closed = agent_.closed();
   }
   std::map<WorkerId, Future<Message>> calls;
-  for (const auto& [worker, order] : orders) {
+  for (const auto& [worker, payload] : payloads) {
     if (worker != self && !closed)
-      calls[worker] = agent_.call(worker, request(order), {.timeout = timeout}, {.urgent = true}).result;
+      calls[worker] = agent_.call(worker, request(payload), {.timeout = timeout}, {.urgent = true}).result;
   }
-  Orders answers;
-  if (orders.contains(self)) answers[self] = serve(request(orders.at(self))).payload;
+  Payloads answers;
+  if (payloads.contains(self)) answers[self] = serve(request(payloads.at(self))).payload;
   for (const auto& [worker, call] : calls) {
     call.wait(check);
     if (!call.failure() || call.failure()->kind() != ErrorKind::kPeerLost)
@@ -79,7 +79,7 @@ Message CycleCollector::serve(const Message& request) {
     sweep(std::string_view(request.payload).substr(1));
     if (tracer_.tidy) tracer_.tidy();
   } else {
-    response.payload = survey(step == Step::kSurvey).write();
+    response.payload = snapshot(step == Step::kSnapshot).write();
   }
   return response;
 }
@@ -90,60 +90,60 @@ void CycleCollector::flush() {
     const Engine::Lock lock(agent_.engine());
     agent_.references().flush();
     for (const auto& link : std::set(agent_.membership().links())) {
-      if (link->admitted()) flushes.push_back(agent_.call_own(*link, kFlush));
+      if (link->admitted()) flushes.push_back(agent_.call_control(*link, kFlush));
     }
   }
   for (const Future<Message>& flush : flushes) flush.wait();
 }
 
-Survey CycleCollector::survey(bool traced) {
-  Survey survey;
+Snapshot CycleCollector::snapshot(bool traced) {
+  Snapshot snapshot;
   std::vector<std::shared_ptr<Value>> values;
   std::map<ReferenceId, std::size_t> holds;
   {
     const Engine::Lock lock(agent_.engine());
-    const References& references = agent_.references();
-    survey.restless = references.freeing() || references.ledger().in_transit();
+    const ReferenceManager& references = agent_.references();
+    snapshot.changing = references.freeing() || references.ledger().in_transit();
     for (const RecordPtr& record : references.ledger().records()) {
-      Survey::Entry& entry = survey.entries[record->id];
-      entry.touched = record->touched;
+      Snapshot::Entry& entry = snapshot.entries[record->id];
+      entry.version = record->version;
       if (!traced) continue;
       entry.users.assign(record->users.begin(), record->users.end());
       entry.rooted = record->holds > 0;
       holds[record->id] = record->holds;
-      const auto* slot = static_cast<const Slot*>(record->slot.get());
-      if (slot == nullptr || !slot->value.done() || slot->value.failure()) continue;
+      const auto* owned_value = static_cast<const OwnedValue*>(record->owned_value.get());
+      if (owned_value == nullptr || !owned_value->value.done() || owned_value->value.failure()) continue;
       entry.node = static_cast<HeapGraph::Node>(values.size());
-      values.push_back(slot->value.get());
+      values.push_back(owned_value->value.get());
     }
   }
-  if (holds.empty() || !tracer_.trace) return survey;
+  if (holds.empty() || !tracer_.trace) return snapshot;
 
   const HeapGraph graph = tracer_.trace(values);
-  survey.edges.insert(graph.edges.begin(), graph.edges.end());
-  std::map<const Anchor*, long> copies;
+  snapshot.edges.insert(graph.edges.begin(), graph.edges.end());
+  std::map<const ReferenceHandle*, long> copies;
   for (const auto& [node, reference] : graph.references) {
-    const Anchor& anchor = References::anchor_of(reference);
-    if (&anchor.core != &agent_) continue;
-    survey.references.emplace(node, reference.id());
+    const ReferenceHandle& handle = ReferenceManager::handle_of(reference);
+    if (&handle.core != &agent_) continue;
+    snapshot.references.emplace(node, reference.id());
     // The graph has a copy of each copy.
-    const bool all_found = 2 * ++copies[&anchor] == References::copies_of(reference);
+    const bool all_found = 2 * ++copies[&handle] == ReferenceManager::copies_of(reference);
     if (all_found && holds.contains(reference.id()) && !reference.failure() && --holds[reference.id()] == 0)
-      survey.entries[reference.id()].rooted = false;
+      snapshot.entries[reference.id()].rooted = false;
   }
-  return survey;
+  return snapshot;
 }
 
 void CycleCollector::sweep(std::string_view ids) {
   std::set<ReferenceId> garbage;
   for (WireReader in(std::as_bytes(std::span(ids))); !in.rest().empty();)
     garbage.insert(in.get<ReferenceId>());
-  std::vector<std::shared_ptr<void>> slots;
+  std::vector<std::shared_ptr<void>> dropped;
   const Engine::Lock lock(agent_.engine());
   for (const RecordPtr& record : agent_.references().ledger().records()) {
     if (!record->owned || !garbage.contains(record->id)) continue;
-    slots.push_back(std::move(record->slot));
-    agent_.references().slot_of(record).promise.fail(Closed("the value was freed by collect_cycles"));
+    dropped.push_back(std::move(record->owned_value));
+    agent_.references().owned_value_of(record).promise.fail(Closed("the value was freed by collect_cycles"));
   }
 }
 

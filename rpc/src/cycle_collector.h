@@ -20,13 +20,13 @@ class CycleCollector {
   Message serve(const Message& request);
 
  private:
-  enum class Step : char { kFlush, kSurvey, kRecount, kSweep };
-  using Orders = std::map<WorkerId, std::string>;
+  enum class Step : char { kFlush, kSnapshot, kRecount, kSweep };
+  using Payloads = std::map<WorkerId, std::string>;
 
   /// Workers that are lost give no answer.
-  Orders ask(Step step, const Orders& orders, Timeout timeout, InterruptCheck check);
+  Payloads ask(Step step, const Payloads& payloads, Timeout timeout, InterruptCheck check);
   void flush();
-  Survey survey(bool traced);
+  Snapshot snapshot(bool traced);
   void sweep(std::string_view ids);
 
   AgentCore& agent_;

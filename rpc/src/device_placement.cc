@@ -12,9 +12,9 @@ void check_device(Device device) {
     throw InvalidArgument("a device is of an unknown type, or is a CPU with an index");
 }
 
-[[noreturn]] void unmapped(Device device, const WorkerInfo& to, const std::string& own_name,
-                           Placement::Way way) {
-  if (way == Placement::Way::kRequest) {
+[[noreturn]] void throw_unmapped(Device device, const WorkerInfo& to, const std::string& own_name,
+                                 DevicePlacement::Direction direction) {
+  if (direction == DevicePlacement::Direction::kRequest) {
     throw InvalidArgument(fmt::format(
         "cannot send a tensor on {0} to worker \"{1}\": no device map says where it goes. Map {0} "
         "in device_maps[\"{1}\"] (set_device_map in Python), or move the tensor to the CPU",
@@ -43,7 +43,8 @@ void check_map(const std::string& worker, const DeviceMap& map) {
   }
 }
 
-Placement::Placement(const std::string& own_name, const Registry& registry, const AgentOptions& options)
+DevicePlacement::DevicePlacement(const std::string& own_name, const Registry& registry,
+                                 const AgentOptions& options)
     : own_name_(own_name), options_(options) {
   std::set<Device> devices(options.devices.begin(), options.devices.end());
   for (const Device device : devices) check_device(device);
@@ -62,42 +63,43 @@ Placement::Placement(const std::string& own_name, const Registry& registry, cons
       });
 }
 
-const DeviceMap& Placement::map_to(const WorkerInfo& worker) const {
+const DeviceMap& DevicePlacement::map_to(const WorkerInfo& worker) const {
   const auto found = options_.device_maps.find(worker.name);
   return found == options_.device_maps.end() ? no_map_ : found->second;
 }
 
-std::shared_ptr<Marks> Placement::direct(std::span<Buffer> tensors, const DeviceMap& map,
-                                         const WorkerInfo& to, Way way) const {
+std::shared_ptr<Marks> DevicePlacement::assign_targets(std::span<Buffer> tensors, const DeviceMap& map,
+                                                       const WorkerInfo& to, Direction direction) const {
   for (Buffer& tensor : tensors) {
     const auto found = map.find(tensor.device);
     tensor.target = found == map.end() ? Device() : found->second;
     if (tensor.device.is_cpu()) continue;
-    if (found == map.end()) unmapped(tensor.device, to, own_name_, way);
+    if (found == map.end()) throw_unmapped(tensor.device, to, own_name_, direction);
     require_own(tensor.device);
   }
-  return mark(tensors);
+  return record_events(tensors);
 }
 
-Buffer Placement::allocate(Device device, std::size_t size) const {
+Buffer DevicePlacement::allocate(Device device, std::size_t size) const {
   require_own(device);
   return streams_->allocate(device, size);
 }
 
-std::shared_ptr<Marks> Placement::mark(std::span<const Buffer> tensors) const {
+std::shared_ptr<Marks> DevicePlacement::record_events(std::span<const Buffer> tensors) const {
   if (streams_->empty()) return nullptr;
   return Marks::record(tensors,
                        [this](DeviceType /*type*/) -> DeviceRuntime& { return streams_->runtime_(); });
 }
 
-std::shared_ptr<const Landing> Placement::landing(const Delivery& delivery) const {
+std::shared_ptr<const Landing> DevicePlacement::receive_targets(const Delivery& delivery) const {
   for (const Buffer& target : delivery.targets) {
     if (!target.device.is_cpu()) require_own(target.device);
   }
-  return std::make_shared<Landing>(Landing{delivery.targets, mark(delivery.targets), delivery.on_written});
+  return std::make_shared<Landing>(
+      Landing{delivery.targets, record_events(delivery.targets), delivery.on_written});
 }
 
-void Placement::give_to_handler(std::span<Buffer> tensors) const {
+void DevicePlacement::use_on_current_streams(std::span<Buffer> tensors) const {
   if (streams_->empty()) return;
   streams_->use(tensors);
   for (Buffer& tensor : tensors) {
@@ -105,7 +107,7 @@ void Placement::give_to_handler(std::span<Buffer> tensors) const {
   }
 }
 
-void Placement::require_own(Device device) const {
+void DevicePlacement::require_own(Device device) const {
   if (streams_->devices_.contains(device)) return;
   throw InvalidArgument(
       fmt::format("{} is not one of the devices of worker \"{}\"; add it to that worker's devices, or change "

@@ -13,30 +13,30 @@ void check_map(const std::string& worker, const DeviceMap& map);
 
 /// Which device each tensor of an agent leaves for, and the memory in which it arrives. Constant, but used
 /// without the lock, since it calls the devices.
-class Placement {
+class DevicePlacement {
  public:
   /// Throws `InvalidArgument`.
-  Placement(const std::string& own_name, const Registry& registry, const AgentOptions& options);
+  DevicePlacement(const std::string& own_name, const Registry& registry, const AgentOptions& options);
 
   [[nodiscard]] const std::shared_ptr<Streams>& streams() const { return streams_; }
   [[nodiscard]] const AgentOptions& options() const { return options_; }
   /// Empty if there is none.
   [[nodiscard]] const DeviceMap& map_to(const WorkerInfo& worker) const;
 
-  enum class Way { kRequest, kResponse };
+  enum class Direction { kRequest, kResponse };
   /// Sets the tensors' targets, and notes where their streams stand. For a response, `map` is the inverse of
   /// the request's. Throws `InvalidArgument`.
-  std::shared_ptr<Marks> direct(std::span<Buffer> tensors, const DeviceMap& map, const WorkerInfo& to,
-                                Way way) const;
+  std::shared_ptr<Marks> assign_targets(std::span<Buffer> tensors, const DeviceMap& map, const WorkerInfo& to,
+                                        Direction direction) const;
 
   /// Throws `Overloaded`, or `InvalidArgument` if the device is not one of the agent's.
   [[nodiscard]] Buffer allocate(Device device, std::size_t size) const;
-  [[nodiscard]] std::shared_ptr<Marks> mark(std::span<const Buffer> tensors) const;
+  [[nodiscard]] std::shared_ptr<Marks> record_events(std::span<const Buffer> tensors) const;
   /// Throws `InvalidArgument`.
-  [[nodiscard]] std::shared_ptr<const Landing> landing(const Delivery& delivery) const;
+  [[nodiscard]] std::shared_ptr<const Landing> receive_targets(const Delivery& delivery) const;
 
   /// Gives a request's tensors to the current streams.
-  void give_to_handler(std::span<Buffer> tensors) const;
+  void use_on_current_streams(std::span<Buffer> tensors) const;
 
  private:
   void require_own(Device device) const;

@@ -25,10 +25,10 @@ struct Hello {
 
   /// Throws `InvalidMessage`. Later versions may add fields.
   static Hello read(WireReader reader) {
-    constexpr std::size_t kLongestUrl = 1024;
+    constexpr std::size_t kMaxUrlBytes = 1024;
     Hello hello{reader.get<std::uint64_t>(), reader.get<std::uint64_t>(),     reader.get<std::uint64_t>(),
                 reader.get<WorkerId>(),      reader.get<std::uint8_t>() != 0, reader.get_text()};
-    if (hello.incarnation == 0 || hello.oldest_pipe > hello.pipe || hello.url.size() > kLongestUrl)
+    if (hello.incarnation == 0 || hello.oldest_pipe > hello.pipe || hello.url.size() > kMaxUrlBytes)
       throw InvalidMessage("its hello is malformed");
     return hello;
   }

@@ -17,22 +17,22 @@ void Link::admit(Peer& member) {
   member_ = &member;
   admitted_ = true;
   if (!closed_) epoch_ = member.epoch;
-  for (auto& held : std::exchange(held_, {})) {
-    if (closed_ && is_agents_own(held.second.type)) continue;
-    if (const Failure breach =
-            attempt(ErrorKind::kPeerLost, [&] { take_in(std::move(held.first), held.second); }))
-      pipe_->close(*breach);
+  for (auto& held : std::exchange(early_messages_, {})) {
+    if (closed_ && is_control(held.second.type)) continue;
+    if (const Failure violation =
+            attempt(ErrorKind::kPeerLost, [&] { route(std::move(held.first), held.second); }))
+      pipe_->close(*violation);
   }
 }
 
-void Link::turn_away(const std::string& reason) {
+void Link::reject(const std::string& reason) {
   const std::string text = fmt::format("refused {}: {}", pipe_->info().peer, reason);
   engine_.log(LogLevel::kWarning, text);
-  tell(kRefusal, std::as_bytes(std::span(reason)));
+  send_control(kReject, std::as_bytes(std::span(reason)));
   pipe_->close(PeerLost(text));
 }
 
-void Link::on_refusal(const std::string& reason) {
+void Link::on_reject(const std::string& reason) {
   const std::string text = fmt::format("worker \"{}\" refuses this one: {}", pipe_->peer_name(), reason);
   for (auto next = calls_.begin(); next != calls_.end();) {
     const auto call = next++;
@@ -44,19 +44,20 @@ void Link::on_refusal(const std::string& reason) {
 
 void Link::begin_work(Epoch epoch) {
   ++work_;
-  agent_->activity().begin(epoch);
+  agent_->work().begin(epoch);
 }
 
 void Link::end_work(Epoch epoch) {
-  agent_->activity().end(epoch);
+  agent_->work().end(epoch);
   if (--work_ == 0 && leave_ && !closed_) acknowledge(*std::exchange(leave_, {}));
 }
 
 void Link::on_closed(PipeEnd& /*pipe*/, const Error& reason) {
   closed_ = true;
   // `InvalidMessage` would tell callers that their calls have not run.
-  const bool breach = reason.kind() == ErrorKind::kInvalidMessage;
-  const Error error = translate(breach ? PeerLost(std::string("peer lost: ") + reason.what()) : reason);
+  const bool violation = reason.kind() == ErrorKind::kInvalidMessage;
+  const Error error =
+      reason_for_caller(violation ? PeerLost(std::string("peer lost: ") + reason.what()) : reason);
   for (auto next = calls_.begin(); next != calls_.end();) {
     const auto call = next++;
     if (!call->second.answered) end_call(call->first).fail(error);
@@ -64,43 +65,46 @@ void Link::on_closed(PipeEnd& /*pipe*/, const Error& reason) {
   agent_->membership().on_link_closed(*this, error, reason.kind() == ErrorKind::kClosed);
 }
 
-Error Link::translate(const Error& error) const {
+Error Link::reason_for_caller(const Error& error) const {
   if (agent_->closed()) return agent_->closed_error();
-  const Error told = error.kind() == ErrorKind::kClosed
-                         ? PeerLost(fmt::format("peer lost: worker \"{}\" has shut down", pipe_->peer_name()))
-                         : error;
-  return member_ != nullptr ? with_cause(told, *member_) : told;
+  const Error reported =
+      error.kind() == ErrorKind::kClosed
+          ? PeerLost(fmt::format("peer lost: worker \"{}\" has shut down", pipe_->peer_name()))
+          : error;
+  return member_ != nullptr ? with_cause(reported, *member_) : reported;
 }
 
 Error Link::lost_response(const Error& error) const {
-  if (error.kind() == ErrorKind::kClosed || error.kind() == ErrorKind::kPeerLost) return translate(error);
+  if (error.kind() == ErrorKind::kClosed || error.kind() == ErrorKind::kPeerLost)
+    return reason_for_caller(error);
   // Whatever the cause, it must not look as if nothing had run.
   return InvalidMessage(fmt::format("the call ran on worker \"{}\", but its response cannot be received: {}",
                                     peer().name, error.what()));
 }
 
-Ticket Link::announce_references(Packed& message) {
+ManifestId Link::attach_manifest(OutgoingMessage& message) {
   if (message.references.empty() || closed_) return {};
   WireWriter manifest;
-  const Ticket ticket = agent_->references().send(peer().id, message.references, manifest);
+  const ManifestId manifest_id = agent_->references().send(peer().id, message.references, manifest);
   Bytes rest = manifest.bytes();
   std::uint8_t continued = 0;
   for (; rest.size() > kManifestPartBytes; rest = rest.subspan(kManifestPartBytes))
-    tell_in_metadata(kManifestPart, rest.first(kManifestPartBytes), std::exchange(continued, kContinued));
+    send_control_in_metadata(kManifestPart, rest.first(kManifestPartBytes),
+                             std::exchange(continued, kContinued));
   message.header.flags |= kReferences | continued;
   message.append_metadata(rest);
   message.append_metadata(bytes_of(static_cast<std::uint32_t>(rest.size())));
-  return ticket;
+  return manifest_id;
 }
 
-Operation<void> Link::send(Packed& message, Ticket ticket, Timeout timeout,
+Operation<void> Link::send(OutgoingMessage& message, ManifestId manifest_id, Timeout timeout,
                            Callback<void(const Error&)> on_failure) {
-  if (ticket.number != 0) {
+  if (manifest_id.number != 0) {
     // The agent outlasts its pipes.
-    on_failure = [&references = agent_->references(), to = peer().id, ticket,
+    on_failure = [&references = agent_->references(), to = peer().id, manifest_id,
                   then = std::move(on_failure)](const Error& error) {
       if (then) then(error);
-      references.withdraw(to, ticket);
+      references.withdraw(to, manifest_id);
     };
   }
   Operation<void> sent = pipe_->send(message.envelope(), timeout, std::move(on_failure));
@@ -108,25 +112,25 @@ Operation<void> Link::send(Packed& message, Ticket ticket, Timeout timeout,
   return sent;
 }
 
-Future<void> Link::room_for(const Packed& message, Timeout timeout) {
+Future<void> Link::room_for(const OutgoingMessage& message, Timeout timeout) {
   return budget_->room(message, timeout, peer().name);
 }
 
-Operation<Message> Link::call(Packed& request, Timeout timeout, const Delivery& delivery,
+Operation<Message> Link::call(OutgoingMessage& request, Timeout timeout, const Delivery& delivery,
                               const std::shared_ptr<const Landing>& landing) {
   if (delivery.runs_late) request.header.flags |= kRunsLate;
-  const Ticket ticket = announce_references(request);
+  const ManifestId manifest_id = attach_manifest(request);
   const MessageId id = request.header.id;
   Call& call = calls_
                    .emplace_hint(calls_.end(), id,
                                  Call{Promise<Message>(engine_), request.header.type, request.header.epoch})
                    ->second;
   Future<Message> result = call.result.future();
-  if (!is_agents_own(call.type)) begin_work(call.epoch);
+  if (!is_control(call.type)) begin_work(call.epoch);
   call.caller = engine_.mark_blocked();
-  call.ticket = ticket;
+  call.manifest_id = manifest_id;
   call.landing = landing;
-  if (PeerMetrics* meter = pipe_->meter(); meter != nullptr && !is_agents_own(call.type)) {
+  if (PeerMetrics* meter = pipe_->meter(); meter != nullptr && !is_control(call.type)) {
     ++meter->calls_in_flight;
     call.began = Clock::now();
   }
@@ -136,10 +140,10 @@ Operation<Message> Link::call(Packed& request, Timeout timeout, const Delivery& 
     link->engine_.dispose(link);
     const auto found = link->calls_.find(id);
     if (found == link->calls_.end() || found->second.answered || error.kind() == ErrorKind::kTimedOut) return;
-    link->end_call(id).fail(link->translate(error));
+    link->end_call(id).fail(link->reason_for_caller(error));
   };
   Operation<void> sent =
-      send(request, ticket, delivery.arrives_late ? Timeout() : timeout, std::move(on_failure));
+      send(request, manifest_id, delivery.arrives_late ? Timeout() : timeout, std::move(on_failure));
   const auto open = calls_.find(id);
   if (open == calls_.end()) return {std::move(result), std::move(sent.released)};
   if (!delivery.arrives_late && !sent.released.done()) open->second.sending = sent.result;
@@ -167,7 +171,7 @@ void Link::expire(MessageId id, const Error& reason) {
   // The tensors first: the caller may write them as soon as it sees the result.
   if (const Future<void> sending = call.sending; sending.valid()) pipe_->expire(sending);
   // Then this, so that it leaves before anything that the caller does next.
-  if (!answered) tell(kExpired, {}, id);
+  if (!answered) send_control(kExpired, {}, id);
   end_call(id).fail(reason);
 }
 
@@ -186,7 +190,7 @@ Future<bool> Link::cancel(MessageId id) {
   Promise<bool>& cancelled = found->second.cancelled;
   if (cancelled.pending()) return cancelled.future();
   Future<bool> answer = (cancelled = Promise<bool>(engine_)).future();
-  tell(kCancel, {}, id);
+  send_control(kCancel, {}, id);
   return answer;
 }
 
@@ -198,26 +202,26 @@ Promise<Message> Link::end_call(MessageId id, bool succeeded) {
   tensorway::detail::EngineCore::mark_unblocked(call.caller);
   engine_.dispose(std::const_pointer_cast<Landing>(std::move(call.landing)));
   call.cancelled.succeed(false);
-  if (PeerMetrics* meter = pipe_->meter(); meter != nullptr && !is_agents_own(call.type)) {
+  if (PeerMetrics* meter = pipe_->meter(); meter != nullptr && !is_control(call.type)) {
     --meter->calls_in_flight;
     succeeded ? meter->call_latency.add(Clock::now() - call.began) : void(++meter->call_errors);
   }
-  if (!is_agents_own(call.type)) end_work(call.epoch);
+  if (!is_control(call.type)) end_work(call.epoch);
   return std::move(call.result);
 }
 
-Operation<void> Link::post(Packed& message, Timeout timeout) {
-  const Ticket ticket = announce_references(message);
-  agent_->activity().begin(message.header.epoch);
-  agent_->activity().end(message.header.epoch);
+Operation<void> Link::post(OutgoingMessage& message, Timeout timeout) {
+  const ManifestId manifest_id = attach_manifest(message);
+  agent_->work().begin(message.header.epoch);
+  agent_->work().end(message.header.epoch);
   unflushed_ = true;
-  return send(message, ticket, timeout, {});
+  return send(message, manifest_id, timeout, {});
 }
 
-Future<void> Link::respond(Packed& response) {
+Future<void> Link::respond(OutgoingMessage& response) {
   Future<void> released = agent_->context()->ready();
   Failure failure = attempt(ErrorKind::kRemote, [&] {
-    const Operation<void> sent = send(response, announce_references(response), {}, {});
+    const Operation<void> sent = send(response, attach_manifest(response), {}, {});
     released = sent.released;
     if (sent.result.done() && sent.result.failure() &&
         sent.result.failure()->kind() == ErrorKind::kInvalidMessage) {
@@ -226,38 +230,38 @@ Future<void> Link::respond(Packed& response) {
   });
   if (failure) {
     const std::string text = std::string("cannot send the response: ") + failure->what();
-    Packed excuse(Message::exception(text, response.header.id), kNoLane, Traffic::kReply);
-    pipe_->send(excuse.envelope(), {}, {});
+    OutgoingMessage fallback(Message::exception(text, response.header.id), kNoLane, Traffic::kReply);
+    pipe_->send(fallback.envelope(), {}, {});
   }
   return released;
 }
 
-Future<void> Link::answer(MessageId id, Packed& response) {
-  intake_.on_answered(id);
+Future<void> Link::respond_from_handler(MessageId id, OutgoingMessage& response) {
+  dispatcher_.on_answered(id);
   Future<void> released = respond(response);
   agent_->response_budget().charge(response.private_bytes, released, agent_);
   return released;
 }
 
-void Link::refuse(const Header& header, const Error& error) {
+void Link::fail_request(const Header& header, const Error& error) {
   if (!is_request(header.type)) {
     return engine_.log(LogLevel::kError, fmt::format("dropped {} from worker \"{}\": {}",
                                                      to_string(header.type), peer().name, error.what()));
   }
-  Packed response(Message::exception(error, header.id), kNoLane, Traffic::kReply);
+  OutgoingMessage response(Message::exception(error, header.id), kNoLane, Traffic::kReply);
   response.header.error = error.kind();
   respond(response);
 }
 
-void Link::tell(MessageType type, Bytes payload, MessageId id) {
+void Link::send_control(MessageType type, Bytes payload, MessageId id) {
   std::string text(chars_of(payload));
   // As a reply would, it passes a full queue.
-  Packed message({type, std::move(text), {}, id}, kNoLane, Traffic::kReply);
+  OutgoingMessage message({type, std::move(text), {}, id}, kNoLane, Traffic::kReply);
   respond(message);
 }
 
-void Link::tell_in_metadata(MessageType type, Bytes contents, std::uint8_t flags) {
-  Packed message({type}, kNoLane, Traffic::kReply);
+void Link::send_control_in_metadata(MessageType type, Bytes contents, std::uint8_t flags) {
+  OutgoingMessage message({type}, kNoLane, Traffic::kReply);
   message.header.flags = flags;
   message.append_metadata(contents);
   respond(message);
@@ -265,32 +269,32 @@ void Link::tell_in_metadata(MessageType type, Bytes contents, std::uint8_t flags
 
 void Link::on_message(PipeEnd& /*pipe*/, std::shared_ptr<Incoming> incoming) {
   const Header header = header_of(*incoming);
-  if (header.type != kRefusal && hello_.has_value() == (header.type == kHello))
+  if (header.type != kReject && hello_.has_value() == (header.type == kHello))
     throw InvalidMessage("its hello is out of turn");
-  if (header.type != kHello && header.type != kRefusal) {
-    if (admitted_) return take_in(std::move(incoming), header);
-    held_.emplace_back(std::move(incoming), header);
+  if (header.type != kHello && header.type != kReject) {
+    if (admitted_) return route(std::move(incoming), header);
+    early_messages_.emplace_back(std::move(incoming), header);
     return;
   }
   const std::byte* data = incoming->inline_data[0];
   const Bytes payload(data, data != nullptr ? incoming->buffers[0].size : 0);
-  if (header.type == kRefusal) return on_refusal({reinterpret_cast<const char*>(data), payload.size()});
+  if (header.type == kReject) return on_reject({reinterpret_cast<const char*>(data), payload.size()});
   hello_ = Hello::read(WireReader(payload));
   pipe_->discard(incoming);
   pipe_->return_credit(*incoming);
   agent_->membership().on_hello(*this);
 }
 
-void Link::take_in(std::shared_ptr<Incoming> incoming, Header header) {
-  std::shared_ptr<Received> received = take_references(*incoming, header);
+void Link::route(std::shared_ptr<Incoming> incoming, Header header) {
+  std::shared_ptr<ReceivedReferences> received = read_manifest(*incoming, header);
   if (is_response(header.type)) return on_response(std::move(incoming), header, std::move(received));
-  if (!is_agents_own(header.type)) {
-    if (agent_->roster().open()) header.epoch = kOthersEpoch;
-    return intake_.add(std::move(incoming), header, std::move(received));
+  if (!is_control(header.type)) {
+    if (agent_->worker_table().open()) header.epoch = kOthersEpoch;
+    return dispatcher_.add(std::move(incoming), header, std::move(received));
   }
   pipe_->discard(incoming);
   pipe_->return_credit(*incoming);
-  take_own(header, incoming->metadata.subspan(sizeof header));
+  handle_control(header, incoming->metadata.subspan(sizeof header));
 }
 
 void Link::continue_manifest(const Header& header, Bytes part) {
@@ -300,74 +304,76 @@ void Link::continue_manifest(const Header& header, Bytes part) {
   manifest_.insert(manifest_.end(), part.begin(), part.end());
 }
 
-std::shared_ptr<Received> Link::take_references(const Incoming& incoming, const Header& header) {
+std::shared_ptr<ReceivedReferences> Link::read_manifest(const Incoming& incoming, const Header& header) {
   if ((header.flags & kReferences) == 0) return nullptr;
   if (closed_) {
     // Nothing would ever end what they began.
-    return make_pooled<Received>(
-        Received{{}, PeerLost("its sender is gone, and with it its references"), {}});
+    return make_pooled<ReceivedReferences>(
+        ReceivedReferences{{}, PeerLost("its sender is gone, and with it its references"), {}});
   }
   continue_manifest(header, manifest_of(incoming));
   return agent_->references().receive(peer().id, std::exchange(manifest_, {}));
 }
 
-void Link::take_own(const Header& header, Bytes metadata) {
-  const bool open_group = agent_->roster().open();
+void Link::handle_control(const Header& header, Bytes metadata) {
+  const bool open_group = agent_->worker_table().open();
   if (header.type == kNotes) {
     agent_->references().on_frame(peer().id, metadata);
   } else if (header.type == kManifestPart) {
     continue_manifest(header, metadata);
   } else if (header.type == kCancel) {
-    if (!intake_.cancel(header.id)) tell(kTooLate, {}, header.id);
+    if (!dispatcher_.cancel(header.id)) send_control(kCancelRefused, {}, header.id);
   } else if (header.type == kExpired) {
-    intake_.expire(header.id);
-  } else if (header.type == kFailing) {
-    member_->failure = chars_of(metadata.first(std::min(metadata.size(), kMostCauseBytes)));
-    tell(response_type(kFailing), {}, header.id);
-  } else if (header.type == kTooLate) {
+    dispatcher_.expire(header.id);
+  } else if (header.type == kFatalError) {
+    member_->fatal_error = chars_of(metadata.first(std::min(metadata.size(), kMaxCauseBytes)));
+    send_control(response_type(kFatalError), {}, header.id);
+  } else if (header.type == kCancelRefused) {
     if (const auto found = calls_.find(header.id); found != calls_.end())
       found->second.cancelled.succeed(false);
   } else if (header.type == kFlush) {
     acknowledge(header.id);
-  } else if (header.type == kRollCall) {
-    tell(kPresent);
-  } else if (header.type == kPresent) {
-    agent_->membership().on_present(*member_);
-    agent_->coordinator().on_present(peer());
+  } else if (header.type == kPing) {
+    send_control(kPong);
+  } else if (header.type == kPong) {
+    agent_->membership().on_pong(*member_);
+    agent_->coordinator().on_pong(peer());
   } else if (header.type == kBarrier && !open_group) {
     agent_->coordinator().on_report(*this, header);
   } else if (header.type == kMembers && open_group) {
     acknowledge(header.id, list_members(*agent_).bytes());
   } else if (header.type == kLeave && open_group) {
-    member_->gone = (header.flags & kWithdrawn) == 0;
-    if (work_ == 0 || !member_->gone) return acknowledge(header.id);
+    member_->left = (header.flags & kWithdrawn) == 0;
+    if (work_ == 0 || !member_->left) return acknowledge(header.id);
     // Its sender no longer waits for an earlier one.
     if (const auto earlier = std::exchange(leave_, header.id)) acknowledge(*earlier);
   } else {
-    refuse(header, RemoteError("it has no handler for " + to_string(header.type)));
+    fail_request(header, RemoteError("it has no handler for " + to_string(header.type)));
   }
 }
 
-void Link::hear_of(std::string_view members) {
-  const Failure failure = attempt(
-      ErrorKind::kPeerLost, [&] { agent_->membership().scout().hear_of(std::as_bytes(std::span(members))); });
+void Link::redial_unknown(std::string_view members) {
+  const Failure failure = attempt(ErrorKind::kPeerLost, [&] {
+    agent_->membership().redialler().redial_unknown(std::as_bytes(std::span(members)));
+  });
   if (failure) pipe_->close(*failure);
 }
 
 // A response is wanted at once and waits for no handler, so it needs no window.
 void Link::on_response(std::shared_ptr<Incoming> incoming, const Header& header,
-                       std::shared_ptr<Received> received) {
+                       std::shared_ptr<ReceivedReferences> received) {
   pipe_->return_credit(*incoming);
   const auto found = calls_.find(header.id);
   if (found == calls_.end() || std::exchange(found->second.answered, true)) return pipe_->discard(incoming);
-  const MessageType asked = found->second.type;
+  const MessageType request_type = found->second.type;
   if (header.error == ErrorKind::kCancelled) found->second.cancelled.succeed(true);
   const std::shared_ptr<const Landing> landing =
       (header.flags & kInPlace) != 0 ? found->second.landing : nullptr;
   if (landing) found->second.writing = incoming;
   // Its handler has run, so the request's references are settled there.
-  if (const Ticket ticket = found->second.ticket; ticket.number != 0 && header.type != MessageType::EXCEPTION)
-    agent_->references().accepted(peer().id, ticket);
+  if (const ManifestId manifest_id = found->second.manifest_id;
+      manifest_id.number != 0 && header.type != MessageType::EXCEPTION)
+    agent_->references().accepted(peer().id, manifest_id);
   if (landing) {
     const std::span<const BufferInfo> tensors = std::span(incoming->buffers).subspan(1);
     if (const Failure failure = tensorway::detail::misfit(
@@ -378,17 +384,17 @@ void Link::on_response(std::shared_ptr<Incoming> incoming, const Header& header,
                       peer().name, failure->what())));
     }
   }
-  fetch(
+  receive_message(
       *agent_, pipe_, std::move(incoming), header,
-      [self = shared_from_this(), header, asked, received = std::move(received)](Message* message,
-                                                                                 const Failure& failure) {
+      [self = shared_from_this(), header, request_type, received = std::move(received)](
+          Message* message, const Failure& failure) {
         if (!self->stop_writing(header.id)) return;
-        if (message == nullptr || !received) return self->finish_call(header, asked, message, failure);
-        if (received->failure) return self->finish_call(header, asked, nullptr, received->failure);
+        if (message == nullptr || !received) return self->finish_call(header, request_type, message, failure);
+        if (received->failure) return self->finish_call(header, request_type, nullptr, received->failure);
         message->references = std::move(received->references);
-        if (received->settled()) return self->finish_call(header, asked, message, failure);
-        received->arrival->then = [self, header, asked, kept = std::move(*message)]() mutable {
-          self->finish_call(header, asked, &kept, std::nullopt);
+        if (received->settled()) return self->finish_call(header, request_type, message, failure);
+        received->arrival->on_settled = [self, header, request_type, kept = std::move(*message)]() mutable {
+          self->finish_call(header, request_type, &kept, std::nullopt);
         };
       },
       landing);
@@ -403,12 +409,13 @@ bool Link::stop_writing(MessageId id) {
   return !expired;
 }
 
-void Link::finish_call(const Header& header, MessageType asked, Message* message, const Failure& failure) {
+void Link::finish_call(const Header& header, MessageType request_type, Message* message,
+                       const Failure& failure) {
   Promise<Message> result = end_call(header.id, message != nullptr && header.type != MessageType::EXCEPTION);
   if (message == nullptr) return result.fail(lost_response(*failure));
-  const MessageType expected = response_type(asked);
+  const MessageType expected = response_type(request_type);
   if (header.type == expected) {
-    if (asked == kMembers) hear_of(message->payload);
+    if (request_type == kMembers) redial_unknown(message->payload);
     return result.succeed(std::move(*message));
   }
   const std::string& name = peer().name;

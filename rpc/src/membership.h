@@ -6,8 +6,8 @@
 
 namespace tensorway::rpc::detail {
 
-/// Why a worker that is `gone` cannot be called.
-Error departure_of(const Peer& peer);
+/// Why a worker that is `left` cannot be called.
+Error left_error(const Peer& peer);
 /// Adds to a `PeerLost` what the worker has said of its end.
 Error with_cause(const Error& error, const Peer& peer);
 
@@ -41,35 +41,35 @@ class Membership {
 
   [[nodiscard]] const std::set<std::shared_ptr<Link>>& links() const { return links_; }
   /// In no order, and without this worker.
-  [[nodiscard]] std::vector<Peer*> in_contact() const;
+  [[nodiscard]] std::vector<Peer*> connected() const;
 
-  Scout& scout() { return scout_; }
+  Redialler& redialler() { return redialler_; }
 
   void on_hello(Link& link);
-  void on_present(const Peer& peer);
+  void on_pong(const Peer& peer);
   /// `reason` is what callers are told; `orderly` if the peer said goodbye.
   void on_link_closed(Link& link, const Error& reason, bool orderly);
 
  private:
   Link& dial(const std::string& url, Peer* peer);
-  void say_hello(Link& link, const Peer* peer);
+  void send_hello(Link& link, const Peer* peer);
   /// False if the link was refused, or has to wait.
-  bool may_have_its_name(Link& link);
-  void refuse_as_double(Link& link, const Peer& holder);
+  bool check_identity(Link& link);
+  void reject_duplicate(Link& link, const Peer& holder);
   void admit(Link& link, Peer& peer, bool restarted);
   /// Takes out the links that wait to learn whether `holder` lives.
-  std::vector<std::shared_ptr<Link>> take_challengers(const Peer& holder);
+  std::vector<std::shared_ptr<Link>> take_claimants(const Peer& holder);
   void report(const Peer& peer, MemberEvent::Change change, std::string reason = {});
   void deliver_next();
 
   AgentCore& agent_;
-  Scout scout_;
+  Redialler redialler_;
   const std::uint64_t incarnation_;
   std::uint64_t last_pipe_ = 0;
   std::set<std::shared_ptr<Link>> links_;
   /// Pipes that ended before the start, with messages still to be handled.
-  std::vector<std::shared_ptr<Link>> departed_;
-  std::map<Link*, const Peer*> challengers_;
+  std::vector<std::shared_ptr<Link>> closed_before_start_;
+  std::map<Link*, const Peer*> claimants_;
 
   std::shared_ptr<const OnChange> on_change_;
   /// The first is being delivered.

@@ -9,7 +9,7 @@
 
 namespace tensorway::rpc::detail {
 
-Packed::Packed(Message message, Lane lane, Traffic traffic, std::shared_ptr<Marks> marks)
+OutgoingMessage::OutgoingMessage(Message message, Lane lane, Traffic traffic, std::shared_ptr<Marks> marks)
     : header{message.id, message.type, message.in_place && message.is_response() ? kInPlace : std::uint8_t{0},
              message.error},
       references(std::move(message.references)),
@@ -24,16 +24,16 @@ Packed::Packed(Message message, Lane lane, Traffic traffic, std::shared_ptr<Mark
   envelope().check();
 }
 
-void Packed::attach(const DeviceMap& map) {
+void OutgoingMessage::attach(const DeviceMap& map) {
   for (const auto& [source, target] : map) append_metadata(WireWriter().put(source).put(target).bytes());
 }
 
-void Packed::append_metadata(Bytes more) {
+void OutgoingMessage::append_metadata(Bytes more) {
   if (long_metadata_.empty()) long_metadata_.resize(sizeof header);
   long_metadata_.insert(long_metadata_.end(), more.begin(), more.end());
 }
 
-tensorway::detail::Envelope Packed::envelope() {
+tensorway::detail::Envelope OutgoingMessage::envelope() {
   if (long_metadata_.empty()) return {bytes_of(header), buffers_, lane_, traffic_, marks_};
   std::memcpy(long_metadata_.data(), &header, sizeof header);
   return {long_metadata_, buffers_, lane_, traffic_, marks_};
@@ -99,9 +99,9 @@ Message unpack(const AgentCore& agent, const Incoming& incoming, const Header& h
   throw Overloaded(fmt::format("out of memory for a payload of {} bytes", incoming.buffers[0].size));
 }
 
-void fetch(const AgentCore& agent, std::shared_ptr<PipeEnd> pipe, std::shared_ptr<Incoming> incoming,
-           const Header& header, Callback<void(Message*, const Failure&)> done,
-           std::shared_ptr<const Landing> landing) {
+void receive_message(const AgentCore& agent, std::shared_ptr<PipeEnd> pipe,
+                     std::shared_ptr<Incoming> incoming, const Header& header,
+                     Callback<void(Message*, const Failure&)> done, std::shared_ptr<const Landing> landing) {
   Engine& engine = agent.engine();
   const bool large_payload = incoming->buffers[0].size > kSmallMessage;
   auto work = [&engine, &agent, pipe = std::move(pipe), incoming = std::move(incoming), header,
@@ -113,7 +113,7 @@ void fetch(const AgentCore& agent, std::shared_ptr<PipeEnd> pipe, std::shared_pt
       message = make_pooled<Message>(unpack(agent, *incoming, header, given));
       // The stream of the allocation may still have work for the memory's last owner.
       const auto allocated = std::span(message->tensors).first(message->tensors.size() - given.size());
-      marks = agent.placement().mark(allocated);
+      marks = agent.placement().record_events(allocated);
       if (landing) marks = Marks::both(std::move(marks), landing->marks);
     } catch (const Error& error) {
       const Engine::Lock lock(engine);

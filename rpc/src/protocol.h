@@ -25,10 +25,10 @@ using tensorway::detail::Vector;
 // With `kReferences`, the metadata ends with a manifest and its size. That way the receiver learns of them
 // even if it never takes the message.
 
-/// Which side of a `sync` a message belongs to: see `Activity`.
+/// Which side of a `sync` a message belongs to: see `WorkCounter`.
 using Epoch = std::uint32_t;
 /// As a cut, that of `join`.
-inline constexpr Epoch kEveryEpoch = 0xffff'ffff;
+inline constexpr Epoch kAllEpochs = 0xffff'ffff;
 
 /// Up to this many bytes, a message never waits for the memory that larger ones take.
 inline constexpr std::size_t kSmallMessage = std::size_t{1} << 20;
@@ -36,7 +36,7 @@ inline constexpr std::size_t kSmallMessage = std::size_t{1} << 20;
 /// The caller is a handler or callback, which may hold a thread until it has its answer.
 inline constexpr std::uint8_t kNested = 1;
 // Of a barrier report: something has begun since the last one, there was no last one, or the last one is off.
-inline constexpr std::uint8_t kRestless = 2;
+inline constexpr std::uint8_t kHadWork = 2;
 inline constexpr std::uint8_t kFirstReport = 4;
 inline constexpr std::uint8_t kWithdrawn = 8;
 inline constexpr std::uint8_t kReferences = 16;
@@ -65,39 +65,40 @@ inline constexpr auto kMembers = static_cast<MessageType>(0x09);
 /// `kWithdrawn`, its sender stays after all.
 inline constexpr auto kLeave = static_cast<MessageType>(0x0d);
 /// Its sender is about to end, for the cause in the metadata.
-inline constexpr auto kFailing = static_cast<MessageType>(0xe1);
-inline constexpr std::size_t kMostCauseBytes = 4096;
-inline constexpr auto kOwnResponse = static_cast<MessageType>(0x02);
+inline constexpr auto kFatalError = static_cast<MessageType>(0xe1);
+inline constexpr std::size_t kMaxCauseBytes = 4096;
+inline constexpr auto kControlResponse = static_cast<MessageType>(0x02);
 /// The first message each way: see `Hello`.
 inline constexpr auto kHello = static_cast<MessageType>(0x03);
 /// Says why its sender is about to close the pipe.
-inline constexpr auto kRefusal = static_cast<MessageType>(0x07);
+inline constexpr auto kReject = static_cast<MessageType>(0x07);
 /// A test of life, and its answer.
-inline constexpr auto kRollCall = static_cast<MessageType>(0x0b);
-inline constexpr auto kPresent = static_cast<MessageType>(0x0f);
-/// Has the id of a call. The callee answers that with `Cancelled`, or if it has started sends `kTooLate`.
+inline constexpr auto kPing = static_cast<MessageType>(0x0b);
+inline constexpr auto kPong = static_cast<MessageType>(0x0f);
+/// Has the id of a call. The callee answers that with `Cancelled`, or if it has started sends
+/// `kCancelRefused`.
 inline constexpr auto kCancel = static_cast<MessageType>(0xeb);
-inline constexpr auto kTooLate = static_cast<MessageType>(0xef);
+inline constexpr auto kCancelRefused = static_cast<MessageType>(0xef);
 /// Has the id of a call whose time-out has passed. The values that it was to create fail with `TimedOut`.
 inline constexpr auto kExpired = static_cast<MessageType>(0xdb);
 // These two have their contents in the metadata, which never waits for credit.
-/// A frame of a `Correspondence`.
+/// A frame of a `ReliableNoteQueue`.
 inline constexpr auto kNotes = static_cast<MessageType>(0xe3);
 /// Of a manifest that is too long for its message's metadata.
 inline constexpr auto kManifestPart = static_cast<MessageType>(0xe7);
 inline constexpr std::size_t kManifestPartBytes = kMaxMetadataBytes / 2;
 
-constexpr bool is_agents_own(MessageType type) {
+constexpr bool is_control(MessageType type) {
   const unsigned family = static_cast<unsigned>(type) >> 4;
   return family == 0x0 || family == 0xe || type == kExpired;
 }
 
 /// A message ready for a pipe. It holds the tensors' owners and events, so it must not be dropped under the
 /// lock if it has tensors or references.
-class Packed {
+class OutgoingMessage {
  public:
-  /// `marks` are from `Placement::direct`. Throws as `Pipe::send` does.
-  Packed(Message message, Lane lane, Traffic traffic, std::shared_ptr<Marks> marks = nullptr);
+  /// `marks` are from `DevicePlacement::assign_targets`. Throws as `Pipe::send` does.
+  OutgoingMessage(Message message, Lane lane, Traffic traffic, std::shared_ptr<Marks> marks = nullptr);
 
   void attach(const DeviceMap& map);
   void append_metadata(Bytes more);
@@ -128,15 +129,16 @@ Bytes manifest_of(const Incoming& incoming);
 DeviceMap response_map_of(const Incoming& incoming);
 
 /// Allocates the message and copies what came with its descriptor. Without the lock. Throws as
-/// `Placement::allocate` does. Its last tensors are `targets`, which are not written.
+/// `DevicePlacement::allocate` does. Its last tensors are `targets`, which are not written.
 Message unpack(const AgentCore& agent, const Incoming& incoming, const Header& header,
                std::span<const Buffer> targets = {});
 
 /// Unpacks a message and brings in its bulk buffers, then calls `done` under the lock with the message or,
 /// if that is null, with why there is none. Call it under the lock; the allocating is deferred. `done` keeps
 /// the agent alive. With a `landing`, which fits its last tensors, `done` waits until writes have stopped.
-void fetch(const AgentCore& agent, std::shared_ptr<PipeEnd> pipe, std::shared_ptr<Incoming> incoming,
-           const Header& header, Callback<void(Message*, const Failure&)> done,
-           std::shared_ptr<const Landing> landing = nullptr);
+void receive_message(const AgentCore& agent, std::shared_ptr<PipeEnd> pipe,
+                     std::shared_ptr<Incoming> incoming, const Header& header,
+                     Callback<void(Message*, const Failure&)> done,
+                     std::shared_ptr<const Landing> landing = nullptr);
 
 }  // namespace tensorway::rpc::detail

@@ -17,47 +17,47 @@ class ReceiveBudget {
     /// A thread may be waiting for it.
     kNested,
     /// It is behind another of its lane, and may lie for any time once it is fetched.
-    kBehind,
+    kQueuedInLane,
   };
 
   /// Something that has requests to fetch.
-  class Claimant {
+  class Waiter {
    public:
     /// Its turn has come. It may `take` once.
     virtual void on_turn(Kind kind) = 0;
 
    protected:
-    ~Claimant() = default;
+    ~Waiter() = default;
   };
 
   explicit ReceiveBudget(std::size_t window) : window_(window) {}
 
   /// Whether the message may be fetched now. If not, `claimant` gets a turn later, and must last until then.
-  bool take(Kind kind, std::size_t bytes, Claimant& claimant) {
+  bool take(Kind kind, std::size_t bytes, Waiter& claimant) {
     Pool& pool = pools_[static_cast<std::size_t>(kind)];
-    if ((pool.line.empty() || pool.turn == &claimant) && has_room(pool)) {
-      pool.turn = nullptr;
+    if ((pool.waiters.empty() || pool.granted_to == &claimant) && has_room(pool)) {
+      pool.granted_to = nullptr;
       pool.bytes += charge(bytes);
       return true;
     }
-    if (std::ranges::find(pool.line, &claimant) == pool.line.end()) pool.line.push_back(&claimant);
+    if (std::ranges::find(pool.waiters, &claimant) == pool.waiters.end()) pool.waiters.push_back(&claimant);
     return false;
   }
 
-  void give_back(Kind kind, std::size_t bytes) {
+  void release(Kind kind, std::size_t bytes) {
     Pool& pool = pools_[static_cast<std::size_t>(kind)];
     pool.bytes -= charge(bytes);
-    while (!pool.line.empty() && has_room(pool)) {
-      Claimant* const next = pool.line.front();
-      pool.turn = next;
-      pool.line.pop_front();
+    while (!pool.waiters.empty() && has_room(pool)) {
+      Waiter* const next = pool.waiters.front();
+      pool.granted_to = next;
+      pool.waiters.pop_front();
       next->on_turn(kind);
-      pool.turn = nullptr;
+      pool.granted_to = nullptr;
     }
   }
 
-  void leave(const Claimant& claimant) {
-    for (Pool& pool : pools_) std::erase(pool.line, &claimant);
+  void leave(const Waiter& claimant) {
+    for (Pool& pool : pools_) std::erase(pool.waiters, &claimant);
   }
 
  private:
@@ -66,8 +66,8 @@ class ReceiveBudget {
 
   struct Pool {
     std::size_t bytes = 0;
-    Deque<Claimant*> line;
-    const Claimant* turn = nullptr;
+    Deque<Waiter*> waiters;
+    const Waiter* granted_to = nullptr;
   };
 
   [[nodiscard]] std::size_t charge(std::size_t bytes) const { return std::min(bytes, window_); }

@@ -13,194 +13,196 @@ constexpr Clock::duration kRetryInterval = std::chrono::milliseconds(500);
 
 }  // namespace
 
-Anchor::Anchor(Agent borrowed, AgentCore& core, RecordPtr held, bool creating)
+ReferenceHandle::ReferenceHandle(Agent borrowed, AgentCore& core, RecordPtr held, bool creating)
     : agent(std::move(borrowed)),
       core(core),
       record(std::move(held)),
       creates(creating),
       owner(core.references().info_of(record->owner)) {}
 
-Anchor::~Anchor() {
+ReferenceHandle::~ReferenceHandle() {
   if (core.engine().inherited()) return;
   const Engine::Lock lock(core.engine());
   core.references().drop(*this);
 }
 
-const WorkerInfo& References::info_of(WorkerId id) {
-  if (const Peer* peer = agent_.roster().find(id)) return peer->info;
-  return strangers_.try_emplace(id, WorkerInfo{fmt::format("unknown:{}", id), id, {}}).first->second;
+const WorkerInfo& ReferenceManager::info_of(WorkerId id) {
+  if (const Peer* peer = agent_.worker_table().find(id)) return peer->info;
+  return unknown_workers_.try_emplace(id, WorkerInfo{fmt::format("unknown:{}", id), id, {}}).first->second;
 }
 
-Reference References::handle(RecordPtr record, bool creates) {
-  return Reference(make_pooled<Anchor>(agent_.borrow(), agent_, std::move(record), creates));
+Reference ReferenceManager::make_reference(RecordPtr record, bool creates) {
+  return Reference(make_pooled<ReferenceHandle>(agent_.borrow(), agent_, std::move(record), creates));
 }
 
-Reference References::own(std::shared_ptr<Value> value) {
+Reference ReferenceManager::own(std::shared_ptr<Value> value) {
   RecordPtr record = ledger_->own();
-  slot_of(record).promise.succeed(std::move(value));
-  return handle(std::move(record));
+  owned_value_of(record).promise.succeed(std::move(value));
+  return make_reference(std::move(record));
 }
 
-Reference References::reserve(WorkerId owner) { return handle(ledger_->reserve(owner)); }
+Reference ReferenceManager::reserve(WorkerId owner) { return make_reference(ledger_->reserve(owner)); }
 
-Slot& References::slot_of(const RecordPtr& record) {
-  ledger_->touch(*record);
-  if (!record->slot) {
-    auto slot = make_pooled<Slot>();
-    slot->promise = Promise<SharedValue>(agent_.engine());
-    slot->value = slot->promise.future();
-    if (record->failure) slot->promise.fail(*record->failure);
-    record->slot = std::move(slot);
+OwnedValue& ReferenceManager::owned_value_of(const RecordPtr& record) {
+  ledger_->bump_version(*record);
+  if (!record->owned_value) {
+    auto owned_value = make_pooled<OwnedValue>();
+    owned_value->promise = Promise<SharedValue>(agent_.engine());
+    owned_value->value = owned_value->promise.future();
+    if (record->failure) owned_value->promise.fail(*record->failure);
+    record->owned_value = std::move(owned_value);
   }
-  return *static_cast<Slot*>(record->slot.get());
+  return *static_cast<OwnedValue*>(record->owned_value.get());
 }
 
-void References::drop(const Anchor& anchor) {
-  if (anchor.creates) {
-    if (auto& promise = slot_of(anchor.record).promise; promise.pending())
+void ReferenceManager::drop(const ReferenceHandle& handle) {
+  if (handle.creates) {
+    if (auto& promise = owned_value_of(handle.record).promise; promise.pending())
       promise.fail(RemoteError("the call that was to create the value has ended without one"));
   }
-  ledger_->drop(anchor.record);
-  react(/*local=*/true);
+  ledger_->drop(handle.record);
+  process_events(/*local=*/true);
 }
 
-Ticket References::send(WorkerId to, std::span<const Reference> references, WireWriter& manifest) {
+ManifestId ReferenceManager::send(WorkerId to, std::span<const Reference> references, WireWriter& manifest) {
   Vector<RecordPtr> records;
   records.reserve(references.size());
-  for (const Reference& reference : references) records.push_back(reference.anchor_->record);
+  for (const Reference& reference : references) records.push_back(reference.handle_->record);
   return ledger_->send(to, records, manifest);
 }
 
-void References::withdraw(WorkerId to, Ticket ticket) {
-  ledger_->withdraw(to, ticket);
-  react();
+void ReferenceManager::withdraw(WorkerId to, ManifestId manifest_id) {
+  ledger_->withdraw(to, manifest_id);
+  process_events();
 }
 
-void References::refused(WorkerId to, std::span<const Reference> references, const Error& reason) {
-  for (const Reference& reference : references) ledger_->refused(to, reference.anchor_->record, reason);
-  react();
+void ReferenceManager::refused(WorkerId to, std::span<const Reference> references, const Error& reason) {
+  for (const Reference& reference : references) ledger_->refused(to, reference.handle_->record, reason);
+  process_events();
 }
 
-void References::accepted(WorkerId by, Ticket ticket) {
-  ledger_->accepted(by, ticket);
-  react();
+void ReferenceManager::accepted(WorkerId by, ManifestId manifest_id) {
+  ledger_->accepted(by, manifest_id);
+  process_events();
 }
 
-std::shared_ptr<Received> References::receive(WorkerId from, Bytes manifest) {
-  auto received = make_pooled<Received>();
+std::shared_ptr<ReceivedReferences> ReferenceManager::receive(WorkerId from, Bytes manifest) {
+  auto received = make_pooled<ReceivedReferences>();
   // It outlives whatever may go wrong before the caller has put it somewhere.
   agent_.engine().dispose(received);
   received->arrival = ledger_->receive(from, manifest);
   if (received->arrival) {
     received->references.reserve(received->arrival->items.size());
-    for (const Arrival::Item& item : received->arrival->items)
-      received->references.push_back(handle(item.record, item.creates));
+    for (const IncomingManifest::Item& item : received->arrival->items)
+      received->references.push_back(make_reference(item.record, item.creates));
   } else {
     received->failure = PeerLost("peer lost: a message's references are from before contact was broken");
   }
-  react();
+  process_events();
   return received;
 }
 
-void References::on_frame(WorkerId from, Bytes frame) {
+void ReferenceManager::on_frame(WorkerId from, Bytes frame) {
   const Failure failure = attempt(ErrorKind::kPeerLost, [&] { ledger_->on_frame(from, frame); });
-  react();
+  process_events();
   if (failure) failure->raise();
 }
 
-void References::on_link_closed(WorkerId peer, const Failure& lost) {
+void ReferenceManager::on_link_closed(WorkerId peer, const Failure& lost) {
   if (!ledger_) return;
   // Frames that went down with the pipe are sent again, but messages are not.
-  lost ? ledger_->lose(peer, *lost) : ledger_->withdraw_all(peer);
+  lost ? ledger_->on_peer_lost(peer, *lost) : ledger_->withdraw_all(peer);
   // With a pipe left, the peer may not have noticed.
-  if (const Peer* member = agent_.roster().find(peer); member != nullptr && !member->links.empty()) {
-    ledger_->mail(peer).owe_frame();
+  if (const Peer* member = agent_.worker_table().find(peer); member != nullptr && !member->links.empty()) {
+    ledger_->notes(peer).force_frame();
     transmit(peer);
   }
-  react();
+  process_events();
 }
 
-void References::close() {
+void ReferenceManager::close() {
   agent_.engine().cancel_timer(flush_);
   agent_.engine().cancel_timer(retry_);
   if (!ledger_) return;
-  for (const WorkerId peer : ledger_->peers()) ledger_->lose(peer, agent_.closed_error());
+  for (const WorkerId peer : ledger_->peers()) ledger_->on_peer_lost(peer, agent_.closed_error());
   for (const RecordPtr& record : ledger_->records()) {
     if (!record->owned) continue;
-    if (auto& promise = slot_of(record).promise; promise.pending()) promise.fail(agent_.closed_error());
+    if (auto& promise = owned_value_of(record).promise; promise.pending())
+      promise.fail(agent_.closed_error());
   }
-  react();
+  process_events();
 }
 
-void References::react(bool local) {
+void ReferenceManager::process_events(bool local) {
   // Sending can close a pipe, and so come back here.
-  if (std::exchange(reacting_, true)) return;
+  if (std::exchange(processing_, true)) return;
   Engine& engine = agent_.engine();
-  while (ledger_->has_news()) {
-    Ledger::News news = ledger_->take_news();
-    std::vector<std::shared_ptr<void>> slots;
-    for (const RecordPtr& record : news.ended) {
-      if (!record->slot) continue;
-      if (auto& promise = slot_of(record).promise; promise.pending())
+  while (ledger_->has_events()) {
+    Ledger::Events events = ledger_->take_events();
+    std::vector<std::shared_ptr<void>> dropped;
+    for (const RecordPtr& record : events.ended) {
+      if (!record->owned_value) continue;
+      if (auto& promise = owned_value_of(record).promise; promise.pending())
         promise.fail(record->failure.value_or(Closed("nothing refers to the value any more")));
-      local ? engine.dispose(std::move(record->slot)) : slots.push_back(std::move(record->slot));
+      local ? engine.dispose(std::move(record->owned_value))
+            : dropped.push_back(std::move(record->owned_value));
     }
-    if (!slots.empty()) {
+    if (!dropped.empty()) {
       ++freeing_;
       // Their destructors are the user's code.
       engine.post(Engine::Queue::kCallbacks,
-                  [this, agent = agent_.shared_from_this(), slots = std::move(slots)]() mutable {
-                    slots.clear();
+                  [this, agent = agent_.shared_from_this(), dropped = std::move(dropped)]() mutable {
+                    dropped.clear();
                     const Engine::Lock lock(agent->engine());
                     --freeing_;
                   });
     }
-    for (const std::shared_ptr<Arrival>& arrival : news.settled) {
-      if (!arrival->then) continue;
-      arrival->then();
-      engine.defer([then = std::move(arrival->then)] {});
+    for (const std::shared_ptr<IncomingManifest>& arrival : events.settled) {
+      if (!arrival->on_settled) continue;
+      arrival->on_settled();
+      engine.defer([then = std::move(arrival->on_settled)] {});
     }
-    for (const WorkerId peer : news.urgent) transmit(peer);
+    for (const WorkerId peer : events.urgent) transmit(peer);
   }
-  reacting_ = false;
+  processing_ = false;
   if (ledger_->has_due() && flush_.serial == 0 && !agent_.closed())
     flush_ = engine.start_timer(kLinger, [this] { flush(); });
 }
 
-void References::flush() {
+void ReferenceManager::flush() {
   agent_.engine().cancel_timer(flush_);
   for (const WorkerId peer : ledger_->take_due()) transmit(peer);
-  react();
+  process_events();
 }
 
-bool References::may_yet_come(WorkerId id) {
-  if (agent_.roster().find(id) != nullptr || !agent_.roster().open()) return false;
+bool ReferenceManager::may_be_joining(WorkerId id) {
+  if (agent_.worker_table().find(id) != nullptr || !agent_.worker_table().open()) return false;
   const Clock::time_point since = awaited_since_.try_emplace(id, Clock::now()).first->second;
   return Clock::now() - since < agent_.context()->config().peer_timeout;
 }
 
-void References::transmit(WorkerId to) {
-  Correspondence& mail = ledger_->mail(to);
-  if (may_yet_come(to)) return schedule_retry();
+void ReferenceManager::transmit(WorkerId to) {
+  ReliableNoteQueue& notes = ledger_->notes(to);
+  if (may_be_joining(to)) return schedule_retry();
   awaited_since_.erase(to);
   const Failure failure = attempt(ErrorKind::kPeerLost, [&] {
-    while (mail.has_frame()) {
-      Peer& peer = agent_.roster().at(to);
+    while (notes.has_frame()) {
+      Peer& peer = agent_.worker_table().at(to);
       // A mere acknowledgement is no reason to dial.
-      if (peer.links.empty() && !mail.awaits_ack()) return void(mail.take_frame());
+      if (peer.links.empty() && !notes.awaits_ack()) return void(notes.take_frame());
       // One that is leaving can no longer be called, but may be waiting for this.
       Link& link = peer.links.empty() ? agent_.membership().link_to(peer) : *peer.links.front();
-      link.tell_in_metadata(kNotes, mail.take_frame().bytes());
+      link.send_control_in_metadata(kNotes, notes.take_frame().bytes());
     }
   });
   if (failure) {
     const bool unknown = failure->kind() == ErrorKind::kInvalidArgument;
-    ledger_->lose(to, unknown ? PeerLost(std::string("peer lost: ") + failure->what()) : *failure);
+    ledger_->on_peer_lost(to, unknown ? PeerLost(std::string("peer lost: ") + failure->what()) : *failure);
   }
-  if (mail.awaits_ack()) schedule_retry();
+  if (notes.awaits_ack()) schedule_retry();
 }
 
-void References::schedule_retry() {
+void ReferenceManager::schedule_retry() {
   if (retry_.serial != 0 || agent_.closed()) return;
   retry_ = agent_.engine().start_timer(kRetryInterval, [this] {
     retry_ = {};

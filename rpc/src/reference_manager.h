@@ -7,22 +7,22 @@
 
 namespace tensorway::rpc::detail {
 
-struct Request;
+struct IncomingRequest;
 
 /// An owned value. Owned by the progress lock.
-struct Slot {
+struct OwnedValue {
   Promise<SharedValue> promise;
   Future<SharedValue> value;
   /// The request that is to create it.
-  std::weak_ptr<Request> creation;
+  std::weak_ptr<IncomingRequest> creation;
 };
 
 /// One hold on a record, shared by the copies of a `Reference`. Must not be dropped under the lock.
-struct Anchor {
-  Anchor(Agent borrowed, AgentCore& core, RecordPtr held, bool creating);
-  Anchor(const Anchor&) = delete;
-  Anchor& operator=(const Anchor&) = delete;
-  ~Anchor();
+struct ReferenceHandle {
+  ReferenceHandle(Agent borrowed, AgentCore& core, RecordPtr held, bool creating);
+  ReferenceHandle(const ReferenceHandle&) = delete;
+  ReferenceHandle& operator=(const ReferenceHandle&) = delete;
+  ~ReferenceHandle();
 
   Agent agent;
   AgentCore& core;
@@ -33,48 +33,51 @@ struct Anchor {
 };
 
 /// The references of an incoming message. Must not be dropped under the lock.
-struct Received {
+struct ReceivedReferences {
   std::vector<Reference> references;
   /// Why the message must be refused.
   Failure failure;
-  std::shared_ptr<Arrival> arrival;
+  std::shared_ptr<IncomingManifest> arrival;
 
-  /// Under the lock. If not, `arrival->then` is called under the lock once they are, and dropped outside it.
+  /// Under the lock. If not, `arrival->on_settled` is called under the lock once they are, and dropped
+  /// outside it.
   [[nodiscard]] bool settled() const { return !arrival || arrival->unsettled == 0; }
 };
 
 /// Runs an agent's `Ledger`: gives it pipes, timers and threads. Owned by the progress lock, so the protocol
 /// needs no handler thread.
-class References {
+class ReferenceManager {
  public:
-  explicit References(AgentCore& agent) : agent_(agent) {}
+  explicit ReferenceManager(AgentCore& agent) : agent_(agent) {}
 
   void start(WorkerId self, std::uint64_t nonce) { ledger_.emplace(self, nonce); }
   /// After the links have closed. What local handles hold stays.
   void close();
 
-  static Anchor& anchor_of(const Reference& reference) { return tensorway::detail::alive(reference.anchor_); }
-  static long copies_of(const Reference& reference) { return reference.anchor_.use_count(); }
+  static ReferenceHandle& handle_of(const Reference& reference) {
+    return tensorway::detail::alive(reference.handle_);
+  }
+  static long copies_of(const Reference& reference) { return reference.handle_.use_count(); }
 
   // The caller must not drop what these give under the lock.
   Reference own(std::shared_ptr<Value> value);
   Reference reserve(WorkerId owner);
   /// Throws `InvalidMessage`.
-  std::shared_ptr<Received> receive(WorkerId from, Bytes manifest);
+  std::shared_ptr<ReceivedReferences> receive(WorkerId from, Bytes manifest);
 
   /// As those of `Ledger`.
-  Ticket send(WorkerId to, std::span<const Reference> references, WireWriter& manifest);
-  void withdraw(WorkerId to, Ticket ticket);
+  ManifestId send(WorkerId to, std::span<const Reference> references, WireWriter& manifest);
+  void withdraw(WorkerId to, ManifestId manifest_id);
   void refused(WorkerId to, std::span<const Reference> references, const Error& reason);
-  void accepted(WorkerId by, Ticket ticket);
+  void accepted(WorkerId by, ManifestId manifest_id);
   void on_frame(WorkerId from, Bytes frame);
-  void drop(const Anchor& anchor);
+  void drop(const ReferenceHandle& handle);
 
   /// One of a peer's links has closed. `lost` says why, if that ends the contact.
   void on_link_closed(WorkerId peer, const Failure& lost);
 
   /// Of an owned or lost record. Counts as a use of the value.
-  Slot& slot_of(const RecordPtr& record);
+  OwnedValue& owned_value_of(const RecordPtr& record);
   /// Sends the notes that were waiting for company.
   void flush();
 
@@ -85,21 +88,21 @@ class References {
   const WorkerInfo& info_of(WorkerId id);
 
  private:
-  Reference handle(RecordPtr record, bool creates = false);
+  Reference make_reference(RecordPtr record, bool creates = false);
   /// After every step of the ledger. Values that end are dropped on the agent's threads, unless `local`.
-  void react(bool local = false);
+  void process_events(bool local = false);
   void transmit(WorkerId to);
   /// Whether a worker that is unknown here may be a newcomer that has yet to introduce itself.
-  bool may_yet_come(WorkerId id);
+  bool may_be_joining(WorkerId id);
   void schedule_retry();
 
   AgentCore& agent_;
   std::optional<Ledger> ledger_;
   Engine::TimerId flush_;
   Engine::TimerId retry_;
-  bool reacting_ = false;
+  bool processing_ = false;
   std::size_t freeing_ = 0;
-  std::map<WorkerId, WorkerInfo> strangers_;
+  std::map<WorkerId, WorkerInfo> unknown_workers_;
   std::map<WorkerId, Clock::time_point> awaited_since_;
 };
 

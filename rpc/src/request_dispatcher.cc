@@ -9,14 +9,14 @@ namespace {
 
 using Kind = ReceiveBudget::Kind;
 
-struct Running {
+struct RunningHandler {
   const AgentCore* agent;
   Epoch epoch;
 };
-thread_local Running running{};
+thread_local RunningHandler running{};
 
 /// Of a request that never reached its handler.
-Error for_the_caller(const Error& error) {
+Error error_for_caller(const Error& error) {
   // This answer races the caller's own timer, and must say the same.
   if (error.kind() == ErrorKind::kTimedOut)
     return TimedOut(std::string("RPC ran for more than its time-out: ") + error.what());
@@ -25,19 +25,19 @@ Error for_the_caller(const Error& error) {
 
 }  // namespace
 
-std::optional<Epoch> Intake::running_epoch(const AgentCore& agent) {
+std::optional<Epoch> RequestDispatcher::running_epoch(const AgentCore& agent) {
   return running.agent == &agent ? std::optional(running.epoch) : std::nullopt;
 }
 
-void Intake::add(std::shared_ptr<Incoming> incoming, const Header& header,
-                 std::shared_ptr<Received> received) {
+void RequestDispatcher::add(std::shared_ptr<Incoming> incoming, const Header& header,
+                            std::shared_ptr<ReceivedReferences> received) {
   AgentCore& agent = link_.agent();
-  auto request = make_pooled<Request>();
+  auto request = make_pooled<IncomingRequest>();
   request->handler = agent.handler_for(header.type);
   if (!request->handler) {
     link_.pipe().discard(incoming);
     link_.pipe().return_credit(*incoming);
-    return link_.refuse(header, RemoteError("it has no handler for " + to_string(header.type)));
+    return link_.fail_request(header, RemoteError("it has no handler for " + to_string(header.type)));
   }
   request->link = link_.shared_from_this();
   request->incoming = std::move(incoming);
@@ -46,13 +46,13 @@ void Intake::add(std::shared_ptr<Incoming> incoming, const Header& header,
   link_.begin_work(header.epoch);
   if (is_request(header.type)) unstarted_.emplace_hint(unstarted_.end(), header.id, request);
   if (received && !received->settled()) {
-    ++request->missing;
-    received->arrival->then = [this, request] { on_part_ready(request); };
+    ++request->parts_missing;
+    received->arrival->on_settled = [this, request] { on_part_ready(request); };
   }
   if (received && received->arrival) {
-    for (const Arrival::Item& item : received->arrival->items) {
+    for (const IncomingManifest::Item& item : received->arrival->items) {
       if (!item.creates || !item.record->owned) continue;
-      agent.references().slot_of(item.record).creation = request;
+      agent.references().owned_value_of(item.record).creation = request;
       if (is_request(header.type)) creating_[header.id].push_back(item.record);
     }
   }
@@ -63,67 +63,67 @@ void Intake::add(std::shared_ptr<Incoming> incoming, const Header& header,
   if (message.bulk_bytes == 0) return on_part_ready(request);
   // A sender may wait for its stream without limit, so nothing is set aside for it until then. Only a lane's
   // place is, to keep the order.
-  request->bulk = Request::Bulk::kAnnounced;
+  request->bulk = IncomingRequest::Bulk::kAnnounced;
   if (message.lane != kNoLane) enter_window(request);
   link_.pipe().when_started(request->incoming, [this, request] {
-    request->transferable = true;
-    if (request->bulk == Request::Bulk::kAnnounced) enter_window(request);
-    if (request->bulk == Request::Bulk::kWaiting) admit(*request->window);
+    request->sender_ready = true;
+    if (request->bulk == IncomingRequest::Bulk::kAnnounced) enter_window(request);
+    if (request->bulk == IncomingRequest::Bulk::kWaiting) fetch_waiting(*request->window);
   });
 }
 
-bool Intake::cancel(MessageId id) {
+bool RequestDispatcher::cancel(MessageId id) {
   const auto found = unstarted_.find(id);
-  const std::shared_ptr<Request> request = found == unstarted_.end() ? nullptr : found->second.lock();
-  if (request) withdraw(request, Cancelled("the call was cancelled before it started"));
+  const std::shared_ptr<IncomingRequest> request = found == unstarted_.end() ? nullptr : found->second.lock();
+  if (request) drop_unstarted(request, Cancelled("the call was cancelled before it started"));
   return request != nullptr;
 }
 
-void Intake::expire(MessageId id) {
+void RequestDispatcher::expire(MessageId id) {
   const TimedOut late("RPC ran for more than its time-out, and its caller has given it up");
   fail_creations(id, late);
   const auto found = unstarted_.find(id);
-  const std::shared_ptr<Request> request = found == unstarted_.end() ? nullptr : found->second.lock();
+  const std::shared_ptr<IncomingRequest> request = found == unstarted_.end() ? nullptr : found->second.lock();
   if (!request) return;
   link_.engine().dispose(request);
   request->expired = true;
-  if ((request->header.flags & kRunsLate) == 0) withdraw(request, late);
+  if ((request->header.flags & kRunsLate) == 0) drop_unstarted(request, late);
 }
 
-void Intake::withdraw(const std::shared_ptr<Request>& request, const Error& reason) {
+void RequestDispatcher::drop_unstarted(const std::shared_ptr<IncomingRequest>& request, const Error& reason) {
   link_.engine().dispose(request);
   unstarted_.erase(request->header.id);
   request->cancelled = true;
   fail_creations(request->header.id, reason);
   const bool unfetched =
-      request->bulk == Request::Bulk::kAnnounced || request->bulk == Request::Bulk::kWaiting;
+      request->bulk == IncomingRequest::Bulk::kAnnounced || request->bulk == IncomingRequest::Bulk::kWaiting;
   if (unfetched) {
     leave_window(*request);
     link_.pipe().discard(request->incoming);
     on_part_ready(request);
-  } else if (request->bulk == Request::Bulk::kFetched) {
+  } else if (request->bulk == IncomingRequest::Bulk::kFetched) {
     link_.pipe().stop_receiving(request->incoming, reason);
   }
-  link_.refuse(request->header, reason);
+  link_.fail_request(request->header, reason);
 }
 
-void Intake::fail_creations(MessageId id, const Error& reason) {
+void RequestDispatcher::fail_creations(MessageId id, const Error& reason) {
   const auto node = creating_.extract(id);
   if (node.empty()) return;
   for (const RecordPtr& record : node.mapped()) {
-    if (!record->slot) continue;
-    link_.agent().references().slot_of(record).promise.fail(
+    if (!record->owned_value) continue;
+    link_.agent().references().owned_value_of(record).promise.fail(
         Error(reason.kind(), std::string("RRef creation failed: ") + reason.what()));
   }
 }
 
-void Intake::on_answered(MessageId id) { creating_.erase(id); }
+void RequestDispatcher::on_answered(MessageId id) { creating_.erase(id); }
 
-void Intake::hasten(const std::shared_ptr<Request>& request) {
+void RequestDispatcher::prioritize(const std::shared_ptr<IncomingRequest>& request) {
   if (request->started || request->awaited) return;
   if (const Lane lane = request->incoming->lane; lane != kNoLane && !request->dispatched) {
     const LaneQueue& queue = lanes_.at(lane);
-    if (const std::shared_ptr<Request> head = queue.head.lock()) {
+    if (const std::shared_ptr<IncomingRequest> head = queue.head.lock()) {
       link_.engine().dispose(head);
       mark_awaited(head);
     }
@@ -132,93 +132,93 @@ void Intake::hasten(const std::shared_ptr<Request>& request) {
   mark_awaited(request);
 }
 
-void Intake::mark_awaited(const std::shared_ptr<Request>& request) {
+void RequestDispatcher::mark_awaited(const std::shared_ptr<IncomingRequest>& request) {
   if (request->started || std::exchange(request->awaited, true)) return;
   // Whichever of its two tasks comes first runs it.
   if (request->dispatched) return dispatch(request);
-  if (request->bulk != Request::Bulk::kWaiting) return;
+  if (request->bulk != IncomingRequest::Bulk::kWaiting) return;
   if (request->incoming->lane == kNoLane) {
     leave_window(*request);
     enter_window(request);
   }
-  admit(*request->window);
+  fetch_waiting(*request->window);
 }
 
-Kind Intake::kind_of(const Request& request) const {
+Kind RequestDispatcher::kind_of(const IncomingRequest& request) const {
   const Incoming& incoming = *request.incoming;
   if (incoming.lane != kNoLane) {
     const LaneQueue& queue = lanes_.at(incoming.lane);
-    if (queue.running || queue.requests.front().get() != &request) return Kind::kBehind;
+    if (queue.running || queue.requests.front().get() != &request) return Kind::kQueuedInLane;
   }
   if (request.awaited) return Kind::kNested;
   return incoming.bulk_bytes <= kSmallMessage ? Kind::kSmall : Kind::kLarge;
 }
 
-void Intake::enter_window(const std::shared_ptr<Request>& request) {
+void RequestDispatcher::enter_window(const std::shared_ptr<IncomingRequest>& request) {
   const Lane lane = request->incoming->lane;
   Window& window =
       lane != kNoLane ? lanes_.at(lane).window : windows_.at(static_cast<std::size_t>(kind_of(*request)));
-  request->bulk = Request::Bulk::kWaiting;
+  request->bulk = IncomingRequest::Bulk::kWaiting;
   request->window = &window;
-  request->place = window.waiting.insert(window.waiting.end(), request);
+  request->position = window.waiting.insert(window.waiting.end(), request);
   ++waiting_;
 }
 
-void Intake::leave_window(Request& request) {
-  const Request::Bulk was = std::exchange(request.bulk, Request::Bulk::kNone);
+void RequestDispatcher::leave_window(IncomingRequest& request) {
+  const IncomingRequest::Bulk was = std::exchange(request.bulk, IncomingRequest::Bulk::kNone);
   ReceiveBudget& budget = link_.agent().receive_budget();
-  if (was == Request::Bulk::kWaiting) {
-    request.window->waiting.erase(request.place);
+  if (was == IncomingRequest::Bulk::kWaiting) {
+    request.window->waiting.erase(request.position);
     if (--waiting_ == 0) budget.leave(*this);
-  } else if (was == Request::Bulk::kFetched) {
+  } else if (was == IncomingRequest::Bulk::kFetched) {
     request.window->bytes -= request.incoming->bulk_bytes;
-    budget.give_back(request.kind, request.incoming->bulk_bytes);
+    budget.release(request.kind, request.incoming->bulk_bytes);
   } else {
     return;
   }
-  admit(*request.window);
+  fetch_waiting(*request.window);
 }
 
 // Strictly in order, so that no message of a lane holds the window while an earlier one waits for it.
-void Intake::admit(Window& window) {
+void RequestDispatcher::fetch_waiting(Window& window) {
   AgentCore& agent = link_.agent();
   while (!window.waiting.empty()) {
-    const std::shared_ptr<Request> request = window.waiting.front();
+    const std::shared_ptr<IncomingRequest> request = window.waiting.front();
     const std::size_t size = request->incoming->bulk_bytes;
-    if (!request->transferable) return;
+    if (!request->sender_ready) return;
     if (window.bytes > 0 && window.bytes + size > agent.context()->config().receive_window) return;
     request->kind = kind_of(*request);
     if (!agent.receive_budget().take(request->kind, size, *this)) return;
     window.waiting.pop_front();
     if (--waiting_ == 0) agent.receive_budget().leave(*this);
     window.bytes += size;
-    request->bulk = Request::Bulk::kFetched;
-    fetch(agent, link_.shared_pipe(), request->incoming, request->header,
-          [this, request](Message* message, const Failure& failure) {
-            if (message != nullptr) request->message = std::move(*message);
-            request->failure = failure;
-            on_part_ready(request);
-          });
+    request->bulk = IncomingRequest::Bulk::kFetched;
+    receive_message(agent, link_.shared_pipe(), request->incoming, request->header,
+                    [this, request](Message* message, const Failure& failure) {
+                      if (message != nullptr) request->message = std::move(*message);
+                      request->failure = failure;
+                      on_part_ready(request);
+                    });
   }
 }
 
-void Intake::on_turn(Kind kind) {
-  if (kind != Kind::kBehind) admit(windows_.at(static_cast<std::size_t>(kind)));
-  for (auto& [lane, queue] : lanes_) admit(queue.window);
+void RequestDispatcher::on_turn(Kind kind) {
+  if (kind != Kind::kQueuedInLane) fetch_waiting(windows_.at(static_cast<std::size_t>(kind)));
+  for (auto& [lane, queue] : lanes_) fetch_waiting(queue.window);
 }
 
-void Intake::on_part_ready(const std::shared_ptr<Request>& request) {
-  if (--request->missing > 0) return;
+void RequestDispatcher::on_part_ready(const std::shared_ptr<IncomingRequest>& request) {
+  if (--request->parts_missing > 0) return;
   const Lane lane = request->incoming->lane;
   lane == kNoLane ? dispatch(request) : advance_lane(lane);
 }
 
-void Intake::advance_lane(Lane lane) {
+void RequestDispatcher::advance_lane(Lane lane) {
   LaneQueue& queue = lanes_.at(lane);
   if (queue.running) return;
   if (queue.requests.empty()) {
     if (!queue.broken) lanes_.erase(lane);
-  } else if (queue.requests.front()->missing == 0) {
+  } else if (queue.requests.front()->parts_missing == 0) {
     queue.running = true;
     queue.head = queue.requests.front();
     if (queue.broken) queue.requests.front()->failure = queue.broken;
@@ -226,18 +226,18 @@ void Intake::advance_lane(Lane lane) {
     queue.requests.pop_front();
   } else {
     // It is no longer behind another.
-    admit(queue.window);
+    fetch_waiting(queue.window);
   }
 }
 
-void Intake::dispatch(std::shared_ptr<Request> request) {
+void RequestDispatcher::dispatch(std::shared_ptr<IncomingRequest> request) {
   request->dispatched = true;
   const bool awaited = request->awaited;
   link_.engine().post(
       Engine::Queue::kHandlers, [this, request = std::move(request)] { run(request); }, awaited);
 }
 
-void Intake::run(const std::shared_ptr<Request>& request) {
+void RequestDispatcher::run(const std::shared_ptr<IncomingRequest>& request) {
   AgentCore& agent = link_.agent();
   Lane lane = kNoLane;
   bool wanted = false;
@@ -251,7 +251,7 @@ void Intake::run(const std::shared_ptr<Request>& request) {
     unstarted_.erase(request->header.id);
     wanted = !agent.closed() && !request->cancelled;
     if (link_.superseded()) request->failure = PeerLost("its sender has been lost, and has come back, since");
-    if (request->failure) fail_creations(request->header.id, for_the_caller(*request->failure));
+    if (request->failure) fail_creations(request->header.id, error_for_caller(*request->failure));
   }
   {
     // A responder that is kept for later must not keep the handler, or its captures, alive.
@@ -264,7 +264,7 @@ void Intake::run(const std::shared_ptr<Request>& request) {
   const Engine::Lock lock(link_.engine());
   link_.end_work(request->header.epoch);
   if (lost || !wanted) on_answered(request->header.id);
-  if (lost) link_.refuse(request->header, for_the_caller(*lost));
+  if (lost) link_.fail_request(request->header, error_for_caller(*lost));
   if (lane == kNoLane) return;
   LaneQueue& queue = lanes_.at(lane);
   queue.running = false;
@@ -274,11 +274,12 @@ void Intake::run(const std::shared_ptr<Request>& request) {
   advance_lane(lane);
 }
 
-Failure Intake::invoke(const std::shared_ptr<Request>& request, const AnyHandler& handler) {
-  const std::shared_ptr<Received> received = std::move(request->received);
+Failure RequestDispatcher::invoke(const std::shared_ptr<IncomingRequest>& request,
+                                  const AnyHandler& handler) {
+  const std::shared_ptr<ReceivedReferences> received = std::move(request->received);
   if (request->failure) return request->failure;
   if (received && received->failure) return received->failure;
-  const Placement& placement = link_.agent().placement();
+  const DevicePlacement& placement = link_.agent().placement();
   std::optional<Streams::Scope> streams;
   Message message;
   if (Failure failure = attempt(ErrorKind::kRemote, [&] {
@@ -288,7 +289,7 @@ Failure Intake::invoke(const std::shared_ptr<Request>& request, const AnyHandler
         if (received) message.references = std::move(received->references);
         request->response_map = response_map_of(incoming);
         streams.emplace(*placement.streams(), incoming.lane);
-        placement.give_to_handler(message.tensors);
+        placement.use_on_current_streams(message.tensors);
       })) {
     return failure;
   }

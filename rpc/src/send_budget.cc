@@ -20,10 +20,10 @@ void on_release(Engine& engine, const Future<void>& released, Action action) {
 
 }  // namespace
 
-Future<void> RequestBudget::room(const Packed& message, Timeout timeout, const std::string& peer) {
-  const auto share = message.private_bytes == 0 ? shares_.end() : shares_.find(key_of(message));
-  if (share == shares_.end() || share->second.bytes < limit_) return {};
-  return share->second.waiters.join(timeout, [peer] {
+Future<void> RequestBudget::room(const OutgoingMessage& message, Timeout timeout, const std::string& peer) {
+  const auto account = message.private_bytes == 0 ? accounts_.end() : accounts_.find(key_of(message));
+  if (account == accounts_.end() || account->second.bytes < limit_) return {};
+  return account->second.waiters.join(timeout, [peer] {
     return fmt::format(
         "RPC ran for more than its time-out: worker \"{}\" has not taken the arguments of earlier calls "
         "(max_queued_bytes); nothing was sent",
@@ -31,16 +31,16 @@ Future<void> RequestBudget::room(const Packed& message, Timeout timeout, const s
   });
 }
 
-void RequestBudget::charge(const Packed& message, const Future<void>& released) {
+void RequestBudget::charge(const OutgoingMessage& message, const Future<void>& released) {
   const std::size_t bytes = message.private_bytes;
   if (bytes == 0 || released.done()) return;
-  const auto entry = shares_.try_emplace(key_of(message), engine_).first;
+  const auto entry = accounts_.try_emplace(key_of(message), engine_).first;
   entry->second.bytes += bytes;
   on_release(engine_, released, [self = shared_from_this(), entry, bytes] {
-    Share& share = entry->second;
-    share.bytes -= bytes;
-    while (share.bytes < self->limit_ && !share.waiters.empty()) share.waiters.take_first().succeed();
-    if (share.bytes == 0) self->shares_.erase(entry);
+    Account& account = entry->second;
+    account.bytes -= bytes;
+    while (account.bytes < self->limit_ && !account.waiters.empty()) account.waiters.take_first().succeed();
+    if (account.bytes == 0) self->accounts_.erase(entry);
   });
 }
 

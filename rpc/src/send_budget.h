@@ -15,12 +15,12 @@ class RequestBudget : public std::enable_shared_from_this<RequestBudget> {
   RequestBudget(Engine& engine, std::size_t limit) : engine_(engine), limit_(limit) {}
 
   /// As `PipeEnd::room`, but any thread may wait: room does not depend on this worker's handlers.
-  Future<void> room(const Packed& message, Timeout timeout, const std::string& peer);
-  void charge(const Packed& message, const Future<void>& released);
+  Future<void> room(const OutgoingMessage& message, Timeout timeout, const std::string& peer);
+  void charge(const OutgoingMessage& message, const Future<void>& released);
 
  private:
-  struct Share {
-    explicit Share(Engine& engine) : waiters(engine) {}
+  struct Account {
+    explicit Account(Engine& engine) : waiters(engine) {}
 
     std::size_t bytes = 0;
     tensorway::detail::WaitingLine<void> waiters;
@@ -28,14 +28,14 @@ class RequestBudget : public std::enable_shared_from_this<RequestBudget> {
 
   /// The lane, whether it is nested, and whether it is large.
   using Key = std::tuple<Lane, bool, bool>;
-  static Key key_of(const Packed& message) {
+  static Key key_of(const OutgoingMessage& message) {
     return {message.lane(), (message.header.flags & kNested) != 0, message.private_bytes > kSmallMessage};
   }
 
   Engine& engine_;
   const std::size_t limit_;
   /// Those that have bytes.
-  Map<Key, Share> shares_;
+  Map<Key, Account> accounts_;
 };
 
 /// Bounds the `Message::private_bytes` of all of an agent's responses that have yet to leave. A response

@@ -16,7 +16,8 @@ void check_worker_name(std::string_view name) {
   }
 }
 
-Roster::Roster(std::vector<WorkerInfo> workers, std::string_view own_name, bool open) : open_(open) {
+WorkerTable::WorkerTable(std::vector<WorkerInfo> workers, std::string_view own_name, bool open)
+    : open_(open) {
   std::ranges::sort(workers, {}, &WorkerInfo::id);
   for (WorkerInfo& worker : workers) add_unique(std::move(worker));
   self_ = find(own_name);
@@ -24,7 +25,7 @@ Roster::Roster(std::vector<WorkerInfo> workers, std::string_view own_name, bool 
     throw InvalidArgument(fmt::format("the list of workers lacks this one, \"{}\"", own_name));
 }
 
-void Roster::add_unique(WorkerInfo worker) {
+void WorkerTable::add_unique(WorkerInfo worker) {
   check_worker_name(worker.name);
   if (find(worker.name) != nullptr)
     throw InvalidArgument(fmt::format("the worker name \"{}\" is not unique", worker.name));
@@ -33,13 +34,13 @@ void Roster::add_unique(WorkerInfo worker) {
   add(std::move(worker));
 }
 
-Peer& Roster::add(WorkerInfo worker) {
+Peer& WorkerTable::add(WorkerInfo worker) {
   const std::array holders{find(worker.name), find(worker.id)};
   Peer& added = peers_.emplace_back(Peer{std::move(worker)});
   const std::lock_guard lock(mutex_);
   for (Peer* holder : holders) {
     if (holder == nullptr) continue;
-    holder->gone = true;
+    holder->left = true;
     by_name_.erase(holder->info.name);
     by_id_.erase(holder->info.id);
   }
@@ -48,37 +49,37 @@ Peer& Roster::add(WorkerInfo worker) {
   return added;
 }
 
-Peer* Roster::find(std::string_view name) const {
+Peer* WorkerTable::find(std::string_view name) const {
   const std::lock_guard lock(mutex_);
   const auto found = by_name_.find(name);
   return found == by_name_.end() ? nullptr : found->second;
 }
 
-Peer* Roster::find(WorkerId id) const {
+Peer* WorkerTable::find(WorkerId id) const {
   const std::lock_guard lock(mutex_);
   const auto found = by_id_.find(id);
   return found == by_id_.end() ? nullptr : found->second;
 }
 
-const Peer* Roster::latest_at(std::string_view url) const {
+const Peer* WorkerTable::latest_at(std::string_view url) const {
   const auto found =
       std::find_if(peers_.rbegin(), peers_.rend(), [&](const Peer& peer) { return peer.info.url == url; });
   return found == peers_.rend() ? nullptr : &*found;
 }
 
-Peer& Roster::at(std::string_view name) const {
+Peer& WorkerTable::at(std::string_view name) const {
   Peer* peer = find(name);
   if (peer == nullptr) unknown(fmt::format("\"{}\"", name));
   return *peer;
 }
 
-Peer& Roster::at(WorkerId id) const {
+Peer& WorkerTable::at(WorkerId id) const {
   Peer* peer = find(id);
   if (peer == nullptr) unknown(fmt::format("with id {}", id));
   return *peer;
 }
 
-void Roster::unknown(std::string_view what) const {
+void WorkerTable::unknown(std::string_view what) const {
   constexpr std::size_t kListed = 8;
   std::vector<std::string> known;
   const std::lock_guard lock(mutex_);

@@ -28,20 +28,20 @@ struct Peer {
   /// Rises whenever contact begins.
   std::uint64_t epoch = 0;
   /// Whether one of the links is greeted.
-  bool in_contact = false;
+  bool connected = false;
   /// Only in an open group: it has left, or another has its name or id now.
-  bool gone = false;
+  bool left = false;
   /// If it was given up for silence, until when a barrier takes that for granted.
-  Clock::time_point silent_until{};
+  Clock::time_point assumed_dead_until{};
   /// What it has said by `Agent::announce_failure`.
-  std::string failure{};
+  std::string fatal_error{};
 };
 
 /// Finds workers by name or id. Any thread may do that; adding needs the progress lock too.
-class Roster {
+class WorkerTable {
  public:
   /// Throws `InvalidArgument`.
-  Roster(std::vector<WorkerInfo> workers, std::string_view own_name, bool open);
+  WorkerTable(std::vector<WorkerInfo> workers, std::string_view own_name, bool open);
 
   [[nodiscard]] bool open() const { return open_; }
   [[nodiscard]] Peer& self() const { return *self_; }

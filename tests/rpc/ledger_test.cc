@@ -50,7 +50,7 @@ class Simulation {
     std::optional<Ledger> ledger;
     std::uint64_t life = 0;
     std::vector<RecordPtr> handles;
-    std::set<std::shared_ptr<Arrival>> waiting;
+    std::set<std::shared_ptr<IncomingManifest>> waiting;
     /// The last life of each other worker that it has heard from.
     std::map<WorkerId, std::uint64_t> heard;
   };
@@ -60,7 +60,7 @@ class Simulation {
     WorkerId to = 0;
     std::uint64_t life = 0;
     /// Only of a message; else it is a frame.
-    std::optional<Ticket> ticket;
+    std::optional<ManifestId> manifest_id;
     /// None for the news that the sender has crashed, which may be late but is never lost.
     std::vector<std::byte> bytes;
   };
@@ -112,11 +112,11 @@ class Simulation {
       default:
         if (!packets_.empty()) carry(below(packets_.size()));
     }
-    take_news(id);
+    take_events(id);
   }
 
   void break_something(WorkerId id) {
-    if (!one_in(3)) return ledger(id).lose(anybody(), PeerLost("given up"));
+    if (!one_in(3)) return ledger(id).on_peer_lost(anybody(), PeerLost("given up"));
     boot(id);
     for (WorkerId other = 0; other < workers_.size(); ++other) {
       if (other != id) packets_.push_back({id, other, 0, {}, {}});
@@ -133,8 +133,8 @@ class Simulation {
     if (creates) records.push_back(handles.emplace_back(ledger(from).reserve(to)));
     if (records.empty()) return;
     WireWriter manifest;
-    const Ticket ticket = ledger(from).send(to, records, manifest);
-    post(from, to, ticket, manifest);
+    const ManifestId manifest_id = ledger(from).send(to, records, manifest);
+    post(from, to, manifest_id, manifest);
   }
 
   void drop(WorkerId id) {
@@ -144,16 +144,16 @@ class Simulation {
     const RecordPtr record = *chosen;
     handles.erase(chosen);
     ledger(id).drop(record);
-    take_news(id);
+    take_events(id);
   }
 
-  void post(WorkerId from, WorkerId to, std::optional<Ticket> ticket, const WireWriter& contents) {
+  void post(WorkerId from, WorkerId to, std::optional<ManifestId> manifest_id, const WireWriter& contents) {
     packets_.push_back(
-        {from, to, workers_[from].life, ticket, {contents.bytes().begin(), contents.bytes().end()}});
+        {from, to, workers_[from].life, manifest_id, {contents.bytes().begin(), contents.bytes().end()}});
   }
 
   void transmit(WorkerId from, WorkerId to) {
-    while (ledger(from).mail(to).has_frame()) post(from, to, {}, ledger(from).mail(to).take_frame());
+    while (ledger(from).notes(to).has_frame()) post(from, to, {}, ledger(from).notes(to).take_frame());
   }
 
   void flush(WorkerId id) {
@@ -164,14 +164,14 @@ class Simulation {
     const Packet packet = packets_[index];
     if (!faults_.network || !one_in(5)) packets_.erase(packets_.begin() + static_cast<std::ptrdiff_t>(index));
     if (packet.bytes.empty()) {
-      ledger(packet.to).lose(packet.from, PeerLost("crashed"));
-      return take_news(packet.to);
+      ledger(packet.to).on_peer_lost(packet.from, PeerLost("crashed"));
+      return take_events(packet.to);
     }
     const bool dropped = faults_.network && one_in(5);
     const bool sender_lives = workers_[packet.from].life == packet.life;
     // A sender hears of every failure, and of some that are none.
-    if (packet.ticket && sender_lives && faults_.network && (dropped || one_in(8))) {
-      ledger(packet.from).withdraw(packet.to, *packet.ticket);
+    if (packet.manifest_id && sender_lives && faults_.network && (dropped || one_in(8))) {
+      ledger(packet.from).withdraw(packet.to, *packet.manifest_id);
       if (one_in(2)) packets_.push_back(packet);
       return;
     }
@@ -179,14 +179,14 @@ class Simulation {
     std::uint64_t& heard = workers_[packet.to].heard[packet.from];
     if (dropped || packet.life < heard) return;
     heard = packet.life;
-    packet.ticket ? deliver(packet) : ledger(packet.to).on_frame(packet.from, packet.bytes);
-    take_news(packet.to);
+    packet.manifest_id ? deliver(packet) : ledger(packet.to).on_frame(packet.from, packet.bytes);
+    take_events(packet.to);
   }
 
   void deliver(const Packet& packet) {
-    const std::shared_ptr<Arrival> arrival = ledger(packet.to).receive(packet.from, packet.bytes);
+    const std::shared_ptr<IncomingManifest> arrival = ledger(packet.to).receive(packet.from, packet.bytes);
     if (!arrival) return void(++totals_.refused);
-    for (const Arrival::Item& item : arrival->items) {
+    for (const IncomingManifest::Item& item : arrival->items) {
       if (item.creates) {
         // A duplicate may reach a restarted worker.
         EXPECT_TRUE(created_.insert(item.record->id).second || faults_.breaks) << "a value was created twice";
@@ -198,31 +198,31 @@ class Simulation {
                             : void(workers_[packet.to].waiting.insert(arrival));
     if (arrival->unsettled == 0 && workers_[packet.from].life == packet.life && one_in(3)) {
       // As a response does.
-      ledger(packet.from).accepted(packet.to, *packet.ticket);
-      take_news(packet.from);
+      ledger(packet.from).accepted(packet.to, *packet.manifest_id);
+      take_events(packet.from);
     }
   }
 
-  void hand_over(WorkerId id, const Arrival& arrival) {
-    for (const Arrival::Item& item : arrival.items) {
+  void hand_over(WorkerId id, const IncomingManifest& arrival) {
+    for (const IncomingManifest::Item& item : arrival.items) {
       EXPECT_TRUE(item.record->settled());
       workers_[id].handles.push_back(item.record);
     }
   }
 
-  void take_news(WorkerId id) {
-    const Ledger::News news = ledger(id).take_news();
-    for (const std::shared_ptr<Arrival>& arrival : news.settled) {
+  void take_events(WorkerId id) {
+    const Ledger::Events events = ledger(id).take_events();
+    for (const std::shared_ptr<IncomingManifest>& arrival : events.settled) {
       EXPECT_EQ(workers_[id].waiting.erase(arrival), 1U);
       hand_over(id, *arrival);
     }
-    for (const RecordPtr& record : news.ended) record->failure ? on_lost(*record) : on_freed(id, *record);
-    for (const WorkerId peer : news.urgent) transmit(id, peer);
+    for (const RecordPtr& record : events.ended) record->failure ? on_lost(*record) : on_freed(id, *record);
+    for (const WorkerId peer : events.urgent) transmit(id, peer);
   }
 
   /// Whether `owner` has yet to give up the spell of contact that `user` is in.
-  bool in_contact(WorkerId user, WorkerId owner) {
-    return user == owner || ledger(user).mail(owner).stamp().to == ledger(owner).mail(user).stamp().from;
+  bool connected(WorkerId user, WorkerId owner) {
+    return user == owner || ledger(user).notes(owner).stamp().to == ledger(owner).notes(user).stamp().from;
   }
 
   void on_freed(WorkerId owner, const Record& value) {
@@ -230,7 +230,7 @@ class Simulation {
     for (WorkerId id = 0; id < workers_.size(); ++id) {
       for (const RecordPtr& handle : workers_[id].handles) {
         EXPECT_FALSE(handle->id == value.id && handle->state == Record::State::kConfirmed &&
-                     in_contact(id, owner))
+                     connected(id, owner))
             << "worker " << id << " can still reach a value that " << owner << " has freed";
       }
     }
@@ -246,7 +246,7 @@ class Simulation {
       for (WorkerId id = 0; id < workers_.size(); ++id) {
         // The agent sends one whenever a pipe closes while another is left.
         for (WorkerId peer = 0; faults_.breaks && peer < workers_.size(); ++peer) {
-          ledger(id).mail(peer).owe_frame();
+          ledger(id).notes(peer).force_frame();
           transmit(id, peer);
         }
         ledger(id).retry();

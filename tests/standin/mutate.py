@@ -70,7 +70,7 @@ MUTANTS = {
     ),
     "a result in place waits for its target's stream": (
         "rpc/src/device_placement.cc",
-        "mark(delivery.targets)",
+        "record_events(delivery.targets)",
         "nullptr",
         LIBRARY,
         python("in_place"),
@@ -155,14 +155,14 @@ MUTANTS = {
     ),
     "calls and responses wait for their streams": (
         "rpc/src/device_placement.cc",
-        "return mark(tensors);",
+        "return record_events(tensors);",
         "return nullptr;",
         LIBRARY,
         cpp("DeviceAgent*"),
     ),
     "an arrival waits for its memory's last user": (
         "rpc/src/protocol.cc",
-        "agent.placement().mark(allocated)",
+        "agent.placement().record_events(allocated)",
         "nullptr",
         LIBRARY,
         cpp("DeviceAgent*"),

@@ -22,7 +22,7 @@ Error value_gone() {
 }  // namespace
 
 struct Ledger::Entry {
-  enum class Kind : std::uint32_t { kConfirmed, kCreates, kEarly, kLost };
+  enum class Kind : std::uint32_t { kConfirmed, kCreates, kUnconfirmed, kLost };
 
   ReferenceId id;
   WorkerId owner = 0;
@@ -30,20 +30,20 @@ struct Ledger::Entry {
 };
 
 std::size_t Ledger::manifest_size(std::size_t references) {
-  return sizeof(Stamp) + sizeof(std::uint64_t) + references * sizeof(Entry);
+  return sizeof(TermStamp) + sizeof(std::uint64_t) + references * sizeof(Entry);
 }
 
-Ledger::Contact& Ledger::contact(WorkerId peer) {
-  const auto found = contacts_.find(peer);
-  if (found != contacts_.end()) return found->second;
-  return contacts_.emplace(peer, Contact{Correspondence(nonce_ / 2 + 1)}).first->second;
+Ledger::PeerState& Ledger::peer_state(WorkerId peer) {
+  const auto found = peers_.find(peer);
+  if (found != peers_.end()) return found->second;
+  return peers_.emplace(peer, PeerState{ReliableNoteQueue(nonce_ / 2 + 1)}).first->second;
 }
 
-void Ledger::tell(WorkerId peer, const Note& note, bool urgent) {
-  Correspondence& notes = mail(peer);
-  notes.add(note);
+void Ledger::queue_note(WorkerId peer, const Note& note, bool urgent) {
+  ReliableNoteQueue& queue = notes(peer);
+  queue.add(note);
   due_.insert(peer);
-  if (urgent || notes.unsent() == kFullBatch) news_.urgent.push_back(peer);
+  if (urgent || queue.unsent() == kFullBatch) events_.urgent.push_back(peer);
 }
 
 RecordPtr Ledger::add(const ReferenceId& id, WorkerId owner, State state) {
@@ -54,7 +54,7 @@ RecordPtr Ledger::add(const ReferenceId& id, WorkerId owner, State state) {
   // Zero means no fork.
   if (!record->owned) record->fork = (next_number_ = std::max<std::uint64_t>(next_number_, 1))++;
   record->state = state;
-  touch(*record);
+  bump_version(*record);
   if (state != State::kLost) records_.emplace(id, record);
   return record;
 }
@@ -79,126 +79,128 @@ RecordPtr Ledger::reserve(WorkerId owner) {
 
 void Ledger::drop(const RecordPtr& record) {
   --record->holds;
-  touch(*record);
+  bump_version(*record);
   free_if_unused(record);
 }
 
 void Ledger::free_if_unused(const RecordPtr& record) {
   if (record->holds > 0 || !record->users.empty() || record->state == State::kLost) return;
   if (record->owned) {
-    news_.ended.push_back(record);
+    events_.ended.push_back(record);
   } else if (record->state == State::kConfirmed) {
-    tell(record->owner, {Verb::kUserDelete, record->id}, false);
+    queue_note(record->owner, {NoteKind::kUserDelete, record->id}, false);
   }
   records_.erase(record->id);
 }
 
 void Ledger::add_user(Record& record, WorkerId user) {
   if (user != self_ && std::ranges::count(record.users, user) == 0) record.users.push_back(user);
-  touch(record);
+  bump_version(record);
 }
 
-Ticket Ledger::send(WorkerId to, std::span<const RecordPtr> records, WireWriter& manifest) {
+ManifestId Ledger::send(WorkerId to, std::span<const RecordPtr> records, WireWriter& manifest) {
   for (const RecordPtr& record : records) {
     if (record->state == State::kReserved && record->owner != to)
       throw InvalidArgument("a reserved reference must be sent to its owner before any other worker");
   }
-  Contact& peer = contact(to);
-  Vector<Arrival::Item>& held = peer.sent[++peer.last_ticket];
-  manifest.put(peer.mail.stamp()).put(peer.last_ticket);
+  PeerState& peer = peer_state(to);
+  Vector<IncomingManifest::Item>& held = peer.sent[++peer.last_manifest];
+  manifest.put(peer.notes.stamp()).put(peer.last_manifest);
   for (const RecordPtr& record : records) {
     Entry entry{record->id, record->owner, Entry::Kind::kLost};
     if (record->state == State::kConfirmed) entry.kind = Entry::Kind::kConfirmed;
-    if (record->state == State::kCreating) entry.kind = Entry::Kind::kEarly;
+    if (record->state == State::kCreating) entry.kind = Entry::Kind::kUnconfirmed;
     if (record->state == State::kReserved) {
       entry.kind = Entry::Kind::kCreates;
       record->state = State::kCreating;
     }
     manifest.put(entry);
     ++record->holds;
-    touch(*record);
+    bump_version(*record);
     held.push_back({record, entry.kind == Entry::Kind::kCreates});
   }
-  return {peer.mail.stamp().from, peer.last_ticket};
+  return {peer.notes.stamp().from, peer.last_manifest};
 }
 
-void Ledger::withdraw(WorkerId to, Ticket ticket) {
-  const Contact& peer = contact(to);
-  if (ticket.term == peer.mail.stamp().from && peer.sent.contains(ticket.number))
-    tell(to, {Verb::kWithdraw, {}, ticket.number}, false);
+void Ledger::withdraw(WorkerId to, ManifestId manifest_id) {
+  const PeerState& peer = peer_state(to);
+  if (manifest_id.term == peer.notes.stamp().from && peer.sent.contains(manifest_id.number))
+    queue_note(to, {NoteKind::kWithdraw, {}, manifest_id.number}, false);
 }
 
 void Ledger::withdraw_all(WorkerId to) {
-  for (const auto& [ticket, held] : contact(to).sent) tell(to, {Verb::kWithdraw, {}, ticket}, false);
+  for (const auto& [manifest_id, held] : peer_state(to).sent)
+    queue_note(to, {NoteKind::kWithdraw, {}, manifest_id}, false);
 }
 
 void Ledger::refused(WorkerId to, const RecordPtr& record, const Error& reason) {
   if (record->state == State::kReserved && record->owner == to) settle(record, reason);
 }
 
-void Ledger::accepted(WorkerId by, Ticket ticket) {
-  Contact& peer = contact(by);
-  const auto found = peer.sent.find(ticket.number);
-  if (ticket.term != peer.mail.stamp().from || found == peer.sent.end()) return;
+void Ledger::accepted(WorkerId by, ManifestId manifest_id) {
+  PeerState& peer = peer_state(by);
+  const auto found = peer.sent.find(manifest_id.number);
+  if (manifest_id.term != peer.notes.stamp().from || found == peer.sent.end()) return;
   bool owns_one = false;
-  for (const Arrival::Item& item : found->second) {
+  for (const IncomingManifest::Item& item : found->second) {
     if (item.creates && item.record->state == State::kCreating) settle(item.record, std::nullopt);
     owns_one |= item.record->owned;
   }
   // The child's fork request for that may still be on its way, and only the note is sure to come after it.
-  if (!owns_one) release(by, ticket.number, std::nullopt);
+  if (!owns_one) release(by, manifest_id.number, std::nullopt);
 }
 
-void Ledger::release(WorkerId peer, std::uint64_t ticket, const Failure& failure) {
-  const auto node = contact(peer).sent.extract(ticket);
+void Ledger::release(WorkerId peer, std::uint64_t manifest_id, const Failure& failure) {
+  const auto node = peer_state(peer).sent.extract(manifest_id);
   if (node.empty()) return;
-  for (const Arrival::Item& item : node.mapped()) {
+  for (const IncomingManifest::Item& item : node.mapped()) {
     if (item.creates && item.record->state == State::kCreating) settle(item.record, failure);
     drop(item.record);
   }
 }
 
-bool Ledger::admit(WorkerId peer, const Stamp& stamp) {
-  Correspondence& notes = mail(peer);
-  Correspondence::Verdict verdict = notes.judge(stamp);
-  while (verdict == Correspondence::Verdict::kEnded) {
-    lose(peer, PeerLost("peer lost: the owner of the reference has restarted, or had given this worker up"));
-    verdict = notes.judge(stamp);
+bool Ledger::accept_stamp(WorkerId peer, const TermStamp& stamp) {
+  ReliableNoteQueue& queue = notes(peer);
+  ReliableNoteQueue::StampCheck check = queue.check_stamp(stamp);
+  while (check == ReliableNoteQueue::StampCheck::kEnded) {
+    on_peer_lost(
+        peer, PeerLost("peer lost: the owner of the reference has restarted, or had given this worker up"));
+    check = queue.check_stamp(stamp);
   }
-  if (verdict == Correspondence::Verdict::kStale) due_.insert(peer);
-  return verdict == Correspondence::Verdict::kCurrent;
+  if (check == ReliableNoteQueue::StampCheck::kStale) due_.insert(peer);
+  return check == ReliableNoteQueue::StampCheck::kCurrent;
 }
 
-std::shared_ptr<Arrival> Ledger::receive(WorkerId from, Bytes manifest) {
+std::shared_ptr<IncomingManifest> Ledger::receive(WorkerId from, Bytes manifest) {
   WireReader reader(manifest);
-  const auto stamp = reader.get<Stamp>();
-  const auto ticket = reader.get<std::uint64_t>();
+  const auto stamp = reader.get<TermStamp>();
+  const auto manifest_id = reader.get<std::uint64_t>();
   Vector<Entry> entries;
   while (!reader.rest().empty()) {
     const Entry& entry = entries.emplace_back(reader.get<Entry>());
-    const bool by_creator = entry.kind == Entry::Kind::kCreates || entry.kind == Entry::Kind::kEarly;
+    const bool by_creator = entry.kind == Entry::Kind::kCreates || entry.kind == Entry::Kind::kUnconfirmed;
     if (entry.kind > Entry::Kind::kLost || (by_creator && entry.id.creator != from) ||
         (entry.kind == Entry::Kind::kCreates && entry.owner != self_)) {
       throw InvalidMessage("a message has a malformed reference");
     }
   }
-  if (!admit(from, stamp) || !mail(from).first_sight(ticket)) return nullptr;
+  if (!accept_stamp(from, stamp) || !notes(from).mark_seen(manifest_id)) return nullptr;
 
-  auto arrival = make_pooled<Arrival>();
+  auto arrival = make_pooled<IncomingManifest>();
   arrival->from = from;
-  arrival->ticket = {mail(from).stamp().from, ticket};
+  arrival->manifest_id = {notes(from).stamp().from, manifest_id};
   for (const Entry& entry : entries) {
-    RecordPtr record = take_in(from, entry);
+    RecordPtr record = record_for(from, entry);
     // One is the caller's, and one lasts until the arrival is settled.
     record->holds += 2;
-    touch(*record);
+    bump_version(*record);
     if (entry.kind == Entry::Kind::kCreates && record->owned) {
       add_user(*record, from);
       if (!record->settled()) settle(record, std::nullopt);
     }
     arrival->items.push_back({std::move(record), entry.kind == Entry::Kind::kCreates});
   }
-  for (const Arrival::Item& item : arrival->items) {
+  for (const IncomingManifest::Item& item : arrival->items) {
     if (item.record->settled()) continue;
     item.record->arrivals.push_back(arrival);
     ++arrival->unsettled;
@@ -207,10 +209,10 @@ std::shared_ptr<Arrival> Ledger::receive(WorkerId from, Bytes manifest) {
   return arrival;
 }
 
-RecordPtr Ledger::take_in(WorkerId from, const Entry& entry) {
+RecordPtr Ledger::record_for(WorkerId from, const Entry& entry) {
   if (RecordPtr known = find(entry.id)) return known;
   if (entry.kind == Entry::Kind::kCreates) return add(entry.id, self_, State::kConfirmed);
-  const bool early = entry.kind == Entry::Kind::kEarly;
+  const bool early = entry.kind == Entry::Kind::kUnconfirmed;
   if (entry.kind == Entry::Kind::kLost || (entry.owner == self_ && !early)) {
     RecordPtr lost = add(entry.id, entry.owner, State::kLost);
     lost->failure = value_gone();
@@ -218,7 +220,7 @@ RecordPtr Ledger::take_in(WorkerId from, const Entry& entry) {
   }
   if (entry.owner == from && !early) {
     // The owner holds it until our child accept, which comes after this.
-    tell(from, {Verb::kForkRequest, entry.id}, false);
+    queue_note(from, {NoteKind::kForkRequest, entry.id}, false);
     return add(entry.id, from, State::kConfirmed);
   }
   RecordPtr record = add(entry.id, entry.owner, State::kRequested);
@@ -229,16 +231,16 @@ RecordPtr Ledger::take_in(WorkerId from, const Entry& entry) {
 
 void Ledger::request_fork(Record& record) {
   record.state = State::kRequested;
-  tell(record.owner, {Verb::kForkRequest, record.id, record.fork}, true);
+  queue_note(record.owner, {NoteKind::kForkRequest, record.id, record.fork}, true);
 }
 
 void Ledger::on_unknown(const RecordPtr& record) {
   if (!std::exchange(record->may_be_early, false)) return settle(record, value_gone());
   record->state = State::kAwaitingCreator;
-  tell(record->id.creator, {Verb::kAskCreator, record->id}, true);
+  queue_note(record->id.creator, {NoteKind::kAwaitCreation, record->id}, true);
 }
 
-void Ledger::on_creation_over(const RecordPtr& record) {
+void Ledger::on_creation_ended(const RecordPtr& record) {
   record->owned ? settle(record, value_gone()) : request_fork(*record);
 }
 
@@ -246,75 +248,76 @@ void Ledger::settle(const RecordPtr& record, const Failure& failure) {
   record->state = failure ? State::kLost : State::kConfirmed;
   record->failure = failure;
   if (failure) {
-    news_.ended.push_back(record);
+    events_.ended.push_back(record);
     records_.erase(record->id);
   }
-  for (const WorkerId asker : std::exchange(record->askers, {}))
-    tell(asker, {Verb::kCreationOver, record->id}, true);
-  for (const std::shared_ptr<Arrival>& arrival : std::exchange(record->arrivals, {})) {
+  for (const WorkerId waiter : std::exchange(record->creation_waiters, {}))
+    queue_note(waiter, {NoteKind::kCreationEnded, record->id}, true);
+  for (const std::shared_ptr<IncomingManifest>& arrival : std::exchange(record->arrivals, {})) {
     if (--arrival->unsettled > 0) continue;
-    news_.settled.push_back(arrival);
+    events_.settled.push_back(arrival);
     finish(arrival);
   }
 }
 
-void Ledger::finish(const std::shared_ptr<Arrival>& arrival) {
-  if (arrival->ticket.term == mail(arrival->from).stamp().from)
-    tell(arrival->from, {Verb::kChildAccept, {}, arrival->ticket.number}, false);
-  for (const Arrival::Item& item : arrival->items) drop(item.record);
+void Ledger::finish(const std::shared_ptr<IncomingManifest>& arrival) {
+  if (arrival->manifest_id.term == notes(arrival->from).stamp().from)
+    queue_note(arrival->from, {NoteKind::kChildAccept, {}, arrival->manifest_id.number}, false);
+  for (const IncomingManifest::Item& item : arrival->items) drop(item.record);
 }
 
 void Ledger::on_frame(WorkerId from, Bytes frame) {
   WireReader reader(frame);
-  if (!admit(from, reader.get<Stamp>())) return;
-  for (const Note& note : mail(from).read_frame(reader)) on_note(from, note);
-  if (mail(from).has_frame()) due_.insert(from);
+  if (!accept_stamp(from, reader.get<TermStamp>())) return;
+  for (const Note& note : notes(from).read_frame(reader)) on_note(from, note);
+  if (notes(from).has_frame()) due_.insert(from);
 }
 
 void Ledger::on_note(WorkerId from, const Note& note) {
   const RecordPtr record = find(note.id);
   const auto is = [&](State state) { return record && record->state == state; };
-  switch (note.verb) {
-    case Verb::kForkRequest: {
+  switch (note.kind) {
+    case NoteKind::kForkRequest: {
       const bool known = is(State::kConfirmed) && record->owned;
       if (known) add_user(*record, from);
       if (note.number != 0)
-        tell(from, {known ? Verb::kUserAccept : Verb::kUnknown, note.id, note.number}, true);
+        queue_note(from, {known ? NoteKind::kUserAccept : NoteKind::kUnknown, note.id, note.number}, true);
       return;
     }
-    case Verb::kUserAccept:
-    case Verb::kUnknown:
+    case NoteKind::kUserAccept:
+    case NoteKind::kUnknown:
       if (!is(State::kRequested) || record->fork != note.number) return;
-      return note.verb == Verb::kUnknown ? on_unknown(record) : settle(record, std::nullopt);
-    case Verb::kUserDelete:
+      return note.kind == NoteKind::kUnknown ? on_unknown(record) : settle(record, std::nullopt);
+    case NoteKind::kUserDelete:
       if (!record || std::erase(record->users, from) == 0) return;
-      touch(*record);
+      bump_version(*record);
       return free_if_unused(record);
-    case Verb::kChildAccept:
+    case NoteKind::kChildAccept:
       return release(from, note.number, std::nullopt);
-    case Verb::kWithdraw:
-      if (mail(from).first_sight(note.number)) tell(from, {Verb::kNeverCame, {}, note.number}, false);
+    case NoteKind::kWithdraw:
+      if (notes(from).mark_seen(note.number))
+        queue_note(from, {NoteKind::kNeverReceived, {}, note.number}, false);
       return;
-    case Verb::kNeverCame:
+    case NoteKind::kNeverReceived:
       return release(from, note.number, value_gone());
-    case Verb::kAskCreator:
-      return is(State::kCreating) ? record->askers.push_back(from)
-                                  : tell(from, {Verb::kCreationOver, note.id}, true);
-    case Verb::kCreationOver:
-      if (is(State::kAwaitingCreator)) on_creation_over(record);
+    case NoteKind::kAwaitCreation:
+      return is(State::kCreating) ? record->creation_waiters.push_back(from)
+                                  : queue_note(from, {NoteKind::kCreationEnded, note.id}, true);
+    case NoteKind::kCreationEnded:
+      if (is(State::kAwaitingCreator)) on_creation_ended(record);
       return;
   }
   throw InvalidMessage("it sends an unknown note about a reference");
 }
 
-void Ledger::lose(WorkerId peer, const Error& reason) {
-  const auto found = contacts_.find(peer);
-  if (found == contacts_.end()) return;
-  Contact& lost = found->second;
+void Ledger::on_peer_lost(WorkerId peer, const Error& reason) {
+  const auto found = peers_.find(peer);
+  if (found == peers_.end()) return;
+  PeerState& lost = found->second;
   // First, so that its askers are not answered, nor its values deleted, in the new term.
   for (const RecordPtr& record : records()) {
-    if (std::erase(record->users, peer) != 0) touch(*record);
-    std::erase(record->askers, peer);
+    if (std::erase(record->users, peer) != 0) bump_version(*record);
+    std::erase(record->creation_waiters, peer);
     if (record->owner == peer && record->state != State::kReserved &&
         !(record->owned && record->state == State::kConfirmed) && record->state != State::kLost) {
       settle(record, reason);
@@ -322,19 +325,19 @@ void Ledger::lose(WorkerId peer, const Error& reason) {
   }
   while (!lost.sent.empty()) release(peer, lost.sent.begin()->first, reason);
   for (const RecordPtr& record : records()) {
-    if (record->state == State::kAwaitingCreator && record->id.creator == peer) on_creation_over(record);
+    if (record->state == State::kAwaitingCreator && record->id.creator == peer) on_creation_ended(record);
     if (record->owned && find(record->id) == record) free_if_unused(record);
   }
-  lost.mail.restart();
-  lost.last_ticket = 0;
+  lost.notes.restart();
+  lost.last_manifest = 0;
 }
 
 bool Ledger::retry() {
   bool waiting = false;
-  for (auto& [id, peer] : contacts_) {
-    peer.mail.retry();
-    if (peer.mail.has_frame()) due_.insert(id);
-    waiting |= peer.mail.awaits_ack();
+  for (auto& [id, peer] : peers_) {
+    peer.notes.retry();
+    if (peer.notes.has_frame()) due_.insert(id);
+    waiting |= peer.notes.awaits_ack();
   }
   return waiting;
 }
@@ -348,13 +351,13 @@ std::vector<RecordPtr> Ledger::records() const {
 
 std::vector<WorkerId> Ledger::peers() const {
   std::vector<WorkerId> all;
-  for (const auto& [id, peer] : contacts_) all.push_back(id);
+  for (const auto& [id, peer] : peers_) all.push_back(id);
   return all;
 }
 
 bool Ledger::in_transit() const {
-  return std::ranges::any_of(contacts_, [](const auto& entry) {
-    return !entry.second.sent.empty() || entry.second.mail.unsent() > 0;
+  return std::ranges::any_of(peers_, [](const auto& entry) {
+    return !entry.second.sent.empty() || entry.second.notes.unsent() > 0;
   });
 }
 

@@ -17,7 +17,7 @@ namespace tensorway::rpc::detail {
 
 using tensorway::detail::Vector;
 
-struct Arrival;
+struct IncomingManifest;
 
 /// What one worker knows of one value. The first four fields are constant.
 struct Record {
@@ -44,12 +44,12 @@ struct Record {
   /// Of an owned value. A value rarely has many.
   Vector<WorkerId> users{};
   /// Changes whenever the value may have changed hands.
-  std::uint64_t touched = 0;
+  std::uint64_t version = 0;
   /// Who waits for it to settle.
-  Vector<std::shared_ptr<Arrival>> arrivals{};
-  Vector<WorkerId> askers{};
+  Vector<std::shared_ptr<IncomingManifest>> arrivals{};
+  Vector<WorkerId> creation_waiters{};
   /// The ledger's user keeps the value here.
-  std::shared_ptr<void> slot{};
+  std::shared_ptr<void> owned_value{};
 
   [[nodiscard]] bool settled() const { return state >= State::kConfirmed; }
 };
@@ -57,13 +57,13 @@ struct Record {
 using RecordPtr = std::shared_ptr<Record>;
 
 /// Stands for the references of one outgoing message.
-struct Ticket {
+struct ManifestId {
   std::uint64_t term = 0;
   std::uint64_t number = 0;
 };
 
 /// The references of one incoming message.
-struct Arrival {
+struct IncomingManifest {
   struct Item {
     RecordPtr record;
     /// This message creates the value.
@@ -72,19 +72,19 @@ struct Arrival {
 
   WorkerId from = 0;
   /// The term is the receiver's.
-  Ticket ticket{};
+  ManifestId manifest_id{};
   Vector<Item> items{};
   std::size_t unsettled = 0;
   /// The ledger's user keeps here what to do once it is settled.
-  Callback<void()> then{};
+  Callback<void()> on_settled{};
 };
 
 /// One worker's side of the protocol. It has no I/O, clock, lock or callback: its user carries the frames
 /// and manifests, and takes the news after each step.
 class Ledger {
  public:
-  struct News {
-    Vector<std::shared_ptr<Arrival>> settled;
+  struct Events {
+    Vector<std::shared_ptr<IncomingManifest>> settled;
     /// Owned values that nothing refers to any more, and records that were lost.
     Vector<RecordPtr> ended;
     /// Somebody waits for the next frame to these.
@@ -103,35 +103,35 @@ class Ledger {
   RecordPtr reserve(WorkerId owner);
 
   void drop(const RecordPtr& record);
-  void touch(Record& record) { record.touched = ++clock_; }
+  void bump_version(Record& record) { record.version = ++last_version_; }
 
   /// Writes the manifest that must go with the message. Throws `InvalidArgument`, before any change.
-  Ticket send(WorkerId to, std::span<const RecordPtr> records, WireWriter& manifest);
+  ManifestId send(WorkerId to, std::span<const RecordPtr> records, WireWriter& manifest);
   /// For a message that may never arrive.
-  void withdraw(WorkerId to, Ticket ticket);
+  void withdraw(WorkerId to, ManifestId manifest_id);
   void withdraw_all(WorkerId to);
   /// For each reference of a message that was never sent. One that it was to create is lost.
   void refused(WorkerId to, const RecordPtr& record, const Error& reason);
   /// For news that a message's references are settled which came another way, such as its response.
-  void accepted(WorkerId by, Ticket ticket);
+  void accepted(WorkerId by, ManifestId manifest_id);
 
   /// Each item has one hold for the caller. Null if the message must be refused, since its sender has
   /// withdrawn it or been given up. Throws `InvalidMessage`.
-  std::shared_ptr<Arrival> receive(WorkerId from, Bytes manifest);
+  std::shared_ptr<IncomingManifest> receive(WorkerId from, Bytes manifest);
   /// Throws `InvalidMessage`.
   void on_frame(WorkerId from, Bytes frame);
 
   /// Gives `peer` up: its uses end, and references to its values are lost. It learns so from the next frame.
-  void lose(WorkerId peer, const Error& reason);
+  void on_peer_lost(WorkerId peer, const Error& reason);
 
-  [[nodiscard]] bool has_news() const {
-    return !news_.settled.empty() || !news_.ended.empty() || !news_.urgent.empty();
+  [[nodiscard]] bool has_events() const {
+    return !events_.settled.empty() || !events_.ended.empty() || !events_.urgent.empty();
   }
-  News take_news() { return std::exchange(news_, {}); }
+  Events take_events() { return std::exchange(events_, {}); }
   /// Those for which there has been a frame to send since this was last asked.
   std::set<WorkerId> take_due() { return std::exchange(due_, {}); }
   [[nodiscard]] bool has_due() const { return !due_.empty(); }
-  Correspondence& mail(WorkerId peer) { return contact(peer).mail; }
+  ReliableNoteQueue& notes(WorkerId peer) { return peer_state(peer).notes; }
   /// To be called at intervals much longer than a round trip, for as long as it gives true.
   bool retry();
 
@@ -141,11 +141,11 @@ class Ledger {
   [[nodiscard]] bool in_transit() const;
 
  private:
-  struct Contact {
-    Correspondence mail;
-    std::uint64_t last_ticket = 0;
+  struct PeerState {
+    ReliableNoteQueue notes;
+    std::uint64_t last_manifest = 0;
     /// Held until the child accepts.
-    tensorway::detail::Map<std::uint64_t, Vector<Arrival::Item>> sent{};
+    tensorway::detail::Map<std::uint64_t, Vector<IncomingManifest::Item>> sent{};
   };
 
   struct Hash {
@@ -156,35 +156,35 @@ class Ledger {
 
   struct Entry;
 
-  Contact& contact(WorkerId peer);
+  PeerState& peer_state(WorkerId peer);
   /// False if what bears the stamp is from an earlier term.
-  bool admit(WorkerId peer, const Stamp& stamp);
-  void tell(WorkerId peer, const Note& note, bool urgent);
+  bool accept_stamp(WorkerId peer, const TermStamp& stamp);
+  void queue_note(WorkerId peer, const Note& note, bool urgent);
   void on_note(WorkerId from, const Note& note);
 
   RecordPtr add(const ReferenceId& id, WorkerId owner, Record::State state);
   [[nodiscard]] RecordPtr find(const ReferenceId& id) const;
-  RecordPtr take_in(WorkerId from, const Entry& entry);
+  RecordPtr record_for(WorkerId from, const Entry& entry);
   void add_user(Record& record, WorkerId user);
   void free_if_unused(const RecordPtr& record);
 
   void request_fork(Record& record);
   void on_unknown(const RecordPtr& record);
-  void on_creation_over(const RecordPtr& record);
+  void on_creation_ended(const RecordPtr& record);
   /// Confirms it, or loses it with `failure`.
   void settle(const RecordPtr& record, const Failure& failure);
-  void finish(const std::shared_ptr<Arrival>& arrival);
-  void release(WorkerId peer, std::uint64_t ticket, const Failure& failure);
+  void finish(const std::shared_ptr<IncomingManifest>& arrival);
+  void release(WorkerId peer, std::uint64_t manifest_id, const Failure& failure);
 
   const WorkerId self_;
   const std::uint64_t nonce_;
   std::uint64_t next_number_ = 0;
-  std::uint64_t clock_ = 0;
+  std::uint64_t last_version_ = 0;
   /// All but the lost.
   std::unordered_map<ReferenceId, RecordPtr, Hash> records_;
-  std::map<WorkerId, Contact> contacts_;
+  std::map<WorkerId, PeerState> peers_;
   std::set<WorkerId> due_;
-  News news_;
+  Events events_;
 };
 
 }  // namespace tensorway::rpc::detail

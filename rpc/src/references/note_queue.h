@@ -10,7 +10,7 @@ namespace tensorway::rpc::detail {
 
 /// The values travel on the wire. "Owner" and "user" are those of the note's value; "parent" and "child" are
 /// the sender and receiver of a message with references.
-enum class Verb : std::uint64_t {
+enum class NoteKind : std::uint64_t {
   /// User to owner: count me. `number` is the fork, or zero if no answer is wanted.
   kForkRequest = static_cast<std::uint64_t>(MessageType::RREF_FORK_REQUEST),
   kUserAccept = static_cast<std::uint64_t>(MessageType::RREF_USER_ACCEPT),
@@ -20,22 +20,22 @@ enum class Verb : std::uint64_t {
   /// Owner to user: there is no such value, or not yet.
   kUnknown = 1,
   /// To a value's creator, who answers once the owner has it or never will.
-  kAskCreator = 2,
-  kCreationOver = 3,
+  kAwaitCreation = 2,
+  kCreationEnded = 3,
   /// Parent to child: refuse ticket `number`, unless it has come.
   kWithdraw = 4,
-  kNeverCame = 5,
+  kNeverReceived = 5,
 };
 
 struct Note {
-  Verb verb = Verb::kUnknown;
+  NoteKind kind = NoteKind::kUnknown;
   ReferenceId id{};
   std::uint64_t number = 0;
 };
 
 /// Which spell of contact a frame or a message belongs to. Each end numbers its own terms, and starts the
 /// next when it gives the other up. Zero stands for none.
-struct Stamp {
+struct TermStamp {
   std::uint64_t from = 0;
   std::uint64_t to = 0;
   /// The last of the receiver's terms that the sender has given up.
@@ -44,9 +44,9 @@ struct Stamp {
 
 /// The notes between this worker and one other. Within a term each takes effect once and in order, however
 /// its frames are lost, repeated or reordered. Does no I/O.
-class Correspondence {
+class ReliableNoteQueue {
  public:
-  enum class Verdict {
+  enum class StampCheck {
     kCurrent,
     kStale,
     /// The other end has given this one up: `restart`, and ask again.
@@ -54,19 +54,19 @@ class Correspondence {
   };
 
   /// Terms count up from `first_term`, which is random so that a restarted worker's are its own.
-  explicit Correspondence(std::uint64_t first_term) : stamp_{.from = first_term} {}
+  explicit ReliableNoteQueue(std::uint64_t first_term) : stamp_{.from = first_term} {}
 
-  [[nodiscard]] const Stamp& stamp() const { return stamp_; }
-  Verdict judge(const Stamp& theirs);
+  [[nodiscard]] const TermStamp& stamp() const { return stamp_; }
+  StampCheck check_stamp(const TermStamp& theirs);
   /// Forgets all notes, and starts the next term.
   void restart();
 
   void add(const Note& note) { notes_.push_back(note); }
   /// Makes the next frame go out even without notes: its stamp or its acknowledgement is news.
-  void owe_frame() { owed_ = true; }
+  void force_frame() { frame_forced_ = true; }
 
   [[nodiscard]] std::size_t unsent() const { return notes_.size() - sent_; }
-  [[nodiscard]] bool has_frame() const { return owed_ || unsent() > 0; }
+  [[nodiscard]] bool has_frame() const { return frame_forced_ || unsent() > 0; }
   [[nodiscard]] bool awaits_ack() const { return !notes_.empty(); }
   WireWriter take_frame();
   /// Sends all again, unless an acknowledgement has come since the last time that this was called.
@@ -76,21 +76,21 @@ class Correspondence {
   std::vector<Note> read_frame(WireReader frame);
 
   /// Whether this is the first that is heard of one of the other end's tickets, which count from 1.
-  bool first_sight(std::uint64_t ticket);
+  bool mark_seen(std::uint64_t manifest_id);
 
  private:
-  Stamp stamp_;
+  TermStamp stamp_;
   /// Not acknowledged yet; `acked_` came before them, and `sent_` of them are on their way.
   std::deque<Note> notes_;
   std::uint64_t acked_ = 0;
   std::size_t sent_ = 0;
   std::uint64_t received_ = 0;
-  bool owed_ = false;
-  bool advanced_ = true;
+  bool frame_forced_ = false;
+  bool acked_since_retry_ = true;
 
   /// Each ticket either comes or is withdrawn, so the set stays small.
-  std::uint64_t tickets_through_ = 0;
-  std::set<std::uint64_t> later_tickets_;
+  std::uint64_t seen_through_ = 0;
+  std::set<std::uint64_t> seen_later_;
 };
 
 }  // namespace tensorway::rpc::detail

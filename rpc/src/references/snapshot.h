@@ -9,9 +9,9 @@
 namespace tensorway::rpc::detail {
 
 /// One worker's references at one moment.
-struct Survey {
+struct Snapshot {
   struct Entry {
-    std::uint64_t touched = 0;
+    std::uint64_t version = 0;
     /// Something other than a value holds it.
     bool rooted = true;
     /// Of an owned value: its node in the graph, or `kNoNode`, and who uses it.
@@ -23,26 +23,26 @@ struct Survey {
 
   [[nodiscard]] std::string write() const;
   /// Throws `InvalidMessage`.
-  static Survey read(std::string_view bytes);
+  static Snapshot read(std::string_view bytes);
 
   /// References are changing hands, or values are being freed.
-  bool restless = false;
+  bool changing = false;
   std::map<ReferenceId, Entry> entries;
   std::multimap<HeapGraph::Node, HeapGraph::Node> edges;
   std::multimap<HeapGraph::Node, ReferenceId> references;
 };
 
-using Surveys = std::map<WorkerId, Survey>;
+using Snapshots = std::map<WorkerId, Snapshot>;
 
 struct Garbage {
   /// By owner.
   std::map<WorkerId, std::vector<ReferenceId>> values;
   /// Some were spared only because they were on the move, so another look may find more.
-  bool restless = false;
+  bool changing = false;
 };
 
 /// The values that nothing can reach but other such values. Each of `later` was begun after all of `first`
 /// had ended, and needs no graph: what is untouched in between was as `first` says at one moment, everywhere.
-Garbage find_garbage(const Surveys& first, const Surveys& later);
+Garbage find_garbage(const Snapshots& first, const Snapshots& later);
 
 }  // namespace tensorway::rpc::detail

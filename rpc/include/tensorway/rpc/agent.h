@@ -17,10 +17,10 @@ namespace tensorway::rpc {
 
 namespace detail {
 class AgentCore;
-class Intake;
+class RequestDispatcher;
 template <typename T>
 class LockingPromise;
-struct Request;
+struct IncomingRequest;
 }  // namespace detail
 
 struct WorkerInfo {
@@ -111,10 +111,10 @@ class Responder {
   Future<void> respond(Message response);
 
  private:
-  friend class detail::Intake;
-  explicit Responder(std::shared_ptr<detail::Request> request);
+  friend class detail::RequestDispatcher;
+  explicit Responder(std::shared_ptr<detail::IncomingRequest> request);
 
-  std::shared_ptr<detail::Request> request_;
+  std::shared_ptr<detail::IncomingRequest> request_;
 };
 
 /// Handlers run on the agent's threads. One that throws before the request is answered answers `EXCEPTION`.

@@ -13,8 +13,8 @@
 namespace tensorway::rpc {
 
 namespace detail {
-struct Anchor;
-class References;
+struct ReferenceHandle;
+class ReferenceManager;
 }  // namespace detail
 
 class Agent;
@@ -67,10 +67,10 @@ class Reference {
   void set_failure(const Error& error) const;
 
  private:
-  friend class detail::References;
-  explicit Reference(std::shared_ptr<detail::Anchor> anchor) : anchor_(std::move(anchor)) {}
+  friend class detail::ReferenceManager;
+  explicit Reference(std::shared_ptr<detail::ReferenceHandle> handle) : handle_(std::move(handle)) {}
 
-  std::shared_ptr<detail::Anchor> anchor_;
+  std::shared_ptr<detail::ReferenceHandle> handle_;
 };
 
 /// The objects that are garbage, or would be but for an agent's values. Node `i` is value `i`, and other

@@ -13,7 +13,7 @@
 namespace tensorway::rpc {
 
 namespace detail {
-class Placement;
+class DevicePlacement;
 }  // namespace detail
 
 /// The streams that an agent keeps on its devices, and the rules by which tensors pass between those and the
@@ -75,7 +75,7 @@ class Streams {
   void use(std::span<const Buffer> tensors);
 
  private:
-  friend class detail::Placement;
+  friend class detail::DevicePlacement;
   class OnDevice;
 
   /// Uninitialised memory for a tensor that is about to arrive on one of the devices.
