@@ -80,7 +80,7 @@ TEST(ProfileClocks, EventsStayInTheCallWhenTheClockJumpsOrRunsFast) {
 
 TEST(ProfileReports, TheLimitCountsTheEventsOfNestedCalls) {
   EventLog log(false, 2);
-  const EventLog::Slot call = log.open({.name = std::string(ProfileReport::kLongestName + 1, 'x')});
+  const EventLog::Slot call = log.open({.name = std::string(ProfileReport::kMaxNameBytes + 1, 'x')});
   ProfileReport nested = report_from(1h, 1ms);
   nested.events.resize(3);
   nested.dropped = 10;
@@ -88,7 +88,7 @@ TEST(ProfileReports, TheLimitCountsTheEventsOfNestedCalls) {
   EXPECT_EQ(log.open({}), std::nullopt);
   const ProfileReport report = log.take();
   EXPECT_EQ(report.events.size(), 2U);
-  EXPECT_EQ(report.events[0].name.size(), ProfileReport::kLongestName);
+  EXPECT_EQ(report.events[0].name.size(), ProfileReport::kMaxNameBytes);
   EXPECT_EQ(report.dropped, 13U);
 }
 
@@ -103,9 +103,9 @@ TEST(ProfileReports, MalformedOnesAreRefused) {
   bad[0].end = nanoseconds::max();
   bad[1].events[0].end = good.end + 1ns;
   bad[2].events[0].kind = ProfiledEvent::Kind{4};
-  bad[3].events[0].name.resize(ProfileReport::kLongestName + 1);
-  bad[4].events[0].shapes.resize(ProfileReport::kMostShapes + 1);
-  bad[5].events.resize(ProfileReport::kMostEvents + 1, good.events[0]);
+  bad[3].events[0].name.resize(ProfileReport::kMaxNameBytes + 1);
+  bad[4].events[0].shapes.resize(ProfileReport::kMaxShapes + 1);
+  bad[5].events.resize(ProfileReport::kMaxEvents + 1, good.events[0]);
   for (const ProfileReport& report : bad)
     EXPECT_THROW(ProfileReport::decode(report.encode()), InvalidMessage);
 }
@@ -115,7 +115,7 @@ class ProfiledCalls : public testing::Test {
  protected:
   ProfiledCalls() {
     agent_.handle(MessageType::RUN_WITH_PROFILING_REQ, [this](const Message& request, const WorkerInfo&) {
-      const auto profile = std::make_shared<CalleeProfile>(Layers(request).unwrap(), agent_.self());
+      const auto profile = std::make_shared<CalleeProfile>(Unwrapper(request).unwrap(), agent_.self());
       Message response{.type = MessageType::SCRIPT_RET};
       body_(profile, response);
       return response;

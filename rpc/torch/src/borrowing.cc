@@ -9,8 +9,8 @@ namespace tensorway::rpc {
 namespace detail {
 namespace {
 
-struct MarkMeta final : c10::BackendMeta {
-  explicit MarkMeta(Mark kind) : mark(kind) {}
+struct CopyHintMeta final : c10::BackendMeta {
+  explicit CopyHintMeta(Mark kind) : mark(kind) {}
   const Mark mark;
 };
 
@@ -22,21 +22,21 @@ at::Tensor borrow(const at::Tensor& tensor) {
       tensor.unsafeGetTensorImpl()->get_backend_meta() != nullptr) {
     return tensor;
   }
-  const c10::AutoGradMode in_its_graph(true);
+  const c10::AutoGradMode keep_grad_mode(true);
   at::Tensor alias = tensor.alias();
   set_mark(alias, Mark::kBorrowed);
   return alias;
 }
 
-Mark mark_of(const at::Tensor& tensor) {
-  const auto* meta = dynamic_cast<const MarkMeta*>(tensor.unsafeGetTensorImpl()->get_backend_meta());
+Mark copy_hint_of(const at::Tensor& tensor) {
+  const auto* meta = dynamic_cast<const CopyHintMeta*>(tensor.unsafeGetTensorImpl()->get_backend_meta());
   return meta == nullptr ? Mark::kNone : meta->mark;
 }
 
 void set_mark(const at::Tensor& tensor, Mark mark) {
-  if (mark == mark_of(tensor)) return;
-  tensor.unsafeGetTensorImpl()->set_backend_meta(mark == Mark::kNone ? nullptr
-                                                                     : c10::make_intrusive<MarkMeta>(mark));
+  if (mark == copy_hint_of(tensor)) return;
+  tensor.unsafeGetTensorImpl()->set_backend_meta(
+      mark == Mark::kNone ? nullptr : c10::make_intrusive<CopyHintMeta>(mark));
 }
 
 bool has_only_owners(const at::TensorBase& tensor, std::size_t owners) {

@@ -14,13 +14,14 @@ struct Wrappers {
   std::string_view in_place;
 };
 
-Wrappers unwrap_response(Layers& layers) {
+Wrappers unwrap_response(Unwrapper& unwrapper) {
   Wrappers wrappers;
-  if (layers.type == MessageType::RUN_WITH_PROFILING_RESP) layers.unwrap();
-  if (layers.type == MessageType::FORWARD_AUTOGRAD_RESP) wrappers.autograd = layers.unwrap();
-  if (layers.type == MessageType::IN_PLACE_RESP) wrappers.in_place = layers.unwrap();
-  if (layers.type == MessageType::SCRIPT_RREF_FETCH_RET || layers.type == MessageType::PYTHON_RREF_FETCH_RET)
-    layers.unwrap();
+  if (unwrapper.type == MessageType::RUN_WITH_PROFILING_RESP) unwrapper.unwrap();
+  if (unwrapper.type == MessageType::FORWARD_AUTOGRAD_RESP) wrappers.autograd = unwrapper.unwrap();
+  if (unwrapper.type == MessageType::IN_PLACE_RESP) wrappers.in_place = unwrapper.unwrap();
+  if (unwrapper.type == MessageType::SCRIPT_RREF_FETCH_RET ||
+      unwrapper.type == MessageType::PYTHON_RREF_FETCH_RET)
+    unwrapper.unwrap();
   return wrappers;
 }
 
@@ -32,19 +33,19 @@ PendingCall call(Agent& agent, WorkerId to, Parcel request, const SendOptions& o
                   .payload = std::move(request.payload),
                   .references = std::move(request.references)};
   {
-    Sources sources;
+    SendBuffers sources;
     if (!request.unwritten) sources.snapshot(agent, request.tensors);
     attach_tensors(message, request.tensors, sources);
   }
-  if (!request.out.isNone()) ask_in_place(message, request.out, delivery);
+  if (!request.out.isNone()) wrap_in_place(message, request.out, delivery);
   const AutogradContextPtr context =
       request.type == MessageType::BACKWARD_AUTOGRAD_REQ ? nullptr : AutogradScope::current();
-  const bool shares = context && wrap_request(*context, to, message, request.tensors);
+  const bool has_reference = context && wrap_request(*context, to, message, request.tensors);
   const std::shared_ptr<ProfiledCall> profiled =
       profiling() ? ProfiledCall::begin(message, label(), agent.self(), agent.worker(to)) : nullptr;
 
   PendingCall operation = agent.call(to, std::move(message), options, delivery);
-  if (shares) follow_share(context, to, operation.result);
+  if (has_reference) watch_reference(context, to, operation.result);
   if (profiled) operation.result = profiled->follow(operation.result);
   return operation;
 }
@@ -66,17 +67,17 @@ RRef remote(Agent& agent, WorkerId to, Parcel request, const SendOptions& option
 }
 
 Opened open_response(const Message& response) {
-  Layers layers(response);
-  const Wrappers wrappers = unwrap_response(layers);
-  Contents contents = read_landed(wrappers.in_place, layers.payload, response);
+  Unwrapper unwrapper(response);
+  const Wrappers wrappers = unwrap_response(unwrapper);
+  Contents contents = read_in_place_contents(wrappers.in_place, unwrapper.payload, response);
   if (wrappers.autograd) attach_receive_nodes(*wrappers.autograd, contents.tensors);
-  return {layers.type, contents.payload, std::move(contents.tensors), response.references};
+  return {unwrapper.type, contents.payload, std::move(contents.tensors), response.references};
 }
 
 bool response_failed(const Message& response) {
-  Layers layers(response);
-  unwrap_response(layers);
-  return !layers.payload.starts_with(kReturned);
+  Unwrapper unwrapper(response);
+  unwrap_response(unwrapper);
+  return !unwrapper.payload.starts_with(kReturned);
 }
 
 }  // namespace tensorway::rpc::detail

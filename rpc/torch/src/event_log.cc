@@ -50,12 +50,12 @@ ProfileReport ProfileReport::decode(std::string_view bytes) {
   report.start = get_time({}, kLatest);
   report.end = get_time(report.start, kLatest);
   report.dropped = in.get<std::uint64_t>();
-  report.events.resize(get_count(kMostEvents));
+  report.events.resize(get_count(kMaxEvents));
   for (ProfiledEvent& event : report.events) {
     event.kind = in.get<ProfiledEvent::Kind>();
     wire::require(event.kind <= ProfiledEvent::Kind::kRange, "its profile has an unknown kind of event");
     event.name = in.get_text();
-    wire::require(event.name.size() <= kLongestName, "its profile is over a limit");
+    wire::require(event.name.size() <= kMaxNameBytes, "its profile is over a limit");
     event.worker = in.get_text();
     event.worker_id = in.get<WorkerId>();
     event.call = in.get<std::uint64_t>();
@@ -63,22 +63,22 @@ ProfileReport ProfileReport::decode(std::string_view bytes) {
     event.start = get_time(report.start, report.end);
     event.end = get_time(event.start, report.end);
     event.finished = in.get<bool>();
-    event.shapes.resize(get_count(kMostShapes));
+    event.shapes.resize(get_count(kMaxShapes));
     for (auto& shape : event.shapes) shape = c10::IntArrayRef(in.get_ints()).vec();
   }
   in.expect_end();
   return report;
 }
 
-EventLog::EventLog(bool shapes, std::size_t most_events)
-    : shapes_(shapes), most_events_(most_events), report_{.start = now()} {}
+EventLog::EventLog(bool shapes, std::size_t max_events)
+    : shapes_(shapes), max_events_(max_events), report_{.start = now()} {}
 
 EventLog::Slot EventLog::open(ProfiledEvent event) {
-  if (event.name.size() > ProfileReport::kLongestName) event.name.resize(ProfileReport::kLongestName);
-  if (event.shapes.size() > ProfileReport::kMostShapes) event.shapes.resize(ProfileReport::kMostShapes);
+  if (event.name.size() > ProfileReport::kMaxNameBytes) event.name.resize(ProfileReport::kMaxNameBytes);
+  if (event.shapes.size() > ProfileReport::kMaxShapes) event.shapes.resize(ProfileReport::kMaxShapes);
   const std::lock_guard lock(mutex_);
   if (taken_) return std::nullopt;
-  if (report_.events.size() == most_events_) {
+  if (report_.events.size() == max_events_) {
     ++report_.dropped;
     return std::nullopt;
   }
@@ -97,7 +97,7 @@ void EventLog::close(Slot slot) {
 void EventLog::close(Slot call, std::chrono::nanoseconds end, WorkerId callee, ProfileReport report) {
   const std::lock_guard lock(mutex_);
   if (taken_) return;
-  const std::size_t kept = std::min(report.events.size(), most_events_ - report_.events.size());
+  const std::size_t kept = std::min(report.events.size(), max_events_ - report_.events.size());
   const std::uint64_t dropped = report.dropped + (report.events.size() - kept);
   report_.dropped += dropped;
   if (!call) return;

@@ -13,9 +13,9 @@ namespace tensorway::rpc::detail {
 /// The events of a recording, on the steady clock of the host that made it.
 struct ProfileReport {
   /// Of one call, with those nested in it.
-  static constexpr std::size_t kMostEvents = 65'536;
-  static constexpr std::size_t kLongestName = 512;
-  static constexpr std::size_t kMostShapes = 32;
+  static constexpr std::size_t kMaxEvents = 65'536;
+  static constexpr std::size_t kMaxNameBytes = 512;
+  static constexpr std::size_t kMaxShapes = 32;
 
   /// Throws `InvalidMessage`, also for a report that is over a limit.
   static ProfileReport decode(std::string_view bytes);
@@ -34,7 +34,7 @@ class EventLog {
   using Slot = std::optional<std::size_t>;
 
   /// The earliest events are the ones kept, so none loses the ranges around it.
-  EventLog(bool shapes, std::size_t most_events);
+  EventLog(bool shapes, std::size_t max_events);
 
   [[nodiscard]] bool wants_shapes() const { return shapes_; }
 
@@ -61,7 +61,7 @@ class EventLog {
   std::chrono::nanoseconds offset_of(WorkerId callee, Offsets possible);
 
   const bool shapes_;
-  const std::size_t most_events_;
+  const std::size_t max_events_;
   std::mutex mutex_;
   ProfileReport report_;
   bool taken_ = false;

@@ -88,7 +88,7 @@ bool is_same_view(const at::Tensor& one, const at::Tensor& other) {
 }
 
 /// For each target, the first that is the very same memory, as tied weights are.
-std::vector<std::size_t> find_twins(const Targets& targets) {
+std::vector<std::size_t> find_tied(const Targets& targets) {
   std::vector<std::size_t> firsts;
   std::map<const std::byte*, std::size_t> by_start;
   for (const auto& [path, tensor] : targets) {
@@ -111,7 +111,7 @@ std::vector<std::size_t> find_twins(const Targets& targets) {
 
 }  // namespace
 
-void ask_in_place(Message& request, const c10::IValue& out, Delivery& delivery) {
+void wrap_in_place(Message& request, const c10::IValue& out, Delivery& delivery) {
   Targets targets;
   Path root;
   collect_targets(out, root, targets);
@@ -123,7 +123,7 @@ void ask_in_place(Message& request, const c10::IValue& out, Delivery& delivery) 
     // Memory that is copied on write moves now.
     static_cast<void>(tensor.mutable_data_ptr());
   }
-  const std::vector<std::size_t> firsts = find_twins(targets);
+  const std::vector<std::size_t> firsts = find_tied(targets);
 
   // These share the targets' versions, and stay on the same memory if a target is given other data.
   std::vector<at::Tensor> aliases;
@@ -150,19 +150,19 @@ void ask_in_place(Message& request, const c10::IValue& out, Delivery& delivery) 
   wrap(request, MessageType::IN_PLACE_REQ, fields);
 }
 
-Fitting::Fitting(std::string_view fields, TensorFinder find_in_python, std::size_t max_nesting)
+InPlaceRequest::InPlaceRequest(std::string_view fields, TensorFinder find_in_python, std::size_t max_nesting)
     : find_in_python_(std::move(find_in_python)), max_nesting_(max_nesting) {
   for (wire::Reader in(fields); !in.at_end();) {
     for (c10::IValue& key : paths_.emplace_back(in.get_count()))
       key = in.get<bool>() ? c10::IValue(in.get<std::int64_t>()) : c10::IValue(std::string(in.get_text()));
     const auto [layout, first] = TensorLayout::read(in);
-    slots_.push_back({layout, static_cast<std::size_t>(first)});
-    wire::require(layout.is_dense() && slots_.back().first < slots_.size(),
+    targets_.push_back({layout, static_cast<std::size_t>(first)});
+    wire::require(layout.is_dense() && targets_.back().first < targets_.size(),
                   "a target has an impossible layout");
   }
 }
 
-Fitting::Cargo Fitting::extract(Parcel& result, Sources& buffers) const {
+InPlaceRequest::InPlaceBuffers InPlaceRequest::extract(Parcel& result, SendBuffers& buffers) const {
   if (!result.payload.starts_with(kReturned)) return {};
   std::vector<at::Tensor> sources;
   if (result.type == MessageType::PYTHON_RET) {
@@ -171,61 +171,63 @@ Fitting::Cargo Fitting::extract(Parcel& result, Sources& buffers) const {
     const c10::IValue value = read_result(result.opened(), max_nesting_);
     for (const Path& path : paths_) sources.push_back(find_tensor(value, path));
   }
-  std::multimap<const c10::TensorImpl*, std::size_t> places;
+  std::multimap<const c10::TensorImpl*, std::size_t> positions;
   for (std::size_t index = 0; index < result.tensors.size(); ++index)
-    places.emplace(result.tensors[index].unsafeGetTensorImpl(), index);
+    positions.emplace(result.tensors[index].unsafeGetTensorImpl(), index);
 
-  Cargo cargo;
-  wire::Writer out(cargo.fields);
-  std::vector<std::size_t> buffer_of_slot;
-  std::multimap<const void*, std::size_t> slots_by_data;
-  const auto replace = [&](std::size_t place, std::size_t slot) {
-    out.put<std::uint64_t>(place);
-    out.put<std::uint64_t>(buffer_of_slot[slot]);
-    result.tensors[place] = at::Tensor();
+  InPlaceBuffers in_place;
+  wire::Writer out(in_place.fields);
+  std::vector<std::size_t> buffer_of_target;
+  std::multimap<const void*, std::size_t> targets_by_data;
+  const auto replace = [&](std::size_t position, std::size_t target) {
+    out.put<std::uint64_t>(position);
+    out.put<std::uint64_t>(buffer_of_target[target]);
+    result.tensors[position] = at::Tensor();
   };
-  for (std::size_t index = 0; index < slots_.size(); ++index) {
-    const Slot& slot = slots_[index];
+  for (std::size_t index = 0; index < targets_.size(); ++index) {
+    const Target& target = targets_[index];
     at::Tensor source = sources[index];
     const auto refuse = [&](const auto&... why) {
       throw InvalidArgument(c10::str("the result does not fit ", path_text(paths_[index]), ": ", why...));
     };
     if (!is_plain(source)) refuse("it has no dense tensor there");
-    if (source.scalar_type() != slot.dtype || source.sizes() != c10::IntArrayRef(slot.sizes)) {
+    if (source.scalar_type() != target.dtype || source.sizes() != c10::IntArrayRef(target.sizes)) {
       refuse("it has sizes ", source.sizes(), " and type ", source.scalar_type(), ", and the target ",
-             c10::IntArrayRef(slot.sizes), " and ", slot.dtype);
+             c10::IntArrayRef(target.sizes), " and ", target.dtype);
     }
-    if (!is_same_view(source, sources[slot.first]))
-      refuse("that shares its memory with ", path_text(paths_[slot.first]), ", and the results do not");
-    buffer_of_slot.push_back(slot.first == index ? cargo.buffers.size() : buffer_of_slot[slot.first]);
-    while (const auto place = places.extract(source.unsafeGetTensorImpl())) replace(place.mapped(), index);
-    if (source.numel() > 0) slots_by_data.emplace(source.const_data_ptr(), index);
-    if (slot.first != index) continue;
-    if (has_strides(source, slot.strides)) {
+    if (!is_same_view(source, sources[target.first]))
+      refuse("that shares its memory with ", path_text(paths_[target.first]), ", and the results do not");
+    buffer_of_target.push_back(target.first == index ? in_place.buffers.size()
+                                                     : buffer_of_target[target.first]);
+    while (const auto position = positions.extract(source.unsafeGetTensorImpl()))
+      replace(position.mapped(), index);
+    if (source.numel() > 0) targets_by_data.emplace(source.const_data_ptr(), index);
+    if (target.first != index) continue;
+    if (has_strides(source, target.strides)) {
       const std::int64_t begin = source.numel() == 0 ? 0 : source.storage_offset() * source.element_size();
-      cargo.buffers.push_back(
-          buffers.take(source.storage(), begin, begin + static_cast<std::int64_t>(source.nbytes())));
+      in_place.buffers.push_back(
+          buffers.buffer_for(source.storage(), begin, begin + static_cast<std::int64_t>(source.nbytes())));
     } else {
       if (!source.is_cpu()) storage_for_use(buffer_of(source.storage()));
-      source = source.new_empty_strided(slot.sizes, slot.strides).copy_(source.detach());
-      cargo.buffers.push_back(buffers.take_own(source.storage()));
+      source = source.new_empty_strided(target.sizes, target.strides).copy_(source.detach());
+      in_place.buffers.push_back(buffers.own_storage(source.storage()));
     }
   }
   // A subclass, or a tensor with attributes, is pickled as another tensor on the same memory.
-  for (std::size_t place = 0; place < result.tensors.size(); ++place) {
-    const at::Tensor& tensor = result.tensors[place];
+  for (std::size_t position = 0; position < result.tensors.size(); ++position) {
+    const at::Tensor& tensor = result.tensors[position];
     if (!is_plain(tensor)) continue;
-    const auto candidates = slots_by_data.equal_range(tensor.const_data_ptr());
-    const auto same = std::find_if(candidates.first, candidates.second, [&](const auto& slot) {
-      return is_same_view(tensor, sources[slot.second]);
+    const auto candidates = targets_by_data.equal_range(tensor.const_data_ptr());
+    const auto same = std::find_if(candidates.first, candidates.second, [&](const auto& target) {
+      return is_same_view(tensor, sources[target.second]);
     });
-    if (same != candidates.second) replace(place, same->second);
+    if (same != candidates.second) replace(position, same->second);
   }
-  out.put<std::uint64_t>(cargo.buffers.size());
-  return cargo;
+  out.put<std::uint64_t>(in_place.buffers.size());
+  return in_place;
 }
 
-Contents read_landed(std::string_view fields, std::string_view payload, const Message& response) {
+Contents read_in_place_contents(std::string_view fields, std::string_view payload, const Message& response) {
   if (fields.empty()) return read_contents(payload, response.tensors);
   wire::require(fields.size() >= sizeof(std::uint64_t), "it is cut short");
   const std::size_t end = fields.size() - sizeof(std::uint64_t);

@@ -12,24 +12,24 @@
 namespace tensorway::rpc::detail {
 
 /// Wraps the request, and gives `delivery` the targets: the tensors in `out`. Throws `InvalidArgument`.
-void ask_in_place(Message& request, const c10::IValue& out, Delivery& delivery);
+void wrap_in_place(Message& request, const c10::IValue& out, Delivery& delivery);
 
 /// The callee's view of such a request. Constant.
-class Fitting {
+class InPlaceRequest {
  public:
   /// Throws `InvalidMessage`.
-  Fitting(std::string_view fields, TensorFinder find_in_python, std::size_t max_nesting);
+  InPlaceRequest(std::string_view fields, TensorFinder find_in_python, std::size_t max_nesting);
 
-  struct Cargo {
+  struct InPlaceBuffers {
     std::vector<Buffer> buffers;
     std::string fields;
   };
 
   /// Takes the caller's tensors out of a result. Throws `InvalidArgument` if it does not fit.
-  [[nodiscard]] Cargo extract(Parcel& result, Sources& buffers) const;
+  [[nodiscard]] InPlaceBuffers extract(Parcel& result, SendBuffers& buffers) const;
 
  private:
-  struct Slot : TensorLayout {
+  struct Target : TensorLayout {
     /// The first slot with the very same memory.
     std::size_t first;
   };
@@ -37,10 +37,10 @@ class Fitting {
   const TensorFinder find_in_python_;
   const std::size_t max_nesting_;
   std::vector<Path> paths_;
-  std::vector<Slot> slots_;
+  std::vector<Target> targets_;
 };
 
 /// `read_contents` for a response with those fields, with the targets back in their places.
-Contents read_landed(std::string_view fields, std::string_view payload, const Message& response);
+Contents read_in_place_contents(std::string_view fields, std::string_view payload, const Message& response);
 
 }  // namespace tensorway::rpc::detail

@@ -150,7 +150,7 @@ Failure ProfiledCall::record(const Future<Message>& response) {
   Failure failure = response.failure();
   ProfileReport report;
   try {
-    if (!failure) report = ProfileReport::decode(Layers(response.get()).unwrap());
+    if (!failure) report = ProfileReport::decode(Unwrapper(response.get()).unwrap());
   } catch (const Error& error) {
     failure = error;
   }
@@ -162,7 +162,7 @@ Failure ProfiledCall::record(const Future<Message>& response) {
 CalleeProfile::CalleeProfile(std::string_view fields, const WorkerInfo& self)
     : worker_(self.name), worker_id_(self.id) {
   wire::Reader in(fields);
-  log_ = std::make_shared<EventLog>(in.get<bool>(), ProfileReport::kMostEvents);
+  log_ = std::make_shared<EventLog>(in.get<bool>(), ProfileReport::kMaxEvents);
   call_ = in.get<std::uint64_t>();
   name_ = "serve#" + std::string(in.get_text());
   in.expect_end();

@@ -20,28 +20,28 @@ Ambience Ambience::current() { return {AutogradScope::current(), CalleeProfile::
 
 Message Reply::seal(Parcel result) const {
   if (result.type == MessageType::EXCEPTION) return Message::exception(result.payload);
-  Sources sources;
+  SendBuffers sources;
   // In a call to this worker itself, a borrowed result may lie in the very targets.
   if (!result.unwritten) {
     sources.snapshot(*agent_, result.tensors, result.spent,
-                     /*heed_borrowed=*/!fitting_ || responder_->caller().id != agent_->self().id);
+                     /*honor_borrowed=*/!in_place_ || responder_->caller().id != agent_->self().id);
   }
-  Fitting::Cargo cargo;
+  InPlaceRequest::InPlaceBuffers in_place;
   try {
-    if (fitting_) cargo = fitting_->extract(result, sources);
-  } catch (const InvalidArgument& misfit) {
-    return {.payload = misfit.what(), .error = misfit.kind()};
+    if (in_place_) in_place = in_place_->extract(result, sources);
+  } catch (const InvalidArgument& mismatch) {
+    return {.payload = mismatch.what(), .error = mismatch.kind()};
   }
   Message response{
       .type = result.type, .payload = std::move(result.payload), .references = std::move(result.references)};
   attach_tensors(response, result.tensors, sources);
   if (response.type != response_type_) wrap(response, response_type_);
-  if (fitting_) {
-    response.tensors.insert(response.tensors.end(), cargo.buffers.begin(), cargo.buffers.end());
-    response.in_place = !cargo.buffers.empty();
-    wrap(response, MessageType::IN_PLACE_RESP, cargo.fields);
+  if (in_place_) {
+    response.tensors.insert(response.tensors.end(), in_place.buffers.begin(), in_place.buffers.end());
+    response.in_place = !in_place.buffers.empty();
+    wrap(response, MessageType::IN_PLACE_RESP, in_place.fields);
   }
-  if (ambience_.context) wrap_response(*ambience_.context, response, result.tensors, tracks_);
+  if (ambience_.context) wrap_response(*ambience_.context, response, result.tensors, grad_enabled_);
   return response;
 }
 

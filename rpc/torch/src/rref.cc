@@ -36,9 +36,9 @@ const RRef& unbox(const c10::IValue& value) {
   return boxed->rref;
 }
 
-class IValueOutcome final : public detail::Outcome {
+class IValueResult final : public detail::Outcome {
  public:
-  explicit IValueOutcome(c10::IValue value) : value_(std::move(value)) {}
+  explicit IValueResult(c10::IValue value) : value_(std::move(value)) {}
 
   [[nodiscard]] detail::Parcel encode(bool /*for_python*/, std::size_t max_nesting) const override {
     return detail::write_result(value_, max_nesting);
@@ -122,7 +122,7 @@ std::shared_ptr<detail::Outcome> RRefAccess::outcome(const RRef& rref, Timeout t
   return outcome;
 }
 
-std::shared_ptr<detail::Outcome> detail::outcome_of(const Agent& agent, c10::IValue value) {
+std::shared_ptr<detail::Outcome> detail::rref_value_of(const Agent& agent, c10::IValue value) {
   std::vector<at::Tensor> tensors;
   map_leaves(value, [&](const c10::IValue& leaf) {
     // The promise of `borrowed` ends with the call, and the value outlasts that.
@@ -130,7 +130,7 @@ std::shared_ptr<detail::Outcome> detail::outcome_of(const Agent& agent, c10::IVa
       set_mark(tensors.emplace_back(leaf.toTensor()), Mark::kNone);
     return leaf;
   });
-  auto outcome = std::make_shared<IValueOutcome>(std::move(value));
+  auto outcome = std::make_shared<IValueResult>(std::move(value));
   if (!agent.streams()->empty()) outcome->handover = {agent.streams(), device_memory_of(tensors)};
   return outcome;
 }

@@ -43,9 +43,9 @@ void map_arguments(NamedCall& call, c10::function_ref<c10::IValue(const c10::IVa
 
 /// Gets the values of a call's `RRef`s, holding no thread while it waits. Owned by the thread that goes on
 /// with it.
-class Server::Resolution : public std::enable_shared_from_this<Resolution> {
+class Server::RRefResolver : public std::enable_shared_from_this<RRefResolver> {
  public:
-  Resolution(std::shared_ptr<Server> server, const Definition& definition, NamedCall call)
+  RRefResolver(std::shared_ptr<Server> server, const Definition& definition, NamedCall call)
       : server_(std::move(server)), definition_(definition), call_(std::move(call)) {
     std::vector<at::Tensor> tensors;
     map_arguments(call_, [&](const c10::IValue& leaf) {
@@ -57,8 +57,8 @@ class Server::Resolution : public std::enable_shared_from_this<Resolution> {
       handover_ = {streams, device_memory_of(tensors)};
   }
 
-  void go_on(Reply& reply) {
-    const auto again = [self = shared_from_this()](Reply& moved) { self->go_on(moved); };
+  void resume(Reply& reply) {
+    const auto again = [self = shared_from_this()](Reply& moved) { self->resume(moved); };
     for (const auto& [id, source] : sources_) {
       if (source.owned.valid() && !source.owned.done()) return reply.resume(source.owned, again);
       if (source.fetched.valid() && !source.fetched.done()) return reply.resume(source.fetched, again);
@@ -135,32 +135,33 @@ void Server::define(const std::string& name, Definition definition) {
 
 void Server::serve(Message& request, Reply& reply) {
   using enum MessageType;
-  Layers layers(request);
+  Unwrapper unwrapper(request);
   std::span<const Reference> references = request.references;
-  if (layers.type == RUN_WITH_PROFILING_REQ)
-    reply.ambience_.profile = std::make_shared<CalleeProfile>(layers.unwrap(), agent().self());
+  if (unwrapper.type == RUN_WITH_PROFILING_REQ)
+    reply.ambience_.profile = std::make_shared<CalleeProfile>(unwrapper.unwrap(), agent().self());
   std::optional<std::string_view> autograd;
-  if (layers.type == FORWARD_AUTOGRAD_REQ) {
-    autograd = layers.unwrap();
-    const Joined joined = join_context(*autograd_, *autograd, [&] { return take_last(references); });
+  if (unwrapper.type == FORWARD_AUTOGRAD_REQ) {
+    autograd = unwrapper.unwrap();
+    const JoinedContext joined = join_context(*autograd_, *autograd, [&] { return take_last(references); });
     reply.ambience_.context = joined.context;
-    reply.tracks_ = joined.tracks;
+    reply.grad_enabled_ = joined.grad_enabled;
   }
-  if (layers.type == IN_PLACE_REQ) {
-    reply.fitting_ = std::make_shared<Fitting>(layers.unwrap(), front_end_.find_tensors, max_nesting_);
-    wire::require(response_type(layers.type) != REMOTE_RET && layers.type != BACKWARD_AUTOGRAD_REQ,
+  if (unwrapper.type == IN_PLACE_REQ) {
+    reply.in_place_ =
+        std::make_shared<InPlaceRequest>(unwrapper.unwrap(), front_end_.find_tensors, max_nesting_);
+    wire::require(response_type(unwrapper.type) != REMOTE_RET && unwrapper.type != BACKWARD_AUTOGRAD_REQ,
                   "only a result can land in place");
   }
-  reply.response_type_ = response_type(layers.type);
+  reply.response_type_ = response_type(unwrapper.type);
   if (reply.response_type_ == REMOTE_RET) reply.target_ = take_last(references);
 
-  Contents contents = read_contents(layers.payload, request.tensors);
+  Contents contents = read_contents(unwrapper.payload, request.tensors);
   // An argument that is returned needs no copy, if nothing else has its memory.
   request.tensors.clear();
   if (autograd) attach_receive_nodes(*autograd, contents.tensors);
-  Opened opened{layers.type, contents.payload, std::move(contents.tensors), references};
+  Opened opened{unwrapper.type, contents.payload, std::move(contents.tensors), references};
   const Ambience::Scope scope(reply.ambience_);
-  switch (layers.type) {
+  switch (unwrapper.type) {
     case SCRIPT_CALL:
     case SCRIPT_REMOTE_CALL: {
       const bool has_references = !references.empty();
@@ -173,27 +174,27 @@ void Server::serve(Message& request, Reply& reply) {
       return front_end_.python_call(std::move(opened), reply);
     case SCRIPT_RREF_FETCH_CALL:
     case PYTHON_RREF_FETCH_CALL:
-      return serve_fetch(RRefAccess::make(take_last(references)), layers.type == PYTHON_RREF_FETCH_CALL,
+      return serve_fetch(RRefAccess::make(take_last(references)), unwrapper.type == PYTHON_RREF_FETCH_CALL,
                          reply);
     case BACKWARD_AUTOGRAD_REQ:
       return serve_backward(*autograd_, std::move(opened), reply);
     default:
-      throw InvalidMessage("malformed message: it wraps " + to_string(layers.type));
+      throw InvalidMessage("malformed message: it wraps " + to_string(unwrapper.type));
   }
 }
 
 void Server::serve_named(NamedCall call, bool has_references, Reply& reply) {
-  static const Definition operators{run_operator, /*wants_values=*/true};
+  static const Definition operators{run_operator, /*resolves_rrefs=*/true};
   const Definition* definition = &operators;
   {
     const std::shared_lock lock(mutex_);
     if (const auto found = definitions_.find(call.name); found != definitions_.end())
       definition = &found->second;
   }
-  if (definition == &operators && front_end_.other_name && call.name.find("::") == std::string::npos)
-    return front_end_.other_name(std::move(call), reply);
-  if (!has_references || !definition->wants_values) return run(*definition, call, reply);
-  std::make_shared<Resolution>(shared_from_this(), *definition, std::move(call))->go_on(reply);
+  if (definition == &operators && front_end_.unknown_name && call.name.find("::") == std::string::npos)
+    return front_end_.unknown_name(std::move(call), reply);
+  if (!has_references || !definition->resolves_rrefs) return run(*definition, call, reply);
+  std::make_shared<RRefResolver>(shared_from_this(), *definition, std::move(call))->resume(reply);
 }
 
 void Server::run(const Definition& definition, NamedCall& call, Reply& reply) const {
@@ -205,7 +206,7 @@ void Server::run(const Definition& definition, NamedCall& call, Reply& reply) co
     return reply.keeps() ? reply.keep(std::make_shared<TorchFailure>(error))
                          : reply.send(reply.seal(write_error(error)));
   }
-  if (reply.keeps()) return reply.keep(outcome_of(agent(), std::move(result)));
+  if (reply.keeps()) return reply.keep(rref_value_of(agent(), std::move(result)));
   Parcel response = write_result(result, max_nesting_);
   // What only the response owns needs no copy.
   result = {};

@@ -14,10 +14,10 @@ namespace tensorway::rpc::detail {
 namespace {
 
 /// Its mutex is never held for long, nor while the GIL is waited for.
-struct Updates {
+struct UpdateState {
   std::mutex mutex;
   std::condition_variable changed;
-  std::unordered_map<const c10::TensorImpl*, std::thread::id> claimed;
+  std::unordered_map<const c10::TensorImpl*, std::thread::id> locked_by;
 
   /// How many updates `updater` is in.
   std::size_t depth = 0;
@@ -29,9 +29,9 @@ struct Updates {
 };
 
 /// Never destroyed, since threads may outlast `exit`. A forked child starts afresh.
-Updates* updates = [] {
-  pthread_atfork(nullptr, nullptr, [] { updates = new Updates; });
-  return new Updates;
+UpdateState* updates = [] {
+  pthread_atfork(nullptr, nullptr, [] { updates = new UpdateState; });
+  return new UpdateState;
 }();
 
 void (*wait_for_update)(c10::function_ref<void()>) = [](c10::function_ref<void()> wait) { wait(); };
@@ -42,45 +42,45 @@ bool reads_written(const BetweenUpdates* reader) {
 }
 
 bool is_free(const at::Tensor& leaf, std::thread::id thread) {
-  const auto found = updates->claimed.find(leaf.unsafeGetTensorImpl());
-  return found == updates->claimed.end() || found->second == thread;
+  const auto found = updates->locked_by.find(leaf.unsafeGetTensorImpl());
+  return found == updates->locked_by.end() || found->second == thread;
 }
 
 }  // namespace
 
-bool GradClaim::try_add(const at::Tensor& leaf) {
+bool GradLock::try_add(const at::Tensor& leaf) {
   const std::lock_guard lock(updates->mutex);
   if (!is_free(leaf, thread_)) return false;
-  if (updates->claimed.emplace(leaf.unsafeGetTensorImpl(), thread_).second)
+  if (updates->locked_by.emplace(leaf.unsafeGetTensorImpl(), thread_).second)
     leaves_.push_back(leaf.unsafeGetTensorImpl());
   return true;
 }
 
-void GradClaim::add_all(std::span<const at::Tensor> leaves) {
+void GradLock::add_all(std::span<const at::Tensor> leaves) {
   std::unique_lock lock(updates->mutex);
   updates->changed.wait(lock, [&] {
     return std::ranges::all_of(leaves, [this](const at::Tensor& leaf) { return is_free(leaf, thread_); });
   });
   for (const at::Tensor& leaf : leaves) {
-    if (updates->claimed.emplace(leaf.unsafeGetTensorImpl(), thread_).second)
+    if (updates->locked_by.emplace(leaf.unsafeGetTensorImpl(), thread_).second)
       leaves_.push_back(leaf.unsafeGetTensorImpl());
   }
 }
 
-void GradClaim::release(const at::Tensor& leaf) {
+void GradLock::release(const at::Tensor& leaf) {
   const std::lock_guard lock(updates->mutex);
   // It is mostly one of the latest.
   const auto found = std::find(leaves_.rbegin(), leaves_.rend(), leaf.unsafeGetTensorImpl());
   if (found == leaves_.rend()) return;
-  updates->claimed.erase(*found);
+  updates->locked_by.erase(*found);
   leaves_.erase(std::next(found).base());
   updates->changed.notify_all();
 }
 
-void GradClaim::release_all() {
+void GradLock::release_all() {
   if (leaves_.empty()) return;
   const std::lock_guard lock(updates->mutex);
-  for (const c10::TensorImpl* leaf : std::exchange(leaves_, {})) updates->claimed.erase(leaf);
+  for (const c10::TensorImpl* leaf : std::exchange(leaves_, {})) updates->locked_by.erase(leaf);
   updates->changed.notify_all();
 }
 

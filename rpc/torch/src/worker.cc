@@ -38,7 +38,7 @@ void Worker::define_one_script(std::shared_ptr<::torch::jit::Function> function)
   const auto run = [function = std::move(function)](const detail::NamedCall& call) {
     return detail::run_script(*function, call);
   };
-  server_->define(name, {run, /*wants_values=*/true});
+  server_->define(name, {run, /*resolves_rrefs=*/true});
 }
 
 ValueFuture Worker::start(WorkerId to, const detail::NamedCall& call, Timeout timeout, c10::IValue out,
@@ -69,7 +69,7 @@ RRef Worker::remote(WorkerId to, std::string name, std::vector<Argument> argumen
 
 RRef Worker::own(c10::IValue value) {
   Agent& agent = server_->agent();
-  return detail::RRefAccess::make(agent.own(detail::outcome_of(agent, std::move(value))));
+  return detail::RRefAccess::make(agent.own(detail::rref_value_of(agent, std::move(value))));
 }
 
 }  // namespace tensorway::rpc

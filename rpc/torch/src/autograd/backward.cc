@@ -9,10 +9,10 @@
 #include "tensorway/backend/attempt.h"
 #include "tensorway/rpc/detail/locking_promise.h"
 
-// A BACKWARD_AUTOGRAD_REQ holds an `Order` and a shipment: the numbers of send nodes and, in the second
-// round, a gradient for each. It is answered once all that it has set going is done, on every worker, or at
-// the first failure. So the root knows when a round is over, and hears of a death from whoever was waiting
-// for the dead.
+// A BACKWARD_AUTOGRAD_REQ holds an `BackwardHeader` and a shipment: the numbers of send nodes and, in the
+// second round, a gradient for each. It is answered once all that it has set going is done, on every worker,
+// or at the first failure. So the root knows when a round is over, and hears of a death from whoever was
+// waiting for the dead.
 //
 // The response holds the kind and text of an error; or `kReturned` and perhaps a shipment for the requester,
 // which then needs no thread woken for it.
@@ -22,71 +22,73 @@ namespace {
 
 using tensorway::detail::FutureAccess;
 
-struct Order {
+struct BackwardHeader {
   std::int64_t context = 0;
   std::uint64_t pass = 0;
   bool retain_graph = false;
   /// Else gradients are only announced.
-  bool delivers = false;
+  bool has_gradients = false;
   /// The way that the response goes; none at the root.
-  std::optional<Route> back{};
+  std::optional<GradientRoute> response_route{};
 
-  static Order read(wire::Reader& in) {
+  static BackwardHeader read(wire::Reader& in) {
     const auto device = [&in] { return Device{in.get<DeviceType>(), in.get<std::uint8_t>()}; };
     return {in.get<std::int64_t>(), in.get<std::uint64_t>(), in.get<bool>(), in.get<bool>(),
-            Route{in.get<WorkerId>(), device(), device()}};
+            GradientRoute{in.get<WorkerId>(), device(), device()}};
   }
 
-  void write(wire::Writer out, WorkerId sender, const Route& route) const {
+  void write(wire::Writer out, WorkerId sender, const GradientRoute& route) const {
     out.put(context);
     out.put(pass);
     out.put(retain_graph);
-    out.put(delivers);
+    out.put(has_gradients);
     out.put(sender);
-    for (const Device device : {route.there, route.here}) {
+    for (const Device device : {route.remote_device, route.local_device}) {
       out.put(device.type);
       out.put(device.index);
     }
   }
 };
 
-void append_shipment(Parcel& parcel, const Shipment& shipment) {
+void append_batch(Parcel& parcel, const GradientBatch& batch) {
   wire::Writer out(parcel.payload);
-  for (const std::uint64_t number : shipment.numbers) out.put(number);
-  parcel.tensors = shipment.gradients;
+  for (const std::uint64_t number : batch.numbers) out.put(number);
+  parcel.tensors = batch.gradients;
   // A gradient that has another owner is never added to in place.
   parcel.unwritten = true;
 }
 
 /// This worker's work for one request, and the requests that it makes in turn. Any thread may use it.
-class Errand : public std::enable_shared_from_this<Errand> {
+class BackwardTask : public std::enable_shared_from_this<BackwardTask> {
  public:
   struct Hooks {
     /// Called once.
-    Callback<void(const Failure&, const Shipment& for_requester)> done;
+    Callback<void(const Failure&, const GradientBatch& for_requester)> done;
     /// Has a task run on a thread that may run the user's code.
     Callback<void(Task)> post;
   };
 
-  Errand(AutogradContextPtr context, const Order& order, Hooks hooks)
-      : context_(std::move(context)), order_(order), hooks_(std::move(hooks)) {}
+  BackwardTask(AutogradContextPtr context, const BackwardHeader& header, Hooks hooks)
+      : context_(std::move(context)), header_(header), hooks_(std::move(hooks)) {}
 
   /// Each of these is one part: the first, or that of the response that brought it.
-  void work(std::vector<Edge> edges, std::vector<at::Tensor> gradients) {
-    const std::shared_ptr<Pass> pass = context_->pass(order_.pass, order_.retain_graph);
-    if (!order_.delivers)
-      return finish_part(attempt(ErrorKind::kRemote, [&] { ship(pass->count(*context_, edges), true); }));
+  void start_part(std::vector<Edge> edges, std::vector<at::Tensor> gradients) {
+    const std::shared_ptr<BackwardPass> pass = context_->pass(header_.pass, header_.retain_graph);
+    if (!header_.has_gradients)
+      return finish_part(
+          attempt(ErrorKind::kRemote, [&] { send_batches(pass->count(*context_, edges), true); }));
     pass->run(*context_,
               {.edges = std::move(edges),
                .gradients = std::move(gradients),
-               .ship = [this](Shipments shipments, bool last) { ship(std::move(shipments), last); },
+               .send_batches = [this](GradientBatches batches,
+                                      bool last) { send_batches(std::move(batches), last); },
                .done = [self = shared_from_this()](const Failure& end) { self->finish_part(end); }});
   }
 
-  void take_shipment(wire::Reader numbers, std::vector<at::Tensor> gradients) {
+  void take_batch(wire::Reader numbers, std::vector<at::Tensor> gradients) {
     std::vector<Edge> edges;
     while (!numbers.at_end()) edges.push_back(context_->sent(numbers.get<std::uint64_t>()));
-    if (order_.delivers)
+    if (header_.has_gradients)
       ::torch::autograd::validate_outputs(edges, gradients,
                                           [](const std::string& problem) { return problem; });
     for (at::Tensor& gradient : gradients) {
@@ -96,39 +98,41 @@ class Errand : public std::enable_shared_from_this<Errand> {
         gradient = gradient.clone();
       }
     }
-    work(std::move(edges), std::move(gradients));
+    start_part(std::move(edges), std::move(gradients));
   }
 
   void finish_part(const Failure& failure) {
     // A part that fails is never counted off, so that no other reports success first.
     if ((failure || --parts_ == 0) && !ended_.exchange(true))
-      hooks_.done(failure, failure ? Shipment() : for_requester_);
+      hooks_.done(failure, failure ? GradientBatch() : for_requester_);
   }
 
  private:
-  void ship(Shipments shipments, bool last) {
-    if (last && parts_ == 1 && shipments.size() == 1 && shipments.begin()->first == order_.back) {
-      for_requester_ = std::move(shipments.begin()->second);
+  void send_batches(GradientBatches batches, bool last) {
+    if (last && parts_ == 1 && batches.size() == 1 && batches.begin()->first == header_.response_route) {
+      for_requester_ = std::move(batches.begin()->second);
       return;
     }
-    for (auto& entry : shipments) send(entry.first, std::move(entry.second));
+    for (auto& entry : batches) send(entry.first, std::move(entry.second));
   }
 
-  void send(const Route& route, Shipment shipment) {
+  void send(const GradientRoute& route, GradientBatch batch) {
     Autograd& autograd = *context_->autograd;
     Parcel request{.type = MessageType::BACKWARD_AUTOGRAD_REQ};
-    order_.write(wire::Writer(request.payload), autograd.agent.self().id, route);
-    append_shipment(request, shipment);
+    header_.write(wire::Writer(request.payload), autograd.agent.self().id, route);
+    append_batch(request, batch);
     Delivery delivery{DeviceMap()};
-    if (!route.here.is_cpu() || !route.there.is_cpu()) delivery.device_map->emplace(route.here, route.there);
-    const auto label = [this] { return order_.delivers ? "backward" : "backward#count"; };
+    if (!route.local_device.is_cpu() || !route.remote_device.is_cpu())
+      delivery.device_map->emplace(route.local_device, route.remote_device);
+    const auto label = [this] { return header_.has_gradients ? "backward" : "backward#count"; };
     const PendingCall sent =
         call(autograd.agent, route.to, std::move(request), {.timeout = autograd.timeout}, label, delivery);
     ++parts_;
     // While the gradients have this owner too, nothing adds to them in place.
-    FutureAccess::on_unlock(sent.result,
-                            [self = shared_from_this(), kept = std::move(shipment)](
-                                const Future<Message>& response) { self->on_response(response); });
+    FutureAccess::on_unlock(
+        sent.result, [self = shared_from_this(), kept = std::move(batch)](const Future<Message>& response) {
+          self->on_response(response);
+        });
   }
 
   void on_response(const Future<Message>& response) {
@@ -144,16 +148,16 @@ class Errand : public std::enable_shared_from_this<Errand> {
     wire::Reader in(response.payload);
     if (const auto kind = in.get_below(static_cast<ErrorKind>(8)); static_cast<char>(kind) != kReturned)
       return finish_part(Error(kind, std::string(response.payload.substr(1))));
-    in.at_end() ? finish_part(std::nullopt) : take_shipment(in, std::move(response.tensors));
+    in.at_end() ? finish_part(std::nullopt) : take_batch(in, std::move(response.tensors));
   }
 
   const AutogradContextPtr context_;
-  const Order order_;
+  const BackwardHeader header_;
   const Hooks hooks_;
   std::atomic<std::size_t> parts_ = 1;
   std::atomic<bool> ended_ = false;
   /// Written by the only part that is left.
-  Shipment for_requester_;
+  GradientBatch for_requester_;
 };
 
 /// Tasks for the thread that called `backward`, which runs this worker's part of the pass itself. That thread
@@ -201,21 +205,21 @@ class RootQueue {
   bool abandoned_ = false;
 };
 
-void run_round(const AutogradContextPtr& context, const Order& order, std::vector<Edge> edges,
+void run_round(const AutogradContextPtr& context, const BackwardHeader& header, std::vector<Edge> edges,
                std::vector<at::Tensor> gradients, InterruptCheck check) {
   const auto queue = std::make_shared<RootQueue>(context->autograd->agent);
   const auto abandon = c10::make_scope_exit([&] { queue->abandon(); });
   // Only tasks touch it, and they run on this thread.
   bool over = false;
-  const auto done = [queue, &over](const Failure& failure, const Shipment& /*for_requester*/) {
+  const auto done = [queue, &over](const Failure& failure, const GradientBatch& /*for_requester*/) {
     queue->post([&over, failure] {
       if (failure) failure->raise();
       over = true;
     });
   };
   const auto post = [queue](Task task) { queue->post(std::move(task)); };
-  std::make_shared<Errand>(context, order, Errand::Hooks{done, post})
-      ->work(std::move(edges), std::move(gradients));
+  std::make_shared<BackwardTask>(context, header, BackwardTask::Hooks{done, post})
+      ->start_part(std::move(edges), std::move(gradients));
   while (!over) queue->run_one(check);
 }
 
@@ -240,16 +244,16 @@ void Autograd::backward(const AutogradContextPtr& context, std::span<const at::T
     edges.push_back(::torch::autograd::impl::gradient_edge(root));
     ones.push_back(at::ones_like(root));
   }
-  Order order{context->id, context->autograd->draw(), retain_graph};
-  run_round(context, order, edges, {}, check);
-  order.delivers = true;
-  run_round(context, order, std::move(edges), std::move(ones), check);
+  BackwardHeader header{context->id, context->autograd->next_id(), retain_graph};
+  run_round(context, header, edges, {}, check);
+  header.has_gradients = true;
+  run_round(context, header, std::move(edges), std::move(ones), check);
 }
 
 void serve_backward(Autograd& autograd, Opened request, Reply& reply) {
   wire::Reader in(request.payload);
-  const Order order = Order::read(in);
-  AutogradContextPtr context = autograd.at(order.context);
+  const BackwardHeader header = BackwardHeader::read(in);
+  AutogradContextPtr context = autograd.at(header.context);
   const auto post = [owner = context->autograd, ambience = reply.ambience()](Task task) {
     owner->agent.post([ambience, task = std::move(task)] {
       const Ambience::Scope scope(ambience);
@@ -257,18 +261,19 @@ void serve_backward(Autograd& autograd, Opened request, Reply& reply) {
     });
   };
   const auto done = [reply = std::make_shared<Reply>(std::move(reply))](const Failure& failure,
-                                                                        const Shipment& for_requester) {
+                                                                        const GradientBatch& for_requester) {
     Parcel response{.type = MessageType::BACKWARD_AUTOGRAD_RESP, .payload = {kReturned}};
-    append_shipment(response, for_requester);
+    append_batch(response, for_requester);
     if (failure) response.payload = static_cast<char>(failure->kind()) + std::string(failure->what());
     if (const Failure unsendable =
             attempt(ErrorKind::kRemote, [&] { reply->send(reply->seal(std::move(response))); }))
       reply->fail(unsendable->what());
   };
-  const auto errand = std::make_shared<Errand>(std::move(context), order, Errand::Hooks{done, post});
+  const auto task =
+      std::make_shared<BackwardTask>(std::move(context), header, BackwardTask::Hooks{done, post});
   if (const Failure failure =
-          attempt(ErrorKind::kRemote, [&] { errand->take_shipment(in, std::move(request.tensors)); }))
-    errand->finish_part(failure);
+          attempt(ErrorKind::kRemote, [&] { task->take_batch(in, std::move(request.tensors)); }))
+    task->finish_part(failure);
 }
 
 }  // namespace tensorway::rpc::detail

@@ -16,9 +16,9 @@ using ::torch::autograd::variable_list;
 /// Runs `body` as the only node of a backward pass of torch's. Checkpointing, compiled graphs and hooks ask
 /// torch about the pass that they are in.
 void as_backward_pass(bool retain_graph, const Callback<void()>& body) {
-  class Stretch final : public Node {
+  class WrapperNode final : public Node {
    public:
-    explicit Stretch(const Callback<void()>& work) : work_(work) {}
+    explicit WrapperNode(const Callback<void()>& work) : work_(work) {}
     [[nodiscard]] std::string name() const override { return "DistributedBackward"; }
 
    private:
@@ -29,18 +29,18 @@ void as_backward_pass(bool retain_graph, const Callback<void()>& body) {
     const Callback<void()>& work_;
   };
   const at::Tensor token = at::empty({0}, at::TensorOptions(at::kCPU).dtype(at::kFloat));
-  const NodePtr stretch = make_node<Stretch>(body);
-  ::torch::autograd::Engine::get_default_engine().execute({Edge(stretch, stretch->add_input_metadata(token))},
+  const NodePtr wrapper = make_node<WrapperNode>(body);
+  ::torch::autograd::Engine::get_default_engine().execute({Edge(wrapper, wrapper->add_input_metadata(token))},
                                                           {token}, retain_graph, /*create_graph=*/false,
                                                           /*accumulate_grad=*/true);
 }
 
 at::Tensor sum_of(at::Tensor sum, const at::Tensor& more) {
   if (sum.layout() != at::kStrided) return more.add(sum);
-  const bool own = sum.use_count() == 1 && sum.has_storage() && sum.storage().use_count() == 1 &&
-                   !sum.is_nested() && !sum.key_set().has(c10::DispatchKey::ZeroTensor) &&
-                   sum.is_non_overlapping_and_dense() && sum.key_set() == more.key_set();
-  if (!own) return sum.add(more);
+  const bool sole_owner = sum.use_count() == 1 && sum.has_storage() && sum.storage().use_count() == 1 &&
+                          !sum.is_nested() && !sum.key_set().has(c10::DispatchKey::ZeroTensor) &&
+                          sum.is_non_overlapping_and_dense() && sum.key_set() == more.key_set();
+  if (!sole_owner) return sum.add(more);
   sum.add_(more);
   return sum;
 }
@@ -60,8 +60,8 @@ c10::Stream stream_of(const Node& node, std::size_t input, const at::Tensor& gra
 
 }  // namespace
 
-Shipments Pass::count(const AutogradContext& context, std::span<const Edge> edges) {
-  Shipments shipments;
+GradientBatches BackwardPass::count(const AutogradContext& context, std::span<const Edge> edges) {
+  GradientBatches batches;
   std::vector<const Edge*> open;
   for (const Edge& edge : edges) open.push_back(&edge);
   std::vector<const Edge*> others;
@@ -71,10 +71,10 @@ Shipments Pass::count(const AutogradContext& context, std::span<const Edge> edge
     const Edge& edge = *open.back();
     const NodePtr& node = edge.function;
     open.pop_back();
-    if (!node || waiting_.try_emplace(node.get(), Waiting{node}).first->second.missing++ > 0) continue;
+    if (!node || pending_.try_emplace(node.get(), PendingNode{node}).first->second.missing++ > 0) continue;
     for (const Edge& next : node->next_edges()) open.push_back(&next);
     if (const auto* leaf = dynamic_cast<const AccumulateGrad*>(node.get())) {
-      if (!node->post_hooks().empty()) observed_.push_back(leaf->variable);
+      if (!node->post_hooks().empty()) hooked_leaves_.push_back(leaf->variable);
       continue;
     }
     const auto* received = dynamic_cast<const ReceiveNode*>(node.get());
@@ -86,7 +86,7 @@ Shipments Pass::count(const AutogradContext& context, std::span<const Edge> edge
       throw InvalidArgument("the graph has a tensor that was received in another autograd context, " +
                             std::to_string(received->context) + "; detach what is kept from one to the next");
     }
-    shipments[{received->sender}].numbers.push_back(received->number);
+    batches[{received->sender}].numbers.push_back(received->number);
   }
   // It may take the GIL.
   lock.unlock();
@@ -95,12 +95,12 @@ Shipments Pass::count(const AutogradContext& context, std::span<const Edge> edge
     if (leaves.empty()) continue;
     const std::lock_guard again(mutex_);
     if (running_) throw InvalidMessage("malformed message: it adds to a backward pass that has begun");
-    observed_.insert(observed_.end(), leaves.begin(), leaves.end());
+    hooked_leaves_.insert(hooked_leaves_.end(), leaves.begin(), leaves.end());
   }
-  return shipments;
+  return batches;
 }
 
-void Pass::run(AutogradContext& context, Job job) {
+void BackwardPass::run(AutogradContext& context, Job job) {
   for (const at::Tensor& gradient : job.gradients)
     job.streams.push_back(gradient.defined() ? current_stream(gradient)
                                              : c10::Stream(c10::Stream::DEFAULT, at::kCPU));
@@ -112,12 +112,12 @@ void Pass::run(AutogradContext& context, Job job) {
       Job next = std::move(jobs_.front());
       jobs_.pop_front();
       lock.unlock();
-      if (!failure_) work(context, next);
+      if (!failure_) run_job(context, next);
       if (failure_) {
-        waiting_.clear();
+        pending_.clear();
         ready_.clear();
-        observed_.clear();
-      } else if (waiting_.empty()) {
+        hooked_leaves_.clear();
+      } else if (pending_.empty()) {
         context.forget_pass(number_);
       }
       next.done(failure_);
@@ -127,23 +127,23 @@ void Pass::run(AutogradContext& context, Job job) {
   running_ = false;
 }
 
-void Pass::work(AutogradContext& context, Job& job) {
-  const auto run_nodes = [&](GradFields& fields) {
-    Shipments shipments;
+void BackwardPass::run_job(AutogradContext& context, Job& job) {
+  const auto run_nodes = [&](GradSwap& fields) {
+    GradientBatches batches;
     for (std::size_t index = 0; index < job.edges.size(); ++index)
-      feed(job.edges[index], std::move(job.gradients[index]), job.streams[index]);
+      add_gradient(job.edges[index], std::move(job.gradients[index]), job.streams[index]);
     while (!ready_.empty()) {
       std::ranges::pop_heap(ready_, RunsLater());
-      Waiting next = std::move(ready_.back());
+      PendingNode next = std::move(ready_.back());
       ready_.pop_back();
       // Other workers go on with these while this one computes.
-      if (next.node->sequence_nr() != UINT64_MAX && !shipments.empty())
-        job.ship(std::exchange(shipments, {}), false);
-      evaluate(context, fields, std::move(next), shipments);
-      for (at::Tensor& leaf : fields.end_node()) observed_.push_back(std::move(leaf));
+      if (next.node->sequence_nr() != UINT64_MAX && !batches.empty())
+        job.send_batches(std::exchange(batches, {}), false);
+      evaluate(context, fields, std::move(next), batches);
+      for (at::Tensor& leaf : fields.end_node()) hooked_leaves_.push_back(std::move(leaf));
     }
     // Before the callbacks at the end of torch's pass, which may wait for other workers.
-    job.ship(std::move(shipments), /*last=*/observed_.empty());
+    job.send_batches(std::move(batches), /*last=*/hooked_leaves_.empty());
   };
   const auto fail = [&](const char* text) {
     const WorkerInfo& self = context.autograd->agent.self();
@@ -152,9 +152,9 @@ void Pass::work(AutogradContext& context, Job& job) {
   };
   try {
     context.autograd->run_code([&] {
-      GradFields::Scope scope(context, observed_);
+      GradSwap::Scope scope(context, hooked_leaves_);
       as_backward_pass(retain_graph_, [&] { run_nodes(*scope.fields); });
-      scope.finish(/*pass_is_over=*/waiting_.empty());
+      scope.finish(/*pass_is_over=*/pending_.empty());
     });
   } catch (const c10::Error& error) {
     fail(error.what_without_backtrace());
@@ -163,35 +163,37 @@ void Pass::work(AutogradContext& context, Job& job) {
   }
 }
 
-void Pass::feed(const Edge& edge, at::Tensor gradient, std::optional<c10::Stream> stream) {
+void BackwardPass::add_gradient(const Edge& edge, at::Tensor gradient, std::optional<c10::Stream> stream) {
   if (!edge.is_valid()) return;
-  const auto found = waiting_.find(edge.function.get());
-  if (found == waiting_.end()) throw InvalidMessage("a gradient has come that was not announced");
-  Waiting& waiting = found->second;
-  waiting.gradients.resize(edge.function->num_inputs());
+  const auto found = pending_.find(edge.function.get());
+  if (found == pending_.end()) throw InvalidMessage("a gradient has come that was not announced");
+  PendingNode& pending = found->second;
+  pending.gradients.resize(edge.function->num_inputs());
   if (gradient.defined()) {
-    const c10::Stream own = stream_of(*edge.function, edge.input_nr, gradient);
-    hand_on(gradient, stream.value_or(current_stream(gradient)), own);
+    const c10::Stream target = stream_of(*edge.function, edge.input_nr, gradient);
+    pass_to_stream(gradient, stream.value_or(current_stream(gradient)), target);
     if (edge.function->num_outputs() == 0 && !::torch::autograd::impl::is_tensor_stealable(gradient, 1))
-      waiting.shared = gradient;
-    at::Tensor& sum = waiting.gradients.at(edge.input_nr);
-    const c10::OptionalStreamGuard guard(gradient.is_cpu() ? std::nullopt : std::optional(own));
+      pending.shared = gradient;
+    at::Tensor& sum = pending.gradients.at(edge.input_nr);
+    const c10::OptionalStreamGuard guard(gradient.is_cpu() ? std::nullopt : std::optional(target));
     sum = sum.defined() ? sum_of(std::move(sum), gradient) : std::move(gradient);
   }
-  if (--waiting.missing > 0) return;
-  ready_.push_back(std::move(waiting));
+  if (--pending.missing > 0) return;
+  ready_.push_back(std::move(pending));
   std::ranges::push_heap(ready_, RunsLater());
-  waiting_.erase(found);
+  pending_.erase(found);
 }
 
-void Pass::evaluate(AutogradContext& context, GradFields& fields, Waiting ready, Shipments& shipments) {
+void BackwardPass::evaluate(AutogradContext& context, GradSwap& fields, PendingNode ready,
+                            GradientBatches& batches) {
   Node& node = *ready.node;
   const auto* received = dynamic_cast<const ReceiveNode*>(&node);
   // A gradient that leaves is sent from this thread's own streams.
   const c10::OptionalStreamGuard guard(received != nullptr ? std::nullopt : node.stream());
   for (std::size_t input = 0; input < ready.gradients.size(); ++input) {
     const at::Tensor& gradient = ready.gradients[input];
-    if (gradient.defined()) hand_on(gradient, stream_of(node, input, gradient), current_stream(gradient));
+    if (gradient.defined())
+      pass_to_stream(gradient, stream_of(node, input, gradient), current_stream(gradient));
   }
   variable_list inputs = run_pre_hooks(node, std::move(ready.gradients));
   const variable_list hooked = node.post_hooks().empty() ? variable_list() : inputs;
@@ -204,11 +206,11 @@ void Pass::evaluate(AutogradContext& context, GradFields& fields, Waiting ready,
   if (received != nullptr) {
     const at::Tensor& gradient = inputs.at(0);
     const bool placed = gradient.defined() && !gradient.is_meta();
-    Shipment& shipment =
-        shipments[placed ? Route{received->sender, device_of(gradient.device()), received->source}
-                         : Route{received->sender}];
-    shipment.numbers.push_back(received->number);
-    shipment.gradients.push_back(gradient);
+    GradientBatch& batch =
+        batches[placed ? GradientRoute{received->sender, device_of(gradient.device()), received->source}
+                       : GradientRoute{received->sender}];
+    batch.numbers.push_back(received->number);
+    batch.gradients.push_back(gradient);
   } else if (leaf != nullptr && !fields.has(leaf->variable)) {
     if (inputs.at(0).defined() && leaf->variable.requires_grad())
       context.accumulate(leaf->variable, inputs[0]);
@@ -224,7 +226,7 @@ void Pass::evaluate(AutogradContext& context, GradFields& fields, Waiting ready,
   // A gradient that the node has passed through must not look shared, or its leaf would copy it.
   inputs.clear();
   for (std::size_t index = 0; index < node.num_outputs(); ++index)
-    feed(node.next_edge(index), std::move(outputs.at(index)));
+    add_gradient(node.next_edge(index), std::move(outputs.at(index)));
 }
 
 }  // namespace tensorway::rpc::detail

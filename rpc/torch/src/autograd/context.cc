@@ -28,7 +28,7 @@ c10::Stream current_stream(const at::Tensor& tensor) {
   return c10::impl::VirtualGuardImpl(tensor.device().type()).getStream(tensor.device());
 }
 
-void hand_on(const at::Tensor& tensor, c10::Stream from, c10::Stream to) {
+void pass_to_stream(const at::Tensor& tensor, c10::Stream from, c10::Stream to) {
   if (tensor.is_cpu() || from == to) return;
   // Or the event's calls would select the thread's previous device again, and make a context there.
   const c10::DeviceGuard guard(from.device());
@@ -56,7 +56,8 @@ Autograd::Autograd(Agent borrowed, Timeout limit, CodeRunner runner, LeafFinder 
       next_number_(random_start()) {}
 
 AutogradContextPtr Autograd::begin() {
-  auto context = std::make_shared<AutogradContext>(shared_from_this(), static_cast<std::int64_t>(draw()), 0);
+  auto context =
+      std::make_shared<AutogradContext>(shared_from_this(), static_cast<std::int64_t>(next_id()), 0);
   const std::lock_guard lock(mutex_);
   contexts_[context->id] = {context.get(), context};
   return context;
@@ -103,54 +104,54 @@ AutogradContextPtr Autograd::at(std::int64_t id) {
 Autograd::Gradients Autograd::gradients(AutogradContext& context) { return context.gradients(); }
 
 void AutogradContext::end() {
-  Links links;
+  GraphState graph;
   decltype(gradients_) gradients;
   ended_ = true;
-  const std::scoped_lock lock(gradients_mutex_, links_mutex_);
-  std::swap(links, links_);
+  const std::scoped_lock lock(gradients_mutex_, graph_mutex_);
+  std::swap(graph, graph_);
   gradients.swap(gradients_);
 }
 
-std::optional<Reference> AutogradContext::share_for(WorkerId callee) {
+std::optional<Reference> AutogradContext::new_reference_for(WorkerId callee) {
   {
-    const std::lock_guard lock(links_mutex_);
-    if (links_.shares[callee].arrived) return std::nullopt;
+    const std::lock_guard lock(graph_mutex_);
+    if (graph_.references[callee].arrived) return std::nullopt;
   }
-  Reference share = autograd->agent.reserve(callee);
-  const std::lock_guard lock(links_mutex_);
-  links_.shares[callee].sent.push_back(share);
-  return share;
+  Reference context_reference = autograd->agent.reserve(callee);
+  const std::lock_guard lock(graph_mutex_);
+  graph_.references[callee].sent.push_back(context_reference);
+  return context_reference;
 }
 
-void AutogradContext::on_shared(WorkerId callee) {
-  const std::lock_guard lock(links_mutex_);
-  links_.shares[callee].arrived = true;
+void AutogradContext::on_reference_arrived(WorkerId callee) {
+  const std::lock_guard lock(graph_mutex_);
+  graph_.references[callee].arrived = true;
 }
 
 void AutogradContext::add_sent(std::uint64_t number, Edge edge) {
-  const std::lock_guard lock(links_mutex_);
-  links_.sent.emplace(number, std::move(edge));
+  const std::lock_guard lock(graph_mutex_);
+  graph_.sent.emplace(number, std::move(edge));
 }
 
 Edge AutogradContext::sent(std::uint64_t number) {
-  const std::lock_guard lock(links_mutex_);
-  const auto found = links_.sent.find(number);
-  if (found == links_.sent.end())
+  const std::lock_guard lock(graph_mutex_);
+  const auto found = graph_.sent.find(number);
+  if (found == graph_.sent.end())
     throw InvalidArgument("the autograd context has ended here since the forward pass, as a caller was lost");
   return found->second;
 }
 
-std::shared_ptr<Pass> AutogradContext::pass(std::uint64_t number, bool retain_graph) {
-  const std::lock_guard lock(links_mutex_);
-  std::shared_ptr<Pass>& pass = links_.passes[number];
-  if (!pass) pass = std::make_shared<Pass>(number, retain_graph);
+std::shared_ptr<BackwardPass> AutogradContext::pass(std::uint64_t number, bool retain_graph) {
+  const std::lock_guard lock(graph_mutex_);
+  std::shared_ptr<BackwardPass>& pass = graph_.passes[number];
+  if (!pass) pass = std::make_shared<BackwardPass>(number, retain_graph);
   return pass;
 }
 
 void AutogradContext::forget_pass(std::uint64_t number) {
-  decltype(links_.passes)::node_type pass;
-  const std::lock_guard lock(links_mutex_);
-  pass = links_.passes.extract(number);
+  decltype(graph_.passes)::node_type pass;
+  const std::lock_guard lock(graph_mutex_);
+  pass = graph_.passes.extract(number);
 }
 
 void AutogradContext::accumulate(const at::Tensor& leaf, const at::Tensor& gradient) {
@@ -158,7 +159,7 @@ void AutogradContext::accumulate(const at::Tensor& leaf, const at::Tensor& gradi
   const std::lock_guard lock(gradients_mutex_);
   Gradient& entry =
       gradients_.try_emplace(leaf.unsafeGetTensorImpl(), Gradient{leaf, {}, stream}).first->second;
-  if (entry.sum.defined()) hand_on(entry.sum, std::exchange(entry.stream, stream), stream);
+  if (entry.sum.defined()) pass_to_stream(entry.sum, std::exchange(entry.stream, stream), stream);
   ::torch::autograd::AccumulateGrad::accumulateGrad(leaf, entry.sum, gradient, /*num_expected_refs=*/1,
                                                     [&](at::Tensor&& sum) { entry.sum = std::move(sum); });
 }
@@ -171,7 +172,7 @@ at::Tensor AutogradContext::take_gradient(const at::Tensor& leaf, std::optional<
   }
   if (entry.empty() || !entry.mapped().sum.defined()) return {};
   Gradient& gradient = entry.mapped();
-  hand_on(gradient.sum, gradient.stream, stream.value_or(current_stream(gradient.sum)));
+  pass_to_stream(gradient.sum, gradient.stream, stream.value_or(current_stream(gradient.sum)));
   return std::move(gradient.sum);
 }
 
@@ -191,7 +192,7 @@ Autograd::Gradients AutogradContext::gradients() {
   all.reserve(gradients_.size());
   for (const auto& [key, entry] : gradients_) {
     if (!entry.sum.defined()) continue;
-    hand_on(entry.sum, entry.stream, current_stream(entry.sum));
+    pass_to_stream(entry.sum, entry.stream, current_stream(entry.sum));
     all.emplace_back(entry.leaf, entry.sum);
   }
   return all;

@@ -26,9 +26,9 @@ Pointer make_node(Args&&... args) {
 c10::Stream current_stream(const at::Tensor& tensor);
 
 /// Lets `to` go on with a tensor that `from` has worked on. Does nothing if they are the same.
-void hand_on(const at::Tensor& tensor, c10::Stream from, c10::Stream to);
+void pass_to_stream(const at::Tensor& tensor, c10::Stream from, c10::Stream to);
 
-class Pass;
+class BackwardPass;
 
 /// One worker's part of an autograd context. Any thread may use it.
 ///
@@ -48,15 +48,15 @@ class AutogradContext {
   [[nodiscard]] bool ended() const { return ended_; }
 
   /// A new share to send, unless `callee` is known to have one.
-  std::optional<Reference> share_for(WorkerId callee);
-  void on_shared(WorkerId callee);
+  std::optional<Reference> new_reference_for(WorkerId callee);
+  void on_reference_arrived(WorkerId callee);
 
   /// The send node of a tensor is just its edge, under a number that its receive node knows.
   void add_sent(std::uint64_t number, Edge edge);
   /// Throws `InvalidArgument`.
   Edge sent(std::uint64_t number);
 
-  std::shared_ptr<Pass> pass(std::uint64_t number, bool retain_graph);
+  std::shared_ptr<BackwardPass> pass(std::uint64_t number, bool retain_graph);
   void forget_pass(std::uint64_t number);
 
   /// On this thread's current streams. Keeps `gradient` itself if that has no other owner.
@@ -72,14 +72,14 @@ class AutogradContext {
   const std::uint32_t depth;
 
  private:
-  struct Shares {
+  struct CalleeReferences {
     std::vector<Reference> sent;
     bool arrived = false;
   };
-  struct Links {
-    std::map<WorkerId, Shares> shares;
+  struct GraphState {
+    std::map<WorkerId, CalleeReferences> references;
     std::unordered_map<std::uint64_t, Edge> sent;
-    std::map<std::uint64_t, std::shared_ptr<Pass>> passes;
+    std::map<std::uint64_t, std::shared_ptr<BackwardPass>> passes;
   };
   struct Gradient {
     at::Tensor leaf;
@@ -89,8 +89,8 @@ class AutogradContext {
 
   std::atomic<bool> ended_ = false;
   /// Callers may hold the GIL, so no tensor is computed or dropped under it.
-  std::mutex links_mutex_;
-  Links links_;
+  std::mutex graph_mutex_;
+  GraphState graph_;
   /// Its holder may take the GIL.
   std::mutex gradients_mutex_;
   std::unordered_map<const c10::TensorImpl*, Gradient> gradients_;

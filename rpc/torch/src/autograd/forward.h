@@ -14,19 +14,20 @@ namespace tensorway::rpc::detail {
 /// then its response must be followed.
 bool wrap_request(AutogradContext& context, WorkerId to, Message& message,
                   std::span<const at::Tensor> tensors);
-void follow_share(const AutogradContextPtr& context, WorkerId to, const Future<Message>& response);
+void watch_reference(const AutogradContextPtr& context, WorkerId to, const Future<Message>& response);
 
-struct Joined {
+struct JoinedContext {
   AutogradContextPtr context;
   /// False for a call that was made with gradients switched off.
-  bool tracks = false;
+  bool grad_enabled = false;
 };
 
-/// From a request's wrapper. `take_share` gives its last reference. These throw `InvalidMessage`.
-Joined join_context(Autograd& autograd, std::string_view fields, c10::function_ref<Reference()> take_share);
+/// From a request's wrapper. `take_reference` gives its last reference. These throw `InvalidMessage`.
+JoinedContext join_context(Autograd& autograd, std::string_view fields,
+                           c10::function_ref<Reference()> take_reference);
 void attach_receive_nodes(std::string_view fields, std::span<const at::Tensor> tensors);
 
 void wrap_response(AutogradContext& context, Message& message, std::span<const at::Tensor> tensors,
-                   bool tracks);
+                   bool grad_enabled);
 
 }  // namespace tensorway::rpc::detail

@@ -6,9 +6,9 @@
 
 namespace tensorway::rpc::detail {
 
-GradFields::Scope::Scope(AutogradContext& context, std::span<const at::Tensor> leaves)
-    : fields(std::make_shared<GradFields>(context)),
-      findable_(c10::DebugInfoKind::PRODUCER_INFO, fields),
+GradSwap::Scope::Scope(AutogradContext& context, std::span<const at::Tensor> leaves)
+    : fields(std::make_shared<GradSwap>(context)),
+      debug_info_(c10::DebugInfoKind::PRODUCER_INFO, fields),
       callback_(at::addThreadLocalCallback(
           at::RecordFunctionCallback(before_node).scopes({at::RecordScope::BACKWARD_FUNCTION}))) {
   for (const at::Tensor& leaf : leaves) {
@@ -18,75 +18,75 @@ GradFields::Scope::Scope(AutogradContext& context, std::span<const at::Tensor> l
   if (!leaves.empty()) fields->install_all();
 }
 
-GradFields::Scope::~Scope() {
+GradSwap::Scope::~Scope() {
   at::removeCallback(callback_);
   const std::lock_guard lock(fields->mutex_);
   for (Field& field : std::exchange(fields->fields_, {})) field.leaf.mutable_grad() = std::move(field.own);
-  fields->claim_.release_all();
+  fields->grad_lock_.release_all();
 }
 
-void GradFields::Scope::finish(bool pass_is_over) {
+void GradSwap::Scope::finish(bool pass_is_over) {
   const std::lock_guard lock(fields->mutex_);
   fields->restore_all(pass_is_over);
   fields->fields_.clear();
 }
 
-std::unique_ptr<at::ObserverContext> GradFields::before_node(const at::RecordFunction& /*node*/) {
+std::unique_ptr<at::ObserverContext> GradSwap::before_node(const at::RecordFunction& /*node*/) {
   const NodePtr node = ::torch::autograd::get_current_node();
   const auto* accumulator = dynamic_cast<const ::torch::autograd::AccumulateGrad*>(node.get());
-  auto* self = dynamic_cast<GradFields*>(c10::ThreadLocalDebugInfo::get(c10::DebugInfoKind::PRODUCER_INFO));
+  auto* self = dynamic_cast<GradSwap*>(c10::ThreadLocalDebugInfo::get(c10::DebugInfoKind::PRODUCER_INFO));
   if (accumulator != nullptr && self != nullptr) self->add(accumulator->variable);
   return nullptr;
 }
 
-bool GradFields::has(const at::Tensor& leaf) {
+bool GradSwap::has(const at::Tensor& leaf) {
   const std::lock_guard lock(mutex_);
   return leaves_.contains(leaf.unsafeGetTensorImpl());
 }
 
-void GradFields::add(const at::Tensor& leaf) {
+void GradSwap::add(const at::Tensor& leaf) {
   const std::lock_guard lock(mutex_);
   if (!leaves_.insert(leaf.unsafeGetTensorImpl()).second) return;
-  if (claim_.try_add(leaf)) return install(fields_.emplace_back(Field{leaf}));
+  if (grad_lock_.try_add(leaf)) return install(fields_.emplace_back(Field{leaf}));
   // Whoever has it may be waiting for one of ours.
   restore_all(/*pass_is_over=*/false);
   fields_.push_back({leaf});
   install_all();
 }
 
-void GradFields::install(Field& field) {
+void GradSwap::install(Field& field) {
   if (const NodePtr accumulator = ::torch::autograd::impl::try_get_grad_accumulator(field.leaf))
     field.stream = accumulator->stream();
   field.own = std::exchange(field.leaf.mutable_grad(), context_.take_gradient(field.leaf, field.stream));
 }
 
-void GradFields::install_all() {
+void GradSwap::install_all() {
   std::vector<at::Tensor> leaves;
   leaves.reserve(fields_.size());
   for (const Field& field : fields_) leaves.push_back(field.leaf);
-  claim_.add_all(leaves);
+  grad_lock_.add_all(leaves);
   for (Field& field : fields_) install(field);
 }
 
-void GradFields::restore_all(bool pass_is_over) {
+void GradSwap::restore_all(bool pass_is_over) {
   for (Field& field : fields_) {
     const at::Tensor gradient = std::exchange(field.leaf.mutable_grad(), field.own);
     if (!gradient.defined()) continue;
-    if (field.stream) hand_on(gradient, *field.stream, current_stream(gradient));
+    if (field.stream) pass_to_stream(gradient, *field.stream, current_stream(gradient));
     // A view of a bucket of DDP's must stay so during the pass, and be copied before the next one overwrites
     // it.
     pass_is_over ? context_.accumulate(field.leaf, gradient) : context_.put_gradient(field.leaf, gradient);
   }
-  claim_.release_all();
+  grad_lock_.release_all();
 }
 
-std::vector<at::Tensor> GradFields::end_node() {
+std::vector<at::Tensor> GradSwap::end_node() {
   std::vector<at::Tensor> read;
   const std::lock_guard lock(mutex_);
   for (std::size_t index = fields_.size(); index-- > earlier_;) {
     const at::Tensor& leaf = fields_[index].leaf;
     if (has_only_owners(leaf, 1)) {
-      claim_.release(leaf);
+      grad_lock_.release(leaf);
       leaves_.erase(leaf.unsafeGetTensorImpl());
       std::swap(fields_[index], fields_.back());
       fields_.pop_back();

@@ -13,11 +13,11 @@ namespace tensorway::rpc::detail {
 ///
 /// It does so too for every leaf that a backward pass of torch's reaches from this thread meanwhile, as those
 /// of reentrant checkpoints do. Their threads may use it as well.
-class GradFields final : public c10::DebugInfoBase {
+class GradSwap final : public c10::DebugInfoBase {
  public:
   class Scope;
 
-  explicit GradFields(AutogradContext& context) : context_(context) {}
+  explicit GradSwap(AutogradContext& context) : context_(context) {}
 
   void add(const at::Tensor& leaf);
   [[nodiscard]] bool has(const at::Tensor& leaf);
@@ -42,7 +42,7 @@ class GradFields final : public c10::DebugInfoBase {
 
   AutogradContext& context_;
   std::mutex mutex_;
-  GradClaim claim_;
+  GradLock grad_lock_;
   std::vector<Field> fields_;
   std::unordered_set<const c10::TensorImpl*> leaves_;
   /// How many of `fields_` were there before the node that runs now.
@@ -50,7 +50,7 @@ class GradFields final : public c10::DebugInfoBase {
 };
 
 /// For the thread that runs a context's nodes.
-class GradFields::Scope {
+class GradSwap::Scope {
  public:
   /// Waits until no other context or optimizer uses those leaves' `.grad`.
   Scope(AutogradContext& context, std::span<const at::Tensor> leaves);
@@ -61,11 +61,11 @@ class GradFields::Scope {
   /// Gives the gradients back to the context. Without this they are lost.
   void finish(bool pass_is_over);
 
-  const std::shared_ptr<GradFields> fields;
+  const std::shared_ptr<GradSwap> fields;
 
  private:
   /// Torch's engine takes both to the threads that run a nested pass.
-  c10::DebugInfoGuard findable_;
+  c10::DebugInfoGuard debug_info_;
   at::CallbackHandle callback_;
 };
 

@@ -4,7 +4,7 @@
 
 namespace tensorway::rpc::detail {
 
-/// The `grad_fn` of a tensor that has come from another worker. A `Pass` sends its gradient back.
+/// The `grad_fn` of a tensor that has come from another worker. A `BackwardPass` sends its gradient back.
 class ReceiveNode final : public Node {
  public:
   /// The highest sequence number, as leaves have, lets a gradient leave as soon as it is complete.

@@ -37,7 +37,7 @@ thread_local InterruptCheck send_check = nullptr;
 
 void wait_for_room(const Future<void>& room) { room.wait(send_check); }
 
-Message wrap(MessageType type, const torch_rpc::Message& inner, detail::Sources&& sources = {}) {
+Message wrap(MessageType type, const torch_rpc::Message& inner, detail::SendBuffers&& sources = {}) {
   Message message{.type = type};
   wire::Writer(message.payload).put(static_cast<std::uint16_t>(inner.type()));
   message.payload.append(inner.payload().data(), inner.payload().size());
@@ -47,9 +47,9 @@ Message wrap(MessageType type, const torch_rpc::Message& inner, detail::Sources&
 
 /// With the tensors as they are now.
 Message wrap_snapshot(const Agent& agent, MessageType type, const torch_rpc::Message& inner,
-                      bool heed_borrowed = true) {
-  detail::Sources sources;
-  sources.snapshot(agent, inner.tensors(), {}, heed_borrowed);
+                      bool honor_borrowed = true) {
+  detail::SendBuffers sources;
+  sources.snapshot(agent, inner.tensors(), {}, honor_borrowed);
   return wrap(type, inner, std::move(sources));
 }
 
@@ -64,7 +64,7 @@ TorchMessage unwrap(const Message& message) {
 }
 
 /// The empty answer to a request that only keeps count of references or autograd contexts.
-std::optional<TorchType> receipt_for(TorchType request) {
+std::optional<TorchType> ack_type_for(TorchType request) {
   switch (request) {
     case TorchType::RREF_USER_DELETE:
     case TorchType::RREF_FORK_REQUEST:
@@ -79,7 +79,7 @@ std::optional<TorchType> receipt_for(TorchType request) {
 
 /// Whether a count is no longer worth keeping. Torch would retry for seconds, and then throw on a thread that
 /// does not catch; and it holds back every call with an unconfirmed reference in it, for ever.
-bool is_moot(TorchType request, const Error& error) {
+bool can_ignore_failure(TorchType request, const Error& error) {
   // Confirming a reference during a shutdown would start the call that waits for it.
   return error.kind() == ErrorKind::kPeerLost ||
          (error.kind() == ErrorKind::kClosed && request != TorchType::RREF_FORK_REQUEST);
@@ -87,9 +87,9 @@ bool is_moot(TorchType request, const Error& error) {
 
 /// Whether torch's one callback for the answer only keeps count. Waking a thread for that would cost more
 /// than the whole call.
-bool only_counts(TorchType request) {
+bool is_bookkeeping(TorchType request) {
   return request == TorchType::PYTHON_REMOTE_CALL || request == TorchType::SCRIPT_REMOTE_CALL ||
-         (receipt_for(request) && request != TorchType::RREF_FORK_REQUEST);
+         (ack_type_for(request) && request != TorchType::RREF_FORK_REQUEST);
 }
 
 /// Autograd and the profiler wrap any kind of request.
@@ -100,7 +100,7 @@ bool may_make_reference(TorchType request) {
 
 /// Torch reads an error's kind out of its text. If the making of a reference fails with no kind, torch throws
 /// in a callback, which skips the later ones and leaves the reference pending.
-Error for_torch(TorchType request, const Error& error) {
+Error to_torch_error(TorchType request, const Error& error) {
   if (error.kind() == ErrorKind::kTimedOut) {
     const std::string opening = "RPC ran for more than its time-out";
     const std::string text = error.what();
@@ -112,12 +112,12 @@ Error for_torch(TorchType request, const Error& error) {
 }
 
 /// Counts something for as long as it lasts.
-class Tally {
+class ScopedCount {
  public:
-  explicit Tally(std::atomic<std::int64_t>& count) : count_(&count) { ++count; }
-  Tally(Tally&& other) noexcept : count_(std::exchange(other.count_, nullptr)) {}
-  Tally& operator=(Tally&& other) = delete;
-  ~Tally() { end(); }
+  explicit ScopedCount(std::atomic<std::int64_t>& count) : count_(&count) { ++count; }
+  ScopedCount(ScopedCount&& other) noexcept : count_(std::exchange(other.count_, nullptr)) {}
+  ScopedCount& operator=(ScopedCount&& other) = delete;
+  ~ScopedCount() { end(); }
 
   void end() {
     if (count_ != nullptr) --*std::exchange(count_, nullptr);
@@ -128,13 +128,13 @@ class Tally {
 };
 
 /// A request that torch has yet to answer.
-struct Served {
+struct ServedRequest {
   /// Keeps what the tallies count in.
   std::shared_ptr<const void> counts;
   Agent agent;
   Responder responder;
-  Tally active;
-  std::optional<Tally> deferred{};
+  ScopedCount active;
+  std::optional<ScopedCount> deferred{};
 
   /// With streams current that follow the work of the result.
   void answer(JitFuture& result) {
@@ -167,11 +167,10 @@ struct TorchAgent::Shared {
       if (value->type() == TorchType::EXCEPTION)
         throw RemoteError(std::string(value->payload().begin(), value->payload().end()));
     } catch (const Error& failure) {
-      if (const auto receipt = receipt_for(request); receipt && is_moot(request, failure)) {
-        value =
-            c10::make_intrusive<torch_rpc::Message>(std::vector<char>(), std::vector<at::Tensor>(), *receipt);
+      if (const auto ack = ack_type_for(request); ack && can_ignore_failure(request, failure)) {
+        value = c10::make_intrusive<torch_rpc::Message>(std::vector<char>(), std::vector<at::Tensor>(), *ack);
       } else {
-        error = std::make_exception_ptr(for_torch(request, failure));
+        error = std::make_exception_ptr(to_torch_error(request, failure));
       }
     } catch (const std::exception&) {
       error = std::current_exception();
@@ -247,7 +246,7 @@ TorchAgent::TorchAgent(std::shared_ptr<Agent> agent, const WorkerInfo& self, std
   for (const Device device : agent_->options().devices)
     shared_->devices.push_back(detail::torch_device(device));
   agent_->handle_async(MessageType::TORCH_CALL, [this](Message request, Responder& responder) {
-    const Tally busy(shared_->busy_threads);
+    const ScopedCount busy(shared_->busy_threads);
     shared_->options.run_task([&] { serve(std::move(request), responder); });
   });
 }
@@ -287,16 +286,17 @@ c10::intrusive_ptr<JitFuture> TorchAgent::send(const torch_rpc::WorkerInfo& to, 
   if (callee.name != to.name_) throw PeerLost("peer lost: worker \"" + to.name_ + "\" is not in the group");
 
   // Counts are sent from destructors, under locks. They need no deadline, since a lost peer ends them.
-  Delivery delivery{.urgent = receipt_for(type).has_value()};
+  Delivery delivery{.urgent = ack_type_for(type).has_value()};
   // Torch keeps a reference that it has sent until the callee has read it, so such a call has to arrive even
   // after its time-out. `serve` drops it then.
   const std::int64_t reference_id = detail::next_reference_id();
   const bool has_references =
       !delivery.urgent && std::exchange(earlier_reference_id, reference_id) != reference_id;
   delivery.runs_late = delivery.arrives_late = has_references;
-  const double usual = std::chrono::duration<double>(getRpcTimeout()).count();
-  Timeout timeout =
-      delivery.urgent ? Timeout() : to_timeout(seconds == torch_rpc::kUnsetRpcTimeout ? usual : seconds);
+  const double default_seconds = std::chrono::duration<double>(getRpcTimeout()).count();
+  Timeout timeout = delivery.urgent
+                        ? Timeout()
+                        : to_timeout(seconds == torch_rpc::kUnsetRpcTimeout ? default_seconds : seconds);
   if (has_references) shared_->await_creations(callee.id, timeout);
   if (!device_map.empty()) delivery.device_map.emplace();
   for (const auto& [source, target] : device_map)
@@ -306,7 +306,7 @@ c10::intrusive_ptr<JitFuture> TorchAgent::send(const torch_rpc::WorkerInfo& to, 
                        (!delivery.urgent && std::exchange(wait_expected, false));
 
   auto future = c10::make_intrusive<JitFuture>(c10::AnyClassType::get(), shared_->devices);
-  Tally active(shared_->client_calls);
+  ScopedCount active(shared_->client_calls);
   send_check = shared_->options.interrupt_check();
   Message request = awaited && !has_references ? wrap(MessageType::TORCH_CALL, *message)
                                                : wrap_snapshot(*agent_, MessageType::TORCH_CALL, *message,
@@ -332,7 +332,7 @@ c10::intrusive_ptr<JitFuture> TorchAgent::send(const torch_rpc::WorkerInfo& to, 
     active.end();
     shared->options.run_task([&] { shared->complete(*std::exchange(future, {}), type, done); });
   };
-  if (!only_counts(type)) {
+  if (!is_bookkeeping(type)) {
     response.on_done(std::move(finish));
     return future;
   }
@@ -345,7 +345,7 @@ c10::intrusive_ptr<JitFuture> TorchAgent::send(const torch_rpc::WorkerInfo& to, 
 }
 
 void TorchAgent::serve(Message request, Responder& responder) {
-  Tally active(shared_->server_calls);
+  ScopedCount active(shared_->server_calls);
   std::vector<c10::Stream> streams;
   for (const c10::Device device : shared_->devices)
     streams.push_back(c10::impl::VirtualGuardImpl(device.type()).getStream(device));
@@ -353,7 +353,7 @@ void TorchAgent::serve(Message request, Responder& responder) {
   request = {};
   const TorchType type = inner->type();
   if (responder.expired()) {
-    const Error late = for_torch(type, TimedOut("it was dropped before it had started"));
+    const Error late = to_torch_error(type, TimedOut("it was dropped before it had started"));
     detail::drop_expired(*inner, shared_->options, late);
     shared_->repeat_early_deletes();
     late.raise();
@@ -363,8 +363,8 @@ void TorchAgent::serve(Message request, Responder& responder) {
   // An argument that is returned needs no copy, if nothing else has it.
   inner.reset();
 
-  auto served =
-      std::make_shared<Served>(Served{shared_, agent_->borrow(), std::move(responder), std::move(active)});
+  auto served = std::make_shared<ServedRequest>(
+      ServedRequest{shared_, agent_->borrow(), std::move(responder), std::move(active)});
   if (!result->completed()) served->deferred.emplace(shared_->deferred_calls);
   result->addCallback([shared = shared_, served = std::move(served), type](JitFuture& done) {
     served->answer(done);

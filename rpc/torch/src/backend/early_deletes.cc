@@ -8,11 +8,11 @@ namespace tensorway::rpc::detail {
 
 void EarlyDeletes::note(const Request& request) {
   // Some never fall due: their function did not run, or ran on an earlier worker of this name.
-  constexpr std::size_t kMostKept = 1024;
+  constexpr std::size_t kMaxKept = 1024;
   const auto parsed = ::torch::distributed::rpc::RRefUserDelete::fromMessage(*request);
   const std::lock_guard lock(mutex_);
   if (has_fork(parsed->rrefId(), parsed->forkId())) return;
-  if (early_.size() == kMostKept) early_.pop_front();
+  if (early_.size() == kMaxKept) early_.pop_front();
   early_.push_back({parsed->rrefId(), parsed->forkId(), request});
 }
 

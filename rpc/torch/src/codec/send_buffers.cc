@@ -70,7 +70,7 @@ void add_owners(Owners& owners, std::span<const at::Tensor> tensors, Owner::Kind
         tensor.key_set().has(c10::DispatchKey::Python)) {
       continue;
     }
-    const Mark mark = mark_of(tensor);
+    const Mark mark = copy_hint_of(tensor);
     owners.push_back({tensor.storage().unsafeGetStorageImpl(), tensor.unsafeGetTensorImpl(), &tensor, kind,
                       mark == Mark::kBorrowed, mark == Mark::kUnshared});
   }
@@ -130,8 +130,8 @@ std::shared_ptr<void> hold_allocation(const c10::Storage& storage, std::shared_p
   return tensorway::detail::hold_storage(pointer, std::move(keeper));
 }
 
-void Sources::snapshot(const Agent& agent, std::span<const at::Tensor> tensors,
-                       std::span<const at::Tensor> spent, bool heed_borrowed) {
+void SendBuffers::snapshot(const Agent& agent, std::span<const at::Tensor> tensors,
+                           std::span<const at::Tensor> spent, bool honor_borrowed) {
   agent_ = &agent;
   if (tensors.empty()) return;
   Owners owners;
@@ -146,15 +146,15 @@ void Sources::snapshot(const Agent& agent, std::span<const at::Tensor> tensors,
     const auto in_message = [](const Owner& owner) { return owner.kind == Owner::Kind::kMessage; };
     if (std::ranges::none_of(group, in_message)) continue;
     const auto borrowed = [&](const Owner& owner) { return owner.borrowed || !in_message(owner); };
-    Use use = Use::kCopy;
+    Mode mode = Mode::kCopy;
     if (std::ranges::any_of(group, &Owner::unshared) || are_all_owners(group)) {
-      use = Use::kOwn;
-    } else if (heed_borrowed && std::ranges::all_of(group, borrowed)) {
-      use = Use::kHold;
+      mode = Mode::kOwn;
+    } else if (honor_borrowed && std::ranges::all_of(group, borrowed)) {
+      mode = Mode::kHold;
     }
-    copies |= use == Use::kCopy;
+    copies |= mode == Mode::kCopy;
     storages_.push_back(group.front().storage);
-    uses_.push_back(use);
+    modes_.push_back(mode);
   }
   if (!copies) return;
   between_updates_.emplace(std::span(storages_.data(), storages_.size()));
@@ -166,17 +166,17 @@ void Sources::snapshot(const Agent& agent, std::span<const at::Tensor> tensors,
   }
 }
 
-Sources::Use Sources::use_of(const c10::Storage& storage) const {
-  if (agent_ == nullptr) return Use::kHold;
+SendBuffers::Mode SendBuffers::mode_of(const c10::Storage& storage) const {
+  if (agent_ == nullptr) return Mode::kHold;
   const auto* const found = std::ranges::lower_bound(storages_, storage.unsafeGetStorageImpl());
   const bool known = found != storages_.end() && *found == storage.unsafeGetStorageImpl();
-  return known ? uses_[found - storages_.begin()] : Use::kCopy;
+  return known ? modes_[found - storages_.begin()] : Mode::kCopy;
 }
 
-Buffer Sources::take(const c10::Storage& storage, std::int64_t begin, std::int64_t end) {
-  const Use use = begin == end ? Use::kOwn : use_of(storage);
-  if (use == Use::kCopy) return copy(storage, begin, end);
-  if (use == Use::kOwn) return keep(storage, begin, end);
+Buffer SendBuffers::buffer_for(const c10::Storage& storage, std::int64_t begin, std::int64_t end) {
+  const Mode mode = begin == end ? Mode::kOwn : mode_of(storage);
+  if (mode == Mode::kCopy) return copy(storage, begin, end);
+  if (mode == Mode::kOwn) return own_buffer(storage, begin, end);
   // Asking for mutable data would copy a copy-on-write storage, and a buffer being sent is only read.
   Buffer buffer = storage.device().is_cpu() ? Buffer{.data = const_cast<void*>(storage.data()),
                                                      .owner = hold_allocation(storage, keeper_of(storage))}
@@ -186,17 +186,17 @@ Buffer Sources::take(const c10::Storage& storage, std::int64_t begin, std::int64
   return buffer;
 }
 
-Buffer Sources::take_own(const c10::Storage& storage) {
-  return keep(storage, 0, static_cast<std::int64_t>(storage.nbytes()));
+Buffer SendBuffers::own_storage(const c10::Storage& storage) {
+  return own_buffer(storage, 0, static_cast<std::int64_t>(storage.nbytes()));
 }
 
-std::shared_ptr<void> Sources::keeper_of(const c10::Storage& storage) {
+std::shared_ptr<void> SendBuffers::keeper_of(const c10::Storage& storage) {
   if (!kept_) kept_ = make_pooled<c10::SmallVector<c10::Storage, 4>>();
   kept_->push_back(storage);
   return kept_;
 }
 
-Buffer Sources::keep(const c10::Storage& storage, std::int64_t begin, std::int64_t end) {
+Buffer SendBuffers::own_buffer(const c10::Storage& storage, std::int64_t begin, std::int64_t end) {
   Buffer buffer;
   if (storage.device().is_cpu()) {
     buffer = {.data = const_cast<void*>(storage.data()), .owner = keeper_of(storage)};
@@ -210,11 +210,11 @@ Buffer Sources::keep(const c10::Storage& storage, std::int64_t begin, std::int64
   return buffer;
 }
 
-Buffer Sources::copy(const c10::Storage& storage, std::int64_t begin, std::int64_t end) {
+Buffer SendBuffers::copy(const c10::Storage& storage, std::int64_t begin, std::int64_t end) {
   if (!storage.device().is_cpu()) {
     // The caller does not know of this copy, and may drop its source while it is still in the stream.
     storage_for_use(buffer_of(storage));
-    return take_own(TensorLayout{at::kByte, begin, {end - begin}, {1}}.view(storage).clone().storage());
+    return own_storage(TensorLayout{at::kByte, begin, {end - begin}, {1}}.view(storage).clone().storage());
   }
   Buffer buffer = agent_->context().allocate(static_cast<std::size_t>(end - begin));
   const std::byte* source = static_cast<const std::byte*>(storage.data()) + begin;

@@ -12,36 +12,36 @@ std::shared_ptr<void> hold_allocation(const c10::Storage& storage, std::shared_p
 std::shared_ptr<void> hold_allocation(const c10::Storage& storage);
 
 /// Makes the buffers that one message is sent from. By default they lie in its tensors' own memory.
-class Sources {
+class SendBuffers {
  public:
-  Sources() = default;
+  SendBuffers() = default;
 
   /// Makes them copies instead, except of memory that is borrowed or that only the message can reach. To
   /// tell, it counts owners, so take no further reference to `tensors` before this. `spent` is as in
   /// `Parcel`. Holds off optimizers' steps until it ends.
   void snapshot(const Agent& agent, std::span<const at::Tensor> tensors,
-                std::span<const at::Tensor> spent = {}, bool heed_borrowed = true);
+                std::span<const at::Tensor> spent = {}, bool honor_borrowed = true);
 
   /// The bytes from `begin` to `end` of one of the tensors' storages.
-  Buffer take(const c10::Storage& storage, std::int64_t begin, std::int64_t end);
+  Buffer buffer_for(const c10::Storage& storage, std::int64_t begin, std::int64_t end);
   /// All of a storage that was made for the message.
-  Buffer take_own(const c10::Storage& storage);
+  Buffer own_storage(const c10::Storage& storage);
 
   /// For `Message::private_bytes`.
   [[nodiscard]] std::size_t private_bytes() const { return private_bytes_; }
 
  private:
-  enum class Use : std::uint8_t { kOwn, kHold, kCopy };
+  enum class Mode : std::uint8_t { kOwn, kHold, kCopy };
 
-  [[nodiscard]] Use use_of(const c10::Storage& storage) const;
+  [[nodiscard]] Mode mode_of(const c10::Storage& storage) const;
   std::shared_ptr<void> keeper_of(const c10::Storage& storage);
-  Buffer keep(const c10::Storage& storage, std::int64_t begin, std::int64_t end);
+  Buffer own_buffer(const c10::Storage& storage, std::int64_t begin, std::int64_t end);
   Buffer copy(const c10::Storage& storage, std::int64_t begin, std::int64_t end);
 
   const Agent* agent_ = nullptr;
   /// In the order of their addresses. Any other storage is copied.
   c10::SmallVector<const c10::StorageImpl*, 4> storages_;
-  c10::SmallVector<Use, 4> uses_;
+  c10::SmallVector<Mode, 4> modes_;
   std::optional<BetweenUpdates> between_updates_;
   /// One owner for all of the message's storages on the CPU.
   std::shared_ptr<c10::SmallVector<c10::Storage, 4>> kept_;
@@ -49,6 +49,6 @@ class Sources {
 };
 
 /// `attach_tensors` with buffers from `sources`.
-void attach_tensors(Message& message, std::span<const at::Tensor> tensors, Sources& sources);
+void attach_tensors(Message& message, std::span<const at::Tensor> tensors, SendBuffers& sources);
 
 }  // namespace tensorway::rpc::detail

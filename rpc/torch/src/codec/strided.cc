@@ -39,7 +39,7 @@ c10::ScalarType copyable_type(c10::ScalarType dtype) {
 }
 
 /// The bytes of its storage that a part spans.
-struct Span {
+struct ByteSpan {
   Part* part;
   std::int32_t* buffer;
   std::int64_t begin;
@@ -51,7 +51,7 @@ struct Span {
     return std::min(end - begin, c10::multiply_integers(distinct_sizes(*part)) * size_of(part->dtype));
   }
 
-  [[nodiscard]] bool same_view(const Span& other) const {
+  [[nodiscard]] bool same_view(const ByteSpan& other) const {
     return begin == other.begin && part->dtype == other.part->dtype && part->sizes == other.part->sizes &&
            part->strides == other.part->strides;
   }
@@ -59,7 +59,7 @@ struct Span {
 
 /// Whether the views are boxes of one array that do not meet, as those of `chunk` and `split` are. False also
 /// where that cannot be told from their offsets.
-bool are_separate_boxes(std::span<const Span> views) {
+bool are_separate_boxes(std::span<const ByteSpan> views) {
   const Part& first = *views.front().part;
   c10::DimVector dims;
   for (std::size_t dim = 0; dim < first.strides.size(); ++dim) {
@@ -73,7 +73,7 @@ bool are_separate_boxes(std::span<const Span> views) {
     c10::DimVector end;
   };
   std::vector<Box> boxes;
-  for (const Span& view : views) {
+  for (const ByteSpan& view : views) {
     if (view.part->dtype != first.dtype || view.part->strides != first.strides) return false;
     Box& box = boxes.emplace_back();
     std::int64_t rest = (view.begin - views.front().begin) / size_of(first.dtype);
@@ -102,15 +102,15 @@ bool are_separate_boxes(std::span<const Span> views) {
 
 /// Whether interleaved views, such as two columns, have no element in common. Where their offsets do not show
 /// it, marks each view's elements in a scratch image of the storage, of which only those are ever touched.
-bool are_disjoint(std::span<const Span> views, std::int64_t end) {
+bool are_disjoint(std::span<const ByteSpan> views, std::int64_t end) {
   if (are_separate_boxes(views)) return true;
   std::int64_t unit = size_of(views.front().part->dtype);
-  for (const Span& view : views) unit = std::min(unit, size_of(view.part->dtype));
+  for (const ByteSpan& view : views) unit = std::min(unit, size_of(view.part->dtype));
   const std::int64_t begin = views.front().begin;
   const at::TensorBase image = at::detail::empty_cpu({(end - begin) / unit}, at::kBool);
 
   std::vector<at::Tensor> marks;
-  for (const Span& view : views) {
+  for (const ByteSpan& view : views) {
     const std::int64_t width = size_of(view.part->dtype) / unit;
     c10::DimVector sizes = distinct_sizes(*view.part);
     c10::DimVector strides = view.part->strides;
@@ -128,56 +128,56 @@ bool are_disjoint(std::span<const Span> views, std::int64_t end) {
 }
 
 /// Builds the buffers of one message, and rewrites each part's offset and strides to refer to its buffer.
-class Cargo {
+class BufferBuilder {
  public:
-  explicit Cargo(Sources& sources) : sources_(sources) {}
+  explicit BufferBuilder(SendBuffers& sources) : sources_(sources) {}
 
   /// `views` are of one storage, in order, and span it without a break up to `end`.
-  void add(std::span<const Span> views, std::int64_t end) {
+  void add(std::span<const ByteSpan> views, std::int64_t end) {
     std::int64_t wanted = 0;
-    for (const Span& view : views) wanted += view.element_bytes();
+    for (const ByteSpan& view : views) wanted += view.element_bytes();
     if (end - views.front().begin <= wanted + kMaxGapBytes) return add_whole(views, end);
 
-    std::vector<std::span<const Span>> groups;
-    std::vector<Span> distinct;
+    std::vector<std::span<const ByteSpan>> groups;
+    std::vector<ByteSpan> distinct;
     for (auto first = views.begin(); first != views.end();) {
       const auto last =
-          std::find_if_not(first, views.end(), [&](const Span& v) { return first->same_view(v); });
+          std::find_if_not(first, views.end(), [&](const ByteSpan& v) { return first->same_view(v); });
       groups.emplace_back(first, last);
       distinct.push_back(*first);
       first = last;
     }
     if (groups.size() == 1) return add_packed(views);
     if (!are_disjoint(distinct, end)) return add_whole(views, end);
-    for (const std::span<const Span> group : groups) add(group, group.front().end);
+    for (const std::span<const ByteSpan> group : groups) add(group, group.front().end);
   }
 
   /// An empty part has a buffer too, since that is what a device map acts on.
-  std::int32_t add_empty(const Part& part) { return keep(sources_.take(part.storage, 0, 0)); }
+  std::int32_t add_empty(const Part& part) { return append(sources_.buffer_for(part.storage, 0, 0)); }
 
   std::vector<Buffer> take() { return std::move(buffers_); }
 
  private:
-  void add_whole(std::span<const Span> views, std::int64_t end) {
+  void add_whole(std::span<const ByteSpan> views, std::int64_t end) {
     // Offsets count elements, so the buffer starts on a boundary of the widest type among the views.
     std::int64_t begin = views.front().begin;
-    for (const Span& view : views) begin -= begin % size_of(view.part->dtype);
-    const std::int32_t buffer = keep(sources_.take(views.front().part->storage, begin, end));
-    for (const Span& view : views) {
+    for (const ByteSpan& view : views) begin -= begin % size_of(view.part->dtype);
+    const std::int32_t buffer = append(sources_.buffer_for(views.front().part->storage, begin, end));
+    for (const ByteSpan& view : views) {
       *view.buffer = buffer;
       view.part->offset = (view.begin - begin) / size_of(view.part->dtype);
     }
   }
 
   /// `views` are all the same view.
-  void add_packed(std::span<const Span> views) {
+  void add_packed(std::span<const ByteSpan> views) {
     const Part& part = *views.front().part;
     // The caller does not know of this copy, and may drop its source while it is still in the stream.
     if (!part.storage.device().is_cpu()) storage_for_use(buffer_of(part.storage));
     const TensorLayout bits{copyable_type(part.dtype), part.offset, distinct_sizes(part), part.strides};
     const at::Tensor packed = bits.view(part.storage).clone(c10::MemoryFormat::Preserve);
-    const std::int32_t buffer = keep(sources_.take_own(packed.storage()));
-    for (const Span& view : views) {
+    const std::int32_t buffer = append(sources_.own_storage(packed.storage()));
+    for (const ByteSpan& view : views) {
       *view.buffer = buffer;
       view.part->offset = 0;
       for (std::size_t dim = 0; dim < view.part->strides.size(); ++dim) {
@@ -186,12 +186,12 @@ class Cargo {
     }
   }
 
-  std::int32_t keep(Buffer buffer) {
+  std::int32_t append(Buffer buffer) {
     buffers_.push_back(std::move(buffer));
     return static_cast<std::int32_t>(buffers_.size() - 1);
   }
 
-  Sources& sources_;
+  SendBuffers& sources_;
   std::vector<Buffer> buffers_;
 };
 
@@ -200,13 +200,13 @@ c10::Storage resizable_storage(c10::DataPtr data, std::size_t size) {
 }
 
 /// The stretch of a storage that is a buffer: all of it, unless the message has never left this process.
-struct Stretch {
+struct StorageRange {
   c10::Storage storage;
   std::int64_t begin = 0;
   std::size_t size = 0;
 };
 
-Stretch adopt(const Buffer& buffer) {
+StorageRange adopt(const Buffer& buffer) {
   if (!buffer.device.is_cpu()) {
     c10::Storage storage = storage_for_use(buffer);
     if (buffer.size == 0) return {std::move(storage)};
@@ -223,7 +223,7 @@ Stretch adopt(const Buffer& buffer) {
           buffer.size};
 }
 
-at::Tensor read_part(wire::Reader& in, std::span<const Stretch> buffers) {
+at::Tensor read_part(wire::Reader& in, std::span<const StorageRange> buffers) {
   auto [layout, buffer] = TensorLayout::read(in);
   wire::require(!c10::isQIntType(layout.dtype), "a tensor has an impossible shape or type");
   if (buffer == kMeta) {
@@ -231,12 +231,12 @@ at::Tensor read_part(wire::Reader& in, std::span<const Stretch> buffers) {
     return layout.view(at::detail::empty_strided_meta(layout.sizes, layout.strides, layout.dtype).storage());
   }
   wire::require(buffer >= 0 && std::cmp_less(buffer, buffers.size()), "a tensor's buffer is missing");
-  const Stretch& stretch = buffers[buffer];
+  const StorageRange& range = buffers[buffer];
   const std::size_t bytes = layout.storage_bytes();
-  const bool fits = bytes == 0 ? layout.offset == 0 && stretch.size == 0 : bytes <= stretch.size;
-  wire::require(fits && stretch.begin % size_of(layout.dtype) == 0, "a tensor does not fit its buffer");
-  layout.offset += stretch.begin / size_of(layout.dtype);
-  return layout.view(stretch.storage);
+  const bool fits = bytes == 0 ? layout.offset == 0 && range.size == 0 : bytes <= range.size;
+  wire::require(fits && range.begin % size_of(layout.dtype) == 0, "a tensor does not fit its buffer");
+  layout.offset += range.begin / size_of(layout.dtype);
+  return layout.view(range.storage);
 }
 
 }  // namespace
@@ -248,25 +248,25 @@ Part::Part(const at::TensorBase& tensor) : TensorLayout(of(tensor)), storage(ten
 Part::Part(c10::Storage memory, c10::ScalarType type, std::int64_t first, std::int64_t count)
     : TensorLayout{type, first, {count}, {1}}, storage(std::move(memory)) {}
 
-std::vector<Buffer> write_parts(std::span<Part> parts, Sources& sources, wire::Writer& out) {
-  std::vector<std::int32_t> places(parts.size(), kMeta);
-  c10::SmallVector<Span, 4> spans;
-  Cargo cargo(sources);
+std::vector<Buffer> write_parts(std::span<Part> parts, SendBuffers& sources, wire::Writer& out) {
+  std::vector<std::int32_t> buffer_ids(parts.size(), kMeta);
+  c10::SmallVector<ByteSpan, 4> spans;
+  BufferBuilder builder(sources);
   for (std::size_t index = 0; index < parts.size(); ++index) {
     Part& part = parts[index];
     if (part.storage.device_type() == at::kMeta) continue;
     const std::size_t end = part.storage_bytes();
     if (end == 0) {
-      places[index] = cargo.add_empty(part);
+      buffer_ids[index] = builder.add_empty(part);
       part.offset = 0;
     } else if (end > part.storage.nbytes() || part.storage.data() == nullptr) {
       throw InvalidArgument("cannot send a tensor whose storage was freed or shrunk");
     } else {
       spans.push_back(
-          {&part, &places[index], part.offset * size_of(part.dtype), static_cast<std::int64_t>(end)});
+          {&part, &buffer_ids[index], part.offset * size_of(part.dtype), static_cast<std::int64_t>(end)});
     }
   }
-  std::ranges::sort(spans, {}, [](const Span& s) { return std::tuple(s.storage(), s.begin, s.end); });
+  std::ranges::sort(spans, {}, [](const ByteSpan& s) { return std::tuple(s.storage(), s.begin, s.end); });
 
   for (auto* first = spans.begin(); first != spans.end();) {
     std::int64_t end = first->end;
@@ -274,21 +274,21 @@ std::vector<Buffer> write_parts(std::span<Part> parts, Sources& sources, wire::W
     for (; last != spans.end() && last->storage() == first->storage() && last->begin <= end; ++last) {
       end = std::max(end, last->end);
     }
-    cargo.add({first, last}, end);
+    builder.add({first, last}, end);
     first = last;
   }
 
   out.put_count(parts.size());
-  for (std::size_t index = 0; index < parts.size(); ++index) parts[index].write(out, places[index]);
-  return cargo.take();
+  for (std::size_t index = 0; index < parts.size(); ++index) parts[index].write(out, buffer_ids[index]);
+  return builder.take();
 }
 
 std::vector<at::Tensor> read_parts(wire::Reader& in, std::span<const Buffer> buffers) {
-  c10::SmallVector<Stretch, 4> stretches;
-  stretches.reserve(buffers.size());
-  for (const Buffer& buffer : buffers) stretches.push_back(adopt(buffer));
+  c10::SmallVector<StorageRange, 4> ranges;
+  ranges.reserve(buffers.size());
+  for (const Buffer& buffer : buffers) ranges.push_back(adopt(buffer));
   std::vector<at::Tensor> parts(in.get_count());
-  for (at::Tensor& part : parts) part = read_part(in, stretches);
+  for (at::Tensor& part : parts) part = read_part(in, ranges);
   return parts;
 }
 

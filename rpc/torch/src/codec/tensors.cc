@@ -53,7 +53,9 @@ bool repeats_elements(const at::Tensor& part) {
   return !part.is_meta() && part.numel() > extent_of(part.sizes(), part.strides()).value_or(0);
 }
 
-at::Tensor written_out(const at::Tensor& part) { return repeats_elements(part) ? part.contiguous() : part; }
+at::Tensor without_repeats(const at::Tensor& part) {
+  return repeats_elements(part) ? part.contiguous() : part;
+}
 
 /// The range of its storage that the components of a nested tensor cover. Throws `InvalidMessage`.
 std::pair<std::int64_t, std::int64_t> nested_range(const at::Tensor& sizes, const at::Tensor& strides,
@@ -129,7 +131,7 @@ class Encoder {
 #endif
   }
 
-  void finish(Message& message, detail::Sources& sources) {
+  void finish(Message& message, detail::SendBuffers& sources) {
     std::string parts;
     wire::Writer parts_out(parts);
     message.tensors = detail::write_parts(parts_, sources, parts_out);
@@ -167,7 +169,7 @@ class Encoder {
     }
     const std::vector<at::Tensor> parts = detail::sparse_parts(tensor);
     for (const at::Tensor& indices : std::span(parts).first(parts.size() - 1))
-      parts_.emplace_back(written_out(indices));
+      parts_.emplace_back(without_repeats(indices));
     parts_.emplace_back(parts.back());
     out_.put_ints(tensor.sizes());
   }
@@ -251,7 +253,7 @@ class Decoder {
       case Kind::kCompressed:
         return read_compressed();
       case Kind::kMkldnn:
-        return on_cpu(next_walked_part()).to_mkldnn();
+        return on_cpu(next_unrepeated_part()).to_mkldnn();
       case Kind::kNested:
         return read_nested();
       case Kind::kQuantized:
@@ -270,7 +272,7 @@ class Decoder {
   }
 
   /// For parts that are checked or copied element by element.
-  at::Tensor next_walked_part() {
+  at::Tensor next_unrepeated_part() {
     at::Tensor part = next_part();
     require(!repeats_elements(part), "a part of a tensor has more elements than memory");
     return part;
@@ -284,7 +286,7 @@ class Decoder {
 
   at::Tensor read_coo() {
     const bool coalesced = in_.get<bool>();
-    const at::Tensor indices = next_walked_part();
+    const at::Tensor indices = next_unrepeated_part();
     const at::Tensor values = next_part();
     const c10::DimVector sizes = in_.get_ints();
     require(indices.device() == values.device() && !indices.is_neg(), "a sparse tensor's parts do not agree");
@@ -295,8 +297,8 @@ class Decoder {
 
   at::Tensor read_compressed() {
     const auto layout = in_.get_below(c10::Layout::NumOptions);
-    const at::Tensor compressed = next_walked_part();
-    const at::Tensor plain = next_walked_part();
+    const at::Tensor compressed = next_unrepeated_part();
+    const at::Tensor plain = next_unrepeated_part();
     const at::Tensor values = next_part();
     const c10::DimVector sizes = in_.get_ints();
     require(compressed.device() == values.device() && plain.device() == values.device() &&
@@ -308,9 +310,9 @@ class Decoder {
 
   at::Tensor read_nested() {
     const at::Tensor elements = next_part();
-    const at::Tensor sizes = on_cpu(as_plain(next_walked_part())).contiguous();
-    const at::Tensor strides = on_cpu(as_plain(next_walked_part())).contiguous();
-    const at::Tensor offsets = on_cpu(as_plain(next_walked_part())).contiguous();
+    const at::Tensor sizes = on_cpu(as_plain(next_unrepeated_part())).contiguous();
+    const at::Tensor strides = on_cpu(as_plain(next_unrepeated_part())).contiguous();
+    const at::Tensor offsets = on_cpu(as_plain(next_unrepeated_part())).contiguous();
     require(elements.dim() == 1 && elements.is_contiguous() &&
                 nested_range(sizes, strides, offsets).second <= elements.numel(),
             "a nested tensor reaches outside its buffer");
@@ -346,8 +348,8 @@ class Decoder {
       return at::make_per_tensor_affine_quantizer(scale, in_.get<std::int64_t>(), dtype);
     }
     const auto axis = in_.get<std::int64_t>();
-    const at::Tensor scales = as_plain(next_walked_part()).to(device);
-    const at::Tensor zero_points = as_plain(next_walked_part()).to(device);
+    const at::Tensor scales = as_plain(next_unrepeated_part()).to(device);
+    const at::Tensor zero_points = as_plain(next_unrepeated_part()).to(device);
     require(axis >= 0 && std::cmp_less(axis, sizes.size()) && scales.numel() == sizes[axis],
             "a quantized tensor's scales do not fit it");
     return at::make_per_channel_affine_quantizer(scales, zero_points, axis, dtype);
@@ -361,11 +363,11 @@ class Decoder {
 }  // namespace
 
 void attach_tensors(Message& message, std::span<const at::Tensor> tensors) {
-  detail::Sources as_they_lie;
-  detail::attach_tensors(message, tensors, as_they_lie);
+  detail::SendBuffers uncopied;
+  detail::attach_tensors(message, tensors, uncopied);
 }
 
-void detail::attach_tensors(Message& message, std::span<const at::Tensor> tensors, Sources& sources) {
+void detail::attach_tensors(Message& message, std::span<const at::Tensor> tensors, SendBuffers& sources) {
   if (!message.tensors.empty()) throw InvalidArgument("cannot attach tensors to a message that has buffers");
   if (tensors.empty()) return wire::Writer(message.payload).put_count(message.payload.size());
   try {

@@ -35,7 +35,7 @@ DeviceDriver& cuda_driver() {
 /// Torch calls CUDA in the thread's own mode, in which a query or an allocation would spoil a graph that
 /// another thread is capturing.
 template <typename Action>
-auto translated(c10::Device device, Action action) try {
+auto with_torch_errors(c10::Device device, Action action) try {
   const CaptureMode outer = cuda_driver().exchange_capture_mode(CaptureMode::kRelaxed);
   const auto restore = c10::make_scope_exit([outer] { cuda_driver().exchange_capture_mode(outer); });
   return action();
@@ -49,7 +49,7 @@ auto translated(c10::Device device, Action action) try {
 /// device 0 in a thread that never chose any. A guard around them puts the previous one back without that.
 template <typename Action>
 auto on_device(c10::Device device, Action action) {
-  return translated(device, [&] {
+  return with_torch_errors(device, [&] {
     const c10::DeviceGuard guard(device);
     return action();
   });
@@ -75,7 +75,7 @@ class TorchEvent final : public Event {
   [[nodiscard]] bool done() const override {
     return on_device(device_, [this] { return event_->query(); });
   }
-  void hold_back(c10::Stream stream) const { event_->block(stream); }
+  void block(c10::Stream stream) const { event_->block(stream); }
 
  private:
   c10::Device device_;
@@ -93,12 +93,12 @@ class TorchRuntime final : public DeviceRuntime {
 
   Stream current_stream(Device device) override {
     const c10::Device own = find(device);
-    return on_device(own, [&] { return hand_out(torch_.getStream(own)); });
+    return on_device(own, [&] { return register_stream(torch_.getStream(own)); });
   }
 
   void set_current_stream(Device device, Stream stream) override {
     const c10::Device own = find(device);
-    translated(own, [&] { torch_.exchangeStream(find(own, stream)); });
+    with_torch_errors(own, [&] { torch_.exchangeStream(find(own, stream)); });
   }
 
   // Torch's pool hands the same 32 streams to the program, its process groups and its graph captures.
@@ -121,12 +121,12 @@ class TorchRuntime final : public DeviceRuntime {
 
   void wait(Device device, Stream stream, const Event& event) override {
     const c10::Device own = find(device);
-    on_device(own, [&] { static_cast<const TorchEvent&>(event).hold_back(find(own, stream)); });
+    on_device(own, [&] { static_cast<const TorchEvent&>(event).block(find(own, stream)); });
   }
 
   Buffer allocate(Device device, std::size_t size, Stream stream) override {
     const c10::Device own = find(device);
-    return translated(own, [&] {
+    return with_torch_errors(own, [&] {
       const c10::StreamGuard guard(find(own, stream));
       return detail::buffer_of(detail::allocate_storage(own, size));
     });
@@ -134,7 +134,7 @@ class TorchRuntime final : public DeviceRuntime {
 
   void record_use(const Buffer& buffer, Stream stream) override {
     const c10::Device own = find(buffer.device);
-    translated(
+    with_torch_errors(
         own, [&] { torch_.recordDataPtrOnStream(detail::storage_of(buffer).data_ptr(), find(own, stream)); });
   }
 
@@ -146,7 +146,7 @@ class TorchRuntime final : public DeviceRuntime {
     const c10::Device own = find(device);
     const Stream made = (cuda_driver().*make)(device);
     const c10::Stream stream(c10::Stream::UNSAFE, own, reinterpret_cast<c10::StreamId>(made.handle));
-    return on_device(own, [&] { return hand_out(stream); });
+    return on_device(own, [&] { return register_stream(stream); });
   }
 
   c10::Device find(Device device) {
@@ -158,7 +158,7 @@ class TorchRuntime final : public DeviceRuntime {
   }
 
   /// Torch's generic interface has no way back from a handle, so each is noted as it leaves.
-  Stream hand_out(c10::Stream stream) {
+  Stream register_stream(c10::Stream stream) {
     void* handle = torch_.getStreamNativeHandle(stream);
     const std::lock_guard lock(mutex_);
     streams_.insert_or_assign({stream.device_index(), handle}, stream);
@@ -181,18 +181,18 @@ class TorchRuntime final : public DeviceRuntime {
 };
 
 /// Never freed: events and buffers may outlast everything else.
-std::atomic<TorchRuntime*> chosen = nullptr;
+std::atomic<TorchRuntime*> active_runtime = nullptr;
 
 }  // namespace
 
 DeviceRuntime& torch_runtime(c10::DeviceType type) {
   const auto name = [](c10::DeviceType of) { return c10::DeviceTypeName(of, /*lower_case=*/true); };
-  TorchRuntime* runtime = chosen.load();
+  TorchRuntime* runtime = active_runtime.load();
   if (runtime == nullptr) {
     if (type == at::kCPU || type == at::kMeta || !c10::impl::hasDeviceGuardImpl(type))
       throw InvalidArgument("this torch has no streams for devices of type " + name(type));
     auto fresh = std::make_unique<TorchRuntime>(type);
-    if (chosen.compare_exchange_strong(runtime, fresh.get())) runtime = fresh.release();
+    if (active_runtime.compare_exchange_strong(runtime, fresh.get())) runtime = fresh.release();
   }
   if (runtime->type() != type) {
     throw InvalidArgument("a process can use one type of device beside the CPU, and this one uses " +
@@ -210,7 +210,7 @@ Device device_of(c10::Device device) {
 
 c10::Stream detail::new_stream(c10::Device device) {
   const Device own = device_of(device);
-  return chosen.load()->new_torch_stream(own);
+  return active_runtime.load()->new_torch_stream(own);
 }
 
 Device detail::map_end(c10::Device device) {
@@ -219,7 +219,7 @@ Device detail::map_end(c10::Device device) {
 
 c10::Device detail::torch_device(Device device) {
   if (device.is_cpu()) return at::kCPU;
-  const TorchRuntime* runtime = chosen.load();
+  const TorchRuntime* runtime = active_runtime.load();
   return {runtime != nullptr ? runtime->type() : at::kCUDA, static_cast<c10::DeviceIndex>(device.index)};
 }
 
@@ -239,7 +239,7 @@ std::vector<c10::Storage> detail::storages_of(const at::Tensor& tensor) {
 
 std::vector<Buffer> device_memory_of(std::span<const at::Tensor> tensors) {
   std::vector<Buffer> buffers;
-  const TorchRuntime* runtime = chosen.load();
+  const TorchRuntime* runtime = active_runtime.load();
   for (const at::Tensor& tensor : tensors) {
     if (runtime == nullptr || !tensor.defined() || tensor.key_set().has(c10::DispatchKey::Python) ||
         tensor.device().type() != runtime->type()) {
@@ -263,11 +263,11 @@ Buffer detail::buffer_of(c10::Storage storage, std::shared_ptr<void> hold) {
   void* data = storage.data_ptr().get();
   const std::size_t size = storage.nbytes();
   return {data, size, std::shared_ptr<void>(data, StorageKeeper{std::move(storage), std::move(hold)}), device,
-          chosen.load()->current_stream(device)};
+          active_runtime.load()->current_stream(device)};
 }
 
 c10::Storage detail::storage_for_use(const Buffer& buffer) {
-  TorchRuntime* runtime = chosen.load();
+  TorchRuntime* runtime = active_runtime.load();
   if (runtime == nullptr || buffer.size > 0) {
     // Without a runtime no buffer is torch's, and this throws.
     const c10::Storage& storage = storage_of(buffer);

@@ -16,8 +16,8 @@ inline void wrap(Message& message, MessageType outer, std::string_view fields = 
 }
 
 /// What is left of a message as its wrappers come off. Points into the message.
-struct Layers {
-  explicit Layers(const Message& message) : type(message.type), payload(message.payload) {}
+struct Unwrapper {
+  explicit Unwrapper(const Message& message) : type(message.type), payload(message.payload) {}
 
   /// Takes the outermost wrapper off, and gives its fields. Throws `InvalidMessage`.
   std::string_view unwrap() {

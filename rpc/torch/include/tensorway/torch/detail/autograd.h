@@ -72,7 +72,7 @@ class Autograd : public std::enable_shared_from_this<Autograd> {
   /// Takes a context that ends out of the table.
   void forget(const AutogradContext& context);
   /// A number that no other worker or incarnation draws, by all odds.
-  std::uint64_t draw() { return next_number_++; }
+  std::uint64_t next_id() { return next_number_++; }
 
   Agent agent;
   const Timeout timeout;

@@ -17,7 +17,7 @@ enum class Mark : std::uint8_t {
   kUnshared,
 };
 
-Mark mark_of(const at::Tensor& tensor);
+Mark copy_hint_of(const at::Tensor& tensor);
 /// Only for a tensor that was made for a message.
 void set_mark(const at::Tensor& tensor, Mark mark);
 

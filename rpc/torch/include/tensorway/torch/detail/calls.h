@@ -45,7 +45,7 @@ class Outcome : public Value {
 };
 
 /// With this thread's current streams as those that made it.
-std::shared_ptr<Outcome> outcome_of(const Agent& agent, c10::IValue value);
+std::shared_ptr<Outcome> rref_value_of(const Agent& agent, c10::IValue value);
 
 struct RRefAccess {
   static RRef make(Reference reference, Future<Message> creation = {}) {

@@ -7,7 +7,7 @@
 namespace tensorway::rpc::detail {
 
 class CalleeProfile;
-class Fitting;
+class InPlaceRequest;
 
 /// The autograd context and the profile that a function runs in, for work that goes on on another thread.
 struct Ambience {
@@ -36,7 +36,7 @@ class Reply {
   /// Whether the result stays here, as the value of an `RRef`.
   [[nodiscard]] bool keeps() const { return target_.has_value(); }
   /// Whether the caller has targets for the result.
-  [[nodiscard]] bool in_place() const { return fitting_ != nullptr; }
+  [[nodiscard]] bool in_place() const { return in_place_ != nullptr; }
   [[nodiscard]] const Ambience& ambience() const { return ambience_; }
 
   [[nodiscard]] const Agent& agent() const { return *agent_; }
@@ -75,9 +75,9 @@ class Reply {
   MessageType response_type_ = MessageType::EXCEPTION;
   std::optional<Reference> target_;
   Ambience ambience_;
-  std::shared_ptr<const Fitting> fitting_;
+  std::shared_ptr<const InPlaceRequest> in_place_;
   /// The caller records gradients.
-  bool tracks_ = false;
+  bool grad_enabled_ = false;
 };
 
 }  // namespace tensorway::rpc::detail

@@ -7,9 +7,9 @@ namespace tensorway::rpc::detail {
 /// From torch's way to give one, in which 0 means none. Throws `InvalidArgument`.
 inline Timeout to_timeout(double seconds) {
   // Longer ones, such as infinity, would overflow the clock.
-  constexpr double kForEver = 1e9;
+  constexpr double kMaxSeconds = 1e9;
   if (!(seconds >= 0)) throw InvalidArgument("a timeout is a number of seconds, or 0 for none");
-  if (seconds == 0 || seconds >= kForEver) return std::nullopt;
+  if (seconds == 0 || seconds >= kMaxSeconds) return std::nullopt;
   return std::chrono::round<Clock::duration>(std::chrono::duration<double>(seconds));
 }
 

@@ -20,7 +20,7 @@ class Server : public std::enable_shared_from_this<Server> {
     /// Serves a `PYTHON_CALL`. It may move from `reply`.
     std::function<void(Opened request, Reply& reply)> python_call{};
     /// Serves a call to a name that is neither defined nor an operator's. It may move from `reply`.
-    std::function<void(NamedCall call, Reply& reply)> other_name{};
+    std::function<void(NamedCall call, Reply& reply)> unknown_name{};
     CodeRunner run_code = [](const Callback<void()>& body) { body(); };
     TensorFinder find_tensors{};
     LeafFinder find_leaves{};
@@ -33,7 +33,7 @@ class Server : public std::enable_shared_from_this<Server> {
   struct Definition {
     std::function<c10::IValue(const NamedCall&)> run;
     /// It gets values in place of `RRef`s.
-    bool wants_values = false;
+    bool resolves_rrefs = false;
   };
   void define(const std::string& name, Definition definition);
 
@@ -42,7 +42,7 @@ class Server : public std::enable_shared_from_this<Server> {
   [[nodiscard]] std::size_t max_nesting() const { return max_nesting_; }
 
  private:
-  class Resolution;
+  class RRefResolver;
 
   void serve(Message& request, Reply& reply);
   void serve_named(NamedCall call, bool has_references, Reply& reply);

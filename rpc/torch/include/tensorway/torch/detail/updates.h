@@ -14,13 +14,13 @@ namespace tensorway::rpc::detail {
 
 /// The sole right to put other gradients into some leaves' `.grad` for a while. It is never kept while more
 /// is waited for, so claims cannot deadlock. Not under the GIL.
-class GradClaim {
+class GradLock {
  public:
   /// Leaves that another claim of this thread's has count as free.
-  GradClaim() = default;
-  GradClaim(const GradClaim&) = delete;
-  GradClaim& operator=(const GradClaim&) = delete;
-  ~GradClaim() { release_all(); }
+  GradLock() = default;
+  GradLock(const GradLock&) = delete;
+  GradLock& operator=(const GradLock&) = delete;
+  ~GradLock() { release_all(); }
 
   [[nodiscard]] bool try_add(const at::Tensor& leaf);
   /// For a claim that has none: waits until all are free at once.
@@ -43,7 +43,7 @@ class ParameterUpdate {
   ~ParameterUpdate();
 
  private:
-  GradClaim gradients_;
+  GradLock gradients_;
 };
 
 /// While it lasts, no `ParameterUpdate` of these storages is under way on another thread.
