@@ -43,7 +43,8 @@ Failure pass_barrier(detail::AgentCore& core, bool joining, Timeout timeout, Int
     throw InvalidArgument("a group without a fixed size has no barrier, since nobody knows whom to wait for");
   detail::Barrier barrier(core, joining, timeout, check);
   Failure failure = barrier.pass();
-  // While the barrier is still ours, or a second thread that joins would start one that nobody else enters.
+  // Shut down before `barrier` is destroyed. Otherwise a second thread in `join` would start a barrier that
+  // no other worker enters.
   if (joining) failure && failure->kind() == ErrorKind::kTimedOut ? core.close() : core.shutdown();
   return failure;
 }

@@ -9,7 +9,7 @@
 namespace tensorway::rpc::detail {
 namespace {
 
-/// The responses to all peers together may keep this many times `max_queued_bytes`.
+/// Unsent responses to all peers together may keep this many times `max_queued_bytes` alive.
 constexpr std::size_t kResponseBudgetFactor = 16;
 
 }  // namespace
@@ -45,7 +45,7 @@ std::shared_ptr<AgentCore> AgentCore::create(std::string name, Registry registry
 }
 
 WorkerTable& AgentCore::worker_table() const {
-  // A fork may have left its mutex locked.
+  // A fork may have left the table's mutex locked.
   engine().refuse_if_inherited();
   if (!started()) throw InvalidArgument("the agent does not know its group yet; call start first");
   return *worker_table_;
@@ -180,7 +180,8 @@ Operation<T> AgentCore::send(WorkerId to, Message message, SendOptions options, 
   };
   Failure refused = tensorway::detail::with_room(engine(), options, try_sending);
   if (refused && refused->kind() == ErrorKind::kTimedOut && delivery.arrives_late) {
-    // It has to arrive all the same, and its copies exist already.
+    // The request must arrive despite its time-out. Its copies exist already, so waiting for the budget would
+    // save no memory.
     within_budget = false;
     options.timeout = Clock::duration();
     refused = tensorway::detail::with_room(engine(), options, try_sending);
@@ -242,7 +243,7 @@ void AgentCore::announce_failure(std::string_view cause, Clock::duration timeout
       if (&peer == &group.self() || (group.open() && !peer.connected)) continue;
       OutgoingMessage notice({.type = kFatalError, .id = ++last_id_}, kNoLane, Traffic::kReply);
       notice.append_metadata(std::as_bytes(std::span(cause.substr(0, kMaxCauseBytes))));
-      // Whoever cannot be told will have an error without the cause.
+      // A peer that cannot be reached will report this worker's loss without the cause.
       attempt(ErrorKind::kPeerLost,
               [&] { receipts.push_back(membership_.link_to(peer).call(notice, {}).result); });
     }
@@ -260,7 +261,7 @@ Operation<void> AgentCore::post(WorkerId to, Message message, const SendOptions&
 }
 
 Future<Message> AgentCore::call_control(Link& link, MessageType type, std::uint8_t flags, Epoch epoch) {
-  // As a reply would, it passes a full queue.
+  // `kReply` traffic is sent even if the pipe's queue is full.
   OutgoingMessage request({.type = type, .id = ++last_id_}, kNoLane, Traffic::kReply);
   request.header.flags = flags;
   request.header.epoch = epoch;
@@ -279,7 +280,7 @@ std::vector<Future<Message>> AgentCore::flush_links() {
   std::vector<Future<Message>> flushes;
   for (const auto& link : membership_.links()) {
     if (link->take_unflushed()) link->last_flush = call_control(*link, kFlush);
-    // Also one that an abandoned barrier has left under way.
+    // This includes a flush that an earlier barrier started before it timed out.
     if (link->last_flush.valid() && !link->last_flush.done()) flushes.push_back(link->last_flush);
   }
   return flushes;
@@ -298,7 +299,7 @@ void AgentCore::close() {
   handlers.swap(handlers_);
   work_counter_.wake();
   engine().defer([callback = membership_.set_callback(nullptr)] {});
-  // At once, so that nothing comes in to find the handlers gone.
+  // Close all pipes under the same lock, so that no request arrives to find its handler gone.
   if (listener_) listener_->close();
   membership_.close();
   references_.close();

@@ -14,7 +14,16 @@
 
 namespace tensorway::rpc::detail {
 
-/// What an `Agent` is a handle to: the group and the handlers. Owned by the progress lock.
+/// The state behind an `Agent`. Owned by the progress lock.
+///
+/// The life of a call:
+/// 1. `call` builds an `OutgoingMessage`, and gets the `Link` to the callee from `Membership`, which dials if
+///    there is none. `Link::call` records the call under its id, and sends it on the link's pipe.
+/// 2. At the callee, `Link::on_message` passes the request to the link's `RequestDispatcher`. That receives
+///    its large tensors, if any, and queues the handler for one of the context's threads.
+/// 3. The handler's `Responder` sends the response on the same link.
+/// 4. At the caller, `Link::on_response` finds the call by its id, receives the tensors and completes the
+///    future.
 class AgentCore final : public tensorway::detail::ListenerEnd::Sink,
                         public std::enable_shared_from_this<AgentCore> {
  public:
@@ -34,7 +43,7 @@ class AgentCore final : public tensorway::detail::ListenerEnd::Sink,
   [[nodiscard]] Error closed_error() const;
   [[nodiscard]] Agent borrow() { return Agent(shared_from_this()); }
   [[nodiscard]] CycleCollector& cycles() { return cycles_; }
-  /// Throws `InvalidArgument` or `InvalidMessage` if they cannot be sent.
+  /// Throws `InvalidArgument` or `InvalidMessage` if the message's references cannot be sent.
   void check_references(const Message& message) const;
 
   // These take the lock.
@@ -68,14 +77,16 @@ class AgentCore final : public tensorway::detail::ListenerEnd::Sink,
   ResponseBudget& response_budget() { return response_budget_; }
   Barrier::State& barrier() { return barrier_; }
 
+  /// Sends a control request, which the peer's agent answers without a handler: see protocol.h.
   Future<Message> call_control(Link& link, MessageType type, std::uint8_t flags = 0, Epoch epoch = 0);
-  /// Dials if need be.
+  /// The same, and dials if there is no link.
   Future<Message> call_control(Peer& to, MessageType type, std::uint8_t flags, Epoch epoch);
-  /// Each future succeeds once that peer has counted all that was sent to it.
+  /// Sends `kFlush` on each link that has carried one-way messages. Each future succeeds once the peer has
+  /// counted those as work.
   std::vector<Future<Message>> flush_links();
 
  private:
-  /// `how` gets the link and the packed message, under the lock.
+  /// Waits for room in the queue to worker `to`, then calls `how(link, outgoing, timeout)` under the lock.
   template <typename T, typename How>
   Operation<T> send(WorkerId to, Message message, SendOptions options, const Delivery& delivery, How how);
 

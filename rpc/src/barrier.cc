@@ -16,7 +16,8 @@ Barrier::~Barrier() {
   const Engine::Lock lock(agent_.engine());
   State& shared = agent_.barrier();
   if (reply_.valid()) {
-    // Either the withdrawal or the verdict comes first, and both answer the report.
+    // Withdraw the report. The coordinator replies to it in any case, perhaps with a result that it had
+    // reached already.
     agent_.call_control(coordinator(), kBarrier, kWithdrawn, 0);
     shared.unread_reply = std::move(reply_);
     shared.unread_is_join = joining_;
@@ -49,7 +50,7 @@ bool Barrier::await(const Future<T>& future) {
 }
 
 bool Barrier::await_all(const std::vector<Future<Message>>& futures) {
-  // One that fails has lost its peer, and with that its meaning.
+  // A future that fails has lost its peer, so there is nothing left to wait for there.
   return std::ranges::all_of(futures, [this](const Future<Message>& future) { return await(future); });
 }
 
@@ -137,7 +138,7 @@ bool Barrier::wait_until_idle() {
 
 void Barrier::report() {
   const Engine::Lock lock(agent_.engine());
-  // Dialling one that has just been given up would double the wait.
+  // Skip coordinators that were just given up for silence: dialling one would take another `peer_timeout`.
   for (; &coordinator() != &agent_.worker_table().self() && Clock::now() < coordinator().assumed_dead_until;
        ++coordinator_)
     redialled_ = false;
@@ -167,8 +168,8 @@ bool Barrier::take_reply(bool& again) {
 }
 
 bool Barrier::recover_from(const Error& error) {
-  // The pipe may have broken between two living workers. If a new one fails too, then the others see the
-  // same, and the next worker takes over.
+  // The pipe may have broken between two living workers, so report again on a new one. If that fails too, the
+  // coordinator is lost for all workers, and the one with the next id takes over.
   const bool lost = std::exchange(redialled_, !redialled_);
   if (error.kind() != ErrorKind::kPeerLost || (lost && &coordinator() == &agent_.worker_table().self())) {
     failure_ = error;

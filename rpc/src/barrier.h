@@ -7,11 +7,11 @@ namespace tensorway::rpc::detail {
 class AgentCore;
 struct Peer;
 
-/// One thread's passage through `sync` or `join`. Owned by that thread; it takes the lock as needed.
+/// One thread's run through `sync` or `join`. Owned by that thread; it takes the lock as needed.
 ///
-/// In each round a worker waits until it is quiet, makes sure that its messages have arrived, and reports
-/// whether anything has begun since its last report. When nothing has, anywhere, there was a moment between
-/// the two rounds at which all were quiet with no message under way.
+/// It detects termination in rounds. In each, a worker waits until it is idle, flushes its one-way messages,
+/// and reports to the coordinator whether any work has begun since its last report. If no worker had any,
+/// there was a moment between the two rounds at which all were idle with no message under way.
 class Barrier {
  public:
   Barrier(AgentCore& agent, bool joining, Timeout timeout, InterruptCheck check);
@@ -22,11 +22,12 @@ class Barrier {
   /// Gives the reason if it fails. Throws only what the interrupt check throws.
   Failure pass();
 
-  /// What outlasts one passage. Owned by the progress lock.
+  /// The agent's state between barriers. Owned by the progress lock.
   struct State {
-    /// Pending while a thread is in a barrier; the others wait for it.
+    /// Pending while a thread is in a barrier. Other threads wait for it before they enter.
     Promise<void> in_use;
-    /// The answer that the last passage did not wait for. It may be the one that let all the others through.
+    /// The coordinator's reply to the last barrier, if that stopped waiting for it. It may be the reply that
+    /// let all other workers through.
     Future<Message> unread_reply;
     bool unread_is_join = false;
   };
@@ -42,9 +43,9 @@ class Barrier {
   bool await(const Future<T>& future);
   bool await_all(const std::vector<Future<Message>>& futures);
 
-  /// What `join` is in an open group.
+  /// Implements `join` for an open group.
   void leave();
-  /// Sends `kLeave` to all. Under the lock.
+  /// Sends `kLeave` on every link. Under the lock.
   std::vector<Future<Message>> send_leave(std::uint8_t flags);
   [[nodiscard]] Peer& coordinator() const;
 
@@ -54,14 +55,16 @@ class Barrier {
   const Timeout timeout_;
   const InterruptCheck check_;
   bool entered_ = false;
-  /// The members may take this worker for gone, although it is not done.
+  /// Set while peers may have been told that this worker leaves. If the barrier is abandoned, they must be
+  /// told that it stays.
   bool leaving_ = false;
   Epoch cutoff_ = kAllEpochs;
   std::uint8_t flags_ = kFirstReport | kHadWork;
-  /// The answer that is due, or was missed by an earlier passage.
+  /// The coordinator's reply to the current report.
   Future<Message> reply_;
+  /// Whether the last report failed, and is being repeated to the same coordinator.
   bool redialled_ = false;
-  /// Its place in the roster.
+  /// The coordinator's index in the worker table.
   std::size_t coordinator_ = 0;
   Failure failure_;
 };

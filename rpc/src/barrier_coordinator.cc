@@ -14,7 +14,7 @@ void BarrierCoordinator::on_report(Link& link, const Header& header) {
   if ((header.flags & kWithdrawn) != 0) return link.acknowledge(header.id);
 
   if (last_result_ && last_result_->cutoff == header.epoch && (header.flags & kFirstReport) == 0) {
-    // The verdict was lost with a pipe, and the others have moved on.
+    // This worker missed the result when its pipe broke, and the others have moved on. Repeat it.
     Report late{link.shared_from_this(), header};
     return answer(late, last_result_->result, last_result_->cutoff, last_result_->text);
   }
@@ -43,7 +43,8 @@ void BarrierCoordinator::watch(Peer& peer) {
   if (failure) lost_.emplace(worker.id, *failure);
 }
 
-// Those who can reach it report there, so this round would never be complete.
+// A worker with a lower id has answered a ping. The workers that can reach it report there and not here, so
+// this round would never be complete.
 void BarrierCoordinator::on_pong(const WorkerInfo& worker) {
   if (worker.id >= agent_.worker_table().self().info.id) return;
   const std::string text =
@@ -58,7 +59,8 @@ void BarrierCoordinator::on_link_closed(const Link& link, bool last, const Error
     agent_.engine().dispose(std::move(report->second.link));
     reports_.erase(report);
   }
-  // Closing its own pipes is no news of the others, who will turn to the next coordinator.
+  // An agent that shuts down closes its own pipes, which says nothing about the peers. They turn to the next
+  // coordinator.
   if (!last || reports_.empty() || agent_.closed()) return;
   if (link.was_open() && !link.pipe().fell_silent() && suspects_.insert(worker.id).second) {
     watch(*link.member());

@@ -7,13 +7,13 @@
 
 namespace tensorway::rpc::detail {
 
-/// The answer to a barrier report. The highest cut that was reported follows it, and then the text of any
-/// error.
+/// The reply to a barrier report. On the wire it is followed by the highest cutoff that was reported, and the
+/// text of any error.
 enum class BarrierResult : std::uint8_t { kAgain = 1, kDone = 2, kPeerLost = 3, kMismatch = 4 };
 
-/// The gathering side of barriers, which the living worker with the lowest id plays: once every worker that
-/// can be reached has reported, it tells them all whether they agree on the cut and none was restless. Owned
-/// by the progress lock.
+/// Collects the reports of a barrier, on the living worker with the lowest id. Once every reachable worker
+/// has reported, it replies to all: `kDone` if they have the same cutoff and none had new work, and else
+/// `kAgain`. Owned by the progress lock.
 class BarrierCoordinator {
  public:
   explicit BarrierCoordinator(AgentCore& agent) : agent_(agent) {}
@@ -30,7 +30,8 @@ class BarrierCoordinator {
     Header header;
   };
 
-  /// Only a pipe tells of a worker that dies, or has died, without reporting.
+  /// Dials `peer` if there is no link to it, since only a pipe shows that a worker has died without
+  /// reporting.
   void watch(Peer& peer);
   void decide();
   void answer(Report& report, BarrierResult result, Epoch cutoff = 0, std::string_view text = {});

@@ -5,7 +5,7 @@
 namespace tensorway::rpc::detail {
 namespace {
 
-/// A group that keeps passing references around never comes to rest.
+/// Limits `collect`, which would never end in a group that keeps passing references around.
 constexpr int kMaxPasses = 6;
 
 Snapshots read_snapshots(const std::map<WorkerId, std::string>& answers) {
@@ -126,7 +126,7 @@ Snapshot CycleCollector::snapshot(bool traced) {
     const ReferenceHandle& handle = ReferenceManager::handle_of(reference);
     if (&handle.core != &agent_) continue;
     snapshot.references.emplace(node, reference.id());
-    // The graph has a copy of each copy.
+    // The graph holds one more copy of the `Reference` for each that it found, hence the factor of two.
     const bool all_found = 2 * ++copies[&handle] == ReferenceManager::copies_of(reference);
     if (all_found && holds.contains(reference.id()) && !reference.failure() && --holds[reference.id()] == 0)
       snapshot.entries[reference.id()].rooted = false;

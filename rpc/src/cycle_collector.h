@@ -7,9 +7,9 @@ namespace tensorway::rpc::detail {
 
 class AgentCore;
 
-/// Finds and frees values that keep each other alive. The thread that asks leads: it has every worker send
-/// its notes, survey its references, count them again, and sweep. Takes the lock as needed; the tracer is set
-/// before the agent starts.
+/// Finds and frees values that only keep each other alive. The calling thread leads: it has every worker
+/// flush its notes, take a snapshot of its references, take a second one to see what has changed, and free
+/// the garbage. Takes the lock as needed; the tracer is set before the agent starts.
 class CycleCollector {
  public:
   explicit CycleCollector(AgentCore& agent) : agent_(agent) {}
@@ -23,7 +23,7 @@ class CycleCollector {
   enum class Step : char { kFlush, kSnapshot, kRecount, kSweep };
   using Payloads = std::map<WorkerId, std::string>;
 
-  /// Workers that are lost give no answer.
+  /// Runs one step on each worker in `payloads`, and returns their responses. Lost workers are left out.
   Payloads ask(Step step, const Payloads& payloads, Timeout timeout, InterruptCheck check);
   void flush();
   Snapshot snapshot(bool traced);

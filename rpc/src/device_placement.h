@@ -8,11 +8,11 @@ namespace tensorway::rpc::detail {
 using tensorway::detail::Landing;
 using tensorway::detail::Marks;
 
-/// Throws `InvalidArgument`.
+/// Throws `InvalidArgument` unless the map is 1-to-1 between valid devices.
 void check_map(const std::string& worker, const DeviceMap& map);
 
-/// Which device each tensor of an agent leaves for, and the memory in which it arrives. Constant, but used
-/// without the lock, since it calls the devices.
+/// Applies an agent's device maps to outgoing tensors, and allocates device memory for incoming ones.
+/// Constant. It calls the device runtime, so use it without the lock.
 class DevicePlacement {
  public:
   /// Throws `InvalidArgument`.
@@ -24,8 +24,8 @@ class DevicePlacement {
   [[nodiscard]] const DeviceMap& map_to(const WorkerInfo& worker) const;
 
   enum class Direction { kRequest, kResponse };
-  /// Sets the tensors' targets, and notes where their streams stand. For a response, `map` is the inverse of
-  /// the request's. Throws `InvalidArgument`.
+  /// Sets each tensor's target device, and records events on the tensors' streams, which the send waits for.
+  /// For a response, `map` is the inverse of the request's. Throws `InvalidArgument`.
   std::shared_ptr<Marks> assign_targets(std::span<Buffer> tensors, const DeviceMap& map, const WorkerInfo& to,
                                         Direction direction) const;
 
@@ -35,7 +35,7 @@ class DevicePlacement {
   /// Throws `InvalidArgument`.
   [[nodiscard]] std::shared_ptr<const Landing> receive_targets(const Delivery& delivery) const;
 
-  /// Gives a request's tensors to the current streams.
+  /// Prepares a request's tensors for work on this thread's current streams, which are the handler's.
   void use_on_current_streams(std::span<Buffer> tensors) const;
 
  private:

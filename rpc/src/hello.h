@@ -4,12 +4,12 @@
 
 namespace tensorway::rpc::detail {
 
-/// What each end of an agents' pipe says first. The dialler does so at once, and the other once it has
-/// admitted the dialler. The name is the pipe's.
+/// The first message in each direction of a pipe between agents. The dialler sends it at once, and the
+/// acceptor once it has admitted the dialler. The worker's name comes from the pipe's handshake.
 struct Hello {
   std::uint64_t incarnation = 0;
-  /// The sender numbers its pipes upwards. This is this one's number, and that of the oldest which it may
-  /// still have to the receiver.
+  /// The sender numbers its pipes upwards. `pipe` is the number of this one. `oldest_pipe` is the lowest
+  /// number that it may still have open to the receiver, who can therefore close any older ones.
   std::uint64_t pipe = 0;
   std::uint64_t oldest_pipe = 0;
   WorkerId id = 0;

@@ -36,7 +36,7 @@ void Link::on_reject(const std::string& reason) {
   const std::string text = fmt::format("worker \"{}\" refuses this one: {}", pipe_->peer_name(), reason);
   for (auto next = calls_.begin(); next != calls_.end();) {
     const auto call = next++;
-    // An introduction goes on after other errors.
+    // `RemoteError` stops `introduce`, whereas after `PeerLost` it would try the other members.
     if (call->second.type == kMembers) end_call(call->first).fail(RemoteError(text));
   }
   pipe_->close(PeerLost("peer lost: " + text));
@@ -148,7 +148,7 @@ Operation<Message> Link::call(OutgoingMessage& request, Timeout timeout, const D
   if (open == calls_.end()) return {std::move(result), std::move(sent.released)};
   if (!delivery.arrives_late && !sent.released.done()) open->second.sending = sent.result;
   if (timeout) {
-    // Trivial captures are enough: the call is ended, and the timer cancelled, before the link goes.
+    // Capturing `this` is safe: every call ends, which cancels its timer, before the link is destroyed.
     open->second.deadline = engine_.start_timer(*timeout, [this, id, limit = *timeout] {
       expire(id, TimedOut(fmt::format("RPC ran for more than its time-out of {:g} s: worker \"{}\" has not "
                                       "answered, and may have started it",
@@ -168,9 +168,10 @@ void Link::expire(MessageId id, const Error& reason) {
     return pipe_->stop_receiving(writing, reason);
   }
   const bool answered = call.answered;
-  // The tensors first: the caller may write them as soon as it sees the result.
+  // Stop sending the tensors before failing the call: the caller may write them as soon as it sees the
+  // result.
   if (const Future<void> sending = call.sending; sending.valid()) pipe_->expire(sending);
-  // Then this, so that it leaves before anything that the caller does next.
+  // Also tell the callee first, so that the notice leaves before anything that the caller sends next.
   if (!answered) send_control(kExpired, {}, id);
   end_call(id).fail(reason);
 }
@@ -255,7 +256,7 @@ void Link::fail_request(const Header& header, const Error& error) {
 
 void Link::send_control(MessageType type, Bytes payload, MessageId id) {
   std::string text(chars_of(payload));
-  // As a reply would, it passes a full queue.
+  // `kReply` traffic is sent even if the pipe's queue is full.
   OutgoingMessage message({type, std::move(text), {}, id}, kNoLane, Traffic::kReply);
   respond(message);
 }
@@ -307,7 +308,7 @@ void Link::continue_manifest(const Header& header, Bytes part) {
 std::shared_ptr<ReceivedReferences> Link::read_manifest(const Incoming& incoming, const Header& header) {
   if ((header.flags & kReferences) == 0) return nullptr;
   if (closed_) {
-    // Nothing would ever end what they began.
+    // The ledger would wait for ever for notes from this peer.
     return make_pooled<ReceivedReferences>(
         ReceivedReferences{{}, PeerLost("its sender is gone, and with it its references"), {}});
   }
@@ -345,7 +346,7 @@ void Link::handle_control(const Header& header, Bytes metadata) {
   } else if (header.type == kLeave && open_group) {
     member_->left = (header.flags & kWithdrawn) == 0;
     if (work_ == 0 || !member_->left) return acknowledge(header.id);
-    // Its sender no longer waits for an earlier one.
+    // The peer has abandoned any earlier `kLeave`, so that one is answered now.
     if (const auto earlier = std::exchange(leave_, header.id)) acknowledge(*earlier);
   } else {
     fail_request(header, RemoteError("it has no handler for " + to_string(header.type)));
@@ -359,7 +360,7 @@ void Link::redial_unknown(std::string_view members) {
   if (failure) pipe_->close(*failure);
 }
 
-// A response is wanted at once and waits for no handler, so it needs no window.
+// A response waits for no handler, so it is received at once, without a receive window.
 void Link::on_response(std::shared_ptr<Incoming> incoming, const Header& header,
                        std::shared_ptr<ReceivedReferences> received) {
   pipe_->return_credit(*incoming);
@@ -370,7 +371,7 @@ void Link::on_response(std::shared_ptr<Incoming> incoming, const Header& header,
   const std::shared_ptr<const Landing> landing =
       (header.flags & kInPlace) != 0 ? found->second.landing : nullptr;
   if (landing) found->second.writing = incoming;
-  // Its handler has run, so the request's references are settled there.
+  // The handler has run, so the callee has settled the request's references.
   if (const ManifestId manifest_id = found->second.manifest_id;
       manifest_id.number != 0 && header.type != MessageType::EXCEPTION)
     agent_->references().accepted(peer().id, manifest_id);

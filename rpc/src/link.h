@@ -8,19 +8,20 @@
 
 namespace tensorway::rpc::detail {
 
-/// An agent's use of one pipe: the calls that it has made on it, and the requests that come in on it. A
-/// response goes back on the pipe of its request. Owned by the progress lock.
+/// The agent's state for one pipe: the calls that this worker has made on it, and the requests that come in
+/// on it. A response goes back on the pipe of its request. Owned by the progress lock.
 class Link final : public PipeEnd::Sink, public std::enable_shared_from_this<Link> {
  public:
-  /// `member` is whom this worker means to dial, if it knows.
+  /// `member` is the worker being dialled. It is null for an accepted pipe, or if only a URL is known.
   Link(std::shared_ptr<AgentCore> agent, Peer* member);
   void attach(std::shared_ptr<PipeEnd> pipe) { pipe_ = std::move(pipe); }
 
-  /// After its hello, one of these. Until then all that comes in is held.
+  /// `Membership` calls one of these two once the peer's hello has arrived. Until then incoming messages are
+  /// queued.
   void admit(Peer& member);
   void reject(const std::string& reason);
 
-  // Constant once it is admitted.
+  // Constant once the link is admitted.
   [[nodiscard]] AgentCore& agent() const { return *agent_; }
   [[nodiscard]] Engine& engine() const { return engine_; }
   [[nodiscard]] PipeEnd& pipe() const { return *pipe_; }
@@ -34,7 +35,8 @@ class Link final : public PipeEnd::Sink, public std::enable_shared_from_this<Lin
   [[nodiscard]] bool closed() const { return closed_; }
   [[nodiscard]] bool was_open() const { return open_; }
   [[nodiscard]] bool has_early_messages() const { return !early_messages_.empty(); }
-  /// Whether its worker has come back since, so that what it sent here would run after what it sends now.
+  /// Whether the peer has been lost and has reconnected since this link was admitted. Requests that are still
+  /// queued here would then run after newer ones.
   [[nodiscard]] bool superseded() const { return epoch_ && *epoch_ != member_->epoch; }
 
   /// Counts a call or a handler, for the barriers and for a peer that wants to leave.
@@ -45,30 +47,32 @@ class Link final : public PipeEnd::Sink, public std::enable_shared_from_this<Lin
   Future<void> room_for(const OutgoingMessage& message, Timeout timeout);
   Operation<Message> call(OutgoingMessage& request, Timeout timeout, const Delivery& delivery = {},
                           const std::shared_ptr<const Landing>& landing = nullptr);
-  /// No future if the call is not open on this link.
+  /// Returns an invalid future if the call is not open on this link.
   Future<bool> cancel(MessageId id);
-  /// For `Agent::reclaim`: whether the call is this link's, and is about to end.
+  /// Implements `Agent::reclaim`. Returns true if the call is this link's and is about to end.
   bool reclaim(MessageId id);
   Operation<void> post(OutgoingMessage& message, Timeout timeout);
-  /// One that is over either end's limits becomes an `EXCEPTION`.
+  /// Sends a response. One that is over either end's size limits is replaced by an `EXCEPTION`.
   Future<void> respond(OutgoingMessage& response);
-  /// The same for the answer of a handler.
+  /// The same for a handler's response, which also counts against the agent's `ResponseBudget`.
   Future<void> respond_from_handler(MessageId id, OutgoingMessage& response);
-  /// Answers a request with `error`; of a one-way message, logs it.
+  /// Answers a request with `error`. For a one-way message, logs the error instead.
   void fail_request(const Header& header, const Error& error);
-  /// Sends one of the agent's own one-way messages.
+  /// These send a one-way control message, with its contents as the payload or in the metadata.
   void send_control(MessageType type, Bytes payload = {}, MessageId id = 0);
   void send_control_in_metadata(MessageType type, Bytes contents, std::uint8_t flags = 0);
-  /// Answers one of its own requests.
+  /// Answers a control request.
   void acknowledge(MessageId id, Bytes payload = {}) { send_control(kControlResponse, payload, id); }
 
-  /// Whether the peer may have been sent something that it has not counted yet.
+  /// Whether, since the last call of this method, the peer was sent work that no response will confirm: a
+  /// one-way message, or a request that has timed out.
   bool take_unflushed() { return std::exchange(unflushed_, false); }
   Future<Message> last_flush;
   /// `Hello::pipe`; zero until this end has said hello.
   std::uint64_t number = 0;
 
  private:
+  /// A request of this worker's that has no result yet.
   struct Call {
     Promise<Message> result;
     MessageType type = MessageType::EXCEPTION;
@@ -79,13 +83,13 @@ class Link final : public PipeEnd::Sink, public std::enable_shared_from_this<Lin
     Clock::time_point began{};
     std::shared_ptr<const Landing> landing{};
     Promise<bool> cancelled{};
-    /// Its response has been announced, and what becomes of that decides the call.
+    /// The response's descriptor has arrived. From here on, the receipt of the response decides the result.
     bool answered = false;
     /// The request's send, if that may still read the caller's tensors.
     Future<void> sending{};
     /// The response, while it may be writing the caller's targets.
     std::shared_ptr<Incoming> writing{};
-    /// The result, which waits for those writes to stop.
+    /// The time-out error, held back until those writes have stopped.
     Failure expired{};
   };
 
@@ -94,27 +98,28 @@ class Link final : public PipeEnd::Sink, public std::enable_shared_from_this<Lin
   void on_closed(PipeEnd& pipe, const Error& reason) override;
 
   void on_reject(const std::string& reason);
+  /// Passes a message to `on_response`, to the dispatcher or to `handle_control`.
   void route(std::shared_ptr<Incoming> incoming, Header header);
   void handle_control(const Header& header, Bytes metadata);
-  /// Gives a message the manifest of its references, if it has any. Throws as `Ledger::send` does, before any
-  /// change.
+  /// Appends the manifest of the message's references to its metadata, if it has any. Throws as
+  /// `Ledger::send` does, before any change.
   ManifestId attach_manifest(OutgoingMessage& message);
   Operation<void> send(OutgoingMessage& message, ManifestId manifest_id, Timeout timeout,
                        Callback<void(const Error&)> on_failure);
   void continue_manifest(const Header& header, Bytes part);
-  /// Null if it has none.
+  /// Null if the message has no references.
   std::shared_ptr<ReceivedReferences> read_manifest(const Incoming& incoming, const Header& header);
   void redial_unknown(std::string_view members);
   void on_response(std::shared_ptr<Incoming> incoming, const Header& header,
                    std::shared_ptr<ReceivedReferences> received);
-  /// Once a response has been received or lost. Whether its call still waits for it.
+  /// Called once a response has been received or lost. Returns whether its call still waits for it.
   bool stop_writing(MessageId id);
   void finish_call(const Header& header, MessageType request_type, Message* message, const Failure& failure);
-  /// Takes the caller's memory back, tells the callee, and fails the call.
+  /// Stops reading and writing the caller's tensors, tells the callee, and fails the call.
   void expire(MessageId id, const Error& reason);
   /// Ends the call, unless it is over already, and gives its promise.
   Promise<Message> end_call(MessageId id, bool succeeded = false);
-  /// The pipe's word for its end, as a caller should hear it.
+  /// Rewords the reason for which the pipe closed, for the calls that fail with it.
   [[nodiscard]] Error reason_for_caller(const Error& error) const;
   [[nodiscard]] Error lost_response(const Error& error) const;
 
@@ -123,17 +128,18 @@ class Link final : public PipeEnd::Sink, public std::enable_shared_from_this<Lin
   Peer* member_;
   std::shared_ptr<PipeEnd> pipe_;
   std::optional<Hello> hello_;
-  /// The member's, when this was admitted; none if the pipe had ended before the agent started.
+  /// `Peer::epoch` when this link was admitted. Empty if the pipe had ended before the agent started.
   std::optional<std::uint64_t> epoch_;
   bool admitted_ = false;
   bool open_ = false;
   bool closed_ = false;
   bool unflushed_ = false;
+  /// The open calls and unfinished handlers of this link.
   std::size_t work_ = 0;
-  /// A `kLeave` that waits for that to be done.
+  /// The id of a `kLeave`, which is answered when `work_` reaches zero.
   std::optional<MessageId> leave_;
   Deque<std::pair<std::shared_ptr<Incoming>, Header>> early_messages_;
-  /// The parts that have come ahead of the next message.
+  /// The `kManifestPart` contents that have arrived for the next message.
   Vector<std::byte> manifest_;
   Map<MessageId, Call> calls_;
   const std::shared_ptr<RequestBudget> budget_;

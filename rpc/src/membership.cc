@@ -34,7 +34,7 @@ void Membership::start() {
   WorkerTable& worker_table = agent_.worker_table();
   worker_table.self().incarnation = incarnation_;
   for (auto& link : std::exchange(closed_before_start_, {})) {
-    // A member of an open group sends nothing of its user's before it has been admitted.
+    // In an open group such a pipe held no user's messages, since those are sent only after admission.
     if (Peer* peer = worker_table.find(link->pipe().peer_name()); peer != nullptr && !worker_table.open())
       link->admit(*peer);
     agent_.engine().dispose(std::move(link));
@@ -84,8 +84,8 @@ void Membership::send_hello(Link& link, const Peer* peer) {
   link.number = ++last_pipe_;
   std::uint64_t oldest = peer != nullptr ? link.number : 0;
   for (const auto& other : links_) {
-    // A link that was dialled by its URL may turn out to be anybody's, and one to an old incarnation the new
-    // one's.
+    // Count every link that may lead to this peer: one that was dialled by URL may reach any worker, and one
+    // to an old incarnation may reach the new one.
     const Peer* member = other->member();
     if (other->number != 0 && peer != nullptr && (member == nullptr || member->info.name == peer->info.name))
       oldest = std::min(oldest, other->number);
@@ -130,7 +130,7 @@ void Membership::on_hello(Link& link) {
   for (Link* other : std::vector(peer->links)) {
     if (other->admitted() && other->hello()->pipe < peer->oldest_pipe) other->pipe().close(abandoned);
   }
-  // Closing those may have let a challenger in.
+  // Closing those links may have let a claimant take the name.
   if (link.closed()) return;
   if (peer->incarnation != hello.incarnation || worker_table.find(name) != peer) return on_hello(link);
   admit(link, *peer, restarted);
@@ -188,7 +188,8 @@ void Membership::admit(Link& link, Peer& peer, bool restarted) {
   }
   if (link.number == 0) send_hello(link, &peer);
   redialler_.stop(peer.info.url);
-  // So of any two that a worker is in contact with, the later hears of the earlier.
+  // Ask for the peer's members. Then, of any two workers that are connected to a third, the later one learns
+  // of the earlier.
   if (first && agent_.worker_table().open()) agent_.call_control(link, kMembers);
   agent_.coordinator().on_link_open(peer.info);
   link.admit(peer);
@@ -224,10 +225,10 @@ void Membership::on_link_closed(Link& link, const Error& reason, bool orderly) {
   const bool reachable = std::ranges::any_of(peer.links, &Link::admitted);
   if (!reachable && link.pipe().fell_silent())
     peer.assumed_dead_until = Clock::now() + agent_.context()->config().peer_timeout;
-  // The roll call may have gone down with this pipe.
+  // The ping may have been lost with this pipe.
   if (reachable && std::ranges::any_of(claimants_, [&](const auto& entry) { return entry.second == &peer; }))
     ping(peer);
-  // Before a challenger takes the name.
+  // The references must learn of the loss before a claimant takes the name, below.
   const bool ended =
       (peer.connected ? !reachable : peer.links.empty()) && agent_.worker_table().find(peer.info.id) == &peer;
   agent_.references().on_link_closed(peer.info.id, ended ? Failure(reason) : std::nullopt);

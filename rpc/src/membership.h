@@ -6,27 +6,27 @@
 
 namespace tensorway::rpc::detail {
 
-/// Why a worker that is `left` cannot be called.
+/// The error for a call to a worker that has left.
 Error left_error(const Peer& peer);
-/// Adds to a `PeerLost` what the worker has said of its end.
+/// Appends to a `PeerLost` the cause that the peer gave to `Agent::announce_failure`, if any.
 Error with_cause(const Error& error, const Peer& peer);
 
-/// Keeps an agent's links, decides whose they are, and reports who comes and goes. Owned by the progress
-/// lock.
+/// Owns an agent's links, matches each to a worker, and reports workers that join, leave or are lost. Owned
+/// by the progress lock.
 ///
 /// A worker sends its requests on the first pipe that it has to a peer, whoever dialled. If two dial each
 /// other at once both pipes stay, each carrying one side's requests, so no message ever changes pipes. A call
 /// to itself goes through a pipe like any other.
 ///
-/// Every worker judges by its own pipes, so nothing needs agreeing. A name goes to a new incarnation as soon
-/// as no pipe to the old one is left, and is refused if the old one answers a roll call.
+/// Every worker decides from its own pipes, so there is no consensus step. A new incarnation gets a worker's
+/// name as soon as no pipe to the old one is left, and is rejected if the old one answers a ping.
 class Membership {
  public:
   using OnChange = std::function<void(const MemberEvent&)>;
 
   explicit Membership(AgentCore& agent);
 
-  /// Before the start. Gives back the one that it had, which must not be dropped under the lock.
+  /// Before the start. Returns the previous callback, which must not be dropped under the lock.
   std::shared_ptr<const OnChange> set_callback(std::shared_ptr<const OnChange> callback) {
     return std::exchange(on_change_, std::move(callback));
   }
@@ -40,7 +40,7 @@ class Membership {
   std::shared_ptr<Link> accept(std::shared_ptr<PipeEnd> pipe);
 
   [[nodiscard]] const std::set<std::shared_ptr<Link>>& links() const { return links_; }
-  /// In no order, and without this worker.
+  /// The workers with an admitted link, in no order and without this one.
   [[nodiscard]] std::vector<Peer*> connected() const;
 
   Redialler& redialler() { return redialler_; }
@@ -53,11 +53,12 @@ class Membership {
  private:
   Link& dial(const std::string& url, Peer* peer);
   void send_hello(Link& link, const Peer* peer);
-  /// False if the link was refused, or has to wait.
+  /// Checks the name and id in the link's hello. Returns false if the link was rejected, or must wait for the
+  /// answer to a ping of their current holder.
   bool check_identity(Link& link);
   void reject_duplicate(Link& link, const Peer& holder);
   void admit(Link& link, Peer& peer, bool restarted);
-  /// Takes out the links that wait to learn whether `holder` lives.
+  /// Removes and returns the links that wait to learn whether `holder` is alive.
   std::vector<std::shared_ptr<Link>> take_claimants(const Peer& holder);
   void report(const Peer& peer, MemberEvent::Change change, std::string reason = {});
   void deliver_next();
@@ -69,10 +70,11 @@ class Membership {
   std::set<std::shared_ptr<Link>> links_;
   /// Pipes that ended before the start, with messages still to be handled.
   std::vector<std::shared_ptr<Link>> closed_before_start_;
+  /// Links whose hello claims a name or id that a connected worker has, each with that worker.
   std::map<Link*, const Peer*> claimants_;
 
   std::shared_ptr<const OnChange> on_change_;
-  /// The first is being delivered.
+  /// Events for `on_change_`. The first is being delivered.
   std::deque<MemberEvent> events_;
 };
 

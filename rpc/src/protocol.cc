@@ -111,7 +111,8 @@ void receive_message(const AgentCore& agent, std::shared_ptr<PipeEnd> pipe,
     try {
       const auto given = landing ? std::span(landing->targets) : std::span<const Buffer>();
       message = make_pooled<Message>(unpack(agent, *incoming, header, given));
-      // The stream of the allocation may still have work for the memory's last owner.
+      // The allocating stream may still have work queued for the memory's previous owner, which the copy must
+      // wait for.
       const auto allocated = std::span(message->tensors).first(message->tensors.size() - given.size());
       marks = agent.placement().record_events(allocated);
       if (landing) marks = Marks::both(std::move(marks), landing->marks);

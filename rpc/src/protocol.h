@@ -25,25 +25,30 @@ using tensorway::detail::Vector;
 // With `kReferences`, the metadata ends with a manifest and its size. That way the receiver learns of them
 // even if it never takes the message.
 
-/// Which side of a `sync` a message belongs to: see `WorkCounter`.
+/// Counts a worker's calls of `sync`. Each message carries one: see `WorkCounter`.
 using Epoch = std::uint32_t;
-/// As a cut, that of `join`.
+/// The cutoff of `join`, which waits for all work.
 inline constexpr Epoch kAllEpochs = 0xffff'ffff;
 
-/// Up to this many bytes, a message never waits for the memory that larger ones take.
+/// Messages of up to this many bytes have windows and budgets of their own, so they never wait for larger
+/// ones.
 inline constexpr std::size_t kSmallMessage = std::size_t{1} << 20;
 
-/// The caller is a handler or callback, which may hold a thread until it has its answer.
+/// The bits of `Header::flags` follow. This one says that the caller is a handler or callback, which may hold
+/// a thread until it has its response.
 inline constexpr std::uint8_t kNested = 1;
-// Of a barrier report: something has begun since the last one, there was no last one, or the last one is off.
+// In a barrier report: work has begun since the last report; this is the first report; the last report is
+// withdrawn.
 inline constexpr std::uint8_t kHadWork = 2;
 inline constexpr std::uint8_t kFirstReport = 4;
 inline constexpr std::uint8_t kWithdrawn = 8;
+/// The metadata ends with a manifest of the message's references.
 inline constexpr std::uint8_t kReferences = 16;
 /// The manifest began in the `kManifestPart` before this message.
 inline constexpr std::uint8_t kContinued = 32;
+/// In a response: `Message::in_place`.
 inline constexpr std::uint8_t kInPlace = 64;
-/// Of a request: its handler runs even after a `kExpired`.
+/// In a request: the handler runs even after a `kExpired`.
 inline constexpr std::uint8_t kRunsLate = 128;
 
 struct Header {
@@ -52,39 +57,42 @@ struct Header {
   std::uint8_t flags = 0;
   /// What an `EXCEPTION` becomes at the caller.
   ErrorKind error = ErrorKind::kRemote;
-  /// In a barrier report, the cut.
+  /// In a barrier report, the cutoff.
   Epoch epoch = 0;
 };
 
-// The agent's own types. It answers them under the progress lock, however busy its handlers are.
+// Control messages. The agent handles them under the progress lock, however busy its handlers are.
+/// Answered at once, which shows that all earlier messages on the pipe have arrived.
 inline constexpr auto kFlush = static_cast<MessageType>(0x01);
+/// A report to the `BarrierCoordinator`.
 inline constexpr auto kBarrier = static_cast<MessageType>(0x05);
 /// Answered with the URLs of the members that the callee is in contact with.
 inline constexpr auto kMembers = static_cast<MessageType>(0x09);
-/// Answered once the callee has no call open on this pipe, and has handled all that came on it. With
-/// `kWithdrawn`, its sender stays after all.
+/// The sender leaves an open group. Answered once the receiver has no call open on this pipe, and has handled
+/// all that came on it. With `kWithdrawn`, the sender stays after all.
 inline constexpr auto kLeave = static_cast<MessageType>(0x0d);
 /// Its sender is about to end, for the cause in the metadata.
 inline constexpr auto kFatalError = static_cast<MessageType>(0xe1);
 inline constexpr std::size_t kMaxCauseBytes = 4096;
+/// The response to a control request.
 inline constexpr auto kControlResponse = static_cast<MessageType>(0x02);
 /// The first message each way: see `Hello`.
 inline constexpr auto kHello = static_cast<MessageType>(0x03);
 /// Says why its sender is about to close the pipe.
 inline constexpr auto kReject = static_cast<MessageType>(0x07);
-/// A test of life, and its answer.
+/// A test of whether the peer is alive, and its answer.
 inline constexpr auto kPing = static_cast<MessageType>(0x0b);
 inline constexpr auto kPong = static_cast<MessageType>(0x0f);
-/// Has the id of a call. The callee answers that with `Cancelled`, or if it has started sends
-/// `kCancelRefused`.
+/// Carries the id of a call. The callee answers that call with `Cancelled`, or sends `kCancelRefused` if it
+/// has started.
 inline constexpr auto kCancel = static_cast<MessageType>(0xeb);
 inline constexpr auto kCancelRefused = static_cast<MessageType>(0xef);
-/// Has the id of a call whose time-out has passed. The values that it was to create fail with `TimedOut`.
+/// Carries the id of a call that has timed out. The values that it was to create fail with `TimedOut`.
 inline constexpr auto kExpired = static_cast<MessageType>(0xdb);
-// These two have their contents in the metadata, which never waits for credit.
+// The next two carry their contents in the metadata, which never waits for credit.
 /// A frame of a `ReliableNoteQueue`.
 inline constexpr auto kNotes = static_cast<MessageType>(0xe3);
-/// Of a manifest that is too long for its message's metadata.
+/// A piece of a manifest that is too long for its message's metadata, sent just ahead of that message.
 inline constexpr auto kManifestPart = static_cast<MessageType>(0xe7);
 inline constexpr std::size_t kManifestPartBytes = kMaxMetadataBytes / 2;
 
@@ -93,8 +101,8 @@ constexpr bool is_control(MessageType type) {
   return family == 0x0 || family == 0xe || type == kExpired;
 }
 
-/// A message ready for a pipe. It holds the tensors' owners and events, so it must not be dropped under the
-/// lock if it has tensors or references.
+/// A `Message` in the form that a pipe sends. It holds the tensors' owners and events, so it must not be
+/// dropped under the lock if it has tensors or references.
 class OutgoingMessage {
  public:
   /// `marks` are from `DevicePlacement::assign_targets`. Throws as `Pipe::send` does.
@@ -115,27 +123,29 @@ class OutgoingMessage {
   Lane lane_;
   Traffic traffic_;
   std::shared_ptr<Marks> marks_;
-  /// Room for the header, and then the rest. Empty without any.
+  /// Room for the header, followed by the appended metadata. Empty if nothing was appended.
   Vector<std::byte> long_metadata_;
 };
 
 /// Throws `InvalidMessage` if the peer is no agent.
 Header header_of(const Incoming& incoming);
 
-/// What of a manifest lies in the metadata. Throws `InvalidMessage`.
+/// The part of the manifest that is in the message's own metadata. Throws `InvalidMessage`.
 Bytes manifest_of(const Incoming& incoming);
 
 /// The inverse of the map that came with a request. Throws `InvalidMessage`.
 DeviceMap response_map_of(const Incoming& incoming);
 
-/// Allocates the message and copies what came with its descriptor. Without the lock. Throws as
-/// `DevicePlacement::allocate` does. Its last tensors are `targets`, which are not written.
+/// Allocates the message's payload and tensors, and copies those that came inline with the descriptor. Bulk
+/// buffers stay unwritten, as do `targets`, which become its last tensors. Without the lock. Throws as
+/// `DevicePlacement::allocate` does.
 Message unpack(const AgentCore& agent, const Incoming& incoming, const Header& header,
                std::span<const Buffer> targets = {});
 
-/// Unpacks a message and brings in its bulk buffers, then calls `done` under the lock with the message or,
-/// if that is null, with why there is none. Call it under the lock; the allocating is deferred. `done` keeps
-/// the agent alive. With a `landing`, which fits its last tensors, `done` waits until writes have stopped.
+/// Unpacks a message and receives its bulk buffers. Then calls `done` under the lock, with the message, or
+/// with null and the reason. Call this under the lock; it allocates after unlocking. `done` must keep the
+/// agent alive. If `landing` is given, the last tensors are written there, and `done` waits until those
+/// writes have stopped.
 void receive_message(const AgentCore& agent, std::shared_ptr<PipeEnd> pipe,
                      std::shared_ptr<Incoming> incoming, const Header& header,
                      Callback<void(Message*, const Failure&)> done,

@@ -7,23 +7,23 @@
 
 namespace tensorway::rpc::detail {
 
-/// Bounds what an agent has fetched ahead of its handlers, over all of its pipes. Each kind of request has a
-/// bound of its own, so that none waits for another kind. Owned by the progress lock.
+/// Bounds the bulk bytes that an agent has received ahead of its handlers, over all of its pipes. Each kind
+/// of request has a bound of its own, so that none waits for another kind. Owned by the progress lock.
 class ReceiveBudget {
  public:
   enum class Kind : std::uint8_t {
     kSmall,
     kLarge,
-    /// A thread may be waiting for it.
+    /// A handler may be blocked on the request.
     kNested,
-    /// It is behind another of its lane, and may lie for any time once it is fetched.
+    /// The request is behind another of its lane, so it may hold its memory for any length of time.
     kQueuedInLane,
   };
 
-  /// Something that has requests to fetch.
+  /// A pipe that has requests to receive.
   class Waiter {
    public:
-    /// Its turn has come. It may `take` once.
+    /// The budget has room again. The waiter may call `take` once.
     virtual void on_turn(Kind kind) = 0;
 
    protected:
@@ -61,7 +61,8 @@ class ReceiveBudget {
   }
 
  private:
-  /// With more than one, a few peers that stall in the middle of a transfer hold up nobody else.
+  /// Each kind's bound, in receive windows. A message counts as one window at most, so a few peers that stall
+  /// in the middle of a transfer hold up nobody else.
   static constexpr std::size_t kWindows = 4;
 
   struct Pool {

@@ -21,7 +21,7 @@ class Redialler {
  private:
   struct Target {
     int attempts = 0;
-    /// It either pauses or dials.
+    /// Either the timer runs until the next attempt, or `link` is being dialled.
     Engine::TimerId timer{};
     const Link* link = nullptr;
   };

@@ -25,7 +25,7 @@ std::uint64_t Reference::fork() const { return alive(handle_).record->fork; }
 const WorkerInfo& Reference::owner() const {
   const detail::ReferenceHandle& handle = alive(handle_);
   if (!handle.owner.url.empty()) return handle.owner;
-  // It was unknown when the reference came.
+  // The owner was unknown when the reference arrived, and may have joined since.
   const Engine::Lock lock(handle.core.engine());
   return handle.core.references().info_of(handle.record->owner);
 }

@@ -88,7 +88,7 @@ void ReferenceManager::accepted(WorkerId by, ManifestId manifest_id) {
 
 std::shared_ptr<ReceivedReferences> ReferenceManager::receive(WorkerId from, Bytes manifest) {
   auto received = make_pooled<ReceivedReferences>();
-  // It outlives whatever may go wrong before the caller has put it somewhere.
+  // Keep it until the lock is released, so that an exception cannot destroy it under the lock.
   agent_.engine().dispose(received);
   received->arrival = ledger_->receive(from, manifest);
   if (received->arrival) {
@@ -112,7 +112,7 @@ void ReferenceManager::on_link_closed(WorkerId peer, const Failure& lost) {
   if (!ledger_) return;
   // Frames that went down with the pipe are sent again, but messages are not.
   lost ? ledger_->on_peer_lost(peer, *lost) : ledger_->withdraw_all(peer);
-  // With a pipe left, the peer may not have noticed.
+  // If another pipe is left, the peer may not have noticed. A frame tells it the current term.
   if (const Peer* member = agent_.worker_table().find(peer); member != nullptr && !member->links.empty()) {
     ledger_->notes(peer).force_frame();
     transmit(peer);
@@ -190,7 +190,8 @@ void ReferenceManager::transmit(WorkerId to) {
       Peer& peer = agent_.worker_table().at(to);
       // A mere acknowledgement is no reason to dial.
       if (peer.links.empty() && !notes.awaits_ack()) return void(notes.take_frame());
-      // One that is leaving can no longer be called, but may be waiting for this.
+      // Prefer an existing link: `link_to` refuses a peer that is leaving, which may still be waiting for
+      // these notes.
       Link& link = peer.links.empty() ? agent_.membership().link_to(peer) : *peer.links.front();
       link.send_control_in_metadata(kNotes, notes.take_frame().bytes());
     }

@@ -9,7 +9,7 @@ namespace tensorway::rpc::detail {
 
 struct IncomingRequest;
 
-/// An owned value. Owned by the progress lock.
+/// A value that this worker owns, or will own once a request has created it. Owned by the progress lock.
 struct OwnedValue {
   Promise<SharedValue> promise;
   Future<SharedValue> value;
@@ -27,7 +27,8 @@ struct ReferenceHandle {
   Agent agent;
   AgentCore& core;
   const RecordPtr record;
-  /// It came with the message that creates the value, so the value fails if that has none by its end.
+  /// The reference came with the request that creates the value. If that has set no value when this handle is
+  /// dropped, the value fails.
   const bool creates;
   const WorkerInfo& owner;
 };
@@ -39,7 +40,7 @@ struct ReceivedReferences {
   Failure failure;
   std::shared_ptr<IncomingManifest> arrival;
 
-  /// Under the lock. If not, `arrival->on_settled` is called under the lock once they are, and dropped
+  /// Under the lock. If false, `arrival->on_settled` is called under the lock once they are, and dropped
   /// outside it.
   [[nodiscard]] bool settled() const { return !arrival || arrival->unsettled == 0; }
 };
@@ -65,7 +66,7 @@ class ReferenceManager {
   /// Throws `InvalidMessage`.
   std::shared_ptr<ReceivedReferences> receive(WorkerId from, Bytes manifest);
 
-  /// As those of `Ledger`.
+  /// These call the `Ledger` method of the same name, and act on its events.
   ManifestId send(WorkerId to, std::span<const Reference> references, WireWriter& manifest);
   void withdraw(WorkerId to, ManifestId manifest_id);
   void refused(WorkerId to, std::span<const Reference> references, const Error& reason);
@@ -76,20 +77,21 @@ class ReferenceManager {
   /// One of a peer's links has closed. `lost` says why, if that ends the contact.
   void on_link_closed(WorkerId peer, const Failure& lost);
 
-  /// Of an owned or lost record. Counts as a use of the value.
+  /// For an owned or lost record. Counts as a use of the value, so the cycle collector spares it.
   OwnedValue& owned_value_of(const RecordPtr& record);
-  /// Sends the notes that were waiting for company.
+  /// Sends the notes that were held back to be batched.
   void flush();
 
   [[nodiscard]] const Ledger& ledger() const { return *ledger_; }
   /// Whether values are about to be dropped.
   [[nodiscard]] bool freeing() const { return freeing_ > 0; }
-  /// What an owner that this worker does not know goes by.
+  /// The worker with that id, or a placeholder named "unknown:ID".
   const WorkerInfo& info_of(WorkerId id);
 
  private:
   Reference make_reference(RecordPtr record, bool creates = false);
-  /// After every step of the ledger. Values that end are dropped on the agent's threads, unless `local`.
+  /// Call this after every step of the ledger. Values that end are dropped on the agent's threads, or with
+  /// `local` on this thread once it unlocks.
   void process_events(bool local = false);
   void transmit(WorkerId to);
   /// Whether a worker that is unknown here may be a newcomer that has yet to introduce itself.

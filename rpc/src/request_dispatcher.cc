@@ -15,7 +15,7 @@ struct RunningHandler {
 };
 thread_local RunningHandler running{};
 
-/// Of a request that never reached its handler.
+/// The error that a caller gets for a request that never reached its handler.
 Error error_for_caller(const Error& error) {
   // This answer races the caller's own timer, and must say the same.
   if (error.kind() == ErrorKind::kTimedOut)
@@ -61,8 +61,8 @@ void RequestDispatcher::add(std::shared_ptr<Incoming> incoming, const Header& he
   const Incoming& message = *request->incoming;
   if (message.lane != kNoLane) lanes_[message.lane].requests.push_back(request);
   if (message.bulk_bytes == 0) return on_part_ready(request);
-  // A sender may wait for its stream without limit, so nothing is set aside for it until then. Only a lane's
-  // place is, to keep the order.
+  // The sender may wait for a GPU stream for any length of time, so the request enters a window only once its
+  // transfers have started. In a lane it enters at once, to keep the order.
   request->bulk = IncomingRequest::Bulk::kAnnounced;
   if (message.lane != kNoLane) enter_window(request);
   link_.pipe().when_started(request->incoming, [this, request] {
@@ -134,7 +134,7 @@ void RequestDispatcher::prioritize(const std::shared_ptr<IncomingRequest>& reque
 
 void RequestDispatcher::mark_awaited(const std::shared_ptr<IncomingRequest>& request) {
   if (request->started || std::exchange(request->awaited, true)) return;
-  // Whichever of its two tasks comes first runs it.
+  // Queue a second, awaited task. Whichever of the two starts first runs the handler.
   if (request->dispatched) return dispatch(request);
   if (request->bulk != IncomingRequest::Bulk::kWaiting) return;
   if (request->incoming->lane == kNoLane) {
@@ -225,7 +225,7 @@ void RequestDispatcher::advance_lane(Lane lane) {
     dispatch(std::move(queue.requests.front()));
     queue.requests.pop_front();
   } else {
-    // It is no longer behind another.
+    // The first request no longer counts as `kQueuedInLane`, so the budget may have room for it now.
     fetch_waiting(queue.window);
   }
 }

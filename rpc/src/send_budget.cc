@@ -7,7 +7,8 @@
 namespace tensorway::rpc::detail {
 namespace {
 
-/// Calls `action` under the lock, which is held now, and drops it outside.
+/// Call this under the lock. Once `released` is done, `action` runs under the lock, and is destroyed outside
+/// it.
 template <typename Action>
 void on_release(Engine& engine, const Future<void>& released, Action action) {
   engine.defer([&engine, released, action] {

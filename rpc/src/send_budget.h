@@ -7,9 +7,9 @@
 
 namespace tensorway::rpc::detail {
 
-/// Bounds the `Message::private_bytes` of one pipe's requests that have yet to leave. Each of the receiver's
-/// windows has a bound of its own, so that a message waits only for those that it would follow there too.
-/// Owned by the progress lock.
+/// Bounds the `Message::private_bytes` of one pipe's unsent requests. There is a separate bound for each of
+/// the receiver's windows, so that a message waits only for those that it would wait for there too. Owned by
+/// the progress lock.
 class RequestBudget : public std::enable_shared_from_this<RequestBudget> {
  public:
   RequestBudget(Engine& engine, std::size_t limit) : engine_(engine), limit_(limit) {}
@@ -34,13 +34,13 @@ class RequestBudget : public std::enable_shared_from_this<RequestBudget> {
 
   Engine& engine_;
   const std::size_t limit_;
-  /// Those that have bytes.
+  /// Only accounts with bytes in them.
   Map<Key, Account> accounts_;
 };
 
-/// Bounds the `Message::private_bytes` of all of an agent's responses that have yet to leave. A response
-/// never waits, so each that is over the bound takes a handler's place until it has left. Owned by the
-/// progress lock.
+/// Bounds the `Message::private_bytes` of all of an agent's unsent responses. A response never waits.
+/// Instead, each one over the bound lowers the number of handlers that may run, until it is sent. Owned by
+/// the progress lock.
 class ResponseBudget {
  public:
   ResponseBudget(Engine& engine, std::size_t limit, std::size_t handler_threads)
@@ -55,7 +55,7 @@ class ResponseBudget {
   Engine& engine_;
   const std::size_t limit_;
   const std::size_t handler_threads_;
-  /// Of the responses within the bound, and the number of the others.
+  /// The bytes of the responses within the bound, and the number of responses over it.
   std::size_t bytes_ = 0;
   std::size_t over_ = 0;
 };

@@ -8,12 +8,13 @@
 
 namespace tensorway::rpc {
 
-/// The streams are taken at first use, since that makes a context on the device.
+/// The agent's streams on one device. They are created at first use, since that makes a context on the
+/// device.
 class Streams::OnDevice {
  public:
   struct Taken {
-    /// A caching allocator keeps its memory by stream, so all that arrives is allocated on this one. Nothing
-    /// runs on it, so no work of a handler's or of the program's holds up the next arrival.
+    /// Incoming tensors are allocated on this stream, because a caching allocator keeps its memory by stream.
+    /// No work runs on it, so no handler or program can hold up the next tensor.
     Stream arrivals;
     /// Enough for handlers to overlap, and few enough for the allocator to reuse what they free.
     std::array<Stream, 8> work;
@@ -25,7 +26,7 @@ class Streams::OnDevice {
       Taken taken{runtime.new_stream(device), {}};
       for (Stream& stream : taken.work) {
         stream = runtime.pool_stream(device);
-        // A runtime that cannot make streams has taken that from its pool too.
+        // A runtime that cannot create streams has taken `arrivals` from its pool too.
         if (stream.handle == taken.arrivals.handle) stream = runtime.pool_stream(device);
       }
       taken_ = taken;
@@ -77,7 +78,7 @@ void Streams::Scope::enter(Streams& streams, Lane lane) try {
 
 void Streams::Scope::leave() noexcept {
   if (runtime_ != nullptr) runtime_->exchange_capture_mode(outer_mode_);
-  // Only a device that has failed refuses, and its next use reports that.
+  // Only a failed device throws here, and its next use reports that.
   for (const auto& outer : outer_)
     attempt(ErrorKind::kInvalidArgument, [&] { runtime_->set_current_stream(outer.first, outer.second); });
 }

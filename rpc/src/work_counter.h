@@ -6,15 +6,16 @@
 
 namespace tensorway::rpc::detail {
 
-/// An open group has no `sync`. There a worker's own calls stay in epoch 0, and those of others count as
-/// this.
+/// An open group has no `sync`, and uses epochs only to tell two kinds of work apart: a worker's own calls
+/// are in epoch 0, and the requests of other workers in this one.
 inline constexpr Epoch kOthersEpoch = 1;
 
-/// Counts one worker's calls, posts and handlers, so that a barrier can tell when they are over. Owned by the
-/// progress lock.
+/// Counts one worker's unfinished calls and handlers, so that a barrier can tell when they are over. Owned by
+/// the progress lock.
 ///
-/// Each belongs to an epoch: its sender's, or for what a handler sends, that of the handler's request. A
-/// `sync` starts a new epoch and waits only for those before a cut, so that later calls do not hold it up.
+/// Each belongs to an epoch: its sender's current one, or for what a handler sends, that of the handler's
+/// request. A `sync` starts a new epoch, its cutoff, and waits only for earlier epochs, so that later calls
+/// do not hold it up.
 class WorkCounter {
  public:
   void begin(Epoch epoch) {
@@ -27,14 +28,15 @@ class WorkCounter {
     if (waiter_.pending() && idle(awaited_cutoff_)) waiter_.succeed();
   }
 
+  /// Whether all work of the epochs before `cutoff` has ended.
   [[nodiscard]] bool idle(Epoch cutoff) const {
     return in_flight_.empty() || in_flight_.begin()->first >= cutoff;
   }
 
-  /// Whether anything before the cut has begun since the last time that this was asked.
+  /// Whether any work of an epoch before `cutoff` has begun since the last call of this method.
   bool take_had_work(Epoch cutoff) { return std::exchange(earliest_begun_, kAllEpochs) < cutoff; }
 
-  /// For one waiter at a time, while it is not quiet.
+  /// Succeeds once `idle(cutoff)`, which must be false now. A later call, or `wake`, ends the wait early.
   Future<void> when_idle(Engine& engine, Epoch cutoff) {
     wake();
     awaited_cutoff_ = cutoff;
@@ -44,7 +46,7 @@ class WorkCounter {
 
   void wake() { waiter_.succeed(); }
 
-  /// Of what this worker's own threads send now.
+  /// The epoch of the messages that this worker sends now, outside handlers.
   Epoch current_epoch = 0;
 
  private:

@@ -16,24 +16,25 @@ class Link;
 /// Throws `InvalidArgument`.
 void check_worker_name(std::string_view name);
 
-/// A worker, and this one's contact with it. All but `info` is owned by the progress lock.
+/// Another worker, or this one, and the state of this worker's links to it. All but `info` is owned by the
+/// progress lock.
 struct Peer {
   const WorkerInfo info;
-  /// Being dialled, or greeted. This worker's requests take the first.
+  /// The links that are being dialled or are admitted. This worker's requests take the first.
   std::vector<Link*> links{};
-  /// Zero until it has greeted.
+  /// Zero until its first hello.
   std::uint64_t incarnation = 0;
-  /// It has closed the pipes that it numbered lower than this.
+  /// From its latest hello: it has closed all pipes that it numbered lower than this.
   std::uint64_t oldest_pipe = 0;
-  /// Rises whenever contact begins.
+  /// `MemberEvent::epoch`.
   std::uint64_t epoch = 0;
-  /// Whether one of the links is greeted.
+  /// Whether one of the links is admitted.
   bool connected = false;
   /// Only in an open group: it has left, or another has its name or id now.
   bool left = false;
-  /// If it was given up for silence, until when a barrier takes that for granted.
+  /// After it was given up for silence, barriers skip it until this time without dialling it again.
   Clock::time_point assumed_dead_until{};
-  /// What it has said by `Agent::announce_failure`.
+  /// The cause that it gave to `Agent::announce_failure`.
   std::string fatal_error{};
 };
 
@@ -45,7 +46,7 @@ class WorkerTable {
 
   [[nodiscard]] bool open() const { return open_; }
   [[nodiscard]] Peer& self() const { return *self_; }
-  /// Under the progress lock. All that there ever were; of a fixed group, in the order of their ids.
+  /// Under the progress lock. Every worker that was ever added; for a fixed group, in the order of their ids.
   [[nodiscard]] std::deque<Peer>& peers() { return peers_; }
 
   [[nodiscard]] Peer* find(std::string_view name) const;
@@ -56,9 +57,9 @@ class WorkerTable {
   [[nodiscard]] Peer& at(std::string_view name) const;
   [[nodiscard]] Peer& at(WorkerId id) const;
 
-  /// Takes the name and the id from whoever had them.
+  /// Adds a worker. Whoever had its name or id is marked as `left`.
   Peer& add(WorkerInfo worker);
-  /// Throws `InvalidArgument` instead.
+  /// Adds a worker, or throws `InvalidArgument` if its name or id is taken.
   void add_unique(WorkerInfo worker);
 
  private:

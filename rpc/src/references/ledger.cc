@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-// A manifest is a stamp, the ticket's number, and an entry for each reference.
+// A manifest is a stamp, the manifest's number, and an entry for each reference.
 
 namespace tensorway::rpc::detail {
 namespace {
@@ -10,7 +10,7 @@ namespace {
 using State = Record::State;
 using tensorway::detail::make_pooled;
 
-/// More than this many notes are not kept back for company.
+/// A frame is sent without delay once this many notes are waiting.
 constexpr std::size_t kFullBatch = 512;
 
 Error value_gone() {
@@ -146,7 +146,8 @@ void Ledger::accepted(WorkerId by, ManifestId manifest_id) {
     if (item.creates && item.record->state == State::kCreating) settle(item.record, std::nullopt);
     owns_one |= item.record->owned;
   }
-  // The child's fork request for that may still be on its way, and only the note is sure to come after it.
+  // If this worker owns one of the values, the child's fork request may still be on its way. Only the child
+  // accept is sure to come after that, so wait for it.
   if (!owns_one) release(by, manifest_id.number, std::nullopt);
 }
 
@@ -191,7 +192,7 @@ std::shared_ptr<IncomingManifest> Ledger::receive(WorkerId from, Bytes manifest)
   arrival->manifest_id = {notes(from).stamp().from, manifest_id};
   for (const Entry& entry : entries) {
     RecordPtr record = record_for(from, entry);
-    // One is the caller's, and one lasts until the arrival is settled.
+    // One hold is the caller's, and one lasts until the manifest is settled.
     record->holds += 2;
     bump_version(*record);
     if (entry.kind == Entry::Kind::kCreates && record->owned) {
@@ -314,7 +315,7 @@ void Ledger::on_peer_lost(WorkerId peer, const Error& reason) {
   const auto found = peers_.find(peer);
   if (found == peers_.end()) return;
   PeerState& lost = found->second;
-  // First, so that its askers are not answered, nor its values deleted, in the new term.
+  // Do this before the queue restarts, so that the notes that it causes are dropped with the old term.
   for (const RecordPtr& record : records()) {
     if (std::erase(record->users, peer) != 0) bump_version(*record);
     std::erase(record->creation_waiters, peer);

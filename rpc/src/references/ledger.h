@@ -9,9 +9,12 @@
 // The lifetime protocol of remote references; docs/architecture.md explains why it is safe.
 //
 // An owner lists the workers that use a value, and frees it when none is left and nothing of its own holds
-// it. Whoever sends a reference holds it until the receiver is on that list:
+// it. A message lists its references in a manifest. The sender holds them until the receiver is on the
+// owner's list:
 //
-//   parent --message--> child --fork request--> owner --user accept--> child --child accept--> parent
+// parent --message--> child --fork request--> owner --user accept--> child --child accept--> parent
+//
+// A reference is settled once the owner has confirmed it, or it is lost.
 
 namespace tensorway::rpc::detail {
 
@@ -36,19 +39,19 @@ struct Record {
   std::uint64_t fork = 0;
 
   State state = State::kReserved;
-  /// Its creator sent it before the owner had confirmed that.
+  /// The creator passed the reference on before the owner had confirmed the value's creation.
   bool may_be_early = false;
   Failure failure{};
-  /// Handles, messages on their way out, and arrivals that are not settled.
+  /// Counts what keeps the record: handles, outgoing manifests, and incoming ones that are not settled.
   std::size_t holds = 0;
-  /// Of an owned value. A value rarely has many.
+  /// On the owner: the other workers that use the value. There are rarely many.
   Vector<WorkerId> users{};
-  /// Changes whenever the value may have changed hands.
+  /// Changes whenever a reference to the value may have been passed on. The cycle collector compares it.
   std::uint64_t version = 0;
-  /// Who waits for it to settle.
+  /// The manifests, and the workers that sent `kAwaitCreation`, that wait for the record to settle.
   Vector<std::shared_ptr<IncomingManifest>> arrivals{};
   Vector<WorkerId> creation_waiters{};
-  /// The ledger's user keeps the value here.
+  /// The `OwnedValue`. The ledger does not look at it.
   std::shared_ptr<void> owned_value{};
 
   [[nodiscard]] bool settled() const { return state >= State::kConfirmed; }
@@ -56,7 +59,7 @@ struct Record {
 
 using RecordPtr = std::shared_ptr<Record>;
 
-/// Stands for the references of one outgoing message.
+/// Identifies the manifest of one message.
 struct ManifestId {
   std::uint64_t term = 0;
   std::uint64_t number = 0;
@@ -75,23 +78,23 @@ struct IncomingManifest {
   ManifestId manifest_id{};
   Vector<Item> items{};
   std::size_t unsettled = 0;
-  /// The ledger's user keeps here what to do once it is settled.
+  /// What to do once all items are settled. `ReferenceManager` calls it, not the ledger.
   Callback<void()> on_settled{};
 };
 
-/// One worker's side of the protocol. It has no I/O, clock, lock or callback: its user carries the frames
-/// and manifests, and takes the news after each step.
+/// One worker's side of the protocol. It has no I/O, clock, lock or callback: its caller carries the frames
+/// and manifests, and calls `take_events` after each step.
 class Ledger {
  public:
   struct Events {
     Vector<std::shared_ptr<IncomingManifest>> settled;
     /// Owned values that nothing refers to any more, and records that were lost.
     Vector<RecordPtr> ended;
-    /// Somebody waits for the next frame to these.
+    /// Peers that should get their next frame at once, because somebody waits for it.
     Vector<WorkerId> urgent;
   };
 
-  /// Bytes of a manifest.
+  /// The size in bytes of a manifest with that many references.
   static std::size_t manifest_size(std::size_t references);
 
   /// `nonce` is random.
@@ -107,12 +110,14 @@ class Ledger {
 
   /// Writes the manifest that must go with the message. Throws `InvalidArgument`, before any change.
   ManifestId send(WorkerId to, std::span<const RecordPtr> records, WireWriter& manifest);
-  /// For a message that may never arrive.
+  /// For a message that may never arrive: asks the receiver to refuse its manifest, unless it has it already.
   void withdraw(WorkerId to, ManifestId manifest_id);
   void withdraw_all(WorkerId to);
-  /// For each reference of a message that was never sent. One that it was to create is lost.
+  /// Call this for each reference of a message that was never sent. A reference that the message was to
+  /// create is lost.
   void refused(WorkerId to, const RecordPtr& record, const Error& reason);
-  /// For news that a message's references are settled which came another way, such as its response.
+  /// Call this when something other than a note, such as a response, shows that a manifest's references are
+  /// settled.
   void accepted(WorkerId by, ManifestId manifest_id);
 
   /// Each item has one hold for the caller. Null if the message must be refused, since its sender has
@@ -128,11 +133,12 @@ class Ledger {
     return !events_.settled.empty() || !events_.ended.empty() || !events_.urgent.empty();
   }
   Events take_events() { return std::exchange(events_, {}); }
-  /// Those for which there has been a frame to send since this was last asked.
+  /// The peers for which a frame has become due since the last call.
   std::set<WorkerId> take_due() { return std::exchange(due_, {}); }
   [[nodiscard]] bool has_due() const { return !due_.empty(); }
   ReliableNoteQueue& notes(WorkerId peer) { return peer_state(peer).notes; }
-  /// To be called at intervals much longer than a round trip, for as long as it gives true.
+  /// Makes unacknowledged notes due again. Call it at intervals much longer than a round trip, for as long as
+  /// it returns true.
   bool retry();
 
   [[nodiscard]] std::vector<RecordPtr> records() const;
@@ -144,7 +150,7 @@ class Ledger {
   struct PeerState {
     ReliableNoteQueue notes;
     std::uint64_t last_manifest = 0;
-    /// Held until the child accepts.
+    /// By manifest number, the references that are held until the child accepts them.
     tensorway::detail::Map<std::uint64_t, Vector<IncomingManifest::Item>> sent{};
   };
 
@@ -157,7 +163,7 @@ class Ledger {
   struct Entry;
 
   PeerState& peer_state(WorkerId peer);
-  /// False if what bears the stamp is from an earlier term.
+  /// Returns false if the stamp is from an earlier term, so that its frame or manifest must be ignored.
   bool accept_stamp(WorkerId peer, const TermStamp& stamp);
   void queue_note(WorkerId peer, const Note& note, bool urgent);
   void on_note(WorkerId from, const Note& note);
@@ -171,7 +177,7 @@ class Ledger {
   void request_fork(Record& record);
   void on_unknown(const RecordPtr& record);
   void on_creation_ended(const RecordPtr& record);
-  /// Confirms it, or loses it with `failure`.
+  /// Marks the record as confirmed, or with `failure` as lost.
   void settle(const RecordPtr& record, const Failure& failure);
   void finish(const std::shared_ptr<IncomingManifest>& arrival);
   void release(WorkerId peer, std::uint64_t manifest_id, const Failure& failure);
@@ -180,7 +186,7 @@ class Ledger {
   const std::uint64_t nonce_;
   std::uint64_t next_number_ = 0;
   std::uint64_t last_version_ = 0;
-  /// All but the lost.
+  /// All records but the lost ones.
   std::unordered_map<ReferenceId, RecordPtr, Hash> records_;
   std::map<WorkerId, PeerState> peers_;
   std::set<WorkerId> due_;

@@ -10,7 +10,8 @@ namespace {
 
 constexpr std::size_t kMaxNotesPerFrame = 1024;
 
-/// Terms of different incarnations lie far apart, and then the one that is heard of later is the later.
+/// Whether `term` is no later than `other`. The terms of different incarnations lie far apart, and then this
+/// is false, so the one seen last counts as the later.
 bool at_most(std::uint64_t term, std::uint64_t other) { return other - term < (std::uint64_t{1} << 32); }
 
 }  // namespace

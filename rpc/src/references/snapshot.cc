@@ -16,7 +16,7 @@ const Snapshot::Entry* entry_at(const Snapshots& snapshots, WorkerId worker, con
   return entry == snapshot->second.entries.end() ? nullptr : &entry->second;
 }
 
-/// Those that are held from outside, or of which the surveys may not show every holder.
+/// The references that are held from outside any value, or whose holders the snapshots may not all show.
 std::vector<ReferenceId> roots_of(const Snapshots& first, const Snapshots& later, bool& changing) {
   std::vector<ReferenceId> roots;
   const auto keep_alive = [&](const ReferenceId& id) {

@@ -12,9 +12,9 @@ namespace tensorway::rpc::detail {
 struct Snapshot {
   struct Entry {
     std::uint64_t version = 0;
-    /// Something other than a value holds it.
+    /// Something other than an owned value holds the reference.
     bool rooted = true;
-    /// Of an owned value: its node in the graph, or `kNoNode`, and who uses it.
+    /// On the owner: the value's node in the heap graph, or `kNoNode`, and the workers that use it.
     HeapGraph::Node node = kNoNode;
     std::vector<WorkerId> users{};
   };
@@ -37,12 +37,13 @@ using Snapshots = std::map<WorkerId, Snapshot>;
 struct Garbage {
   /// By owner.
   std::map<WorkerId, std::vector<ReferenceId>> values;
-  /// Some were spared only because they were on the move, so another look may find more.
+  /// Some values were kept only because their references were being passed on, so another pass may find more.
   bool changing = false;
 };
 
-/// The values that nothing can reach but other such values. Each of `later` was begun after all of `first`
-/// had ended, and needs no graph: what is untouched in between was as `first` says at one moment, everywhere.
+/// The values that only other such values can reach. Every snapshot in `later` was begun after all in `first`
+/// had ended, and needs no graph. A record with the same version in both was as `first` says at one common
+/// moment.
 Garbage find_garbage(const Snapshots& first, const Snapshots& later);
 
 }  // namespace tensorway::rpc::detail

@@ -8,7 +8,7 @@
 namespace tensorway::rpc::detail {
 namespace {
 
-/// The fields of those that it has.
+/// The fields of the wrappers that a response has.
 struct Wrappers {
   std::optional<std::string_view> autograd;
   std::string_view in_place;

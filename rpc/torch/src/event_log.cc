@@ -120,8 +120,8 @@ void EventLog::close(Slot call, std::chrono::nanoseconds end, WorkerId callee, P
 }
 
 std::chrono::nanoseconds EventLog::offset_of(WorkerId callee, Offsets possible) {
-  // A call that stood in a queue says little, so the earlier ones narrow it down. If they contradict it, the
-  // clocks have drifted.
+  // A call that waited in a queue gives wide bounds, so intersect them with those of earlier calls. If they
+  // do not overlap, the clocks have drifted.
   Offsets& known = offsets_.try_emplace(callee, possible).first->second;
   known = {.least = std::max(known.least, possible.least), .most = std::min(known.most, possible.most)};
   if (known.least > known.most) known = possible;
@@ -137,7 +137,7 @@ ProfileReport EventLog::take() {
   for (ProfiledEvent& event : report_.events) {
     if (event.end != kOpen) continue;
     event.end = report_.end;
-    // Answering is what ends the serving.
+    // A `kServe` event is still open when the response is sent, which is its normal end.
     event.finished = event.kind == ProfiledEvent::Kind::kServe;
   }
   return std::move(report_);

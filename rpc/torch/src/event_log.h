@@ -12,7 +12,7 @@ namespace tensorway::rpc::detail {
 
 /// The events of a recording, on the steady clock of the host that made it.
 struct ProfileReport {
-  /// Of one call, with those nested in it.
+  /// The limit for one call, including the calls nested in it.
   static constexpr std::size_t kMaxEvents = 65'536;
   static constexpr std::size_t kMaxNameBytes = 512;
   static constexpr std::size_t kMaxShapes = 32;
@@ -52,7 +52,7 @@ class EventLog {
  private:
   static constexpr std::chrono::nanoseconds kOpen = std::chrono::nanoseconds::max();
 
-  /// What may be added to a callee's times to get ours.
+  /// Bounds on the offset from a callee's clock to this host's.
   struct Offsets {
     std::chrono::nanoseconds least;
     std::chrono::nanoseconds most;

@@ -8,7 +8,7 @@
 namespace tensorway::rpc::detail {
 namespace {
 
-/// The deleter of a buffer that is all of a tensor.
+/// The deleter of a target's buffer. `std::get_deleter` finds the tensor again through it.
 struct WholeTensor {
   void operator()(void* /*data*/) const {}
   at::Tensor tensor;
@@ -95,7 +95,8 @@ std::vector<std::size_t> find_tied(const Targets& targets) {
     const std::size_t index = firsts.emplace_back(firsts.size());
     if (tensor.numel() == 0) continue;
     const auto* start = static_cast<const std::byte*>(tensor.const_data_ptr());
-    // The others are apart, so only the last that starts before its end can reach it.
+    // The earlier targets do not overlap, so only the last that starts before this one's end can overlap this
+    // one.
     if (auto other = by_start.lower_bound(start + tensor.nbytes()); other != by_start.begin()) {
       const auto& [other_path, earlier] = targets[(--other)->second];
       if (is_same_view(tensor, earlier)) {
@@ -120,7 +121,7 @@ void wrap_in_place(Message& request, const c10::IValue& out, Delivery& delivery)
     if (!is_plain(tensor) || !tensor.is_non_overlapping_and_dense() || tensor.is_conj() || tensor.is_neg())
       throw InvalidArgument(path_text(path) +
                             " cannot be received into: its elements must fill one stretch of memory");
-    // Memory that is copied on write moves now.
+    // Make a copy-on-write storage take its copy now, before its address is used.
     static_cast<void>(tensor.mutable_data_ptr());
   }
   const std::vector<std::size_t> firsts = find_tied(targets);
@@ -140,7 +141,8 @@ void wrap_in_place(Message& request, const c10::IValue& out, Delivery& delivery)
     aliases.push_back(tensor.detach());
     if (firsts[index] == index) delivery.targets.push_back(memory_of(aliases.back()));
   }
-  // Now for the graphs that exist, and again for those that are recorded while it is written.
+  // Bump the targets' versions now, for the graphs that exist, and again after the writes, for graphs
+  // recorded meanwhile.
   delivery.on_written = [aliases = std::move(aliases)] {
     for (const at::Tensor& alias : aliases) {
       if (!alias.is_inference()) alias.unsafeGetTensorImpl()->bump_version();

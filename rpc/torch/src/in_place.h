@@ -5,16 +5,16 @@
 #include "tensorway/torch/detail/tensor_layout.h"
 #include "tensorway/torch/tensors.h"
 
-// A result that lands in the caller's tensors. The request says where in the result each is and how it is
-// laid out, and the callee checks that, so a mismatch sends nothing. The response's last buffers are those
-// tensors.
+// Calls with `out=`, whose result is written into the caller's tensors, the targets. The request gives each
+// target's path in the result and its layout. The callee checks the result against those, so on a mismatch it
+// sends no data. The response's last buffers are received straight into the targets.
 
 namespace tensorway::rpc::detail {
 
 /// Wraps the request, and gives `delivery` the targets: the tensors in `out`. Throws `InvalidArgument`.
 void wrap_in_place(Message& request, const c10::IValue& out, Delivery& delivery);
 
-/// The callee's view of such a request. Constant.
+/// The targets of such a request, as the callee has parsed them. Constant.
 class InPlaceRequest {
  public:
   /// Throws `InvalidMessage`.
@@ -25,12 +25,13 @@ class InPlaceRequest {
     std::string fields;
   };
 
-  /// Takes the caller's tensors out of a result. Throws `InvalidArgument` if it does not fit.
+  /// Removes from a result the tensors that go into targets, and returns their buffers with the fields of the
+  /// response's wrapper. Throws `InvalidArgument` if the result does not fit.
   [[nodiscard]] InPlaceBuffers extract(Parcel& result, SendBuffers& buffers) const;
 
  private:
   struct Target : TensorLayout {
-    /// The first slot with the very same memory.
+    /// The index of the first target with the very same memory, as for tied weights.
     std::size_t first;
   };
 

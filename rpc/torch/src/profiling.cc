@@ -15,7 +15,7 @@ namespace {
 /// The running `CallRecorder`s. Owned by the mutex, but for `count`.
 struct CallRecorders {
   struct Entry {
-    /// Null for all threads. Only compared.
+    /// The torch profiler whose threads the recorder covers, or null for all threads. Never dereferenced.
     const void* profiler;
     std::shared_ptr<EventLog> log;
   };
@@ -139,7 +139,8 @@ Future<Message> ProfiledCall::follow(const Future<Message>& response) {
       failure ? promise->fail(*failure) : promise->succeed(std::move(ended.get()));
     });
   };
-  // The first spares the waiter a change of threads. The second is what `Agent::join` waits for.
+  // Whichever runs first does the work. `on_unlock` spares the waiter a thread switch; `relay` is a task that
+  // `Agent::join` waits for.
   FutureAccess::on_unlock(response, end);
   FutureAccess::relay(response, end);
   return recorded;

@@ -45,11 +45,11 @@ class ProfiledCall : public std::enable_shared_from_this<ProfiledCall> {
   Future<Message> follow(const Future<Message>& response);
 
  private:
-  /// Gives what the call ends with.
+  /// Records the call's events, and returns its error, if any.
   Failure record(const Future<Message>& response);
 
   WorkerId callee_ = 0;
-  /// Several where a served call runs a profiler of its own.
+  /// One for each log. There are several where a served call runs a profiler of its own.
   std::vector<OpenEvent> spans_;
   std::once_flag ended_;
 };
@@ -85,7 +85,7 @@ class CalleeProfile : public c10::DebugInfoBase, public std::enable_shared_from_
   CalleeProfile& operator=(const CalleeProfile&) = delete;
   ~CalleeProfile() override;
 
-  /// That of this thread's innermost `Scope`, or null.
+  /// The profile of this thread's innermost `Scope`, or null.
   static std::shared_ptr<CalleeProfile> current();
 
   /// Ends the recording, and wraps `response` as `RUN_WITH_PROFILING_RESP` unless it is an `EXCEPTION`.

@@ -61,7 +61,7 @@ void Reply::run_or_fail(c10::function_ref<void()> work) {
   } catch (const c10::Error& error) {
     fail(error.what_without_backtrace());
   } catch (const Error& error) {
-    // Such as the time-out of the call that was to make a value.
+    // A time-out keeps its kind, such as that of the call that was to create a value.
     fail(error.what(), error.kind() == ErrorKind::kTimedOut ? error.kind() : ErrorKind::kRemote);
   } catch (const std::exception& error) {
     fail(error.what());
@@ -76,7 +76,7 @@ void Reply::post(std::function<void(Reply&)> work) {
 }
 
 void Reply::keep(std::shared_ptr<Outcome> outcome) {
-  // First, so that its caller has the reference confirmed before it can have the value.
+  // Respond before setting the value, so that the caller has its reference confirmed before it can fetch.
   send(seal({.type = MessageType::REMOTE_RET}));
   std::exchange(target_, {})->set_value(std::move(outcome));
 }

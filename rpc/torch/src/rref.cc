@@ -49,7 +49,8 @@ class IValueResult final : public detail::Outcome {
   const c10::IValue value_;
 };
 
-/// The response that made a value was sent before that could be had, but its events may be slower to arrive.
+/// Under a profiler, waits for the response of the `remote` call, which carries the callee's events. It was
+/// sent before the value could be fetched, but may arrive later.
 void await_profile(const Future<Message>& creation, InterruptCheck check) {
   if (creation.valid() && detail::profiling()) creation.wait(check);
 }
@@ -96,7 +97,7 @@ Future<Message> RRefAccess::fetch_now(const RRef& rref, bool for_python, const S
   wait_or_reclaim(rref.reference_.agent(), fetching, check);
   Future<Message> response = fetching.result;
   if (response.failure()) {
-    // It may know better why.
+    // The call that was to create the value may have a more exact error.
     RRefAccess::check(rref);
     response.failure()->raise();
   }

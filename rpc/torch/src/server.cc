@@ -41,8 +41,8 @@ void map_arguments(NamedCall& call, c10::function_ref<c10::IValue(const c10::IVa
 
 }  // namespace
 
-/// Gets the values of a call's `RRef`s, holding no thread while it waits. Owned by the thread that goes on
-/// with it.
+/// Fetches the values of a call's `RRef` arguments and then runs the call, holding no thread while it waits.
+/// Owned by the thread that runs its current step.
 class Server::RRefResolver : public std::enable_shared_from_this<RRefResolver> {
  public:
   RRefResolver(std::shared_ptr<Server> server, const Definition& definition, NamedCall call)
@@ -156,7 +156,7 @@ void Server::serve(Message& request, Reply& reply) {
   if (reply.response_type_ == REMOTE_RET) reply.target_ = take_last(references);
 
   Contents contents = read_contents(unwrapper.payload, request.tensors);
-  // An argument that is returned needs no copy, if nothing else has its memory.
+  // Drop the message's hold on the buffers, so that an argument that is returned needs no snapshot.
   request.tensors.clear();
   if (autograd) attach_receive_nodes(*autograd, contents.tensors);
   Opened opened{unwrapper.type, contents.payload, std::move(contents.tensors), references};
@@ -208,7 +208,7 @@ void Server::run(const Definition& definition, NamedCall& call, Reply& reply) co
   }
   if (reply.keeps()) return reply.keep(rref_value_of(agent(), std::move(result)));
   Parcel response = write_result(result, max_nesting_);
-  // What only the response owns needs no copy.
+  // Drop the other owners first, since a tensor that only the response owns needs no snapshot.
   result = {};
   call.arguments.clear();
   reply.send(reply.seal(std::move(response)));

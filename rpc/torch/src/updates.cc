@@ -13,7 +13,7 @@
 namespace tensorway::rpc::detail {
 namespace {
 
-/// Its mutex is never held for long, nor while the GIL is waited for.
+/// The process-wide state of the locks. Its mutex is never held for long, nor while waiting for the GIL.
 struct UpdateState {
   std::mutex mutex;
   std::condition_variable changed;
@@ -89,7 +89,7 @@ ParameterUpdate::ParameterUpdate(std::span<const at::Tensor> parameters) {
   std::unordered_set<c10::Stream> streams;
   {
     std::unique_lock lock(updates->mutex);
-    // Whoever has waited for the last update goes first, or steps without a pause would keep it out.
+    // Let readers that waited for the last update go first, or back-to-back steps would starve them.
     updates->changed.wait(lock, [] { return updates->depth > 0 || updates->waiting_readers == 0; });
     ++updates->depth;
     updates->updater = std::this_thread::get_id();

@@ -29,7 +29,7 @@ struct WorkerInfo {
   std::string url;
 };
 
-/// News of another worker, as this one sees it.
+/// A change in another worker's state, as this worker sees it.
 struct MemberEvent {
   enum class Change {
     kJoined,     ///< The first pipe to a worker of this name has opened.
@@ -43,9 +43,9 @@ struct MemberEvent {
   Change change = Change::kJoined;
   /// Drawn at random by each agent, so all workers see the same.
   std::uint64_t incarnation = 0;
-  /// Counts this worker's spells of contact with that name, from 1.
+  /// How many times this worker has come into contact with a worker of that name, from 1.
   std::uint64_t epoch = 0;
-  /// Why it was lost, or has left if it said so by `Agent::announce_failure`.
+  /// Why the worker was lost. For `kLeft`, the cause that it gave to `Agent::announce_failure`, if any.
   std::string reason;
 };
 
@@ -56,8 +56,9 @@ using DeviceMap = std::map<Device, Device>;
 struct AgentOptions {
   /// As for `Context::listen`.
   std::string url{};
-  /// Handlers that run at once. One with an unanswered call of its own does not count, so calls nest to any
-  /// depth; while 512 wait like that, only the requests of other handlers and callbacks are started.
+  /// How many handlers may run at once. A handler that waits for a call of its own does not count, so calls
+  /// nest to any depth. While 512 handlers wait like that, only requests sent by handlers and callbacks are
+  /// started.
   std::size_t handler_threads = 16;
   /// By the callee's name. A map sets the `target` of a request's tensors, and its inverse that of the
   /// response's. A tensor on a device that it lacks fails the call.
@@ -65,16 +66,18 @@ struct AgentOptions {
   /// Where others may send tensors, and handlers get streams. This worker's own ends of `device_maps` need
   /// not be listed. No other device is ever touched.
   std::vector<Device> devices{};
-  /// Whose streams the tensors carry, and whose memory they arrive in. It must outlive the agent and its
-  /// `streams()`. By default the registry's driver, which is loaded when a device is first used.
+  /// Provides the tensors' streams and allocates the device memory in which they arrive. It must outlive the
+  /// agent and its `streams()`. By default the registry's driver, which is loaded when a device is first
+  /// used.
   DeviceRuntime* runtime = nullptr;
 };
 
-/// What a service that is built on the agent may have to say about one of its calls.
+/// Options of one call, for services that are built on the agent.
 struct Delivery {
   /// Replaces the agent's map to the callee, as for gradients that go back the way that their tensors came.
   std::optional<DeviceMap> device_map{};
-  /// Passes a full queue, as a response does. For small bookkeeping, whose sender can neither wait nor fail.
+  /// Sends the request even if the pipe's queue is full, as a response is sent. For small bookkeeping
+  /// messages, whose sender can neither wait nor fail.
   bool urgent = false;
   /// The callee runs it even if its time-out has passed before it could start. `Responder::expired` tells.
   bool runs_late = false;
@@ -89,7 +92,7 @@ struct Delivery {
   bool arrives_late = false;
 };
 
-/// A call, and what `Agent::cancel` knows it by.
+/// A call under way, with the id that `Agent::cancel` and `Agent::reclaim` need.
 struct PendingCall : Operation<Message> {
   MessageId id = 0;
 };
@@ -140,13 +143,13 @@ class Agent {
   /// Calls `shutdown`.
   ~Agent();
 
-  /// Another handle to this agent, whose end shuts nothing down. For handlers, and whatever else may outlive
-  /// it.
+  /// Another handle to this agent, whose destructor does not shut it down. For handlers, and whatever else
+  /// may outlive the owning handle.
   [[nodiscard]] Agent borrow() const;
 
   [[nodiscard]] const std::string& url() const;
   [[nodiscard]] const Config& config() const;
-  /// As given, but `devices` are all of this worker's, in order.
+  /// The options as given, except that `devices` lists all of this worker's devices, sorted.
   [[nodiscard]] const AgentOptions& options() const;
 
   /// One handler per type, before `start`.
@@ -157,7 +160,8 @@ class Agent {
   /// Before `start`. Events come in order, one at a time, on the agent's threads, until it shuts down.
   void on_member_change(std::function<void(const MemberEvent&)> callback);
 
-  /// Gives the whole group, this worker included, with unique names and ids. Dials nobody yet.
+  /// Starts a fixed group. `workers` lists all of it, this worker included, with unique names and ids. Dials
+  /// nobody yet.
   void start(std::vector<WorkerInfo> workers);
 
   /// After `start`: adds workers to a group that uses neither `sync` nor `join`. Each must be added before it
@@ -242,8 +246,8 @@ class Agent {
   /// For work on the device tensors of a response, and for callbacks that want streams as handlers have.
   [[nodiscard]] const std::shared_ptr<Streams>& streams() const;
 
-  /// The agent's own, for exposures, metrics and more pipes. Closing or dropping this handle does nothing.
-  /// The CPU tensors of incoming messages come from its `allocate`, and may outlive the agent.
+  /// The agent's context, for exposures, metrics and more pipes. Closing or dropping this handle does
+  /// nothing. The CPU tensors of incoming messages come from its `allocate`, and may outlive the agent.
   [[nodiscard]] Context context() const;
 
   /// Runs `task` as a handler would run: on one of the agent's threads, in a `Streams::Scope`, and within

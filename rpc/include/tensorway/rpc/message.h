@@ -110,9 +110,9 @@ struct Message {
   std::vector<Buffer> tensors{};
   /// Set by the agent; a response has the id of its request.
   MessageId id = 0;
-  /// Of the agent that sends it; at most `Config::max_buffers`.
+  /// They must belong to the sending agent. At most `Config::max_buffers`.
   std::vector<Reference> references{};
-  /// Of a response: its last tensors are for the call's `Delivery::targets`.
+  /// Set on a response whose last tensors are to be written into the call's `Delivery::targets`.
   bool in_place = false;
   /// What an `EXCEPTION` becomes at the caller.
   ErrorKind error = ErrorKind::kRemote;

@@ -48,21 +48,21 @@ using SharedValue = std::shared_ptr<Value>;
 class Reference {
  public:
   [[nodiscard]] const ReferenceId& id() const;
-  /// What the owner knows this worker's use of the value by.
+  /// A number for this worker's use of the value, as PyTorch's fork id. Zero on the owner.
   [[nodiscard]] std::uint64_t fork() const;
   [[nodiscard]] const WorkerInfo& owner() const;
   [[nodiscard]] bool is_owner() const;
   /// Whether the owner is known to keep the value for this worker.
   [[nodiscard]] bool confirmed() const;
-  /// Why it is lost, if it is.
+  /// The reason, if the reference is lost.
   [[nodiscard]] Failure failure() const;
-  /// The agent that it belongs to, borrowed.
+  /// A borrowed handle to the agent that the reference belongs to.
   [[nodiscard]] Agent& agent() const;
 
   /// Only on the owner. It fails if the reference is lost, or the message that created it has been dropped
   /// and nothing was set.
   [[nodiscard]] Future<SharedValue> value() const;
-  /// Only on the owner, for a reference from `Agent::reserve`. The first of these counts.
+  /// Only on the owner, for a reference from `Agent::reserve`. The first call of either method decides.
   void set_value(std::shared_ptr<Value> value) const;
   void set_failure(const Error& error) const;
 
@@ -82,7 +82,7 @@ struct HeapGraph {
   std::vector<std::pair<Node, Node>> edges;
   /// One entry for each copy of a `Reference` that only its node can reach.
   std::vector<std::pair<Node, Reference>> references;
-  /// Keeps those copies from ending while they are counted.
+  /// Keeps those copies of `Reference` alive while they are counted.
   std::shared_ptr<void> pins;
 };
 
@@ -90,7 +90,7 @@ struct HeapGraph {
 struct Tracer {
   /// Frees the garbage that the language can find by itself, once values have been dropped.
   std::function<void()> tidy;
-  /// Looks at all of `values` at one moment.
+  /// Builds the graph of all `values`, as of one moment.
   std::function<HeapGraph(std::span<const std::shared_ptr<Value>> values)> trace;
 };
 

@@ -49,12 +49,12 @@ class Streams {
   /// A result on its way from the streams that make it to those that use it.
   class Handover {
    public:
-    /// Has nothing to hand over.
+    /// Empty: `take` does nothing.
     Handover() = default;
-    /// Notes where this thread's current streams stand. `tensors` are as for `use`.
+    /// Records an event on each of this thread's current streams. `tensors` are as for `use`.
     Handover(std::shared_ptr<Streams> streams, std::vector<Buffer> tensors);
 
-    /// Makes this thread's current streams wait for that point, and calls `use`. Repeatable.
+    /// Makes this thread's current streams wait for those events, and calls `use`. Repeatable.
     void take() const;
 
    private:

@@ -9,13 +9,13 @@
 #include "tensorway/backend/attempt.h"
 #include "tensorway/rpc/detail/locking_promise.h"
 
-// A BACKWARD_AUTOGRAD_REQ holds an `BackwardHeader` and a shipment: the numbers of send nodes and, in the
-// second round, a gradient for each. It is answered once all that it has set going is done, on every worker,
-// or at the first failure. So the root knows when a round is over, and hears of a death from whoever was
-// waiting for the dead.
+// A BACKWARD_AUTOGRAD_REQ holds a `BackwardHeader` and a `GradientBatch`: the numbers of send nodes and, in
+// the second round, a gradient for each. It is answered once all the work that it has caused is done, on
+// every worker, or at the first failure. So the root knows when a round is over, and learns of a dead worker
+// from whoever was calling it.
 //
-// The response holds the kind and text of an error; or `kReturned` and perhaps a shipment for the requester,
-// which then needs no thread woken for it.
+// The response holds the kind and text of an error, or else `kReturned`. A batch for the requester may follow
+// that, which saves a request in the other direction.
 
 namespace tensorway::rpc::detail {
 namespace {
@@ -26,9 +26,9 @@ struct BackwardHeader {
   std::int64_t context = 0;
   std::uint64_t pass = 0;
   bool retain_graph = false;
-  /// Else gradients are only announced.
+  /// False in the first round, which only counts the gradients that will come.
   bool has_gradients = false;
-  /// The way that the response goes; none at the root.
+  /// The route of the response. Empty at the root.
   std::optional<GradientRoute> response_route{};
 
   static BackwardHeader read(wire::Reader& in) {
@@ -58,20 +58,24 @@ void append_batch(Parcel& parcel, const GradientBatch& batch) {
   parcel.unwritten = true;
 }
 
-/// This worker's work for one request, and the requests that it makes in turn. Any thread may use it.
+/// This worker's work for one backward request, including the requests that it makes in turn. Any thread may
+/// use it.
+///
+/// The work consists of parts: the request's own batch, and each request that this task sends, together with
+/// the batch in its response. The task is done when all parts are.
 class BackwardTask : public std::enable_shared_from_this<BackwardTask> {
  public:
   struct Hooks {
     /// Called once.
     Callback<void(const Failure&, const GradientBatch& for_requester)> done;
-    /// Has a task run on a thread that may run the user's code.
+    /// Queues a task for a thread that may run the user's code.
     Callback<void(Task)> post;
   };
 
   BackwardTask(AutogradContextPtr context, const BackwardHeader& header, Hooks hooks)
       : context_(std::move(context)), header_(header), hooks_(std::move(hooks)) {}
 
-  /// Each of these is one part: the first, or that of the response that brought it.
+  /// Runs the graph from `edges`, and then calls `finish_part`.
   void start_part(std::vector<Edge> edges, std::vector<at::Tensor> gradients) {
     const std::shared_ptr<BackwardPass> pass = context_->pass(header_.pass, header_.retain_graph);
     if (!header_.has_gradients)
@@ -102,7 +106,7 @@ class BackwardTask : public std::enable_shared_from_this<BackwardTask> {
   }
 
   void finish_part(const Failure& failure) {
-    // A part that fails is never counted off, so that no other reports success first.
+    // A part that fails stays in `parts_`, so that no other part can report success first.
     if ((failure || --parts_ == 0) && !ended_.exchange(true))
       hooks_.done(failure, failure ? GradientBatch() : for_requester_);
   }
@@ -128,7 +132,7 @@ class BackwardTask : public std::enable_shared_from_this<BackwardTask> {
     const PendingCall sent =
         call(autograd.agent, route.to, std::move(request), {.timeout = autograd.timeout}, label, delivery);
     ++parts_;
-    // While the gradients have this owner too, nothing adds to them in place.
+    // The callback keeps the gradients. While they have this second owner, nothing adds to them in place.
     FutureAccess::on_unlock(
         sent.result, [self = shared_from_this(), kept = std::move(batch)](const Future<Message>& response) {
           self->on_response(response);
@@ -156,7 +160,7 @@ class BackwardTask : public std::enable_shared_from_this<BackwardTask> {
   const Hooks hooks_;
   std::atomic<std::size_t> parts_ = 1;
   std::atomic<bool> ended_ = false;
-  /// Written by the only part that is left.
+  /// The batch that goes back in the response. Only the last remaining part writes it.
   GradientBatch for_requester_;
 };
 
@@ -209,7 +213,7 @@ void run_round(const AutogradContextPtr& context, const BackwardHeader& header, 
                std::vector<at::Tensor> gradients, InterruptCheck check) {
   const auto queue = std::make_shared<RootQueue>(context->autograd->agent);
   const auto abandon = c10::make_scope_exit([&] { queue->abandon(); });
-  // Only tasks touch it, and they run on this thread.
+  // Needs no lock: only the queue's tasks write it, and they run on this thread.
   bool over = false;
   const auto done = [queue, &over](const Failure& failure, const GradientBatch& /*for_requester*/) {
     queue->post([&over, failure] {

@@ -52,7 +52,7 @@ variable_list run_pre_hooks(Node& node, variable_list gradients) {
   return gradients;
 }
 
-/// Of a node's input: where the forward pass made that tensor. Gradients for it are summed there.
+/// The stream on which the forward pass made a node's input. Gradients for that input are summed there.
 c10::Stream stream_of(const Node& node, std::size_t input, const at::Tensor& gradient) {
   const c10::Stream stream = node.input_metadata(input).stream();
   return stream.device() == gradient.device() ? stream : current_stream(gradient);
@@ -88,7 +88,7 @@ GradientBatches BackwardPass::count(const AutogradContext& context, std::span<co
     }
     batches[{received->sender}].numbers.push_back(received->number);
   }
-  // It may take the GIL.
+  // `find_leaves` may take the GIL.
   lock.unlock();
   for (const Edge* edge : others) {
     const std::vector<at::Tensor> leaves = context.autograd->find_leaves(*edge);
@@ -136,13 +136,13 @@ void BackwardPass::run_job(AutogradContext& context, Job& job) {
       std::ranges::pop_heap(ready_, RunsLater());
       PendingNode next = std::move(ready_.back());
       ready_.pop_back();
-      // Other workers go on with these while this one computes.
+      // Send the finished gradients before the next computing node, so that other workers can work meanwhile.
       if (next.node->sequence_nr() != UINT64_MAX && !batches.empty())
         job.send_batches(std::exchange(batches, {}), false);
       evaluate(context, fields, std::move(next), batches);
       for (at::Tensor& leaf : fields.end_node()) hooked_leaves_.push_back(std::move(leaf));
     }
-    // Before the callbacks at the end of torch's pass, which may wait for other workers.
+    // Send these before the final callbacks of torch's pass, which may wait for other workers.
     job.send_batches(std::move(batches), /*last=*/hooked_leaves_.empty());
   };
   const auto fail = [&](const char* text) {

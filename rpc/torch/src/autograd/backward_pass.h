@@ -7,13 +7,15 @@
 
 namespace tensorway::rpc::detail {
 
-/// Gradients, or just the news that they will come, for one worker's send nodes.
+/// The numbers of some of one worker's send nodes, with a gradient for each. In the counting round there are
+/// no gradients.
 struct GradientBatch {
   std::vector<std::uint64_t> numbers;
   std::vector<at::Tensor> gradients;
 };
 
-/// A device map is one to one, so gradients travel together only between the same two devices.
+/// Where a batch goes. A device map is 1-to-1, so only gradients between the same two devices travel
+/// together.
 struct GradientRoute {
   WorkerId to = 0;
   Device local_device{};
@@ -31,13 +33,13 @@ using GradientBatches = std::map<GradientRoute, GradientBatch>;
 /// with all of its gradient, and none waits for a tensor that the roots do not depend on.
 class BackwardPass {
  public:
-  /// Gradients for some edges, and all that they set going on this worker.
+  /// Gradients for some edges. The job runs every node on this worker that becomes ready through them.
   struct Job {
     std::vector<Edge> edges;
     std::vector<at::Tensor> gradients;
-    /// Those that made the gradients, or that they have arrived for.
+    /// For each gradient, the stream that made it or that it arrived on.
     std::vector<c10::Stream> streams{};
-    /// `last` if the job has nothing more to run.
+    /// Sends gradients to other workers. `last` is set if the job has nothing more to run.
     std::function<void(GradientBatches, bool last)> send_batches;
     Callback<void(const Failure&)> done;
   };
@@ -48,7 +50,7 @@ class BackwardPass {
   /// in turn. Throws `InvalidArgument` if the graph leads into another context.
   GradientBatches count(const AutogradContext& context, std::span<const Edge> edges);
 
-  /// Runs it on this thread, or leaves it to the one that is running another.
+  /// Runs the job on this thread, or queues it for the thread that is running another job.
   void run(AutogradContext& context, Job job);
 
  private:
@@ -56,7 +58,8 @@ class BackwardPass {
     NodePtr node;
     std::size_t missing = 0;
     ::torch::autograd::variable_list gradients{};
-    /// Of a leaf: a gradient that others got too. This owner makes the leaf copy it, even if it runs last.
+    /// For a leaf: a gradient that other nodes got too. This extra owner makes the leaf copy it, even if the
+    /// leaf runs last.
     at::Tensor shared{};
   };
   struct RunsLater {
@@ -66,14 +69,15 @@ class BackwardPass {
   };
 
   void run_job(AutogradContext& context, Job& job);
-  /// `stream` made the gradient, if there is one.
+  /// Adds a gradient to the input of a node, and marks the node ready if that was its last. `stream` made the
+  /// gradient; by default the current one did.
   void add_gradient(const Edge& edge, at::Tensor gradient, std::optional<c10::Stream> stream = {});
   void evaluate(AutogradContext& context, GradSwap& fields, PendingNode ready, GradientBatches& batches);
 
   const std::uint64_t number_;
   const bool retain_graph_;
 
-  /// Owns the graph's state, until `running_` hands that to one thread.
+  /// Owns the members below. While `running_` is set, only the running thread uses those after it.
   std::mutex mutex_;
   std::deque<Job> jobs_;
   bool running_ = false;

@@ -30,7 +30,8 @@ c10::Stream current_stream(const at::Tensor& tensor) {
 
 void pass_to_stream(const at::Tensor& tensor, c10::Stream from, c10::Stream to) {
   if (tensor.is_cpu() || from == to) return;
-  // Or the event's calls would select the thread's previous device again, and make a context there.
+  // Without this guard, the event's calls would switch back to the thread's previous device, and create a
+  // context there.
   const c10::DeviceGuard guard(from.device());
   c10::Event done(from.device_type());
   done.record(from);

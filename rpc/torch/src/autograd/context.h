@@ -12,7 +12,7 @@ using ::torch::autograd::Edge;
 using ::torch::autograd::Node;
 using NodePtr = decltype(Edge::function);
 
-/// Later releases of torch count a node's references inside it.
+/// Makes a node with whichever smart pointer this release of torch uses for nodes.
 template <typename Kind, typename Pointer = NodePtr, typename... Args>
 Pointer make_node(Args&&... args) {
   if constexpr (std::is_same_v<Pointer, std::shared_ptr<Node>>) {
@@ -22,19 +22,20 @@ Pointer make_node(Args&&... args) {
   }
 }
 
-/// That of a tensor's device, on this thread; the CPU has one.
+/// This thread's current stream on the tensor's device. For the CPU, its default stream.
 c10::Stream current_stream(const at::Tensor& tensor);
 
-/// Lets `to` go on with a tensor that `from` has worked on. Does nothing if they are the same.
+/// Makes stream `to` wait for the work of stream `from`, and tells the allocator that `to` uses the tensor.
+/// Does nothing if they are the same.
 void pass_to_stream(const at::Tensor& tensor, c10::Stream from, c10::Stream to);
 
 class BackwardPass;
 
 /// One worker's part of an autograd context. Any thread may use it.
 ///
-/// It lasts while a function runs in it, or a caller holds a share of it: a remote reference that comes with
-/// the first call. So it ends when the callers' parts end or their workers are lost. Only the share of a
-/// caller at a lower depth counts, which keeps shares from forming a cycle.
+/// It lives while a function runs in it, or a caller holds a remote reference to it, which comes with the
+/// caller's first call. So it ends when the callers' parts end or their workers are lost. Only the reference
+/// of a caller at a lower `depth` keeps it alive, so that the references form no cycle.
 class AutogradContext {
  public:
   AutogradContext(std::shared_ptr<Autograd> owner, std::int64_t number, std::uint32_t calls_from_root)
@@ -43,11 +44,11 @@ class AutogradContext {
   AutogradContext& operator=(const AutogradContext&) = delete;
   ~AutogradContext() { autograd->forget(*this); }
 
-  /// Drops all that it has, although callbacks may still hold it.
+  /// Drops the graph and the gradients, even if callbacks still hold the context.
   void end();
   [[nodiscard]] bool ended() const { return ended_; }
 
-  /// A new share to send, unless `callee` is known to have one.
+  /// A new reference that will keep the part on `callee` alive, unless one is known to have arrived there.
   std::optional<Reference> new_reference_for(WorkerId callee);
   void on_reference_arrived(WorkerId callee);
 
@@ -63,7 +64,7 @@ class AutogradContext {
   void accumulate(const at::Tensor& leaf, const at::Tensor& gradient);
   /// Removes a leaf's gradient, if it has one, and makes it ready for `stream` or else the current one.
   at::Tensor take_gradient(const at::Tensor& leaf, std::optional<c10::Stream> stream);
-  /// Undoes that. It keeps `gradient` itself, unless the leaf has got another one meanwhile.
+  /// Undoes `take_gradient`. Stores `gradient` itself, or adds it if the leaf has got another one meanwhile.
   void put_gradient(const at::Tensor& leaf, const at::Tensor& gradient);
   Autograd::Gradients gradients();
 
@@ -88,10 +89,10 @@ class AutogradContext {
   };
 
   std::atomic<bool> ended_ = false;
-  /// Callers may hold the GIL, so no tensor is computed or dropped under it.
+  /// Callers may hold the GIL, so no tensor is computed or dropped under this mutex.
   std::mutex graph_mutex_;
   GraphState graph_;
-  /// Its holder may take the GIL.
+  /// The holder of this mutex may take the GIL, so never wait for it with the GIL.
   std::mutex gradients_mutex_;
   std::unordered_map<const c10::TensorImpl*, Gradient> gradients_;
 };

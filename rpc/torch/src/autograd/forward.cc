@@ -23,7 +23,7 @@ struct ForwardHeader {
   }
 };
 
-/// The value of a share.
+/// The value of the remote reference by which a caller keeps this worker's part of a context alive.
 struct ContextHolder final : Value {
   explicit ContextHolder(AutogradContextPtr kept) : context(std::move(kept)) {}
   const AutogradContextPtr context;

@@ -5,13 +5,13 @@
 #include "common/wrapping.h"
 #include "tensorway/torch/detail/autograd.h"
 
-// The wrappers of the forward pass. Each tensor that requires a gradient leaves a send node with its sender,
-// and gets a receive node that names that.
+// The wrappers of the forward pass. For each tensor that requires a gradient, the sender keeps a send node,
+// and the receiver attaches a receive node that names it.
 
 namespace tensorway::rpc::detail {
 
-/// `tensors` are those attached to `message`. Gives whether the request carries a share of the context, and
-/// then its response must be followed.
+/// `tensors` are those attached to `message`. Returns whether the request carries a new reference to the
+/// callee's part of the context. If so, pass its response to `watch_reference`.
 bool wrap_request(AutogradContext& context, WorkerId to, Message& message,
                   std::span<const at::Tensor> tensors);
 void watch_reference(const AutogradContextPtr& context, WorkerId to, const Future<Message>& response);
@@ -22,7 +22,8 @@ struct JoinedContext {
   bool grad_enabled = false;
 };
 
-/// From a request's wrapper. `take_reference` gives its last reference. These throw `InvalidMessage`.
+/// `fields` are those of a request's wrapper. `take_reference` removes the request's last reference. These
+/// throw `InvalidMessage`.
 JoinedContext join_context(Autograd& autograd, std::string_view fields,
                            c10::function_ref<Reference()> take_reference);
 void attach_receive_nodes(std::string_view fields, std::span<const at::Tensor> tensors);

@@ -48,7 +48,8 @@ void GradSwap::add(const at::Tensor& leaf) {
   const std::lock_guard lock(mutex_);
   if (!leaves_.insert(leaf.unsafeGetTensorImpl()).second) return;
   if (grad_lock_.try_add(leaf)) return install(fields_.emplace_back(Field{leaf}));
-  // Whoever has it may be waiting for one of ours.
+  // The thread that has locked this leaf may be waiting for one of ours. So release ours, and wait for all at
+  // once.
   restore_all(/*pass_is_over=*/false);
   fields_.push_back({leaf});
   install_all();

@@ -8,11 +8,12 @@
 
 namespace tensorway::rpc::detail {
 
-/// Puts a context's gradients into some leaves' `.grad`, for code that knows no other place. At the end they
-/// go back to the context, as that code has left them, and each leaf has its own `.grad` again.
+/// Swaps a context's gradients into some leaves' `.grad`, for code that looks nowhere else, such as DDP and
+/// hooks. At the end they go back to the context, as that code has left them, and each leaf has its own
+/// `.grad` again.
 ///
-/// It does so too for every leaf that a backward pass of torch's reaches from this thread meanwhile, as those
-/// of reentrant checkpoints do. Their threads may use it as well.
+/// Meanwhile it does the same for every leaf that a nested backward pass of torch's reaches from this thread,
+/// as those of reentrant checkpoints do. The threads of such a pass may use it as well.
 class GradSwap final : public c10::DebugInfoBase {
  public:
   class Scope;
@@ -22,8 +23,8 @@ class GradSwap final : public c10::DebugInfoBase {
   void add(const at::Tensor& leaf);
   [[nodiscard]] bool has(const at::Tensor& leaf);
 
-  /// After a node has run: forgets the leaves that it had made for a backward pass of its own, and gives
-  /// those that it has reached and whose nodes have hooks.
+  /// Call this after each node. Forgets the temporary leaves that the node made for a nested pass, and
+  /// returns the other leaves that it reached and whose accumulators have hooks.
   std::vector<at::Tensor> end_node();
 
  private:
@@ -31,7 +32,7 @@ class GradSwap final : public c10::DebugInfoBase {
     at::Tensor leaf;
     /// The leaf's own `.grad`.
     at::Tensor own{};
-    /// Where its gradient is added up.
+    /// The stream on which the leaf's gradient is accumulated.
     std::optional<c10::Stream> stream{};
   };
 
@@ -64,7 +65,7 @@ class GradSwap::Scope {
   const std::shared_ptr<GradSwap> fields;
 
  private:
-  /// Torch's engine takes both to the threads that run a nested pass.
+  /// Torch's engine passes both of these on to the threads that run a nested pass.
   c10::DebugInfoGuard debug_info_;
   at::CallbackHandle callback_;
 };

@@ -32,7 +32,7 @@ using TorchType = torch_rpc::MessageType;
 thread_local bool wait_expected = false;
 /// `next_reference_id` before this thread began to write its next message.
 thread_local std::int64_t earlier_reference_id = -1;
-/// Of the send that this thread is in.
+/// The interrupt check of the `send` that this thread is in.
 thread_local InterruptCheck send_check = nullptr;
 
 void wait_for_room(const Future<void>& room) { room.wait(send_check); }
@@ -45,7 +45,7 @@ Message wrap(MessageType type, const torch_rpc::Message& inner, detail::SendBuff
   return message;
 }
 
-/// With the tensors as they are now.
+/// As `wrap`, with a snapshot of the tensors.
 Message wrap_snapshot(const Agent& agent, MessageType type, const torch_rpc::Message& inner,
                       bool honor_borrowed = true) {
   detail::SendBuffers sources;
@@ -63,7 +63,7 @@ TorchMessage unwrap(const Message& message) {
       std::move(contents.tensors), static_cast<TorchType>(type), static_cast<std::int64_t>(message.id));
 }
 
-/// The empty answer to a request that only keeps count of references or autograd contexts.
+/// For a request that only keeps count of references or autograd contexts, the type of its empty response.
 std::optional<TorchType> ack_type_for(TorchType request) {
   switch (request) {
     case TorchType::RREF_USER_DELETE:
@@ -77,16 +77,17 @@ std::optional<TorchType> ack_type_for(TorchType request) {
   }
 }
 
-/// Whether a count is no longer worth keeping. Torch would retry for seconds, and then throw on a thread that
-/// does not catch; and it holds back every call with an unconfirmed reference in it, for ever.
+/// Whether a failed bookkeeping request should be reported to torch as a success. Otherwise torch would retry
+/// for seconds and then throw on a thread that does not catch, and would hold back every call with the
+/// unconfirmed reference for ever.
 bool can_ignore_failure(TorchType request, const Error& error) {
   // Confirming a reference during a shutdown would start the call that waits for it.
   return error.kind() == ErrorKind::kPeerLost ||
          (error.kind() == ErrorKind::kClosed && request != TorchType::RREF_FORK_REQUEST);
 }
 
-/// Whether torch's one callback for the answer only keeps count. Waking a thread for that would cost more
-/// than the whole call.
+/// Whether torch's own callback for the response only updates reference counts. It then runs on the polling
+/// thread, since waking another would cost more than the whole call.
 bool is_bookkeeping(TorchType request) {
   return request == TorchType::PYTHON_REMOTE_CALL || request == TorchType::SCRIPT_REMOTE_CALL ||
          (ack_type_for(request) && request != TorchType::RREF_FORK_REQUEST);
@@ -111,7 +112,7 @@ Error to_torch_error(TorchType request, const Error& error) {
   return {error.kind(), torch_rpc::makeRPCError(error.what(), torch_rpc::INTENTIONAL_FAILURE)};
 }
 
-/// Counts something for as long as it lasts.
+/// Adds one to a counter until `end` or its destruction.
 class ScopedCount {
  public:
   explicit ScopedCount(std::atomic<std::int64_t>& count) : count_(&count) { ++count; }
@@ -129,14 +130,14 @@ class ScopedCount {
 
 /// A request that torch has yet to answer.
 struct ServedRequest {
-  /// Keeps what the tallies count in.
+  /// Keeps alive the counters that `active` and `deferred` point to.
   std::shared_ptr<const void> counts;
   Agent agent;
   Responder responder;
   ScopedCount active;
   std::optional<ScopedCount> deferred{};
 
-  /// With streams current that follow the work of the result.
+  /// Call this with current streams that are ordered after the result's work.
   void answer(JitFuture& result) {
     Message response;
     try {
@@ -154,7 +155,7 @@ struct ServedRequest {
 }  // namespace
 
 struct TorchAgent::Shared {
-  /// Runs the future's callbacks.
+  /// Completes torch's future with the response, which runs its callbacks.
   void complete(JitFuture& future, TorchType request, const Future<Message>& response) const {
     std::optional<Streams::Scope> scope;
     TorchMessage value;
@@ -189,8 +190,9 @@ struct TorchAgent::Shared {
     }
   }
 
-  /// Torch's threads block while they wait for a value. So the calls that use a reference must not overtake
-  /// the one that makes it, or they could take all threads first. Takes the wait off `timeout`.
+  /// Waits until earlier requests that create references at `callee` have been sent, and takes that time off
+  /// `timeout`. Torch's handlers block while they wait for a value, so calls that overtook its creation could
+  /// use up all threads.
   void await_creations(WorkerId callee, Timeout& timeout) {
     std::deque<Future<void>> earlier;
     {
@@ -285,7 +287,8 @@ c10::intrusive_ptr<JitFuture> TorchAgent::send(const torch_rpc::WorkerInfo& to, 
   // In an open group the id may have passed to another worker.
   if (callee.name != to.name_) throw PeerLost("peer lost: worker \"" + to.name_ + "\" is not in the group");
 
-  // Counts are sent from destructors, under locks. They need no deadline, since a lost peer ends them.
+  // Torch sends bookkeeping from destructors and under locks, so it must not wait for room. It needs no
+  // deadline, since it ends when the peer is lost.
   Delivery delivery{.urgent = ack_type_for(type).has_value()};
   // Torch keeps a reference that it has sent until the callee has read it, so such a call has to arrive even
   // after its time-out. `serve` drops it then.
@@ -323,7 +326,7 @@ c10::intrusive_ptr<JitFuture> TorchAgent::send(const torch_rpc::WorkerInfo& to, 
       agent_->reclaim(call);
       throw;
     }
-    // It has no callbacks yet, so nothing but its value is made on this thread.
+    // The future has no callbacks yet, so no other code runs on this thread.
     shared_->complete(*future, type, response);
     return future;
   }

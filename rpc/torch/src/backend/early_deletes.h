@@ -9,17 +9,20 @@
 
 namespace tensorway::rpc::detail {
 
-/// An owner learns of a reference only once its function has returned. If the user has timed out and dropped
-/// it by then, torch ignores that, keeps the value for ever, and waits for it at shutdown. So such requests
-/// are kept here, to be made again. Any thread may use it.
+/// Keeps each `RREF_USER_DELETE` that arrives before its reference exists, so that it can be sent again. Any
+/// thread may use it.
+///
+/// Torch's owner learns of a reference only once its function has returned. If the user has timed out and
+/// dropped it by then, torch ignores the deletion, keeps the value for ever, and waits for it at shutdown.
 class EarlyDeletes {
  public:
   using Request = c10::intrusive_ptr<::torch::distributed::rpc::Message>;
 
-  /// Before torch gets this `RREF_USER_DELETE`.
+  /// Call this before torch gets an `RREF_USER_DELETE`.
   void note(const Request& request);
 
-  /// After a request that may have made a reference.
+  /// Call this after a request that may have made a reference. Returns the deletions whose references now
+  /// exist.
   std::vector<Request> take_due();
 
  private:

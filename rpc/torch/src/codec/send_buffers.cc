@@ -26,8 +26,8 @@ using tensorway::detail::make_pooled;
 /// Once a message has this many bytes of its own, the CPU's cache will not keep more until they are sent.
 constexpr std::size_t kCachedBytes = std::size_t{16} << 20;
 
-/// With non-temporal stores, which do not first read what they overwrite. `memcpy` uses them only where one
-/// copy alone is large. `target` is aligned.
+/// Copies with non-temporal stores, which do not first read what they overwrite. `memcpy` uses them only
+/// where one copy alone is large. `target` is aligned.
 void copy_past_cache(std::byte* target, const std::byte* source, std::size_t size) {
   std::size_t done = 0;
 #ifdef __SSE2__
@@ -48,7 +48,7 @@ bool is_shared_memory(const c10::StorageImpl& storage) {
          THManagedMapAllocator::fromDataPtr(memory) != nullptr;
 }
 
-/// One reference to a tensor that ends with the sending.
+/// A reference to a tensor that will be dropped once the message is sent, so nobody can write through it.
 struct Owner {
   enum class Kind : std::uint8_t { kMessage, kSpent, kView };
 
@@ -76,7 +76,7 @@ void add_owners(Owners& owners, std::span<const at::Tensor> tensors, Owner::Kind
   }
 }
 
-/// Sorts them, and adds the references from views to their bases.
+/// Sorts `owners`, and adds the references from views to their bases.
 void add_bases(Owners& owners) {
   const auto sort = [&] { std::ranges::sort(owners, {}, [](const Owner& owner) { return owner.key(); }); };
   sort();
@@ -200,7 +200,7 @@ Buffer SendBuffers::own_buffer(const c10::Storage& storage, std::int64_t begin, 
   Buffer buffer;
   if (storage.device().is_cpu()) {
     buffer = {.data = const_cast<void*>(storage.data()), .owner = keeper_of(storage)};
-    // A caller that blocks, or lends its tensors, waits for no room.
+    // Without a snapshot the caller blocks or lends its tensors, so they do not count against its budget.
     if (agent_ != nullptr) private_bytes_ += static_cast<std::size_t>(end - begin);
   } else {
     buffer = buffer_of(storage);

@@ -11,14 +11,14 @@ namespace tensorway::rpc::detail {
 std::shared_ptr<void> hold_allocation(const c10::Storage& storage, std::shared_ptr<void> keeper);
 std::shared_ptr<void> hold_allocation(const c10::Storage& storage);
 
-/// Makes the buffers that one message is sent from. By default they lie in its tensors' own memory.
+/// Makes the buffers that one message is sent from. By default they point into its tensors' own memory.
 class SendBuffers {
  public:
   SendBuffers() = default;
 
-  /// Makes them copies instead, except of memory that is borrowed or that only the message can reach. To
-  /// tell, it counts owners, so take no further reference to `tensors` before this. `spent` is as in
-  /// `Parcel`. Holds off optimizers' steps until it ends.
+  /// Makes later buffers copies instead, except of memory that is borrowed or that only the message can
+  /// reach. It tells that by counting owners, so take no further reference to `tensors` before this. `spent`
+  /// is as in `Parcel`. If anything must be copied, optimizers' steps wait until this object is destroyed.
   void snapshot(const Agent& agent, std::span<const at::Tensor> tensors,
                 std::span<const at::Tensor> spent = {}, bool honor_borrowed = true);
 
@@ -31,6 +31,8 @@ class SendBuffers {
   [[nodiscard]] std::size_t private_bytes() const { return private_bytes_; }
 
  private:
+  /// `kOwn`: only the message has the storage. `kHold`: send from the user's memory, and keep that allocated.
+  /// `kCopy`: send a snapshot.
   enum class Mode : std::uint8_t { kOwn, kHold, kCopy };
 
   [[nodiscard]] Mode mode_of(const c10::Storage& storage) const;
@@ -39,7 +41,7 @@ class SendBuffers {
   Buffer copy(const c10::Storage& storage, std::int64_t begin, std::int64_t end);
 
   const Agent* agent_ = nullptr;
-  /// In the order of their addresses. Any other storage is copied.
+  /// The message's storages, sorted by address, and the mode of each. Any other storage is copied.
   c10::SmallVector<const c10::StorageImpl*, 4> storages_;
   c10::SmallVector<Mode, 4> modes_;
   std::optional<BetweenUpdates> between_updates_;

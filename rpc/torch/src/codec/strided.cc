@@ -16,7 +16,7 @@ namespace {
 /// Sending this much of a base is cheaper than packing the view, and lets the view keep its strides.
 constexpr std::int64_t kMaxGapBytes = 4096;
 
-/// In place of a buffer's index.
+/// Stands for the buffer's index of a tensor on the meta device, which has no memory.
 constexpr std::int32_t kMeta = -2;
 
 std::int64_t size_of(c10::ScalarType dtype) { return static_cast<std::int64_t>(c10::elementSize(dtype)); }
@@ -199,7 +199,7 @@ c10::Storage resizable_storage(c10::DataPtr data, std::size_t size) {
   return {c10::Storage::use_byte_size_t(), size, std::move(data), c10::GetCPUAllocator(), /*resizable=*/true};
 }
 
-/// The stretch of a storage that is a buffer: all of it, unless the message has never left this process.
+/// The range of a storage that a buffer covers: all of it, unless the message has never left this process.
 struct StorageRange {
   c10::Storage storage;
   std::int64_t begin = 0;

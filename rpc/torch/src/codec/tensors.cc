@@ -263,7 +263,7 @@ class Decoder {
     }
   }
 
-  /// For what only the CPU can hold, in case a device map has taken it elsewhere.
+  /// For parts that must be on the CPU, in case a device map has moved them.
   static at::Tensor on_cpu(const at::Tensor& part) { return part.is_meta() ? part : part.cpu(); }
 
   at::Tensor next_part() {

@@ -10,11 +10,11 @@
 
 namespace tensorway::rpc::detail {
 
-/// Those of a tensor of any layout. One that Python dispatches has its memory in other tensors, and gives
-/// none.
+/// The storages of a tensor of any layout. None for a tensor that Python dispatches, whose memory is in other
+/// tensors.
 std::vector<c10::Storage> storages_of(const at::Tensor& tensor);
 
-/// All of a storage that is on a device, with the current stream. Its owner also keeps `hold`.
+/// A buffer for all of a device storage, with the current stream. Its owner also keeps `hold`.
 Buffer buffer_of(c10::Storage storage, std::shared_ptr<void> hold = nullptr);
 
 /// The storage that a device's buffer lies in. Throws `InvalidArgument` if the memory is not torch's.

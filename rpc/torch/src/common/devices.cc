@@ -32,8 +32,8 @@ DeviceDriver& cuda_driver() {
   return driver;
 }
 
-/// Torch calls CUDA in the thread's own mode, in which a query or an allocation would spoil a graph that
-/// another thread is capturing.
+/// Runs `action`, and turns torch's errors into tensorway's. It relaxes the thread's capture mode meanwhile,
+/// or else a query or an allocation would spoil a graph that another thread is capturing.
 template <typename Action>
 auto with_torch_errors(c10::Device device, Action action) try {
   const CaptureMode outer = cuda_driver().exchange_capture_mode(CaptureMode::kRelaxed);
@@ -82,7 +82,7 @@ class TorchEvent final : public Event {
   std::optional<c10::Event> event_;
 };
 
-/// Its streams are the device's own handles, so a buffer from here may also go to a plain pipe.
+/// Gives out the driver's own stream handles, so a buffer from here may also go to a plain pipe.
 class TorchRuntime final : public DeviceRuntime {
  public:
   explicit TorchRuntime(c10::DeviceType type) : torch_(type) {}
@@ -157,7 +157,8 @@ class TorchRuntime final : public DeviceRuntime {
     return {type(), static_cast<c10::DeviceIndex>(device.index)};
   }
 
-  /// Torch's generic interface has no way back from a handle, so each is noted as it leaves.
+  /// Returns the stream's handle, and remembers it for `find`, since torch's generic interface cannot turn a
+  /// handle into a stream.
   Stream register_stream(c10::Stream stream) {
     void* handle = torch_.getStreamNativeHandle(stream);
     const std::lock_guard lock(mutex_);

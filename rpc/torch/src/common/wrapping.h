@@ -3,7 +3,8 @@
 #include "common/wire.h"
 #include "tensorway/rpc/message.h"
 
-// A service wraps a message by appending to its payload, so that neither that nor its tensors are copied.
+// Autograd, profiling and `out=` each wrap a message: they append their fields and the inner type to its
+// payload, and change its type. So neither the payload nor the tensors are copied.
 
 namespace tensorway::rpc::detail {
 
@@ -15,7 +16,8 @@ inline void wrap(Message& message, MessageType outer, std::string_view fields = 
   message.type = outer;
 }
 
-/// What is left of a message as its wrappers come off. Points into the message.
+/// Takes a message's wrappers off, outermost first. `type` and `payload` are what is left. Points into the
+/// message.
 struct Unwrapper {
   explicit Unwrapper(const Message& message) : type(message.type), payload(message.payload) {}
 

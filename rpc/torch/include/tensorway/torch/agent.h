@@ -26,8 +26,9 @@ struct TorchAgentOptions {
   void (*run_task)(const Callback<void()>& task) = [](const Callback<void()>& task) { task(); };
   /// Gives the check for a wait that this thread is about to begin.
   InterruptCheck (*interrupt_check)() = []() -> InterruptCheck { return nullptr; };
-  /// For a call that is dropped, whose references torch lets go of only once it has read them: unpickles the
-  /// arguments of a Python function, and gives the type of a TorchScript function's result.
+  /// Used for a call that has timed out and is dropped, since torch releases its references only once it has
+  /// read them. The first unpickles the arguments of a Python function; the second gives the type of a
+  /// TorchScript function's result.
   void (*unpickle)(const torch_rpc::SerializedPyObj& call) = nullptr;
   c10::TypePtr (*script_result_type)(const c10::QualifiedName& function) = nullptr;
 };
@@ -76,7 +77,7 @@ class TorchAgent : public torch_rpc::RpcAgent {
 
   const std::shared_ptr<Agent> agent_;
   const std::vector<WorkerInfo> workers_;
-  /// With callbacks, which may outlast this.
+  /// State that callbacks share, since they may outlive this object.
   const std::shared_ptr<Shared> shared_;
   std::atomic<bool> started_ = false;
   mutable std::mutex mutex_;

@@ -34,9 +34,9 @@ struct ProfiledEvent {
   /// In what `CallRecorder::stop` returns, since the epoch of this host's system clock.
   std::chrono::nanoseconds start{};
   std::chrono::nanoseconds end{};
-  /// Otherwise `end` is when the recording stopped.
+  /// If false, `end` is when the recording stopped.
   bool finished = false;
-  /// Of a call: how many of its events were over the limit.
+  /// For a call: how many of its events were dropped for being over the limit.
   std::uint64_t dropped = 0;
   /// One for each input; empty for what is no tensor.
   std::vector<std::vector<std::int64_t>> shapes{};

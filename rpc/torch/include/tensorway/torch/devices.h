@@ -24,7 +24,8 @@ std::vector<Buffer> device_memory_of(std::span<const at::Tensor> tensors);
 
 namespace detail {
 
-/// For an end of a device map. It may be another worker's device, of a type that this torch lacks.
+/// Converts a source or target of a device map. Unlike `device_of` it takes another worker's device, of a
+/// type that this torch lacks.
 Device map_end(c10::Device device);
 
 /// A stream that nobody else gets, unlike those of torch's pool. It lasts as long as the process.

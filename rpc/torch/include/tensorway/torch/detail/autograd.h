@@ -20,12 +20,12 @@ using AutogradContextPtr = std::shared_ptr<AutogradContext>;
 /// with their text.
 using CodeRunner = std::function<void(const Callback<void()>& body)>;
 
-/// For a node of the front end's that stands for a whole model: the leaves whose `.grad` its backward pass
-/// may write although the graph does not lead to them. Throws `InvalidArgument` if the model cannot take
-/// part.
+/// Given an edge to a node that stands for a whole model, as DDP's does, returns the leaves whose `.grad` its
+/// backward pass may write although the graph does not lead to them. Throws `InvalidArgument` if the model
+/// cannot take part.
 using LeafFinder = std::function<std::vector<at::Tensor>(const ::torch::autograd::Edge& to_node)>;
 
-/// Makes a context, or none, that of this thread's calls.
+/// Sets the autograd context in which this thread's calls are made, until its end. Null means none.
 class AutogradScope {
  public:
   explicit AutogradScope(AutogradContextPtr context) : outer_(exchange(std::move(context))) {}
@@ -48,15 +48,15 @@ class Autograd : public std::enable_shared_from_this<Autograd> {
 
   Autograd(Agent borrowed, Timeout limit, CodeRunner runner, LeafFinder finder);
 
-  /// A new context, which lasts until `end`; on other workers, until they have heard of that.
+  /// A new context, which lasts until `end`. Its parts on other workers end when they learn of that.
   AutogradContextPtr begin();
-  /// Not under the GIL, and neither are `gradients` and `backward`.
+  /// Call this, `gradients` and `backward` without the GIL.
   void end(AutogradContext& context);
   static std::int64_t id_of(const AutogradContext& context);
 
-  /// Null if this worker has no part in it.
+  /// Null if this worker has no part in that context.
   AutogradContextPtr find(std::int64_t id);
-  /// Throws `InvalidArgument` instead.
+  /// As `find`, but throws `InvalidArgument` instead of returning null.
   AutogradContextPtr at(std::int64_t id);
 
   /// Each leaf of this worker's with its gradient, ready for this thread's current streams.
@@ -67,11 +67,13 @@ class Autograd : public std::enable_shared_from_this<Autograd> {
   static void backward(const AutogradContextPtr& context, std::span<const at::Tensor> roots,
                        bool retain_graph, InterruptCheck check);
 
-  /// The context of a request from a worker whose own is at `depth`.
+  /// Finds or creates this worker's part of a caller's context. `depth` is the caller's distance, in calls,
+  /// from the worker that began the context.
   AutogradContextPtr join(std::int64_t id, std::uint32_t depth);
   /// Takes a context that ends out of the table.
   void forget(const AutogradContext& context);
-  /// A number that no other worker or incarnation draws, by all odds.
+  /// An id for a context, pass or send node. Ids count up from a random 62-bit start, so workers do not
+  /// collide in practice.
   std::uint64_t next_id() { return next_number_++; }
 
   Agent agent;

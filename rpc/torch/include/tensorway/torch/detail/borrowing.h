@@ -2,18 +2,19 @@
 
 #include <ATen/core/Tensor.h>
 
-// Marks that spare a tensor the copy when it is sent. They lie on an alias, so the user's tensor has none.
+// Marks that let a tensor be sent without a snapshot copy. They are put on an alias, so the user's tensor is
+// unchanged.
 
 namespace tensorway::rpc::detail {
 
-/// An alias in the same autograd graph, which nobody writes until it has been sent. Only a dense tensor can
-/// be borrowed; any other is given back as it is.
+/// Returns a marked alias, in the same autograd graph. The caller promises that nobody writes it until it has
+/// been sent. Only a strided tensor can be borrowed; any other is returned as it is.
 at::Tensor borrow(const at::Tensor& tensor);
 
 enum class Mark : std::uint8_t {
   kNone,
   kBorrowed,
-  /// It lies in another library's memory, which nothing but this tensor can reach any more.
+  /// The memory is another library's, such as NumPy's, but nothing except this tensor can reach it any more.
   kUnshared,
 };
 

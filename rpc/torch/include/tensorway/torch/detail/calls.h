@@ -5,27 +5,31 @@
 #include "tensorway/torch/detail/parcel.h"
 #include "tensorway/torch/worker.h"
 
-// The calling side, for both front ends. A call is wrapped for the autograd context and the profiler of the
-// thread that makes it.
+// The calling side, for the Python and C++ front ends. A call is wrapped for the autograd context and the
+// profiler of the thread that makes it.
 
 namespace tensorway::rpc::detail {
 
-/// What a profile calls it. Asked only under a profiler.
+/// Gives a call's name in a profile. It is called only under a profiler.
 using Label = c10::function_ref<std::string()>;
 
+/// Snapshots and encodes the tensors, adds the wrappers for `out=`, autograd and profiling, and sends the
+/// request by `Agent::call`.
 PendingCall call(Agent& agent, WorkerId to, Parcel request, const SendOptions& options, Label label,
                  Delivery delivery = {});
 
-/// For a caller that blocks. If `check` throws, it has its tensors and targets back first.
+/// Waits for the result. If `check` throws, first waits until the call no longer uses the caller's tensors
+/// and targets.
 void wait_or_reclaim(Agent& agent, const PendingCall& call, InterruptCheck check);
 
 /// For a `SCRIPT_CALL` or `PYTHON_CALL` whose result is to stay on the callee.
 RRef remote(Agent& agent, WorkerId to, Parcel request, const SendOptions& options, Label label);
 
-/// Tensors that were sent in an autograd context get their receive nodes. Throws `InvalidMessage`.
+/// Removes a response's wrappers and decodes its tensors. Those that were sent in an autograd context get
+/// their receive nodes. Throws `InvalidMessage`.
 Opened open_response(const Message& response);
 
-/// Whether a result is the function's error. Decodes nothing.
+/// Whether a response holds the function's error instead of its result. Decodes no tensor.
 bool response_failed(const Message& response);
 
 class Reply;
@@ -40,11 +44,11 @@ class Outcome : public Value {
   /// Throws what the function raised, or an `Error` if the value is no `IValue`.
   [[nodiscard]] virtual c10::IValue to_ivalue() const = 0;
 
-  /// From the streams that made it.
+  /// Orders a reader's streams after those that made the value.
   Streams::Handover handover;
 };
 
-/// With this thread's current streams as those that made it.
+/// Wraps a value that was made on this thread's current streams.
 std::shared_ptr<Outcome> rref_value_of(const Agent& agent, c10::IValue value);
 
 struct RRefAccess {
@@ -54,15 +58,15 @@ struct RRefAccess {
   static const Reference& reference(const RRef& rref) { return rref.reference_; }
   static bool creating(const RRef& rref) { return rref.creation_.valid() && !rref.creation_.done(); }
 
-  /// Throws why the value cannot be had, if that is known here.
+  /// Throws if this worker already knows that the value cannot be had.
   static void check(const RRef& rref);
-  /// Checks first.
+  /// Calls `check`, and asks the owner for the value.
   static PendingCall fetch(const RRef& rref, bool for_python, const SendOptions& options,
                            const c10::IValue& out = {});
   /// The same, and waits for the response. Throws if there is none.
   static Future<Message> fetch_now(const RRef& rref, bool for_python, const SendOptions& options,
                                    InterruptCheck check, const c10::IValue& out);
-  /// Only for the owner. Waits for it, and makes it ready for this thread's current streams.
+  /// Only on the owner. Waits for the value, and makes it ready for this thread's current streams.
   static std::shared_ptr<Outcome> outcome(const RRef& rref, Timeout timeout, InterruptCheck check);
 };
 

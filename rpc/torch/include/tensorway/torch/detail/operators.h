@@ -16,7 +16,7 @@ struct NamedCall {
   std::vector<Argument> arguments{};
 };
 
-/// Of a list or a tuple.
+/// The items of a list or a tuple.
 inline c10::ArrayRef<c10::IValue> items_of(const c10::IValue& sequence) {
   return sequence.isList() ? sequence.toListRef() : sequence.toTupleRef().elements().asArrayRef();
 }

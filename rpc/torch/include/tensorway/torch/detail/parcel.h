@@ -20,20 +20,21 @@ struct Opened {
   std::span<const Reference> references;
 };
 
-/// A call or a result, before its tensors are encoded and the services wrap it.
+/// A request or response before its tensors are encoded and its wrappers are added.
 struct Parcel {
   MessageType type = MessageType::EXCEPTION;
   std::string payload{};
   std::vector<at::Tensor> tensors{};
   std::vector<Reference> references{};
-  /// Of a call: None, or the tensors that its result is to land in, nested as that is.
+  /// For a call: None, or the tensors that its result is written into, nested as the result is.
   c10::IValue out{};
-  /// Nobody writes the tensors until they have left, because the caller blocks, say. So none is copied.
+  /// Set if nobody can write the tensors until they are sent, as when the caller blocks. Then none is copied.
   bool unwritten = false;
-  /// Of a result: tensors that the sender keeps only until it is sent, such as the call's arguments.
+  /// For a result: tensors that the sender drops right after sending, such as the call's arguments. They do
+  /// not count as other owners of the result's memory.
   std::span<const at::Tensor> spent{};
 
-  /// As its receiver would see it, but with the very same tensors.
+  /// The message as its receiver would see it, but with the very same tensors.
   [[nodiscard]] Opened opened() const { return {type, payload, tensors, references}; }
 };
 

@@ -11,7 +11,7 @@ class InPlaceRequest;
 
 /// The autograd context and the profile that a function runs in, for work that goes on on another thread.
 struct Ambience {
-  /// Makes them this thread's.
+  /// Makes both current on this thread, until its end.
   class Scope {
    public:
     explicit Scope(const Ambience& ambience);
@@ -29,29 +29,30 @@ struct Ambience {
   std::shared_ptr<CalleeProfile> profile;
 };
 
-/// The right to answer one call, once, from any thread. It wraps the answer as the request was wrapped.
-/// Dropping it unused fails the call, and the value that it was to make.
+/// Answers one call, once, from any thread. It gives the response the same wrappers as the request had.
+/// Dropping it unused fails the call, and the `RRef` that the call was to create.
 class Reply {
  public:
-  /// Whether the result stays here, as the value of an `RRef`.
+  /// Whether the call is a `remote`, whose result stays here as the value of an `RRef`.
   [[nodiscard]] bool keeps() const { return target_.has_value(); }
-  /// Whether the caller has targets for the result.
+  /// Whether the caller gave `out=`.
   [[nodiscard]] bool in_place() const { return in_place_ != nullptr; }
   [[nodiscard]] const Ambience& ambience() const { return ambience_; }
 
   [[nodiscard]] const Agent& agent() const { return *agent_; }
 
-  /// For a reply that does not keep: the response for a result, or for an `EXCEPTION` its payload. Copies the
-  /// tensors that others could write. Throws `InvalidArgument` if one cannot be sent.
+  /// Encodes a result as the response, with a snapshot of the tensors that others could write. For an
+  /// `EXCEPTION`, only the payload is used. Throws `InvalidArgument` if a tensor cannot be sent.
   [[nodiscard]] Message seal(Parcel result) const;
 
-  // One of these answers.
+  // Call one of these three: with an encoded response, with the value of a `remote`, or with an error.
   void send(Message sealed);
   void keep(std::shared_ptr<Outcome> outcome);
   /// Does nothing after an answer.
   void fail(const std::string& reason, ErrorKind kind = ErrorKind::kRemote);
 
-  /// Moves this into `work`, which runs as a handler does once `future` is done. No thread waits meanwhile.
+  /// Moves this reply into a task that calls `work` as a handler, once `future` is done. No thread waits
+  /// meanwhile.
   template <typename T>
   void resume(const Future<T>& future, std::function<void(Reply&)> work) {
     tensorway::detail::FutureAccess::on_unlock(
@@ -73,10 +74,11 @@ class Reply {
   /// Null once used.
   std::unique_ptr<Responder> responder_;
   MessageType response_type_ = MessageType::EXCEPTION;
+  /// For a `remote`: the reference that gets the result.
   std::optional<Reference> target_;
   Ambience ambience_;
   std::shared_ptr<const InPlaceRequest> in_place_;
-  /// The caller records gradients.
+  /// Whether the caller had gradients enabled.
   bool grad_enabled_ = false;
 };
 

@@ -4,7 +4,7 @@
 
 namespace tensorway::rpc::detail {
 
-/// From torch's way to give one, in which 0 means none. Throws `InvalidArgument`.
+/// Converts a time-out as torch gives it: in seconds, with 0 for none. Throws `InvalidArgument`.
 inline Timeout to_timeout(double seconds) {
   // Longer ones, such as infinity, would overflow the clock.
   constexpr double kMaxSeconds = 1e9;

@@ -8,14 +8,15 @@
 #include "tensorway/torch/detail/operators.h"
 #include "tensorway/torch/detail/reply.h"
 
-// The serving side, for both front ends.
+// The serving side, for the Python and C++ front ends.
 
 namespace tensorway::rpc::detail {
 
-/// Takes calls to their functions. Any thread may use it; the agent keeps it until it shuts down.
+/// The agent's handler for all calls: removes a request's wrappers, decodes its tensors, and runs its
+/// function with a `Reply`. Any thread may use it; the agent keeps it until it shuts down.
 class Server : public std::enable_shared_from_this<Server> {
  public:
-  /// What a front end adds. All is optional.
+  /// Hooks through which Python takes part. All are optional.
   struct FrontEnd {
     /// Serves a `PYTHON_CALL`. It may move from `reply`.
     std::function<void(Opened request, Reply& reply)> python_call{};
@@ -32,7 +33,7 @@ class Server : public std::enable_shared_from_this<Server> {
 
   struct Definition {
     std::function<c10::IValue(const NamedCall&)> run;
-    /// It gets values in place of `RRef`s.
+    /// Whether each `RRef` among the arguments is replaced by its value before the function runs.
     bool resolves_rrefs = false;
   };
   void define(const std::string& name, Definition definition);

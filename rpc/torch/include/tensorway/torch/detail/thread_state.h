@@ -7,8 +7,9 @@
 
 namespace tensorway::rpc::detail {
 
-/// Around the user's code on one of the agent's threads. That gets the process's latest number of threads,
-/// and leaves behind no grad mode, autocast, dispatch mode or handling of denormals.
+/// Wraps the user's code on one of the agent's threads. The code gets the process's current number of
+/// intra-op threads. Afterwards the thread's grad mode, autocast, dispatch modes and floating-point mode are
+/// restored.
 class FreshThreadState {
  public:
   FreshThreadState() {

@@ -7,23 +7,23 @@
 #include <thread>
 #include <vector>
 
-// Keeps an optimizer's step apart from whatever else would use its parameters halfway through. The state is
-// the process's, as the parameters are.
+// Locks that keep other threads from seeing parameters halfway through an optimizer's step. They are
+// process-wide, as the parameters are.
 
 namespace tensorway::rpc::detail {
 
-/// The sole right to put other gradients into some leaves' `.grad` for a while. It is never kept while more
-/// is waited for, so claims cannot deadlock. Not under the GIL.
+/// An exclusive lock on the `.grad` fields of some leaves. A holder never waits for more leaves, so these
+/// locks cannot deadlock. Use it without the GIL.
 class GradLock {
  public:
-  /// Leaves that another claim of this thread's has count as free.
+  /// Recursive: leaves that this thread has locked already count as free.
   GradLock() = default;
   GradLock(const GradLock&) = delete;
   GradLock& operator=(const GradLock&) = delete;
   ~GradLock() { release_all(); }
 
   [[nodiscard]] bool try_add(const at::Tensor& leaf);
-  /// For a claim that has none: waits until all are free at once.
+  /// Only while this holds no leaf: waits until all of `leaves` are free at once.
   void add_all(std::span<const at::Tensor> leaves);
   void release(const at::Tensor& leaf);
   void release_all();
@@ -54,10 +54,10 @@ class BetweenUpdates {
   BetweenUpdates& operator=(const BetweenUpdates&) = delete;
   ~BetweenUpdates();
 
-  /// Has the next update follow the work of that stream, on which a copy of a parameter is enqueued.
+  /// Makes the next update wait for `stream`, on which a copy of a parameter has been enqueued.
   static void note_stream(c10::Stream stream);
 
-  /// How a thread waits for an update. Python lets go of the GIL there.
+  /// Sets the function through which a thread waits for an update. Python's releases the GIL.
   static void set_waiter(void (*waiter)(c10::function_ref<void()> wait));
 
   const std::span<const c10::StorageImpl* const> storages;
