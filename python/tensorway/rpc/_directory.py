@@ -12,9 +12,9 @@ from functools import cache
 from urllib.parse import urlparse
 
 import torch.distributed as dist
-from torch._C._distributed_c10d import FileStore, Store
+from torch.distributed import FileStore, Store
 
-from .. import InvalidArgument, PeerLost
+from .. import InvalidArgument, PeerLost, _torch_compat
 from . import _native
 from ._rendezvous import FIXED_MARK, store_key, without_prefixes
 from ._secret import JobSecret, without_signature
@@ -106,7 +106,7 @@ def _is_file_of_process_group(store: Store) -> bool:
     """Then all that it holds is this job's, since no process group forms on another job's file."""
     if not dist.is_initialized():
         return False
-    theirs = without_prefixes(dist.distributed_c10d._get_default_store())
+    theirs = without_prefixes(_torch_compat.default_store())
     if not isinstance(store, FileStore) or not isinstance(theirs, FileStore):
         return False
     return bool(store.path == theirs.path)  # type: ignore[attr-defined]

@@ -9,9 +9,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 import torch.distributed as dist
-from torch._C._distributed_c10d import FileStore
+from torch.distributed import FileStore
 
-from .. import Error, InvalidArgument, TimedOut
+from .. import Error, InvalidArgument, TimedOut, _torch_compat
 from . import _devices, _exceptions, _native, _operators, _pickling, _session, functions
 from ._directory import Directory
 from ._joining import Plan
@@ -83,7 +83,7 @@ def _join(plan: Plan, rank: int | None, size: int | None) -> None:
         return
     # No variable may hold the store, which has to go when the meeting closes.
     if by_name_alone and dist.is_initialized():
-        meeting = Meeting(dist.distributed_c10d._get_default_store(), rank, size, patience)
+        meeting = Meeting(_torch_compat.default_store(), rank, size, patience)
     else:
         meeting = Meeting(open_store(method, rank, size, patience), rank, size, patience)
     in_file = rank == 0 and isinstance(meeting.store, FileStore)

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+import ipaddress
 import logging
-import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -12,7 +12,7 @@ from typing import Any
 from urllib.parse import urlparse
 
 import torch
-from torch._C._distributed_c10d import Store
+from torch.distributed import Store
 
 from .. import InvalidArgument, PeerLost
 from .._settings import as_text
@@ -149,13 +149,20 @@ def _explaining_loopback(members: list[Member]) -> Iterator[None]:
     try:
         yield
     except PeerLost as error:
-        hidden = [member.name for member in members if re.match(r"\w+://(127\.|\[::1])", member.url)]
+        hidden = [member.name for member in members if _is_loopback(member.url)]
         if len(hidden) in (0, len(members)):
             raise
         raise PeerLost(
             f'{error}. Worker "{hidden[0]}" listens only on loopback; if it runs on another host than some '
             "worker, set TENSORWAY_INTERFACE there"
         ) from None
+
+
+def _is_loopback(url: str) -> bool:
+    try:
+        return ipaddress.ip_address(urlparse(url).hostname or "").is_loopback
+    except ValueError:
+        return False
 
 
 def _report(
