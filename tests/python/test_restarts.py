@@ -49,7 +49,7 @@ def killed_afterwards(ranks, size, folder, front_end, **settings):
 def posts(tmp_path):
     """Counts the workers' first records, in all rounds."""
     store = dist.FileStore(str(tmp_path / "store"))
-    return lambda: sum(int(store.get(key)) for key in store.list_keys() if key.endswith("/wishes"))
+    return lambda: sum(int(store.get(key)) for key in store.list_keys() if key.endswith("/devices"))
 
 
 @front_ends

@@ -133,10 +133,10 @@ def test_an_open_group_sends_nothing_to_an_address_that_a_stranger_has_listed(tm
 def test_a_fixed_group_refuses_a_member_that_a_stranger_has_posted(tmp_path):
     store = dist.FileStore(str(tmp_path / "store"))
     with started(misled, [1], tmp_path, 2):
-        until(lambda: any(key.endswith("/wishes") for key in store.list_keys()))
+        until(lambda: any(key.endswith("/devices") for key in store.list_keys()))
         prefix = f"tensorway/2/{store.get('tensorway/2/round').decode()}"
-        wishes = store.get(f"{prefix}/wishes/0")
+        devices = store.get(f"{prefix}/devices/0")
         forged = {"name": "w0", "rank": 0, "url": "tcp://127.0.0.1:9", "has_own_secret": False, "problem": ""}
         store.set(f"{prefix}/members/1", f"{json.dumps(forged)} {'0' * 64}")
         store.add(f"{prefix}/members", 1)
-        store.set(f"{prefix}/wishes/all", zlib.compress(wishes + b"\n" + wishes.replace(b"w1", b"w0")))
+        store.set(f"{prefix}/devices/all", zlib.compress(devices + b"\n" + devices.replace(b"w1", b"w0")))

@@ -56,7 +56,7 @@ def to_map(to: str, *parts: Mapping[Any, Any]) -> DeviceMap:
 
 
 @dataclass(frozen=True)
-class Wishes:
+class DeviceSettings:
     """What one worker's options say about devices, spelled for the store."""
 
     name: str
@@ -64,17 +64,17 @@ class Wishes:
     maps: dict[str, dict[str, str]]
 
     @staticmethod
-    def of(name: str, devices: Iterable[DeviceLike], maps: Mapping[str, Mapping[Any, Any]]) -> Wishes:
+    def of(name: str, devices: Iterable[DeviceLike], maps: Mapping[str, Mapping[Any, Any]]) -> DeviceSettings:
         """Checks all that needs no other worker."""
-        wishes = Wishes(
+        device_settings = DeviceSettings(
             name,
             [str(device) for device in to_devices(devices)],
             {to: {str(a): str(b) for a, b in to_map(to, part).items()} for to, part in maps.items()},
         )
-        wishes.own_devices([])
-        return wishes
+        device_settings.own_devices([])
+        return device_settings
 
-    def own_devices(self, group: list[Wishes]) -> list[torch.device]:
+    def own_devices(self, group: list[DeviceSettings]) -> list[torch.device]:
         """Those that it lists, or else all that its own maps and the others' name on it."""
         reasons = dict.fromkeys(self.devices, "is in its devices")
         for to, part in self.maps.items():

@@ -16,7 +16,7 @@ from torch.distributed import FileStore, Store
 
 from .. import InvalidArgument, PeerLost, _torch_compat
 from . import _native
-from ._rendezvous import FIXED_MARK, store_key, without_prefixes
+from ._rendezvous import FIXED_GROUP_KEY, store_key, without_prefixes
 from ._secret import JobSecret, without_signature
 
 _PROBE_SECONDS = 3.0
@@ -33,7 +33,7 @@ class Directory:
 
     def refuse_if_fixed(self) -> None:
         """The mark of a fixed group that was killed does not count."""
-        url = self.store.get(FIXED_MARK).decode() if self.store.check([FIXED_MARK]) else ""
+        url = self.store.get(FIXED_GROUP_KEY).decode() if self.store.check([FIXED_GROUP_KEY]) else ""
         if not url:
             return
         if _is_file_of_process_group(self.store) or _is_listening(url):
@@ -42,7 +42,7 @@ class Directory:
                 "RPC group mixes statically and dynamically initialized members which is not supported. "
                 "A group with a world_size has met through this init_method, and has not shut down"
             )
-        self.store.compare_set(FIXED_MARK, url, "")
+        self.store.compare_set(FIXED_GROUP_KEY, url, "")
 
     def nonce(self) -> bytes:
         """The first worker's proposal."""

@@ -14,9 +14,9 @@ from torch.distributed import FileStore
 from .. import Error, InvalidArgument, TimedOut, _torch_compat
 from . import _devices, _exceptions, _native, _operators, _pickling, _session, functions
 from ._directory import Directory
-from ._joining import Plan
+from ._joining import WorkerSetup
 from ._options import BackendOptions, BackendType, WorkerInfo
-from ._rendezvous import Meeting, open_store, rank_and_size, unmark_fixed
+from ._rendezvous import Rendezvous, open_store, rank_and_size, clear_fixed_group_key
 from ._rref import RRef
 from ._session import Ranks, Session
 
@@ -52,7 +52,7 @@ def init_rpc(
             "Argument rpc_backend_options must be an instance of RpcBackendOptions: use "
             f"tensorway.rpc.BackendOptions, not {type(options).__name__}"
         )
-    plan = Plan.of(name, options)
+    setup = WorkerSetup.of(name, options)
     own_rank = None if rank == -1 else operator.index(rank)
     size = None if world_size in (None, -1) else operator.index(world_size or 0)
 
@@ -60,46 +60,46 @@ def init_rpc(
     if _session.active is not None or not lock.acquire(blocking=False):
         raise RuntimeError("RPC is already initialized. Call tensorway.rpc.shutdown before joining again.")
     try:
-        _join(plan, own_rank, size)
+        _join(setup, own_rank, size)
     finally:
         lock.release()
 
 
-def _join(plan: Plan, rank: int | None, size: int | None) -> None:
-    method, patience = plan.options.init_method, plan.options.init_timeout
+def _join(setup: WorkerSetup, rank: int | None, size: int | None) -> None:
+    method, init_timeout = setup.options.init_method, setup.options.init_timeout
     if method.startswith("worker+"):
-        return _join_at(plan, method.removeprefix("worker+"), rank, size)
-    by_name_alone = rank is None and size is None and method == "env://"
+        return _join_at(setup, method.removeprefix("worker+"), rank, size)
+    all_defaults = rank is None and size is None and method == "env://"
     rank, size = rank_and_size(method, rank, size)
-    own = WorkerInfo(plan.wishes.name, rank)
-    timeout = plan.options.rpc_timeout
+    own = WorkerInfo(setup.device_settings.name, rank)
+    timeout = setup.options.rpc_timeout
 
     if size is None:
-        directory = Directory(open_store(method, rank, None, patience))
-        with plan.joining_open(directory) as worker:
+        directory = Directory(open_store(method, rank, None, init_timeout))
+        with setup.joining_open(directory) as worker:
             # Before the start, because a handler may run at once and make calls of its own.
             _session.active = Session(worker, own, Ranks(worker, []), timeout, directory)
             worker.start_open(rank)
         return
-    # No variable may hold the store, which has to go when the meeting closes.
-    if by_name_alone and dist.is_initialized():
-        meeting = Meeting(_torch_compat.default_store(), rank, size, patience)
+    # No variable may hold the store, which has to go when the rendezvous closes.
+    if all_defaults and dist.is_initialized():
+        rendezvous = Rendezvous(_torch_compat.default_store(), rank, size, init_timeout)
     else:
-        meeting = Meeting(open_store(method, rank, size, patience), rank, size, patience)
-    in_file = rank == 0 and isinstance(meeting.store, FileStore)
-    marked_file = meeting.store.path if in_file else None  # type: ignore[attr-defined]
-    with plan.joining_fixed(meeting) as (worker, group):
+        rendezvous = Rendezvous(open_store(method, rank, size, init_timeout), rank, size, init_timeout)
+    in_file = rank == 0 and isinstance(rendezvous.store, FileStore)
+    marked_file = rendezvous.store.path if in_file else None  # type: ignore[attr-defined]
+    with setup.joining_fixed(rendezvous) as (worker, group):
         workers = [WorkerInfo(name, index) for index, (name, _) in enumerate(group)]
         _session.active = Session(worker, own, Ranks(worker, workers), timeout, marked_file=marked_file)
         worker.start(group)
 
 
-def _join_at(plan: Plan, url: str, rank: int | None, size: int | None) -> None:
+def _join_at(setup: WorkerSetup, url: str, rank: int | None, size: int | None) -> None:
     if rank is None or not 0 <= rank < 2**32 or size is not None:
         raise InvalidArgument("init_method worker+URL joins an open group: give a rank, and no world_size")
-    with plan.joining_at(url) as worker:
-        own = WorkerInfo(plan.wishes.name, rank)
-        _session.active = Session(worker, own, Ranks(worker, []), plan.options.rpc_timeout)
+    with setup.joining_at(url) as worker:
+        own = WorkerInfo(setup.device_settings.name, rank)
+        _session.active = Session(worker, own, Ranks(worker, []), setup.options.rpc_timeout)
         worker.start_open(rank)
 
 
@@ -155,7 +155,7 @@ def _leave(session: Session, graceful: bool, timeout: float) -> None:
     # Before the barrier, since the others may start an open group right after it.
     file, session.marked_file = session.marked_file, None
     if file is not None and os.path.exists(file):
-        unmark_fixed(FileStore(file))
+        clear_fixed_group_key(FileStore(file))
     if graceful:
         if session.in_barrier.get(threading.get_ident()):
             return  # A signal handler asks for the shutdown that it has interrupted.

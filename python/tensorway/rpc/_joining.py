@@ -17,42 +17,42 @@ from torch.distributed import Store
 from .. import InvalidArgument, PeerLost
 from .._settings import as_text
 from . import _native, _session
-from ._devices import Wishes
+from ._devices import DeviceSettings
 from ._directory import Directory
 from ._options import MemberEvent, Options, WorkerInfo, check_name, check_options
-from ._rendezvous import Meeting, Member, RoundReplacedError, listen_url
+from ._rendezvous import Rendezvous, Member, RoundReplacedError, listen_url
 from ._secret import JobSecret, Key
 
 NamesAndUrls = list[tuple[str, str]]
 
 
 @dataclass(frozen=True)
-class Plan:
+class WorkerSetup:
     """The body of each `joining_` block starts the worker. If anything fails, the worker is stopped."""
 
-    wishes: Wishes
+    device_settings: DeviceSettings
     config: _native.Config
     options: Options
     key: Key
 
     @staticmethod
-    def of(name: str, options: Options) -> Plan:
+    def of(name: str, options: Options) -> WorkerSetup:
         """Checks all that needs no other worker."""
         check_name(name)
         check_options(options)
-        wishes = Wishes.of(name, options.devices or [], options.device_maps or {})
+        device_settings = DeviceSettings.of(name, options.devices or [], options.device_maps or {})
         config = _native.Config(options.config_file, as_text(options.settings))
-        return Plan(wishes, config, options, Key.of(config))
+        return WorkerSetup(device_settings, config, options, Key.of(config))
 
     @contextmanager
-    def joining_fixed(self, meeting: Meeting) -> Iterator[tuple[_native.Worker, NamesAndUrls]]:
+    def joining_fixed(self, rendezvous: Rendezvous) -> Iterator[tuple[_native.Worker, NamesAndUrls]]:
         try:
-            worker, members = self._meet(meeting)
+            worker, members = self._exchange_addresses(rendezvous)
         except BaseException:
-            meeting.abandon()
+            rendezvous.abandon()
             raise
         finally:
-            meeting.close()
+            rendezvous.close()
         try:
             with _explaining_unsigned(self.key), _explaining_loopback(members):
                 yield worker, [(member.name, member.url) for member in members]
@@ -62,21 +62,21 @@ class Plan:
             _session.stop(worker)
             raise
 
-    def _meet(self, meeting: Meeting) -> tuple[_native.Worker, list[Member]]:
-        wishes = self.wishes
+    def _exchange_addresses(self, rendezvous: Rendezvous) -> tuple[_native.Worker, list[Member]]:
+        device_settings = self.device_settings
         while True:
             with suppress(RoundReplacedError):
-                group, nonce = meeting.share(wishes)
+                group, nonce = rendezvous.exchange_devices(device_settings)
                 try:
-                    devices, maps, problem = wishes.own_devices(group), wishes.own_maps(), ""
+                    devices, maps, problem = device_settings.own_devices(group), device_settings.own_maps(), ""
                 except InvalidArgument as error:
                     # The exchange raises it on every worker, since the mistake may well be another's.
                     devices, maps, problem = [], {}, str(error)
                 secret = JobSecret(self.key, nonce)
-                worker = self._make_worker(meeting.store, secret.text, devices, maps)
+                worker = self._make_worker(rendezvous.store, secret.text, devices, maps)
                 try:
-                    own = Member(wishes.name, meeting.rank, worker.url(), not self.key.file, problem)
-                    return worker, meeting.exchange(own, secret)
+                    own = Member(device_settings.name, rendezvous.rank, worker.url(), not self.key.file, problem)
+                    return worker, rendezvous.exchange_members(own, secret)
                 except BaseException:
                     _session.stop(worker)
                     raise
@@ -87,7 +87,7 @@ class Plan:
         try:
             directory.refuse_if_fixed()
             secret = JobSecret(self.key, directory.nonce())
-            devices, maps = self.wishes.own_devices([]), self.wishes.own_maps()
+            devices, maps = self.device_settings.own_devices([]), self.device_settings.own_maps()
             worker = self._make_worker(directory.store, secret.text, devices, maps)
             yield worker
             directory.enter(worker, secret, self.options.init_timeout)
@@ -103,7 +103,7 @@ class Plan:
         host = urlparse(url).hostname
         if host is None:
             raise InvalidArgument(f"init_method must be like worker+tcp://HOST:PORT: got worker+{url}")
-        worker = self._make_worker(host, self.key.text, self.wishes.own_devices([]), self.wishes.own_maps())
+        worker = self._make_worker(host, self.key.text, self.device_settings.own_devices([]), self.device_settings.own_maps())
         try:
             yield worker
             worker.introduce([url], self.options.init_timeout)
@@ -113,19 +113,19 @@ class Plan:
 
     def _make_worker(
         self,
-        meeting_place: Store | str,
+        store_or_host: Store | str,
         secret: str,
         devices: list[torch.device],
         maps: dict[str, list[tuple[torch.device, torch.device]]],
     ) -> _native.Worker:
         config, options = self.config, self.options
         config.secret = secret
-        if isinstance(meeting_place, str):
-            url = "" if config.interface else _native.url_towards(config, meeting_place)
+        if isinstance(store_or_host, str):
+            url = "" if config.interface else _native.url_towards(config, store_or_host)
         else:
-            url = "" if config.interface else listen_url(meeting_place, config)
+            url = "" if config.interface else listen_url(store_or_host, config)
         threads, timeout = options.num_worker_threads, options.rpc_timeout
-        worker = _native.Worker(self.wishes.name, config, url, threads, devices, maps, timeout)
+        worker = _native.Worker(self.device_settings.name, config, url, threads, devices, maps, timeout)
         _session.add(worker)
         if options.on_member_change is not None:
             worker.on_member_change(partial(_report, options.on_member_change))

@@ -24,7 +24,7 @@ from torch.distributed.rendezvous import rendezvous
 
 from .. import InvalidArgument, PeerLost, TimedOut
 from . import _native
-from ._devices import Wishes
+from ._devices import DeviceSettings
 from ._secret import JobSecret, without_signature
 
 # Open MPI comes before Slurm, whose variables describe the launcher when mpirun runs inside an allocation.
@@ -111,12 +111,12 @@ def store_key(name: str) -> str:
 
 
 # The URL of a fixed group's rank 0, so that a worker that takes the group for an open one is turned away.
-FIXED_MARK = store_key("fixed")
+FIXED_GROUP_KEY = store_key("fixed")
 
 
-def unmark_fixed(store: Store) -> None:
+def clear_fixed_group_key(store: Store) -> None:
     with suppress(RuntimeError):
-        store.set(FIXED_MARK, "")
+        store.set(FIXED_GROUP_KEY, "")
 
 
 def without_prefixes(store: Store) -> Store:
@@ -137,10 +137,10 @@ def listen_url(store: Store, config: _native.Config) -> str:
 
 
 class RoundReplacedError(Exception):
-    """A newcomer has begun another round, so the meeting starts over with `share`."""
+    """A newcomer has begun another round, so the rendezvous starts over with `exchange_devices`."""
 
 
-class Meeting:
+class Rendezvous:
     """One fixed group's `init_rpc`, on a store that may hold whatever earlier groups and killed jobs left.
 
     Workers meet in a round, which one key of the store names. A newcomer whose rank is already in that round
@@ -156,7 +156,7 @@ class Meeting:
         self._deadline = time.monotonic() + timeout
         self._current = store_key(f"{size}/round")
         self._round = ""
-        self._seat = 0
+        self._slot = 0
         self._complete = False
 
     def abandon(self) -> None:
@@ -168,14 +168,14 @@ class Meeting:
         with suppress(RuntimeError):
             self.store.set(self._key("abandoned"), "")
 
-    def share(self, own: Wishes) -> tuple[list[Wishes], bytes]:
+    def exchange_devices(self, own: DeviceSettings) -> tuple[list[DeviceSettings], bytes]:
         """Returns every member's, and the job's nonce, to which each has added a random part."""
         self._enter_round()
-        records = self._gather("wishes", json.dumps([secrets.token_hex(16), asdict(own)]))
+        records = self._gather("devices", json.dumps([secrets.token_hex(16), asdict(own)]))
         nonce = hashlib.sha256("\n".join(records).encode()).digest()
-        return [Wishes(**json.loads(record)[1]) for record in records], nonce
+        return [DeviceSettings(**json.loads(record)[1]) for record in records], nonce
 
-    def exchange(self, own: Member, secret: JobSecret) -> list[Member]:
+    def exchange_members(self, own: Member, secret: JobSecret) -> list[Member]:
         """Returns every member, by rank. Afterwards no worker needs the store."""
         records = self._gather("members", secret.sign(json.dumps(asdict(own))))
         self.store.add(self._key("readers"), 1)
@@ -184,12 +184,12 @@ class Meeting:
             # It may be the store's host.
             self._wait_until(lambda: self._count("readers") >= self.size, "readers")
         members = [Member(**json.loads(without_signature(record))) for record in records]
-        _check(members)
+        _check_members(members)
         for member, record in zip(members, records, strict=True):
             if not secret.has_signed(record):
                 raise secret.key.mismatch(f'worker "{member.name}"')
         if self.rank == 0:
-            self.store.set(FIXED_MARK, own.url)
+            self.store.set(FIXED_GROUP_KEY, own.url)
         return sorted(members, key=lambda member: member.rank)
 
     def close(self) -> None:
@@ -211,11 +211,11 @@ class Meeting:
         self._round = self.store.compare_set(self._current, "", fresh).decode()
         rank_is_free = self._claim_rank()
         if newcomer:
-            if rank_is_free and not self._abandoned() and self._claim_seat():
+            if rank_is_free and not self._abandoned() and self._claim_slot():
                 return
             self._round = self.store.compare_set(self._current, self._round, fresh).decode()
             self._claim_rank()
-        if not self._claim_seat():
+        if not self._claim_slot():
             raise InvalidArgument(
                 f"some worker's rank is not unique: more than {self.size} workers have come with a "
                 f"world_size of {self.size}"
@@ -224,16 +224,16 @@ class Meeting:
     def _claim_rank(self) -> bool:
         return self.store.add(self._key(f"rank/{self.rank}"), 1) == 1
 
-    def _claim_seat(self) -> bool:
-        self._seat = self.store.add(self._key("seats"), 1) - 1
-        return self._seat < self.size
+    def _claim_slot(self) -> bool:
+        self._slot = self.store.add(self._key("slots"), 1) - 1
+        return self._slot < self.size
 
     def _gather(self, step: str, own: str) -> list[str]:
         """Returns every worker's record, each a line of text."""
         whole = self._key(f"{step}/all")
-        self.store.set(self._key(f"{step}/{self._seat}"), own)
+        self.store.set(self._key(f"{step}/{self._slot}"), own)
         if self.store.add(self._key(step), 1) == self.size:
-            parts = self.store.multi_get([self._key(f"{step}/{seat}") for seat in range(self.size)])
+            parts = self.store.multi_get([self._key(f"{step}/{slot}") for slot in range(self.size)])
             # A TCP store takes 8 MiB in a value, which the device maps of some hundred workers exceed.
             self.store.set(whole, zlib.compress(b"\n".join(parts)))  # type: ignore[arg-type]
 
@@ -250,7 +250,7 @@ class Meeting:
 
         self._wait_until(published, step)
         records = zlib.decompress(self.store.get(whole)).decode().split("\n")
-        if len(records) != self.size or records[self._seat] != own:
+        if len(records) != self.size or records[self._slot] != own:
             raise InvalidArgument("a stranger has changed the store: it lacks what this worker has put there")
         return records
 
@@ -267,7 +267,7 @@ class Meeting:
             pause = min(2 * pause, 0.05)
 
 
-def _check(members: list[Member]) -> None:
+def _check_members(members: list[Member]) -> None:
     for field in "name", "rank":
         value, count = Counter(getattr(member, field) for member in members).most_common(1)[0]
         if count > 1:

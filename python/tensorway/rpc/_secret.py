@@ -10,7 +10,7 @@ from . import _native
 
 # A signature lets its reader test guesses at the secret, so a shorter one, which may be a password, signs
 # nothing.
-_SHORTEST_SIGNING_SECRET = 32
+_MIN_SIGNING_SECRET_CHARS = 32
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,7 @@ class Key:
 
     @property
     def signs(self) -> bool:
-        return len(self.text) >= _SHORTEST_SIGNING_SECRET
+        return len(self.text) >= _MIN_SIGNING_SECRET_CHARS
 
     def mismatch(self, other: str) -> InvalidArgument:
         own = f"This one has none configured, and uses the key in {self.file}. " if self.file else ""

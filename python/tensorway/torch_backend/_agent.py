@@ -13,8 +13,8 @@ from torch.distributed.rpc import RpcBackendOptions, api
 from .. import InvalidArgument, TimedOut, _torch_compat
 from ..rpc import _native, _session
 from ..rpc._directory import Directory
-from ..rpc._joining import NamesAndUrls, Plan
-from ..rpc._rendezvous import Meeting, store_key, unmark_fixed
+from ..rpc._joining import NamesAndUrls, WorkerSetup
+from ..rpc._rendezvous import Rendezvous, clear_fixed_group_key, store_key
 from . import _patches
 from ._options import adopt
 
@@ -25,10 +25,12 @@ class Agent(_native.BackendAgent):
     """Keeps the store, as TensorPipe's does: a process group on the same port may be about to share it."""
 
     def __init__(
-        self, plan: Plan, worker: _native.Worker, rank: int, group: NamesAndUrls, store: Store
+        self, setup: WorkerSetup, worker: _native.Worker, rank: int, group: NamesAndUrls, store: Store
     ) -> None:
         fresh_ids = store.check([store_key("veteran")])
-        super().__init__(worker, plan.wishes.name, rank, group, plan.options.rpc_timeout, fresh_ids)
+        super().__init__(
+            worker, setup.device_settings.name, rank, group, setup.options.rpc_timeout, fresh_ids
+        )
         self.is_static_group = bool(group)
         self.store = store
         self._worker = worker
@@ -65,7 +67,7 @@ class Agent(_native.BackendAgent):
         """For an open group, which another worker may start as soon as it has left this one."""
         if self._marks_the_store:
             self._marks_the_store = False
-            unmark_fixed(self.store)
+            clear_fixed_group_key(self.store)
 
 
 # Torch holds only the C++ half.
@@ -75,7 +77,7 @@ _latest: Agent | None = None
 def init_backend(
     store: Store, name: str, rank: int, world_size: int | None, rpc_backend_options: RpcBackendOptions
 ) -> Agent:
-    plan = Plan.of(name, adopt(rpc_backend_options))
+    setup = WorkerSetup.of(name, adopt(rpc_backend_options))
     rank, size = operator.index(rank), operator.index(world_size or 0)
     if not 0 <= rank < (size or _MOST_WORKERS) <= _MOST_WORKERS:
         raise InvalidArgument(
@@ -91,16 +93,19 @@ def init_backend(
 
     def start(worker: _native.Worker, group: NamesAndUrls) -> Agent:
         global _latest
-        _latest = agent = Agent(plan, worker, rank, group, store)
+        _latest = agent = Agent(setup, worker, rank, group, store)
         _patches.apply(agent)
         _torch_compat.start_as_current_agent(agent)
         return agent
 
     with _undone_on_error():
         if size:
-            with plan.joining_fixed(Meeting(store, rank, size, plan.options.init_timeout)) as (worker, group):
+            with setup.joining_fixed(Rendezvous(store, rank, size, setup.options.init_timeout)) as (
+                worker,
+                group,
+            ):
                 return start(worker, group)
-        with plan.joining_open(Directory(store)) as worker:
+        with setup.joining_open(Directory(store)) as worker:
             return start(worker, [])
 
 
