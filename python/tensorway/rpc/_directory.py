@@ -32,7 +32,7 @@ class Directory:
         self.store = store
 
     def refuse_if_fixed(self) -> None:
-        """The mark of a fixed group that was killed does not count."""
+        """Raises if a fixed group is running on this store. Clears the key that a killed one has left."""
         url = self.store.get(FIXED_GROUP_KEY).decode() if self.store.check([FIXED_GROUP_KEY]) else ""
         if not url:
             return
@@ -45,7 +45,7 @@ class Directory:
         self.store.compare_set(FIXED_GROUP_KEY, url, "")
 
     def nonce(self) -> bytes:
-        """The first worker's proposal."""
+        """The job's random nonce, which the first worker to ask chooses."""
         return self.store.compare_set(store_key("nonce"), "", secrets.token_hex(16))
 
     def enter(self, worker: _native.Worker, secret: JobSecret, timeout: float) -> None:
@@ -93,7 +93,7 @@ class Directory:
 
 
 def _is_listening(url: str) -> bool:
-    """Sends nothing, since a proof of the secret that went to an unsigned address could be relayed."""
+    """Connects but sends nothing: a handshake with an unsigned address could be relayed to a member."""
     try:
         address = urlparse(url)
         socket.create_connection((address.hostname, address.port or 0), _PROBE_SECONDS).close()
@@ -103,7 +103,7 @@ def _is_listening(url: str) -> bool:
 
 
 def _is_file_of_process_group(store: Store) -> bool:
-    """Then all that it holds is this job's, since no process group forms on another job's file."""
+    """Whether the default process group uses this file. If so, no earlier job has left keys in it."""
     if not dist.is_initialized():
         return False
     theirs = without_prefixes(_torch_compat.default_store())

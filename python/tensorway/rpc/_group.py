@@ -16,7 +16,7 @@ from . import _devices, _exceptions, _native, _operators, _pickling, _session, f
 from ._directory import Directory
 from ._joining import WorkerSetup
 from ._options import BackendOptions, BackendType, WorkerInfo
-from ._rendezvous import Rendezvous, open_store, rank_and_size, clear_fixed_group_key
+from ._rendezvous import Rendezvous, clear_fixed_group_key, open_store, rank_and_size
 from ._rref import RRef
 from ._session import Ranks, Session
 

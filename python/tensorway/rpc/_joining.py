@@ -20,7 +20,7 @@ from . import _native, _session
 from ._devices import DeviceSettings
 from ._directory import Directory
 from ._options import MemberEvent, Options, WorkerInfo, check_name, check_options
-from ._rendezvous import Rendezvous, Member, RoundReplacedError, listen_url
+from ._rendezvous import Member, Rendezvous, RoundReplacedError, listen_url
 from ._secret import JobSecret, Key
 
 NamesAndUrls = list[tuple[str, str]]
@@ -28,7 +28,10 @@ NamesAndUrls = list[tuple[str, str]]
 
 @dataclass(frozen=True)
 class WorkerSetup:
-    """The body of each `joining_` block starts the worker. If anything fails, the worker is stopped."""
+    """A worker's checked options, and the three ways in which it joins a group.
+
+    Each `joining_` method yields a new worker, which the `with` block must start. On any error it is stopped.
+    """
 
     device_settings: DeviceSettings
     config: _native.Config
@@ -63,19 +66,19 @@ class WorkerSetup:
             raise
 
     def _exchange_addresses(self, rendezvous: Rendezvous) -> tuple[_native.Worker, list[Member]]:
-        device_settings = self.device_settings
+        settings = self.device_settings
         while True:
             with suppress(RoundReplacedError):
-                group, nonce = rendezvous.exchange_devices(device_settings)
+                group, nonce = rendezvous.exchange_devices(settings)
                 try:
-                    devices, maps, problem = device_settings.own_devices(group), device_settings.own_maps(), ""
+                    devices, maps, problem = settings.own_devices(group), settings.own_maps(), ""
                 except InvalidArgument as error:
-                    # The exchange raises it on every worker, since the mistake may well be another's.
+                    # Published, so that every worker raises it: the mistake may be in another's device map.
                     devices, maps, problem = [], {}, str(error)
                 secret = JobSecret(self.key, nonce)
                 worker = self._make_worker(rendezvous.store, secret.text, devices, maps)
                 try:
-                    own = Member(device_settings.name, rendezvous.rank, worker.url(), not self.key.file, problem)
+                    own = Member(settings.name, rendezvous.rank, worker.url(), not self.key.file, problem)
                     return worker, rendezvous.exchange_members(own, secret)
                 except BaseException:
                     _session.stop(worker)
@@ -99,11 +102,13 @@ class WorkerSetup:
 
     @contextmanager
     def joining_at(self, url: str) -> Iterator[_native.Worker]:
-        """The open group of whoever listens at `url`."""
+        """Joins the open group of the worker that listens at `url`."""
         host = urlparse(url).hostname
         if host is None:
             raise InvalidArgument(f"init_method must be like worker+tcp://HOST:PORT: got worker+{url}")
-        worker = self._make_worker(host, self.key.text, self.device_settings.own_devices([]), self.device_settings.own_maps())
+        worker = self._make_worker(
+            host, self.key.text, self.device_settings.own_devices([]), self.device_settings.own_maps()
+        )
         try:
             yield worker
             worker.introduce([url], self.options.init_timeout)
@@ -134,7 +139,7 @@ class WorkerSetup:
 
 @contextmanager
 def _explaining_unsigned(key: Key) -> Iterator[None]:
-    """Without signatures only a handshake shows that secrets differ, and the worker that sees it leaves."""
+    """Adds a hint to `PeerLost`. A short secret signs nothing, so only a handshake shows a mismatch."""
     try:
         yield
     except PeerLost as error:
@@ -145,7 +150,7 @@ def _explaining_unsigned(key: Key) -> Iterator[None]:
 
 @contextmanager
 def _explaining_loopback(members: list[Member]) -> Iterator[None]:
-    """Many hosts resolve their own name to loopback, and so publish an address that no other can use."""
+    """Adds a hint to `PeerLost`. Many hosts resolve their name to loopback, which no other host can reach."""
     try:
         yield
     except PeerLost as error:

@@ -53,9 +53,9 @@ def _number(source: str, text: str) -> int:
 
 
 def rank_and_size(init_method: str, rank: int | None, size: int | None) -> tuple[int, int | None]:
-    """What the arguments leave open comes from the URL, the default process group or the launcher.
+    """Fills in what is not given from the URL, the default process group or the launcher's variables.
 
-    As in PyTorch, a rank without a size asks for an open group, whatever the surroundings say.
+    As in PyTorch, a rank without a size asks for an open group, whatever the environment says.
     """
     sources = [(dict(parse_qsl(urlparse(init_method).query)), "rank", "world_size")]
     if rank is None:
@@ -81,7 +81,7 @@ def rank_and_size(init_method: str, rank: int | None, size: int | None) -> tuple
 
 
 def open_store(init_method: str, rank: int, size: int | None, timeout: float) -> Store:
-    """Torch waits for the other workers without a look at signals, so it does that on another thread."""
+    """Opens it on another thread, because torch ignores Ctrl-C while it waits for the other workers."""
     base, _, query = init_method.partition("?")
     fields = dict(parse_qsl(query)) | {"rank": rank, "world_size": -1 if size is None else size}
     url = f"{base}?" + "&".join(f"{key}={value}" for key, value in fields.items())
@@ -110,7 +110,7 @@ def store_key(name: str) -> str:
     return f"tensorway/{name}"
 
 
-# The URL of a fixed group's rank 0, so that a worker that takes the group for an open one is turned away.
+# Holds the URL of a running fixed group's rank 0, so that a worker that omits the world size is rejected.
 FIXED_GROUP_KEY = store_key("fixed")
 
 
@@ -126,7 +126,7 @@ def without_prefixes(store: Store) -> Store:
 
 
 def listen_url(store: Store, config: _native.Config) -> str:
-    """On the interface that reaches the store's host, or that has this host's name."""
+    """A URL on the interface that reaches the store's host, or else on that with this host's name."""
     store = without_prefixes(store)
     if isinstance(store, TCPStore):
         return _native.url_towards(config, store.host)

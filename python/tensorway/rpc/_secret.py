@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 from .. import InvalidArgument
 from . import _native
 
-# A signature lets its reader test guesses at the secret, so a shorter one, which may be a password, signs
-# nothing.
+# Whoever reads a signature can test guesses at the secret off line. So a shorter secret, which may be a
+# password, is not used for signing.
 _MIN_SIGNING_SECRET_CHARS = 32
 
 
@@ -41,14 +41,17 @@ class Key:
 
 
 class JobSecret:
-    """Signatures keep whoever can write the store from routing the workers' connections through itself."""
+    """Derives the job's secret, and signs addresses with it.
+
+    Signatures keep whoever can write the store from routing the workers' connections through itself.
+    """
 
     def __init__(self, key: Key, nonce: bytes) -> None:
         def derive(purpose: bytes) -> bytes:
             return hmac.digest(key.text.encode(), b"tensorway " + purpose + b"\0" + nonce, "sha256")
 
         self.key = key
-        # A configured one stays as it is, since contexts and C++ workers that know of no store use it too.
+        # A configured secret is used as it is, since contexts and C++ workers without a store use it too.
         self.text = derive(b"secret").hex() if key.file else key.text
         self._signing_key = derive(b"signature") if key.signs else b""
 
