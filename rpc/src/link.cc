@@ -394,7 +394,7 @@ void Link::on_response(std::shared_ptr<Incoming> incoming, const Header& header,
         if (received->failure) return self->finish_call(header, request_type, nullptr, received->failure);
         message->references = std::move(received->references);
         if (received->settled()) return self->finish_call(header, request_type, message, failure);
-        received->arrival->on_settled = [self, header, request_type, kept = std::move(*message)]() mutable {
+        received->manifest->on_settled = [self, header, request_type, kept = std::move(*message)]() mutable {
           self->finish_call(header, request_type, &kept, std::nullopt);
         };
       },

@@ -32,15 +32,15 @@ class ReceiveBudget {
 
   explicit ReceiveBudget(std::size_t window) : window_(window) {}
 
-  /// Whether the message may be fetched now. If not, `claimant` gets a turn later, and must last until then.
-  bool take(Kind kind, std::size_t bytes, Waiter& claimant) {
+  /// Whether the message may be fetched now. If not, `waiter` gets a turn later, and must last until then.
+  bool take(Kind kind, std::size_t bytes, Waiter& waiter) {
     Pool& pool = pools_[static_cast<std::size_t>(kind)];
-    if ((pool.waiters.empty() || pool.granted_to == &claimant) && has_room(pool)) {
+    if ((pool.waiters.empty() || pool.granted_to == &waiter) && has_room(pool)) {
       pool.granted_to = nullptr;
       pool.bytes += charge(bytes);
       return true;
     }
-    if (std::ranges::find(pool.waiters, &claimant) == pool.waiters.end()) pool.waiters.push_back(&claimant);
+    if (std::ranges::find(pool.waiters, &waiter) == pool.waiters.end()) pool.waiters.push_back(&waiter);
     return false;
   }
 
@@ -56,8 +56,8 @@ class ReceiveBudget {
     }
   }
 
-  void leave(const Waiter& claimant) {
-    for (Pool& pool : pools_) std::erase(pool.waiters, &claimant);
+  void leave(const Waiter& waiter) {
+    for (Pool& pool : pools_) std::erase(pool.waiters, &waiter);
   }
 
  private:

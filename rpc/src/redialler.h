@@ -12,7 +12,7 @@ class Redialler {
 
   /// Tries with growing pauses until a pipe to `url` is admitted. Changes nothing if it is trying already.
   void redial(const std::string& url);
-  /// Seeks all in an answer to `kMembers` that this worker has no contact with. Throws `InvalidMessage`.
+  /// Redials all in an answer to `kMembers` that this worker has no contact with. Throws `InvalidMessage`.
   void redial_unknown(Bytes members);
   void stop(const std::string& url);
   void on_link_closed(const Link& link);

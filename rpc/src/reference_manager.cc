@@ -90,10 +90,10 @@ std::shared_ptr<ReceivedReferences> ReferenceManager::receive(WorkerId from, Byt
   auto received = make_pooled<ReceivedReferences>();
   // Keep it until the lock is released, so that an exception cannot destroy it under the lock.
   agent_.engine().dispose(received);
-  received->arrival = ledger_->receive(from, manifest);
-  if (received->arrival) {
-    received->references.reserve(received->arrival->items.size());
-    for (const IncomingManifest::Item& item : received->arrival->items)
+  received->manifest = ledger_->receive(from, manifest);
+  if (received->manifest) {
+    received->references.reserve(received->manifest->items.size());
+    for (const IncomingManifest::Item& item : received->manifest->items)
       received->references.push_back(make_reference(item.record, item.creates));
   } else {
     received->failure = PeerLost("peer lost: a message's references are from before contact was broken");
@@ -157,10 +157,10 @@ void ReferenceManager::process_events(bool local) {
                     --freeing_;
                   });
     }
-    for (const std::shared_ptr<IncomingManifest>& arrival : events.settled) {
-      if (!arrival->on_settled) continue;
-      arrival->on_settled();
-      engine.defer([then = std::move(arrival->on_settled)] {});
+    for (const std::shared_ptr<IncomingManifest>& incoming_manifest : events.settled) {
+      if (!incoming_manifest->on_settled) continue;
+      incoming_manifest->on_settled();
+      engine.defer([then = std::move(incoming_manifest->on_settled)] {});
     }
     for (const WorkerId peer : events.urgent) transmit(peer);
   }

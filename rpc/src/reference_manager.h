@@ -38,11 +38,11 @@ struct ReceivedReferences {
   std::vector<Reference> references;
   /// Why the message must be refused.
   Failure failure;
-  std::shared_ptr<IncomingManifest> arrival;
+  std::shared_ptr<IncomingManifest> manifest;
 
-  /// Under the lock. If false, `arrival->on_settled` is called under the lock once they are, and dropped
+  /// Under the lock. If false, `manifest->on_settled` is called under the lock once they are, and dropped
   /// outside it.
-  [[nodiscard]] bool settled() const { return !arrival || arrival->unsettled == 0; }
+  [[nodiscard]] bool settled() const { return !manifest || manifest->unsettled == 0; }
 };
 
 /// Runs an agent's `Ledger`: gives it pipes, timers and threads. Owned by the progress lock, so the protocol

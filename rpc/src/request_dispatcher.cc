@@ -47,10 +47,10 @@ void RequestDispatcher::add(std::shared_ptr<Incoming> incoming, const Header& he
   if (is_request(header.type)) unstarted_.emplace_hint(unstarted_.end(), header.id, request);
   if (received && !received->settled()) {
     ++request->parts_missing;
-    received->arrival->on_settled = [this, request] { on_part_ready(request); };
+    received->manifest->on_settled = [this, request] { on_part_ready(request); };
   }
-  if (received && received->arrival) {
-    for (const IncomingManifest::Item& item : received->arrival->items) {
+  if (received && received->manifest) {
+    for (const IncomingManifest::Item& item : received->manifest->items) {
       if (!item.creates || !item.record->owned) continue;
       agent.references().owned_value_of(item.record).creation = request;
       if (is_request(header.type)) creating_[header.id].push_back(item.record);

@@ -75,7 +75,7 @@ class Simulation {
     // Its records and arrivals refer to each other until they are settled.
     if (worker.ledger)
       std::ranges::for_each(worker.ledger->records(),
-                            [](const RecordPtr& record) { record->arrivals.clear(); });
+                            [](const RecordPtr& record) { record->waiting_manifests.clear(); });
     worker.ledger.emplace(id, random_());
     worker.handles.clear();
     worker.waiting.clear();
@@ -184,9 +184,10 @@ class Simulation {
   }
 
   void deliver(const Packet& packet) {
-    const std::shared_ptr<IncomingManifest> arrival = ledger(packet.to).receive(packet.from, packet.bytes);
-    if (!arrival) return void(++totals_.refused);
-    for (const IncomingManifest::Item& item : arrival->items) {
+    const std::shared_ptr<IncomingManifest> incoming_manifest =
+        ledger(packet.to).receive(packet.from, packet.bytes);
+    if (!incoming_manifest) return void(++totals_.refused);
+    for (const IncomingManifest::Item& item : incoming_manifest->items) {
       if (item.creates) {
         // A duplicate may reach a restarted worker.
         EXPECT_TRUE(created_.insert(item.record->id).second || faults_.breaks) << "a value was created twice";
@@ -194,17 +195,17 @@ class Simulation {
       if (item.record->owner != packet.from && !item.record->owned) ++totals_.passed_between_users;
       if (!created_.contains(item.record->id) && !item.record->settled()) ++totals_.overtook_creation;
     }
-    arrival->unsettled == 0 ? hand_over(packet.to, *arrival)
-                            : void(workers_[packet.to].waiting.insert(arrival));
-    if (arrival->unsettled == 0 && workers_[packet.from].life == packet.life && one_in(3)) {
+    incoming_manifest->unsettled == 0 ? hand_over(packet.to, *incoming_manifest)
+                                      : void(workers_[packet.to].waiting.insert(incoming_manifest));
+    if (incoming_manifest->unsettled == 0 && workers_[packet.from].life == packet.life && one_in(3)) {
       // As a response does.
       ledger(packet.from).accepted(packet.to, *packet.manifest_id);
       take_events(packet.from);
     }
   }
 
-  void hand_over(WorkerId id, const IncomingManifest& arrival) {
-    for (const IncomingManifest::Item& item : arrival.items) {
+  void hand_over(WorkerId id, const IncomingManifest& incoming_manifest) {
+    for (const IncomingManifest::Item& item : incoming_manifest.items) {
       EXPECT_TRUE(item.record->settled());
       workers_[id].handles.push_back(item.record);
     }
@@ -212,9 +213,9 @@ class Simulation {
 
   void take_events(WorkerId id) {
     const Ledger::Events events = ledger(id).take_events();
-    for (const std::shared_ptr<IncomingManifest>& arrival : events.settled) {
-      EXPECT_EQ(workers_[id].waiting.erase(arrival), 1U);
-      hand_over(id, *arrival);
+    for (const std::shared_ptr<IncomingManifest>& incoming_manifest : events.settled) {
+      EXPECT_EQ(workers_[id].waiting.erase(incoming_manifest), 1U);
+      hand_over(id, *incoming_manifest);
     }
     for (const RecordPtr& record : events.ended) record->failure ? on_lost(*record) : on_freed(id, *record);
     for (const WorkerId peer : events.urgent) transmit(id, peer);

@@ -187,9 +187,9 @@ std::shared_ptr<IncomingManifest> Ledger::receive(WorkerId from, Bytes manifest)
   }
   if (!accept_stamp(from, stamp) || !notes(from).mark_seen(manifest_id)) return nullptr;
 
-  auto arrival = make_pooled<IncomingManifest>();
-  arrival->from = from;
-  arrival->manifest_id = {notes(from).stamp().from, manifest_id};
+  auto incoming_manifest = make_pooled<IncomingManifest>();
+  incoming_manifest->from = from;
+  incoming_manifest->manifest_id = {notes(from).stamp().from, manifest_id};
   for (const Entry& entry : entries) {
     RecordPtr record = record_for(from, entry);
     // One hold is the caller's, and one lasts until the manifest is settled.
@@ -199,15 +199,15 @@ std::shared_ptr<IncomingManifest> Ledger::receive(WorkerId from, Bytes manifest)
       add_user(*record, from);
       if (!record->settled()) settle(record, std::nullopt);
     }
-    arrival->items.push_back({std::move(record), entry.kind == Entry::Kind::kCreates});
+    incoming_manifest->items.push_back({std::move(record), entry.kind == Entry::Kind::kCreates});
   }
-  for (const IncomingManifest::Item& item : arrival->items) {
+  for (const IncomingManifest::Item& item : incoming_manifest->items) {
     if (item.record->settled()) continue;
-    item.record->arrivals.push_back(arrival);
-    ++arrival->unsettled;
+    item.record->waiting_manifests.push_back(incoming_manifest);
+    ++incoming_manifest->unsettled;
   }
-  if (arrival->unsettled == 0) finish(arrival);
-  return arrival;
+  if (incoming_manifest->unsettled == 0) finish(incoming_manifest);
+  return incoming_manifest;
 }
 
 RecordPtr Ledger::record_for(WorkerId from, const Entry& entry) {
@@ -254,17 +254,19 @@ void Ledger::settle(const RecordPtr& record, const Failure& failure) {
   }
   for (const WorkerId waiter : std::exchange(record->creation_waiters, {}))
     queue_note(waiter, {NoteKind::kCreationEnded, record->id}, true);
-  for (const std::shared_ptr<IncomingManifest>& arrival : std::exchange(record->arrivals, {})) {
-    if (--arrival->unsettled > 0) continue;
-    events_.settled.push_back(arrival);
-    finish(arrival);
+  for (const std::shared_ptr<IncomingManifest>& incoming_manifest :
+       std::exchange(record->waiting_manifests, {})) {
+    if (--incoming_manifest->unsettled > 0) continue;
+    events_.settled.push_back(incoming_manifest);
+    finish(incoming_manifest);
   }
 }
 
-void Ledger::finish(const std::shared_ptr<IncomingManifest>& arrival) {
-  if (arrival->manifest_id.term == notes(arrival->from).stamp().from)
-    queue_note(arrival->from, {NoteKind::kChildAccept, {}, arrival->manifest_id.number}, false);
-  for (const IncomingManifest::Item& item : arrival->items) drop(item.record);
+void Ledger::finish(const std::shared_ptr<IncomingManifest>& incoming_manifest) {
+  if (incoming_manifest->manifest_id.term == notes(incoming_manifest->from).stamp().from)
+    queue_note(incoming_manifest->from, {NoteKind::kChildAccept, {}, incoming_manifest->manifest_id.number},
+               false);
+  for (const IncomingManifest::Item& item : incoming_manifest->items) drop(item.record);
 }
 
 void Ledger::on_frame(WorkerId from, Bytes frame) {

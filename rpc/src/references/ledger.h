@@ -49,7 +49,7 @@ struct Record {
   /// Changes whenever a reference to the value may have been passed on. The cycle collector compares it.
   std::uint64_t version = 0;
   /// The manifests, and the workers that sent `kAwaitCreation`, that wait for the record to settle.
-  Vector<std::shared_ptr<IncomingManifest>> arrivals{};
+  Vector<std::shared_ptr<IncomingManifest>> waiting_manifests{};
   Vector<WorkerId> creation_waiters{};
   /// The `OwnedValue`. The ledger does not look at it.
   std::shared_ptr<void> owned_value{};
@@ -179,7 +179,7 @@ class Ledger {
   void on_creation_ended(const RecordPtr& record);
   /// Marks the record as confirmed, or with `failure` as lost.
   void settle(const RecordPtr& record, const Failure& failure);
-  void finish(const std::shared_ptr<IncomingManifest>& arrival);
+  void finish(const std::shared_ptr<IncomingManifest>& incoming_manifest);
   void release(WorkerId peer, std::uint64_t manifest_id, const Failure& failure);
 
   const WorkerId self_;

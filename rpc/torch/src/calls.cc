@@ -33,9 +33,9 @@ PendingCall call(Agent& agent, WorkerId to, Parcel request, const SendOptions& o
                   .payload = std::move(request.payload),
                   .references = std::move(request.references)};
   {
-    SendBuffers sources;
-    if (!request.unwritten) sources.snapshot(agent, request.tensors);
-    attach_tensors(message, request.tensors, sources);
+    SendBuffers send_buffers;
+    if (!request.unwritten) send_buffers.snapshot(agent, request.tensors);
+    attach_tensors(message, request.tensors, send_buffers);
   }
   if (!request.out.isNone()) wrap_in_place(message, request.out, delivery);
   const AutogradContextPtr context =

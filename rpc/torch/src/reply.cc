@@ -20,21 +20,21 @@ Ambience Ambience::current() { return {AutogradScope::current(), CalleeProfile::
 
 Message Reply::seal(Parcel result) const {
   if (result.type == MessageType::EXCEPTION) return Message::exception(result.payload);
-  SendBuffers sources;
+  SendBuffers send_buffers;
   // In a call to this worker itself, a borrowed result may lie in the very targets.
   if (!result.unwritten) {
-    sources.snapshot(*agent_, result.tensors, result.spent,
-                     /*honor_borrowed=*/!in_place_ || responder_->caller().id != agent_->self().id);
+    send_buffers.snapshot(*agent_, result.tensors, result.spent,
+                          /*honor_borrowed=*/!in_place_ || responder_->caller().id != agent_->self().id);
   }
   InPlaceRequest::InPlaceBuffers in_place;
   try {
-    if (in_place_) in_place = in_place_->extract(result, sources);
+    if (in_place_) in_place = in_place_->extract(result, send_buffers);
   } catch (const InvalidArgument& mismatch) {
     return {.payload = mismatch.what(), .error = mismatch.kind()};
   }
   Message response{
       .type = result.type, .payload = std::move(result.payload), .references = std::move(result.references)};
-  attach_tensors(response, result.tensors, sources);
+  attach_tensors(response, result.tensors, send_buffers);
   if (response.type != response_type_) wrap(response, response_type_);
   if (in_place_) {
     response.tensors.insert(response.tensors.end(), in_place.buffers.begin(), in_place.buffers.end());

@@ -37,20 +37,20 @@ thread_local InterruptCheck send_check = nullptr;
 
 void wait_for_room(const Future<void>& room) { room.wait(send_check); }
 
-Message wrap(MessageType type, const torch_rpc::Message& inner, detail::SendBuffers&& sources = {}) {
+Message wrap(MessageType type, const torch_rpc::Message& inner, detail::SendBuffers&& send_buffers = {}) {
   Message message{.type = type};
   wire::Writer(message.payload).put(static_cast<std::uint16_t>(inner.type()));
   message.payload.append(inner.payload().data(), inner.payload().size());
-  detail::attach_tensors(message, inner.tensors(), sources);
+  detail::attach_tensors(message, inner.tensors(), send_buffers);
   return message;
 }
 
 /// As `wrap`, with a snapshot of the tensors.
 Message wrap_snapshot(const Agent& agent, MessageType type, const torch_rpc::Message& inner,
                       bool honor_borrowed = true) {
-  detail::SendBuffers sources;
-  sources.snapshot(agent, inner.tensors(), {}, honor_borrowed);
-  return wrap(type, inner, std::move(sources));
+  detail::SendBuffers send_buffers;
+  send_buffers.snapshot(agent, inner.tensors(), {}, honor_borrowed);
+  return wrap(type, inner, std::move(send_buffers));
 }
 
 TorchMessage unwrap(const Message& message) {

@@ -50,7 +50,7 @@ class SendBuffers {
   std::size_t private_bytes_ = 0;
 };
 
-/// `attach_tensors` with buffers from `sources`.
-void attach_tensors(Message& message, std::span<const at::Tensor> tensors, SendBuffers& sources);
+/// `attach_tensors` with buffers from `send_buffers`.
+void attach_tensors(Message& message, std::span<const at::Tensor> tensors, SendBuffers& send_buffers);
 
 }  // namespace tensorway::rpc::detail

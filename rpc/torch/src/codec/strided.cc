@@ -130,7 +130,7 @@ bool are_disjoint(std::span<const ByteSpan> views, std::int64_t end) {
 /// Builds the buffers of one message, and rewrites each part's offset and strides to refer to its buffer.
 class BufferBuilder {
  public:
-  explicit BufferBuilder(SendBuffers& sources) : sources_(sources) {}
+  explicit BufferBuilder(SendBuffers& send_buffers) : send_buffers_(send_buffers) {}
 
   /// `views` are of one storage, in order, and span it without a break up to `end`.
   void add(std::span<const ByteSpan> views, std::int64_t end) {
@@ -153,7 +153,7 @@ class BufferBuilder {
   }
 
   /// An empty part has a buffer too, since that is what a device map acts on.
-  std::int32_t add_empty(const Part& part) { return append(sources_.buffer_for(part.storage, 0, 0)); }
+  std::int32_t add_empty(const Part& part) { return append(send_buffers_.buffer_for(part.storage, 0, 0)); }
 
   std::vector<Buffer> take() { return std::move(buffers_); }
 
@@ -162,7 +162,7 @@ class BufferBuilder {
     // Offsets count elements, so the buffer starts on a boundary of the widest type among the views.
     std::int64_t begin = views.front().begin;
     for (const ByteSpan& view : views) begin -= begin % size_of(view.part->dtype);
-    const std::int32_t buffer = append(sources_.buffer_for(views.front().part->storage, begin, end));
+    const std::int32_t buffer = append(send_buffers_.buffer_for(views.front().part->storage, begin, end));
     for (const ByteSpan& view : views) {
       *view.buffer = buffer;
       view.part->offset = (view.begin - begin) / size_of(view.part->dtype);
@@ -176,7 +176,7 @@ class BufferBuilder {
     if (!part.storage.device().is_cpu()) storage_for_use(buffer_of(part.storage));
     const TensorLayout bits{copyable_type(part.dtype), part.offset, distinct_sizes(part), part.strides};
     const at::Tensor packed = bits.view(part.storage).clone(c10::MemoryFormat::Preserve);
-    const std::int32_t buffer = append(sources_.own_storage(packed.storage()));
+    const std::int32_t buffer = append(send_buffers_.own_storage(packed.storage()));
     for (const ByteSpan& view : views) {
       *view.buffer = buffer;
       view.part->offset = 0;
@@ -191,7 +191,7 @@ class BufferBuilder {
     return static_cast<std::int32_t>(buffers_.size() - 1);
   }
 
-  SendBuffers& sources_;
+  SendBuffers& send_buffers_;
   std::vector<Buffer> buffers_;
 };
 
@@ -248,10 +248,10 @@ Part::Part(const at::TensorBase& tensor) : TensorLayout(of(tensor)), storage(ten
 Part::Part(c10::Storage memory, c10::ScalarType type, std::int64_t first, std::int64_t count)
     : TensorLayout{type, first, {count}, {1}}, storage(std::move(memory)) {}
 
-std::vector<Buffer> write_parts(std::span<Part> parts, SendBuffers& sources, wire::Writer& out) {
+std::vector<Buffer> write_parts(std::span<Part> parts, SendBuffers& send_buffers, wire::Writer& out) {
   std::vector<std::int32_t> buffer_ids(parts.size(), kMeta);
   c10::SmallVector<ByteSpan, 4> spans;
-  BufferBuilder builder(sources);
+  BufferBuilder builder(send_buffers);
   for (std::size_t index = 0; index < parts.size(); ++index) {
     Part& part = parts[index];
     if (part.storage.device_type() == at::kMeta) continue;

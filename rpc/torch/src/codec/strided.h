@@ -23,7 +23,7 @@ struct Part : TensorLayout {
 
 /// Chooses the memory that travels, describes the parts in terms of it, and returns it. Throws
 /// `InvalidArgument` for a part that reaches outside its storage.
-std::vector<Buffer> write_parts(std::span<Part> parts, SendBuffers& sources, wire::Writer& out);
+std::vector<Buffer> write_parts(std::span<Part> parts, SendBuffers& send_buffers, wire::Writer& out);
 
 std::vector<at::Tensor> read_parts(wire::Reader& in, std::span<const Buffer> buffers);
 

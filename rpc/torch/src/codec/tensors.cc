@@ -131,11 +131,11 @@ class Encoder {
 #endif
   }
 
-  void finish(Message& message, detail::SendBuffers& sources) {
+  void finish(Message& message, detail::SendBuffers& send_buffers) {
     std::string parts;
     wire::Writer parts_out(parts);
-    message.tensors = detail::write_parts(parts_, sources, parts_out);
-    message.private_bytes = sources.private_bytes();
+    message.tensors = detail::write_parts(parts_, send_buffers, parts_out);
+    message.private_bytes = send_buffers.private_bytes();
     out_.put_count(message.payload.size());
     message.payload.append(parts).append(records_);
   }
@@ -367,13 +367,14 @@ void attach_tensors(Message& message, std::span<const at::Tensor> tensors) {
   detail::attach_tensors(message, tensors, uncopied);
 }
 
-void detail::attach_tensors(Message& message, std::span<const at::Tensor> tensors, SendBuffers& sources) {
+void detail::attach_tensors(Message& message, std::span<const at::Tensor> tensors,
+                            SendBuffers& send_buffers) {
   if (!message.tensors.empty()) throw InvalidArgument("cannot attach tensors to a message that has buffers");
   if (tensors.empty()) return wire::Writer(message.payload).put_count(message.payload.size());
   try {
     Encoder encoder(tensors.size());
     for (const at::Tensor& tensor : tensors) encoder.add(tensor);
-    encoder.finish(message, sources);
+    encoder.finish(message, send_buffers);
   } catch (const c10::OutOfMemoryError& error) {
     throw Overloaded(std::string("cannot copy a tensor to send it: ") + error.what_without_backtrace());
   } catch (const c10::Error& error) {
