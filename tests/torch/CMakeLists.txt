@@ -7,3 +7,4 @@ tensorway_add_test(torch_test
   ../fuzz/seeded_test.cc ../fuzz/torch.cc)
 target_link_libraries(torch_test PRIVATE tensorway::torch)
 target_compile_definitions(torch_test PRIVATE AT_PER_OPERATOR_HEADERS SAMPLES="${CMAKE_CURRENT_SOURCE_DIR}")
+target_include_directories(torch_test PRIVATE ${PROJECT_SOURCE_DIR}/rpc/torch/src)

@@ -1,4 +1,4 @@
-#include "../../rpc/torch/src/profiling.h"
+#include "profiling.h"
 
 #include <ATen/ops/ones.h>
 #include <ATen/record_function.h>
@@ -6,7 +6,7 @@
 
 #include <thread>
 
-#include "../../rpc/torch/src/common/wrapping.h"
+#include "common/wrapping.h"
 #include "tensorway/tensorway.h"
 
 namespace tensorway::rpc::detail {
