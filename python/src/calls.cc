@@ -125,7 +125,7 @@ void run_on_agent_thread(const Callback<void()>& body) {
 }
 
 void run_user_code(const Callback<void()>& body) {
-  const UserCode scope;
+  const UserCodeScope scope;
   run_on_agent_thread([&body] { body(); });
 }
 

@@ -117,7 +117,7 @@ rpc::Tracer python_tracer() {
     rpc::HeapGraph graph =
         HeapWalk(call(py::object(py::module_::import("gc").attr("get_objects"))), std::move(objects))
             .graph(pins);
-    graph.pins = std::make_shared<Held>(std::move(pins));
+    graph.pins = std::make_shared<GilSafeObject>(std::move(pins));
     return graph;
   };
   return {tidy, trace};

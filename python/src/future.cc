@@ -93,7 +93,7 @@ class LazyValue final : public c10::ivalue::PyObjectHolder {
   Future<rpc::Message> response_;
   ResultStyle style_;
   std::shared_ptr<Streams> streams_;
-  Held value_;
+  GilSafeObject value_;
   Streams::Handover handover_;
 };
 
@@ -172,19 +172,20 @@ class CallFuture : public torch::jit::PythonFutureWrapper, public std::enable_sh
     auto finished = std::make_shared<rpc::detail::LockingPromise<void>>(operation_.released);
     child->finished_ = finished->future();
     child->fut->addCallback([finished](TorchFuture& /*done*/) { finished->succeed(); });
-    add(std::move(callback), child);
+    add_callback(std::move(callback), child);
     return child;
   }
 
-  void add(py::function callback, std::shared_ptr<CallFuture> child) {
-    steps_.push_back({Held(std::move(callback)), std::move(child), rpc::detail::Ambience::current()});
+  void add_callback(py::function callback, std::shared_ptr<CallFuture> child) {
+    callbacks_.push_back(
+        {GilSafeObject(std::move(callback)), std::move(child), rpc::detail::Ambience::current()});
     if (std::exchange(scheduled_, true)) return;
     fut->addCallback([self = shared()](TorchFuture& /*done*/) { self->schedule(); });
   }
 
  private:
-  struct Step {
-    Held callback;
+  struct QueuedCallback {
+    GilSafeObject callback;
     /// Null for `add_done_callback`.
     std::shared_ptr<CallFuture> child;
     rpc::detail::Ambience ambience;
@@ -202,7 +203,7 @@ class CallFuture : public torch::jit::PythonFutureWrapper, public std::enable_sh
   /// Runs the callbacks on one of the agent's threads, through `on_done` of a future that is done already.
   /// Needs no GIL once `fut` is complete.
   void schedule() {
-    const auto run = [self = shared()](const auto& /*done*/) { self->run_steps(); };
+    const auto run = [self = shared()](const auto& /*done*/) { self->run_callbacks(); };
     if (operation_.result.valid()) {
       operation_.result.on_done(run);
     } else {
@@ -210,47 +211,47 @@ class CallFuture : public torch::jit::PythonFutureWrapper, public std::enable_sh
     }
   }
 
-  /// One thread at a time runs the steps, so they keep their order.
-  void run_steps() {
+  /// One thread at a time runs the callbacks, so they keep their order.
+  void run_callbacks() {
     const Gil gil;
-    while (!steps_.empty()) {
-      for (Step& step : std::exchange(steps_, {})) run_user_code([&] { run(step); });
+    while (!callbacks_.empty()) {
+      for (QueuedCallback& queued : std::exchange(callbacks_, {})) run_user_code([&] { run(queued); });
     }
     scheduled_ = false;
   }
 
-  void run(Step& step) {
+  void run(QueuedCallback& queued) {
     // A chained future should not keep the memory of the call's response.
-    if (step.child && step.child->operation_.released.done()) step.child->operation_.result = {};
+    if (queued.child && queued.child->operation_.released.done()) queued.child->operation_.result = {};
     c10::intrusive_ptr<LazyValue> value;
     std::exception_ptr error;
     try {
-      const rpc::detail::Ambience::Scope ambience(step.ambience);
+      const rpc::detail::Ambience::Scope ambience(queued.ambience);
       const Streams::Scope scope(*streams_);
-      made_.take();
+      callback_work_.take();
       try {
-        py::object result = call(step.callback.get(), {py::cast(shared())});
-        if (!step.child) return;
-        step.child->made_ = make_handover(streams_, result);
-        value = c10::make_intrusive<LazyValue>(std::move(result), step.child->made_);
+        py::object result = call(queued.callback.get(), {py::cast(shared())});
+        if (!queued.child) return;
+        queued.child->callback_work_ = make_handover(streams_, result);
+        value = c10::make_intrusive<LazyValue>(std::move(result), queued.child->callback_work_);
       } catch (py::error_already_set& raised) {
-        if (!step.child) return raised.discard_as_unraisable(step.callback.get());
+        if (!queued.child) return raised.discard_as_unraisable(queued.callback.get());
         // What it raised may be the error of its future, passed on.
         rpc::detail::Parcel response = python_failure(raised, {}, fut->hasError() ? "call" : "callback");
-        step.child->made_ = {streams_, {}};
-        error = std::make_exception_ptr(PythonCallError(std::move(response), step.child->made_));
+        queued.child->callback_work_ = {streams_, {}};
+        error = std::make_exception_ptr(PythonCallError(std::move(response), queued.child->callback_work_));
       }
     } catch (const std::exception& failure) {
       // A device has failed.
-      if (!step.child) {
+      if (!queued.child) {
         py::set_error(PyExc_RuntimeError, failure.what());
-        return PyErr_WriteUnraisable(step.callback.get().ptr());
+        return PyErr_WriteUnraisable(queued.callback.get().ptr());
       }
       error = std::current_exception();
     }
     // Outside the scope: the callbacks of `collect_all` futures run in here, and torch carries no events from
     // those to their waiters. On the default stream they are at least in order with most of them.
-    error ? step.child->fut->setError(error) : succeed(*step.child->fut, std::move(value));
+    error ? queued.child->fut->setError(error) : succeed(*queued.child->fut, std::move(value));
   }
 
   Operation<rpc::Message> operation_;
@@ -264,8 +265,8 @@ class CallFuture : public torch::jit::PythonFutureWrapper, public std::enable_sh
   Future<void> finished_;
   /// The device work of the callback that completed this chained future. Later callbacks wait for it, even if
   /// they ignore the value.
-  Streams::Handover made_;
-  std::vector<Step> steps_;
+  Streams::Handover callback_work_;
+  std::vector<QueuedCallback> callbacks_;
   bool scheduled_ = false;
 };
 
@@ -300,7 +301,7 @@ void bind_future(py::module_& module) {
       .def("then", &CallFuture::chain, py::arg("callback"))
       .def(
           "add_done_callback",
-          [](CallFuture& self, py::function callback) { self.add(std::move(callback), {}); },
+          [](CallFuture& self, py::function callback) { self.add_callback(std::move(callback), {}); },
           py::arg("callback"))
       .def("set_result", [](const CallFuture& /*self*/, py::handle /*result*/) {
         throw std::runtime_error("a Future can only be marked completed once, and this one is by its call");

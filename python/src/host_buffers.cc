@@ -31,13 +31,13 @@ struct TensorMemory {
 };
 
 /// The deleter of a storage that lies in a Python object's memory. Its context holds a `memoryview`.
-void drop_view(void* view) { delete static_cast<Held*>(view); }
+void drop_view(void* view) { delete static_cast<GilSafeObject*>(view); }
 
 at::Tensor tensor_over(const py::memoryview& view, c10::IntArrayRef sizes, c10::IntArrayRef strides,
                        c10::ScalarType dtype) {
   return at::for_blob(PyMemoryView_GET_BUFFER(view.ptr())->buf, sizes)
       .strides(strides)
-      .context(new Held(view), drop_view)
+      .context(new GilSafeObject(view), drop_view)
       .options(at::TensorOptions(at::kCPU).dtype(dtype))
       .target_device(at::kCPU)
       .make_tensor();
@@ -157,7 +157,7 @@ void mark_unshared_arrays(std::span<const at::Tensor> tensors) {
     if (!tensor.defined() || !tensor.is_cpu() || tensor.key_set().has(c10::DispatchKey::Python) ||
         !tensor.has_storage())
       continue;
-    auto* const view = tensor.storage().data_ptr().cast_context<Held>(drop_view);
+    auto* const view = tensor.storage().data_ptr().cast_context<GilSafeObject>(drop_view);
     if (view == nullptr) continue;
     if (const Mark mark = mark_for(view->get().ptr()); mark != Mark::kNone)
       rpc::detail::set_mark(tensor, mark);

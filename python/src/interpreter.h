@@ -53,13 +53,13 @@ class NoGil {
 };
 
 /// A reference to a Python object that may be moved and dropped without the GIL.
-class Held {
+class GilSafeObject {
  public:
-  Held() = default;
-  explicit Held(py::object object) : object_(std::move(object)) {}
-  Held(Held&& other) noexcept = default;
-  Held& operator=(Held&& other) = delete;
-  ~Held() {
+  GilSafeObject() = default;
+  explicit GilSafeObject(py::object object) : object_(std::move(object)) {}
+  GilSafeObject(GilSafeObject&& other) noexcept = default;
+  GilSafeObject& operator=(GilSafeObject&& other) = delete;
+  ~GilSafeObject() {
     if (!object_) return;
     const Gil gil;
     object_.release().dec_ref();
@@ -89,15 +89,15 @@ inline py::object checked(PyObject* reference) {
 
 /// Holds the GIL around a handler or callback. Afterwards it clears what that left in `contextvars`,
 /// `threading.local`, `sys.settrace` and `sys.setprofile`, so that the next one on the thread starts clean.
-class UserCode {
+class UserCodeScope {
  public:
-  UserCode() : context_(checked(PyContext_New())) {
+  UserCodeScope() : context_(checked(PyContext_New())) {
     if (PyContext_Enter(context_.ptr()) != 0) throw py::error_already_set();
     hooks_ = interpreter->enter_user_code();
   }
-  UserCode(const UserCode&) = delete;
-  UserCode& operator=(const UserCode&) = delete;
-  ~UserCode() {
+  UserCodeScope(const UserCodeScope&) = delete;
+  UserCodeScope& operator=(const UserCodeScope&) = delete;
+  ~UserCodeScope() {
     if (PyContext_Exit(context_.ptr()) != 0) PyErr_Clear();
     interpreter->leave_user_code(hooks_);
   }
@@ -143,7 +143,7 @@ inline InterruptCheck signal_check() {
 }
 
 /// Converts a time-out in seconds. None, or 1e9 and more, is no limit; 0 or less is not to wait.
-inline Timeout limit_of(std::optional<double> seconds) {
+inline Timeout timeout_from_seconds(std::optional<double> seconds) {
   // Longer ones would overflow the clock.
   constexpr double kForEver = 1e9;
   if (!seconds || *seconds >= kForEver) return std::nullopt;
@@ -154,7 +154,7 @@ inline Timeout limit_of(std::optional<double> seconds) {
 /// Releases the GIL, waits, and returns `done()`. Ctrl-C interrupts the wait.
 template <typename T>
 bool wait_without_gil(const Future<T>& future, std::optional<double> seconds) {
-  const Timeout limit = limit_of(seconds);
+  const Timeout limit = timeout_from_seconds(seconds);
   if (future.done()) return true;
   const InterruptCheck check = signal_check();
   const NoGil no_gil;

@@ -62,7 +62,7 @@ void bind_slice(py::module_& module) {
 /// `run` returns a list of tensors and Nones; or its error, as bytes; or None if another rank has failed.
 py::tuple serve_commands(Worker& worker, std::uint32_t rank, std::optional<c10::Device> gpu,
                          py::function run) {
-  const auto run_function = [held = std::make_shared<Held>(std::move(run))](
+  const auto run_function = [held = std::make_shared<GilSafeObject>(std::move(run))](
                                 Bytes argument, std::span<const at::Tensor> inputs, mesh::StreamId stream) {
     std::optional<std::vector<at::Tensor>> outputs;
     run_user_code([&] {

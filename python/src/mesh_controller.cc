@@ -339,7 +339,7 @@ void bind_outcome(py::module_& module) {
       .def("wait", wait_without_gil<const mesh::FaultPtr>)
       .def("fault", [](const CommandOutcome& outcome) { return fault_to_python(outcome.get()); })
       .def("on_done", [](const CommandOutcome& outcome, py::function callback) {
-        outcome.on_done([held = Held(std::move(callback))](const CommandOutcome& /*done*/) mutable {
+        outcome.on_done([held = GilSafeObject(std::move(callback))](const CommandOutcome& /*done*/) mutable {
           run_user_code([&] { call(held.get()); });
         });
       });

@@ -28,7 +28,7 @@ class PythonOutcome final : public rpc::detail::Outcome {
   /// Under the GIL.
   [[nodiscard]] rpc::detail::Parcel pickled(bool in_place) const;
 
-  mutable Held value_;
+  mutable GilSafeObject value_;
 };
 
 /// What an RRef holds if its function raised: the response that raises that again. It needs no GIL.

@@ -87,7 +87,7 @@ class Invocation {
 
   void resume_when_created(const Future<rpc::SharedValue>& value, const py::tuple& invocation) {
     const rpc::Streams::Handover handover = make_handover(reply_.agent().streams(), invocation);
-    reply_.resume(value, [held = std::make_shared<Held>(invocation), handover](Reply& reply) {
+    reply_.resume(value, [held = std::make_shared<GilSafeObject>(invocation), handover](Reply& reply) {
       handover.take();
       Invocation resumed(reply, /*by_name=*/false);
       run_user_code(

@@ -94,7 +94,7 @@ std::size_t Worker::collect_cycles(double timeout) {
 
 void Worker::on_member_change(py::function callback) {
   agent_->on_member_change(
-      [held = std::make_shared<Held>(std::move(callback))](const rpc::MemberEvent& event) {
+      [held = std::make_shared<GilSafeObject>(std::move(callback))](const rpc::MemberEvent& event) {
         constexpr std::array kChanges{"joined", "left", "lost", "returned", "restarted"};
         run_user_code([&] {
           call(held->get(), {py::str(event.worker.name), py::int_(event.worker.id),

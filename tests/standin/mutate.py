@@ -239,7 +239,7 @@ MUTANTS = {
     ),
     "a callback follows the one before": (
         "python/src/future.cc",
-        "made_.take();",
+        "callback_work_.take();",
         "",
         EXTENSION,
         python("callbacks"),

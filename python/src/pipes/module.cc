@@ -33,7 +33,7 @@ SendOptions send_options(Seconds timeout) {
     const NoGil no_gil;
     room.wait(check);
   };
-  return {.timeout = limit_of(timeout), .wait_for_room = wait};
+  return {.timeout = timeout_from_seconds(timeout), .wait_for_room = wait};
 }
 
 template <typename T>
@@ -51,7 +51,7 @@ void bind_signal(py::module_& module, const char* name) {
         future.on_done([held = callback.release()](const Future<T>& /*done*/) {
           // Before the wait for the GIL, which never ends for a thread that is locked out.
           ++running_callbacks;
-          const UserCode scope;
+          const UserCodeScope scope;
           run_deferred_decrefs();
           try {
             call(py::reinterpret_steal<py::object>(held));

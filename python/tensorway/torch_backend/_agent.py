@@ -16,9 +16,9 @@ from ..rpc._directory import Directory
 from ..rpc._joining import NamesAndUrls, WorkerSetup
 from ..rpc._rendezvous import Rendezvous, clear_fixed_group_key, store_key
 from . import _patches
-from ._options import adopt
+from ._options import convert_options
 
-_MOST_WORKERS = 2**15
+_MAX_WORKERS = 2**15
 
 
 class Agent(_native.BackendAgent):
@@ -27,14 +27,14 @@ class Agent(_native.BackendAgent):
     def __init__(
         self, setup: WorkerSetup, worker: _native.Worker, rank: int, group: NamesAndUrls, store: Store
     ) -> None:
-        fresh_ids = store.check([store_key("veteran")])
+        fresh_ids = store.check([store_key("needs_fresh_ids")])
         super().__init__(
             worker, setup.device_settings.name, rank, group, setup.options.rpc_timeout, fresh_ids
         )
         self.is_static_group = bool(group)
         self.store = store
         self._worker = worker
-        self._marks_the_store = self.is_static_group and rank == 0
+        self._owns_fixed_group_key = self.is_static_group and rank == 0
         self._timed_out = False
 
     def join(self, shutdown: bool = False, timeout: float = 0) -> None:
@@ -44,7 +44,7 @@ class Agent(_native.BackendAgent):
                 "use it"
             )
         self._timed_out = False
-        self._free_the_store()
+        self._clear_fixed_group_key()
         try:
             super().join(shutdown, timeout)
         except TimedOut:
@@ -53,7 +53,7 @@ class Agent(_native.BackendAgent):
 
     def shutdown(self) -> None:
         """Waits for the functions that are running, unless the time for that has run out."""
-        self._free_the_store()
+        self._clear_fixed_group_key()
         super().shutdown()  # type: ignore[no-untyped-call]
         try:
             _session.stop(self._worker, wait=not self._timed_out)
@@ -63,33 +63,34 @@ class Agent(_native.BackendAgent):
                 # Destroying this would wait for them after all.
                 _session.leak(self)
 
-    def _free_the_store(self) -> None:
-        """For an open group, which another worker may start as soon as it has left this one."""
-        if self._marks_the_store:
-            self._marks_the_store = False
+    def _clear_fixed_group_key(self) -> None:
+        """Frees the store for an open group, which another worker may start as soon as it has left."""
+        if self._owns_fixed_group_key:
+            self._owns_fixed_group_key = False
             clear_fixed_group_key(self.store)
 
 
-# Torch holds only the C++ half.
+# The most recent agent. Torch holds only its C++ half, so this keeps the Python half alive.
 _latest: Agent | None = None
 
 
 def init_backend(
     store: Store, name: str, rank: int, world_size: int | None, rpc_backend_options: RpcBackendOptions
 ) -> Agent:
-    setup = WorkerSetup.of(name, adopt(rpc_backend_options))
+    setup = WorkerSetup.of(name, convert_options(rpc_backend_options))
     rank, size = operator.index(rank), operator.index(world_size or 0)
-    if not 0 <= rank < (size or _MOST_WORKERS) <= _MOST_WORKERS:
+    if not 0 <= rank < (size or _MAX_WORKERS) <= _MAX_WORKERS:
         raise InvalidArgument(
-            f"rank must be from 0 to world_size - 1, and torch takes at most {_MOST_WORKERS} workers: "
+            f"rank must be from 0 to world_size - 1, and torch takes at most {_MAX_WORKERS} workers: "
             f"got rank {rank} and world_size {world_size}"
         )
-    # Torch's prefix counts this process's calls of init_rpc, so it would part a newcomer from the others.
+    # Torch's prefix counts this process's calls of init_rpc, so a new process would not find the others.
     if isinstance(store, PrefixStore):
         store = store.underlying_store
     if _latest is not None:
-        # This process may still have references and autograd contexts of one whose rank is now another's.
-        store.set(store_key("veteran"), "")
+        # References and autograd contexts from an earlier group may live on here, and their ids contain ranks
+        # that are now other processes'. So the whole group must number its own from a random start.
+        store.set(store_key("needs_fresh_ids"), "")
 
     def start(worker: _native.Worker, group: NamesAndUrls) -> Agent:
         global _latest
@@ -100,10 +101,8 @@ def init_backend(
 
     with _undone_on_error():
         if size:
-            with setup.joining_fixed(Rendezvous(store, rank, size, setup.options.init_timeout)) as (
-                worker,
-                group,
-            ):
+            rendezvous = Rendezvous(store, rank, size, setup.options.init_timeout)
+            with setup.joining_fixed(rendezvous) as (worker, group):
                 return start(worker, group)
         with setup.joining_open(Directory(store)) as worker:
             return start(worker, [])
@@ -111,7 +110,7 @@ def init_backend(
 
 @contextmanager
 def _undone_on_error() -> Iterator[None]:
-    """So that `init_rpc` can be tried again."""
+    """Undoes a failed start, so that `init_rpc` can be tried again."""
     try:
         yield
     except BaseException:

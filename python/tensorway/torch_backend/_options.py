@@ -30,7 +30,7 @@ def construct(rpc_timeout: float, init_method: str, **keywords: Any) -> BackendO
     return BackendOptions(rpc_timeout=rpc_timeout, init_method=init_method, **keywords)
 
 
-def adopt(options: RpcBackendOptions) -> BackendOptions:
+def convert_options(options: RpcBackendOptions) -> BackendOptions:
     """Converts the options of any backend to ours."""
     if isinstance(options, BackendOptions):
         return options
