@@ -31,7 +31,7 @@ def _get(key: Hashable, name: str, waits: bool) -> bytes | None:
         return _stored.get((key, name))
 
 
-class GroupStore(dist.Store):  # type: ignore[misc,name-defined]
+class GroupStore(dist.Store):
     """A c10d store whose data is on rank `owner`. It goes through the agent, so it opens no port."""
 
     def __init__(self, key: Hashable, owner: int, check: Callable[[], None]) -> None:
@@ -46,7 +46,7 @@ class GroupStore(dist.Store):  # type: ignore[misc,name-defined]
                 return answer.wait(CHECK_SECONDS)
             self._check()
 
-    def set(self, name: str, value: bytes) -> None:
+    def set(self, name: str, value: bytes) -> None:  # type: ignore[override]
         self._call_owner(_put, name, bytes(value))
 
     def get(self, name: str) -> Any:
