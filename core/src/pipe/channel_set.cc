@@ -14,14 +14,15 @@ ChannelSet::ChannelSet(ContextCore& context, const Terms& terms, FrameLink& link
       terms_(terms),
       link_(link),
       owner_(owner),
-      inner_(std::make_unique<InnerTraffic>(*this, link)) {}
+      completions_(std::make_shared<CompletionQueue>(context.engine())),
+      inner_(std::make_unique<InnerTraffic>(*this, link, *completions_)) {}
 
 ChannelSet::~ChannelSet() = default;
 
 void ChannelSet::start() {
   for (const std::string& name : terms_.channels) {
     const auto index = static_cast<std::uint16_t>(latest_.size());
-    slots_[index] = std::make_unique<Slot>(*this, index, context_.registry().channel(name));
+    slots_[index] = std::make_shared<Slot>(*this, index, context_.registry().channel(name));
     latest_.push_back(slots_[index].get());
   }
   for (const std::string& name : context_.config().channels) {
@@ -62,6 +63,7 @@ std::optional<std::uint16_t> ChannelSet::choose(Device source, Device target, st
     return slot->index;
   }
   no_route(source, target);
+  return std::nullopt;
 }
 
 void ChannelSet::retry_starved() {
@@ -74,7 +76,7 @@ ChannelSet::Slot* ChannelSet::successor_of(const Slot& ended) {
   const std::size_t next = ended.index + latest_.size();
   if (next > UINT16_MAX) return nullptr;
   const auto index = static_cast<std::uint16_t>(next);
-  Slot* const slot = (slots_[index] = std::make_unique<Slot>(*this, index, ended.factory)).get();
+  Slot* const slot = (slots_[index] = std::make_shared<Slot>(*this, index, ended.factory)).get();
   slot->meter = ended.meter;
   std::ranges::replace(preferred_, &ended, slot);
   return latest_[index % latest_.size()] = slot;
@@ -97,7 +99,7 @@ void ChannelSet::no_route(Device source, Device target) {
     slot->retry_at = Clock::now();
   }
   if (starved) throw Overloaded(fmt::format("cannot send to {} now: {}", owner_.label(), text));
-  if (worth_a_new_pipe) owner_.on_channel_failed(PeerLost(text));
+  if (worth_a_new_pipe) return completions_->push([this, text] { owner_.on_channel_failed(PeerLost(text)); });
   throw InvalidArgument(fmt::format("cannot send to {}: {}", owner_.label(), text));
 }
 
@@ -135,12 +137,10 @@ ChannelSet::Slot& ChannelSet::at(std::uint16_t slot) const {
 }
 
 void ChannelSet::send(std::uint16_t slot, TransferId id, Ranges source, Completion done) {
-  at(slot).use.bytes_sent += total_size(source);
-  ++at(slot).meter.messages_sent;
-  at(slot).channel->send(id, source, at(slot).once(std::move(done), Clock::now()));
+  at(slot).send(id, source, std::move(done));
 }
 
-void ChannelSet::revoke(std::uint16_t slot, TransferId id) { at(slot).channel->revoke(id); }
+void ChannelSet::revoke(std::uint16_t slot, TransferId id) { at(slot).revoke(id); }
 
 void ChannelSet::check_receiving(std::uint16_t slot, Device source, Device target) const {
   if (!at(slot).can_receive() || !at(slot).factory.carries(source.type, target.type)) {
@@ -149,20 +149,12 @@ void ChannelSet::check_receiving(std::uint16_t slot, Device source, Device targe
 }
 
 void ChannelSet::recv(std::uint16_t slot, TransferId id, Ranges target, Completion done) {
-  at(slot).use.bytes_received += total_size(target);
-  ++at(slot).meter.messages_received;
-  at(slot).channel->recv(id, target, at(slot).once(std::move(done)));
+  at(slot).recv(id, target, std::move(done));
 }
 
-void ChannelSet::discard(std::uint16_t slot, TransferId id) { at(slot).channel->discard(id); }
+void ChannelSet::discard(std::uint16_t slot, TransferId id) { at(slot).discard(id); }
 
-bool ChannelSet::stop_receiving(std::uint16_t slot, TransferId id) {
-  return at(slot).channel->stop_receiving(id);
-}
-
-void ChannelSet::fail_if_lasting(std::uint16_t slot, std::weak_ptr<void> writing) {
-  at(slot).fail_if_lasting(std::move(writing));
-}
+bool ChannelSet::stop_receiving(std::uint16_t slot, TransferId id) { return at(slot).stop_receiving(id); }
 
 void ChannelSet::on_frame(const FrameHeader& header, Bytes body) {
   if (header.type == FrameType::kChannelOpen) {

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "link/frame_link.h"
+#include "pipe/completion_queue.h"
 #include "pipe/setup.h"
 
 namespace tensorway::detail {
@@ -34,13 +35,15 @@ class ChannelSet {
 
   /// Once the terms are agreed.
   void start();
+  /// Acts on what the channels have reported so far. Not from inside a channel.
+  void run_completions() { completions_->run(); }
   void abort(const Error& reason);
   /// After `abort`: drops the channels, and with them their side connections.
   void release();
 
   /// The slot of the best channel that works, or nothing while that is being found out. Throws
   /// `Overloaded` if an end is out of descriptors, and else `InvalidArgument` if none works; if a new pipe
-  /// might fare better, this one has been ended by then.
+  /// might fare better, it gives nothing instead, and this pipe is about to end.
   std::optional<std::uint16_t> choose(Device source, Device target, std::size_t bytes);
   /// Lets `choose` try again the channels that could not open for lack of descriptors.
   void retry_starved();
@@ -52,8 +55,6 @@ class ChannelSet {
   void recv(std::uint16_t slot, TransferId id, Ranges target, Completion done);
   void discard(std::uint16_t slot, TransferId id);
   bool stop_receiving(std::uint16_t slot, TransferId id);
-  /// Ends the pipe if `writing` still exists in two seconds.
-  void fail_if_lasting(std::uint16_t slot, std::weak_ptr<void> writing);
 
   void on_frame(const FrameHeader& header, Bytes body);
   void describe(PipeInfo& info) const;
@@ -65,7 +66,7 @@ class ChannelSet {
                                std::size_t bytes) const;
   void describe_routes(DeviceType source, DeviceType target, std::vector<Route>& routes) const;
   void log_fallbacks(const Slot& chosen, Device source, Device target);
-  [[noreturn]] void no_route(Device source, Device target);
+  void no_route(Device source, Device target);
   void routes_changed();
   [[nodiscard]] Slot& at(std::uint16_t slot) const;
   /// The slot for the next attempt at the channel of one that has ended. Null if the numbers are used up.
@@ -78,11 +79,12 @@ class ChannelSet {
   bool started_ = false;
   /// By number. Each further attempt at a channel has a slot of its own, so that no frame of an earlier one
   /// can reach it; its number is higher by the number of channels.
-  std::map<std::uint16_t, std::unique_ptr<Slot>> slots_;
+  std::map<std::uint16_t, std::shared_ptr<Slot>> slots_;
   /// The latest attempt at each channel.
   std::vector<Slot*> latest_;
   /// Those that reach the peer, in the order of this end's configuration.
   std::vector<Slot*> preferred_;
+  const std::shared_ptr<CompletionQueue> completions_;
   const std::unique_ptr<InnerTraffic> inner_;
 };
 

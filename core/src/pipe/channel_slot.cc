@@ -42,7 +42,12 @@ Slot::Obstacle obstacle_from(const Error& reason) {
 }  // namespace
 
 Slot::Slot(ChannelSet& set, std::uint16_t index, const ChannelFactory& factory)
-    : index(index), factory(factory), set_(set), side_(set.context_, set.terms_) {
+    : index(index),
+      factory(factory),
+      set_(set),
+      engine_(set.context_.engine()),
+      completions_(set.completions_),
+      side_(set.context_, set.terms_) {
   use.name = factory.name();
   if (factory.reach() < set.terms_.distance) {
     obstacle_ = {factory.reach() == Reach::kHost ? "the peer is on another host"
@@ -60,18 +65,22 @@ Slot::Answer Slot::ask(Device source, Device target) {
   Probe& probe = entry->second;
   if (first) {
     probe.deadline = engine().start_timer(config().connect_timeout, [this, source, target] {
-      probed(source, target, PeerLost("it did not link the two devices within connect_timeout_s"));
+      on_probed(source, target, PeerLost("it did not link the two devices within connect_timeout_s"));
     });
     if (!channel->probe(source, target)) {
       probe.over = true;
       engine().cancel_timer(probe.deadline);
     }
   }
-  if (!probe.over || state_ != State::kOpen) return Answer::kNotYet;
+  if (!probe.over) return Answer::kNotYet;
   return probe.obstacle ? Answer::kNo : Answer::kYes;
 }
 
 void Slot::probed(Device source, Device target, const Failure& obstacle) {
+  completions_->push([this, source, target, obstacle] { on_probed(source, target, obstacle); });
+}
+
+void Slot::on_probed(Device source, Device target, const Failure& obstacle) {
   const auto found = probes_.find({source, target});
   if (found == probes_.end() || std::exchange(found->second.over, true)) return;
   engine().cancel_timer(found->second.deadline);
@@ -88,37 +97,63 @@ Slot::Obstacle* Slot::obstacle(Device source, Device target) {
 ChannelUse Slot::describe() const {
   ChannelUse described = use;
   if (obstacle_) described.unusable = obstacle_->reason;
-  if (conduct_->completed_twice) described.unusable = fmt::format("it {}", kCompletedTwice);
+  if (completed_twice_) described.unusable = fmt::format("it {}", kCompletedTwice);
   for (const auto& [devices, probe] : probes_) {
     if (probe.obstacle) described.unlinked.push_back({devices.first, devices.second, probe.obstacle->reason});
   }
   return described;
 }
 
-Completion Slot::once(Completion done, std::optional<Clock::time_point> sent) {
-  ++meter.queue_depth;
-  return [conduct = conduct_, done = std::move(done), sent, called = false](const Failure& failure) mutable {
-    if (!std::exchange(called, true)) {
-      if (Slot* slot = conduct->slot) {
-        --slot->meter.queue_depth;
-        if (failure) ++slot->meter.errors;
-        if (sent && !failure) slot->meter.latency.add(Clock::now() - *sent);
-      }
-      return done(failure);
-    }
-    if (std::exchange(conduct->completed_twice, true) || conduct->slot == nullptr) return;
-    // Not from in here: the channel does not expect to be aborted by its own completion.
-    conduct->slot->engine().start_timer({}, [conduct = conduct] {
-      if (Slot* slot = conduct->slot)
-        slot->fail(InvalidArgument(fmt::format("channel {} {}", slot->use.name, kCompletedTwice)));
-    });
-  };
+void Slot::send(TransferId id, Ranges source, Completion done) {
+  use.bytes_sent += total_size(source);
+  ++meter.messages_sent;
+  channel->send(id, source, track(sends_, id, {std::move(done), Clock::now()}));
 }
 
-void Slot::fail_if_lasting(std::weak_ptr<void> writing) {
-  engine().start_timer(kGraceToFinish, [conduct = conduct_, writing = std::move(writing)] {
-    if (Slot* slot = conduct->slot; slot != nullptr && !writing.expired())
-      slot->fail(PeerLost(fmt::format("channel {} went on writing after a time-out", slot->use.name)));
+void Slot::revoke(TransferId id) {
+  if (!ended() && sends_.contains(id)) channel->revoke(id);
+}
+
+void Slot::recv(TransferId id, Ranges target, Completion done) {
+  use.bytes_received += total_size(target);
+  ++meter.messages_received;
+  Completion tracked = track(receives_, id, {std::move(done), {}});
+  if (ended()) return tracked(InvalidMessage("the sender gave up the channel that it had chosen"));
+  channel->recv(id, target, std::move(tracked));
+}
+
+void Slot::discard(TransferId id) {
+  if (!ended()) channel->discard(id);
+}
+
+bool Slot::stop_receiving(TransferId id) {
+  if (ended() || !receives_.contains(id) || channel->stop_receiving(id)) return true;
+  engine_.start_timer(kGraceToFinish, [this, self = shared_from_this(), id] {
+    if (receives_.contains(id))
+      fail(PeerLost(fmt::format("channel {} went on writing after a time-out", use.name)));
+  });
+  return false;
+}
+
+Completion Slot::track(Transfers& table, TransferId id, Transfer transfer) {
+  ++meter.queue_depth;
+  table.emplace(id, std::move(transfer));
+  return
+      [self = shared_from_this(), &table, id](const Failure& failure) { self->complete(table, id, failure); };
+}
+
+void Slot::complete(Transfers& table, TransferId id, const Failure& failure) {
+  const auto node = table.extract(id);
+  if (node.empty()) {
+    completed_twice_ = true;
+    return fail(InvalidArgument(fmt::format("channel {} {}", use.name, kCompletedTwice)));
+  }
+  Transfer& transfer = node.mapped();
+  --meter.queue_depth;
+  if (failure && !ended()) ++meter.errors;
+  if (transfer.began && !failure) meter.latency.add(Clock::now() - *transfer.began);
+  completions_->push([self = shared_from_this(), done = std::move(transfer.done), failure] {
+    self->guard([&] { done(failure); });
   });
 }
 
@@ -154,7 +189,7 @@ void Slot::create() {
 void Slot::on_frame(FrameType type, Bytes body) {
   if (type == FrameType::kChannelOpen) return open();
   if (state_ == State::kUntried) throw InvalidMessage("a frame concerns a channel that was never opened");
-  if (state_ == State::kEnded) return;
+  if (ended() || failed_) return;
   WireReader reader(body);
   if (type == FrameType::kChannelState) return on_report(reader);
   if (preparing_) {
@@ -171,7 +206,6 @@ void Slot::on_frame(FrameType type, Bytes body) {
 
 void Slot::abort(const Error& reason) {
   if (std::exchange(state_, State::kEnded) == State::kEnded) return;
-  conduct_->slot = nullptr;
   engine().cancel_timer(deadline_);
   for (auto& [devices, probe] : probes_) engine().cancel_timer(probe.deadline);
   if (preparing_) *preparing_ = false;
@@ -181,8 +215,10 @@ void Slot::abort(const Error& reason) {
 }
 
 void Slot::fail(const Error& reason) {
-  if (state_ == State::kEnded) return;
-  state_ == State::kOpening ? give_up(reason) : set_.owner_.on_channel_failed(reason);
+  if (ended() || std::exchange(failed_, true)) return;
+  completions_->push([this, reason] {
+    if (!ended()) state_ == State::kOpening ? give_up(reason) : set_.owner_.on_channel_failed(reason);
+  });
 }
 
 void Slot::open_side(std::string_view transport, Transport::Load load, Gate::OnSide on_open) {
@@ -197,11 +233,14 @@ void Slot::open_side(std::string_view transport, Transport::Load load, Gate::OnS
 }
 
 void Slot::opened(const Failure& cannot_receive) {
-  if (state_ != State::kOpening) return;
-  state_ = State::kOpen;
-  receives_ = !cannot_receive;
-  report(receives_ ? Report::kReceiving : Report::kSendingOnly, cannot_receive.value_or(InvalidArgument("")));
-  decided();
+  completions_->push([this, cannot_receive] {
+    if (state_ != State::kOpening) return;
+    state_ = State::kOpen;
+    receives_ok_ = !cannot_receive;
+    report(cannot_receive ? Report::kSendingOnly : Report::kReceiving,
+           cannot_receive.value_or(InvalidArgument("")));
+    decided();
+  });
 }
 
 TransferId Slot::send_inner(Bytes note, Ranges source, Completion done) {

@@ -8,7 +8,7 @@ namespace tensorway::detail {
 
 /// One channel of a pipe. It is opened on both ends when either first wants it; each end then tells the
 /// other, exactly once, whether it can receive. Owned by the progress lock.
-class ChannelSet::Slot final : public ChannelHost {
+class ChannelSet::Slot final : public ChannelHost, public std::enable_shared_from_this<Slot> {
  public:
   enum class Answer { kYes, kNo, kNotYet };
 
@@ -27,13 +27,16 @@ class ChannelSet::Slot final : public ChannelHost {
   [[nodiscard]] Obstacle* obstacle(Device source, Device target);
   [[nodiscard]] bool ruled_out() const { return obstacle_.has_value(); }
   [[nodiscard]] bool ended() const { return state_ == State::kEnded; }
-  [[nodiscard]] bool can_receive() const { return state_ == State::kOpen && receives_; }
+  [[nodiscard]] bool can_receive() const { return state_ == State::kOpen && receives_ok_; }
   [[nodiscard]] ChannelUse describe() const;
 
-  /// `done`, for the channel to call. A second call ends the pipe, where it would have corrupted it.
-  [[nodiscard]] Completion once(Completion done, std::optional<Clock::time_point> sent = {});
-
-  void fail_if_lasting(std::weak_ptr<void> writing);
+  /// These pass a call on to the channel, unless that has completed the transfer or was aborted.
+  void send(TransferId id, Ranges source, Completion done);
+  void revoke(TransferId id);
+  void recv(TransferId id, Ranges target, Completion done);
+  void discard(TransferId id);
+  /// If the channel cannot stop, returns false, and ends the pipe unless the transfer completes in 2 s.
+  bool stop_receiving(TransferId id);
 
   void on_frame(FrameType type, Bytes body);
   void abort(const Error& reason);
@@ -57,14 +60,14 @@ class ChannelSet::Slot final : public ChannelHost {
     Engine::TimerId deadline;
   };
 
-  /// Shared with the completions, which may outlast the pipe.
-  struct Conduct {
-    /// Null from `abort` on.
-    Slot* slot = nullptr;
-    bool completed_twice = false;
+  struct Transfer {
+    Completion done;
+    /// Set for a send, to measure its latency.
+    std::optional<Clock::time_point> began;
   };
+  using Transfers = Map<TransferId, Transfer>;
 
-  Engine& engine() override { return set_.context_.engine(); }
+  Engine& engine() override { return engine_; }
   [[nodiscard]] const Config& config() const override { return set_.context_.config(); }
   [[nodiscard]] const Registry& registry() const override { return set_.context_.registry(); }
   [[nodiscard]] bool dialled() const override { return set_.terms_.dialling(); }
@@ -85,6 +88,10 @@ class ChannelSet::Slot final : public ChannelHost {
     if (const Failure failure = attempt(ErrorKind::kInvalidArgument, action)) fail(*failure);
   }
 
+  /// Enters the transfer in `table`, and gives the completion for the channel to call.
+  Completion track(Transfers& table, TransferId id, Transfer transfer);
+  void complete(Transfers& table, TransferId id, const Failure& failure);
+  void on_probed(Device source, Device target, const Failure& obstacle);
   void open();
   void create();
   Gate::OnSide hand_over();
@@ -95,15 +102,23 @@ class ChannelSet::Slot final : public ChannelHost {
   void rule_out(const Error& reason);
   void decided();
 
+  /// Not to be used once the slot has ended: a channel's completions keep the slot alive, but not the pipe.
   ChannelSet& set_;
+  Engine& engine_;
+  const std::shared_ptr<CompletionQueue> completions_;
+  /// The transfers that the channel has yet to complete.
+  Transfers sends_;
+  Transfers receives_;
+  /// The channel has called `fail`, so it gets no more frames.
+  bool failed_ = false;
+  bool completed_twice_ = false;
   State state_ = State::kUntried;
   Engine::TimerId deadline_;
-  bool receives_ = false;
+  bool receives_ok_ = false;
   bool peer_reported_ = false;
   bool peer_receives_ = false;
   std::optional<Obstacle> obstacle_;
   std::map<std::pair<Device, Device>, Probe> probes_;
-  const std::shared_ptr<Conduct> conduct_ = std::make_shared<Conduct>(Conduct{this});
 
   /// While the factory prepares, which may outlast the pipe: leave to go on, and the frames that came early.
   std::shared_ptr<bool> preparing_;

@@ -10,22 +10,20 @@ TransferId InnerTraffic::send(std::uint16_t outer_slot, Bytes note, Ranges sourc
 }
 
 void InnerTraffic::route() {
-  // Opening a channel, and completing a transfer, may both lead back here.
-  if (std::exchange(routing_, true)) return;
   while (!waiting_.empty()) {
-    const TransferId id = waiting_.begin()->first;
+    auto& [id, transfer] = *waiting_.begin();
     std::optional<std::uint16_t> slot;
-    Failure no_route = closed_;
-    if (!no_route)
-      no_route = attempt(ErrorKind::kInvalidArgument,
-                         [&] { slot = channels_.choose({}, {}, total_size(waiting_.at(id).source)); });
-    if (closed_) no_route = closed_;
-    if (!slot && !no_route) break;
-    auto node = waiting_.extract(id);
-    if (node.empty()) continue;
-    no_route ? node.mapped().done(no_route) : start(id, *slot, std::move(node.mapped()));
+    const Failure no_route = attempt(ErrorKind::kInvalidArgument, [&, source = transfer.source] {
+      slot = channels_.choose({}, {}, total_size(source));
+    });
+    if (!slot && !no_route) return;
+    no_route ? fail(transfer, *no_route) : start(id, *slot, std::move(transfer));
+    waiting_.erase(waiting_.begin());
   }
-  routing_ = false;
+}
+
+void InnerTraffic::fail(Waiting& transfer, const Error& reason) {
+  completions_.push([done = std::move(transfer.done), reason] { done(reason); });
 }
 
 void InnerTraffic::start(TransferId id, std::uint16_t slot, Waiting transfer) {
@@ -35,14 +33,13 @@ void InnerTraffic::start(TransferId id, std::uint16_t slot, Waiting transfer) {
                    started->erase(id);
                    done(failure);
                  });
-  if (closed_) return;
   link_.send(FrameType::kInner, transfer.outer_slot,
              WireWriter().put(InnerTransfer{id, slot}).append(transfer.note).bytes());
 }
 
 void InnerTraffic::revoke(TransferId id) {
-  if (const auto node = waiting_.extract(id); !node.empty()) return node.mapped().done(revoked());
-  if (const auto node = started_->extract(id); !node.empty() && !closed_) channels_.revoke(node.mapped(), id);
+  if (const auto node = waiting_.extract(id); !node.empty()) return fail(node.mapped(), revoked());
+  if (const auto node = started_->extract(id); !node.empty()) channels_.revoke(node.mapped(), id);
 }
 
 InnerTransfer InnerTraffic::on_started(WireReader& frame) {
@@ -55,17 +52,15 @@ InnerTransfer InnerTraffic::on_started(WireReader& frame) {
 }
 
 void InnerTraffic::recv(InnerTransfer transfer, Ranges target, Completion done) {
-  if (closed_) return done(closed_);
   channels_.recv(static_cast<std::uint16_t>(transfer.channel), transfer.id, target, std::move(done));
 }
 
 void InnerTraffic::discard(InnerTransfer transfer) {
-  if (!closed_) channels_.discard(static_cast<std::uint16_t>(transfer.channel), transfer.id);
+  channels_.discard(static_cast<std::uint16_t>(transfer.channel), transfer.id);
 }
 
 void InnerTraffic::abort(const Error& reason) {
-  closed_ = reason;
-  route();
+  for (auto& [id, transfer] : std::exchange(waiting_, {})) fail(transfer, reason);
 }
 
 }  // namespace tensorway::detail

@@ -8,7 +8,8 @@ namespace tensorway::detail {
 /// ids that no message's transfer has. Owned by the progress lock.
 class InnerTraffic {
  public:
-  InnerTraffic(ChannelSet& channels, FrameLink& link) : channels_(channels), link_(link) {}
+  InnerTraffic(ChannelSet& channels, FrameLink& link, CompletionQueue& completions)
+      : channels_(channels), link_(link), completions_(completions) {}
 
   TransferId send(std::uint16_t outer_slot, Bytes note, Ranges source, Completion done);
   void revoke(TransferId id);
@@ -34,13 +35,13 @@ class InnerTraffic {
   };
 
   void start(TransferId id, std::uint16_t slot, Waiting transfer);
+  void fail(Waiting& transfer, const Error& reason);
 
   ChannelSet& channels_;
   FrameLink& link_;
-  Failure closed_;
+  CompletionQueue& completions_;
   TransferId next_id_ = kFirstId;
   TransferId next_incoming_id_ = kFirstId;
-  bool routing_ = false;
   Map<TransferId, Waiting> waiting_;
   /// The slot of each send that is under way. Shared, because a completion may outlast the pipe.
   const std::shared_ptr<Map<TransferId, std::uint16_t>> started_ =

@@ -126,6 +126,8 @@ void PipeCore::on_message(Bytes body) {
 }
 
 void PipeCore::on_frame(const FrameHeader& header, Bytes body) {
+  // A send that an earlier frame completed must succeed, even if this frame ends the pipe.
+  channels_.run_completions();
   if (header.type == FrameType::kGoodbye) return end(Closed(label_ + " closed the pipe"));
   if (state_ != State::kOpen) return;
   switch (header.type) {
@@ -152,6 +154,11 @@ void PipeCore::on_frame(const FrameHeader& header, Bytes body) {
 }
 
 void PipeCore::on_broken(const Error& error) {
+  channels_.run_completions();
+  on_channel_failed(error);
+}
+
+void PipeCore::on_channel_failed(const Error& error) {
   const bool invalid = error.kind() == ErrorKind::kInvalidMessage;
   const Error reason(invalid ? error.kind() : ErrorKind::kPeerLost,
                      fmt::format(fmt::runtime(invalid ? "{} broke the protocol: {}" : "peer lost: {}: {}"),

@@ -67,7 +67,7 @@ class PipeCore final : public PipeEnd, FrameLink::Handler, ChannelSet::Owner {
 
   void on_routes_changed() override { sender_.route(); }
 
-  void on_channel_failed(const Error& reason) override { on_broken(reason); }
+  void on_channel_failed(const Error& error) override;
   [[nodiscard]] const std::string& label() const override { return label_; }
 
   const std::shared_ptr<ContextCore> context_;

@@ -29,8 +29,6 @@ struct Receiver::Part : TransferGroup {
   std::optional<std::uint16_t> slot;
   Failure cancelled;
   bool dealt_with = false;
-  /// Whether a channel may write its targets.
-  bool receiving = false;
 };
 
 /// Its transfers may outlast its result, and the pipe.
@@ -52,7 +50,6 @@ struct Receiver::Arrival : Incoming {
     if (--unfinished == 0) {
       if (!loaned.note_writes() && !failure) failure = storage_moved();
       loaned.release(engine);
-      still_writing.reset();
     }
     if (failure || unfinished == 0) finish(failure);
   }
@@ -74,8 +71,6 @@ struct Receiver::Arrival : Incoming {
   Failure device_failure;
   /// Why it is no longer wanted.
   Failure stopped;
-  /// Lasts while a channel that cannot stop goes on writing.
-  std::shared_ptr<void> still_writing;
   std::size_t unstarted = 0;
   Task on_started;
 };
@@ -188,7 +183,6 @@ void Receiver::advance(const std::shared_ptr<Arrival>& message, Part& part) {
   if (message->fate == Arrival::Fate::kUndecided || (!part.slot && !part.cancelled)) return;
   const Failure& failure = part.cancelled ? part.cancelled : closed_;
   if (!failure && message->hold.active() && !part.target.is_cpu()) return;
-  // A channel may end the pipe from inside `recv`, and then the other parts come here twice.
   if (std::exchange(part.dealt_with, true)) return;
   if (message->fate == Arrival::Fate::kDiscarded || message->stopped) {
     if (!failure) channels_.discard(*part.slot, part.id);
@@ -199,13 +193,8 @@ void Receiver::advance(const std::shared_ptr<Arrival>& message, Part& part) {
     channels_.discard(*part.slot, part.id);
     return message->finish_part(message->device_failure);
   }
-  part.receiving = true;
   channels_.recv(*part.slot, part.id, part.ranges,
-                 [&engine = engine_, message = message, &part](const Failure& outcome) mutable {
-                   part.receiving = false;
-                   message->finish_part(outcome);
-                   engine.dispose(std::move(message));
-                 });
+                 [message](const Failure& outcome) { message->finish_part(outcome); });
 }
 
 void Receiver::let_go(Arrival& held) {
@@ -272,15 +261,12 @@ void Receiver::stop(const std::shared_ptr<Incoming>& incoming, const Error& reas
   const auto message = std::static_pointer_cast<Arrival>(incoming);
   if (closed_ || std::exchange(message->stopped, reason) || message->fate != Arrival::Fate::kReceived) return;
   message->finish(reason);
-  // All first, since whatever comes next may end the pipe.
   for (const Part& part : message->parts) {
     if (!part.dealt_with) message->finish_part(reason);
   }
   if (message->hold.active()) let_go(*message);
   for (const Part& part : message->parts) {
-    if (closed_ || !part.receiving || channels_.stop_receiving(*part.slot, part.id)) continue;
-    if (!message->still_writing) message->still_writing = std::make_shared<bool>();
-    channels_.fail_if_lasting(*part.slot, message->still_writing);
+    if (part.slot) channels_.stop_receiving(*part.slot, part.id);
   }
 }
 

@@ -269,7 +269,7 @@ void Sender::time_out(Outgoing& message) {
   // The buffers first: the caller may write them as soon as it sees the result.
   message.timed_out = true;
   for (const Outgoing::Group& group : message.groups) {
-    if (group.slot && !closed_) channels_.revoke(*group.slot, group.id);
+    if (group.slot) channels_.revoke(*group.slot, group.id);
   }
   // Either may drop the last reference but this one.
   engine_.dispose(*message.place);
@@ -297,7 +297,7 @@ void Sender::let_go(Outgoing& message) {
   route(std::move(transfers));
 }
 
-// Opening a channel can fail at once, or end the pipe, and either asks for routing from inside this.
+// Whoever hears of a transfer without a route may close the pipe, and then the others must not stay behind.
 void Sender::route(List<Unrouted> transfers) {
   const auto started = [this](const Unrouted& transfer) { return start(transfer); };
   transfers.remove_if(started);
@@ -327,11 +327,10 @@ bool Sender::start(const Unrouted& transfer) {
   }
   if (!slot) return false;
   group.slot = slot;
-  channels_.send(*slot, group.id, group.ranges, [transfer = transfer](const Failure& failure) mutable {
+  channels_.send(*slot, group.id, group.ranges, [transfer](const Failure& failure) {
     transfer.message->finish_transfer(transfer.group, failure);
-    transfer.message->engine.dispose(std::move(transfer.message));
   });
-  if (!closed_) link_.send(FrameType::kStart, *slot, bytes_of(group.id));
+  link_.send(FrameType::kStart, *slot, bytes_of(group.id));
   return true;
 }
 

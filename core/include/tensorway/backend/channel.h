@@ -48,6 +48,9 @@ struct InnerTransfer {
 };
 
 /// What a pipe lends to each of its channels. Used under the progress lock, and not after `Channel::abort`.
+///
+/// No method here, and no transfer's `Completion`, calls back into the channel. The pipe queues completions,
+/// `opened`, `probed` and `fail`, and acts on them in order once the channel has returned, under the lock.
 class ChannelHost {
  public:
   virtual Engine& engine() = 0;
@@ -72,7 +75,7 @@ class ChannelHost {
 
   /// Sends CPU memory through the best channel for that. If there is one, `note` reaches `on_inner` of the
   /// other end, which calls one of the last two. The rules of `Channel::send`, `revoke`, `recv` and `discard`
-  /// hold, but any of these may end the pipe or call `done` before it returns.
+  /// hold. `done` comes from the pipe's queue; revoking or stopping a complete transfer does nothing.
   virtual TransferId send_inner(Bytes note, Ranges source, Completion done) = 0;
   virtual void revoke_inner(TransferId id) = 0;
   virtual void recv_inner(InnerTransfer transfer, Ranges target, Completion done) = 0;
@@ -83,7 +86,8 @@ class ChannelHost {
   /// Counts `bytes` of a send as `ChannelUse::bytes_staged`, and logs the reason once.
   virtual void note_staged(std::size_t bytes, std::string_view reason) = 0;
 
-  /// Ends the whole pipe. The channel is aborted before this returns.
+  /// Ends the whole pipe or, before `opened`, makes the channel unusable. `abort` follows before any further
+  /// control message and before the lock is released; other calls may still come in between.
   virtual void fail(const Error& reason) = 0;
 
  protected:
