@@ -115,7 +115,7 @@ void route(Side& side) {
   if (side.only_cpus()) {
     cross({0, {kMaxInlineBytes}});
     require(carried("") == 0, "a buffer that fits into the control frame went through a channel");
-    side.meet();
+    side.barrier();
   }
 
   constexpr std::size_t kSize = 3 * kMiB + 1;

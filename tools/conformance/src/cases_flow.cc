@@ -12,20 +12,20 @@ std::vector<Plan> backlog() { return series(1500, 8 * kKiB + 1); }
 
 void send_backlog(Side& side) {
   const std::vector<Transfer> transfers = side.start_sends(backlog());
-  side.meet();
+  side.barrier();
   require(!transfers.back().operation.result.done(), "the receiver queues payloads without a bound");
-  side.meet();
+  side.barrier();
   side.finish(transfers);
 
   // The credit came back ahead of this message, so a small send needs nothing from the receiver again.
   side.receive({});
   side.send({0, {8}});
-  side.meet();
+  side.barrier();
 }
 
 void receive_backlog(Side& side) {
-  side.meet();
-  side.meet();
+  side.barrier();
+  side.barrier();
   // Credit delays payloads, never descriptors: all of them arrive before any is received.
   const std::vector<Plan> plans = backlog();
   std::vector<Descriptor> descriptors;
@@ -38,7 +38,7 @@ void receive_backlog(Side& side) {
   side.finish(transfers);
 
   side.send({});
-  side.meet();
+  side.barrier();
   side.receive({0, {8}});
 }
 
@@ -58,7 +58,7 @@ void send_into_full_queue(Side& side) {
       require(!side.succeeded(refused.operation.result, refused.name, {ErrorKind::kTimedOut}),
               "a send went past max_queued_messages");
       side.await_release(refused);
-      side.meet();
+      side.barrier();
     }
     transfers.push_back(side.start_send(plan, side.time_left()));
   }
@@ -66,7 +66,7 @@ void send_into_full_queue(Side& side) {
 }
 
 void drain_full_queue(Side& side) {
-  side.meet();
+  side.barrier();
   for (const Plan& plan : through_short_queue()) side.receive(plan);
 }
 

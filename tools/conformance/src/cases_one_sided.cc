@@ -20,7 +20,7 @@ Exposure share(Side& side, const Transfer& memory, Access access) {
   return exposure;
 }
 
-std::string hear_handle(Side& side) {
+std::string receive_handle(Side& side) {
   const Descriptor descriptor = side.next();
   return std::string(chars_of(descriptor.metadata()));
 }
@@ -48,7 +48,7 @@ void require_contents(const Transfer& memory, std::uint64_t key, const std::stri
   require(differences.empty(), what + ": " + differences);
 }
 
-void own_for_gets_and_puts(Side& side) {
+void expose_for_gets_and_puts(Side& side) {
   const Transfer memory = side.prepare_receive(exposed());
   Stall stalled = memory.payload.stall();
   memory.payload.fill(0);
@@ -60,14 +60,14 @@ void own_for_gets_and_puts(Side& side) {
     for (const std::string text : {"got", "put"})
       require(side.value(exposure.next_notice(), "a notice").text == text, "a notice has the wrong text");
     require_contents(memory, round, "after a put");
-    side.meet();
+    side.barrier();
   }
   side.value(exposure.revoke(), "revoking");
 }
 
 void get_and_put(Side& side) {
   const Transfer memory = side.prepare_receive(exposed());
-  const std::string handle = hear_handle(side);
+  const std::string handle = receive_handle(side);
   std::vector<Piece> pieces = pieces_of(side, memory.payload);
   const auto get = side.value(side.context().prepare(handle, Direction::kGet, pieces), "preparing a get");
   const auto put = side.value(side.context().prepare(handle, Direction::kPut, pieces), "preparing a put");
@@ -86,7 +86,7 @@ void get_and_put(Side& side) {
     stalled.reset();
     side.value(posted.result, "a put");
     side.value(posted.released, "a put's release");
-    side.meet();
+    side.barrier();
   }
 }
 
@@ -97,7 +97,7 @@ void revoke_in_flight(Side& side) {
   side.value(exposure.next_notice(), "a notice");
   side.value(exposure.revoke(), "revoking");
   memory.payload.fill(2);
-  side.meet();
+  side.barrier();
   require_contents(memory, 2, "after revoking");
 }
 
@@ -106,7 +106,7 @@ void post_until_revoked(Side& side) {
   const Transfer source = side.prepare_receive(exposed());
   source.payload.fill(1);
   target.payload.fill(1);
-  const std::string handle = hear_handle(side);
+  const std::string handle = receive_handle(side);
   // Nothing orders a get with a put, so each has its own half of every buffer.
   const auto prepare = [&](Direction direction, const Transfer& memory) {
     std::vector<Piece> pieces = pieces_of(side, memory.payload);
@@ -125,7 +125,7 @@ void post_until_revoked(Side& side) {
     side.succeeded(putting.result, "a put", {ErrorKind::kClosed});
     side.value(putting.released, "a put's release");
   }
-  side.meet();
+  side.barrier();
 }
 
 template <void (*Owner)(Side&), void (*Peer)(Side&)>
@@ -136,7 +136,7 @@ void by_role(Side& side) {
 }  // namespace
 
 std::vector<Case> one_sided_cases() {
-  constexpr auto kBoth = by_role<own_for_gets_and_puts, get_and_put>;
+  constexpr auto kBoth = by_role<expose_for_gets_and_puts, get_and_put>;
   constexpr auto kRevoking = by_role<revoke_in_flight, post_until_revoked>;
   return {{"get_and_put", kBoth, kBoth}, {"revoke_in_flight", kRevoking, kRevoking}};
 }

@@ -56,7 +56,7 @@ void send_past_large(Side& side) {
   side.finish(sent[1]);
   side.finish(sent[2]);
   require(!sent[0].operation.result.done(), "a large send ended before the receiver had chosen its memory");
-  side.meet();
+  side.barrier();
   side.finish(sent[0]);
 }
 
@@ -65,7 +65,7 @@ void receive_past_large(Side& side) {
   Descriptor large = side.expect(plans[0]);
   side.receive(plans[1]);
   side.receive(plans[2]);
-  side.meet();
+  side.barrier();
   side.finish(side.start_receive(std::move(large), plans[0]));
 }
 

@@ -4,7 +4,7 @@
 
 namespace tensorway::conformance {
 
-/// Device memory with a twin on the host. One thread at a time uses it.
+/// Device memory with a copy on the host. One thread at a time uses it.
 class Mirror {
  public:
   Mirror(DeviceDriver& driver, Device device, std::size_t size);
@@ -17,7 +17,7 @@ class Mirror {
   [[nodiscard]] const Buffer& on_device() const { return on_device_; }
   [[nodiscard]] std::byte* on_host() const { return on_host_.bytes().data(); }
 
-  /// Only enqueues the copy, on the stream of `on_device()`. The twin must stay as it is until
+  /// Only enqueues the copy, on the stream of `on_device()`. The host's copy must stay as it is until
   /// `await_upload`.
   void upload();
   void await_upload();

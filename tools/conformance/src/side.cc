@@ -10,11 +10,11 @@
 namespace tensorway::conformance {
 namespace {
 
-constexpr char kMeeting = 'm';
-constexpr char kVerdict = 'v';
+constexpr char kBarrier = 'm';
+constexpr char kResult = 'v';
 
 /// The ends start their clocks a little apart, and one that ran out of time must still be heard.
-Clock::duration verdict_grace(const Options& options) {
+Clock::duration result_grace(const Options& options) {
   return std::clamp<Clock::duration>(options.deadline, std::chrono::seconds(1), std::chrono::seconds(5));
 }
 
@@ -41,8 +41,8 @@ std::uint64_t id_of(const Descriptor& descriptor) {
   return id;
 }
 
-void require(bool condition, const std::string& complaint) {
-  if (!condition) throw std::runtime_error(complaint);
+void require(bool condition, const std::string& problem) {
+  if (!condition) throw std::runtime_error(problem);
 }
 
 void Side::in_parallel(std::size_t count, const std::function<void(std::size_t)>& body) {
@@ -75,46 +75,46 @@ Clock::duration Side::time_left() const {
   return std::max(deadline_ - Clock::now(), Clock::duration::zero());
 }
 
-void Side::tell(const std::string& note) {
+void Side::send_note(const std::string& note) {
   const auto bytes = std::as_bytes(std::span(note));
   value(control_.send(bytes.first(std::min(bytes.size(), kMaxMetadataBytes))).result,
         "writing to the other end");
 }
 
-std::optional<std::uint64_t> Side::hear() {
-  if (other_verdict_) return std::nullopt;
+std::optional<std::uint64_t> Side::receive_note() {
+  if (other_result_) return std::nullopt;
   if (!next_note_) next_note_ = control_.next();
   outcome(*next_note_, "waiting for the other end");
   const Descriptor descriptor = value(*std::exchange(next_note_, std::nullopt), "waiting for the other end");
   const auto bytes = descriptor.metadata();
   const std::string note(chars_of(bytes));
-  if (note.starts_with(kMeeting)) return std::stoull(note.substr(1));
-  require(note.size() > 1 && note[0] == kVerdict, "the other end does not run this suite");
-  other_verdict_ = {static_cast<Ending>(note[1]), note.substr(2)};
+  if (note.starts_with(kBarrier)) return std::stoull(note.substr(1));
+  require(note.size() > 1 && note[0] == kResult, "the other end does not run this suite");
+  other_result_ = {static_cast<CaseStatus>(note[1]), note.substr(2)};
   return std::nullopt;
 }
 
-std::uint64_t Side::meet(std::uint64_t value) {
-  tell(kMeeting + std::to_string(value));
-  const auto answer = hear();
+std::uint64_t Side::barrier(std::uint64_t value) {
+  send_note(kBarrier + std::to_string(value));
+  const auto answer = receive_note();
   if (!answer) throw std::runtime_error("the other end gave up");
   return *answer;
 }
 
 void Side::reconnect() {
-  // Ahead of the meeting, after which the other end would wait for a new pipe and not hear of it.
-  const std::string found = misconduct();
+  // Before the barrier, after which the other end would wait for a new pipe and miss the failure.
+  const std::string found = channel_violation();
   require(found.empty(), found);
-  meet();
+  barrier();
   pipe_ = open_(*this);
   value(pipe().connected(), "connecting");
   const std::string transport = pipe().info().transport;
   require(options_.transport.empty() || transport == options_.transport,
           "control frames travel by \"" + transport + "\", not \"" + options_.transport + "\"");
-  meet();
+  barrier();
 }
 
-std::string Side::misconduct() const {
+std::string Side::channel_violation() const {
   if (!pipe_) return {};
   for (const ChannelUse& use : pipe_->info().channels) {
     if (use.unusable == "it completed a transfer twice")
@@ -123,22 +123,23 @@ std::string Side::misconduct() const {
   return {};
 }
 
-Finding Side::conclude(const Finding& own) {
+CaseResult Side::exchange_results(const CaseResult& own) {
   // If this end is stuck the other probably is too, and is about to say where. Closing would hide that.
-  if (own.ending != Ending::kStuck) pipe_.reset();
-  deadline_ = std::max(deadline_, Clock::now()) + verdict_grace(options_);
+  if (own.status != CaseStatus::kStuck) pipe_.reset();
+  deadline_ = std::max(deadline_, Clock::now()) + result_grace(options_);
   try {
-    tell(std::string{kVerdict, static_cast<char>(own.ending)} + own.text);
-    while (!other_verdict_) hear();
-    return *other_verdict_;
+    send_note(std::string{kResult, static_cast<char>(own.status)} + own.text);
+    while (!other_result_) receive_note();
+    return *other_result_;
   } catch (const std::exception& error) {
-    const Ending ending = time_left() > Clock::duration::zero() ? Ending::kFailed : Ending::kStuck;
-    return other_verdict_.value_or(Finding{ending, std::string("gave no verdict: ") + error.what()});
+    const CaseStatus status =
+        time_left() > Clock::duration::zero() ? CaseStatus::kFailed : CaseStatus::kStuck;
+    return other_result_.value_or(CaseResult{status, std::string("gave no verdict: ") + error.what()});
   }
 }
 
-bool Side::tolerate(const Failure& failure, const std::string& what,
-                    std::initializer_list<ErrorKind> allowed) {
+bool Side::succeeded_or_allowed(const Failure& failure, const std::string& what,
+                                std::initializer_list<ErrorKind> allowed) {
   if (!failure) return true;
   require(std::ranges::find(allowed, failure->kind()) != allowed.end(),
           what + " failed with the wrong kind of error (" +

@@ -41,21 +41,21 @@ struct Transfer {
 };
 
 /// How a case ended at one end. The values travel on the wire.
-enum class Ending : char { kPassed = 'p', kFailed = 'f', kStuck = 's', kUnusable = 'u' };
+enum class CaseStatus : char { kPassed = 'p', kFailed = 'f', kStuck = 's', kUnusable = 'u' };
 
-struct Finding {
-  Ending ending = Ending::kPassed;
+struct CaseResult {
+  CaseStatus status = CaseStatus::kPassed;
   std::string text{};
 };
 
 /// Ends a case. Any other exception fails it.
 struct CaseEnded : std::runtime_error {
-  CaseEnded(Ending how, const std::string& text) : std::runtime_error(text), ending(how) {}
-  Ending ending;
+  CaseEnded(CaseStatus how, const std::string& text) : std::runtime_error(text), status(how) {}
+  CaseStatus status;
 };
 
 /// Fails the case by throwing.
-void require(bool condition, const std::string& complaint);
+void require(bool condition, const std::string& problem);
 
 /// One end of a running case: the pipe under test, and a second one on which the ends agree where they are.
 /// No wait outlasts the case's deadline. Any thread may move messages; the rest is for the case's own.
@@ -80,13 +80,13 @@ class Side {
   [[nodiscard]] Random random() const { return Random(options_.seed); }
 
   /// Returns once the other end has called it too, with that end's `value`.
-  std::uint64_t meet(std::uint64_t value = 0);
+  std::uint64_t barrier(std::uint64_t value = 0);
   /// Both ends call it to go on with a fresh pipe.
   void reconnect();
-  /// Closes the pipe under test, and trades this end's finding for the other's.
-  Finding conclude(const Finding& own);
+  /// Closes the pipe under test, and trades this end's result for the other's.
+  CaseResult exchange_results(const CaseResult& own);
   /// What the pipe has seen a channel do wrong, which need not have failed any operation. Empty if nothing.
-  [[nodiscard]] std::string misconduct() const;
+  [[nodiscard]] std::string channel_violation() const;
 
   /// Runs `body(0)` to `body(count - 1)` on a thread each. The first failure closes the pipe, so that the
   /// other threads do not wait for the deadline, and is thrown.
@@ -95,7 +95,7 @@ class Side {
   template <typename T>
   const Failure& outcome(const Future<T>& future, const std::string& what) const {
     if (!future.wait_for(time_left()))
-      throw CaseEnded(Ending::kStuck, what + " never completed: it was still pending at the deadline");
+      throw CaseEnded(CaseStatus::kStuck, what + " never completed: it was still pending at the deadline");
     return future.failure();
   }
 
@@ -109,7 +109,7 @@ class Side {
   template <typename T>
   bool succeeded(const Future<T>& future, const std::string& what,
                  std::initializer_list<ErrorKind> allowed) const {
-    return tolerate(outcome(future, what), what, allowed);
+    return succeeded_or_allowed(outcome(future, what), what, allowed);
   }
 
   /// The blank buffers for `plan`, with no operation yet.
@@ -133,15 +133,15 @@ class Side {
   void receive(const Plan& plan) { finish(start_receive(expect(plan), plan)); }
 
  private:
-  static bool tolerate(const Failure& failure, const std::string& what,
-                       std::initializer_list<ErrorKind> allowed);
+  static bool succeeded_or_allowed(const Failure& failure, const std::string& what,
+                                   std::initializer_list<ErrorKind> allowed);
   [[nodiscard]] Home home() const;
   [[nodiscard]] std::uint64_t key(const Plan& plan, bool sending) const;
   [[nodiscard]] std::vector<std::byte> metadata(const Plan& plan, bool sending) const;
   void check(const Descriptor& descriptor, const Plan& plan) const;
-  void tell(const std::string& note);
-  /// The other end's next meeting, or nothing once it has given its verdict.
-  std::optional<std::uint64_t> hear();
+  void send_note(const std::string& note);
+  /// The other end's value at its next barrier, or nothing once it has sent its result.
+  std::optional<std::uint64_t> receive_note();
 
   Pipe control_;
   std::function<Pipe(Side&)> open_;
@@ -151,9 +151,9 @@ class Side {
   bool drives_;
   Clock::time_point deadline_;
   std::optional<Pipe> pipe_;
-  /// Outlasts a wait that ran into the deadline, since it may yet bring the verdict.
+  /// Outlasts a wait that ran into the deadline, since it may yet bring the result.
   std::optional<Future<Descriptor>> next_note_;
-  std::optional<Finding> other_verdict_;
+  std::optional<CaseResult> other_result_;
 };
 
 }  // namespace tensorway::conformance

@@ -70,8 +70,8 @@ std::optional<Request> decode(std::span<const std::byte> bytes) {
   return request;
 }
 
-Finding play(Side& side, std::string_view name, bool drives) {
-  Finding finding;
+CaseResult run_case(Side& side, std::string_view name, bool drives) {
+  CaseResult result;
   std::string role;
   try {
     const Case chosen = find_case(name, side.options());
@@ -80,44 +80,46 @@ Finding play(Side& side, std::string_view name, bool drives) {
       role = sends ? "as sender, " : "as receiver, ";
       side.reconnect();
       (sends ? chosen.sender : chosen.receiver)(side);
-      side.meet();
+      side.barrier();
       if (one_turn) break;
     }
   } catch (const CaseEnded& end) {
-    finding = {end.ending, (end.ending == Ending::kUnusable ? "" : role) + end.what()};
+    result = {end.status, (end.status == CaseStatus::kUnusable ? "" : role) + end.what()};
   } catch (const std::exception& error) {
-    finding = {Ending::kFailed, role + error.what()};
+    result = {CaseStatus::kFailed, role + error.what()};
   }
-  const std::string misconduct = side.misconduct();
-  return misconduct.empty() ? finding : Finding{Ending::kFailed, misconduct};
+  const std::string channel_violation = side.channel_violation();
+  return channel_violation.empty() ? result : CaseResult{CaseStatus::kFailed, channel_violation};
 }
 
 /// Only a transport that stays within a host may refuse without being at fault.
-Finding try_connecting(const Pipe& pipe, const Registry& registry, const Options& options) {
+CaseResult try_connecting(const Pipe& pipe, const Registry& registry, const Options& options) {
   const Future<void> connected = pipe.connected();
   if (!connected.wait_for(options.deadline))
-    return {Ending::kStuck, "connecting never completed: it was still pending at the deadline"};
+    return {CaseStatus::kStuck, "connecting never completed: it was still pending at the deadline"};
   const Failure& failure = connected.failure();
   if (!failure) return {};
-  const bool passed_over = failure->kind() == ErrorKind::kInvalidArgument && !options.transport.empty() &&
-                           registry.transport(options.transport).reach() != Reach::kNetwork;
-  if (!passed_over) return {Ending::kStuck, failure->what()};
+  const bool skipped = failure->kind() == ErrorKind::kInvalidArgument && !options.transport.empty() &&
+                       registry.transport(options.transport).reach() != Reach::kNetwork;
+  if (!skipped) return {CaseStatus::kStuck, failure->what()};
   // The error lists each transport's obstacle, amid an address and advice that are about a job's settings.
   const std::string text = failure->what();
   const std::size_t from = text.find("; " + options.transport);
-  if (from == std::string::npos) return {Ending::kUnusable, text};
-  return {Ending::kUnusable, "transport " + text.substr(from + 2, text.rfind("; change ") - from - 2)};
+  if (from == std::string::npos) return {CaseStatus::kUnusable, text};
+  return {CaseStatus::kUnusable, "transport " + text.substr(from + 2, text.rfind("; change ") - from - 2)};
 }
 
-Verdict judge(std::string_view name, const Options& options, const Finding& here, const Finding& there) {
-  if (here.ending == Ending::kPassed && there.ending == Ending::kPassed) return {.passed = true};
-  for (const Finding* finding : {&here, &there}) {
-    if (finding->ending == Ending::kUnusable) return {.obstacle = finding->text};
+Verdict make_verdict(std::string_view name, const Options& options, const CaseResult& here,
+                     const CaseResult& there) {
+  if (here.status == CaseStatus::kPassed && there.status == CaseStatus::kPassed) return {.passed = true};
+  for (const CaseResult* result : {&here, &there}) {
+    if (result->status == CaseStatus::kUnusable) return {.obstacle = result->text};
   }
   std::string failure = std::string(name) + " failed with seed " + std::to_string(options.seed);
-  if (here.ending != Ending::kPassed) failure += "\n  driving end: " + here.text;
-  if (there.ending != Ending::kPassed) failure += "\n  serving end: " + there.text;
-  return {.failure = failure, .stuck = here.ending == Ending::kStuck || there.ending == Ending::kStuck};
+  if (here.status != CaseStatus::kPassed) failure += "\n  driving end: " + here.text;
+  if (there.status != CaseStatus::kPassed) failure += "\n  serving end: " + there.text;
+  return {.failure = failure,
+          .stuck = here.status == CaseStatus::kStuck || there.status == CaseStatus::kStuck};
 }
 
 }  // namespace
@@ -140,15 +142,15 @@ Verdict drive(Context& context, const Registry& registry, std::string_view url, 
 
   Pipe control = context.connect(url);
   if (name == kTrial) {
-    const Finding found = try_connecting(control, registry, options);
-    if (found.ending != Ending::kPassed) return judge(name, options, found, {});
+    const CaseResult found = try_connecting(control, registry, options);
+    if (found.status != CaseStatus::kPassed) return make_verdict(name, options, found, {});
   }
   const std::string request = encode(name, options);
   control.send(std::as_bytes(std::span(request)));
   Side side(
       std::move(control), [&](Side&) { return dialler.connect(url); }, dialler, registry, options, true);
-  const Finding here = play(side, name, true);
-  return judge(name, options, here, side.conclude(here));
+  const CaseResult here = run_case(side, name, true);
+  return make_verdict(name, options, here, side.exchange_results(here));
 }
 
 void serve(Context& context, Listener& listener, const Registry& registry) {
@@ -162,7 +164,7 @@ void serve(Context& context, Listener& listener, const Registry& registry) {
     const auto request = first.failure() ? std::nullopt : decode(first.get().metadata());
     if (!request) continue;
     Side side(std::move(control), accept, context, registry, request->options, false);
-    side.conclude(play(side, request->name, false));
+    side.exchange_results(run_case(side, request->name, false));
   }
 }
 
