@@ -55,8 +55,8 @@ MUTANTS = {
         cpp("*cuda_ipc*stream*"),
     ),
     "a post waits for its stream": (
-        "core/src/one_sided/visitor.cc",
-        "visitor.context->mark_streams(prepared.buffers)",
+        "core/src/one_sided/client.cc",
+        "client.context->mark_streams(prepared.buffers)",
         "nullptr",
         LIBRARY,
         cpp("*cuda_ipc*get_and_put"),

@@ -20,15 +20,15 @@ inline constexpr std::size_t kMaxNoticeBytes = 4096;
 enum class Access : std::uint8_t { kReadOnly = 0, kReadWrite = 1 };
 enum class Direction : std::uint8_t { kGet = 0, kPut = 1 };
 
-/// A stretch of one of the exposed buffers, and the memory here that it goes to or comes from.
+/// A range of one of the exposed buffers, and the memory here that it goes to or comes from.
 struct Piece {
   std::size_t buffer = 0;
   std::size_t offset = 0;
-  /// Its size is the stretch's.
+  /// Its size is the range's.
   Buffer local;
 };
 
-/// What a peer has said with a transfer that is complete.
+/// The text that a peer has sent with a transfer, once that is complete.
 struct Notice {
   /// As in `PeerMetrics`.
   std::string peer;
@@ -46,8 +46,9 @@ class Exposure {
   /// An address and 128 random bits, as text.
   [[nodiscard]] const std::string& handle() const;
 
-  /// The next, in the order of completion. While `max_queued_messages` are unread, a transfer with another
-  /// fails with `Overloaded`. A time-out consumes none. After the last of a revoked one comes `Closed`.
+  /// The next notice, in the order of completion. While `max_queued_messages` are unread, a transfer with
+  /// another fails with `Overloaded`. A time-out consumes none. A revoked exposure's last is followed by
+  /// `Closed`.
   [[nodiscard]] Future<Notice> next_notice(Timeout timeout = {});
 
   /// Refuses later transfers with `Closed`. Succeeds once those under way have ended; from then on no peer
@@ -67,11 +68,12 @@ class Exposure {
 class Transfer {
  public:
   /// Moves the bytes, after the work that the local buffers' streams have now. The result is a success once
-  /// all have landed. If `notice` is not empty, the owner then gets it. Posts are not in order with each
+  /// all have arrived. If `notice` is not empty, the owner then gets it. Posts are not in order with each
   /// other.
   ///
   /// A failure leaves the target undefined. A get reports it only once writes have stopped, so one whose
-  /// bytes have begun to land outlasts its time-out. Waits for room as `Pipe::send` does; `lane` is not used.
+  /// bytes have begun to arrive outlasts its time-out. Waits for room as `Pipe::send` does; `lane` is not
+  /// used.
   Operation<void> post(std::string_view notice = {}, SendOptions options = {}) const;
 
  private:

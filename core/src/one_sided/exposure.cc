@@ -12,10 +12,8 @@ std::shared_ptr<Region> Regions::expose(std::vector<Buffer> buffers, Access acce
   {
     const std::lock_guard once(listening_);
     if (url_.empty()) url_ = context_.listen(context_.url_beside_first_listener(), shared_from_this())->url();
-    region->handle = context_.without_wildcard(url_) + "#";
+    region->handle = fmt::format("{}#{:02x}", context_.without_wildcard(url_), fmt::join(region->token, ""));
   }
-  for (const std::byte byte : region->token)
-    region->handle += fmt::format("{:02x}", std::to_integer<int>(byte));
 
   Engine& engine = context_.engine();
   const Engine::Lock lock(engine);

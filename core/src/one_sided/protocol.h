@@ -2,38 +2,31 @@
 
 #include <ctime>
 
-#include "tensorway/backend/process.h"
+#include "pipe/borrowed_buffers.h"
 #include "tensorway/detail/context_core.h"
 #include "tensorway/detail/landing.h"
 #include "tensorway/one_sided.h"
 
-// Gets and puts have pipes of their own, and both ends run under the progress lock. No peer writes into
+// Gets and puts have pipes of their own, and both ends run under the progress lock. No client writes into
 // exposed memory: a put is a message that the owner receives, and a get one that it sends.
 //
-//   kPrepare + token, direction; a buffer of `Stretch`es   ->  kDone; a buffer with the device of each
-//   kGet + notice                                          ->  kDone; the buffers
-//   kPut + notice; the buffers                             ->  kDone, or kLate
+//   kPrepare + token, direction; a buffer of `PieceEntry`s  ->  kDone; a buffer with the device of each
+//   kGet + notice                                           ->  kDone; the buffers
+//   kPut + notice; the buffers                              ->  kDone, or kLate
 //   kForget
 //
-// Only the peer knows whether a get has landed, so it follows one that has a notice with kDone or kFailed.
+// Only the client knows whether a get has arrived, so it follows one that has a notice with kDone or kFailed.
 //
-// A put that has failed must not start to land later, as it would when a frozen owner wakes. No message can
-// prevent that, so a put says by when it has to start, on the owner's clock, and its sender reports no
-// failure before then. Each answer shows that clock, from which the peer knows the least that it can show
-// later. A put that comes too late is dropped with kLate, and sent again if its time-out allows.
+// A put that has failed must not start to write later, as it would when a frozen owner wakes. No message can
+// prevent that, so a put says by when it has to start, on the owner's clock, and the client reports no
+// failure before then. Each answer carries a reading of that clock, from which the client computes a lower
+// bound for later ones. A put that comes too late is dropped with kLate, and sent again if its time-out
+// allows.
 
 namespace tensorway::detail::one_sided {
 
-enum class Verb : std::uint32_t {
-  kPrepare = 1,
-  kGet,
-  kPut,
-  kForget,
-  kDone,
-  /// Followed by the error's kind and text.
-  kFailed,
-  kLate,
-};
+/// `kFailed` is followed by the error's kind and text.
+enum class Op : std::uint64_t { kPrepare = 1, kGet, kPut, kForget, kDone, kFailed, kLate };
 
 /// A reading of the owner's clock, which goes on while its host is suspended.
 using OwnerTime = std::chrono::nanoseconds;
@@ -44,12 +37,11 @@ inline OwnerTime owner_time() {
   return std::chrono::seconds(now.tv_sec) + OwnerTime(now.tv_nsec);
 }
 
-/// Each message's metadata starts with it.
-struct Note {
-  Verb verb{};
-  std::uint32_t reserved = 0;
+/// The start of each message's metadata.
+struct Header {
+  Op op{};
   std::uint64_t request = 0;
-  /// The request that prepared it.
+  /// The request that prepared the transfer.
   std::uint64_t transfer = 0;
   /// Of an answer, when it was sent. Of a put, by when it must start.
   OwnerTime time{};
@@ -57,11 +49,11 @@ struct Note {
   OwnerTime deadline = OwnerTime::max();
 };
 
-struct Stretch {
+struct PieceEntry {
   std::uint64_t buffer = 0;
   std::uint64_t offset = 0;
   std::uint64_t size = 0;
-  /// The peer's.
+  /// Where the client has its end of the piece.
   Device device;
   std::array<std::uint8_t, 6> reserved{};
 };
@@ -72,18 +64,23 @@ Buffer buffer_of(std::vector<Item> items) {
   return {owner->data(), owner->size() * sizeof(Item), owner};
 }
 
-/// Receives a message whose one buffer holds up to `most` items. Throws `InvalidMessage`.
-template <typename Item, typename Done>
-void land_items(Engine& engine, const std::shared_ptr<PipeEnd>& pipe, std::shared_ptr<Incoming> incoming,
-                std::size_t most, Done done) {
-  const std::size_t count = incoming->buffers.empty() ? 0 : incoming->buffers[0].size / sizeof(Item);
-  const auto landing =
-      std::make_shared<Landing>(Landing{{buffer_of(std::vector<Item>(std::min(count, most)))}});
-  if (misfit(incoming->buffers, landing->targets))
-    throw InvalidMessage("a transfer's list of pieces is malformed");
-  const std::span items(static_cast<const Item*>(landing->targets[0].data), count);
-  land(engine, pipe, std::move(incoming), landing,
-       [items, done = std::move(done)](const Failure& failure) { done(items, failure); });
+template <typename Item>
+std::span<const Item> items_of(const Buffer& buffer) {
+  return {static_cast<const Item*>(buffer.data), buffer.size / sizeof(Item)};
+}
+
+/// Under the lock. Calls `then` under the lock, perhaps at once, when `future` is done, and drops it outside.
+inline void when_done(Engine& engine, const Future<void>& future, Task then) {
+  if (future.done()) {
+    then();
+    return engine.defer([then = std::move(then)] {});
+  }
+  engine.defer([&engine, future, then = std::move(then)]() mutable {
+    FutureAccess::on_unlock(future, [&engine, then = std::move(then)](const Future<void>& /*done*/) {
+      const Engine::Lock lock(engine);
+      then();
+    });
+  });
 }
 
 }  // namespace tensorway::detail::one_sided

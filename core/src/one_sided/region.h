@@ -2,21 +2,22 @@
 
 #include "one_sided/protocol.h"
 #include "tensorway/backend/long_lived.h"
-#include "tensorway/context.h"
 #include "tensorway/detail/waiting_line.h"
 
 namespace tensorway::detail {
 
 /// What an `Exposure` is a handle to. Owned by the progress lock; its buffers are dropped outside that.
-class Region : public std::enable_shared_from_this<Region> {
+class Region {
  public:
   Region(std::shared_ptr<ContextCore> owner, std::vector<Buffer> memory, Access rights)
       : context(std::move(owner)), buffers(std::move(memory)), access(rights), readers_(context->engine()) {}
 
+  static constexpr const char* kRevoked = "the exposure has been revoked";
+
   const std::shared_ptr<ContextCore> context;
   const Nonce token = random_nonce();
   std::vector<Buffer> buffers;
-  /// Declares them long-lived.
+  /// Lets channels map or register the buffers, for as long as it exists.
   std::shared_ptr<void> declaration = LongLived::declare(buffers);
   const Access access;
   std::string handle;
@@ -25,27 +26,28 @@ class Region : public std::enable_shared_from_this<Region> {
 
   [[nodiscard]] bool revoked() const { return revoked_.valid(); }
 
-  /// Throws if the transfer must not start. Is to be followed by `end`, and if it `notifies`, by `notify`.
-  void begin(const std::shared_ptr<PipeEnd>& pipe, bool notifies) {
-    if (revoked()) throw Closed("the exposure has been revoked");
-    if (notifies && notices_.size() + notices_due_ >= context->config().max_queued_messages)
-      throw Overloaded("the owner has too many unread notices (max_queued_messages)");
-    users_.insert(pipe);
-    if (!notifies) return;
-    users_.insert(pipe);
-    ++notices_due_;
-  }
+  /// A revocation waits for every use to end, and closes the pipes of those that take too long.
+  void begin_use(const std::shared_ptr<PipeEnd>& pipe) { users_.insert(pipe); }
 
-  void end(const std::shared_ptr<PipeEnd>& pipe) {
+  void end_use(const std::shared_ptr<PipeEnd>& pipe) {
     users_.erase(users_.find(pipe));
     advance();
+  }
+
+  /// Reserves a place for a notice. Unless it fails, `notify` must follow.
+  Failure expect_notice(const std::shared_ptr<PipeEnd>& pipe) {
+    if (notices_.size() + notices_due_ >= context->config().max_queued_messages)
+      return Overloaded("the owner has too many unread notices (max_queued_messages)");
+    begin_use(pipe);
+    ++notices_due_;
+    return std::nullopt;
   }
 
   /// `notice` is empty if the transfer has failed.
   void notify(const std::shared_ptr<PipeEnd>& pipe, std::string notice) {
     --notices_due_;
     if (!notice.empty()) notices_.push_back({pipe->peer_label(), std::move(notice)});
-    end(pipe);
+    end_use(pipe);
   }
 
   Future<Notice> next_notice(Timeout timeout) {
@@ -73,9 +75,9 @@ class Region : public std::enable_shared_from_this<Region> {
     for (; !notices_.empty() && !readers_.empty(); notices_.pop_front())
       readers_.take_first().succeed(std::move(notices_.front()));
     if (!revoked() || !users_.empty()) return;
-    readers_.fail_all(Closed("the exposure has been revoked"));
+    readers_.fail_all(Closed(kRevoked));
     context->engine().cancel_timer(grace_);
-    context->engine().defer([memory = std::exchange(buffers, {}), promise = std::move(declaration)] {});
+    context->engine().defer([memory = std::exchange(buffers, {}), declared = std::move(declaration)] {});
     revoking_.succeed();
   }
 
@@ -89,7 +91,7 @@ class Region : public std::enable_shared_from_this<Region> {
   Engine::TimerId grace_;
 };
 
-/// Listens for a context's exposures. Owned by the progress lock.
+/// A context's exposures, and the listener on which they are served. Owned by the progress lock.
 class Regions final : public ListenerEnd::Sink, public std::enable_shared_from_this<Regions> {
  public:
   explicit Regions(ContextCore& context) : context_(context) {}
@@ -104,7 +106,7 @@ class Regions final : public ListenerEnd::Sink, public std::enable_shared_from_t
   void on_listener_closed() override;
 
   ContextCore& context_;
-  /// Not under the lock.
+  /// Guards `url_`, and is never taken under the progress lock.
   std::mutex listening_;
   std::string url_;
   std::map<Nonce, std::shared_ptr<Region>> regions_;

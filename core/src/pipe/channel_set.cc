@@ -4,196 +4,220 @@
 
 #include <algorithm>
 
-#include "pipe/channel_slot.h"
-#include "pipe/inner_traffic.h"
-
 namespace tensorway::detail {
 
-ChannelSet::ChannelSet(ContextCore& context, const Terms& terms, FrameLink& link, Owner& owner)
-    : context_(context),
-      terms_(terms),
-      link_(link),
-      owner_(owner),
-      completions_(std::make_shared<CompletionQueue>(context.engine())),
-      inner_(std::make_unique<InnerTraffic>(*this, link, *completions_)) {}
-
-ChannelSet::~ChannelSet() = default;
+using Usability = ChannelSlot::Usability;
 
 void ChannelSet::start() {
-  for (const std::string& name : terms_.channels) {
+  for (const std::string& name : pipe_.negotiated.channels) {
     const auto index = static_cast<std::uint16_t>(latest_.size());
-    slots_[index] = std::make_shared<Slot>(*this, index, context_.registry().channel(name));
+    slots_[index] =
+        std::make_shared<ChannelSlot>(pipe_, *this, index, pipe_.context->registry().channel(name));
     latest_.push_back(slots_[index].get());
   }
-  for (const std::string& name : context_.config().channels) {
-    for (Slot* slot : latest_) {
-      if (slot->use.name == name && !slot->ruled_out()) preferred_.push_back(slot);
+  for (const std::string& name : pipe_.config.channels) {
+    for (ChannelSlot* slot : latest_) {
+      if (slot->name == name && !slot->ruled_out()) preferred_.push_back(slot);
     }
   }
-  started_ = true;
 }
 
 void ChannelSet::abort(const Error& reason) {
-  inner_->abort(reason);
+  for (auto& [id, send] : std::exchange(unrouted_, {})) fail(id, send, reason);
   for (const auto& [index, slot] : slots_) slot->abort(reason);
 }
 
 void ChannelSet::release() {
-  for (const auto& [index, slot] : slots_) context_.engine().dispose(std::move(slot->channel));
+  for (const auto& [index, slot] : slots_) pipe_.engine.dispose(std::move(slot->channel));
 }
 
-void ChannelSet::routes_changed() {
-  inner_->route();
-  owner_.on_routes_changed();
+void ChannelSet::send(TransferId id, Ranges source, Completion done) {
+  // No retry while transfers wait for a channel, or they might never get past one that keeps failing.
+  for (const ChannelSlot* slot : preferred_) {
+    if (unrouted_.empty() && slot->retry_at && Clock::now() >= *slot->retry_at) retry(*slot);
+  }
+  Send send{source, std::move(done)};
+  if (!try_start(id, send)) unrouted_.emplace(id, std::move(send));
 }
 
-std::optional<std::uint16_t> ChannelSet::choose(Device source, Device target, std::size_t bytes) {
-  if (!started_) return std::nullopt;
-  for (Slot* slot : preferred_) {
-    if (!slot->factory.carries(source.type, target.type)) continue;
-    const Slot::Answer answer = slot->ask(source, target);
-    if (answer == Slot::Answer::kNo) continue;
-    if (answer == Slot::Answer::kNotYet) return std::nullopt;
-    log_fallbacks(*slot, source, target);
-    if (Slot* quicker = stand_in(*slot, source.type, target.type, bytes)) {
-      const Slot::Answer other = quicker->ask(source, target);
-      if (other != Slot::Answer::kNo)
-        return other == Slot::Answer::kYes ? std::optional(quicker->index) : std::nullopt;
+TransferId ChannelSet::send_inner(std::uint16_t outer_slot, Bytes note, Ranges source, Completion done) {
+  const TransferId id = next_inner_id_++;
+  Send send{source, std::move(done), outer_slot, {note.begin(), note.end()}};
+  const bool others_wait = unrouted_.lower_bound(kFirstInnerId) != unrouted_.end();
+  if (others_wait || !try_start(id, send)) unrouted_.emplace(id, std::move(send));
+  return id;
+}
+
+void ChannelSet::revoke(TransferId id) {
+  if (const auto node = unrouted_.extract(id); !node.empty()) return fail(id, node.mapped(), revoked());
+  for (ChannelSlot* slot : latest_) slot->revoke(id);
+}
+
+void ChannelSet::cancel(TransferId id, const Error& reason) {
+  const std::string_view text = reason.kind() == ErrorKind::kTimedOut ? "" : reason.what();
+  if (!pipe_.closed) pipe_.link.send(FrameType::kCancel, 0, WireWriter().put(id).put_text(text).bytes());
+}
+
+void ChannelSet::route() {
+  for (auto next = unrouted_.begin(); next != unrouted_.end();) {
+    const bool started = try_start(next->first, next->second);
+    if (!started && next->first >= kFirstInnerId) return;
+    next = started ? unrouted_.erase(next) : std::next(next);
+  }
+}
+
+bool ChannelSet::try_start(TransferId id, Send& send) {
+  const bool inner = id >= kFirstInnerId;
+  const Range devices = inner ? Range() : send.source.front();
+  ChannelSlot* slot = nullptr;
+  const Failure no_route = attempt(ErrorKind::kInvalidArgument, [&] {
+    slot = choose(devices.device, devices.peer_device, total_size(send.source));
+  });
+  if (no_route) fail(id, send, *no_route);
+  if (slot == nullptr) return no_route.has_value();
+  slot->send(id, send.source, std::move(send.done));
+  if (inner) {
+    pipe_.link.send(FrameType::kInner, send.outer_slot,
+                    WireWriter().put(InnerTransfer{id, slot->index}).append(send.note).bytes());
+  } else {
+    pipe_.link.send(FrameType::kStart, slot->index, bytes_of(id));
+  }
+  return true;
+}
+
+void ChannelSet::fail(TransferId id, Send& send, const Error& reason) {
+  if (id < kFirstInnerId) cancel(id, reason);
+  pipe_.completions->push([done = std::move(send.done), reason] { done(reason); });
+}
+
+ChannelSlot* ChannelSet::choose(Device source, Device target, std::size_t bytes) {
+  for (ChannelSlot* slot : preferred_) {
+    if (!slot->factory.carries(source.type, target.type) || slot->ruled_out()) continue;
+    // The channel for smaller transfers first, so that those do not open the one for large transfers.
+    for (ChannelSlot* candidate : {deferred_to(*slot, source.type, target.type, bytes), slot}) {
+      const Usability usability =
+          candidate != nullptr ? candidate->try_use(source, target) : Usability::kUnusable;
+      if (usability == Usability::kUnusable) continue;
+      if (usability == Usability::kUnknown) return nullptr;
+      log_fallbacks(*slot, source, target);
+      return candidate;
     }
-    return slot->index;
   }
-  no_route(source, target);
-  return std::nullopt;
+  report_no_route(source, target);
+  return nullptr;
 }
 
-void ChannelSet::retry_starved() {
-  for (const Slot* slot : preferred_) {
-    if (slot->retry_at && Clock::now() >= *slot->retry_at) successor_of(*slot);
-  }
-}
-
-ChannelSet::Slot* ChannelSet::successor_of(const Slot& ended) {
-  const std::size_t next = ended.index + latest_.size();
-  if (next > UINT16_MAX) return nullptr;
-  const auto index = static_cast<std::uint16_t>(next);
-  Slot* const slot = (slots_[index] = std::make_shared<Slot>(*this, index, ended.factory)).get();
-  slot->meter = ended.meter;
-  std::ranges::replace(preferred_, &ended, slot);
-  return latest_[index % latest_.size()] = slot;
-}
-
-void ChannelSet::no_route(Device source, Device target) {
-  std::string text = fmt::format("no channel that both ends configured can carry a buffer from {} to {}",
-                                 to_string(source), to_string(target));
-  bool worth_a_new_pipe = false;
-  bool starved = false;
-  for (Slot* slot : latest_) {
-    const Slot::Obstacle* obstacle =
-        slot->factory.carries(source.type, target.type) ? slot->obstacle(source, target) : nullptr;
-    text += fmt::format("; {}: {}", slot->use.name,
-                        obstacle != nullptr ? obstacle->reason : "not for these devices");
-    worth_a_new_pipe |= obstacle != nullptr && obstacle->unlucky;
-    if (obstacle == nullptr || !slot->retry_at || slot->index + latest_.size() > UINT16_MAX) continue;
-    starved = true;
-    // No other channel stands in for it meanwhile.
-    slot->retry_at = Clock::now();
-  }
-  if (starved) throw Overloaded(fmt::format("cannot send to {} now: {}", owner_.label(), text));
-  if (worth_a_new_pipe) return completions_->push([this, text] { owner_.on_channel_failed(PeerLost(text)); });
-  throw InvalidArgument(fmt::format("cannot send to {}: {}", owner_.label(), text));
-}
-
-ChannelSet::Slot* ChannelSet::stand_in(const Slot& slot, DeviceType source, DeviceType target,
-                                       std::size_t bytes) const {
+ChannelSlot* ChannelSet::deferred_to(const ChannelSlot& slot, DeviceType source, DeviceType target,
+                                     std::size_t bytes) const {
   const ChannelFactory::Deference deference = slot.factory.defers_to();
   if (bytes >= deference.bytes) return nullptr;
-  const auto found = std::ranges::find_if(preferred_, [&](const Slot* other) {
-    return other->use.name == deference.channel && !other->ruled_out() &&
-           other->factory.carries(source, target);
+  const auto found = std::ranges::find_if(preferred_, [&](const ChannelSlot* other) {
+    return other->name == deference.channel && !other->ruled_out() && other->factory.carries(source, target);
   });
   return found == preferred_.end() ? nullptr : *found;
 }
 
-void ChannelSet::log_fallbacks(const Slot& chosen, Device source, Device target) {
-  for (Slot* slot : preferred_) {
+// Throws `Overloaded` if an end is out of descriptors, and `InvalidArgument` if the configuration is at
+// fault. If a new pipe might fare better, it has this one end instead, which fails the transfer.
+void ChannelSet::report_no_route(Device source, Device target) {
+  std::string text = fmt::format("no channel that both ends configured can carry a buffer from {} to {}",
+                                 to_string(source), to_string(target));
+  bool transient = false;
+  bool will_retry = false;
+  for (ChannelSlot* slot : latest_) {
+    const ChannelSlot::Obstacle* obstacle = slot->obstacle(source, target);
+    text +=
+        fmt::format("; {}: {}", slot->name, obstacle != nullptr ? obstacle->reason : "not for these devices");
+    transient |= obstacle != nullptr && obstacle->transient;
+    if (obstacle == nullptr || !slot->retry_at || slot->index + latest_.size() > UINT16_MAX) continue;
+    will_retry = true;
+    // At the next send already, since no other channel can take over meanwhile.
+    slot->retry_at = Clock::now();
+  }
+  if (will_retry) throw Overloaded(fmt::format("cannot send to {} now: {}", pipe_.label, text));
+  if (!transient) throw InvalidArgument(fmt::format("cannot send to {}: {}", pipe_.label, text));
+  pipe_.completions->push([this, text] { pipe_.fail(PeerLost(text)); });
+}
+
+void ChannelSet::log_fallbacks(const ChannelSlot& chosen, Device source, Device target) {
+  for (ChannelSlot* slot : preferred_) {
     if (slot == &chosen) return;
-    if (!slot->factory.carries(source.type, target.type)) continue;
-    Slot::Obstacle* obstacle = slot->obstacle(source, target);
+    ChannelSlot::Obstacle* obstacle = slot->obstacle(source, target);
     if (obstacle == nullptr) continue;
-    ++slot->meter.fallbacks;
+    ++slot->metrics.fallbacks;
     if (std::exchange(obstacle->logged, true)) continue;
     const std::string devices =
         slot->ruled_out() ? "" : fmt::format(" from {} to {}", to_string(source), to_string(target));
-    context_.log_once(LogLevel::kWarning, slot->use.name + obstacle->reason,
-                      fmt::format("channel {} is unusable{} towards {}, so {} takes over: {}", slot->use.name,
-                                  devices, owner_.label(), chosen.use.name, obstacle->reason));
+    pipe_.context->log_once(LogLevel::kWarning, slot->name + obstacle->reason,
+                            fmt::format("channel {} is unusable{} towards {}, so {} takes over: {}",
+                                        slot->name, devices, pipe_.label, chosen.name, obstacle->reason));
   }
 }
 
-ChannelSet::Slot& ChannelSet::at(std::uint16_t slot) const {
+void ChannelSet::retry(const ChannelSlot& ended) {
+  const std::size_t index = ended.index + latest_.size();
+  if (index > UINT16_MAX) return;
+  slots_[index] =
+      std::make_shared<ChannelSlot>(pipe_, *this, static_cast<std::uint16_t>(index), ended.factory);
+  ChannelSlot* const slot = latest_[index % latest_.size()] = slots_[index].get();
+  slot->metrics = ended.metrics;
+  std::ranges::replace(preferred_, &ended, slot);
+}
+
+ChannelSlot& ChannelSet::at(std::uint64_t slot) const {
   const auto found = slots_.find(slot);
   if (found == slots_.end()) throw InvalidMessage("a frame names a channel that was not agreed");
   return *found->second;
 }
 
-void ChannelSet::send(std::uint16_t slot, TransferId id, Ranges source, Completion done) {
-  at(slot).send(id, source, std::move(done));
-}
-
-void ChannelSet::revoke(std::uint16_t slot, TransferId id) { at(slot).revoke(id); }
-
-void ChannelSet::check_receiving(std::uint16_t slot, Device source, Device target) const {
-  if (!at(slot).can_receive() || !at(slot).factory.carries(source.type, target.type)) {
+ChannelSlot& ChannelSet::receiving_slot(std::uint64_t slot, Device source, Device target) const {
+  ChannelSlot& named = at(slot);
+  if (!named.can_receive() || !named.factory.carries(source.type, target.type))
     throw InvalidMessage("a transfer uses a channel that cannot carry it");
-  }
+  return named;
 }
 
-void ChannelSet::recv(std::uint16_t slot, TransferId id, Ranges target, Completion done) {
-  at(slot).recv(id, target, std::move(done));
+InnerTransfer ChannelSet::read_inner(WireReader& frame) {
+  const auto transfer = frame.get<InnerTransfer>();
+  if (transfer.id < next_incoming_inner_id_ || transfer.id >= 2 * kFirstInnerId)
+    throw InvalidMessage("it starts an inner transfer out of turn");
+  next_incoming_inner_id_ = transfer.id + 1;
+  return {transfer.id, receiving_slot(transfer.channel, {}, {}).index};
 }
-
-void ChannelSet::discard(std::uint16_t slot, TransferId id) { at(slot).discard(id); }
-
-bool ChannelSet::stop_receiving(std::uint16_t slot, TransferId id) { return at(slot).stop_receiving(id); }
 
 void ChannelSet::on_frame(const FrameHeader& header, Bytes body) {
   if (header.type == FrameType::kChannelOpen) {
-    const Slot& latest = *latest_[header.slot % latest_.size()];
-    if (latest.ended() && header.slot == latest.index + latest_.size()) successor_of(latest);
+    const ChannelSlot& latest = *latest_[header.slot % latest_.size()];
+    if (latest.ended() && header.slot == latest.index + latest_.size()) retry(latest);
   }
   at(header.slot).on_frame(header.type, body);
 }
 
 void ChannelSet::describe(PipeInfo& info) const {
-  for (const Slot* slot : latest_) info.channels.push_back(slot->describe());
+  for (const ChannelSlot* slot : latest_) info.channels.push_back(slot->describe());
   for (const DeviceType source : {DeviceType::kCpu, DeviceType::kCuda}) {
-    for (const DeviceType target : {DeviceType::kCpu, DeviceType::kCuda}) {
+    for (const DeviceType target : {DeviceType::kCpu, DeviceType::kCuda})
       describe_routes(source, target, info.routes);
-    }
   }
 }
 
 void ChannelSet::describe(PeerMetrics& metrics) const {
-  for (const Slot* slot : latest_) {
-    ChannelMetrics& channel = metrics.channels[slot->use.name] = slot->meter;
-    channel.bytes_sent = slot->use.bytes_sent;
-    channel.bytes_received = slot->use.bytes_received;
-  }
+  for (const ChannelSlot* slot : latest_) metrics.channels[slot->name] = slot->metrics;
 }
 
 void ChannelSet::describe_routes(DeviceType source, DeviceType target, std::vector<Route>& routes) const {
   Route route{source, target, 0, {}};
-  const Slot* best = nullptr;
-  for (const Slot* slot : preferred_) {
+  const ChannelSlot* best = nullptr;
+  for (const ChannelSlot* slot : preferred_) {
     if (!slot->factory.carries(source, target) || slot->ruled_out()) continue;
-    route.channels.push_back(slot->use.name);
+    route.channels.push_back(slot->name);
     if (best == nullptr) best = slot;
   }
   if (best == nullptr) return;
-  if (const Slot* quicker = stand_in(*best, source, target, 0)) {
-    std::vector<std::string>& small = routes.emplace_back(route).channels;
-    std::erase(small, quicker->use.name);
-    small.insert(small.begin(), quicker->use.name);
+  if (const ChannelSlot* for_small = deferred_to(*best, source, target, 0)) {
+    std::vector<std::string>& names = routes.emplace_back(route).channels;
+    std::erase(names, for_small->name);
+    names.insert(names.begin(), for_small->name);
     route.min_bytes = best->factory.defers_to().bytes;
   }
   routes.push_back(std::move(route));

@@ -18,8 +18,7 @@ void Inbox::on_open(PipeEnd& /*pipe*/) {
 }
 
 void Inbox::on_message(PipeEnd& /*pipe*/, std::shared_ptr<Incoming> message) {
-  if (message->lane != kNoLane)
-    turns_[message.get()] = lanes_[message->lane].emplace_back(make_pooled<Turn>());
+  if (message->lane != kNoLane) entry_for(*message);
   if (waiting_.empty()) return arrived_.push_back(std::move(message));
   waiting_.take_first().succeed(Descriptor(shared_from_this(), std::move(message)));
 }
@@ -39,22 +38,21 @@ void Inbox::close_locked() {
   abandon(reason);
 }
 
-// After the peer's end, what had arrived can still be received, and in order. After our own, it cannot.
+// Drops what has arrived, when this end closes. If only the peer has closed, that can still be received.
 void Inbox::abandon(const Error& reason) {
   closed_ = reason;
   abandoned_ = true;
-  for (const auto& message : arrived_) turns_.erase(message.get());
+  for (const auto& message : arrived_) receives_.erase(message.get());
   arrived_.clear();
-  for (const auto& [lane, turns] : lanes_) {
-    for (const auto& turn : turns) {
-      engine_.cancel_timer(turn->deadline);
-      turn->result.fail(reason);
+  for (const auto& [lane, receives] : lanes_) {
+    for (const auto& receive : receives) {
+      engine_.cancel_timer(receive->deadline);
+      receive->result.fail(reason);
     }
   }
 }
 
 Operation<void> Inbox::send(Envelope envelope, SendOptions options) {
-  envelope.check();
   envelope.check_limits(context_->config());
   envelope.marks = context_->mark_streams(envelope.buffers);
   Operation<void> operation;
@@ -96,65 +94,66 @@ Operation<void> Inbox::receive(Descriptor& descriptor, std::span<const Buffer> t
   end_->return_credit(*message);
   if (message->bulk_bytes == 0 && message->lane == kNoLane) return {context_->ready(), context_->ready()};
 
-  const std::shared_ptr<Turn> turn = take_turn(*message);
-  turn->result = Promise<void>(engine_);
-  Future<void> result = turn->result.future();
+  Receive& receive = entry_for(*message);
+  receive.message = message;
+  receive.result = Promise<void>(engine_);
+  Future<void> result = receive.future = receive.result.future();
   if (timeout) {
-    turn->deadline = engine_.start_timer(*timeout, [this, &turn = *turn] {
-      turn.result.fail(TimedOut("timed out receiving from " + end_->info().peer));
+    receive.deadline = engine_.start_timer(*timeout, [this, &receive] {
+      receive.result.fail(TimedOut("timed out receiving from " + end_->info().peer));
     });
   }
-  const auto place = receiving_.emplace(receiving_.end(), result, message);
-  auto on_result = [self = shared_from_this(), turn, place,
-                    lane = message->lane](const Failure& failure) mutable {
-    self->receiving_.erase(place);
-    self->finish(lane, *turn, failure);
-    Engine& engine = self->engine_;
-    engine.dispose(std::move(self));
-  };
-  return {std::move(result), end_->receive(message, targets, marks, std::move(on_result))};
+  // The pipe keeps this inbox until it has reported every result.
+  const auto on_result = [this, &incoming = *message](const Failure& failure) { finish(incoming, failure); };
+  return {std::move(result), end_->receive(message, targets, marks, on_result)};
 }
 
 void Inbox::stop_receiving(const Future<void>& result) {
   const Engine::Lock lock(engine_);
-  const auto found = std::ranges::find_if(
-      receiving_, [&](const auto& entry) { return FutureAccess::same(entry.first, result); });
-  if (found != receiving_.end())
-    end_->stop_receiving(std::shared_ptr(found->second), Cancelled("the receive was given up"));
+  for (const auto& [key, receive] : receives_) {
+    if (receive->message && FutureAccess::same(receive->future, result))
+      return end_->stop_receiving(std::shared_ptr(receive->message), Cancelled("the receive was given up"));
+  }
 }
 
 void Inbox::discard(const std::shared_ptr<Incoming>& message) {
   const Engine::Lock lock(engine_);
   end_->return_credit(*message);
   end_->discard(message);
-  if (message->lane != kNoLane) finish(message->lane, *take_turn(*message), std::nullopt);
+  if (message->lane != kNoLane) finish(*message, std::nullopt);
 }
 
-std::shared_ptr<Inbox::Turn> Inbox::take_turn(const Incoming& message) {
-  auto node = turns_.extract(&message);
-  return node.empty() ? make_pooled<Turn>() : std::move(node.mapped());
+Inbox::Receive& Inbox::entry_for(const Incoming& message) {
+  std::shared_ptr<Receive>& receive = receives_[&message];
+  if (receive) return *receive;
+  receive = make_pooled<Receive>();
+  if (message.lane != kNoLane) lanes_[message.lane].push_back(receive);
+  return *receive;
 }
 
-void Inbox::finish(Lane lane, Turn& turn, const Failure& failure) {
-  turn.over = true;
-  turn.failure = failure;
-  const auto found = lanes_.find(lane);
-  // An error has no order to keep, and must not wait for a descriptor that is never taken.
-  if (failure || found == lanes_.end()) deliver(turn);
+void Inbox::finish(const Incoming& message, const Failure& failure) {
+  const std::shared_ptr<Receive> entry = std::move(receives_.extract(&message).mapped());
+  Receive& receive = *entry;
+  engine_.dispose(std::move(receive.message));
+  receive.finished = true;
+  receive.failure = failure;
+  const auto found = lanes_.find(message.lane);
+  // An error is delivered out of order, or it could wait for a descriptor that is never taken.
+  if (failure || found == lanes_.end()) deliver(receive);
   if (found == lanes_.end()) return;
-  Deque<std::shared_ptr<Turn>>& turns = found->second;
-  for (; !turns.empty() && turns.front()->over; turns.pop_front()) deliver(*turns.front());
-  if (turns.empty()) {
+  Deque<std::shared_ptr<Receive>>& receives = found->second;
+  for (; !receives.empty() && receives.front()->finished; receives.pop_front()) deliver(*receives.front());
+  if (receives.empty()) {
     lanes_.erase(found);
-  } else if (abandoned_ && turn.result.pending()) {
-    turn.failure = closed_;
-    deliver(turn);
+  } else if (abandoned_ && receive.result.pending()) {
+    receive.failure = closed_;
+    deliver(receive);
   }
 }
 
-void Inbox::deliver(Turn& turn) {
-  engine_.cancel_timer(turn.deadline);
-  turn.result.settle(turn.failure);
+void Inbox::deliver(Receive& receive) {
+  engine_.cancel_timer(receive.deadline);
+  receive.result.settle(receive.failure);
 }
 
 PipeInfo Inbox::info() {

@@ -13,7 +13,7 @@ class Inbox final : public PipeEnd::Sink, public std::enable_shared_from_this<In
   explicit Inbox(std::shared_ptr<ContextCore> context, Callback<void(Inbox&, bool open)> on_set_up = {});
   void attach(std::shared_ptr<PipeEnd> end) { end_ = std::move(end); }
   void close_locked();
-  /// There is one handle, whose end closes the pipe; so it must not be dropped under the lock.
+  /// Call it once. Dropping the handle closes the pipe, so that must not happen under the lock.
   Pipe handle() { return Pipe(shared_from_this()); }
 
   // The rest take the lock themselves.
@@ -28,11 +28,14 @@ class Inbox final : public PipeEnd::Sink, public std::enable_shared_from_this<In
   PipeInfo info();
 
  private:
-  /// A receive's result. On a lane it exists from the descriptor on, and waits for those before it.
-  struct Turn {
+  /// A receive's result. On a lane it exists from the message's arrival on, and waits for those before it.
+  struct Receive {
+    /// Set while the pipe is receiving it.
+    std::shared_ptr<Incoming> message;
     Promise<void> result;
+    Future<void> future;
     Engine::TimerId deadline;
-    bool over = false;
+    bool finished = false;
     Failure failure;
   };
 
@@ -43,9 +46,10 @@ class Inbox final : public PipeEnd::Sink, public std::enable_shared_from_this<In
   void on_context_closed(const Error& reason) override { abandon(reason); }
 
   void abandon(const Error& reason);
-  std::shared_ptr<Turn> take_turn(const Incoming& message);
-  void finish(Lane lane, Turn& turn, const Failure& failure);
-  void deliver(Turn& turn);
+  /// Makes the entry in `receives_` if there is none.
+  Receive& entry_for(const Incoming& message);
+  void finish(const Incoming& message, const Failure& failure);
+  void deliver(Receive& receive);
 
   const std::shared_ptr<ContextCore> context_;
   EngineCore& engine_;
@@ -58,11 +62,10 @@ class Inbox final : public PipeEnd::Sink, public std::enable_shared_from_this<In
 
   Deque<std::shared_ptr<Incoming>> arrived_;
   WaitingLine<Descriptor> waiting_;
-  /// The receives under way, with their results.
-  List<std::pair<Future<void>, std::shared_ptr<Incoming>>> receiving_;
-  Map<Lane, Deque<std::shared_ptr<Turn>>> lanes_;
-  /// Of messages on lanes that are neither received nor discarded yet.
-  Map<const Incoming*, std::shared_ptr<Turn>> turns_;
+  /// Of the messages that are being received, and of those on a lane that have not been yet.
+  Map<const Incoming*, std::shared_ptr<Receive>> receives_;
+  /// The results that each lane has yet to deliver, in order.
+  Map<Lane, Deque<std::shared_ptr<Receive>>> lanes_;
 };
 
 }  // namespace tensorway::detail

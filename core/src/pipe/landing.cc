@@ -2,8 +2,6 @@
 
 #include <fmt/format.h>
 
-#include <algorithm>
-
 #include "tensorway/detail/storage_hold.h"
 
 namespace tensorway::detail {
@@ -26,17 +24,6 @@ Failure misfit(std::span<const BufferInfo> wanted, std::span<const Buffer> targe
   return std::nullopt;
 }
 
-Error storage_moved() {
-  return InvalidArgument(
-      "a tensor's storage has moved since it was given, as it does on resize_ or share_memory_; receive, "
-      "expose or prepare it again");
-}
-
-Failure check_storages(std::span<const Buffer> buffers) {
-  const auto moved = [](const Buffer& buffer) { return storage_has_moved(buffer.owner); };
-  return std::ranges::any_of(buffers, moved) ? Failure(storage_moved()) : std::nullopt;
-}
-
 void land(Engine& engine, std::shared_ptr<PipeEnd> pipe, std::shared_ptr<Incoming> incoming,
           std::shared_ptr<const Landing> landing, Completion done) {
   engine.defer([&engine, pipe = std::move(pipe), incoming = std::move(incoming), landing = std::move(landing),
@@ -49,7 +36,7 @@ void land(Engine& engine, std::shared_ptr<PipeEnd> pipe, std::shared_ptr<Incomin
       released = pipe->receive(incoming, landing->targets, landing->marks,
                                [outcome](const Failure& failure) { *outcome = failure; });
     }
-    // The result never comes after the release, and is set by the time that the lock is had.
+    // The result is reported before the lock is next free after the release, so `outcome` is set below.
     FutureAccess::on_unlock(
         released, [&engine, outcome, landing, done = std::move(done)](const Future<void>& /*done*/) {
           for (const Buffer& target : landing->targets) note_write(target.owner);

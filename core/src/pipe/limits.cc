@@ -4,8 +4,6 @@
 
 #include <algorithm>
 
-#include "pipe/message_format.h"
-
 namespace tensorway::detail {
 
 Limits Limits::of(const Config& config) {
@@ -25,23 +23,41 @@ Limits Limits::read(WireReader& greeting) {
   return limits;
 }
 
-std::uint64_t Limits::frame_for(std::size_t metadata_bytes, std::size_t buffer_count) {
-  // A channel may list the buffers again, in entries of the same size but under a longer heading.
-  constexpr std::size_t kHeading = 64;
-  static_assert(sizeof(MessageHeader) <= kHeading);
-  return kHeading + buffer_count * sizeof(BufferEntry) + metadata_bytes;
-}
-
-Error Limits::refusal(std::size_t metadata_bytes, std::size_t buffer_count, std::string_view owner) const {
+Failure Limits::check(std::size_t metadata_bytes, std::size_t buffer_count, std::string_view owner) const {
   if (buffer_count > buffers) {
     return InvalidMessage(
         fmt::format("{} buffers in one message are over the limit of {} (max_buffers of {})", buffer_count,
                     buffers, owner));
   }
+  const std::uint64_t needed = frame_for(metadata_bytes, buffer_count);
+  if (needed <= frame_bytes) return std::nullopt;
   return InvalidMessage(
       fmt::format("a message of {} buffers needs a frame of {} bytes, which is over the limit of {} "
                   "(max_frame_bytes of {})",
-                  buffer_count, frame_for(metadata_bytes, buffer_count), frame_bytes, owner));
+                  buffer_count, needed, frame_bytes, owner));
+}
+
+void Envelope::check() const {
+  if (metadata.size() > kMaxMetadataBytes) {
+    throw InvalidMessage(fmt::format("metadata of {} bytes is over the limit of {}; send it as a buffer",
+                                     metadata.size(), kMaxMetadataBytes));
+  }
+  std::uint64_t total = 0;
+  for (std::size_t i = 0; i < buffers.size(); ++i) {
+    const Buffer& buffer = buffers[i];
+    if (buffer.data == nullptr && buffer.size > 0)
+      throw InvalidArgument(fmt::format("buffer {} has {} bytes but no memory", i, buffer.size));
+    if (std::max(buffer.device.type, buffer.target.value_or(buffer.device).type) > DeviceType::kCuda)
+      throw InvalidArgument(fmt::format("buffer {} has an unknown type of device", i));
+    if (buffer.size > kMaxMessageBytes - total) throw InvalidMessage("a message is over the limit of 64 TiB");
+    total += buffer.size;
+  }
+}
+
+void Envelope::check_limits(const Config& config) const {
+  check();
+  if (const Failure over = Limits::of(config).check(metadata.size(), buffers.size(), "this end"))
+    over->raise();
 }
 
 }  // namespace tensorway::detail

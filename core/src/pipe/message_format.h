@@ -18,7 +18,7 @@ struct MessageHeader {
   Traffic traffic;
   /// The sender is nearing its cap, so the credit for this message must not be saved up.
   std::uint8_t credit_at_once;
-  std::uint16_t reserved;
+  std::uint16_t reserved = 0;
 };
 
 struct BufferEntry {
@@ -29,24 +29,24 @@ struct BufferEntry {
   std::uint32_t is_inline;
 };
 
-/// What some messages take up at the receiver until they are dispatched; the body of a credit frame.
-struct Charge {
+/// What messages take up at the receiver until they are dispatched. A credit frame returns one per `Traffic`.
+struct CreditUse {
   std::uint64_t messages = 0;
   /// Of whole frames.
   std::uint64_t bytes = 0;
   std::uint64_t inline_bytes = 0;
 
-  void operator+=(const Charge& more) {
+  void operator+=(const CreditUse& more) {
     messages += more.messages;
     bytes += more.bytes;
     inline_bytes += more.inline_bytes;
   }
-  void operator-=(const Charge& less) {
+  void operator-=(const CreditUse& less) {
     messages -= less.messages;
     bytes -= less.bytes;
     inline_bytes -= less.inline_bytes;
   }
-  [[nodiscard]] bool within(const Charge& limit) const {
+  [[nodiscard]] bool within(const CreditUse& limit) const {
     return messages <= limit.messages && bytes <= limit.bytes && inline_bytes <= limit.inline_bytes;
   }
 };
@@ -57,20 +57,23 @@ inline constexpr std::uint64_t kInlineCredit = std::uint64_t{4} << 20;
 
 inline constexpr std::uint64_t kMaxMessageBytes = std::uint64_t{1} << 46;
 
-/// The buffers of one message that travel together.
-struct TransferGroup {
+/// The buffers of one message that travel together, through one channel.
+struct MessageTransfer {
   Device source;
   Device target;
+  TransferId id = 0;
   Vector<Range> ranges;
+  /// Whether it has been given to a channel, or was cancelled or discarded instead.
+  bool handed_over = false;
 };
 
-/// The element of `groups` for a pair of devices, added if there is none.
-template <typename Group>
-Group& group_for(Vector<Group>& groups, Device source, Device target) {
-  for (Group& group : groups) {
-    if (group.source == source && group.target == target) return group;
+/// The element of `transfers` for a pair of devices, added if there is none.
+template <typename Transfer>
+Transfer& transfer_for(Vector<Transfer>& transfers, Device source, Device target) {
+  for (Transfer& transfer : transfers) {
+    if (transfer.source == source && transfer.target == target) return transfer;
   }
-  Group& added = groups.emplace_back();
+  Transfer& added = transfers.emplace_back();
   added.source = source;
   added.target = target;
   return added;

@@ -7,21 +7,16 @@
 
 namespace tensorway::detail {
 
-/// The receiving half of a pipe. Nothing outside a control frame moves until the receiver has chosen its
-/// memory, so only frames are ever queued here. Owned by the progress lock.
+/// The receiving half of a pipe; `PipeEnd` describes its methods. Nothing outside a control frame moves until
+/// the receiver has chosen its memory, so only frames are ever queued here. Owned by the progress lock.
 class Receiver {
  public:
-  Receiver(ContextCore& context, FrameLink& link, ChannelSet& channels)
-      : context_(context),
-        engine_(context.engine()),
-        link_(link),
-        channels_(channels),
-        limits_(Limits::of(context.config())) {}
+  Receiver(PipeState& pipe, ChannelSet& channels) : pipe_(pipe), channels_(channels) {}
 
-  /// These three throw `InvalidMessage`.
+  /// These two throw `InvalidMessage`. The second takes a `kStart` or a `kCancel`.
   std::shared_ptr<Incoming> on_message(Bytes body);
-  void on_start(std::uint16_t slot, Bytes body);
-  void on_cancel(Bytes body);
+  void on_start_or_cancel(const FrameHeader& header, Bytes body);
+  void abort(const Error& reason);
 
   static void when_started(Incoming& incoming, Task then);
   Future<void> receive(const std::shared_ptr<Incoming>& incoming, std::span<const Buffer> targets,
@@ -31,40 +26,36 @@ class Receiver {
   void return_credit(const Incoming& incoming);
   [[nodiscard]] std::size_t queue_depth() const { return queued_[0].messages + queued_[1].messages; }
 
-  /// Before the channels are aborted.
-  void abort(const Error& reason);
-
  private:
-  struct Arrival;
-  struct Part;
+  struct Message;
+  using MessagePtr = std::shared_ptr<Message>;
+
+  /// A transfer that the sender has announced, but neither started nor cancelled.
+  struct Unstarted {
+    /// Null once it was discarded: its credit goes back, so a sender must not be able to keep it in memory.
+    MessagePtr message;
+    Device source;
+    Device target;
+  };
 
   /// Counts a message as queued. Throws `InvalidMessage` if the sender had no credit for it.
-  void charge(Traffic traffic, const Charge& charge);
-  /// Takes the transfer off the list of those that the sender has yet to start.
-  std::pair<std::shared_ptr<Arrival>, Part*> take_unstarted(TransferId id);
-  /// Once the sender has started or cancelled a transfer.
-  void on_settled(const std::shared_ptr<Arrival>& message, Part& part);
-  /// Hands a transfer to its channel once both the sender and the receiver are ready for it.
-  void advance(const std::shared_ptr<Arrival>& message, Part& part);
-  /// Advances the transfers that were held for their streams.
-  void let_go(Arrival& held);
+  void use_credit(Traffic traffic, const CreditUse& use);
+  /// Hands over the transfers that both ends are ready for, or discards them if the message has failed.
+  void advance(const MessagePtr& message);
+  /// Fails the message, unless it has a result already. Transfers that are being received go on.
+  void fail(const MessagePtr& message, const Error& reason);
+  void finish(Message& message);
+  void count_started(Message& message);
 
-  ContextCore& context_;
-  Engine& engine_;
-  FrameLink& link_;
+  PipeState& pipe_;
   ChannelSet& channels_;
-  const Limits limits_;
-  Failure closed_;
-
   /// By kind of traffic: what lies in queues, and what has left them but was not reported yet.
-  std::array<Charge, 2> queued_;
-  std::array<Charge, 2> owed_;
-
+  std::array<CreditUse, 2> queued_;
+  std::array<CreditUse, 2> owed_;
   TransferId next_transfer_ = 0;
-  Map<TransferId, std::shared_ptr<Arrival>> unstarted_;
+  Map<TransferId, Unstarted> unstarted_;
   /// Messages that are being received and have no result yet.
-  List<std::shared_ptr<Arrival>> pending_;
-  List<std::shared_ptr<Arrival>> held_;
+  List<MessagePtr> pending_;
 };
 
 }  // namespace tensorway::detail

@@ -10,13 +10,13 @@ namespace {
 
 enum class Proposal : std::uint8_t { kStay = 1, kMove = 2, kNone = 3 };
 
-/// Drawn when the library loads, so only this process and its forks know it.
-const Nonce kImageKey = random_nonce();
+/// Random, and chosen when the library loads, so only this process and its forks know it.
+const Nonce kProcessKey = random_nonce();
 
 /// Unlike a process id, this cannot be claimed by another process, which would have us copy from its
 /// addresses.
 Digest prove_same_process(const Dialogue& dialogue, bool dialling) {
-  return prove(dialogue, kImageKey, fmt::format("process {} {} {}", getpid(), fork_generation(), dialling));
+  return prove(dialogue, kProcessKey, fmt::format("process {} {} {}", getpid(), fork_generation(), dialling));
 }
 
 void put_names(WireWriter& writer, const std::vector<std::string>& names) {
@@ -30,7 +30,7 @@ std::vector<std::string> get_names(WireReader& reader) {
   return names;
 }
 
-/// In the dialler's order.
+/// The names in both lists, in the dialler's order.
 std::vector<std::string> common(const std::vector<std::string>& own, const std::vector<std::string>& other,
                                 bool dialling) {
   std::vector<std::string> both;
@@ -45,42 +45,42 @@ std::vector<std::string> common(const std::vector<std::string>& own, const std::
 
 }  // namespace
 
-void SideCall::invite(const Transport& transport, WireWriter& invitation, Gate::OnSide on_side) {
+void SideConnector::invite(const Transport& transport, WireWriter& invitation, Gate::OnSide on_side) {
   // The address that was dialled is known to work, whatever translates it on the way.
-  const bool same_gate = &transport == terms_.dialled;
-  gate_ = same_gate ? terms_.gate : context_.side_gate(transport);
+  const bool same_gate = &transport == negotiated_.dialled;
+  gate_ = same_gate ? negotiated_.gate : context_.side_gate(transport);
   token_ = gate_->invite(std::move(on_side));
   invitation.put(token_).put_text(same_gate ? "" : gate_->address());
 }
 
-void SideCall::answer(const Transport& transport, Transport::Load load, WireReader& invitation,
-                      Gate::OnSide on_side, Callback<void(const Error&)> on_failure) {
+void SideConnector::answer(const Transport& transport, Transport::Load load, WireReader& invitation,
+                           Gate::OnSide on_side, Callback<void(const Error&)> on_failure) {
   const auto token = invitation.get<Token>();
   const std::string address = invitation.get_text();
   close();
   dialogue_ = dial_side(context_.engine(), context_.config(), transport,
-                        address.empty() ? terms_.dialled_address : address, load, token, std::move(on_side),
-                        std::move(on_failure));
+                        address.empty() ? negotiated_.dialled_address : address, load, token,
+                        std::move(on_side), std::move(on_failure));
 }
 
-void SideCall::close() {
+void SideConnector::close() {
   if (gate_) gate_->withdraw(token_);
   if (dialogue_) dialogue_->close();
   context_.engine().dispose(std::move(gate_));
   context_.engine().dispose(std::move(dialogue_));
 }
 
-Setup::Setup(ContextCore& context, Terms& terms, std::shared_ptr<Dialogue> dialogue, OnOpen on_open)
+Setup::Setup(ContextCore& context, Negotiated& negotiated, std::shared_ptr<Dialogue> dialogue, OnOpen on_open)
     : context_(context),
-      terms_(terms),
+      negotiated_(negotiated),
       dialogue_(std::move(dialogue)),
       on_open_(std::move(on_open)),
-      side_(context, terms) {}
+      side_(context, negotiated) {}
 
 void Setup::greet() {
   WireWriter greeting;
   greeting.put_text(context_.name()).put_text(context_.host_id());
-  greeting.put(prove_same_process(*dialogue_, terms_.dialling()));
+  greeting.put(prove_same_process(*dialogue_, negotiated_.dialling()));
   put_names(greeting, context_.config().transports);
   put_names(greeting, context_.config().channels);
   greeting.put(Limits::of(context_.config()));
@@ -91,31 +91,31 @@ void Setup::greet() {
 // Later versions may add to a greeting, so what follows the known fields is ignored.
 void Setup::on_greeting(WireReader& greeting) {
   const Config& config = context_.config();
-  const std::string expected = std::exchange(terms_.peer_name, greeting.get_text());
-  if (!expected.empty() && expected != terms_.peer_name) {
-    throw PeerLost(fmt::format("that address now belongs to \"{}\"", terms_.peer_name));
+  const std::string expected = std::exchange(negotiated_.peer_name, greeting.get_text());
+  if (!expected.empty() && expected != negotiated_.peer_name) {
+    throw PeerLost(fmt::format("that address now belongs to \"{}\"", negotiated_.peer_name));
   }
   const std::string host_id = greeting.get_text();
-  if (!host_id.empty() && host_id == context_.host_id()) terms_.distance = Reach::kHost;
+  if (!host_id.empty() && host_id == context_.host_id()) negotiated_.distance = Reach::kHost;
   const bool same_process =
-      same_digest(greeting.get<Digest>(), prove_same_process(*dialogue_, !terms_.dialling()));
-  if (same_process && host_id == context_.host_id()) terms_.distance = Reach::kProcess;
+      same_digest(greeting.get<Digest>(), prove_same_process(*dialogue_, !negotiated_.dialling()));
+  if (same_process && host_id == context_.host_id()) negotiated_.distance = Reach::kProcess;
   const std::vector<std::string> transports = get_names(greeting);
   const std::vector<std::string> channels = get_names(greeting);
-  terms_.peer_limits = Limits::read(greeting);
-  terms_.channels = common(config.channels, channels, terms_.dialling());
-  if (terms_.channels.empty()) {
+  negotiated_.peer_limits = Limits::read(greeting);
+  negotiated_.channels = common(config.channels, channels, negotiated_.dialling());
+  if (negotiated_.channels.empty()) {
     throw InvalidArgument(
         fmt::format("no channel in common: this end has {}, the other {}; change TENSORWAY_CHANNELS",
                     fmt::join(config.channels, ", "), fmt::join(channels, ", ")));
   }
-  if (terms_.dialling()) return await_proposal();
+  if (negotiated_.dialling()) return await_proposal();
 
   obstacles_ = fmt::format("the dialling end has {}, the listening end {}", fmt::join(transports, ", "),
                            fmt::join(config.transports, ", "));
   for (const std::string& name : common(config.transports, transports, false)) {
     const Transport& transport = context_.registry().transport(name);
-    if (transport.reach() >= terms_.distance) {
+    if (transport.reach() >= negotiated_.distance) {
       candidates_.insert(candidates_.begin(), &transport);
     } else {
       obstacles_ += fmt::format("; {} does not reach another host", name);
@@ -132,15 +132,15 @@ void Setup::propose() {
     dialogue_->say_message(proposal.put(Proposal::kNone).put_text(text));
     return dialogue_->expect(0, [text](Bytes) { throw InvalidArgument(text); });
   }
-  terms_.transport = candidates_.back();
+  negotiated_.transport = candidates_.back();
   candidates_.pop_back();
-  if (terms_.transport == terms_.dialled) {
+  if (negotiated_.transport == negotiated_.dialled) {
     dialogue_->say_message(proposal.put(Proposal::kStay));
     return dialogue_->expect(0, [this](Bytes) { finish(); });
   }
   try {
-    proposal.put(Proposal::kMove).put_text(terms_.transport->name());
-    side_.invite(*terms_.transport, proposal,
+    proposal.put(Proposal::kMove).put_text(negotiated_.transport->name());
+    side_.invite(*negotiated_.transport, proposal,
                  [this](std::unique_ptr<Connection> side) { moved_ = std::move(side); });
   } catch (const Error& error) {
     return decline(error);
@@ -164,16 +164,16 @@ void Setup::await_proposal() {
 void Setup::on_proposal(WireReader& proposal) {
   const auto kind = proposal.get<Proposal>();
   if (kind != Proposal::kStay && kind != Proposal::kMove) throw InvalidArgument(proposal.get_text());
-  terms_.transport =
-      kind == Proposal::kStay ? terms_.dialled : &context_.registry().transport(proposal.get_text());
+  negotiated_.transport =
+      kind == Proposal::kStay ? negotiated_.dialled : &context_.registry().transport(proposal.get_text());
   const std::vector<std::string>& configured = context_.config().transports;
-  if (std::count(configured.begin(), configured.end(), terms_.transport->name()) == 0) {
+  if (std::count(configured.begin(), configured.end(), negotiated_.transport->name()) == 0) {
     throw InvalidMessage("it proposes a transport that this end did not offer");
   }
   if (kind == Proposal::kStay) return finish();
   try {
     side_.answer(
-        *terms_.transport, Transport::Load::kControl, proposal,
+        *negotiated_.transport, Transport::Load::kControl, proposal,
         [this](std::unique_ptr<Connection> side) {
           moved_ = std::move(side);
           dialogue_->say_message(WireWriter().put_text(""));
@@ -186,13 +186,13 @@ void Setup::on_proposal(WireReader& proposal) {
 }
 
 void Setup::decline(const Error& reason) {
-  const std::string_view name = terms_.transport->name();
+  const std::string_view name = negotiated_.transport->name();
   passed_over_.emplace_back(
       name, fmt::format("transport {} is unusable with {}, so the next configured one takes over: {}", name,
                         dialogue_->peer_address(), reason.what()));
   side_.close();
   drop_moved();
-  if (terms_.dialling()) {
+  if (negotiated_.dialling()) {
     dialogue_->say_message(WireWriter().put_text(reason.what()));
     return await_proposal();
   }
@@ -201,7 +201,7 @@ void Setup::decline(const Error& reason) {
 }
 
 void Setup::finish() {
-  // Only now is it clear that the peer was not simply going away.
+  // Logged only now: until here, a transport may have failed just because the peer was going away.
   for (const auto& [name, text] : passed_over_)
     context_.log_once(LogLevel::kWarning, "transport " + name, text);
   std::unique_ptr<Connection> control = moved_ ? std::move(moved_) : dialogue_->release();

@@ -1,10 +1,5 @@
 #pragma once
 
-#include <memory>
-#include <optional>
-#include <string>
-#include <vector>
-
 #include "link/gate.h"
 #include "pipe/limits.h"
 #include "tensorway/detail/context_core.h"
@@ -12,17 +7,17 @@
 namespace tensorway::detail {
 
 /// What the two ends of a pipe have found out and agreed.
-struct Terms {
+struct Negotiated {
   /// If set beforehand, the name that the peer must have.
   std::string peer_name;
   Reach distance = Reach::kNetwork;
   Limits peer_limits;
-  /// Those that both configured, in the dialler's order. A channel's place here is its slot.
+  /// The channels that both configured, in the dialler's order. A channel's place here is its slot.
   std::vector<std::string> channels;
-  /// The one that carries control.
+  /// The transport of the control connection.
   const Transport* transport = nullptr;
 
-  /// The first connection's transport, and on the dialling end its address, on the other its gate.
+  /// Of the first connection: its transport, and the address that was dialled or the listener that accepted.
   const Transport* dialled = nullptr;
   std::string dialled_address;
   std::shared_ptr<Gate> gate;
@@ -30,13 +25,14 @@ struct Terms {
   [[nodiscard]] bool dialling() const { return gate == nullptr; }
 };
 
-/// One more connection between the ends of a pipe: the accepting end invites, and the dialling end dials.
-/// Owned by the progress lock, and to be closed before it is dropped.
-class SideCall {
+/// Makes one more connection between the ends of a pipe: the accepting end invites, and the dialling end
+/// dials. Owned by the progress lock, and to be closed before it is dropped.
+class SideConnector {
  public:
-  SideCall(ContextCore& context, const Terms& terms) : context_(context), terms_(terms) {}
+  SideConnector(ContextCore& context, const Negotiated& negotiated)
+      : context_(context), negotiated_(negotiated) {}
 
-  /// Writes the invitation. These two throw if they fail at once.
+  /// `invite` writes the invitation that the peer's `answer` reads. Both throw if they fail at once.
   void invite(const Transport& transport, WireWriter& invitation, Gate::OnSide on_side);
   void answer(const Transport& transport, Transport::Load load, WireReader& invitation, Gate::OnSide on_side,
               Callback<void(const Error&)> on_failure);
@@ -44,7 +40,7 @@ class SideCall {
 
  private:
   ContextCore& context_;
-  const Terms& terms_;
+  const Negotiated& negotiated_;
   std::shared_ptr<Gate> gate_;
   Token token_{};
   std::shared_ptr<Dialogue> dialogue_;
@@ -56,8 +52,8 @@ class Setup {
  public:
   using OnOpen = Callback<void(std::unique_ptr<Connection> control)>;
 
-  /// Fills in `terms`. Failures go to the dialogue's handler.
-  Setup(ContextCore& context, Terms& terms, std::shared_ptr<Dialogue> dialogue, OnOpen on_open);
+  /// Fills in `negotiated`. Failures go to the dialogue's handler.
+  Setup(ContextCore& context, Negotiated& negotiated, std::shared_ptr<Dialogue> dialogue, OnOpen on_open);
 
   /// Once the handshake is through.
   void greet();
@@ -75,16 +71,17 @@ class Setup {
   void finish();
 
   ContextCore& context_;
-  Terms& terms_;
+  Negotiated& negotiated_;
   std::shared_ptr<Dialogue> dialogue_;
   OnOpen on_open_;
-  /// Yet to be tried, the best last.
+  /// The transports yet to be tried, the best last.
   std::vector<const Transport*> candidates_;
-  /// Why none has worked so far.
+  /// Why no transport has worked so far.
   std::string obstacles_;
-  /// Each with its line for the log.
+  /// The transports that failed, each with its line for the log.
   std::vector<std::pair<std::string, std::string>> passed_over_;
-  SideCall side_;
+  SideConnector side_;
+  /// The connection that takes over from the first one, if the transport changes.
   std::unique_ptr<Connection> moved_;
 };
 

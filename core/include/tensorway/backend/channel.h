@@ -16,8 +16,8 @@ namespace tensorway {
 /// Unique per pipe and direction.
 using TransferId = std::uint64_t;
 
-/// Never empty. If it is on a device, the streams of its user have finished with it: a channel needs no order
-/// with them, but has to wait for its own work there before it completes the transfer.
+/// Contiguous memory, never empty. On a device, its user's streams have finished with it; the channel has
+/// only to wait for its own work there before it completes the transfer.
 struct Range {
   std::byte* data = nullptr;
   std::size_t size = 0;
@@ -47,7 +47,7 @@ struct InnerTransfer {
   std::uint64_t channel = 0;
 };
 
-/// What a pipe lends to each of its channels. Used under the progress lock, and not after `Channel::abort`.
+/// What a pipe offers to each of its channels. Used under the progress lock, and not after `Channel::abort`.
 ///
 /// No method here, and no transfer's `Completion`, calls back into the channel. The pipe queues completions,
 /// `opened`, `probed` and `fail`, and acts on them in order once the channel has returned, under the lock.
@@ -62,25 +62,27 @@ class ChannelHost {
   /// Reaches `on_control` of the other end, in order.
   virtual void send_control(Bytes message) = 0;
 
-  /// Asks for an authenticated connection of the channel's own; both ends ask, once, in `open`. An empty
+  /// Asks for an authenticated connection of the channel's own; both ends ask, for one at a time. An empty
   /// `transport` means the one that carries control. If none can be had the channel is aborted.
   virtual void open_side(std::string_view transport, Transport::Load load,
                          Callback<void(std::unique_ptr<Connection>)> on_open) = 0;
 
-  /// Ends `open`. Each direction stands alone: this end may be unable to receive, and still send.
+  /// Reports that `open` is through. The directions are independent: this end may be unable to receive, and
+  /// still send.
   virtual void opened(const Failure& cannot_receive) = 0;
 
   /// Answers `Channel::probe`. With an obstacle, the next configured channel takes these two devices over.
   virtual void probed(Device source, Device target, const Failure& obstacle) = 0;
 
   /// Sends CPU memory through the best channel for that. If there is one, `note` reaches `on_inner` of the
-  /// other end, which calls one of the last two. The rules of `Channel::send`, `revoke`, `recv` and `discard`
-  /// hold. `done` comes from the pipe's queue; revoking or stopping a complete transfer does nothing.
+  /// other end, which calls `recv_inner` or `discard_inner`. The rules of `Channel::send`, `revoke`, `recv`
+  /// and `discard` hold. `done` comes from the pipe's queue; revoking or stopping a complete transfer does
+  /// nothing.
   virtual TransferId send_inner(Bytes note, Ranges source, Completion done) = 0;
   virtual void revoke_inner(TransferId id) = 0;
   virtual void recv_inner(InnerTransfer transfer, Ranges target, Completion done) = 0;
   virtual void discard_inner(InnerTransfer transfer) = 0;
-  /// Likewise `Channel::stop_receiving`.
+  /// As `Channel::stop_receiving`.
   virtual bool stop_inner(InnerTransfer transfer) = 0;
 
   /// Counts `bytes` of a send as `ChannelUse::bytes_staged`, and logs the reason once.

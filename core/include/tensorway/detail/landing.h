@@ -10,21 +10,16 @@ namespace tensorway::detail {
 struct Landing {
   std::vector<Buffer> targets;
   std::shared_ptr<Marks> marks{};
-  /// Runs without the lock once writes have stopped, before anybody hears of that.
+  /// Runs without the lock once writes have stopped, before the receive is reported.
   std::function<void()> on_written{};
 };
 
-/// Why the targets cannot take those buffers, if they cannot.
+/// The error for targets that differ from `wanted` in count, size or device.
 Failure misfit(std::span<const BufferInfo> wanted, std::span<const Buffer> targets);
 
-/// For memory that is held, but is no longer its tensor's: see `hold_storage`.
-Error storage_moved();
-/// That error, if it is so for one of the buffers.
-Failure check_storages(std::span<const Buffer> buffers);
-
-/// Receives a message into targets that fit, what came with its descriptor too. Calls `done` under the lock
-/// once nothing writes them any more, and drops it outside. Call it under the lock.
-/// `PipeEnd::stop_receiving` hastens that.
+/// Under the lock. Receives a message, with its inline buffers, into targets that fit. Calls `done` under the
+/// lock once nothing writes them any more, which `PipeEnd::stop_receiving` brings about, and drops it
+/// outside.
 void land(Engine& engine, std::shared_ptr<PipeEnd> pipe, std::shared_ptr<Incoming> incoming,
           std::shared_ptr<const Landing> landing, Completion done);
 

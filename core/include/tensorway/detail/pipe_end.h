@@ -17,18 +17,18 @@ namespace tensorway::detail {
 /// Replies have credit of their own, and are never held back by the sender's cap.
 enum class Traffic : std::uint8_t { kOrdinary = 0, kReply = 1 };
 
-/// Only borrowed for the length of `PipeEnd::send`.
+/// A message to send. It only borrows what it refers to, for the length of `PipeEnd::send`.
 struct Envelope {
   Bytes metadata;
   std::span<const Buffer> buffers;
   Lane lane = kNoLane;
   Traffic traffic = Traffic::kOrdinary;
-  /// Of `buffers`. Its owner must not drop it under the lock.
+  /// The work on their streams that `buffers` wait for, if any. Must not be dropped under the lock.
   std::shared_ptr<Marks> marks{};
 
   /// Throws `InvalidMessage` or `InvalidArgument`. Needs no lock.
   void check() const;
-  /// Throws `InvalidMessage` if it is over this end's limits, for which `PipeEnd::send` gives only a result.
+  /// The same, and also for this end's limits, which `PipeEnd::send` reports only through the result.
   void check_limits(const Config& config) const;
 };
 
@@ -38,10 +38,9 @@ struct Incoming {
   Vector<BufferInfo> buffers;
   Lane lane = kNoLane;
   Traffic traffic = Traffic::kOrdinary;
-  /// Of the buffers that did not come with the descriptor.
+  /// The size of the buffers that go through channels, and not inline in the frame.
   std::size_t bulk_bytes = 0;
-
-  /// Per buffer, its bytes if they came with the descriptor, else null.
+  /// Per buffer, its bytes if they came inline, else null.
   Vector<const std::byte*> inline_data;
 
   void copy_inline(std::span<const Buffer> targets) const;
@@ -49,11 +48,11 @@ struct Incoming {
 
 class PipeEnd {
  public:
-  /// Hears of everything that comes in, in order. The pipe keeps it until `on_closed`.
+  /// Gets the pipe's events, in order. The pipe keeps it until `on_closed`.
   class Sink {
    public:
     virtual ~Sink() = default;
-    virtual void on_open(PipeEnd& pipe) = 0;
+    virtual void on_open(PipeEnd& /*pipe*/) {}
     /// What it throws ends the pipe.
     virtual void on_message(PipeEnd& pipe, std::shared_ptr<Incoming> message) = 0;
     virtual void on_closed(PipeEnd& pipe, const Error& reason) = 0;
@@ -65,7 +64,7 @@ class PipeEnd {
 
   /// The name that the peer's context goes by; known from `on_open` on.
   [[nodiscard]] virtual const std::string& peer_name() const = 0;
-  /// That, or else its address.
+  /// The peer's name or, if it has none, its address.
   [[nodiscard]] virtual const std::string& peer_label() const = 0;
   [[nodiscard]] virtual PipeInfo info() const = 0;
   /// For the layer above to count its calls in. Null unless `Config::metrics` is set.
@@ -76,7 +75,7 @@ class PipeEnd {
   /// Gives no future if an ordinary message may be sent now. Else one that succeeds when it is worth asking
   /// again, or fails: with `TimedOut`, or at once with `Overloaded` on one of the engine's own threads.
   virtual Future<void> room(Timeout timeout) = 0;
-  /// The same for a caller that holds no thread while it waits: the future only ever succeeds.
+  /// Like `room`, for a caller that blocks no thread on the future, which only ever succeeds.
   virtual Future<void> room_later() = 0;
   /// Sends whether there is room or not. `on_failure` is called under the lock, perhaps at once, if the
   /// result is an error.
@@ -89,15 +88,15 @@ class PipeEnd {
   /// transfers or never will. It starts one from a device only after its stream's earlier work.
   virtual void when_started(const std::shared_ptr<Incoming>& message, Task then) = 0;
 
-  /// For every message, once, one of these two. `receive` fills the targets that `copy_inline` does not,
-  /// calls `on_result` under the lock, perhaps at once, and returns the release. `marks` are the targets'.
+  /// Call one of these two for every message. `receive` fills the targets that `copy_inline` does not, after
+  /// the work in `marks`; it calls `on_result` under the lock, perhaps at once, and returns the release.
   virtual Future<void> receive(const std::shared_ptr<Incoming>& message, std::span<const Buffer> targets,
                                const std::shared_ptr<Marks>& marks, Completion on_result) = 0;
   virtual void discard(const std::shared_ptr<Incoming>& message) = 0;
   /// Fails the message's `receive` with `reason` unless it is over, also if it is yet to be called. The
   /// release then follows without the peer's help.
   virtual void stop_receiving(const std::shared_ptr<Incoming>& message, const Error& reason) = 0;
-  /// For every message, once, when it no longer lies in a queue.
+  /// Lets the sender send more. Call it once for every message, when that no longer lies in a queue.
   virtual void return_credit(const Incoming& message) = 0;
 
   virtual void close(const Error& reason) = 0;

@@ -4,32 +4,32 @@
 
 namespace tensorway::detail {
 
-/// Futures that wait their turn for the next of something, each with a time-out of its own. Owned by the
+/// A first-in, first-out queue of pending futures, each with a time-out of its own. Owned by the
 /// progress lock, and to be emptied before it is dropped.
 template <typename T>
 class WaitingLine {
  public:
   explicit WaitingLine(Engine& engine) : engine_(engine) {}
 
-  [[nodiscard]] bool empty() const { return line_.empty(); }
+  [[nodiscard]] bool empty() const { return waiters_.empty(); }
 
   /// `describe()` gives the text of the `TimedOut`, under the lock.
   template <typename Describe>
   Future<T> join(Timeout timeout, Describe describe) {
-    const auto place = line_.insert(line_.end(), {Promise<T>(engine_), {}});
+    const auto place = waiters_.insert(waiters_.end(), {Promise<T>(engine_), {}});
     if (timeout) {
       place->deadline = engine_.start_timer(*timeout, [this, place, describe] {
         place->promise.fail(TimedOut(describe()));
-        line_.erase(place);
+        waiters_.erase(place);
       });
     }
     return place->promise.future();
   }
 
   Promise<T> take_first() {
-    engine_.cancel_timer(line_.front().deadline);
-    Promise<T> promise = std::move(line_.front().promise);
-    line_.pop_front();
+    engine_.cancel_timer(waiters_.front().deadline);
+    Promise<T> promise = std::move(waiters_.front().promise);
+    waiters_.pop_front();
     return promise;
   }
 
@@ -38,13 +38,13 @@ class WaitingLine {
   }
 
  private:
-  struct Place {
+  struct Waiter {
     Promise<T> promise;
     Engine::TimerId deadline;
   };
 
   Engine& engine_;
-  List<Place> line_;
+  List<Waiter> waiters_;
 };
 
 }  // namespace tensorway::detail
