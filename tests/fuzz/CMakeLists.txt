@@ -2,7 +2,7 @@ if(TENSORWAY_SANITIZE STREQUAL "thread")
   return()
 endif()
 
-add_library(fuzz_targets OBJECT agent.cc config.cc fake_driver.cc fake_peer.cc pipe.cc ring.cc)
+add_library(fuzz_targets OBJECT agent.cc config.cc fake_driver.cc fake_peer.cc one_sided.cc pipe.cc ring.cc)
 target_include_directories(fuzz_targets PRIVATE
   ${PROJECT_SOURCE_DIR}/tests ${PROJECT_SOURCE_DIR}/transports/src ${PROJECT_SOURCE_DIR}/channels/include)
 # The library does not export the backends' insides, so the targets get copies.

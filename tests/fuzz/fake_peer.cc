@@ -148,7 +148,7 @@ class FakePeer::FakeAcceptor final : public Acceptor {
 
   void start(Engine& engine, Task on_ready) override {
     on_ready_ = std::move(on_ready);
-    if (address_ != "door") return;
+    if (!address_.starts_with("door")) return;
     peer_.engine_ = engine.shared_from_this();
     peer_.door_ = &on_ready_;
   }

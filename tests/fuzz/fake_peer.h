@@ -7,6 +7,7 @@
 
 #include "fuzz/target.h"
 #include "tensorway/backend/transport.h"
+#include "tensorway/buffer.h"
 #include "tensorway/registry.h"
 
 namespace tensorway::fuzz {
@@ -50,8 +51,8 @@ class FakePeer {
   [[nodiscard]] Registry registry();
   [[nodiscard]] static Config config(const Registry& registry);
 
-  /// Forgets the last script's connections. With `kPeerDials`, knocks at the newest listener on
-  /// "fake://door".
+  /// Forgets the last script's connections. With `kPeerDials`, dials the newest listener whose URL starts
+  /// with "fake://door".
   void begin(std::uint8_t mode);
   /// `censor` may change the body of each frame, given its type. With one, pipes get nothing but frames.
   void play(std::string_view script, const std::function<void(std::uint8_t, std::string_view)>& on_user,
@@ -90,6 +91,12 @@ class FakePeer {
   std::size_t activity_ = 0;
   bool vanished_ = false;
 };
+
+/// Exactly as large as asked, and freed at the release, so that AddressSanitizer sees any other use.
+inline Buffer heap_buffer(std::size_t size) {
+  const std::shared_ptr<void> memory(std::calloc(size, 1), std::free);
+  return {memory.get(), size, memory};
+}
 
 // For seeds.
 

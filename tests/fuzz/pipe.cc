@@ -27,12 +27,6 @@ enum SendFlags : std::uint8_t {
   kLongLived = 128,
 };
 
-/// Exactly as large as asked, and freed at the release, so that AddressSanitizer sees any other use.
-Buffer heap_buffer(std::size_t size) {
-  const std::shared_ptr<void> memory(std::calloc(size, 1), std::free);
-  return {memory.get(), size, memory};
-}
-
 /// Uses a pipe as the script says.
 class PipeUser {
  public:
