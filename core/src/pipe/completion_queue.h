@@ -1,6 +1,6 @@
 #pragma once
 
-#include "tensorway/backend/engine.h"
+#include "tensorway/detail/engine_core.h"
 
 namespace tensorway::detail {
 
@@ -9,7 +9,7 @@ namespace tensorway::detail {
 /// its pipe has gone.
 class CompletionQueue : public std::enable_shared_from_this<CompletionQueue> {
  public:
-  explicit CompletionQueue(Engine& engine) : engine_(engine) {}
+  explicit CompletionQueue(EngineCore& engine) : engine_(engine) {}
 
   /// `task` runs before the lock is released, and is destroyed after that.
   void push(Task task) {
@@ -25,7 +25,7 @@ class CompletionQueue : public std::enable_shared_from_this<CompletionQueue> {
   }
 
  private:
-  Engine& engine_;
+  EngineCore& engine_;
   Vector<Task> tasks_;
   std::size_t next_ = 0;
 };

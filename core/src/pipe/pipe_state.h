@@ -16,7 +16,7 @@ struct PipeState {
   /// Ends the pipe because a channel has failed. Not from inside a channel.
   const Callback<void(const Error&)> fail;
 
-  Engine& engine = context->engine();
+  EngineCore& engine = context->engine();
   const Config& config = context->config();
   const Limits limits = Limits::of(config);
   const std::shared_ptr<CompletionQueue> completions = std::make_shared<CompletionQueue>(engine);
