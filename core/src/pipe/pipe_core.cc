@@ -28,11 +28,11 @@ void PipeCore::dial(const Transport& transport, std::string_view address, std::s
   }
   sink_ = std::move(sink);
   if (!connection) return;
-  auto dialogue = std::make_shared<Dialogue>(pipe_.engine, std::move(connection),
-                                             pipe_.config.connect_timeout, Callback<void(const Error&)>());
-  set_up(dialogue);
+  auto io = std::make_shared<Dialogue>(pipe_.engine, std::move(connection), pipe_.config.connect_timeout,
+                                       Callback<void(const Error&)>());
+  set_up(io);
   watch_dial(0);
-  dial_handshake(*dialogue, pipe_.config.secret, Token{}, [this] { setup_->greet(); });
+  dial_handshake(*io, pipe_.config.secret, Token{}, [this] { setup_->greet(); });
 }
 
 // Gives up a set-up that makes no progress for `peer_timeout`: the kernel completes connections for a frozen
@@ -46,22 +46,22 @@ void PipeCore::watch_dial(int silent_ticks) {
   timer_ = pipe_.engine.start_timer(Clock::duration(pipe_.config.peer_timeout) / kTicks, tick);
 }
 
-void PipeCore::accept(std::shared_ptr<Gate> gate, std::shared_ptr<Dialogue> dialogue,
+void PipeCore::accept(std::shared_ptr<Gate> listener, std::shared_ptr<Dialogue> io,
                       std::shared_ptr<Sink> sink) {
-  gate->add_user();
-  pipe_.negotiated.dialled = &gate->transport();
-  pipe_.negotiated.gate = std::move(gate);
-  pipe_.label = "the peer at " + dialogue->peer_address();
-  pipe_.context->note_caller(dialogue->peer_address());
+  listener->add_user();
+  pipe_.negotiated.dialled = &listener->transport();
+  pipe_.negotiated.listener = std::move(listener);
+  pipe_.label = "the peer at " + io->peer_address();
+  pipe_.context->note_caller(io->peer_address());
   sink_ = std::move(sink);
-  set_up(std::move(dialogue));
+  set_up(std::move(io));
   setup_->greet();
 }
 
-void PipeCore::set_up(std::shared_ptr<Dialogue> dialogue) {
-  dialogue->on_failure([this](const Error& error) { on_setup_failed(error); });
+void PipeCore::set_up(std::shared_ptr<Dialogue> io) {
+  io->on_failure([this](const Error& error) { on_setup_failed(error); });
   setup_ =
-      std::make_shared<Setup>(*pipe_.context, pipe_.negotiated, std::move(dialogue),
+      std::make_shared<Setup>(*pipe_.context, pipe_.negotiated, std::move(io),
                               [this](std::unique_ptr<Connection> control) { on_open(std::move(control)); });
 }
 
@@ -188,7 +188,7 @@ void PipeCore::end(const Error& reason) {
   pipe_.engine.dispose(std::move(setup_));
   pipe_.link.close();
   channels_.release();
-  if (pipe_.negotiated.gate) pipe_.negotiated.gate->remove_user();
+  if (pipe_.negotiated.listener) pipe_.negotiated.listener->remove_user();
   pipe_.context->forget(*this);
 }
 

@@ -15,7 +15,7 @@ class PipeCore final : public PipeEnd, FrameLink::Handler {
   /// Throws `InvalidArgument` for a malformed address.
   void dial(const Transport& transport, std::string_view address, std::string peer_name,
             std::shared_ptr<Sink> sink);
-  void accept(std::shared_ptr<Gate> gate, std::shared_ptr<Dialogue> dialogue, std::shared_ptr<Sink> sink);
+  void accept(std::shared_ptr<Gate> listener, std::shared_ptr<Dialogue> io, std::shared_ptr<Sink> sink);
 
   [[nodiscard]] const std::string& peer_name() const override { return pipe_.negotiated.peer_name; }
   [[nodiscard]] const std::string& peer_label() const override {
@@ -52,7 +52,7 @@ class PipeCore final : public PipeEnd, FrameLink::Handler {
   /// would destroy what the peer has yet to read.
   enum class State { kSettingUp, kOpen, kLingering, kEnded };
 
-  void set_up(std::shared_ptr<Dialogue> dialogue);
+  void set_up(std::shared_ptr<Dialogue> io);
   void on_open(std::unique_ptr<Connection> control);
   void on_setup_failed(const Error& error);
   void watch_dial(int silent_ticks);

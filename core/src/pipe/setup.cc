@@ -15,8 +15,8 @@ const Nonce kProcessKey = random_nonce();
 
 /// Unlike a process id, this cannot be claimed by another process, which would have us copy from its
 /// addresses.
-Digest prove_same_process(const Dialogue& dialogue, bool dialling) {
-  return prove(dialogue, kProcessKey, fmt::format("process {} {} {}", getpid(), fork_generation(), dialling));
+Digest prove_same_process(const Dialogue& io, bool dialling) {
+  return prove(io, kProcessKey, fmt::format("process {} {} {}", getpid(), fork_generation(), dialling));
 }
 
 void put_names(WireWriter& writer, const std::vector<std::string>& names) {
@@ -47,10 +47,10 @@ std::vector<std::string> common(const std::vector<std::string>& own, const std::
 
 void SideConnector::invite(const Transport& transport, WireWriter& invitation, Gate::OnSide on_side) {
   // The address that was dialled is known to work, whatever translates it on the way.
-  const bool same_gate = &transport == negotiated_.dialled;
-  gate_ = same_gate ? negotiated_.gate : context_.side_gate(transport);
+  const bool same_listener = &transport == negotiated_.dialled;
+  gate_ = same_listener ? negotiated_.listener : context_.side_gate(transport);
   token_ = gate_->invite(std::move(on_side));
-  invitation.put(token_).put_text(same_gate ? "" : gate_->address());
+  invitation.put(token_).put_text(same_listener ? "" : gate_->address());
 }
 
 void SideConnector::answer(const Transport& transport, Transport::Load load, WireReader& invitation,
@@ -58,34 +58,34 @@ void SideConnector::answer(const Transport& transport, Transport::Load load, Wir
   const auto token = invitation.get<Token>();
   const std::string address = invitation.get_text();
   close();
-  dialogue_ = dial_side(context_.engine(), context_.config(), transport,
-                        address.empty() ? negotiated_.dialled_address : address, load, token,
-                        std::move(on_side), std::move(on_failure));
+  io_ = dial_side(context_.engine(), context_.config(), transport,
+                  address.empty() ? negotiated_.dialled_address : address, load, token, std::move(on_side),
+                  std::move(on_failure));
 }
 
 void SideConnector::close() {
   if (gate_) gate_->withdraw(token_);
-  if (dialogue_) dialogue_->close();
+  if (io_) io_->close();
   context_.engine().dispose(std::move(gate_));
-  context_.engine().dispose(std::move(dialogue_));
+  context_.engine().dispose(std::move(io_));
 }
 
-Setup::Setup(ContextCore& context, Negotiated& negotiated, std::shared_ptr<Dialogue> dialogue, OnOpen on_open)
+Setup::Setup(ContextCore& context, Negotiated& negotiated, std::shared_ptr<Dialogue> io, OnOpen on_open)
     : context_(context),
       negotiated_(negotiated),
-      dialogue_(std::move(dialogue)),
+      io_(std::move(io)),
       on_open_(std::move(on_open)),
       side_(context, negotiated) {}
 
 void Setup::greet() {
   WireWriter greeting;
   greeting.put_text(context_.name()).put_text(context_.host_id());
-  greeting.put(prove_same_process(*dialogue_, negotiated_.dialling()));
+  greeting.put(prove_same_process(*io_, negotiated_.dialling()));
   put_names(greeting, context_.config().transports);
   put_names(greeting, context_.config().channels);
   greeting.put(Limits::of(context_.config()));
-  dialogue_->say_message(greeting);
-  dialogue_->expect_message([this](WireReader& reader) { on_greeting(reader); });
+  io_->say_message(greeting);
+  io_->expect_message([this](WireReader& reader) { on_greeting(reader); });
 }
 
 // Later versions may add to a greeting, so what follows the known fields is ignored.
@@ -98,7 +98,7 @@ void Setup::on_greeting(WireReader& greeting) {
   const std::string host_id = greeting.get_text();
   if (!host_id.empty() && host_id == context_.host_id()) negotiated_.distance = Reach::kHost;
   const bool same_process =
-      same_digest(greeting.get<Digest>(), prove_same_process(*dialogue_, !negotiated_.dialling()));
+      same_digest(greeting.get<Digest>(), prove_same_process(*io_, !negotiated_.dialling()));
   if (same_process && host_id == context_.host_id()) negotiated_.distance = Reach::kProcess;
   const std::vector<std::string> transports = get_names(greeting);
   const std::vector<std::string> channels = get_names(greeting);
@@ -129,14 +129,14 @@ void Setup::propose() {
   if (candidates_.empty()) {
     const std::string text =
         fmt::format("no usable transport in common: {}; change TENSORWAY_TRANSPORTS", obstacles_);
-    dialogue_->say_message(proposal.put(Proposal::kNone).put_text(text));
-    return dialogue_->expect(0, [text](Bytes) { throw InvalidArgument(text); });
+    io_->say_message(proposal.put(Proposal::kNone).put_text(text));
+    return io_->expect(0, [text](Bytes) { throw InvalidArgument(text); });
   }
   negotiated_.transport = candidates_.back();
   candidates_.pop_back();
   if (negotiated_.transport == negotiated_.dialled) {
-    dialogue_->say_message(proposal.put(Proposal::kStay));
-    return dialogue_->expect(0, [this](Bytes) { finish(); });
+    io_->say_message(proposal.put(Proposal::kStay));
+    return io_->expect(0, [this](Bytes) { finish(); });
   }
   try {
     proposal.put(Proposal::kMove).put_text(negotiated_.transport->name());
@@ -145,8 +145,8 @@ void Setup::propose() {
   } catch (const Error& error) {
     return decline(error);
   }
-  dialogue_->say_message(proposal);
-  dialogue_->expect_message([this](WireReader& answer) { on_answer(answer); });
+  io_->say_message(proposal);
+  io_->expect_message([this](WireReader& answer) { on_answer(answer); });
 }
 
 // The answer is why the dialler could not connect, and empty if it did.
@@ -158,7 +158,7 @@ void Setup::on_answer(WireReader& answer) {
 }
 
 void Setup::await_proposal() {
-  dialogue_->expect_message([this](WireReader& proposal) { on_proposal(proposal); });
+  io_->expect_message([this](WireReader& proposal) { on_proposal(proposal); });
 }
 
 void Setup::on_proposal(WireReader& proposal) {
@@ -176,8 +176,8 @@ void Setup::on_proposal(WireReader& proposal) {
         *negotiated_.transport, Transport::Load::kControl, proposal,
         [this](std::unique_ptr<Connection> side) {
           moved_ = std::move(side);
-          dialogue_->say_message(WireWriter().put_text(""));
-          dialogue_->expect(0, [this](Bytes) { finish(); });
+          io_->say_message(WireWriter().put_text(""));
+          io_->expect(0, [this](Bytes) { finish(); });
         },
         [this](const Error& error) { decline(error); });
   } catch (const Error& error) {
@@ -189,11 +189,11 @@ void Setup::decline(const Error& reason) {
   const std::string_view name = negotiated_.transport->name();
   passed_over_.emplace_back(
       name, fmt::format("transport {} is unusable with {}, so the next configured one takes over: {}", name,
-                        dialogue_->peer_address(), reason.what()));
+                        io_->peer_address(), reason.what()));
   side_.close();
   drop_moved();
   if (negotiated_.dialling()) {
-    dialogue_->say_message(WireWriter().put_text(reason.what()));
+    io_->say_message(WireWriter().put_text(reason.what()));
     return await_proposal();
   }
   obstacles_ += fmt::format("; {}: {}", name, reason.what());
@@ -204,7 +204,7 @@ void Setup::finish() {
   // Logged only now: until here, a transport may have failed just because the peer was going away.
   for (const auto& [name, text] : passed_over_)
     context_.log_once(LogLevel::kWarning, "transport " + name, text);
-  std::unique_ptr<Connection> control = moved_ ? std::move(moved_) : dialogue_->release();
+  std::unique_ptr<Connection> control = moved_ ? std::move(moved_) : io_->release();
   close();
   on_open_(std::move(control));
 }
@@ -216,7 +216,7 @@ void Setup::drop_moved() {
 
 void Setup::close() {
   side_.close();
-  dialogue_->close();
+  io_->close();
   drop_moved();
 }
 

@@ -20,9 +20,9 @@ struct Negotiated {
   /// Of the first connection: its transport, and the address that was dialled or the listener that accepted.
   const Transport* dialled = nullptr;
   std::string dialled_address;
-  std::shared_ptr<Gate> gate;
+  std::shared_ptr<Gate> listener;
 
-  [[nodiscard]] bool dialling() const { return gate == nullptr; }
+  [[nodiscard]] bool dialling() const { return listener == nullptr; }
 };
 
 /// Makes one more connection between the ends of a pipe: the accepting end invites, and the dialling end
@@ -43,7 +43,7 @@ class SideConnector {
   const Negotiated& negotiated_;
   std::shared_ptr<Gate> gate_;
   Token token_{};
-  std::shared_ptr<Dialogue> dialogue_;
+  std::shared_ptr<Dialogue> io_;
 };
 
 /// From the handshake to a working control connection: the ends greet each other, then the accepting one
@@ -52,12 +52,12 @@ class Setup {
  public:
   using OnOpen = Callback<void(std::unique_ptr<Connection> control)>;
 
-  /// Fills in `negotiated`. Failures go to the dialogue's handler.
-  Setup(ContextCore& context, Negotiated& negotiated, std::shared_ptr<Dialogue> dialogue, OnOpen on_open);
+  /// Fills in `negotiated`. Failures go to the handler of `io`.
+  Setup(ContextCore& context, Negotiated& negotiated, std::shared_ptr<Dialogue> io, OnOpen on_open);
 
   /// Once the handshake is through.
   void greet();
-  [[nodiscard]] std::size_t turns() const { return dialogue_->turns(); }
+  [[nodiscard]] std::size_t turns() const { return io_->turns(); }
   void close();
 
  private:
@@ -72,7 +72,7 @@ class Setup {
 
   ContextCore& context_;
   Negotiated& negotiated_;
-  std::shared_ptr<Dialogue> dialogue_;
+  std::shared_ptr<Dialogue> io_;
   OnOpen on_open_;
   /// The transports yet to be tried, the best last.
   std::vector<const Transport*> candidates_;
