@@ -1,4 +1,4 @@
-tensorway_add_test(wire_test metrics_test.cc storage_hold_test.cc url_test.cc wire_test.cc)
+tensorway_add_test(wire_test metrics_test.cc storage_hold_test.cc transfer_table_test.cc url_test.cc wire_test.cc)
 target_link_libraries(wire_test PRIVATE OpenSSL::Crypto)
 
 # The library does not export the policy, so the test compiles it too.
