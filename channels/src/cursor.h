@@ -17,7 +17,10 @@ class Cursor {
   Cursor() = default;
   explicit Cursor(Ranges ranges) : rest_(ranges), remaining_(total_size(ranges)) {}
 
+  /// In bytes.
   [[nodiscard]] std::size_t remaining() const { return remaining_; }
+  /// The ranges that are not yet taken in full.
+  [[nodiscard]] Ranges rest() const { return rest_; }
 
   /// Appends the next pieces, up to `most_bytes` and `most_pieces`, and returns their size.
   std::size_t take(std::size_t most_bytes, std::size_t most_pieces, detail::Vector<iovec>& pieces) {
@@ -35,13 +38,15 @@ class Cursor {
     return taken;
   }
 
-  /// Counts bytes off without looking at the ranges, which may be gone. No `take` may follow.
-  void skip(std::size_t bytes) { remaining_ -= bytes; }
-
  private:
   Ranges rest_;
   std::size_t offset_ = 0;
   std::size_t remaining_ = 0;
 };
+
+/// Copies consecutive bytes from `source` into the pieces.
+inline void scatter(const std::byte* source, std::span<const iovec> pieces) {
+  for (const auto& [base, size] : pieces) std::memcpy(base, std::exchange(source, source + size), size);
+}
 
 }  // namespace tensorway::channels

@@ -5,11 +5,10 @@
 namespace tensorway::channels {
 namespace {
 
-// Every generation that stands has its top bit set.
+// Values of a generation word. That of an offer in force has the top bit set.
 constexpr std::uint64_t kClosed = 0;
 constexpr std::uint64_t kRevoked = 1;
-
-bool needs_a_device(const Range& range) { return !range.device.is_cpu() || !range.peer_device.is_cpu(); }
+constexpr std::uint64_t kInForce = std::uint64_t{1} << 63U;
 
 }  // namespace
 
@@ -23,168 +22,123 @@ PullChannel::PullChannel(ChannelHost& host)
       engine_(host.engine()),
       first_generation_(WireReader(random_nonce()).get<std::uint64_t>()) {}
 
-void PullChannel::send_setup(Bytes message) {
-  host_.send_control(WireWriter().put(Word::kSetup).append(message).bytes());
-}
-
-void PullChannel::send(TransferId id, Ranges source, Completion done) {
-  Offer& offer = offers_[id];
-  const Generation generation{&offer.generation, generation_of(id)};
-  offer.generation = generation.value;
-  offer.done = std::move(done);
-  offer.by_device = needs_a_device(source.front());
-  WireWriter message;
-  message.put(Word::kOffer).put(id).put(generation);
-  for (const Range& range : source) message.put(range.data).put(range.size);
-  host_.send_control(message.bytes());
-}
-
-void PullChannel::revoke(TransferId id) {
-  Offer& offer = offers_.at(id);
-  offer.generation = kRevoked;
-  shut_out_readers(false);
-  take_back(id, offer, revoked());
-}
-
-void PullChannel::take_back(TransferId id, Offer& offer, const Error& reason) {
-  Completion done = std::move(offer.done);
-  if (!done) return;
-  if (!offer.by_device) return done(reason);
-  after_devices(generation_of(id), [done = std::move(done), reason] { done(reason); });
-}
-
 void PullChannel::on_control(Bytes message) {
   WireReader reader(message);
   const auto word = reader.get<Word>();
   if (word == Word::kSetup) return on_setup(reader);
   const auto id = reader.get<TransferId>();
   if (word == Word::kOffer) return on_offer(id, reader);
-
-  const Failure outcome =
-      word == Word::kDone ? Failure() : InvalidArgument("the receiver failed: " + reader.get_text());
-  const auto sent = offers_.extract(id);
-  if (sent.empty()) throw InvalidMessage("it answers a transfer that is not under way");
-  if (sent.mapped().done) sent.mapped().done(outcome);
-}
-
-void PullChannel::on_offer(TransferId id, WireReader& reader) {
-  auto transfer = detail::make_pooled<Pull>();
-  transfer->id = id;
-  transfer->generation = reader.get<Generation>();
-  while (!reader.rest().empty())
-    transfer->offered.push_back({reader.get<std::byte*>(), reader.get<std::size_t>()});
-  if (!pulls_.emplace(id, std::move(transfer)).second) throw InvalidMessage("it offers a transfer twice");
-}
-
-void PullChannel::discard(TransferId id) {
-  pulls_.erase(id);
-  host_.send_control(WireWriter().put(Word::kDone).put(id).bytes());
-}
-
-void PullChannel::recv(TransferId id, Ranges target, Completion done) {
-  const auto found = pulls_.find(id);
-  const auto same_size = [](const Range& left, const Range& right) { return left.size == right.size; };
-  if (found == pulls_.end() || !std::ranges::equal(found->second->offered, target, same_size)) {
-    const InvalidMessage error("its offer does not match its descriptor");
-    done(error);
-    return host_.fail(error);
-  }
-  const std::shared_ptr<Pull> transfer = found->second;
-  transfer->remote = Cursor(transfer->offered);
-  transfer->local = Cursor(target);
-  transfer->done = std::move(done);
-  if (needs_a_device(target.front())) return step_by_device(transfer, target.front());
-
-  const std::size_t threads =
-      std::min(host_.config().copy_threads, transfer->local.remaining() / kBytesPerThread);
-  for (std::size_t helper = 1; helper < threads; ++helper) {
-    engine_.post(Engine::Queue::kCopies, [self = shared_from_this(), transfer] {
-      while (self->copy_some(*transfer)) {
-      }
-    });
-  }
-  step(transfer);
-}
-
-bool PullChannel::stop_receiving(TransferId id) {
-  const std::shared_ptr<Pull> transfer = pulls_.at(id);
-  transfer->stopped = !transfer->failure;
-  if (transfer->stopped) transfer->failure = receive_stopped();
-  finish_if_over(*transfer);
-  return true;
-}
-
-void PullChannel::step(std::shared_ptr<Pull> transfer) {
-  // One piece per step, so that the poller sees to other transfers and small messages in between.
-  engine_.post_step([self = shared_from_this(), transfer = std::move(transfer)] {
-    if (!self->copy_some(*transfer)) return;
-    const Engine::Lock lock(self->engine_);
-    self->step(transfer);
-  });
-}
-
-bool PullChannel::copy_some(Pull& transfer) {
-  detail::Vector<iovec> remote;
-  detail::Vector<iovec> local;
-  {
-    const Engine::Lock lock(engine_);
-    if (transfer.failure || transfer.local.remaining() == 0) return false;
-    transfer.remote.take(kStepBytes, IOV_MAX, remote);
-    transfer.local.take(kStepBytes, IOV_MAX, local);
-    ++transfer.copiers;
-  }
-  const Failure failure =
-      attempt(ErrorKind::kInvalidArgument, [&] { pull(remote, local, transfer.generation); });
-  const Engine::Lock lock(engine_);
-  --transfer.copiers;
-  if (!transfer.failure) transfer.failure = failure;
-  finish_if_over(transfer);
-  return !transfer.failure && transfer.local.remaining() > 0;
-}
-
-void PullChannel::step_by_device(const std::shared_ptr<Pull>& transfer, const Range& target) {
-  // A copy to or from the CPU keeps its thread busy.
-  const std::size_t most = target.device.is_cpu() || target.peer_device.is_cpu() ? kStepBytes : SIZE_MAX;
-  detail::Vector<iovec> remote;
-  detail::Vector<iovec> local;
-  transfer->remote.take(most, IOV_MAX, remote);
-  transfer->local.take(most, IOV_MAX, local);
-  ++transfer->copiers;
-  engine_.watch(pull_by_device(remote, local, target, transfer->generation),
-                [self = shared_from_this(), transfer, target](const Failure& failure) {
-                  --transfer->copiers;
-                  if (!transfer->failure) transfer->failure = failure;
-                  if (!transfer->failure && transfer->local.remaining() > 0)
-                    return self->step_by_device(transfer, target);
-                  self->finish_if_over(*transfer);
-                });
-}
-
-void PullChannel::finish_if_over(Pull& transfer) {
-  if (transfer.copiers > 0 || (!transfer.failure && transfer.local.remaining() > 0)) return;
-  if (!aborted_) {
-    // The pipe's end comes back here, with a reason that names the peer.
-    if (transfer.failure && transfer.failure->kind() == ErrorKind::kPeerLost)
-      return host_.fail(Error(*transfer.failure));
-    WireWriter answer;
-    const bool failed = transfer.failure && !transfer.stopped;
-    answer.put(failed ? Word::kFailed : Word::kDone).put(transfer.id);
-    if (failed) answer.put_text(transfer.failure->what());
-    host_.send_control(answer.bytes());
-  }
-  pulls_.erase(transfer.id);
-  if (const Completion done = std::move(transfer.done)) done(transfer.failure);
+  sends_.remove(sends_.at(id)->id(),
+                word == Word::kDone ? Failure() : InvalidArgument("the receiver failed: " + reader.get_text()));
 }
 
 void PullChannel::abort(const Error& reason) {
-  aborted_ = reason;
-  for (auto& [id, offer] : offers_) offer.generation = kClosed;
-  shut_out_readers(true);
-  for (auto& [id, offer] : std::exchange(offers_, {})) take_back(id, offer, reason);
-  for (const auto& [id, transfer] : std::exchange(pulls_, {})) {
-    transfer->failure = reason;
-    finish_if_over(*transfer);
+  for (const auto& entry : sends_.entries()) take_back(entry.second, kClosed);
+  sends_.abort(reason);
+  receives_.abort(reason);
+}
+
+// The sender.
+
+void PullChannel::send(TransferId id, Ranges source, Completion done) {
+  const std::shared_ptr<Offer> offer = sends_.add(id, source, std::move(done));
+  offer->generation = (first_generation_ + id) | kInForce;
+  WireWriter message;
+  message.put(Word::kOffer).put(id).put(Generation{&offer->generation, offer->generation});
+  for (const Range& range : source) message.put(range.data).put(range.size);
+  host_.send_control(message.bytes());
+}
+
+void PullChannel::revoke(TransferId id) {
+  if (const std::shared_ptr<Offer> offer = sends_.find(id)) take_back(offer, kRevoked);
+  sends_.end(id, revoked());
+}
+
+void PullChannel::take_back(const std::shared_ptr<Offer>& offer, std::uint64_t new_generation) {
+  const std::uint64_t generation = offer->generation.exchange(new_generation);
+  if (offer->live()) await_readers(offer, generation);
+}
+
+// The receiver.
+
+void PullChannel::on_offer(TransferId id, WireReader& reader) {
+  if (receives_.find(id)) throw InvalidMessage("it offers a transfer twice");
+  const std::shared_ptr<Pull> pull = receives_.find_or_add(id);
+  pull->generation = reader.get<Generation>();
+  while (!reader.rest().empty()) pull->offered.push_back({reader.get<std::byte*>(), reader.get<std::size_t>()});
+}
+
+void PullChannel::recv(TransferId id, Ranges target, Completion done) {
+  // The sender may free its memory at the answer, so that too waits until no copy is under way.
+  const auto pull = receives_.add(id, target, [this, id, done = std::move(done)](const Failure& outcome) {
+    answer(id, outcome);
+    done(outcome);
+  });
+  if (!std::ranges::equal(pull->offered, target, {}, &Range::size, &Range::size))
+    return host_.fail(InvalidMessage("its offer does not match its descriptor"));
+  pull->remote = Cursor(pull->offered);
+  pull->local = Cursor(target);
+  start(pull);
+}
+
+bool PullChannel::stop_receiving(TransferId id) {
+  receives_.end(id, receive_stopped());
+  return true;
+}
+
+void PullChannel::start(const std::shared_ptr<Pull>& pull) {
+  const std::size_t threads = std::min(host_.config().copy_threads, pull->local.remaining() / kBytesPerThread);
+  for (std::size_t helper = 1; helper < threads; ++helper) {
+    engine_.post(Engine::Queue::kCopies, [self = shared_from_this(), pull] {
+      while (self->copy_next(*pull)) {
+      }
+    });
   }
+  post_step(pull);
+}
+
+// One copy to a step, so that the polling thread serves other transfers and small messages in between.
+void PullChannel::post_step(std::shared_ptr<Pull> pull) {
+  engine_.post_step([self = shared_from_this(), pull = std::move(pull)] {
+    if (!self->copy_next(*pull)) return;
+    const Engine::Lock lock(self->engine_);
+    self->post_step(pull);
+  });
+}
+
+PullChannel::Pieces PullChannel::Pull::claim(std::size_t most_bytes) {
+  Pieces pieces;
+  remote.take(most_bytes, IOV_MAX, pieces.remote);
+  local.take(most_bytes, IOV_MAX, pieces.local);
+  begin_copy();
+  if (local.remaining() == 0) end(std::nullopt);
+  return pieces;
+}
+
+bool PullChannel::copy_next(Pull& pull) {
+  Pieces pieces;
+  {
+    const Engine::Lock lock(engine_);
+    if (!pull.live()) return false;
+    pieces = pull.claim(kStepBytes);
+  }
+  const Failure failure = attempt(ErrorKind::kInvalidArgument, [&] { copy(pieces, pull.generation); });
+  const Engine::Lock lock(engine_);
+  pull.end_copy(failure);
+  return pull.live();
+}
+
+void PullChannel::answer(TransferId id, const Failure& outcome) {
+  if (receives_.aborted()) return;
+  receives_.remove(id);
+  // Before the completion, so that the user gets the pipe's error, which names the peer.
+  if (outcome && outcome->kind() == ErrorKind::kPeerLost) return host_.fail(*outcome);
+  // A receive that has timed out counts as discarded.
+  const bool failed = outcome && outcome->kind() != ErrorKind::kTimedOut;
+  WireWriter message;
+  message.put(failed ? Word::kFailed : Word::kDone).put(id);
+  if (failed) message.put_text(outcome->what());
+  host_.send_control(message.bytes());
 }
 
 }  // namespace tensorway::channels

@@ -1,24 +1,10 @@
 #include "stream_channel.h"
 
 #include <array>
-#include <cstring>
-#include <limits>
+
+#include "tensorway/backend/offload.h"
 
 namespace tensorway::channels {
-namespace {
-
-constexpr int kMostHeadersAtOnce = 64;
-constexpr std::size_t kAnyNumber = std::numeric_limits<std::size_t>::max();
-
-/// Stands in for the rest of a segment whose memory was taken back. Never written; not const, so that it
-/// takes no room in the library.
-std::array<std::byte, kStepBytes> padding;
-
-}  // namespace
-
-void StreamChannel::Transfer::complete(const Failure& failure) {
-  if (const Completion call = std::move(done)) call(failure);
-}
 
 void StreamChannel::open() {
   host_.open_side(transport_, Transport::Load::kBulk, [this](std::unique_ptr<Connection> side) {
@@ -28,278 +14,176 @@ void StreamChannel::open() {
   });
 }
 
-void StreamChannel::tell(TransferId id, Word word) {
-  host_.send_control(WireWriter().put(id).put(word).bytes());
+void StreamChannel::abort(const Error& reason) {
+  closed_ = reason;
+  stall_check_.stop();
+  if (side_) side_->close();
+  sends_.abort(reason);
+  receives_.abort(reason);
 }
+
+// The sender.
 
 void StreamChannel::send(TransferId id, Ranges source, Completion done) {
-  out_.transfers.emplace(id, Transfer{Cursor(source), std::move(done)});
-  if (delivery_.serial == 0) watch_delivery(0, 0);
-  unasked_.insert(id);
-  advance_sends();
-}
-
-void StreamChannel::watch_delivery(std::size_t undelivered, int stalled_looks) {
-  constexpr int kLooks = 8;
-  const auto look = [this, stalled_looks, before = std::pair(written_, undelivered)] {
-    delivery_ = {};
-    if (out_.transfers.empty()) return;
-    const std::size_t left = side_->undelivered();
-    // Until it asks for something, the receiver does not read.
-    const bool awaited =
-        std::ranges::any_of(out_.transfers, [](const auto& entry) { return entry.second.asked; });
-    const int stalled = awaited && left > 0 && before == std::pair(written_, left) ? stalled_looks + 1 : 0;
-    if (stalled < kLooks) return watch_delivery(left, stalled);
-    host_.fail(PeerLost("the connection for tensors has delivered nothing within peer_timeout_s"));
-  };
-  delivery_ = engine_.start_timer(host_.config().peer_timeout / kLooks, look);
-}
-
-void StreamChannel::revoke(TransferId id) {
-  out_.transfers.at(id).revoked = true;
-  withdraw(id);
-}
-
-void StreamChannel::withdraw(TransferId id) {
-  unasked_.erase(id);
-  if (out_.active && out_.header.id == id && out_.header.kind == Kind::kData) {
-    // The step comes back here.
-    if (out_.copying) return;
-    for (iovec& piece : std::span(out_.pieces).subspan(1)) piece.iov_base = padding.data();
-  }
-  Transfer& transfer = out_.transfers.at(id);
-  transfer.complete(transfer.revoked ? revoked() : Failure());
-}
-
-void StreamChannel::recv(TransferId id, Ranges target, Completion done) {
-  in_.transfers.emplace(id, Transfer{Cursor(target), std::move(done)});
-  tell(id, Word::kGo);
-  if (!in_.active) in_.blocked = true;
-  side_->want({.read = in_.blocked, .write = out_.blocked});
-  detail::Vector<SegmentsAside::Segment> early = aside_.take(id);
-  if (early.empty()) return;
-  std::ranges::move(early, std::back_inserter(due_));
-  engine_.post_step([self = shared_from_this()] {
-    const Engine::Lock lock(self->engine_);
-    if (!self->aborted_) self->on_ready({});
-  });
-}
-
-void StreamChannel::discard(TransferId id) {
-  aside_.take(id);
-  tell(id, Word::kDone);
-}
-
-bool StreamChannel::stop_receiving(TransferId id) {
-  scratch_.resize(kStepBytes);
-  in_.transfers.at(id).stopped = true;
-  withdraw_target(id);
-  return true;
-}
-
-void StreamChannel::withdraw_target(TransferId id) {
-  if (in_.active && in_.header.id == id && in_.header.kind == Kind::kData) {
-    // The step comes back here.
-    if (in_.copying) return;
-    for (iovec& piece : in_.rest) piece.iov_base = scratch_.data();
-  }
-  in_.transfers.at(id).complete(receive_stopped());
+  sends_.add(id, source, std::move(done))->cursor = Cursor(source);
+  early_out_.add(id);
+  stall_check_.start();
+  advance();
 }
 
 void StreamChannel::on_control(Bytes message) {
   WireReader reader(message);
-  const auto id = reader.get<TransferId>();
+  const std::shared_ptr<Entry> transfer = sends_.at(reader.get<TransferId>());
   const auto word = reader.get<Word>();
-  const auto found = out_.transfers.find(id);
-  if (found == out_.transfers.end() || found->second.discarded)
-    throw InvalidMessage("it answers a transfer that is not under way");
-  Transfer& transfer = found->second;
-  unasked_.erase(id);
-  if (word == Word::kGo && !std::exchange(transfer.asked, true)) {
-    window_ += std::exchange(transfer.window_used, 0);
-    if (!transfer.ended) turns_.push_back(id);
-    return advance_sends();
-  }
-  if (word != Word::kDone || (transfer.asked && !transfer.ended))
+  if (word != Word::kDone && (word != Word::kGo || transfer->answered))
     throw InvalidMessage("it answers a transfer out of turn");
-  if (transfer.window_used == 0) return out_.transfers.extract(found).mapped().complete(std::nullopt);
-  // Some of it has left already, and the receiver must be told where that ends.
-  transfer.discarded = true;
-  turns_.push_back(id);
-  withdraw(id);
-  if (!aborted_) advance_sends();
+  if (!std::exchange(transfer->answered, true)) {
+    early_out_.refund(transfer->id());
+    if (!transfer->marker_sent) turns_.push_back(transfer);
+  }
+  if (word == Word::kDone) sends_.remove(transfer->id());
+  advance();
 }
+
+void StreamChannel::write_next() {
+  if (!turns_.empty()) {
+    const std::shared_ptr<Entry> transfer = std::move(turns_.front());
+    turns_.pop_front();
+    write_segment(transfer, kStepBytes);
+    if (transfer->marker_sent) return;
+    // The end marker need not wait for the others' turns.
+    transfer->cursor.remaining() > 0 ? turns_.push_back(transfer) : turns_.push_front(transfer);
+  } else if (const std::size_t allowance = early_out_.allowance(); allowance > 0) {
+    write_segment(sends_.at(early_out_.next()), allowance);
+    early_out_.charge(out_.header());
+  }
+}
+
+void StreamChannel::write_segment(const std::shared_ptr<Entry>& transfer, std::size_t most_bytes) {
+  transfer->marker_sent = !transfer->live() || transfer->cursor.remaining() == 0;
+  if (transfer->marker_sent)
+    return out_.start({transfer->id(), 0, transfer->live() ? Kind::kComplete : Kind::kRevoked}, {}, nullptr);
+  detail::Vector<iovec> pieces;
+  const auto size = static_cast<std::uint32_t>(transfer->cursor.take(most_bytes, SIZE_MAX, pieces));
+  out_.start({transfer->id(), size, Kind::kData}, pieces, transfer);
+}
+
+std::optional<std::size_t> StreamChannel::undelivered() const {
+  if (sends_.entries().empty()) return std::nullopt;
+  // A receiver does not read until it has answered a transfer.
+  const auto answered = [](const auto& entry) { return entry.second->answered; };
+  return std::ranges::any_of(sends_.entries(), answered) ? side_->undelivered() : 0;
+}
+
+// The receiver.
+
+void StreamChannel::recv(TransferId id, Ranges target, Completion done) {
+  receives_.add(id, target, std::move(done))->cursor = Cursor(target);
+  tell(id, Word::kGo);
+  // Most likely nothing has arrived yet, so wait for readiness instead of trying to read.
+  in_.blocked |= in_.idle();
+  advance(attempt(ErrorKind::kPeerLost, [&] { deliver_early(id); }));
+}
+
+void StreamChannel::discard(TransferId id) {
+  end_receive(*receives_.find_or_add(id), std::nullopt);
+  advance(attempt(ErrorKind::kPeerLost, [&] { deliver_early(id); }));
+}
+
+bool StreamChannel::stop_receiving(TransferId id) {
+  if (const std::shared_ptr<Entry> transfer = receives_.find(id)) end_receive(*transfer, receive_stopped());
+  return true;
+}
+
+void StreamChannel::end_receive(Entry& transfer, const Failure& outcome) {
+  if (transfer.live()) tell(transfer.id(), Word::kDone);
+  transfer.end(outcome);
+}
+
+void StreamChannel::read_header() {
+  header_bytes_read_ += side_->read(std::array{piece_of(bytes_of(next_header_).subspan(header_bytes_read_))});
+  in_.blocked = header_bytes_read_ < sizeof next_header_;
+  if (in_.blocked) return;
+  header_bytes_read_ = 0;
+  if (const std::shared_ptr<Entry> transfer = receives_.find(next_header_.id))
+    return in_.start(next_header_, accept(*transfer, next_header_), transfer);
+  const iovec buffer = early_in_.add(next_header_);
+  if (buffer.iov_len > 0) in_.start(next_header_, std::array{buffer}, nullptr);
+}
+
+/// Ends the transfer at an end marker. For data, gives the places of its bytes, which count only if the
+/// transfer is live.
+detail::Vector<iovec> StreamChannel::accept(Entry& transfer, const SegmentHeader& header) {
+  const auto [id, size, kind] = header;
+  const bool live = transfer.live();
+  detail::Vector<iovec> pieces;
+  if (kind == Kind::kRevoked || (kind == Kind::kComplete && (!live || transfer.cursor.remaining() == 0))) {
+    end_receive(transfer, kind == Kind::kRevoked ? revoked() : Failure());
+    receives_.remove(id);
+    return pieces;
+  }
+  if (kind != Kind::kData || size == 0 || size > kStepBytes || (live && size > transfer.cursor.remaining()))
+    throw InvalidMessage("it sends a segment that does not fit its transfer");
+  live ? void(transfer.cursor.take(size, SIZE_MAX, pieces)) : pieces.push_back({nullptr, size});
+  return pieces;
+}
+
+void StreamChannel::deliver_early(TransferId id) {
+  // If one of them is still being read, its last step comes back here.
+  if (!receives_.find(id) || (!in_.idle() && in_.header().id == id)) return;
+  for (EarlySegments::Segment& segment : early_in_.take(id)) {
+    const std::shared_ptr<Entry> transfer = receives_.at(id);
+    detail::Vector<iovec> pieces = accept(*transfer, segment.header);
+    if (!transfer->live()) continue;
+    transfer->begin_copy();
+    run_step(
+        engine_, [bytes = std::move(segment.bytes), pieces = std::move(pieces)] { scatter(bytes.get(), pieces); },
+        [transfer](const Failure& failure) { transfer->end_copy(failure); });
+  }
+}
+
+// The connection.
 
 void StreamChannel::on_ready(Readiness ready) {
   if (ready.write) out_.blocked = false;
   if (ready.read) in_.blocked = false;
-  if (const Failure failure = attempt(ErrorKind::kPeerLost, [this] { advance(); })) host_.fail(*failure);
+  advance();
 }
 
-void StreamChannel::advance() {
-  while (!aborted_ && !in_.active && !due_.empty()) {
-    SegmentsAside::Segment segment = std::move(due_.front());
-    due_.pop_front();
-    if (!in_.transfers.contains(segment.header.id)) throw InvalidMessage("it goes on after a transfer's end");
-    begin_incoming_segment(segment.header);
-    if (!in_.active) continue;
-    in_.aside = std::move(segment.bytes);
-    in_.from_aside = true;
-    in_.blocked = false;
-  }
-  for (int headers = 1; !aborted_ && !in_.active && !in_.transfers.empty() && !in_.blocked; ++headers) {
-    read_header();
-    // Or a peer could hold the lock for good with empty segments. Readiness comes again.
-    in_.blocked |= headers == kMostHeadersAtOnce && !in_.active;
-  }
-  if (aborted_) return;
-  start_copying(in_);
-  advance_sends();
-}
-
-void StreamChannel::advance_sends() {
-  if (!out_.active) turns_.empty() ? begin_unasked_segment() : begin_turn();
-  start_copying(out_);
-  side_->want({.read = in_.blocked && !in_.transfers.empty(), .write = out_.blocked});
-}
-
-void StreamChannel::start_copying(Flow& flow) {
-  if (!flow.active || flow.blocked || std::exchange(flow.copying, true)) return;
-  engine_.post_step([self = shared_from_this(), &flow] { self->copy(flow); });
-}
-
-void StreamChannel::begin_turn() {
-  const TransferId id = turns_.front();
-  turns_.pop_front();
-  Transfer& transfer = out_.transfers.at(id);
-  begin_outgoing_segment(id, transfer, kStepBytes);
-  if (transfer.discarded) {
-    window_ += transfer.window_used;
-    out_.transfers.erase(id);
-  } else if (!transfer.ended) {
-    // The empty segment need not wait for the others' turns.
-    transfer.cursor.remaining() > 0 ? turns_.push_back(id) : turns_.push_front(id);
-  }
-}
-
-void StreamChannel::begin_unasked_segment() {
-  if (unasked_.empty() || window_ <= SegmentHeader::kLeastCost) return;
-  const TransferId id = *unasked_.begin();
-  Transfer& transfer = out_.transfers.at(id);
-  begin_outgoing_segment(id, transfer, std::min(kStepBytes, window_ - SegmentHeader::kLeastCost));
-  window_ -= out_.header.cost();
-  transfer.window_used += out_.header.cost();
-  if (transfer.ended) unasked_.erase(id);
-}
-
-void StreamChannel::begin_outgoing_segment(TransferId id, Transfer& transfer, std::size_t most_bytes) {
-  out_.pieces.assign({piece_of(bytes_of(out_.header))});
-  transfer.ended = transfer.discarded || transfer.revoked || transfer.cursor.remaining() == 0;
-  if (transfer.discarded) {
-    out_.header = {id, 0, Kind::kDiscarded};
-  } else if (transfer.ended) {
-    out_.header = {id, 0, transfer.revoked ? Kind::kRevoked : Kind::kComplete};
-  } else {
-    out_.header = {id, static_cast<std::uint32_t>(transfer.cursor.take(most_bytes, kAnyNumber, out_.pieces)),
-                   Kind::kData};
-  }
-  out_.rest = out_.pieces;
-  out_.active = true;
-}
-
-void StreamChannel::read_header() {
-  header_filled_ += side_->read(std::array{piece_of(bytes_of(next_header_).subspan(header_filled_))});
-  in_.blocked = header_filled_ < sizeof next_header_;
-  if (in_.blocked) return;
-  header_filled_ = 0;
-  const auto [id, size, kind] = next_header_;
-  if (in_.transfers.contains(id)) return begin_incoming_segment(next_header_);
-  if (kind == Kind::kDiscarded) return void(aside_.take(id));
-  in_.header = {};
-  in_.aside = aside_.add(next_header_);
-  in_.pieces.assign({iovec{in_.aside.get(), size}});
-  in_.rest = in_.pieces;
-  in_.active = size > 0;
-}
-
-void StreamChannel::begin_incoming_segment(const SegmentHeader& header) {
-  const auto [id, size, kind] = header;
-  Transfer& transfer = in_.transfers.at(id);
-  Cursor& cursor = transfer.cursor;
-  if (kind == Kind::kRevoked || (kind == Kind::kComplete && cursor.remaining() == 0)) {
-    tell(id, Word::kDone);
-    return in_.transfers.extract(id).mapped().complete(kind == Kind::kRevoked ? revoked() : Failure());
-  }
-  if (kind != Kind::kData || size == 0 || size > cursor.remaining() || size > kStepBytes) {
-    throw InvalidMessage("it sends a segment that does not fit its transfer");
-  }
-  in_.header = header;
-  in_.pieces.clear();
-  if (transfer.stopped) {
-    cursor.skip(size);
-    in_.pieces.push_back({scratch_.data(), size});
-  } else {
-    cursor.take(size, kAnyNumber, in_.pieces);
-  }
-  in_.rest = in_.pieces;
-  in_.active = true;
-}
-
-std::size_t StreamChannel::move_bytes(Flow& flow) {
-  if (&flow == &out_) return side_->write(flow.rest);
-  if (!flow.from_aside) return side_->read(flow.rest);
-  std::size_t moved = 0;
-  for (const iovec& piece : flow.rest) {
-    std::memcpy(piece.iov_base, flow.aside.get() + moved, piece.iov_len);
-    moved += piece.iov_len;
-  }
-  return moved;
-}
-
-void StreamChannel::copy(Flow& flow) {
-  if (&flow == &in_) {
-    // It may have been stopped since this step was posted, long ago if the process was frozen.
-    const Engine::Lock lock(engine_);
-    if (in_.header.kind == Kind::kData && in_.transfers.at(in_.header.id).stopped) {
-      for (iovec& piece : in_.rest) piece.iov_base = scratch_.data();
+void StreamChannel::advance(const Failure& failure) {
+  if (!closed_) closed_ = failure;
+  if (!closed_) closed_ = attempt(ErrorKind::kPeerLost, [this] {
+    for (int headers = 1; in_.idle() && !in_.blocked && !receives_.entries().empty(); ++headers) {
+      read_header();
+      // Or a peer could hold the lock for good with end markers. Readiness comes again.
+      in_.blocked |= headers == 64 && in_.idle();
     }
-  }
-  std::size_t total = 0;
-  const Failure failure = attempt(ErrorKind::kPeerLost, [&] {
-    for (std::size_t moved = 1; moved > 0 && !flow.rest.empty(); consume(flow.rest, moved))
-      total += moved = move_bytes(flow);
+    if (out_.idle()) write_next();
+    post_step(in_);
+    post_step(out_);
+    side_->want({.read = in_.blocked && !receives_.entries().empty(), .write = out_.blocked});
   });
-
-  const Engine::Lock lock(engine_);
-  flow.copying = false;
-  if (aborted_) return fail_transfers(flow, *aborted_);
-  if (failure) return host_.fail(*failure);
-  flow.active = flow.blocked = !flow.rest.empty();
-  if (!flow.active) {
-    engine_.dispose(std::move(flow.aside));
-    flow.from_aside = false;
-  }
-  if (&flow == &out_) {
-    written_ += total;
-    const Transfer* sent = out_.header.kind == Kind::kData ? &out_.transfers.at(out_.header.id) : nullptr;
-    if (sent != nullptr && (sent->revoked || sent->discarded)) withdraw(out_.header.id);
-  } else if (in_.header.kind == Kind::kData && in_.transfers.at(in_.header.id).stopped) {
-    withdraw_target(in_.header.id);
-  }
-  if (!aborted_) on_ready({});
+  if (!closed_) return;
+  side_->close();
+  // A peer that has closed the pipe may still be delivering its last messages on the control connection. So
+  // the failure ends the pipe only when a transfer needs this one.
+  const auto live = [](const auto& entry) { return entry.second->live(); };
+  if (std::ranges::any_of(sends_.entries(), live) || std::ranges::any_of(receives_.entries(), live))
+    host_.fail(*closed_);
 }
 
-void StreamChannel::abort(const Error& reason) {
-  aborted_ = reason;
-  engine_.cancel_timer(delivery_);
-  if (side_) side_->close();
-  for (Flow* flow : {&out_, &in_}) {
-    if (!flow->copying) fail_transfers(*flow, reason);
-  }
-}
-
-void StreamChannel::fail_transfers(Flow& flow, const Error& reason) {
-  for (auto& [id, transfer] : std::exchange(flow.transfers, {})) transfer.complete(reason);
+void StreamChannel::post_step(SegmentMover& mover) {
+  if (!mover.claim_step()) return;
+  engine_.post_step([this, self = shared_from_this(), &mover] {
+    std::size_t moved = 0;
+    Failure failure = attempt(ErrorKind::kPeerLost, [&] { moved = mover.run_step(engine_, *side_); });
+    const Engine::Lock lock(engine_);
+    mover.end_step();
+    if (&mover == &out_) stall_check_.count_written(moved);
+    if (&mover == &in_ && !failure)
+      failure = attempt(ErrorKind::kPeerLost, [this] { deliver_early(in_.header().id); });
+    advance(failure);
+  });
 }
 
 }  // namespace tensorway::channels

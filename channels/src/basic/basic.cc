@@ -4,7 +4,7 @@
 namespace tensorway::channels {
 namespace {
 
-/// Fills a link of 2 GB/s for a round trip of 2 ms. A part of the protocol.
+/// Bytes that may be sent early: enough for 2 GB/s at a round trip of 2 ms. Both ends must agree on it.
 constexpr std::size_t kWindow = std::size_t{4} << 20;
 
 /// A second connection of whichever transport carries control, so it works wherever the pipe does.

@@ -47,7 +47,7 @@ class CmaChannel final : public PullChannel {
 
   void open() override {
     if (host_.config().cma_allow_ptrace) prctl(PR_SET_PTRACER, PR_SET_PTRACER_ANY);
-    // A process id that the peer merely claimed could be anybody's, so a Unix socket has to vouch for it.
+    // A process id that the peer merely claimed could be anybody's, so ask the kernel, through a Unix socket.
     host_.open_side(transport_, Transport::Load::kNone, [this](std::unique_ptr<Connection> side) {
       side_ = std::move(side);
       side_->close();
@@ -74,8 +74,8 @@ class CmaChannel final : public PullChannel {
     host_.opened(seen == probe_ ? Failure() : InvalidArgument("the probe read another process"));
   }
 
-  void pull(std::span<iovec> remote, std::span<iovec> local, const Generation& generation) const override {
-    const int code = read_process(peer_, remote, local);
+  void copy(Pieces& pieces, const Generation& generation) const override {
+    const int code = read_process(peer_, pieces.remote, pieces.local);
     std::uint64_t seen = 0;
     const int word_code = read_word(peer_, generation.address, seen);
     if (word_code == EPERM) forbidden(word_code).raise();
@@ -99,7 +99,7 @@ class Cma final : public ChannelFactory {
 
   [[nodiscard]] std::string_view name() const override { return "cma"; }
   [[nodiscard]] Reach reach() const override { return Reach::kHost; }
-  /// Until a second thread joins in, the ring's two copies on two cores beat the kernel's one.
+  /// For a transfer too small for two threads, shm's two copies on two cores beat the kernel's one.
   [[nodiscard]] Deference defers_to() const override { return {"shm", 2 * kBytesPerThread}; }
 
   [[nodiscard]] Failure diagnose(const Config& config) const override {

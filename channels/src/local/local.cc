@@ -1,9 +1,6 @@
-
-#include <cstring>
 #include <map>
 #include <mutex>
 #include <set>
-#include <shared_mutex>
 
 #include "pull_channel.h"
 #include "tensorway/backend/offload.h"
@@ -13,19 +10,16 @@
 namespace tensorway::channels {
 namespace {
 
-/// One end's leave to read its buffers. The two ends may belong to different contexts, so it has a lock of
-/// its own, which a reader holds for one step.
-struct Access {
-  /// Taken briefly before `readers`, so that a stream of readers cannot keep the owner waiting.
-  std::mutex turnstile;
-  std::shared_mutex readers;
+/// Who is reading one end's buffers. The ends may belong to different contexts, so it has a lock of its own.
+struct Readers {
+  std::mutex mutex;
+  /// The generation words may be gone.
   bool closed = false;
-  /// The generations of the offers that a device is reading, which takes longer than a step. Under
-  /// `turnstile`.
-  std::multiset<std::uint64_t> read_by_devices;
+  /// For each copy under way, the generation of its offer.
+  std::multiset<std::uint64_t> generations;
 };
 
-/// Where the two ends of a channel find each other: in the one process that they share.
+/// Lets the two ends of a channel find each other's `Readers`, by a random key. One for the process.
 class Directory {
  public:
   static Directory& instance() {
@@ -38,12 +32,12 @@ class Directory {
     return directory;
   }
 
-  void put(const Nonce& key, std::shared_ptr<Access> access) {
+  void put(const Nonce& key, std::shared_ptr<Readers> readers) {
     const std::lock_guard lock(mutex_);
-    entries_.emplace(key, std::move(access));
+    entries_.emplace(key, std::move(readers));
   }
 
-  std::shared_ptr<Access> take(const Nonce& key) {
+  std::shared_ptr<Readers> take(const Nonce& key) {
     const std::lock_guard lock(mutex_);
     const auto entry = entries_.extract(key);
     return entry.empty() ? nullptr : entry.mapped();
@@ -51,18 +45,25 @@ class Directory {
 
  private:
   std::mutex mutex_;
-  std::map<Nonce, std::shared_ptr<Access>> entries_;
+  std::map<Nonce, std::shared_ptr<Readers>> entries_;
 };
 
 /// Both ends are in one process, so the receiver simply copies.
 class LocalChannel final : public PullChannel {
  public:
-  explicit LocalChannel(ChannelHost& host)
-      : PullChannel(host), engine_(host.engine()), registry_(host.registry()) {}
+  explicit LocalChannel(ChannelHost& host) : PullChannel(host), registry_(host.registry()) {}
 
   void open() override {
     Directory::instance().put(key_, own_);
     send_setup(key_);
+  }
+
+  void abort(const Error& reason) override {
+    Directory::instance().take(key_);
+    std::unique_lock lock(own_->mutex);
+    own_->closed = true;
+    lock.unlock();
+    PullChannel::abort(reason);
   }
 
  private:
@@ -72,70 +73,65 @@ class LocalChannel final : public PullChannel {
     host_.opened(peer_ ? Failure() : Closed("the other end has closed"));
   }
 
-  void pull(std::span<iovec> remote, std::span<iovec> local, const Generation& generation) const override {
-    std::unique_lock turn(peer_->turnstile);
-    const std::shared_lock reading(peer_->readers);
-    turn.unlock();
+  /// Throws if the sender has taken the offer back. Otherwise its memory stays for as long as the result does.
+  /// A sender that has timed out may still write it, so call this again after the copy.
+  std::shared_ptr<void> pin(const Generation& generation) const {
+    const std::lock_guard lock(peer_->mutex);
     generation.check(peer_->closed ? 0 : generation.address->load());
-    for (std::size_t i = 0; i < local.size(); ++i)
-      std::memmove(local[i].iov_base, remote[i].iov_base, local[i].iov_len);
+    return {nullptr, [peer = peer_, entry = peer_->generations.insert(generation.value)](void* /*nothing*/) {
+              const std::lock_guard unpinning(peer->mutex);
+              peer->generations.erase(entry);
+            }};
   }
 
-  std::function<bool()> pull_by_device(std::span<const iovec> remote, std::span<const iovec> local,
-                                       const Range& target, const Generation& generation) override {
+  void copy(Pieces& pieces, const Generation& generation) const override {
+    const std::shared_ptr<void> pinned = pin(generation);
+    for (std::size_t i = 0; i < pieces.local.size(); ++i)
+      std::memmove(pieces.local[i].iov_base, pieces.remote[i].iov_base, pieces.local[i].iov_len);
+    pin(generation);
+  }
+
+  void start(const std::shared_ptr<Pull>& pull) override {
+    const Device target = pull->ranges()[0].device;
+    const Device source = pull->ranges()[0].peer_device;
+    if (target.is_cpu() && source.is_cpu()) return PullChannel::start(pull);
+    // A copy to or from the CPU keeps its thread busy.
+    const Pieces pieces = pull->claim(target.is_cpu() || source.is_cpu() ? kStepBytes : SIZE_MAX);
     std::vector<DeviceCopy> copies;
-    for (std::size_t i = 0; i < local.size(); ++i)
-      copies.push_back({local[i].iov_base, remote[i].iov_base, local[i].iov_len});
-    return start_then_watch([this, copies = std::move(copies), target, generation] {
-      const Device copier = target.device.is_cpu() ? target.peer_device : target.device;
-      DeviceDriver& driver = registry_.driver(copier.type);
-
-      const auto check = [this, generation] {
-        generation.check(peer_->closed ? 0 : generation.address->load());
-      };
-
-      std::unique_lock turn(peer_->turnstile);
-      check();
-      const auto entry = peer_->read_by_devices.insert(generation.value);
-      turn.unlock();
-      const std::shared_ptr<void> reading(nullptr, [peer = peer_, entry](void* /*nothing*/) {
-        const std::lock_guard lock(peer->turnstile);
-        peer->read_by_devices.erase(entry);
-      });
-      return [this, reading, check, copied = start_copies(driver, copier, copies, target.peer_device)] {
+    for (std::size_t i = 0; i < pieces.local.size(); ++i)
+      copies.push_back({pieces.local[i].iov_base, pieces.remote[i].iov_base, pieces.local[i].iov_len});
+    const auto enqueue = [this, copies, source, target, generation = pull->generation] {
+      const Device copier = target.is_cpu() ? source : target;
+      const std::shared_ptr<void> pinned = pin(generation);
+      return [this, pinned, generation,
+              copied = start_copies(registry_.driver(copier.type), copier, copies, source)] {
         if (!copied()) return false;
-        // Again, since a sender that has timed out does not wait for the release before it writes.
-        const std::lock_guard lock(peer_->turnstile);
-        check();
+        pin(generation);
         return true;
       };
+    };
+    engine_.watch(start_then_watch(enqueue), [this, self = shared_from_this(), pull](const Failure& failure) {
+      pull->end_copy(failure);
+      if (pull->live()) start(pull);
     });
   }
 
-  void after_devices(std::uint64_t generation, Task then) override {
-    engine_.watch(
-        [own = own_, generation] {
-          const std::lock_guard lock(own->turnstile);
-          return !own->read_by_devices.contains(generation);
-        },
-        [then = std::move(then)](const Failure& /*failure*/) { then(); });
+  void await_readers(const std::shared_ptr<Offer>& offer, std::uint64_t generation) override {
+    const auto unread = [own = own_, generation] {
+      const std::lock_guard lock(own->mutex);
+      return !own->generations.contains(generation);
+    };
+    if (unread()) return;
+    offer->begin_copy();
+    engine_.watch(unread, [offer](const Failure& /*failure*/) { offer->end_copy(); });
   }
 
-  void shut_out_readers(bool closing) override {
-    if (closing) Directory::instance().take(key_);
-    // Waits out the steps under way, which are short and take no other lock.
-    const std::lock_guard turn(own_->turnstile);
-    const std::lock_guard no_readers(own_->readers);
-    own_->closed = closing;
-  }
-
-  Engine& engine_;
   /// A copy, since a step may outlast the context.
   const Registry registry_;
   const Nonce key_ = random_nonce();
-  const std::shared_ptr<Access> own_ = std::make_shared<Access>();
+  const std::shared_ptr<Readers> own_ = std::make_shared<Readers>();
   /// Constant once the channel has opened.
-  std::shared_ptr<Access> peer_;
+  std::shared_ptr<Readers> peer_;
 };
 
 class Local final : public ChannelFactory {

@@ -13,7 +13,7 @@ class Shm final : public ChannelFactory {
   [[nodiscard]] Reach reach() const override { return Reach::kHost; }
   [[nodiscard]] Failure diagnose(const Config& config) const override { return transport_->diagnose(config); }
   [[nodiscard]] std::shared_ptr<Channel> create(ChannelHost& host) const override {
-    // A round trip costs less here than putting a segment aside would.
+    // A round trip costs less here than buffering an early segment would.
     return std::make_shared<StreamChannel>(host, std::string(transport_->name()), /*window=*/0);
   }
 
