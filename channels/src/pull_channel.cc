@@ -28,8 +28,9 @@ void PullChannel::on_control(Bytes message) {
   if (word == Word::kSetup) return on_setup(reader);
   const auto id = reader.get<TransferId>();
   if (word == Word::kOffer) return on_offer(id, reader);
-  sends_.remove(sends_.at(id)->id(),
-                word == Word::kDone ? Failure() : InvalidArgument("the receiver failed: " + reader.get_text()));
+  sends_.remove(sends_.at(id)->id(), word == Word::kDone
+                                         ? Failure()
+                                         : InvalidArgument("the receiver failed: " + reader.get_text()));
 }
 
 void PullChannel::abort(const Error& reason) {
@@ -65,7 +66,8 @@ void PullChannel::on_offer(TransferId id, WireReader& reader) {
   if (receives_.find(id)) throw InvalidMessage("it offers a transfer twice");
   const std::shared_ptr<Pull> pull = receives_.find_or_add(id);
   pull->generation = reader.get<Generation>();
-  while (!reader.rest().empty()) pull->offered.push_back({reader.get<std::byte*>(), reader.get<std::size_t>()});
+  while (!reader.rest().empty())
+    pull->offered.push_back({reader.get<std::byte*>(), reader.get<std::size_t>()});
 }
 
 void PullChannel::recv(TransferId id, Ranges target, Completion done) {
@@ -87,7 +89,8 @@ bool PullChannel::stop_receiving(TransferId id) {
 }
 
 void PullChannel::start(const std::shared_ptr<Pull>& pull) {
-  const std::size_t threads = std::min(host_.config().copy_threads, pull->local.remaining() / kBytesPerThread);
+  const std::size_t threads =
+      std::min(host_.config().copy_threads, pull->local.remaining() / kBytesPerThread);
   for (std::size_t helper = 1; helper < threads; ++helper) {
     engine_.post(Engine::Queue::kCopies, [self = shared_from_this(), pull] {
       while (self->copy_next(*pull)) {

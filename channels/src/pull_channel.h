@@ -61,7 +61,9 @@ class PullChannel : public Channel, public std::enable_shared_from_this<PullChan
   explicit PullChannel(ChannelHost& host);
 
   /// Reaches the other end's `on_setup`.
-  void send_setup(Bytes message) { host_.send_control(WireWriter().put(Word::kSetup).append(message).bytes()); }
+  void send_setup(Bytes message) {
+    host_.send_control(WireWriter().put(Word::kSetup).append(message).bytes());
+  }
   virtual void on_setup(WireReader& message) = 0;
   /// Has threads call `copy` until the transfer has ended.
   virtual void start(const std::shared_ptr<Pull>& pull);

@@ -137,7 +137,8 @@ void StreamChannel::deliver_early(TransferId id) {
     if (!transfer->live()) continue;
     transfer->begin_copy();
     run_step(
-        engine_, [bytes = std::move(segment.bytes), pieces = std::move(pieces)] { scatter(bytes.get(), pieces); },
+        engine_,
+        [bytes = std::move(segment.bytes), pieces = std::move(pieces)] { scatter(bytes.get(), pieces); },
         [transfer](const Failure& failure) { transfer->end_copy(failure); });
   }
 }
@@ -152,17 +153,18 @@ void StreamChannel::on_ready(Readiness ready) {
 
 void StreamChannel::advance(const Failure& failure) {
   if (!closed_) closed_ = failure;
-  if (!closed_) closed_ = attempt(ErrorKind::kPeerLost, [this] {
-    for (int headers = 1; in_.idle() && !in_.blocked && !receives_.entries().empty(); ++headers) {
-      read_header();
-      // Or a peer could hold the lock for good with end markers. Readiness comes again.
-      in_.blocked |= headers == 64 && in_.idle();
-    }
-    if (out_.idle()) write_next();
-    post_step(in_);
-    post_step(out_);
-    side_->want({.read = in_.blocked && !receives_.entries().empty(), .write = out_.blocked});
-  });
+  if (!closed_)
+    closed_ = attempt(ErrorKind::kPeerLost, [this] {
+      for (int headers = 1; in_.idle() && !in_.blocked && !receives_.entries().empty(); ++headers) {
+        read_header();
+        // Or a peer could hold the lock for good with end markers. Readiness comes again.
+        in_.blocked |= headers == 64 && in_.idle();
+      }
+      if (out_.idle()) write_next();
+      post_step(in_);
+      post_step(out_);
+      side_->want({.read = in_.blocked && !receives_.entries().empty(), .write = out_.blocked});
+    });
   if (!closed_) return;
   side_->close();
   // A peer that has closed the pipe may still be delivering its last messages on the control connection. So

@@ -1,11 +1,10 @@
 // A complete channel, as a plugin: it carries payloads in chunks on the pipe's control connection.
 
-#include <tensorway/backend/channel.h>
 #include <tensorway/backend/plugin.h>
+#include <tensorway/backend/transfer_table.h>
 
 #include <algorithm>
 #include <cstring>
-#include <map>
 
 namespace {
 
@@ -14,9 +13,9 @@ using namespace tensorway;
 /// Small enough to copy under the progress lock, and for other messages to get in between.
 constexpr std::size_t kChunkBytes = std::size_t{128} << 10;
 
-struct Transfer {
+/// How far a transfer has got.
+struct Progress : TransferState {
   Ranges rest;
-  Completion done;
   /// Into the first of `rest`.
   std::size_t offset = 0;
 
@@ -37,7 +36,8 @@ struct Transfer {
 };
 
 /// The receiver asks for one chunk at a time, so nothing is on its way that has no memory waiting for it. All
-/// of it runs under the progress lock, so no copy is ever under way when a transfer has to end.
+/// of it runs under the progress lock, so no copy is ever under way when a transfer has to end. A channel
+/// that copies outside the lock calls `begin_copy` and `end_copy`, and the table holds the completion back.
 ///
 ///     receiver: kNext    sender: kChunk, or kRevoked    ...    receiver: kDone
 class Chunked final : public Channel {
@@ -47,13 +47,13 @@ class Chunked final : public Channel {
   void open() override { host_.opened(std::nullopt); }
 
   void send(TransferId id, Ranges source, Completion done) override {
-    sends_.emplace(id, Transfer{source, std::move(done)});
+    sends_.add(id, source, std::move(done))->rest = source;
   }
 
-  void revoke(TransferId id) override { complete(sends_, id, revoked()); }
+  void revoke(TransferId id) override { sends_.remove(id, revoked()); }
 
   void recv(TransferId id, Ranges target, Completion done) override {
-    receives_.emplace(id, Transfer{target, std::move(done)});
+    receives_.add(id, target, std::move(done))->rest = target;
     tell(id, Word::kNext);
   }
 
@@ -68,57 +68,48 @@ class Chunked final : public Channel {
       case Word::kChunk:
         return take_chunk(id, reader);
       case Word::kRevoked:
-        return complete(receives_, id, revoked());
+        return receives_.remove(id, revoked());
       case Word::kDone:
-        return complete(sends_, id, std::nullopt);
+        return sends_.remove(id);
     }
     throw InvalidMessage("it says a word that the chunked channel does not know");
   }
 
   void abort(const Error& reason) override {
-    for (Transfers* transfers : {&sends_, &receives_}) {
-      while (!transfers->empty()) complete(*transfers, transfers->begin()->first, reason);
-    }
+    sends_.abort(reason);
+    receives_.abort(reason);
   }
 
  private:
   enum class Word : std::uint8_t { kNext = 1, kChunk = 2, kRevoked = 3, kDone = 4 };
-  using Transfers = std::map<TransferId, Transfer>;
 
-  /// Sending may end the pipe, and so abort this channel, before it returns.
   void tell(TransferId id, Word word) { host_.send_control(WireWriter().put(id).put(word).bytes()); }
 
-  /// Takes the transfer off its list first, so that it completes once, whatever the completion sets off.
-  static void complete(Transfers& transfers, TransferId id, const Failure& failure) {
-    if (const auto node = transfers.extract(id); !node.empty()) node.mapped().done(failure);
-  }
-
   void send_chunk(TransferId id) {
-    const auto found = sends_.find(id);
-    if (found == sends_.end()) return tell(id, Word::kRevoked);
+    const std::shared_ptr<Progress> transfer = sends_.find(id);
+    if (!transfer) return tell(id, Word::kRevoked);
     WireWriter chunk;
     chunk.put(id).put(Word::kChunk);
-    found->second.advance(kChunkBytes, [&](Bytes piece) { chunk.append(piece); });
+    transfer->advance(kChunkBytes, [&](Bytes piece) { chunk.append(piece); });
     host_.send_control(chunk.bytes());
   }
 
   /// Trusts nothing that the peer says: a chunk lands only in memory that was given for it.
   void take_chunk(TransferId id, WireReader& chunk) {
-    const auto found = receives_.find(id);
-    if (found == receives_.end()) throw InvalidMessage("it sends a chunk that was not asked for");
+    const std::shared_ptr<Progress> transfer = receives_.at(id);
     const std::size_t size = chunk.rest().size();
-    const std::size_t excess = found->second.advance(size, [&](std::span<std::byte> piece) {
+    const std::size_t excess = transfer->advance(size, [&](std::span<std::byte> piece) {
       std::memcpy(piece.data(), chunk.take(piece.size()).data(), piece.size());
     });
     if (size == 0 || excess > 0) throw InvalidMessage("it sends a chunk that does not fit its transfer");
-    if (!found->second.rest.empty()) return tell(id, Word::kNext);
+    if (!transfer->rest.empty()) return tell(id, Word::kNext);
     tell(id, Word::kDone);
-    complete(receives_, id, std::nullopt);
+    receives_.remove(id);
   }
 
   ChannelHost& host_;
-  Transfers sends_;
-  Transfers receives_;
+  TransferTable<Progress> sends_;
+  TransferTable<Progress> receives_;
 };
 
 class ChunkedFactory final : public ChannelFactory {

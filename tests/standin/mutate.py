@@ -96,32 +96,17 @@ MUTANTS = {
         LIBRARY,
         cpp("*cuda_ipc*sizes"),
     ),
-    "cuda_ipc waits for its copy into the outbox": (
+    "cuda_ipc waits for its copies": (
         "channels/plugins/cuda_ipc/cuda_ipc.cc",
-        "return start_copies(driver(), device, copies);",
-        "start_copies(driver(), device, copies); return [] { return true; };",
+        "return start_copies(",
+        "return NOT_AWAITED + start_copies(",
         plugin("cuda_ipc"),
         cpp("*cuda_ipc*sizes"),
     ),
-    "cuda_ipc waits for its pull": (
-        "channels/plugins/cuda_ipc/cuda_ipc.cc",
-        "return start_copies(driver(), chunk[0].device,",
-        "return NOT_AWAITED + start_copies(driver(), chunk[0].device,",
-        plugin("cuda_ipc"),
-        cpp("*cuda_ipc*sizes"),
-    ),
-    "cuda_staged waits for the copy out": (
+    "cuda_staged waits for its copies": (
         "channels/plugins/cuda_staged/cuda_staged.cc",
-        "outgoing_.take();\n    engine_.watch(start_then_watch([this, leg] {\n"
-        "                    return start_copies(",
-        "outgoing_.take(); engine_.watch(start_then_watch([this, leg] { return NOT_AWAITED + start_copies(",
-        plugin("cuda_staged"),
-        cpp("*cuda_staged*sizes"),
-    ),
-    "cuda_staged waits for the copy in": (
-        "channels/plugins/cuda_staged/cuda_staged.cc",
-        "leg) {\n    engine_.watch(start_then_watch([this, leg] {\n                    return start_copies(",
-        "leg) { engine_.watch(start_then_watch([this, leg] { return NOT_AWAITED + start_copies(",
+        "return start_copies(",
+        "return NOT_AWAITED + start_copies(",
         plugin("cuda_staged"),
         cpp("*cuda_staged*sizes"),
     ),
@@ -142,7 +127,7 @@ MUTANTS = {
     "nccl records only behind its kernel": (
         "channels/plugins/nccl/communicator.cc",
         "if (state == ncclInProgress) return false;",
-        "if (state == ncclInProgress && (!groups_.empty() || !greeted_)) return false;",
+        "if (state == ncclInProgress && (!groups_.empty() || !joined_)) return false;",
         plugin("nccl"),
         cpp("*nccl*sizes"),
     ),

@@ -393,27 +393,27 @@ TEST(UcxLanes, CarryGpuMemoryOnlyByGpuDirectRdma) {
   EXPECT_NE(obstacle({}), "");
 }
 
-TEST(UcxCutter, CoversARangeOverFourGibibytesWithoutAGap) {
+TEST(UcxSegments, CoversARangeOverFourGibibytesWithoutAGap) {
   const Range range{nullptr, 4097 * kMiB + 1};
   const std::unique_ptr<void, std::function<void(void*)>> space(
       mmap(nullptr, range.size, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0),
       [&](void* start) { munmap(start, range.size); });
   const std::array ranges{Range{static_cast<std::byte*>(space.get()), range.size}};
   std::byte* next = ranges[0].data;
-  for (ucx::Cutter cutter(ranges); !cutter.finished();) {
-    const ucx::Segment segment = cutter.next();
-    ASSERT_EQ(segment.data, next);
+  for (channels::Cursor cursor(ranges); cursor.remaining() > 0;) {
+    const ucx::Segment segment = ucx::next_segment(cursor);
+    ASSERT_EQ(segment.pieces.at(0).iov_base, next);
     next += segment.size;
   }
   EXPECT_EQ(next, ranges[0].data + range.size);
 }
 
-TEST(UcxCutter, PacksSmallRangesOnlyBetweenHosts) {
+TEST(UcxSegments, PacksSmallRangesOnlyBetweenHosts) {
   const auto count_segments = [](Device device, Device peer_device) {
     std::byte byte{};
     const std::vector ranges(kMaxBuffers, Range{&byte, 1, device, peer_device});
     std::size_t count = 0;
-    for (ucx::Cutter cutter(ranges); !cutter.finished(); cutter.next()) ++count;
+    for (channels::Cursor cursor(ranges); cursor.remaining() > 0; ucx::next_segment(cursor)) ++count;
     return count;
   };
   EXPECT_LE(count_segments({}, {}), 64);

@@ -1,9 +1,6 @@
-#include <deque>
-#include <numeric>
-
-#include "common/device_channel.h"
+#include "common/rendezvous_channel.h"
+#include "common/slot_queue.h"
 #include "offer.h"
-#include "outbox.h"
 #include "tensorway/backend/long_lived.h"
 #include "tensorway/backend/plugin.h"
 
@@ -11,123 +8,135 @@ namespace tensorway::channels {
 namespace {
 
 using cuda::Offer;
-using cuda::Outbox;
-
-enum class Word : std::uint8_t { kProbe = 1, kOffer = 2, kTaken = 3, kRecall = 4 };
 
 /// In place of the size of a slot: the transfer is read where it lies.
 constexpr std::size_t kInPlace = SIZE_MAX;
 
-struct Send : DeviceTransfer {
-  bool wanted = false;
-  /// If it is read in place: for each range, the loan that has it.
+/// Memory on one of the sender's devices that the receiver keeps mapped for as long as the pipe lasts. Owned
+/// by the progress lock once it is allocated, and may be dropped anywhere.
+struct Outbox {
+  /// Blocks.
+  void allocate(DeviceDriver& driver, Device device, std::size_t size) {
+    size = std::max<std::size_t>(size / cuda::kExportUnit, 1) * cuda::kExportUnit;
+    const Buffer memory = driver.allocate(device, size, driver.copy_stream(device));
+    const std::optional<cuda::Exported> found =
+        loan.emplace(memory.owner).export_around(driver, device, memory.data);
+    if (!found) throw InvalidArgument("the CUDA driver does not export memory on " + to_string(device));
+    exported = *found;
+    start = memory.bytes().data();
+    slot_bytes = size / SlotQueue::kSlots;
+  }
+
+  std::optional<cuda::Loan> loan;
+  cuda::Exported exported{};
+  std::byte* start = nullptr;
+  std::size_t slot_bytes = 0;
+  SlotQueue slots;
+};
+
+struct IpcTransfer : RendezvousTransfer<DeviceLink> {
+  std::vector<Chunk> chunks;
+
+  /// Of a send that is read in place: for each range, the loan that has it.
   std::vector<std::shared_ptr<cuda::Loan>> loans;
-
-  /// The rest is for one that goes through the outbox.
-  Device device;
-  std::vector<Chunk> chunks;
-  std::size_t started = 0;
-  /// By chunk: the slots that the receiver has yet to read.
+  /// Of any other send: its outbox, and by chunk the slots that the receiver has yet to read.
+  std::shared_ptr<Outbox> outbox;
   std::map<std::size_t, std::size_t> slots;
-};
 
-/// One chunk on its way into the receiver's memory.
-struct Pull {
-  std::size_t index = 0;
-  Offer offer;
-  /// These two go by the offer's allocations.
-  std::vector<std::shared_ptr<cuda::Import>> imports{};
-  std::vector<std::byte*> mappings{};
-};
-
-struct Recv : DeviceTransfer {
-  std::size_t slot_bytes = kInPlace;
-  std::vector<std::shared_ptr<Pull>> offered;
-  std::vector<Chunk> chunks;
-  std::vector<bool> started;
-  std::size_t landed = 0;
+  /// Of a receive: the offers that came before `recv`, and by chunk whether its copy has begun.
+  std::vector<std::shared_ptr<Offer>> early_offers;
+  std::vector<bool> begun;
+  std::size_t chunks_landed = 0;
 };
 
 /// Same-host channel: the receiver's device copies out of memory that the sender has lent it.
 ///
-/// That is never memory which its owner could free meanwhile. As a rule it is the sender's outbox, whose
-/// slots are taken only after "go", so a transfer that nobody receives holds none. Memory that is declared
-/// long-lived is lent itself, and recalled when the declaration is withdrawn.
-class IpcChannel final : public DeviceChannel<Send, Recv> {
+/// The sender never lends memory that its owner could free meanwhile. As a rule it copies each chunk into a
+/// slot of its outbox, after "go", and offers that; the receiver says "taken" to free the slot. Memory that
+/// is declared long-lived is offered itself, and recalled when the declaration is withdrawn.
+class IpcChannel final : public RendezvousChannel<IpcTransfer> {
  public:
-  explicit IpcChannel(ChannelHost& host) : DeviceChannel(host) {}
+  explicit IpcChannel(ChannelHost& host) : RendezvousChannel(host, /*one_way=*/true) {}
 
-  // Whether two devices can share memory depends on the hardware, the driver, containers and what each
-  // process is allowed to see. So the receiver simply tries.
-  bool probe(Device source, Device target) override {
-    std::shared_ptr<Outbox>& outbox = sources_[source].outbox;
-    if (!outbox) outbox = std::make_shared<Outbox>(source, host_.config().cuda_ipc_outbox);
-    run_blocking(
-        engine_, [this, outbox] { outbox->allocate(driver()); },
-        [this, self = keep(), outbox, source, target](const Failure& failure) {
-          if (aborted()) return;
-          if (failure) return host_.probed(source, target, failure);
-          tell(own_message().put(Word::kProbe).put(source).put(target).put(outbox->exported()));
-        });
-    return true;
+  void abort(const Error& reason) override {
+    RendezvousChannel::abort(reason);
+    outboxes_.clear();
+    lent_.clear();
+    imports_.clear();
   }
 
  private:
-  /// One of the sender's devices.
-  struct Source {
-    Source() { std::iota(free_slots.begin(), free_slots.end(), 0); }
-
-    std::shared_ptr<Outbox> outbox;
-    std::vector<std::size_t> free_slots = std::vector<std::size_t>(Outbox::kSlots);
-    std::deque<std::shared_ptr<Send>> turns;
-  };
+  enum class Word : std::uint8_t { kOffer = 2, kTaken = 3, kRecall = 4 };
 
   struct Lent {
     std::shared_ptr<cuda::Loan> loan;
     std::shared_ptr<std::function<void()>> on_withdrawal;
   };
 
-  void on_message(WireReader& message) override {
-    const auto word = message.get<Word>();
-    if (word == Word::kProbe) return on_probe(message);
-    if (word == Word::kRecall) return static_cast<void>(imports_.erase(message.get<cuda::LoanId>()));
-    const auto id = message.get<TransferId>();
-    const auto index = message.get<std::size_t>();
-    if (word == Word::kTaken) return on_taken(id, index);
-    if (word != Word::kOffer) throw InvalidMessage("it sends a word of another protocol");
-    on_offer(incoming(id), index, message);
+  /// The sender's address is its outbox.
+  void create(DeviceLink& link) override {
+    if (link.role == Role::kReceives) return send_address(link, {});
+    if (outboxes_.contains(link.own)) return send_address(link, bytes_of(outboxes_[link.own]->exported));
+    const auto outbox = std::make_shared<Outbox>();
+    const auto allocate = [this, outbox, device = link.own, size = host_.config().cuda_ipc_outbox] {
+      outbox->allocate(driver(), device, size);
+    };
+    set_up(link, allocate, [this, &link, outbox] {
+      outboxes_.try_emplace(link.own, outbox);
+      create(link);
+    });
   }
 
-  void on_abort(const Error& /*reason*/) override {
-    for (auto& entry : sources_) {
-      entry.second.outbox.reset();
-      entry.second.turns.clear();
-    }
-    lent_.clear();
-    imports_.clear();
+  /// Whether two devices can share memory depends on the hardware, the driver, containers and what each
+  /// process is allowed to see. So the receiver simply tries.
+  void connect(DeviceLink& link, WireReader address) override {
+    if (link.role == Role::kSends) return report_link(link, std::nullopt);
+    const auto outbox = address.get<cuda::Exported>();
+    const auto open = [this, device = link.own, outbox, imported = import_of(outbox)] {
+      imported->open(driver(), device, outbox);
+    };
+    set_up(link, open, [this, &link] { report_link(link, std::nullopt); });
+  }
+
+  void on_message(WireReader& message) override {
+    const auto word = message.get<Word>();
+    if (word == Word::kRecall) return static_cast<void>(imports_.erase(message.get<cuda::LoanId>()));
+    const auto id = message.get<TransferId>();
+    if (word == Word::kTaken) return on_taken(*sends_.at(id), message.get<std::size_t>());
+    if (word != Word::kOffer) throw InvalidMessage("it speaks another protocol");
+    on_offer(*receives_.find_or_add(id), std::make_shared<Offer>(Offer::read(message)));
+  }
+
+  void copy(IpcTransfer& transfer, std::vector<DeviceCopy> copies, Task then) {
+    const auto enqueue = [this, device = transfer.link->own, copies = std::move(copies)] {
+      return start_copies(driver(), device, copies);
+    };
+    engine_.watch(start_then_watch(enqueue), begin_copy(transfer, std::move(then)));
+  }
+
+  void on_ended(IpcTransfer& transfer) override {
+    transfer.loans.clear();
+    // Or a transfer that is never received would keep the sender's memory mapped.
+    transfer.early_offers.clear();
+    // If the receiver is still reading these, the send has failed, so what it reads is never delivered.
+    for (const auto& entry : std::exchange(transfer.slots, {})) transfer.outbox->slots.release(entry.second);
   }
 
   // The sender.
 
-  void on_send(const std::shared_ptr<Send>& transfer) override {
-    transfer->device = transfer->ranges[0].device;
-    for (const Range& range : transfer->ranges) {
-      std::shared_ptr<cuda::Loan> loan = lend(range);
-      if (!loan) return choose_outbox(transfer);
-      transfer->loans.push_back(std::move(loan));
+  void on_send(IpcTransfer& transfer) override {
+    for (const Range& range : transfer.ranges()) {
+      if (!transfer.loans.emplace_back(lend(range))) return use_outbox(transfer);
     }
-    auto offers = std::make_shared<std::vector<Offer>>();
-    ++transfer->busy;
+    const auto offers = std::make_shared<std::vector<Offer>>();
     run_step(
         engine_,
-        [this, offers, ranges = transfer->ranges, loans = transfer->loans] {
-          *offers = offer_in_place(ranges, loans);
+        [this, offers, ranges = transfer.ranges(), loans = transfer.loans] {
+          *offers = export_all(ranges, loans);
         },
-        [this, self = keep(), transfer, offers](const Failure& failure) {
-          if (failure) end(transfer, failure);
-          if (transfer->live()) start_in_place(transfer, *offers);
-          job_done(transfer);
-        });
+        begin_copy(transfer, [this, &transfer, offers] {
+          if (transfer.live()) offer_in_place(transfer, *offers);
+        }));
   }
 
   /// Null unless the range is long-lived.
@@ -158,107 +167,68 @@ class IpcChannel final : public DeviceChannel<Send, Recv> {
   }
 
   /// Without the lock. Empty if a range cannot be exported.
-  std::vector<Offer> offer_in_place(Ranges ranges, std::span<const std::shared_ptr<cuda::Loan>> loans) const {
+  std::vector<Offer> export_all(Ranges ranges, std::span<const std::shared_ptr<cuda::Loan>> loans) const {
     std::vector<Offer> offers;
     auto loan = loans.begin();
     for (const Chunk& chunk : cut_into_chunks(ranges, kInPlace)) {
-      Offer& offer = offers.emplace_back();
-      for (const Range& piece : chunk) {
-        const auto allocation = (*loan++)->export_around(driver(), piece.device, piece.data);
-        if (!allocation || !allocation->holds(cuda::address_of(piece.data), piece.size)) return {};
-        offer.add(*allocation, piece.data);
+      Offer& offer = offers.emplace_back(Offer{offers.size(), kInPlace});
+      for (const auto& [data, size] : chunk) {
+        const auto allocation = (*loan++)->export_around(driver(), ranges[0].device, data);
+        if (!allocation || !allocation->holds(cuda::address_of(data), size)) return {};
+        offer.add(*allocation, data);
       }
     }
     return offers;
   }
 
-  void start_in_place(const std::shared_ptr<Send>& transfer, const std::vector<Offer>& offers) {
+  void offer_in_place(IpcTransfer& transfer, const std::vector<Offer>& offers) {
     if (offers.empty()) {
-      host_.note_staged(total_size(transfer->ranges),
+      host_.note_staged(total_size(transfer.ranges()),
                         "exposed memory cannot be exported, as with expandable segments, cudaMallocAsync or "
                         "an allocation that is no multiple of 2 MiB");
     }
-    // An offer behind its recall would never be recalled.
-    const bool recalled =
-        std::ranges::any_of(transfer->loans, [](const auto& loan) { return loan->recalled; });
-    if (offers.empty() || recalled) return choose_outbox(transfer);
-    for (std::size_t i = 0; i < offers.size(); ++i) make(transfer->id, i, kInPlace, offers[i]);
+    // An offer that followed its loan's recall would stay mapped for good.
+    if (offers.empty() || std::ranges::any_of(transfer.loans, &cuda::Loan::recalled))
+      return use_outbox(transfer);
+    for (const Offer& offer : offers) send_offer(transfer, offer);
   }
 
-  void make(TransferId id, std::size_t index, std::size_t slot_bytes, const Offer& offer) {
-    WireWriter message = own_message().put(Word::kOffer).put(id).put(index).put(slot_bytes);
-    offer.write(message);
-    tell(message);
+  void send_offer(const IpcTransfer& transfer, const Offer& offer) {
+    tell(offer.write(own_message().put(Word::kOffer).put(transfer.id())));
   }
 
-  void choose_outbox(const std::shared_ptr<Send>& transfer) {
-    transfer->loans.clear();
-    transfer->chunks = cut_into_chunks(transfer->ranges, sources_.at(transfer->device).outbox->slot_bytes());
-    if (transfer->wanted) take_turn(transfer);
+  void use_outbox(IpcTransfer& transfer) {
+    transfer.loans.clear();
+    transfer.outbox = outboxes_.at(transfer.link->own);
+    transfer.chunks = cut_into_chunks(transfer.ranges(), transfer.outbox->slot_bytes);
+    if (transfer.asked) send_from(transfer, 0);
   }
 
-  void on_go(const std::shared_ptr<Send>& transfer) override {
-    if (std::exchange(transfer->wanted, true)) throw InvalidMessage("it asks for a transfer twice");
-    if (!transfer->chunks.empty()) take_turn(transfer);
+  void on_go(IpcTransfer& transfer) override {
+    if (transfer.outbox) send_from(transfer, 0);
   }
 
-  void take_turn(const std::shared_ptr<Send>& transfer) {
-    Source& source = sources_.at(transfer->device);
-    source.turns.push_back(transfer);
-    fill_slots(source);
+  void send_from(IpcTransfer& transfer, std::size_t index) {
+    Outbox& outbox = *transfer.outbox;
+    outbox.slots.request(transfer.shared_from_this(), [this, &transfer, &outbox, index](std::size_t slot) {
+      const std::vector<DeviceCopy> copies =
+          copies_between(transfer.chunks[index], outbox.start + slot * outbox.slot_bytes, /*gather=*/true);
+      Offer offer{index, outbox.slot_bytes};
+      for (const DeviceCopy& piece : copies) offer.add(outbox.exported, piece.target);
+      copy(transfer, copies, [this, &transfer, &outbox, slot, offer] {
+        if (!transfer.live()) return outbox.slots.release(slot);
+        transfer.slots.emplace(offer.chunk, slot);
+        send_offer(transfer, offer);
+      });
+      if (index + 1 < transfer.chunks.size()) send_from(transfer, index + 1);
+    });
   }
 
-  void fill_slots(Source& source) {
-    while (!source.free_slots.empty() && !source.turns.empty() && !aborted()) {
-      const std::shared_ptr<Send> transfer = std::move(source.turns.front());
-      source.turns.pop_front();
-      if (!transfer->live()) continue;
-      const std::size_t slot = source.free_slots.back();
-      source.free_slots.pop_back();
-      fill(source, slot, transfer, transfer->started++);
-      if (transfer->started < transfer->chunks.size()) source.turns.push_back(transfer);
-    }
-  }
-
-  void fill(Source& source, std::size_t slot, const std::shared_ptr<Send>& transfer, std::size_t index) {
-    const std::vector<DeviceCopy> copies =
-        copies_between(transfer->chunks[index], source.outbox->slot(slot), Way::kGather);
-    Offer offer;
-    for (const DeviceCopy& copy : copies) offer.add(source.outbox->exported(), copy.target);
-    ++transfer->busy;
-    engine_.watch(start_then_watch([this, copies, device = transfer->device] {
-                    return start_copies(driver(), device, copies);
-                  }),
-                  [this, self = keep(), &source, outbox = source.outbox, slot, transfer, index,
-                   offer](const Failure& failure) {
-                    if (failure) end(transfer, failure);
-                    if (transfer->live()) {
-                      transfer->slots.emplace(index, slot);
-                      make(transfer->id, index, outbox->slot_bytes(), offer);
-                    } else {
-                      source.free_slots.push_back(slot);
-                    }
-                    job_done(transfer);
-                    fill_slots(source);
-                  });
-  }
-
-  void on_taken(TransferId id, std::size_t index) {
-    const std::shared_ptr<Send> transfer = find_send(id);
-    if (!transfer) return;
-    const auto taken = transfer->slots.extract(index);
+  static void on_taken(IpcTransfer& transfer, std::size_t index) {
+    if (!transfer.live()) return;
+    const auto taken = transfer.slots.extract(index);
     if (taken.empty()) throw InvalidMessage("it returns a slot that it was not lent");
-    Source& source = sources_.at(transfer->device);
-    source.free_slots.push_back(taken.mapped());
-    fill_slots(source);
-  }
-
-  // If the receiver is still reading them, what it gets no longer counts.
-  void on_send_ended(const std::shared_ptr<Send>& transfer) override {
-    transfer->loans.clear();
-    Source& source = sources_.at(transfer->device);
-    for (const auto& entry : std::exchange(transfer->slots, {})) source.free_slots.push_back(entry.second);
-    fill_slots(source);
+    transfer.outbox->slots.release(taken.mapped());
   }
 
   // The receiver.
@@ -269,81 +239,46 @@ class IpcChannel final : public DeviceChannel<Send, Recv> {
     return known;
   }
 
-  void on_probe(WireReader& message) {
-    const auto source = message.get<Device>();
-    const auto target = message.get<Device>();
-    const auto outbox = message.get<cuda::Exported>();
-    run_blocking(
-        engine_, [this, target, outbox, loan = import_of(outbox)] { loan->open(driver(), target, outbox); },
-        [this, self = keep(), source, target](const Failure& failure) {
-          answer_probe(source, target, failure);
-        });
+  void on_offer(IpcTransfer& transfer, const std::shared_ptr<Offer>& offer) {
+    if (offer->chunk_bytes < cuda::kExportUnit / SlotQueue::kSlots)
+      throw InvalidMessage("its outbox is too small");
+    if (!transfer.live()) return;
+    for (const cuda::Exported& allocation : offer->allocations)
+      offer->imports.push_back(import_of(allocation));
+    transfer.link != nullptr ? pull(transfer, offer) : transfer.early_offers.push_back(offer);
   }
 
-  void on_offer(const std::shared_ptr<Recv>& transfer, std::size_t index, WireReader& message) {
-    const auto slot_bytes = message.get<std::size_t>();
-    if (slot_bytes < cuda::kExportUnit / Outbox::kSlots) throw InvalidMessage("its outbox is too small");
-    if (transfer->chunks.empty()) transfer->slot_bytes = slot_bytes;
-    const auto pull = std::make_shared<Pull>(Pull{index, Offer::read(message)});
-    for (const cuda::Exported& allocation : pull->offer.allocations)
-      pull->imports.push_back(import_of(allocation));
-    transfer->offered.push_back(pull);
-    if (transfer->chosen) on_recv(transfer);
+  void on_recv(IpcTransfer& transfer) override {
+    say_go(transfer);
+    for (const std::shared_ptr<Offer>& offer : std::exchange(transfer.early_offers, {}))
+      pull(transfer, offer);
   }
 
-  // Or one that is never received would keep the sender's memory.
-  void on_recv_ended(const std::shared_ptr<Recv>& transfer) override { transfer->offered.clear(); }
-
-  void on_recv(const std::shared_ptr<Recv>& transfer) override {
-    for (const std::shared_ptr<Pull>& pull : std::exchange(transfer->offered, {})) {
-      if (!transfer->live()) return;
-      if (transfer->chunks.empty())
-        transfer->chunks = cut_into_chunks(transfer->ranges, transfer->slot_bytes);
-      transfer->started.resize(transfer->chunks.size());
-      if (pull->index >= transfer->chunks.size() || transfer->started[pull->index])
-        return answer(*transfer, InvalidMessage("the sender's offer does not match its descriptor"));
-      transfer->started[pull->index] = true;
-      ++transfer->busy;
-      copy(transfer, pull);
-    }
-  }
-
-  /// Opening takes too long for a step. So if a mapping is missing, this has another thread open it, and
-  /// starts again.
-  void copy(const std::shared_ptr<Recv>& transfer, const std::shared_ptr<Pull>& pull) {
-    const Chunk& chunk = transfer->chunks[pull->index];
-    const auto mapped = [pull] { return pull->mappings.size() == pull->offer.allocations.size(); };
-    const auto start = [this, pull, &chunk]() -> std::function<bool()> {
-      for (std::size_t i = pull->mappings.size(); i < pull->imports.size(); ++i) {
-        std::byte* mapping = pull->imports[i]->find(chunk[0].device, pull->offer.allocations[i]);
-        if (mapping == nullptr) return [] { return true; };
-        pull->mappings.push_back(mapping);
+  void pull(IpcTransfer& transfer, const std::shared_ptr<Offer>& offer) {
+    if (!transfer.live()) return;
+    if (transfer.chunks.empty()) transfer.chunks = cut_into_chunks(transfer.ranges(), offer->chunk_bytes);
+    transfer.begun.resize(transfer.chunks.size());
+    const Device device = transfer.link->own;
+    const Failure failure = attempt(ErrorKind::kInvalidMessage, [&] {
+      if (offer->chunk >= transfer.chunks.size() || transfer.begun[offer->chunk])
+        throw InvalidMessage("the sender's offer does not match its descriptor");
+      // Mapping takes too long for a step, so another thread does it, and then this starts again.
+      if (!offer->mapped(device)) {
+        return run_blocking(
+            engine_, [this, offer, device] { offer->map(driver(), device); },
+            begin_copy(transfer, [this, &transfer, offer] { pull(transfer, offer); }));
       }
-      return start_copies(driver(), chunk[0].device, pull->offer.copies_into(chunk, pull->mappings));
-    };
-    const auto open = [this, pull, &chunk] {
-      for (std::size_t i = pull->mappings.size(); i < pull->imports.size(); ++i)
-        pull->mappings.push_back(
-            pull->imports[i]->open(driver(), chunk[0].device, pull->offer.allocations[i]));
-    };
-    engine_.watch(
-        start_then_watch(start), [this, self = keep(), transfer, pull, mapped, open](const Failure& failure) {
-          if (failure || mapped() || !transfer->live()) return pulled(transfer, *pull, failure);
-          run_blocking(engine_, open, [this, self, transfer, pull](const Failure& not_opened) {
-            not_opened || !transfer->live() ? pulled(transfer, *pull, not_opened) : copy(transfer, pull);
-          });
-        });
+      transfer.begun[offer->chunk] = true;
+      copy(transfer, offer->copies_into(transfer.chunks[offer->chunk], device), [this, &transfer, offer] {
+        if (++transfer.chunks_landed == transfer.chunks.size()) return succeed(transfer);
+        if (offer->chunk_bytes != kInPlace && transfer.live())
+          tell(own_message().put(Word::kTaken).put(transfer.id()).put(offer->chunk));
+      });
+    });
+    if (failure) fail(transfer, *failure);
   }
 
-  void pulled(const std::shared_ptr<Recv>& transfer, Pull& pull, const Failure& failure) {
-    pull.imports.clear();
-    if (failure || ++transfer->landed == transfer->chunks.size()) answer(*transfer, failure);
-    if (transfer->slot_bytes != kInPlace && transfer->live())
-      tell(own_message().put(Word::kTaken).put(transfer->id).put(pull.index));
-    job_done(transfer);
-  }
-
-  std::map<Device, Source> sources_;
+  std::map<Device, std::shared_ptr<Outbox>> outboxes_;
   std::map<const LongLived*, Lent> lent_;
   /// Until the recall.
   std::map<cuda::LoanId, std::shared_ptr<cuda::Import>> imports_;

@@ -7,7 +7,7 @@
 
 namespace tensorway::cuda {
 
-/// Where the pieces of one chunk lie in the sender's memory. A plain value.
+/// Where the pieces of one chunk lie in the sender's memory.
 struct Offer {
   struct Place {
     std::uint64_t allocation;
@@ -25,37 +25,55 @@ struct Offer {
     places.push_back({index, address_of(piece)});
   }
 
-  void write(WireWriter& message) const {
-    message.put(allocations.size()).append(std::as_bytes(std::span(allocations)));
-    message.append(std::as_bytes(std::span(places)));
+  WireWriter& write(WireWriter& message) const {
+    message.put(chunk).put(chunk_bytes).put(allocations.size()).append(std::as_bytes(std::span(allocations)));
+    return message.append(std::as_bytes(std::span(places)));
   }
 
   /// Takes the rest of the message.
   static Offer read(WireReader& message) {
-    Offer offer;
+    Offer offer{message.get<std::size_t>(), message.get<std::size_t>()};
     for (auto count = message.get<std::size_t>(); count > 0; --count)
       offer.allocations.push_back(message.get<Exported>());
     while (!message.rest().empty()) offer.places.push_back(message.get<Place>());
     return offer;
   }
 
-  /// `mappings` are where `allocations` start here. Throws `InvalidMessage`.
-  [[nodiscard]] std::vector<DeviceCopy> copies_into(const channels::Chunk& chunk,
-                                                    const std::vector<std::byte*>& mappings) const {
-    if (places.size() != chunk.size())
+  // These three are the receiver's, and throw `InvalidMessage`. Only `map` blocks.
+
+  [[nodiscard]] bool mapped(Device device) const {
+    for (std::size_t i = 0; i < imports.size(); ++i) {
+      if (imports[i]->find(device, allocations[i]) == nullptr) return false;
+    }
+    return true;
+  }
+
+  void map(DeviceDriver& driver, Device device) const {
+    for (std::size_t i = 0; i < imports.size(); ++i) imports[i]->open(driver, device, allocations[i]);
+  }
+
+  [[nodiscard]] std::vector<DeviceCopy> copies_into(const channels::Chunk& pieces, Device device) const {
+    if (places.size() != pieces.size())
       throw InvalidMessage("the sender's offer does not match its descriptor");
     std::vector<DeviceCopy> copies;
-    for (std::size_t i = 0; i < chunk.size(); ++i) {
+    for (std::size_t i = 0; i < pieces.size(); ++i) {
       const auto [index, address] = places[i];
-      if (index >= allocations.size() || !allocations[index].holds(address, chunk[i].size))
+      if (index >= allocations.size() || !allocations[index].holds(address, pieces[i].iov_len))
         throw InvalidMessage("the sender offers memory outside its allocation");
-      copies.push_back({chunk[i].data, mappings[index] + (address - allocations[index].base), chunk[i].size});
+      const std::byte* mapping = imports[index]->find(device, allocations[index]);
+      copies.push_back(
+          {pieces[i].iov_base, mapping + (address - allocations[index].base), pieces[i].iov_len});
     }
     return copies;
   }
 
-  std::vector<Exported> allocations;
-  std::vector<Place> places;
+  /// The chunk's index, and the size that the transfer was cut to.
+  std::size_t chunk = 0;
+  std::size_t chunk_bytes = 0;
+  std::vector<Exported> allocations{};
+  std::vector<Place> places{};
+  /// At the receiver, one for each allocation. They keep the mappings open.
+  std::vector<std::shared_ptr<Import>> imports{};
 };
 
 }  // namespace tensorway::cuda

@@ -6,7 +6,7 @@
 namespace tensorway::nccl {
 namespace {
 
-/// Older ones keep a non-blocking launch in the state of the calling thread, which here may go on to any
+/// Older versions keep a non-blocking launch in the state of the calling thread, which here may go on to any
 /// other.
 constexpr int kOldestVersion = NCCL_VERSION(2, 28, 0);
 
@@ -36,13 +36,14 @@ void Communicator::check(ncclResult_t result, const char* call) const {
                         ncclGetErrorString(result) + ": " + ncclGetLastError(nullptr));
 }
 
-void Communicator::join(const ncclUniqueId& id) {
+void Communicator::join(DeviceDriver& driver, const ncclUniqueId& id) {
   const std::lock_guard lock(mutex_);
   if (aborted_) return;
-  greeting_ = driver_.allocate(device_, 2, driver_.copy_stream(device_));
-  std::byte* bytes = greeting_.bytes().data();
+  driver_ = &driver;
+  scratch_ = driver_->allocate(device_, 2, driver_->copy_stream(device_));
+  std::byte* bytes = scratch_.bytes().data();
   groups_.push_back({{{bytes, 1}}, {{bytes + 1, 1}}});
-  driver_.with_device(device_, [&] {
+  driver_->with_device(device_, [&] {
     cuda::check(cuStreamCreate(&stream_, CU_STREAM_NON_BLOCKING), "cuStreamCreate");
     ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
     config.blocking = 0;
@@ -53,14 +54,24 @@ void Communicator::join(const ncclUniqueId& id) {
 }
 
 // A group never has both directions: NCCL pairs those up, which only works if the peer groups alike.
-void Communicator::transfer(Ranges ranges, bool sending) {
+void Communicator::transfer(Operation operation, std::vector<channels::Chunk> chunks) {
   // Only an abort can have the lock, and `poll` reports that.
   const std::unique_lock lock(mutex_, std::try_to_lock);
-  if (!lock) return;
+  if (!lock || aborted_) return;
   enqueued_ = false;
-  greeted_ = true;
-  for (channels::Chunk& chunk : channels::cut_into_chunks(ranges, SIZE_MAX))
-    groups_.push_back(sending ? Group{std::move(chunk), {}} : Group{{}, std::move(chunk)});
+  joined_ = true;
+  if (operation == Operation::kDrop) {
+    std::size_t longest = 0;
+    for (const channels::Chunk& chunk : chunks)
+      longest = std::max(longest, std::ranges::max(chunk, {}, &iovec::iov_len).iov_len);
+    scratch_ = driver_->allocate(device_, longest, driver_->copy_stream(device_));
+    for (channels::Chunk& chunk : chunks) {
+      for (iovec& piece : chunk) piece.iov_base = scratch_.data;
+    }
+  }
+  for (channels::Chunk& chunk : chunks)
+    groups_.push_back(operation == Operation::kSend ? Group{std::move(chunk), {}}
+                                                    : Group{{}, std::move(chunk)});
 }
 
 bool Communicator::poll() {
@@ -68,7 +79,8 @@ bool Communicator::poll() {
   // After an abort the stream goes on without the data, so its event proves nothing.
   if (aborted_) throw Closed("the NCCL communicator was aborted");
   bool over = false;
-  if (lock) driver_.with_device(device_, [&] { over = advance(); });
+  if (lock) driver_->with_device(device_, [&] { over = advance(); });
+  if (over) scratch_ = {};
   return over;
 }
 
@@ -80,14 +92,14 @@ bool Communicator::advance() {
   if (state == ncclInProgress) return false;
   end_launch();
   if (!groups_.empty()) {
-    // The greeting has to wait for the peer, and would make all the others wait too.
+    // Joining takes no turn: it waits for the peer, which would hold up the device's other communicators.
     const Communicator* nobody = nullptr;
-    if (greeted_ && !launchers.at(device_.index).compare_exchange_strong(nobody, this)) return false;
+    if (joined_ && !launchers.at(device_.index).compare_exchange_strong(nobody, this)) return false;
     launch(groups_.front());
     groups_.pop_front();
     return false;
   }
-  if (!std::exchange(enqueued_, true)) finished_ = driver_.record(device_, {stream_});
+  if (!std::exchange(enqueued_, true)) finished_ = driver_->record(device_, {stream_});
   return !finished_ || finished_->done();
 }
 
@@ -99,10 +111,10 @@ void Communicator::end_launch() {
 void Communicator::launch(const Group& group) {
   check(ncclGroupStart(), "ncclGroupStart");
   const Failure refused = attempt(ErrorKind::kInvalidArgument, [&] {
-    for (const Range& piece : group.sends)
-      check(ncclSend(piece.data, piece.size, ncclUint8, 1 - rank_, handle_, stream_), "ncclSend");
-    for (const Range& piece : group.receives)
-      check(ncclRecv(piece.data, piece.size, ncclUint8, 1 - rank_, handle_, stream_), "ncclRecv");
+    for (const iovec& piece : group.sends)
+      check(ncclSend(piece.iov_base, piece.iov_len, ncclUint8, 1 - rank_, handle_, stream_), "ncclSend");
+    for (const iovec& piece : group.receives)
+      check(ncclRecv(piece.iov_base, piece.iov_len, ncclUint8, 1 - rank_, handle_, stream_), "ncclRecv");
   });
   // In any case: an open group would swallow this thread's next calls, which may be the user's.
   const ncclResult_t ended = ncclGroupEnd();
@@ -114,10 +126,10 @@ void Communicator::launch(const Group& group) {
 void Communicator::abort() {
   aborted_ = true;
   const std::lock_guard lock(mutex_);
-  // First: the abort may wait for a kernel that only another communicator's progress can end.
+  // Before the abort, which may wait for a kernel that only another communicator's progress can end.
   end_launch();
   if (stream_ == nullptr) return;
-  driver_.with_device(device_, [&] {
+  driver_->with_device(device_, [&] {
     if (handle_ != nullptr) ncclCommAbort(std::exchange(handle_, nullptr));
     while (cuStreamQuery(stream_) == CUDA_ERROR_NOT_READY)
       std::this_thread::sleep_for(std::chrono::microseconds(200));

@@ -20,12 +20,14 @@ ncclUniqueId unique_id();
 /// does one job at a time. Never used under the progress lock; `abort` may come from another thread.
 class Communicator {
  public:
-  Communicator(DeviceDriver& driver, Device device, bool leads)
-      : driver_(driver), device_(device), rank_(leads ? 0 : 1) {}
+  /// `kDrop` receives chunks of the given sizes into scratch memory.
+  enum class Operation { kSend, kReceive, kDrop };
+
+  Communicator(Device device, bool leads) : device_(device), rank_(leads ? 0 : 1) {}
 
   /// These start a job. Joining ends with a byte each way, since NCCL connects at first use and by direction.
-  void join(const ncclUniqueId& id);
-  void transfer(Ranges ranges, bool sending);
+  void join(DeviceDriver& driver, const ncclUniqueId& id);
+  void transfer(Operation operation, std::vector<channels::Chunk> chunks);
   /// Advances the job without blocking, and says whether the device has finished it. Once this has thrown,
   /// the job's memory stays in use until `abort` has returned.
   bool poll();
@@ -45,18 +47,19 @@ class Communicator {
   void launch(const Group& group);
   void end_launch();
 
-  DeviceDriver& driver_;
   const Device device_;
   const int rank_;
 
   std::mutex mutex_;
   std::atomic<bool> aborted_ = false;
+  DeviceDriver* driver_ = nullptr;
   ncclComm_t handle_ = nullptr;
   CUstream stream_ = nullptr;
-  Buffer greeting_;
-  bool greeted_ = false;
+  /// What joining exchanges, or what a `kDrop` fills. Kept until the job is over.
+  Buffer scratch_;
+  bool joined_ = false;
   std::deque<Group> groups_;
-  /// Whether all of the job is in the stream, and then its end there.
+  /// Whether all of the job is in the stream. If so, `finished_` is the event behind it.
   bool enqueued_ = false;
   std::shared_ptr<Event> finished_;
 };

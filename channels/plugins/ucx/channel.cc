@@ -1,4 +1,5 @@
-#include "links.h"
+#include "common/rendezvous_channel.h"
+#include "pump.h"
 #include "rdma.h"
 #include "tensorway/backend/plugin.h"
 #include "tensorway/backend/process.h"
@@ -6,264 +7,210 @@
 namespace tensorway::ucx {
 namespace {
 
-/// What a receiver asks for at a time. A small transfer waits behind no more than this.
+/// Bytes that a receiver asks for at a time. A small transfer waits behind no more than this.
 constexpr std::size_t kWindow = 4 * kSegmentBytes;
+/// A link starts with a message each way, large enough to take the path that payloads will.
+constexpr std::size_t kTrialBytes = std::size_t{128} << 10;
+/// How long the pipe's own connection gets to tell why the peer's UCX has gone or stalls.
+constexpr Clock::duration kGrace = std::chrono::seconds(2);
 
-/// Bounds the number of small segments too, and lets a device have as many large ones as the host.
-std::size_t share_of_window(const Segment& segment) {
-  return std::clamp(segment.size, kWindow / 64, kSegmentBytes);
+/// Each has a worker of its own, so a worker only ever meets one device.
+struct UcxLink : channels::DeviceLink {
+  /// Until it is connected. Then the pump has it.
+  std::shared_ptr<Worker> worker;
+  std::shared_ptr<Pump> pump;
+  ucp_tag_t trial_tag = 0;
+  int trials_passed = 0;
+};
+
+struct UcxTransfer : channels::RendezvousTransfer<UcxLink> {
+  channels::Cursor cursor;
+  /// Bytes that have yet to cross.
+  std::size_t bytes_left = 0;
+  bool holds_pump = false;
+};
+
+/// Once for the process, and only if somebody would see it.
+std::string warning_to_log(const Config& config) {
+  static std::atomic<bool> warned = false;
+  return config.log > LogLevel::kWarning || warned.exchange(true) ? "" : rdma_warning();
 }
 
 /// Moves payloads as tagged UCP messages. Called under the progress lock; UCX runs outside it.
 ///
 /// The receiver posts a receive for a segment and asks for it, taking its transfers in turn. So every message
-/// has a place waiting for it, under a tag that only the two ends know. Once UCX has finished with the
-/// sender's memory, the sender says whether the bytes stand, and the receiver answers "done".
-class UcxChannel final : public Channel, public std::enable_shared_from_this<UcxChannel> {
+/// has a place waiting for it, under a tag that only the two ends know.
+class UcxChannel final : public channels::RendezvousChannel<UcxTransfer> {
  public:
-  explicit UcxChannel(ChannelHost& host)
-      : host_(host),
-        engine_(host.engine()),
-        links_(host),
-        next_tag_(WireReader(random_nonce()).get<ucp_tag_t>()) {}
+  explicit UcxChannel(ChannelHost& host) : RendezvousChannel(host, /*one_way=*/false) { may_create_ = false; }
 
-  void open() override { links_.open(); }
-
-  bool probe(Device source, Device target) override {
-    links_.probe(source, target);
-    return true;
-  }
-
-  void send(TransferId id, Ranges source, Completion done) override {
-    sends_.emplace(id, Send{{Cutter(source), links_.find(source.front()), std::move(done)}});
-  }
-
-  void revoke(TransferId id) override {
-    Send& send = sends_.at(id);
-    send.revoked = true;
-    if (send.under_way > 0) await_peer(send);
-    settle_send(id);
-  }
-
-  void recv(TransferId id, Ranges target, Completion done) override {
-    Pump* pump = links_.find(target.front());
-    if (pump == nullptr) {
-      const InvalidMessage error("it sends between devices that UCX has not linked");
-      done(error);
-      return host_.fail(error);
-    }
-    pump->hold();
-    receives_.emplace(id, Receive{{Cutter(target), pump, std::move(done)}});
-    turns_.push_back(id);
-    ask();
-  }
-
-  void discard(TransferId id) override { tell(Word::kDone, id); }
-
-  // A segment that has been asked for comes back only when it has crossed.
-  bool stop_receiving(TransferId id) override {
-    Receive& receive = receives_.at(id);
-    const bool at_once = receive.under_way == 0;
-    receive.stopped = true;
-    // A sender that was never asked for anything owes no verdict.
-    if (!receive.asked) receive.judged = true;
-    if (!receive.judged) tell(Word::kStop, id);
-    if (receives_.contains(id)) settle_receive(id);
-    return at_once;
-  }
-
-  void on_control(Bytes message) override {
-    WireReader reader(message);
-    const auto word = reader.get<Word>();
-    if (word >= Word::kAddress && word <= Word::kUnlinked) return links_.on_control(word, reader);
-    const auto id = reader.get<TransferId>();
-    if (word == Word::kAsk) return on_ask(id, reader.get<ucp_tag_t>());
-    if (word == Word::kDone) return on_done(id);
-    if (word == Word::kStop) return on_stop(id);
-    on_verdict(id, word);
+  void open() override {
+    // The side connection only shows which network interface leads to the peer.
+    host_.open_side({}, Transport::Load::kNone, [this](std::unique_ptr<Connection> side) {
+      side_ = std::move(side);
+      peer_url_ = side_->peer_address();
+      side_->close();
+      may_create_ = true;
+      probe({}, {});
+    });
   }
 
   void abort(const Error& reason) override {
-    aborted_ = reason;
-    links_.close();
-    for (const TransferId id : ids_of(sends_)) {
-      if (sends_.contains(id)) settle_send(id);
-    }
-    for (const TransferId id : ids_of(receives_)) settle_receive(id);
+    RendezvousChannel::abort(reason);
+    engine_.cancel_timer(ending_);
   }
 
  private:
-  struct Transfer {
-    Cutter cutter;
-    Pump* pump;
-    /// Empty once it has been called.
-    Completion done;
-    /// Segments that UCX may be touching.
-    std::size_t under_way = 0;
-    /// Whether one has ended without crossing whole.
-    bool torn = false;
-    bool revoked = false;
-    /// The receiver has timed out.
-    bool stopped = false;
-    bool asked = false;
-    /// Whether the sender has said if the bytes stand.
-    bool judged = false;
+  // Setting up a link.
 
-    void complete(const Failure& failure) {
-      if (const Completion call = std::move(done)) call(failure);
+  void create(UcxLink& link) override {
+    const auto made = std::make_shared<std::pair<std::shared_ptr<Worker>, std::string>>();
+    const auto make = [this, made, url = peer_url_, config = host_.config(), device = link.own] {
+      std::shared_ptr<ucp_context> context = context_towards(url, config);
+      // First, so that a device that UCX cannot use is never touched.
+      if (!device.is_cpu()) Worker::require_cuda(*context);
+      *made = {std::make_shared<Worker>(context, device.is_cpu() ? nullptr : &driver(), device),
+               warning_to_log(config)};
+    };
+    set_up(link, make, [this, &link, made] {
+      if (!made->second.empty()) engine_.log(LogLevel::kWarning, "channel ucx: " + made->second);
+      link.worker = std::move(made->first);
+      link.trial_tag = next_tag_++;
+      send_address(link, WireWriter().put(link.trial_tag).append(link.worker->address()).bytes());
+    });
+  }
+
+  void connect(UcxLink& link, WireReader address) override {
+    const auto peer_tag = address.get<ucp_tag_t>();
+    if (address.rest().empty()) throw InvalidMessage("its UCX address is empty");
+    const auto memory = std::make_shared<Buffer>();
+    const auto dial = [this, worker = link.worker, peer = address.rest(), memory, device = link.own] {
+      worker->connect(peer);
+      if (!device.is_cpu())
+        return void(*memory = driver().allocate(device, 2 * kTrialBytes, driver().copy_stream(device)));
+      const auto bytes = std::make_shared<std::vector<std::byte>>(2 * kTrialBytes);
+      *memory = {bytes->data(), bytes->size(), bytes};
+    };
+    set_up(link, dial, [this, &link, memory, peer_tag] {
+      const Failure failure = attempt(ErrorKind::kPeerLost, [&] { start_trial(link, memory, peer_tag); });
+      if (failure) report_link(link, failure);
+    });
+  }
+
+  void start_trial(UcxLink& link, const std::shared_ptr<Buffer>& memory, ucp_tag_t peer_tag) {
+    engine_.log(LogLevel::kInfo, "channel ucx reaches a peer over " + describe(link.worker->lanes()));
+    // The pump calls back only until it is closed, at the latest by `abort`.
+    link.pump =
+        std::make_shared<Pump>(engine_, link.worker, host_.config().spin, [this, &link] { on_broken(link); });
+    link.worker.reset();
+    link.pump->hold();
+    for (const bool outgoing : {false, true}) {
+      const Segment segment{{{memory->bytes().data() + (outgoing ? kTrialBytes : 0), kTrialBytes}},
+                            kTrialBytes};
+      link.pump->post({outgoing, outgoing ? peer_tag : link.trial_tag, segment,
+                       [this, self = keep(), &link, memory](bool whole) {
+                         if (whole && ++link.trials_passed == 2) report_link(link, std::nullopt);
+                       }});
     }
-  };
-
-  /// Kept until the receiver has answered, even if it was revoked.
-  struct Send : Transfer {
-    bool answered = false;
-    Engine::TimerId patience{};
-  };
-
-  struct Receive : Transfer {};
-
-  template <typename Transfers>
-  static auto& find(Transfers& transfers, TransferId id) {
-    const auto found = transfers.find(id);
-    if (found == transfers.end()) throw InvalidMessage("it speaks of a transfer that is not under way");
-    return found->second;
   }
 
-  template <typename Transfers>
-  static detail::Vector<TransferId> ids_of(const Transfers& transfers) {
-    detail::Vector<TransferId> ids;
-    for (const auto& entry : transfers) ids.push_back(entry.first);
-    return ids;
+  void on_link_changed(UcxLink& link) override {
+    if (link.up()) {
+      // Kept until now, when the peer is sure to have its end.
+      engine_.dispose(std::move(side_));
+      return link.pump->release();
+    }
+    if (link.pump) link.pump->close();
+    if (link.worker)
+      run_blocking(
+          engine_, [worker = std::move(link.worker)]() mutable { worker.reset(); }, [](const Failure&) {});
   }
 
-  void tell(Word word, TransferId id) { host_.send_control(WireWriter().put(word).put(id).bytes()); }
+  /// A peer that has closed the pipe may still be delivering its last messages, so an idle link ends nothing.
+  void on_broken(UcxLink& link) {
+    if (!link.reported) return report_link(link, link.pump->failure());
+    if (!link.up() || !link.pump->held() || ending_.serial != 0) return;
+    ending_ = engine_.start_timer(kGrace, [this, &link] { host_.fail(*link.pump->failure()); });
+  }
+
+  // Moving the bytes.
+
+  /// Keeps the link's pump busy until the transfer ends.
+  void begin(UcxTransfer& transfer) {
+    transfer.cursor = channels::Cursor(transfer.ranges());
+    transfer.bytes_left = transfer.cursor.remaining();
+    transfer.needs_peer = transfer.holds_pump = true;
+    transfer.link->pump->hold();
+    if (transfer.link->pump->failure()) on_broken(*transfer.link);
+  }
+
+  void on_recv(UcxTransfer& transfer) override {
+    begin(transfer);
+    turns_.push_back(receives_.at(transfer.id()));
+    ask();
+  }
 
   void ask() {
-    while (!aborted_ && asked_ < kWindow && !turns_.empty()) {
-      const TransferId id = turns_.front();
+    while (window_used_ < kWindow && !turns_.empty()) {
+      const std::shared_ptr<UcxTransfer> transfer = std::move(turns_.front());
       turns_.pop_front();
-      const auto found = receives_.find(id);
-      if (found == receives_.end() || found->second.revoked || found->second.stopped ||
-          !links_.works(*found->second.pump))
-        continue;
-      Receive& receive = found->second;
-      const Segment segment = receive.cutter.next();
-      if (!receive.cutter.finished()) turns_.push_back(id);
-      const std::size_t share = share_of_window(segment);
-      asked_ += share;
-      ++receive.under_way;
-      receive.asked = true;
-      const ucp_tag_t tag = next_tag_++;
-      receive.pump->post(
-          {Message::Way::kIn, tag, segment, [self = shared_from_this(), &receive, id, share](bool whole) {
-             self->asked_ -= share;
-             --receive.under_way;
-             receive.torn |= !whole;
-             self->settle_receive(id);
-             self->ask();
-           }});
-      host_.send_control(WireWriter().put(Word::kAsk).put(id).put(tag).bytes());
+      if (!transfer->live() || transfer->link->pump->closed()) continue;
+      post_segment(*transfer, next_tag_);
+      tell(own_message().put(transfer->id()).put(next_tag_++));
+      if (transfer->cursor.remaining() > 0) turns_.push_back(transfer);
     }
   }
 
-  void on_ask(TransferId id, ucp_tag_t tag) {
-    Send& send = find(sends_, id);
-    if (send.cutter.finished() || send.answered) throw InvalidMessage("it asks for more than a transfer has");
-    if (!std::exchange(send.asked, true)) send.pump->hold();
-    if (!links_.works(*send.pump)) return;
-    if (send.revoked) {
-      // An empty message is the one sure way to end the receive that waits for it.
-      send.pump->post({Message::Way::kOut, tag});
-      return settle_send(id);
-    }
-    ++send.under_way;
-    send.pump->post(
-        {Message::Way::kOut, tag, send.cutter.next(), [self = shared_from_this(), &send, id](bool whole) {
-           --send.under_way;
-           send.torn |= !whole;
-           self->settle_send(id);
-         }});
+  /// The receiver asks for a segment.
+  void on_message(WireReader& message) override {
+    const std::shared_ptr<UcxTransfer> transfer = sends_.at(message.get<TransferId>());
+    const auto tag = message.get<ucp_tag_t>();
+    if (transfer->live() && !transfer->holds_pump) begin(*transfer);
+    if (transfer->link->pump->closed()) return;
+    // An empty message is the one sure way to end the receive that waits for it.
+    if (!transfer->live()) return transfer->link->pump->post({/*outgoing=*/true, tag});
+    if (transfer->cursor.remaining() == 0) throw InvalidMessage("it asks for more than a transfer has");
+    post_segment(*transfer, tag);
   }
 
-  void on_stop(TransferId id) {
-    Send& send = find(sends_, id);
-    if (!send.asked) throw InvalidMessage("it stops a transfer that it has not begun");
-    if (send.judged) return;
-    send.stopped = send.revoked = true;
-    settle_send(id);
+  void post_segment(UcxTransfer& transfer, ucp_tag_t tag) {
+    Segment segment = next_segment(transfer.cursor);
+    // The clamp bounds the number of small segments, and lets a device have as many large ones as the host.
+    const std::size_t charge = transfer.sending ? 0 : std::clamp(segment.size, kWindow / 64, kSegmentBytes);
+    window_used_ += charge;
+    auto crossed = [this, &transfer, size = segment.size, charge, done = begin_copy(transfer)](bool whole) {
+      window_used_ -= charge;
+      if (whole && (transfer.bytes_left -= size) == 0) succeed(transfer);
+      // Only a sender that has timed out sends a short one. A link that broke is about to end the pipe.
+      done(whole || transfer.link->pump->closed() ? Failure() : revoked());
+      ask();
+    };
+    transfer.link->pump->post({transfer.sending, tag, std::move(segment), std::move(crossed)});
   }
 
-  void on_done(TransferId id) {
-    Send& send = find(sends_, id);
-    if (send.asked != send.judged || std::exchange(send.answered, true))
-      throw InvalidMessage("it answers a transfer out of turn");
-    settle_send(id);
-  }
-
-  void on_verdict(TransferId id, Word word) {
-    Receive& receive = find(receives_, id);
-    receive.revoked = word == Word::kRevoked;
-    if (std::exchange(receive.judged, true) ||
-        !(receive.revoked || (word == Word::kStands && receive.cutter.finished())))
-      throw InvalidMessage("it ends a transfer out of turn");
-    settle_receive(id);
-  }
-
-  void settle_send(TransferId id) {
-    Send& send = sends_.at(id);
-    const bool across = send.cutter.finished() && send.under_way == 0 && !send.torn;
-    if (!aborted_ && send.asked && (send.revoked || across) && !std::exchange(send.judged, true))
-      tell(send.revoked ? Word::kRevoked : Word::kStands, id);
-    if (aborted_ || send.under_way == 0) engine_.cancel_timer(send.patience);
-    if (send.under_way > 0) return;
-    if (aborted_ || send.answered) {
-      if (send.asked) send.pump->release();
-      const Failure outcome = send.stopped ? receive_stopped() : send.revoked ? revoked() : aborted_;
-      return sends_.extract(id).mapped().complete(outcome);
-    }
-    if (send.revoked) send.complete(send.stopped ? receive_stopped() : revoked());
-  }
-
-  void settle_receive(TransferId id) {
-    Receive& receive = receives_.at(id);
-    if (receive.under_way > 0) return;
-    if (receive.stopped && receive.done) {
-      receive.complete(receive_stopped());
-      // That may have ended the pipe.
-      if (!receives_.contains(id)) return;
-    }
-    if (!aborted_) {
-      // A link that broke is about to end the pipe, with the better reason.
-      if (!receive.judged || (receive.torn && receive.pump->closed())) return;
-      if (receive.torn && !receive.revoked)
-        return host_.fail(InvalidMessage("it sends a segment of the wrong size"));
-      tell(Word::kDone, id);
-    }
-    receive.pump->release();
-    const Failure outcome = !aborted_ && receive.revoked ? revoked() : aborted_;
-    receives_.extract(id).mapped().complete(outcome);
+  void on_ended(UcxTransfer& transfer) override {
+    if (transfer.holds_pump) transfer.link->pump->release();
+    if (transfer.sending && transfer.failure() && transfer.copying()) require_progress(transfer);
   }
 
   /// UCX gives a segment that is under way back only when it has crossed, or the connection has ended.
-  void await_peer(Send& send) {
-    send.patience = engine_.start_timer(kPatience, [this, &send, before = send.pump->fruitful_turns()] {
-      if (send.pump->fruitful_turns() != before) return await_peer(send);
+  void require_progress(UcxTransfer& transfer) {
+    if_still_copying(transfer, kGrace, [this, &transfer, before = transfer.link->pump->progress()] {
+      if (transfer.link->pump->progress() != before) return require_progress(transfer);
       host_.fail(
           PeerLost("it has stopped in the middle of a transfer that timed out, and UCX lets go of the "
                    "memory only when the connection ends"));
     });
   }
 
-  ChannelHost& host_;
-  Engine& engine_;
-  Links links_;
-  Failure aborted_;
-  detail::Map<TransferId, Send> sends_;
-  detail::Map<TransferId, Receive> receives_;
-  /// Receives that have more to ask for, whose turn comes in this order.
-  detail::Deque<TransferId> turns_;
-  std::size_t asked_ = 0;
-  ucp_tag_t next_tag_;
+  std::shared_ptr<Connection> side_;
+  std::string peer_url_;
+  /// Receives that have more to ask for, in the order of their turns.
+  detail::Deque<std::shared_ptr<UcxTransfer>> turns_;
+  std::size_t window_used_ = 0;
+  ucp_tag_t next_tag_ = WireReader(random_nonce()).get<ucp_tag_t>();
+  /// Ends the pipe after a link has broken.
+  Engine::TimerId ending_;
 };
 
 class Ucx final : public ChannelFactory {

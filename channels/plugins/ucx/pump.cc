@@ -9,11 +9,12 @@ namespace {
 
 using namespace std::chrono_literals;
 
-/// The peer may need this very core.
+/// Spinning without progress for this long, the pump yields, since the peer may need this core.
 constexpr Clock::duration kYieldAfter = 30us;
-/// A yield that takes longer went to a thread that computes, which only a sleeper can preempt.
+/// A yield that takes longer gave the core to a busy thread, which a sleeping thread would preempt sooner.
 constexpr Clock::duration kLostTimeSlice = 1ms;
-constexpr Clock::duration kAbstinence = 20ms;
+/// After such a yield, the pump sleeps instead of spinning for this long.
+constexpr Clock::duration kNoSpinTime = 20ms;
 /// Further off than the engine ever sleeps, so that the timer costs no wake-up.
 constexpr Clock::duration kArmIdleAfter = 150ms;
 /// An event that is pending explains one refusal to arm, but not so many.
@@ -28,31 +29,10 @@ void end_all(const Messages& messages) {
 
 }  // namespace
 
-void Pump::offload(Task work, Task on_success) {
-  state_ = State::kBusy;
-  run_blocking(engine_, std::move(work),
-               [self = shared_from_this(), on_success = std::move(on_success)](Failure failure) {
-                 self->state_ = State::kIdle;
-                 if (self->closed_) return self->shut_down();
-                 if (!failure) failure = attempt(ErrorKind::kPeerLost, on_success);
-                 if (failure) self->fail(*failure);
-               });
-}
-
-void Pump::open(std::function<std::unique_ptr<Worker>()> make, Callback<void(Bytes)> on_open) {
-  offload([this, make = std::move(make)] { worker_ = make(); },
-          [this, on_open = std::move(on_open)] { on_open(worker_->address()); });
-}
-
-void Pump::connect(std::vector<std::byte> peer_address, Task on_connected) {
-  offload([this, address = std::move(peer_address)] { worker_->connect(address); },
-          [this, on_connected = std::move(on_connected)] {
-            watch_.emplace(engine_, worker_->descriptor(), FdWatch::Heat::kCold,
-                           [this](Readiness) { wake(); });
-            add_pollable(engine_, *this);
-            engine_.log(LogLevel::kInfo, "channel ucx reaches a peer over " + describe(worker_->lanes()));
-            on_connected();
-          });
+Pump::Pump(Engine& engine, std::shared_ptr<Worker> worker, Clock::duration spin, Task on_broken)
+    : engine_(engine), spin_(spin), on_broken_(std::move(on_broken)), worker_(std::move(worker)) {
+  watch_.emplace(engine_, worker_->descriptor(), FdWatch::Heat::kCold, [this](Readiness) { wake(); });
+  add_pollable(engine_, *this);
 }
 
 void Pump::post(Message message) {
@@ -60,8 +40,6 @@ void Pump::post(Message message) {
   ++messages_;
   wake();
 }
-
-void Pump::hold() { ++holds_; }
 
 void Pump::release() {
   if (--holds_ == 0 && messages_ == 0 && state_ == State::kDue && !closed_) enter(State::kIdle);
@@ -84,7 +62,8 @@ void Pump::enter(State state) {
   });
 }
 
-// A step is queued only by a thread that polls, and so is about to run it. Any other would wake a second one.
+// Only a polling thread queues the step, and then runs it itself. Queued by any other, it would wake a
+// thread.
 bool Pump::poll() {
   if (state_ != State::kDue) return false;
   state_ = State::kBusy;
@@ -101,11 +80,15 @@ void Pump::turn(bool wanted) {
 
   const Engine::Lock lock(engine_);
   messages_ -= ended.size();
-  if (moved) ++fruitful_turns_;
+  if (moved) ++progress_;
   end_all(ended);
   state_ = State::kIdle;
   if (closed_) return shut_down();
-  if (failure) return fail(*failure);
+  if (failure) {
+    failure_ = failure;
+    close();
+    return on_broken_();
+  }
   if (!queued_.empty()) return enter(State::kDue);
   enter(next == State::kDue && wanted && holds_ + messages_ == 0 ? State::kIdle : next);
 }
@@ -126,16 +109,9 @@ Pump::State Pump::work(bool wanted, Messages& ended, bool& moved) {
   if (now - last_moved_ > kYieldAfter) {
     std::this_thread::yield();
     if (const Clock::time_point back = Clock::now(); back - now > kLostTimeSlice)
-      no_spin_until_ = back + kAbstinence;
+      no_spin_until_ = back + kNoSpinTime;
   }
   return State::kDue;
-}
-
-void Pump::fail(const Error& reason) {
-  if (closed_) return;
-  const Callback<void(const Error&)> report = std::move(on_broken_);
-  close();
-  report(reason);
 }
 
 void Pump::close() {
@@ -155,6 +131,7 @@ void Pump::shut_down() {
           self->taken_.splice(self->taken_.end(), worker->close());
       },
       [self = shared_from_this(), left = Messages()](const Failure&) mutable {
+        // Moved into this callback, which is destroyed outside the lock.
         left.splice(left.end(), self->taken_);
         left.splice(left.end(), self->queued_);
         end_all(left);

@@ -117,21 +117,22 @@ bool Worker::advance(Messages& fresh, Messages& ended) {
 
 void Worker::start(Message& message, const Quiet& quiet) {
   const Segment& segment = message.segment;
-  std::byte* data = segment.data;
-  if (!segment.packed.empty()) {
+  void* data = segment.pieces.empty() ? nullptr : segment.pieces[0].iov_base;
+  if (segment.pieces.size() > 1) {
     message.staging = std::make_unique_for_overwrite<std::byte[]>(segment.size);
     data = message.staging.get();
   }
   ucp_request_param_t options{};
   options.op_attr_mask = UCP_OP_ATTR_FIELD_MEMORY_TYPE;
-  options.memory_type = segment.device.is_cpu() ? UCS_MEMORY_TYPE_HOST : UCS_MEMORY_TYPE_CUDA;
+  options.memory_type = segment.size == 0 || device_.is_cpu() ? UCS_MEMORY_TYPE_HOST : UCS_MEMORY_TYPE_CUDA;
   void* request = nullptr;
-  if (message.way == Message::Way::kOut) {
-    std::byte* end = data;
-    for (const Range& range : segment.packed) end = std::copy_n(range.data, range.size, end);
+  if (message.outgoing) {
+    if (void* end = message.staging.get()) {
+      for (const iovec& piece : segment.pieces) end = mempcpy(end, piece.iov_base, piece.iov_len);
+    }
     request = ucp_tag_send_nbx(endpoint_, data, segment.size, message.tag, &options);
   } else {
-    // The request is what tells the length.
+    // Only a request tells the length of what arrived.
     options.op_attr_mask |= UCP_OP_ATTR_FLAG_NO_IMM_CMPL;
     request = ucp_tag_recv_nbx(worker_.get(), data, segment.size, message.tag, ~ucp_tag_t{0}, &options);
   }
@@ -140,7 +141,7 @@ void Worker::start(Message& message, const Quiet& quiet) {
 }
 
 bool Worker::finish(Message& message, const Quiet& quiet) {
-  const bool incoming = message.way == Message::Way::kIn;
+  const bool incoming = !message.outgoing;
   ucp_tag_recv_info_t received{};
   if (message.request != nullptr) {
     const ucs_status_t status = incoming ? ucp_tag_recv_request_test(message.request, &received)
@@ -150,11 +151,8 @@ bool Worker::finish(Message& message, const Quiet& quiet) {
     ucp_request_free(std::exchange(message.request, nullptr));
   }
   message.whole = !incoming || received.length == message.segment.size;
-  if (incoming && message.whole) {
-    const std::byte* next = message.staging.get();
-    for (const Range& range : message.segment.packed)
-      std::copy_n(std::exchange(next, next + range.size), range.size, range.data);
-  }
+  if (incoming && message.whole && message.staging)
+    channels::scatter(message.staging.get(), message.segment.pieces);
   return true;
 }
 
@@ -170,7 +168,7 @@ bool Worker::arm() {
 
 Messages Worker::close() noexcept {
   if (worker_) attempt(ErrorKind::kInvalidArgument, [this] { with_device([this] { wind_down(); }); });
-  // Still there if the device has failed.
+  // If the device has failed, that could not make it current, and did nothing.
   if (worker_) wind_down();
   return std::move(under_way_);
 }
@@ -178,8 +176,7 @@ Messages Worker::close() noexcept {
 void Worker::wind_down() {
   const Quiet quiet;
   for (const Message& message : under_way_) {
-    if (message.way == Message::Way::kIn && pending(message.request))
-      ucp_request_cancel(worker_.get(), message.request);
+    if (!message.outgoing && pending(message.request)) ucp_request_cancel(worker_.get(), message.request);
   }
   ucp_request_param_t options{};
   options.op_attr_mask = UCP_OP_ATTR_FIELD_FLAGS;
@@ -187,8 +184,8 @@ void Worker::wind_down() {
   void* closing = endpoint_ != nullptr ? ucp_ep_close_nbx(endpoint_, &options) : nullptr;
 
   // A device goes on with its copies after the worker has ended. Nothing else does.
-  const auto on_device = [](const Message& message) {
-    return !message.segment.device.is_cpu() && pending(message.request);
+  const auto on_device = [this](const Message& message) {
+    return !device_.is_cpu() && pending(message.request);
   };
   const Clock::time_point until = Clock::now() + kLongestClosing;
   while (Clock::now() < until) {

@@ -8,9 +8,7 @@ namespace tensorway::ucx {
 
 /// One tagged message, to be sent or received.
 struct Message {
-  enum class Way { kOut, kIn };
-
-  Way way = Way::kOut;
+  bool outgoing = true;
   ucp_tag_t tag = 0;
   Segment segment{};
   /// Called under the lock once UCX has let go of the memory: with whether all of the segment crossed.

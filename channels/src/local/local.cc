@@ -73,8 +73,8 @@ class LocalChannel final : public PullChannel {
     host_.opened(peer_ ? Failure() : Closed("the other end has closed"));
   }
 
-  /// Throws if the sender has taken the offer back. Otherwise its memory stays for as long as the result does.
-  /// A sender that has timed out may still write it, so call this again after the copy.
+  /// Throws if the sender has taken the offer back. Otherwise its memory stays for as long as the result
+  /// does. A sender that has timed out may still write it, so call this again after the copy.
   std::shared_ptr<void> pin(const Generation& generation) const {
     const std::lock_guard lock(peer_->mutex);
     generation.check(peer_->closed ? 0 : generation.address->load());

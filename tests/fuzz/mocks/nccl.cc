@@ -9,14 +9,16 @@ namespace tensorway::nccl {
 void check_version() {}
 ncclUniqueId unique_id() { return {}; }
 
-void Communicator::join(const ncclUniqueId& id) {
+void Communicator::join(DeviceDriver& /*driver*/, const ncclUniqueId& id) {
   if (id.internal[0] != 0) throw InvalidArgument("nobody has that id");
 }
 
-void Communicator::transfer(Ranges ranges, bool /*sending*/) {
+void Communicator::transfer(Operation operation, std::vector<channels::Chunk> chunks) {
   const std::lock_guard lock(mutex_);
-  if (aborted_) return;
-  for (const Range& range : ranges) std::memset(range.data, rank_, range.size);
+  if (aborted_ || operation == Operation::kDrop) return;
+  for (const channels::Chunk& chunk : std::exchange(chunks, {})) {
+    for (const iovec& piece : chunk) std::memset(piece.iov_base, rank_, piece.iov_len);
+  }
 }
 
 bool Communicator::poll() {

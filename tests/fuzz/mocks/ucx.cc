@@ -13,8 +13,7 @@ namespace tensorway::ucx {
 namespace {
 
 void touch(const Segment& segment) {
-  if (segment.data != nullptr) std::memset(segment.data, 0, segment.size);
-  for (const Range& range : segment.packed) std::memset(range.data, 0, range.size);
+  for (const iovec& piece : segment.pieces) std::memset(piece.iov_base, 0, piece.iov_len);
 }
 
 }  // namespace
@@ -49,7 +48,7 @@ bool Worker::advance(Messages& fresh, Messages& ended) {
   while (!fresh.empty()) {
     Message& message = fresh.front();
     touch(message.segment);
-    message.whole = message.way == Message::Way::kIn || message.tag != 0;
+    message.whole = !message.outgoing || message.tag != 0;
     Messages& into = message.whole ? ended : under_way_;
     into.splice(into.end(), fresh, fresh.begin());
   }
