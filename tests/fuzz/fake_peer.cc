@@ -376,7 +376,9 @@ std::string open_channel(Slot slot) {
     steps += frame(7, std::string(kTokenBytes, 't') + text(""), slot);
   if (slot == kCma)
     steps += frame(8, u8(1) + u8(1) + u64(7), slot) + frame(8, u8(1) + u8(2) + u64(kPeerMemory), slot);
-  if (slot == kUcx) steps += frame(8, u8(1) + u32(0) + u64(1) + u8(0), slot) + frame(8, u8(2) + u32(0), slot);
+  if (slot == kUcx)
+    steps +=
+        frame(8, u8(2) + u32(0) + u8(0) + u64(1) + u8(0), slot) + frame(8, u8(6) + u32(0) + u16(0), slot);
   return steps + frame(6, u8(1) + u8(0) + text(""), slot);
 }
 

@@ -157,9 +157,12 @@ std::vector<std::string> plugin_seeds() {
   const std::uint64_t inner = std::uint64_t{1} << 62U;
   const std::string gpus = u16(1) + u16(1);
   const std::string between_gpus = message("", entry(5, false, 1, 1));
-  // What the channels for device memory have in common.
+  // What the plugins' channels have in common. `role` is the peer's: both ways, sending or receiving.
   const auto own = [](Slot slot, const std::string& body) { return frame(8, u8(1) + body, slot); };
-  const auto probed = [](Slot slot, const std::string& pair) { return frame(8, u8(2) + pair + u8(0), slot); };
+  const auto link = [](Slot slot, const std::string& pair, std::uint8_t role, const std::string& address) {
+    return frame(8, u8(2) + pair + u8(role) + address, slot) +
+           frame(8, u8(6) + pair + u8(role) + u8(0), slot);
+  };
   const auto go = [](Slot slot) { return frame(8, u8(3) + u64(0), slot); };
   const auto landed = [](Slot slot) { return frame(8, u8(4) + u64(0) + u8(0), slot); };
   const auto stands = [](Slot slot) { return frame(8, u8(5) + u64(0) + u8(0), slot); };
@@ -171,43 +174,42 @@ std::vector<std::string> plugin_seeds() {
     return own(kIpc, u8(2) + u64(0) + u64(0) + u64(slot_bytes) + u64(1) + allocation + u64(0) + u64(4099));
   };
   const std::string nccl = give_up(kStaged) + give_up(kIpc) + open_channel(kNccl);
-  const std::string joined = own(kNccl, u8(3) + gpus + u8(0));
+  const std::string joined = link(kNccl, gpus, 0, std::string(128, '\0'));
   const std::string ucx = dial + give_up(kBasic) + give_up(kCma) + open_channel(kUcx);
-  const auto word = [](std::uint8_t which, const std::string& body) {
-    return frame(8, u8(which) + body, kUcx);
-  };
   std::vector<std::string> seeds{
-      ipc + own(kIpc, u8(1) + gpus + allocation) + between_gpus + offer(SIZE_MAX) + own(kIpc, u8(4) + loan) +
+      ipc + link(kIpc, gpus, 1, allocation) + between_gpus + offer(SIZE_MAX) + own(kIpc, u8(4) + loan) +
           start(0, kIpc) + user(kReceive) + stands(kIpc),
-      ipc + own(kIpc, u8(1) + gpus + allocation) + between_gpus + start(0, kIpc) + user(kReceive) +
+      ipc + link(kIpc, gpus, 1, allocation) + between_gpus + start(0, kIpc) + user(kReceive) +
           offer(1 << 20) + stands(kIpc),
-      ipc + user(kSend, kFromGpu) + probed(kIpc, gpus) + go(kIpc) + landed(kIpc),
-      ipc + user(kSend, kFromGpu | kLongLived) + probed(kIpc, gpus) + go(kIpc) + landed(kIpc) + user(kSend),
-      ipc + user(kSend, kUnexportable | kLongLived) + probed(kIpc, u16(257) + u16(257)) + go(kIpc) +
+      ipc + user(kSend, kFromGpu) + link(kIpc, gpus, 2, "") + go(kIpc) + landed(kIpc),
+      ipc + user(kSend, kFromGpu | kLongLived) + link(kIpc, gpus, 2, "") + go(kIpc) + landed(kIpc) +
+          user(kSend),
+      ipc + user(kSend, kUnexportable | kLongLived) + link(kIpc, u16(257) + u16(257), 2, "") + go(kIpc) +
           own(kIpc, u8(3) + u64(0) + u64(0)) + landed(kIpc),
-      dial + nccl + own(kNccl, u8(1) + gpus) + joined + between_gpus + start(0, kNccl) + user(kReceive) +
-          own(kNccl, u8(4) + u64(0)) + stands(kNccl),
-      u8(kPeerDials) + nccl + user(kSend, kFromGpu) + own(kNccl, u8(2) + gpus + std::string(128, '\0')) +
-          joined + go(kNccl) + own(kNccl, u8(5) + u64(0)) + landed(kNccl),
-      ucx + message("", entry(3, false) + entry(2, false)) + start(0, kUcx) + user(kReceive) +
-          word(5, u64(0)) + word(1, gpus + u64(1) + u8(0)) + word(2, gpus) + between_gpus + start(1, kUcx) +
-          user(kReceive) + word(6, u64(1)) + word(3, gpus + u8(1) + text("no")),
-      ucx + user(kSend, kBulk) + word(4, u64(0) + u64(1)) + word(7, u64(0)) + user(kSend, kBulk | kExpires) +
-          word(4, u64(1) + u64(0)) + user(kAwaitExpiry),
+      dial + nccl + joined + between_gpus + start(0, kNccl) + user(kReceive) + own(kNccl, u8(4) + u64(0)) +
+          stands(kNccl),
+      u8(kPeerDials) + nccl + user(kSend, kFromGpu) + joined + go(kNccl) + own(kNccl, u8(5) + u64(0)) +
+          landed(kNccl),
+      ucx + message("", entry(3, false) + entry(2, false)) + start(0, kUcx) + user(kReceive) + stands(kUcx) +
+          link(kUcx, gpus, 0, u64(1) + u8(0)) + between_gpus + start(1, kUcx) + user(kReceive) +
+          frame(8, u8(5) + u64(1) + u8(1) + text("late"), kUcx) +
+          frame(8, u8(6) + u16(1) + u16(0) + u8(0) + u8(1) + text("no"), kUcx),
+      ucx + user(kSend, kBulk) + own(kUcx, u64(0) + u64(1)) + landed(kUcx) + user(kSend, kBulk | kExpires) +
+          own(kUcx, u64(1) + u64(0)) + user(kAwaitExpiry),
   };
   // Those need a build that has all four plugins.
   if (std::array{FUZZ_PLUGINS}.size() < 4) seeds.clear();
   const std::vector<std::string> staged{
-      dial + open_channel(kBasic) + open_channel(kStaged) + own(kStaged, gpus) + between_gpus +
+      dial + open_channel(kBasic) + open_channel(kStaged) + link(kStaged, gpus, 1, "") + between_gpus +
           start(0, kStaged) + user(kReceive) +
           frame(10, u64(inner) + u64(kBasic) + u64(0) + u64(0), kStaged) + segments(1, inner, "abcde") +
           stands(kStaged),
-      dial + open_channel(kBasic) + open_channel(kStaged) + frame(8, u8(1) + u16(1) + u16(0), kStaged) +
+      dial + open_channel(kBasic) + open_channel(kStaged) + link(kStaged, u16(0) + u16(1), 1, "") +
           message("", entry(5, false, 1)) + start(0, kStaged) + user(kReceive) +
           frame(10, u64(inner) + u64(kBasic) + u64(0) + u64(0), kStaged) + segments(1, inner, "abcde") +
           frame(8, u8(5) + u64(0) + u8(0), kStaged),
-      dial + open_channel(kBasic) + open_channel(kStaged) + user(kSend, kFromGpu) + probed(kStaged, gpus) +
-          go(kStaged) + answer(inner, 1) + answer(inner, 2) + landed(kStaged),
+      dial + open_channel(kBasic) + open_channel(kStaged) + user(kSend, kFromGpu) +
+          link(kStaged, gpus, 2, "") + go(kStaged) + answer(inner, 1) + answer(inner, 2) + landed(kStaged),
   };
   seeds.insert(seeds.end(), staged.begin(), staged.end());
   return seeds;
