@@ -46,17 +46,19 @@ void StreamChannel::on_control(Bytes message) {
 }
 
 void StreamChannel::write_next() {
-  if (!turns_.empty()) {
-    const std::shared_ptr<Entry> transfer = std::move(turns_.front());
-    turns_.pop_front();
-    write_segment(transfer, kStepBytes);
-    if (transfer->marker_sent) return;
-    // The end marker need not wait for the others' turns.
-    transfer->cursor.remaining() > 0 ? turns_.push_back(transfer) : turns_.push_front(transfer);
-  } else if (const std::size_t allowance = early_out_.allowance(); allowance > 0) {
+  // While the window has room, the older transfer goes first, whichever the receiver has asked for.
+  const std::size_t allowance = early_out_.allowance();
+  if (allowance > 0 && (turns_.empty() || early_out_.next() < turns_.front()->id())) {
     write_segment(sends_.at(early_out_.next()), allowance);
-    early_out_.charge(out_.header());
+    return early_out_.charge(out_.header());
   }
+  if (turns_.empty()) return;
+  const std::shared_ptr<Entry> transfer = std::move(turns_.front());
+  turns_.pop_front();
+  write_segment(transfer, kStepBytes);
+  if (transfer->marker_sent) return;
+  // The end marker need not wait for the others' turns.
+  transfer->cursor.remaining() > 0 ? turns_.push_back(transfer) : turns_.push_front(transfer);
 }
 
 void StreamChannel::write_segment(const std::shared_ptr<Entry>& transfer, std::size_t most_bytes) {

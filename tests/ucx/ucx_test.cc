@@ -13,7 +13,7 @@
 #include "tensorway/backend/io.h"
 #include "tensorway/conformance/payload.h"
 #include "tensorway/conformance/suite.h"
-#include "ucx/lanes.h"
+#include "ucx/rdma.h"
 #include "ucx/segments.h"
 
 namespace tensorway::test {

@@ -5,7 +5,6 @@
 #include <utility>
 
 #include "tensorway/backend/background.h"
-#include "tensorway/error.h"
 
 namespace tensorway::cuda {
 namespace {
@@ -21,6 +20,15 @@ std::size_t rounded(std::size_t size) {
 
 bool BlockCache::Idle::unused() const { return std::ranges::all_of(last_uses, &Event::done); }
 
+void* BlockCache::allocate(std::size_t size) {
+  const Gpu::Scope scope(gpu_);
+  void* host_block = nullptr;
+  CUdeviceptr device_block = 0;
+  pinned_ ? check(cuMemHostAlloc(&host_block, size, CU_MEMHOSTALLOC_PORTABLE), "cuMemHostAlloc")
+          : check(cuMemAlloc(&device_block, size), "cuMemAlloc");
+  return pinned_ ? host_block : pointer_to(device_block);
+}
+
 void* BlockCache::take(std::size_t size) {
   size = rounded(size);
   {
@@ -35,10 +43,10 @@ void* BlockCache::take(std::size_t size) {
     }
   }
   try {
-    return source_.allocate(size);
+    return allocate(size);
   } catch (const Overloaded&) {
     trim(0);
-    return source_.allocate(size);
+    return allocate(size);
   }
 }
 
@@ -50,15 +58,15 @@ void BlockCache::retire(void* block, std::size_t size) { shelve(kRetired, {block
 
 void BlockCache::shelve(std::size_t shelf, Idle idle) {
   const std::lock_guard lock(mutex_);
-  // However small they are, a few thousand blocks are enough: each has cost a call to the driver.
-  if (shelf == kRetired) idle.size = std::max(idle.size, source_.most_idle / 4096);
+  // A retired block counts as at least 1/4096 of the limit, so that small ones cannot pile up.
+  if (shelf == kRetired) idle.size = std::max(idle.size, most_idle_bytes_ / 4096);
   idle_bytes_ += idle.size;
   shelves_[shelf].push_back(std::move(idle));
-  if (idle_bytes_ <= source_.most_idle || std::exchange(trim_due_, true)) return;
-  run_in_background(source_.device, [this] {
-    trim(source_.most_idle / 2);
+  if (idle_bytes_ <= most_idle_bytes_ || std::exchange(trim_due_, true)) return;
+  run_in_background(gpu_.device, [this] {
+    trim(most_idle_bytes_ / 2);
     const std::lock_guard again(mutex_);
-    trim_due_ = idle_bytes_ > source_.most_idle;
+    trim_due_ = idle_bytes_ > most_idle_bytes_;
     return !trim_due_;
   });
 }
@@ -77,7 +85,10 @@ bool BlockCache::trim(std::size_t keep) {
   }
   const bool enough = idle_bytes_ <= keep;
   lock.unlock();
-  for (void* block : unwanted) source_.free(block);
+  for (void* block : unwanted) {
+    const Gpu::Scope scope(gpu_);
+    pinned_ ? check(cuMemFreeHost(block), "cuMemFreeHost") : check(cuMemFree(address_of(block)), "cuMemFree");
+  }
   return enough;
 }
 

@@ -1,30 +1,19 @@
 #pragma once
 
-#include <functional>
 #include <map>
-#include <mutex>
-#include <vector>
 
-#include "tensorway/device.h"
+#include "gpu.h"
 
 namespace tensorway::cuda {
 
-/// Keeps freed blocks of one kind of memory for reuse, because giving one back to the driver waits for the
-/// whole device. Once over `most_idle` bytes lie unused, it gives half of that back in the background. Never
-/// destroyed. Has a lock of its own, which it never holds while it allocates or frees.
+/// Keeps freed blocks of a GPU's memory, or of pinned memory, for reuse, because giving one back to the
+/// driver waits for the whole device. Once more than its limit is idle, it frees down to half of that in the
+/// background. Never destroyed. Has a lock of its own, which it never holds while it allocates or frees.
 class BlockCache {
  public:
-  struct Source {
-    Device device;
-    /// Throws `Overloaded`.
-    std::function<void*(std::size_t size)> allocate;
-    std::function<void(void* block)> free;
-    std::size_t most_idle = 0;
-  };
+  BlockCache(Gpu& gpu, bool pinned) : gpu_(gpu), pinned_(pinned) {}
 
-  explicit BlockCache(Source source) : source_(std::move(source)) {}
-
-  /// Waits for the device only if memory has run out.
+  /// Waits for the device only if memory has run out. Throws `Overloaded`.
   void* take(std::size_t size);
   /// The block is handed out again once all of `last_uses` are done.
   void give_back(void* block, std::size_t size, std::vector<std::shared_ptr<Event>> last_uses);
@@ -45,16 +34,19 @@ class BlockCache {
     [[nodiscard]] bool unused() const;
   };
 
-  /// The shelf that `take` never looks at, and `trim` first.
+  /// The key of the retired blocks' list, which `take` never uses and `trim` empties first.
   static constexpr std::size_t kRetired = SIZE_MAX;
 
+  void* allocate(std::size_t size);
   void shelve(std::size_t shelf, Idle idle);
 
-  const Source source_;
+  Gpu& gpu_;
+  const bool pinned_;
+  const std::size_t most_idle_bytes_ = pinned_ ? std::size_t{256} << 20 : std::size_t{1} << 30;
   /// Held while blocks are on their way to the driver, so that whoever needs their room can wait for it.
   std::mutex freeing_;
   std::mutex mutex_;
-  /// By rounded size, largest first; on each, the most recently freed last.
+  /// By rounded size, largest first. In each list, the most recently freed block is last.
   std::map<std::size_t, std::vector<Idle>, std::greater<>> shelves_;
   std::size_t idle_bytes_ = 0;
   bool trim_due_ = false;

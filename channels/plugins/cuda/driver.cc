@@ -7,7 +7,6 @@
 #include <future>
 
 #include "block_cache.h"
-#include "gpu.h"
 #include "tensorway/backend/attempt.h"
 #include "tensorway/backend/background.h"
 #include "tensorway/backend/plugin.h"
@@ -16,12 +15,9 @@
 namespace tensorway::cuda {
 namespace {
 
-constexpr std::size_t kMostIdleDeviceBytes = std::size_t{1} << 30;
-constexpr std::size_t kMostIdlePinnedBytes = std::size_t{256} << 20;
-
 CUstream handle_of(Stream stream) { return static_cast<CUstream>(stream.handle); }
 
-/// Whether work that was queried is over.
+/// For the result of a query of an event or a stream.
 bool is_over(CUresult result, const char* call) {
   if (result != CUDA_ERROR_NOT_READY) check(result, call);
   return result == CUDA_SUCCESS;
@@ -103,7 +99,7 @@ class CudaDriver final : public DeviceDriver {
 
   std::shared_ptr<Event> record(Device device, Stream stream) override {
     const Gpu::Scope scope(gpu(device));
-    // An event takes the device microseconds even in an idle stream.
+    // No event for an idle stream: even there it would take the device microseconds.
     if (is_over(cuStreamQuery(handle_of(stream)), "cuStreamQuery")) return nullptr;
     auto event = std::make_shared<PooledEvent>(gpu(device));
     check(cuEventRecord(event->handle(), handle_of(stream)), "cuEventRecord");
@@ -145,7 +141,7 @@ class CudaDriver final : public DeviceDriver {
     const std::future<void> over = pending->get_future();
     for (Member& member : members_) {
       if (member.memory.empty() && member.pinned.empty()) continue;
-      run_in_background(member.device, [&member, pending] {
+      run_in_background(member.gpu.device, [&member, pending] {
         const bool pinned = member.pinned.trim(0);
         return member.memory.trim(0) && pinned;
       });
@@ -167,8 +163,7 @@ class CudaDriver final : public DeviceDriver {
     copy_all(std::array{DeviceCopy{target, source, size}}, device, stream);
   }
 
-  // Peer access does not cover memory from a pool or expandable segments, and then only this call finds a
-  // way.
+  // Peer access does not cover memory from a pool or expandable segments, but cuMemcpyPeerAsync does.
   void copy_from(Device other, void* target, const void* source, std::size_t size, Device device,
                  Stream stream) override {
     Gpu& reader = gpu(device);
@@ -208,38 +203,11 @@ class CudaDriver final : public DeviceDriver {
 
  private:
   struct Member {
-    explicit Member(int ordinal)
-        : device{DeviceType::kCuda, static_cast<std::uint8_t>(ordinal)},
-          gpu(ordinal),
-          memory({device,
-                  [this](std::size_t size) -> void* {
-                    const Gpu::Scope scope(gpu);
-                    CUdeviceptr block = 0;
-                    check(cuMemAlloc(&block, size), "cuMemAlloc");
-                    return pointer_to(block);
-                  },
-                  [this](void* block) {
-                    const Gpu::Scope scope(gpu);
-                    check(cuMemFree(address_of(block)), "cuMemFree");
-                  },
-                  kMostIdleDeviceBytes}),
-          pinned({device,
-                  [this](std::size_t size) {
-                    const Gpu::Scope scope(gpu);
-                    void* block = nullptr;
-                    check(cuMemHostAlloc(&block, size, CU_MEMHOSTALLOC_PORTABLE), "cuMemHostAlloc");
-                    return block;
-                  },
-                  [this](void* block) {
-                    const Gpu::Scope scope(gpu);
-                    check(cuMemFreeHost(block), "cuMemFreeHost");
-                  },
-                  kMostIdlePinnedBytes}) {}
+    explicit Member(int ordinal) : gpu(ordinal) {}
 
-    Device device;
     Gpu gpu;
-    BlockCache memory;
-    BlockCache pinned;
+    BlockCache memory{gpu, /*pinned=*/false};
+    BlockCache pinned{gpu, /*pinned=*/true};
   };
 
   /// The deleter of a buffer.

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "common/cuda_check.h"
+#include "tensorway/device.h"
 
 namespace tensorway::cuda {
 
@@ -38,13 +39,15 @@ class Gpu {
 
   enum class Use { kPool, kCopies };
 
-  explicit Gpu(int ordinal) { check(cuDeviceGet(&device_, ordinal), "cuDeviceGet"); }
+  explicit Gpu(int ordinal) : device{DeviceType::kCuda, static_cast<std::uint8_t>(ordinal)} {
+    check(cuDeviceGet(&handle_, ordinal), "cuDeviceGet");
+  }
 
   CUcontext context() {
     if (CUcontext known = context_.load(std::memory_order_acquire)) return known;
     const std::lock_guard lock(creation_mutex_);
     CUcontext context = context_;
-    if (context == nullptr) check(cuDevicePrimaryCtxRetain(&context, device_), "cuDevicePrimaryCtxRetain");
+    if (context == nullptr) check(cuDevicePrimaryCtxRetain(&context, handle_), "cuDevicePrimaryCtxRetain");
     return context_ = context;
   }
 
@@ -81,18 +84,19 @@ class Gpu {
     return event;
   }
 
-  /// It may still be pending: a stream that waits for it is bound to the record that was the latest then.
+  /// The event may still be pending. Reusing it is safe, since a wait binds to the record before it.
   void give_back(CUevent event) {
     const std::lock_guard lock(events_mutex_);
     idle_events_.push_back(event);
   }
 
-  /// By the ordinal of the other device: whether access to its memory has been seen to.
+  const Device device;
+  /// By the ordinal of another device: whether enabling access to its memory has been tried.
   std::array<std::atomic<bool>, 256> accesses{};
 
  private:
-  /// One for each direction of a bus. Each more is one more chance of sharing a hardware queue with a stream
-  /// that is blocked.
+  /// One for each direction of a bus. More would make it likelier that one shares a hardware queue with a
+  /// blocked stream.
   static constexpr std::size_t kCopyStreams = 2;
 
   struct Streams {
@@ -101,7 +105,7 @@ class Gpu {
     std::atomic<std::size_t> next = 0;
   };
 
-  CUdevice device_ = 0;
+  CUdevice handle_ = 0;
   std::mutex creation_mutex_;
   std::atomic<CUcontext> context_ = nullptr;
   std::array<Streams, 2> streams_;

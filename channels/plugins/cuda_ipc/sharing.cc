@@ -62,7 +62,7 @@ Loan::Loan(std::shared_ptr<void> owner)
     : owner_(std::move(owner)), id_{random_nonce(), shmget(IPC_PRIVATE, sizeof(LoanPage), 0600)} {
   if (id_.page >= 0) page_ = attach(id_.page, 0);
   const int error = errno;
-  // It now lasts exactly as long as somebody has it attached.
+  // From now on the page lasts exactly as long as a process has it attached.
   if (id_.page >= 0) shmctl(static_cast<int>(id_.page), IPC_RMID, nullptr);
   if (!page_)
     throw Overloaded("no System V shared memory can be had (kernel.shmmni): " + describe_errno(error));
@@ -134,7 +134,7 @@ std::byte* Import::open(DeviceDriver& driver, Device device, const Exported& all
     check(cuIpcOpenMemHandle(&address, allocation.handle, CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS),
           "cuIpcOpenMemHandle");
     std::size_t size = 0;
-    // If the driver will not tell, the sender's word has to do.
+    // If the driver cannot give the size, trust the sender's.
     if (cuMemGetAddressRange(nullptr, &size, address) != CUDA_SUCCESS) size = allocation.size;
     const std::lock_guard lock(mutex_);
     mappings_[{device, allocation.base}] = {pointer_to(address), size};

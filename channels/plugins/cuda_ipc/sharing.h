@@ -63,7 +63,7 @@ class Loan {
   LoanId id_{};
   std::shared_ptr<void> page_;
   std::mutex mutex_;
-  /// By their ends. The owner keeps their addresses from recurring.
+  /// By end address. No address recurs, since `owner_` keeps the memory allocated.
   std::map<std::uint64_t, Exported> exports_;
 };
 
@@ -78,7 +78,7 @@ class Import {
 
   /// Where the allocation starts here. Quick, and null unless it is open already. Throws `InvalidMessage`.
   std::byte* find(Device device, const Exported& allocation);
-  /// The same, but it blocks in order to open it.
+  /// The same, but opens the allocation if need be, which blocks.
   std::byte* open(DeviceDriver& driver, Device device, const Exported& allocation);
 
  private:
@@ -87,7 +87,7 @@ class Import {
     std::size_t size;
   };
 
-  /// Held across calls to the driver, unlike the other.
+  /// Held across calls to the driver, unlike `mutex_`.
   std::mutex opening_;
   DeviceDriver* driver_ = nullptr;
   std::shared_ptr<void> page_;

@@ -1,6 +1,5 @@
 #include "common/rendezvous_channel.h"
 #include "pump.h"
-#include "rdma.h"
 #include "tensorway/backend/plugin.h"
 #include "tensorway/backend/process.h"
 

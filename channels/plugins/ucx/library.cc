@@ -33,8 +33,8 @@ constexpr std::array kSettings{
     // A peer that writes into our memory by itself could not be stopped before that memory is released.
     Setting{"PROTOS", "^rndv/put/*,rndv/rkey_ptr/mtype"},
     Setting{"RNDV_SCHEME", "get_zcopy"},
-    // An endpoint that survives its peer's death gets shared memory and CMA only on request. That a reader
-    // cannot be shut out does no harm, since the sender vouches for the bytes afterwards.
+    // An endpoint that survives its peer's death gets shared memory and CMA only on request. A reader there
+    // cannot be stopped, which is safe, since a receive also needs the sender's result.
     Setting{"MM_ERROR_HANDLING", "y"},
     Setting{"CMA_MEMORY_INVALIDATE", "y"},
     // Or a firewall that drops packets would hold a thread for minutes.
@@ -57,18 +57,12 @@ struct Route {
   auto operator<=>(const Route&) const = default;  // NOLINT(modernize-use-nullptr): it means the implicit 0
 };
 
+/// Where the innermost `Quiet` of this thread keeps UCX's first error.
 thread_local std::string* complaint = nullptr;
 
 /// Contexts, and calls that are making one.
 std::atomic<int> users = 0;
 std::atomic<bool> forked_in_use = false;
-
-struct Use {
-  Use() { ++users; }
-  Use(const Use&) = delete;
-  Use& operator=(const Use&) = delete;
-  ~Use() { --users; }
-};
 
 bool user_sets(const std::string& name) { return std::getenv(("UCX_" + name).c_str()) != nullptr; }
 
@@ -86,7 +80,7 @@ ucs_log_func_rc_t on_log(const char* /*file*/, unsigned /*line*/, const char* /*
   return wanted ? UCS_LOG_FUNC_RC_CONTINUE : UCS_LOG_FUNC_RC_STOP;
 }
 
-/// False if the program had UCX before it had this plugin: then its set-up is the program's own.
+/// False if the program loaded UCX before this plugin, and so has set it up in its own way.
 bool loaded_for_us() {
   const auto entry_of = [](const void* address) {
     Dl_info ignored{};
@@ -125,7 +119,7 @@ std::string interface_with(const std::string& host) {
   return {};
 }
 
-/// UCX listens on every interface that it is given, and asks no caller for a secret.
+/// Picks one interface, because UCX listens on every one that it is given and asks no caller for a secret.
 Route route_towards(const std::string& peer_address, const Config& config) {
   const std::string host = Url::parse(peer_address).host;
   // An address without a host names a process of this one.
@@ -146,47 +140,34 @@ void keep_tracers_out() {
   if (scope == 1 && !user_sets("MODULES")) ucs_global_opts_set_value("MODULES", "^cma");
 }
 
-class Context {
- public:
-  explicit Context(const Route& route) {
-    const std::string& interface = route.interface;
-    const Quiet quiet;
-    ucp_config_t* settings = nullptr;
-    quiet.check("UCX cannot read its settings", ucp_config_read(nullptr, nullptr, &settings));
-    const std::unique_ptr<ucp_config_t, void (*)(ucp_config_t*)> owner(settings, ucp_config_release);
-    // An older UCX lacks some of them, along with what they govern.
-    const auto prefer = [&](const char* name, const char* value) {
-      if (!user_sets(name)) ucp_config_modify(settings, name, value);
-    };
-    for (const Setting& setting : kSettings) prefer(setting.name, setting.value);
-    prefer("TLS", (std::string(kUnwantedTransports) + (route.same_namespace ? "" : ",posix")).c_str());
-    std::string rdma;
-    if (interface != kLoopback) {
-      for (const std::string& port : rdma_ports()) rdma += "," + port;
-    }
-    prefer("NET_DEVICES", (interface + rdma).c_str());
-    // The cache takes part in every unmapping of the process, and only RDMA gains by it.
-    if (rdma.empty() && !user_sets("NET_DEVICES")) prefer("RCACHE_ENABLE", "n");
-
-    ucp_params_t wanted{};
-    wanted.field_mask = UCP_PARAM_FIELD_FEATURES | UCP_PARAM_FIELD_MT_WORKERS_SHARED;
-    wanted.features = UCP_FEATURE_TAG | UCP_FEATURE_WAKEUP;
-    wanted.mt_workers_shared = 1;
-    quiet.check("UCX cannot start on interface " + interface, ucp_init(&wanted, settings, &handle_));
+ucp_context_h start_context(const Route& route) {
+  const std::string& interface = route.interface;
+  const Quiet quiet;
+  ucp_config_t* settings = nullptr;
+  quiet.check("UCX cannot read its settings", ucp_config_read(nullptr, nullptr, &settings));
+  const std::unique_ptr<ucp_config_t, void (*)(ucp_config_t*)> owner(settings, ucp_config_release);
+  // Errors are ignored: an older UCX lacks some of these settings, and the features that they govern.
+  const auto prefer = [&](const char* name, const char* value) {
+    if (!user_sets(name)) ucp_config_modify(settings, name, value);
+  };
+  for (const Setting& setting : kSettings) prefer(setting.name, setting.value);
+  prefer("TLS", (std::string(kUnwantedTransports) + (route.same_namespace ? "" : ",posix")).c_str());
+  std::string rdma;
+  if (interface != kLoopback) {
+    for (const std::string& port : rdma_ports()) rdma += "," + port;
   }
-  Context(const Context&) = delete;
-  Context& operator=(const Context&) = delete;
-  ~Context() {
-    const Quiet quiet;
-    ucp_cleanup(handle_);
-  }
+  prefer("NET_DEVICES", (interface + rdma).c_str());
+  // The cache takes part in every unmapping of the process, and only RDMA gains by it.
+  if (rdma.empty() && !user_sets("NET_DEVICES")) prefer("RCACHE_ENABLE", "n");
 
-  [[nodiscard]] ucp_context_h handle() const { return handle_; }
-
- private:
-  const Use use_;
-  ucp_context_h handle_ = nullptr;
-};
+  ucp_params_t wanted{};
+  wanted.field_mask = UCP_PARAM_FIELD_FEATURES | UCP_PARAM_FIELD_MT_WORKERS_SHARED;
+  wanted.features = UCP_FEATURE_TAG | UCP_FEATURE_WAKEUP;
+  wanted.mt_workers_shared = 1;
+  ucp_context_h context = nullptr;
+  quiet.check("UCX cannot start on interface " + interface, ucp_init(&wanted, settings, &context));
+  return context;
+}
 
 }  // namespace
 
@@ -218,30 +199,27 @@ void Quiet::check(std::string_view what, ucs_status_t status) const {
 std::shared_ptr<ucp_context> context_towards(const std::string& peer_address, const Config& config) {
   // The child would hand its descriptors to a thread of UCX's that only the parent has.
   if (forked_in_use) throw InvalidArgument("UCX was in use when this process was forked; spawn it instead");
-  const Use use;
+  ++users;
+  const std::shared_ptr<void> until_return(nullptr, [](void* /*nothing*/) { --users; });
   const Route route = route_towards(peer_address, config);
 
   // Never destroyed: threads may still open pipes while the process exits.
   static auto& mutex = *new std::mutex;
-  struct Shared {
-    std::optional<Context> context;
-    std::size_t users = 0;
+  static auto& contexts = *new std::map<Route, std::weak_ptr<ucp_context>>;
+  // Both hold the mutex, because UCX cannot start one context while another ends.
+  const auto end_context = [](ucp_context_h context) {
+    const std::lock_guard ending(mutex);
+    const Quiet quiet;
+    ucp_cleanup(context);
+    --users;
   };
-  static auto& contexts = *new std::map<Route, Shared>;
-  std::unique_lock lock(mutex);
-  Shared& shared = contexts[route];
-  if (!shared.context) {
-    if (!config.cma_allow_ptrace) keep_tracers_out();
-    shared.context.emplace(route);
-  }
-  ++shared.users;
-  ucp_context_h handle = shared.context->handle();
-  lock.unlock();
-  // Counted under the lock, so that no context starts while another ends.
-  return {handle, [&shared](ucp_context_h /*handle*/) {
-            const std::lock_guard ending(mutex);
-            if (--shared.users == 0) shared.context.reset();
-          }};
+  const std::lock_guard lock(mutex);
+  if (std::shared_ptr<ucp_context> known = contexts[route].lock()) return known;
+  if (!config.cma_allow_ptrace) keep_tracers_out();
+  std::shared_ptr<ucp_context> context(start_context(route), end_context);
+  ++users;
+  contexts[route] = context;
+  return context;
 }
 
 }  // namespace tensorway::ucx

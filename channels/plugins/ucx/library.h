@@ -12,7 +12,8 @@
 // What UCX keeps for the whole process. All of it may block, and any thread may use it, without the lock.
 namespace tensorway::ucx {
 
-/// Undoes what loading UCX did to the process. Comes once, before all else.
+/// Routes UCX's log through `Quiet`, and removes the signal handlers and memory hooks that loading it has
+/// installed. Comes once, before all else.
 void tame_library();
 
 /// While it lasts, UCX prints nothing on this thread unless its own variables ask for a log.

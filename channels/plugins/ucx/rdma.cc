@@ -6,7 +6,6 @@
 #include <fstream>
 #include <sstream>
 
-#include "lanes.h"
 #include "library.h"
 
 namespace tensorway::ucx {
@@ -33,7 +32,7 @@ uct_component_h component_for(const std::string& card) {
   return nullptr;
 }
 
-/// Those that the user has chosen, else the host's.
+/// The ports that the user has chosen, else the host's.
 std::vector<std::string> wanted_ports() {
   const char* chosen = std::getenv("UCX_NET_DEVICES");
   if (chosen == nullptr || std::string_view(chosen) == "all" || *chosen == '^') return rdma_ports();

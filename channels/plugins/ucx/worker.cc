@@ -2,8 +2,6 @@
 
 #include <thread>
 
-#include "rdma.h"
-
 namespace tensorway::ucx {
 namespace {
 
@@ -11,7 +9,7 @@ using namespace std::chrono_literals;
 
 /// About as long as other channels' steps take.
 constexpr Clock::duration kLongestTurn = 100us;
-/// Closing by force needs nothing from the peer, so this only bounds a fault.
+/// Closing by force needs nothing from the peer, so only a fault makes it take this long.
 constexpr Clock::duration kLongestClosing = 1s;
 
 constexpr std::string_view kBroke = "the UCX connection broke";
@@ -183,7 +181,7 @@ void Worker::wind_down() {
   options.flags = UCP_EP_CLOSE_FLAG_FORCE;
   void* closing = endpoint_ != nullptr ? ucp_ep_close_nbx(endpoint_, &options) : nullptr;
 
-  // A device goes on with its copies after the worker has ended. Nothing else does.
+  // Of the requests that are left, only a device's copies would go on after the worker has ended.
   const auto on_device = [this](const Message& message) {
     return !device_.is_cpu() && pending(message.request);
   };
@@ -194,7 +192,7 @@ void Worker::wind_down() {
     if (!pending(closing) && std::ranges::none_of(under_way_, on_device)) break;
     std::this_thread::sleep_for(50us);
   }
-  // UCX does not tell whether it waits for the peer, which may be for ever, or for a copy.
+  // UCX does not tell whether a request waits for the peer or for a copy, so wait for the whole device.
   if (std::ranges::any_of(under_way_, on_device))
     attempt(ErrorKind::kInvalidArgument, [this] { driver_->drain(device_); });
   if (UCS_PTR_IS_PTR(closing)) ucp_request_free(closing);

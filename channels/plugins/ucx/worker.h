@@ -1,7 +1,7 @@
 #pragma once
 
-#include "lanes.h"
 #include "library.h"
+#include "rdma.h"
 #include "segments.h"
 
 namespace tensorway::ucx {
@@ -14,7 +14,7 @@ struct Message {
   /// Called under the lock once UCX has let go of the memory: with whether all of the segment crossed.
   Callback<void(bool)> done{};
 
-  // The worker's own.
+  // Only the worker uses these.
   std::unique_ptr<std::byte[]> staging{};
   void* request = nullptr;
   bool whole = false;

@@ -19,34 +19,20 @@ struct Readers {
   std::multiset<std::uint64_t> generations;
 };
 
-/// Lets the two ends of a channel find each other's `Readers`, by a random key. One for the process.
-class Directory {
- public:
-  static Directory& instance() {
-    // Never destroyed, since channels may close during exit; held across a fork, so the child can use it.
-    static Directory& directory = []() -> Directory& {
-      pthread_atfork([] { instance().mutex_.lock(); }, [] { instance().mutex_.unlock(); },
-                     [] { instance().mutex_.unlock(); });
-      return *new Directory;
-    }();
-    return directory;
-  }
-
-  void put(const Nonce& key, std::shared_ptr<Readers> readers) {
-    const std::lock_guard lock(mutex_);
-    entries_.emplace(key, std::move(readers));
-  }
-
-  std::shared_ptr<Readers> take(const Nonce& key) {
-    const std::lock_guard lock(mutex_);
-    const auto entry = entries_.extract(key);
-    return entry.empty() ? nullptr : entry.mapped();
-  }
-
- private:
-  std::mutex mutex_;
-  std::map<Nonce, std::shared_ptr<Readers>> entries_;
-};
+/// Puts `readers` under `key` in the one directory of the process, and takes out what was there. That is how
+/// the two ends of a channel find each other.
+std::shared_ptr<Readers> exchange_entry(const Nonce& key, std::shared_ptr<Readers> readers) {
+  // Never destroyed, since channels may close during exit. Locked across a fork, so the child can use it.
+  static auto& mutex = *new std::mutex;
+  static auto& directory = *[] {
+    pthread_atfork([] { mutex.lock(); }, [] { mutex.unlock(); }, [] { mutex.unlock(); });
+    return new std::map<Nonce, std::shared_ptr<Readers>>;
+  }();
+  const std::lock_guard lock(mutex);
+  const auto old = directory.extract(key);
+  if (readers) directory.emplace(key, std::move(readers));
+  return old.empty() ? nullptr : old.mapped();
+}
 
 /// Both ends are in one process, so the receiver simply copies.
 class LocalChannel final : public PullChannel {
@@ -54,12 +40,12 @@ class LocalChannel final : public PullChannel {
   explicit LocalChannel(ChannelHost& host) : PullChannel(host), registry_(host.registry()) {}
 
   void open() override {
-    Directory::instance().put(key_, own_);
+    exchange_entry(key_, own_);
     send_setup(key_);
   }
 
   void abort(const Error& reason) override {
-    Directory::instance().take(key_);
+    exchange_entry(key_, nullptr);
     std::unique_lock lock(own_->mutex);
     own_->closed = true;
     lock.unlock();
@@ -69,7 +55,7 @@ class LocalChannel final : public PullChannel {
  private:
   void on_setup(WireReader& message) override {
     if (peer_) throw InvalidMessage("it opens the channel twice");
-    peer_ = Directory::instance().take(message.get<Nonce>());
+    peer_ = exchange_entry(message.get<Nonce>(), nullptr);
     host_.opened(peer_ ? Failure() : Closed("the other end has closed"));
   }
 
