@@ -63,7 +63,7 @@ class LinkingChannel : public Channel, public std::enable_shared_from_this<Linki
   /// Runs `work`, which may block, without the lock. Then runs `then`, unless that or the link has failed.
   void set_up(Link& link, Task work, Task then) {
     run_blocking(engine_, std::move(work),
-                 [this, self = keep(), &link, then = std::move(then)](const Failure& failure) {
+                 [this, self = keep_alive(), &link, then = std::move(then)](const Failure& failure) {
                    failure || link.failure ? report_link(link, failure) : then();
                  });
   }
@@ -129,7 +129,7 @@ class LinkingChannel : public Channel, public std::enable_shared_from_this<Linki
   /// Without the lock. Throws if there is none.
   [[nodiscard]] DeviceDriver& driver() const { return registry_.driver(DeviceType::kCuda); }
   /// Keeps the channel alive, for a job to capture.
-  [[nodiscard]] std::shared_ptr<void> keep() { return this->shared_from_this(); }
+  [[nodiscard]] std::shared_ptr<void> keep_alive() { return this->shared_from_this(); }
 
   /// Not to be used once `aborted_`.
   ChannelHost& host_;

@@ -112,7 +112,7 @@ class RendezvousChannel : public LinkingChannel<typename Entry::Link> {
   /// `then`.
   Completion begin_copy(Entry& transfer, Task then = {}) {
     transfer.begin_copy();
-    return [this, self = this->keep(), &transfer, kept = transfer.shared_from_this(),
+    return [this, self = this->keep_alive(), &transfer, kept = transfer.shared_from_this(),
             then = std::move(then)](const Failure& failure) {
       // The channel must not be destroyed under the lock, where this completion may be.
       this->engine_.dispose(self);

@@ -33,11 +33,11 @@ void* BlockCache::take(std::size_t size) {
   size = rounded(size);
   {
     const std::lock_guard lock(mutex_);
-    std::vector<Idle>& shelf = shelves_[size];
-    for (std::size_t index = shelf.size(); index-- > 0;) {
-      if (!shelf[index].unused()) continue;
-      void* block = shelf[index].block;
-      shelf.erase(shelf.begin() + static_cast<std::ptrdiff_t>(index));
+    std::vector<Idle>& list = free_lists_[size];
+    for (std::size_t index = list.size(); index-- > 0;) {
+      if (!list[index].unused()) continue;
+      void* block = list[index].block;
+      list.erase(list.begin() + static_cast<std::ptrdiff_t>(index));
       idle_bytes_ -= size;
       return block;
     }
@@ -51,17 +51,17 @@ void* BlockCache::take(std::size_t size) {
 }
 
 void BlockCache::give_back(void* block, std::size_t size, std::vector<std::shared_ptr<Event>> last_uses) {
-  shelve(rounded(size), {block, rounded(size), std::move(last_uses)});
+  add_idle(rounded(size), {block, rounded(size), std::move(last_uses)});
 }
 
-void BlockCache::retire(void* block, std::size_t size) { shelve(kRetired, {block, rounded(size), {}}); }
+void BlockCache::retire(void* block, std::size_t size) { add_idle(kRetired, {block, rounded(size), {}}); }
 
-void BlockCache::shelve(std::size_t shelf, Idle idle) {
+void BlockCache::add_idle(std::size_t key, Idle idle) {
   const std::lock_guard lock(mutex_);
   // A retired block counts as at least 1/4096 of the limit, so that small ones cannot pile up.
-  if (shelf == kRetired) idle.size = std::max(idle.size, most_idle_bytes_ / 4096);
+  if (key == kRetired) idle.size = std::max(idle.size, most_idle_bytes_ / 4096);
   idle_bytes_ += idle.size;
-  shelves_[shelf].push_back(std::move(idle));
+  free_lists_[key].push_back(std::move(idle));
   if (idle_bytes_ <= most_idle_bytes_ || std::exchange(trim_due_, true)) return;
   run_in_background(gpu_.device, [this] {
     trim(most_idle_bytes_ / 2);
@@ -75,7 +75,7 @@ bool BlockCache::trim(std::size_t keep) {
   const std::lock_guard alone(freeing_);
   std::vector<void*> unwanted;
   std::unique_lock lock(mutex_);
-  for (auto& entry : shelves_) {
+  for (auto& entry : free_lists_) {
     std::erase_if(entry.second, [&](const Idle& idle) {
       if ((idle_bytes_ <= keep && entry.first != kRetired) || !idle.unused()) return false;
       unwanted.push_back(idle.block);

@@ -38,7 +38,7 @@ class BlockCache {
   static constexpr std::size_t kRetired = SIZE_MAX;
 
   void* allocate(std::size_t size);
-  void shelve(std::size_t shelf, Idle idle);
+  void add_idle(std::size_t key, Idle idle);
 
   Gpu& gpu_;
   const bool pinned_;
@@ -47,7 +47,7 @@ class BlockCache {
   std::mutex freeing_;
   std::mutex mutex_;
   /// By rounded size, largest first. In each list, the most recently freed block is last.
-  std::map<std::size_t, std::vector<Idle>, std::greater<>> shelves_;
+  std::map<std::size_t, std::vector<Idle>, std::greater<>> free_lists_;
   std::size_t idle_bytes_ = 0;
   bool trim_due_ = false;
 };

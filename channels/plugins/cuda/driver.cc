@@ -78,10 +78,10 @@ class CudaDriver final : public DeviceDriver {
     int count = 0;
     check(cuDeviceGetCount(&count), "cuDeviceGetCount");
     if (count == 0) throw InvalidArgument("the CUDA driver sees no device");
-    for (int ordinal = 0; ordinal < std::min(count, 256); ++ordinal) members_.emplace_back(ordinal);
+    for (int ordinal = 0; ordinal < std::min(count, 256); ++ordinal) devices_.emplace_back(ordinal);
   }
 
-  std::size_t device_count() override { return members_.size(); }
+  std::size_t device_count() override { return devices_.size(); }
 
   Stream current_stream(Device device) override { return current_streams().at(index_of(device)); }
   void set_current_stream(Device device, Stream stream) override {
@@ -114,24 +114,24 @@ class CudaDriver final : public DeviceDriver {
   }
 
   Buffer allocate(Device device, std::size_t size, Stream stream) override {
-    BlockCache& cache = members_[index_of(device)].memory;
+    BlockCache& cache = devices_[index_of(device)].memory;
     if (size == 0) return {.device = device, .stream = stream};
     void* block = cache.take(size);
-    return {block, size, {block, Release{this, &cache, device, size, {stream.handle}}}, device, stream};
+    return {block, size, {block, BufferDeleter{this, &cache, device, size, {stream.handle}}}, device, stream};
   }
 
   void record_use(const Buffer& buffer, Stream stream) override {
-    auto* release = std::get_deleter<Release>(buffer.owner);
-    if (release == nullptr) return;
+    auto* deleter = std::get_deleter<BufferDeleter>(buffer.owner);
+    if (deleter == nullptr) return;
     const std::lock_guard lock(uses_mutex_);
-    if (std::ranges::find(release->streams, stream.handle) == release->streams.end())
-      release->streams.push_back(stream.handle);
+    if (std::ranges::find(deleter->streams, stream.handle) == deleter->streams.end())
+      deleter->streams.push_back(stream.handle);
   }
 
   void record_foreign_use(const Buffer& buffer, Stream stream) override {
     if (stream.handle == nullptr || stream.handle == CU_STREAM_LEGACY) return record_use(buffer, stream);
     const std::lock_guard lock(uses_mutex_);
-    if (auto* release = std::get_deleter<Release>(buffer.owner)) release->reusable = false;
+    if (auto* deleter = std::get_deleter<BufferDeleter>(buffer.owner)) deleter->reusable = false;
   }
 
   void empty_cache(Timeout limit) override {
@@ -139,11 +139,11 @@ class CudaDriver final : public DeviceDriver {
     // Each job has a share of the promise, which breaks when the last of them ends.
     auto pending = std::make_shared<std::promise<void>>();
     const std::future<void> over = pending->get_future();
-    for (Member& member : members_) {
-      if (member.memory.empty() && member.pinned.empty()) continue;
-      run_in_background(member.gpu.device, [&member, pending] {
-        const bool pinned = member.pinned.trim(0);
-        return member.memory.trim(0) && pinned;
+    for (DeviceState& state : devices_) {
+      if (state.memory.empty() && state.pinned.empty()) continue;
+      run_in_background(state.gpu.device, [&state, pending] {
+        const bool pinned = state.pinned.trim(0);
+        return state.memory.trim(0) && pinned;
       });
     }
     pending.reset();
@@ -169,7 +169,8 @@ class CudaDriver final : public DeviceDriver {
     Gpu& reader = gpu(device);
     const Gpu::Scope scope(reader);
     // It fails if the hardware cannot, if it was done already, or for too many peers. The copy works anyway.
-    if (!reader.accesses.at(index_of(other)).exchange(true)) cuCtxEnablePeerAccess(gpu(other).context(), 0);
+    if (!reader.peer_access_tried.at(index_of(other)).exchange(true))
+      cuCtxEnablePeerAccess(gpu(other).context(), 0);
     check(cuMemcpyPeerAsync(address_of(target), reader.context(), address_of(source), gpu(other).context(),
                             size, handle_of(stream)),
           "cuMemcpyPeerAsync");
@@ -181,10 +182,10 @@ class CudaDriver final : public DeviceDriver {
   }
 
   Buffer allocate_pinned(Device device, std::size_t size) override {
-    BlockCache& cache = members_[index_of(device)].pinned;
+    BlockCache& cache = devices_[index_of(device)].pinned;
     if (size == 0) return {};
     void* block = cache.take(size);
-    return {block, size, {block, Release{this, &cache, device, size, {}}}};
+    return {block, size, {block, BufferDeleter{this, &cache, device, size, {}}}};
   }
 
   void call(Device device, Stream stream, std::function<void()> function) override {
@@ -202,8 +203,8 @@ class CudaDriver final : public DeviceDriver {
   }
 
  private:
-  struct Member {
-    explicit Member(int ordinal) : gpu(ordinal) {}
+  struct DeviceState {
+    explicit DeviceState(int ordinal) : gpu(ordinal) {}
 
     Gpu gpu;
     BlockCache memory{gpu, /*pinned=*/false};
@@ -211,7 +212,7 @@ class CudaDriver final : public DeviceDriver {
   };
 
   /// The deleter of a buffer.
-  struct Release {
+  struct BufferDeleter {
     void operator()(void* block) const noexcept {
       // A device that has failed, or an exiting or forked process, has no use for the block any more.
       attempt(ErrorKind::kInvalidArgument, [&] {
@@ -241,17 +242,17 @@ class CudaDriver final : public DeviceDriver {
     if (generation_ != fork_generation())
       throw InvalidArgument(
           "CUDA cannot be used in a child that was forked after its first use; spawn the child");
-    if (device.type != DeviceType::kCuda || device.index >= members_.size()) {
+    if (device.type != DeviceType::kCuda || device.index >= devices_.size()) {
       throw InvalidArgument("there is no GPU " + to_string(device) + ": the process sees " +
-                            std::to_string(members_.size()) + " (check CUDA_VISIBLE_DEVICES)");
+                            std::to_string(devices_.size()) + " (check CUDA_VISIBLE_DEVICES)");
     }
     return device.index;
   }
 
-  Gpu& gpu(Device device) { return members_[index_of(device)].gpu; }
+  Gpu& gpu(Device device) { return devices_[index_of(device)].gpu; }
 
   const std::uint32_t generation_ = fork_generation();
-  std::deque<Member> members_;
+  std::deque<DeviceState> devices_;
   std::mutex uses_mutex_;
 };
 

@@ -92,7 +92,7 @@ class Gpu {
 
   const Device device;
   /// By the ordinal of another device: whether enabling access to its memory has been tried.
-  std::array<std::atomic<bool>, 256> accesses{};
+  std::array<std::atomic<bool>, 256> peer_access_tried{};
 
  private:
   /// One for each direction of a bus. More would make it likelier that one shares a hardware queue with a

@@ -20,14 +20,14 @@ struct Outbox {
     size = std::max<std::size_t>(size / cuda::kExportUnit, 1) * cuda::kExportUnit;
     const Buffer memory = driver.allocate(device, size, driver.copy_stream(device));
     const std::optional<cuda::Exported> found =
-        loan.emplace(memory.owner).export_around(driver, device, memory.data);
+        lease.emplace(memory.owner).export_around(driver, device, memory.data);
     if (!found) throw InvalidArgument("the CUDA driver does not export memory on " + to_string(device));
     exported = *found;
     start = memory.bytes().data();
     slot_bytes = size / SlotQueue::kSlots;
   }
 
-  std::optional<cuda::Loan> loan;
+  std::optional<cuda::Lease> lease;
   cuda::Exported exported{};
   std::byte* start = nullptr;
   std::size_t slot_bytes = 0;
@@ -37,8 +37,8 @@ struct Outbox {
 struct IpcTransfer : RendezvousTransfer<DeviceLink> {
   std::vector<Chunk> chunks;
 
-  /// Of a send that is read in place: for each range, the loan that has it.
-  std::vector<std::shared_ptr<cuda::Loan>> loans;
+  /// Of a send that is read in place: for each range, the lease that has it.
+  std::vector<std::shared_ptr<cuda::Lease>> leases;
   /// Of any other send: its outbox, and by chunk the slots that the receiver has yet to read.
   std::shared_ptr<Outbox> outbox;
   std::map<std::size_t, std::size_t> slots;
@@ -61,15 +61,15 @@ class IpcChannel final : public RendezvousChannel<IpcTransfer> {
   void abort(const Error& reason) override {
     RendezvousChannel::abort(reason);
     outboxes_.clear();
-    lent_.clear();
+    leases_.clear();
     imports_.clear();
   }
 
  private:
   enum class Word : std::uint8_t { kOffer = 2, kTaken = 3, kRecall = 4 };
 
-  struct Lent {
-    std::shared_ptr<cuda::Loan> loan;
+  struct Leased {
+    std::shared_ptr<cuda::Lease> lease;
     std::shared_ptr<std::function<void()>> on_withdrawal;
   };
 
@@ -100,7 +100,7 @@ class IpcChannel final : public RendezvousChannel<IpcTransfer> {
 
   void on_message(WireReader& message) override {
     const auto word = message.get<Word>();
-    if (word == Word::kRecall) return static_cast<void>(imports_.erase(message.get<cuda::LoanId>()));
+    if (word == Word::kRecall) return static_cast<void>(imports_.erase(message.get<cuda::LeaseId>()));
     const auto id = message.get<TransferId>();
     if (word == Word::kTaken) return on_taken(*sends_.at(id), message.get<std::size_t>());
     if (word != Word::kOffer) throw InvalidMessage("it speaks another protocol");
@@ -115,7 +115,7 @@ class IpcChannel final : public RendezvousChannel<IpcTransfer> {
   }
 
   void on_ended(IpcTransfer& transfer) override {
-    transfer.loans.clear();
+    transfer.leases.clear();
     // Or a transfer that is never received would keep the sender's memory mapped.
     transfer.early_offers.clear();
     // If the receiver is still reading these, the send has failed, so what it reads is never delivered.
@@ -126,13 +126,13 @@ class IpcChannel final : public RendezvousChannel<IpcTransfer> {
 
   void on_send(IpcTransfer& transfer) override {
     for (const Range& range : transfer.ranges()) {
-      if (!transfer.loans.emplace_back(lend(range))) return use_outbox(transfer);
+      if (!transfer.leases.emplace_back(lease_for(range))) return use_outbox(transfer);
     }
     const auto offers = std::make_shared<std::vector<Offer>>();
     run_step(
         engine_,
-        [this, offers, ranges = transfer.ranges(), loans = transfer.loans] {
-          *offers = export_all(ranges, loans);
+        [this, offers, ranges = transfer.ranges(), leases = transfer.leases] {
+          *offers = export_all(ranges, leases);
         },
         begin_copy(transfer, [this, &transfer, offers] {
           if (transfer.live()) offer_in_place(transfer, *offers);
@@ -140,40 +140,40 @@ class IpcChannel final : public RendezvousChannel<IpcTransfer> {
   }
 
   /// Null unless the range is long-lived.
-  std::shared_ptr<cuda::Loan> lend(const Range& range) {
+  std::shared_ptr<cuda::Lease> lease_for(const Range& range) {
     const std::shared_ptr<LongLived> memory = LongLived::find(range.data, range.size);
     if (!memory) return nullptr;
-    if (const auto found = lent_.find(memory.get()); found != lent_.end()) return found->second.loan;
+    if (const auto found = leases_.find(memory.get()); found != leases_.end()) return found->second.lease;
     engine_.dispose(memory);
-    Lent lent;
-    if (attempt(ErrorKind::kInvalidArgument, [&] { lent.loan = std::make_shared<cuda::Loan>(memory); }))
+    Leased leased;
+    if (attempt(ErrorKind::kInvalidArgument, [&] { leased.lease = std::make_shared<cuda::Lease>(memory); }))
       return nullptr;
-    lent.on_withdrawal = std::make_shared<std::function<void()>>(
-        [this, weak = std::weak_ptr(keep()), engine = engine_.shared_from_this(), key = memory.get()] {
+    leased.on_withdrawal = std::make_shared<std::function<void()>>(
+        [this, weak = std::weak_ptr(keep_alive()), engine = engine_.shared_from_this(), key = memory.get()] {
           const std::shared_ptr<void> self = weak.lock();
           const Engine::Lock lock(*engine);
           if (self) recall(key);
         });
-    if (!memory->on_withdrawal(lent.on_withdrawal)) return nullptr;
-    return lent_.emplace(memory.get(), std::move(lent)).first->second.loan;
+    if (!memory->on_withdrawal(leased.on_withdrawal)) return nullptr;
+    return leases_.emplace(memory.get(), std::move(leased)).first->second.lease;
   }
 
-  /// Transfers that have been offered keep the loan, at both ends, until they are over.
+  /// Transfers that have been offered keep the lease, at both ends, until they are over.
   void recall(const LongLived* memory) {
-    const auto node = lent_.extract(memory);
+    const auto node = leases_.extract(memory);
     if (node.empty()) return;
-    tell(own_message().put(Word::kRecall).put(node.mapped().loan->id()));
-    node.mapped().loan->recalled = true;
+    tell(own_message().put(Word::kRecall).put(node.mapped().lease->id()));
+    node.mapped().lease->recalled = true;
   }
 
   /// Without the lock. Empty if a range cannot be exported.
-  std::vector<Offer> export_all(Ranges ranges, std::span<const std::shared_ptr<cuda::Loan>> loans) const {
+  std::vector<Offer> export_all(Ranges ranges, std::span<const std::shared_ptr<cuda::Lease>> leases) const {
     std::vector<Offer> offers;
-    auto loan = loans.begin();
+    auto lease = leases.begin();
     for (const Chunk& chunk : cut_into_chunks(ranges, kInPlace)) {
       Offer& offer = offers.emplace_back(Offer{offers.size(), kInPlace});
       for (const auto& [data, size] : chunk) {
-        const auto allocation = (*loan++)->export_around(driver(), ranges[0].device, data);
+        const auto allocation = (*lease++)->export_around(driver(), ranges[0].device, data);
         if (!allocation || !allocation->holds(cuda::address_of(data), size)) return {};
         offer.add(*allocation, data);
       }
@@ -187,8 +187,8 @@ class IpcChannel final : public RendezvousChannel<IpcTransfer> {
                         "exposed memory cannot be exported, as with expandable segments, cudaMallocAsync or "
                         "an allocation that is no multiple of 2 MiB");
     }
-    // An offer that followed its loan's recall would stay mapped for good.
-    if (offers.empty() || std::ranges::any_of(transfer.loans, &cuda::Loan::recalled))
+    // An offer that followed its lease's recall would stay mapped for good.
+    if (offers.empty() || std::ranges::any_of(transfer.leases, &cuda::Lease::recalled))
       return use_outbox(transfer);
     for (const Offer& offer : offers) send_offer(transfer, offer);
   }
@@ -198,7 +198,7 @@ class IpcChannel final : public RendezvousChannel<IpcTransfer> {
   }
 
   void use_outbox(IpcTransfer& transfer) {
-    transfer.loans.clear();
+    transfer.leases.clear();
     transfer.outbox = outboxes_.at(transfer.link->own);
     transfer.chunks = cut_into_chunks(transfer.ranges(), transfer.outbox->slot_bytes);
     if (transfer.asked) send_from(transfer, 0);
@@ -234,7 +234,7 @@ class IpcChannel final : public RendezvousChannel<IpcTransfer> {
   // The receiver.
 
   const std::shared_ptr<cuda::Import>& import_of(const cuda::Exported& allocation) {
-    std::shared_ptr<cuda::Import>& known = imports_[allocation.loan];
+    std::shared_ptr<cuda::Import>& known = imports_[allocation.lease];
     if (!known) known = std::make_shared<cuda::Import>();
     return known;
   }
@@ -279,9 +279,9 @@ class IpcChannel final : public RendezvousChannel<IpcTransfer> {
   }
 
   std::map<Device, std::shared_ptr<Outbox>> outboxes_;
-  std::map<const LongLived*, Lent> lent_;
+  std::map<const LongLived*, Leased> leases_;
   /// Until the recall.
-  std::map<cuda::LoanId, std::shared_ptr<cuda::Import>> imports_;
+  std::map<cuda::LeaseId, std::shared_ptr<cuda::Import>> imports_;
 };
 
 class CudaIpc final : public ChannelFactory {

@@ -17,7 +17,7 @@ struct Offer {
   /// Adds the next piece, which lies in `allocation`.
   void add(const Exported& allocation, const void* piece) {
     const auto same = [&](const Exported& other) {
-      return other.loan == allocation.loan && other.base == allocation.base;
+      return other.lease == allocation.lease && other.base == allocation.base;
     };
     const auto index =
         static_cast<std::size_t>(std::ranges::find_if(allocations, same) - allocations.begin());

@@ -16,7 +16,7 @@ namespace {
 
 /// The importer attaches and then reads `ended`; the exporter sets that and then counts the attachments. So
 /// one of them always sees the other.
-struct LoanPage {
+struct LeasePage {
   Nonce key;
   Nonce process;
   std::atomic<std::uint32_t> ended;
@@ -32,14 +32,14 @@ std::shared_ptr<void> attach(std::int64_t page, int flags) {
   void* address = shmat(static_cast<int>(page), nullptr, flags);
   if (address == MAP_FAILED) return nullptr;  // NOLINT(performance-no-int-to-ptr): the system's constant
   // A forked child would count as an importer.
-  madvise(address, sizeof(LoanPage), MADV_DONTFORK);
+  madvise(address, sizeof(LeasePage), MADV_DONTFORK);
   return {address, shmdt};
 }
 
-std::shared_ptr<void> join(const LoanId& loan) {
-  std::shared_ptr<void> attached = attach(loan.page, SHM_RDONLY);
-  const auto* page = static_cast<const LoanPage*>(attached.get());
-  if (page == nullptr || page->key != loan.key || page->ended != 0) {
+std::shared_ptr<void> attach_as_importer(const LeaseId& lease) {
+  std::shared_ptr<void> attached = attach(lease.page, SHM_RDONLY);
+  const auto* page = static_cast<const LeasePage*>(attached.get());
+  if (page == nullptr || page->key != lease.key || page->ended != 0) {
     throw InvalidArgument(
         "the sender has taken its memory back, or is another user's, or in another IPC namespace (containers "
         "need --ipc=host)");
@@ -49,7 +49,7 @@ std::shared_ptr<void> join(const LoanId& loan) {
   return attached;
 }
 
-void keep_for_good(std::shared_ptr<void> page) {
+void keep_until_exit(std::shared_ptr<void> page) {
   static auto& mutex = *new std::mutex;
   static auto& pages = *new std::vector<std::shared_ptr<void>>;
   const std::lock_guard lock(mutex);
@@ -58,26 +58,26 @@ void keep_for_good(std::shared_ptr<void> page) {
 
 }  // namespace
 
-Loan::Loan(std::shared_ptr<void> owner)
-    : owner_(std::move(owner)), id_{random_nonce(), shmget(IPC_PRIVATE, sizeof(LoanPage), 0600)} {
+Lease::Lease(std::shared_ptr<void> owner)
+    : owner_(std::move(owner)), id_{random_nonce(), shmget(IPC_PRIVATE, sizeof(LeasePage), 0600)} {
   if (id_.page >= 0) page_ = attach(id_.page, 0);
   const int error = errno;
   // From now on the page lasts exactly as long as a process has it attached.
   if (id_.page >= 0) shmctl(static_cast<int>(id_.page), IPC_RMID, nullptr);
   if (!page_)
     throw Overloaded("no System V shared memory can be had (kernel.shmmni): " + describe_errno(error));
-  new (page_.get()) LoanPage{id_.key, this_process(), 0};
+  new (page_.get()) LeasePage{id_.key, this_process(), 0};
 }
 
-Loan::~Loan() {
-  static_cast<LoanPage*>(page_.get())->ended = 1;
+Lease::~Lease() {
+  static_cast<LeasePage*>(page_.get())->ended = 1;
   run_in_background({}, [owner = std::move(owner_), page = std::move(page_), id = id_.page] {
     shmid_ds status{};
     return shmctl(static_cast<int>(id), IPC_STAT, &status) != 0 || status.shm_nattch <= 1;
   });
 }
 
-std::optional<Exported> Loan::export_around(DeviceDriver& driver, Device device, const void* pointer) {
+std::optional<Exported> Lease::export_around(DeviceDriver& driver, Device device, const void* pointer) {
   const CUdeviceptr address = address_of(pointer);
   const std::lock_guard lock(mutex_);
   const auto known = exports_.upper_bound(address);
@@ -106,9 +106,9 @@ Import::~Import() {
   for (const auto& [key, mapping] : mappings_) {
     run_in_background(key.first, [driver = driver_, device = key.first, start = mapping.start, page = page_] {
       const auto close = [&] { check(cuIpcCloseMemHandle(address_of(start)), "cuIpcCloseMemHandle"); };
-      // A device that has failed closes nothing, so the loan has to last as long as the process.
+      // A device that has failed closes nothing, so the lease has to last as long as the process.
       if (attempt(ErrorKind::kInvalidArgument, [&] { driver->with_device(device, close); }))
-        keep_for_good(page);
+        keep_until_exit(page);
       return true;
     });
   }
@@ -126,10 +126,10 @@ std::byte* Import::find(Device device, const Exported& allocation) {
 std::byte* Import::open(DeviceDriver& driver, Device device, const Exported& allocation) {
   const std::lock_guard alone(opening_);
   if (std::byte* start = find(device, allocation)) return start;
-  if (!page_) page_ = join(allocation.loan);
+  if (!page_) page_ = attach_as_importer(allocation.lease);
   driver_ = &driver;
   driver.with_device(device, [&] {
-    // Another loan may have the same allocation. The driver counts references.
+    // Another lease may have the same allocation. The driver counts references.
     CUdeviceptr address = 0;
     check(cuIpcOpenMemHandle(&address, allocation.handle, CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS),
           "cuIpcOpenMemHandle");

@@ -12,25 +12,25 @@
 // Device memory that one process lends to another.
 //
 // CUDA forbids freeing memory that an importer still maps, and a pipe may end before either side has spoken.
-// So each loan has a page of System V shared memory, which the importer attaches for as long as it maps any
-// of the loan. The kernel counts attachments, and ends those of a process that dies.
+// So each lease has a page of System V shared memory, which the importer attaches for as long as it maps any
+// of the lease. The kernel counts attachments, and ends those of a process that dies.
 
 namespace tensorway::cuda {
 
 /// CUDA shares memory in these units, so an allocation of any other size would take its neighbours along.
 inline constexpr std::size_t kExportUnit = std::size_t{2} << 20;
 
-struct LoanId {
+struct LeaseId {
   /// Also written in the page.
   Nonce key;
   std::int64_t page;
 
-  auto operator<=>(const LoanId&) const = default;  // NOLINT(modernize-use-nullptr): it means the implicit 0
+  auto operator<=>(const LeaseId&) const = default;  // NOLINT(modernize-use-nullptr): it means the implicit 0
 };
 
 /// A whole allocation, as another process needs to know it.
 struct Exported {
-  LoanId loan;
+  LeaseId lease;
   std::uint64_t base;
   std::uint64_t size;
   CUipcMemHandle handle;
@@ -41,16 +41,16 @@ struct Exported {
 };
 
 /// The exporter's end. Any thread may use it, and it may be made and dropped under the progress lock.
-class Loan {
+class Lease {
  public:
   /// `owner` keeps the memory allocated. Throws `Overloaded`.
-  explicit Loan(std::shared_ptr<void> owner);
-  Loan(const Loan&) = delete;
-  Loan& operator=(const Loan&) = delete;
+  explicit Lease(std::shared_ptr<void> owner);
+  Lease(const Lease&) = delete;
+  Lease& operator=(const Lease&) = delete;
   /// The owner is dropped, in the background, once the importer has let go or died.
-  ~Loan();
+  ~Lease();
 
-  [[nodiscard]] const LoanId& id() const { return id_; }
+  [[nodiscard]] const LeaseId& id() const { return id_; }
 
   /// Without the progress lock. The allocation that `pointer` lies in, unless it cannot be exported.
   std::optional<Exported> export_around(DeviceDriver& driver, Device device, const void* pointer);
@@ -60,7 +60,7 @@ class Loan {
 
  private:
   std::shared_ptr<void> owner_;
-  LoanId id_{};
+  LeaseId id_{};
   std::shared_ptr<void> page_;
   std::mutex mutex_;
   /// By end address. No address recurs, since `owner_` keeps the memory allocated.

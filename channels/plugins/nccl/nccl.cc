@@ -90,7 +90,7 @@ class NcclChannel final : public RendezvousChannel<NcclTransfer> {
     };
     set_up(link, join, [this, &link] {
       engine_.watch([communicator = link.communicator] { return communicator->poll(); },
-                    [this, self = keep(), &link](const Failure& failure) {
+                    [this, self = keep_alive(), &link](const Failure& failure) {
                       engine_.cancel_timer(link.deadline);
                       report_link(link, failure);
                     });
@@ -104,7 +104,7 @@ class NcclChannel final : public RendezvousChannel<NcclTransfer> {
     if (!link.communicator) return;
     run_blocking(
         engine_, [communicator = link.communicator] { communicator->abort(); },
-        [self = keep(), &link](const Failure& /*failure*/) {
+        [self = keep_alive(), &link](const Failure& /*failure*/) {
           for (const Job& job : std::exchange(link.jobs, {})) job.done(link.failure);
         });
   }
@@ -169,14 +169,15 @@ class NcclChannel final : public RendezvousChannel<NcclTransfer> {
       communicator->transfer(operation, chunks);
       return [communicator] { return communicator->poll(); };
     };
-    engine_.watch(start_then_watch(std::move(start)), [this, self = keep(), &link](const Failure& failure) {
-      if (link.failure) return;
-      if (failure) return host_.fail(*failure);
-      engine_.cancel_timer(link.deadline);
-      link.jobs.front().done(std::nullopt);
-      link.jobs.pop_front();
-      if (!link.jobs.empty()) launch(link);
-    });
+    engine_.watch(start_then_watch(std::move(start)),
+                  [this, self = keep_alive(), &link](const Failure& failure) {
+                    if (link.failure) return;
+                    if (failure) return host_.fail(*failure);
+                    engine_.cancel_timer(link.deadline);
+                    link.jobs.front().done(std::nullopt);
+                    link.jobs.pop_front();
+                    if (!link.jobs.empty()) launch(link);
+                  });
   }
 
   void on_ended(NcclTransfer& transfer) override {

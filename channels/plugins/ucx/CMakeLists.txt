@@ -18,7 +18,7 @@ if(NOT ucx_FOUND)
   return()
 endif()
 
-tensorway_add_plugin(ucx channel.cc library.cc pump.cc rdma.cc worker.cc)
+tensorway_add_plugin(ucx channel.cc library.cc rdma.cc worker.cc worker_poller.cc)
 target_link_libraries(tensorway_plugin_ucx PRIVATE ucx::ucp ucx::ucs ucx::uct ${CMAKE_DL_LIBS})
 
 # Once installed, the plugin looks where LD_LIBRARY_PATH says, then here, then in the system's folders.

@@ -1,7 +1,7 @@
 #include "common/rendezvous_channel.h"
-#include "pump.h"
 #include "tensorway/backend/plugin.h"
 #include "tensorway/backend/process.h"
+#include "worker_poller.h"
 
 namespace tensorway::ucx {
 namespace {
@@ -15,9 +15,9 @@ constexpr Clock::duration kGrace = std::chrono::seconds(2);
 
 /// Each has a worker of its own, so a worker only ever meets one device.
 struct UcxLink : channels::DeviceLink {
-  /// Until it is connected. Then the pump has it.
+  /// Until it is connected. Then the poller has it.
   std::shared_ptr<Worker> worker;
-  std::shared_ptr<Pump> pump;
+  std::shared_ptr<WorkerPoller> poller;
   ucp_tag_t trial_tag = 0;
   int trials_passed = 0;
 };
@@ -26,7 +26,7 @@ struct UcxTransfer : channels::RendezvousTransfer<UcxLink> {
   channels::Cursor cursor;
   /// Bytes that have yet to cross.
   std::size_t bytes_left = 0;
-  bool holds_pump = false;
+  bool holds_poller = false;
 };
 
 /// Once for the process, and only if somebody would see it.
@@ -98,18 +98,18 @@ class UcxChannel final : public channels::RendezvousChannel<UcxTransfer> {
 
   void start_trial(UcxLink& link, const std::shared_ptr<Buffer>& memory, ucp_tag_t peer_tag) {
     engine_.log(LogLevel::kInfo, "channel ucx reaches a peer over " + describe(link.worker->lanes()));
-    // The pump calls back only until it is closed, at the latest by `abort`.
-    link.pump =
-        std::make_shared<Pump>(engine_, link.worker, host_.config().spin, [this, &link] { on_broken(link); });
+    // The poller calls back only until it is closed, at the latest by `abort`.
+    link.poller = std::make_shared<WorkerPoller>(engine_, link.worker, host_.config().spin,
+                                                 [this, &link] { on_broken(link); });
     link.worker.reset();
-    link.pump->hold();
+    link.poller->hold();
     for (const bool outgoing : {false, true}) {
       const Segment segment{{{memory->bytes().data() + (outgoing ? kTrialBytes : 0), kTrialBytes}},
                             kTrialBytes};
-      link.pump->post({outgoing, outgoing ? peer_tag : link.trial_tag, segment,
-                       [this, self = keep(), &link, memory](bool whole) {
-                         if (whole && ++link.trials_passed == 2) report_link(link, std::nullopt);
-                       }});
+      link.poller->post({outgoing, outgoing ? peer_tag : link.trial_tag, segment,
+                         [this, self = keep_alive(), &link, memory](bool whole) {
+                           if (whole && ++link.trials_passed == 2) report_link(link, std::nullopt);
+                         }});
     }
   }
 
@@ -117,9 +117,9 @@ class UcxChannel final : public channels::RendezvousChannel<UcxTransfer> {
     if (link.up()) {
       // Kept until now, when the peer is sure to have its end.
       engine_.dispose(std::move(side_));
-      return link.pump->release();
+      return link.poller->release();
     }
-    if (link.pump) link.pump->close();
+    if (link.poller) link.poller->close();
     if (link.worker)
       run_blocking(
           engine_, [worker = std::move(link.worker)]() mutable { worker.reset(); }, [](const Failure&) {});
@@ -127,20 +127,20 @@ class UcxChannel final : public channels::RendezvousChannel<UcxTransfer> {
 
   /// A peer that has closed the pipe may still be delivering its last messages, so an idle link ends nothing.
   void on_broken(UcxLink& link) {
-    if (!link.reported) return report_link(link, link.pump->failure());
-    if (!link.up() || !link.pump->held() || ending_.serial != 0) return;
-    ending_ = engine_.start_timer(kGrace, [this, &link] { host_.fail(*link.pump->failure()); });
+    if (!link.reported) return report_link(link, link.poller->failure());
+    if (!link.up() || !link.poller->held() || ending_.serial != 0) return;
+    ending_ = engine_.start_timer(kGrace, [this, &link] { host_.fail(*link.poller->failure()); });
   }
 
   // Moving the bytes.
 
-  /// Keeps the link's pump busy until the transfer ends.
+  /// Keeps the link's poller busy until the transfer ends.
   void begin(UcxTransfer& transfer) {
     transfer.cursor = channels::Cursor(transfer.ranges());
     transfer.bytes_left = transfer.cursor.remaining();
-    transfer.needs_peer = transfer.holds_pump = true;
-    transfer.link->pump->hold();
-    if (transfer.link->pump->failure()) on_broken(*transfer.link);
+    transfer.needs_peer = transfer.holds_poller = true;
+    transfer.link->poller->hold();
+    if (transfer.link->poller->failure()) on_broken(*transfer.link);
   }
 
   void on_recv(UcxTransfer& transfer) override {
@@ -153,7 +153,7 @@ class UcxChannel final : public channels::RendezvousChannel<UcxTransfer> {
     while (window_used_ < kWindow && !turns_.empty()) {
       const std::shared_ptr<UcxTransfer> transfer = std::move(turns_.front());
       turns_.pop_front();
-      if (!transfer->live() || transfer->link->pump->closed()) continue;
+      if (!transfer->live() || transfer->link->poller->closed()) continue;
       post_segment(*transfer, next_tag_);
       tell(own_message().put(transfer->id()).put(next_tag_++));
       if (transfer->cursor.remaining() > 0) turns_.push_back(transfer);
@@ -164,10 +164,10 @@ class UcxChannel final : public channels::RendezvousChannel<UcxTransfer> {
   void on_message(WireReader& message) override {
     const std::shared_ptr<UcxTransfer> transfer = sends_.at(message.get<TransferId>());
     const auto tag = message.get<ucp_tag_t>();
-    if (transfer->live() && !transfer->holds_pump) begin(*transfer);
-    if (transfer->link->pump->closed()) return;
+    if (transfer->live() && !transfer->holds_poller) begin(*transfer);
+    if (transfer->link->poller->closed()) return;
     // An empty message is the one sure way to end the receive that waits for it.
-    if (!transfer->live()) return transfer->link->pump->post({/*outgoing=*/true, tag});
+    if (!transfer->live()) return transfer->link->poller->post({/*outgoing=*/true, tag});
     if (transfer->cursor.remaining() == 0) throw InvalidMessage("it asks for more than a transfer has");
     post_segment(*transfer, tag);
   }
@@ -181,21 +181,21 @@ class UcxChannel final : public channels::RendezvousChannel<UcxTransfer> {
       window_used_ -= charge;
       if (whole && (transfer.bytes_left -= size) == 0) succeed(transfer);
       // Only a sender that has timed out sends a short one. A link that broke is about to end the pipe.
-      done(whole || transfer.link->pump->closed() ? Failure() : revoked());
+      done(whole || transfer.link->poller->closed() ? Failure() : revoked());
       ask();
     };
-    transfer.link->pump->post({transfer.sending, tag, std::move(segment), std::move(crossed)});
+    transfer.link->poller->post({transfer.sending, tag, std::move(segment), std::move(crossed)});
   }
 
   void on_ended(UcxTransfer& transfer) override {
-    if (transfer.holds_pump) transfer.link->pump->release();
+    if (transfer.holds_poller) transfer.link->poller->release();
     if (transfer.sending && transfer.failure() && transfer.copying()) require_progress(transfer);
   }
 
   /// UCX gives a segment that is under way back only when it has crossed, or the connection has ended.
   void require_progress(UcxTransfer& transfer) {
-    if_still_copying(transfer, kGrace, [this, &transfer, before = transfer.link->pump->progress()] {
-      if (transfer.link->pump->progress() != before) return require_progress(transfer);
+    if_still_copying(transfer, kGrace, [this, &transfer, before = transfer.link->poller->progress()] {
+      if (transfer.link->poller->progress() != before) return require_progress(transfer);
       host_.fail(
           PeerLost("it has stopped in the middle of a transfer that timed out, and UCX lets go of the "
                    "memory only when the connection ends"));
@@ -242,7 +242,7 @@ class Ucx final : public ChannelFactory {
 
 const tensorway::Plugin* tensorway_plugin() {
   static const tensorway::Plugin plugin = [] {
-    tensorway::ucx::tame_library();
+    tensorway::ucx::configure_library();
     return tensorway::Plugin{.add_to = [](tensorway::Registry& registry) {
       registry.add(std::make_shared<tensorway::ucx::Ucx>());
     }};

@@ -57,8 +57,8 @@ struct Route {
   auto operator<=>(const Route&) const = default;  // NOLINT(modernize-use-nullptr): it means the implicit 0
 };
 
-/// Where the innermost `Quiet` of this thread keeps UCX's first error.
-thread_local std::string* complaint = nullptr;
+/// Where the innermost `LogCapture` of this thread keeps UCX's first error.
+thread_local std::string* first_error = nullptr;
 
 /// Contexts, and calls that are making one.
 std::atomic<int> users = 0;
@@ -69,12 +69,12 @@ bool user_sets(const std::string& name) { return std::getenv(("UCX_" + name).c_s
 ucs_log_func_rc_t on_log(const char* /*file*/, unsigned /*line*/, const char* /*function*/,
                          ucs_log_level_t level, const ucs_log_component_config_t* /*component*/,
                          const char* format, va_list arguments) {
-  if (complaint == nullptr || level == UCS_LOG_LEVEL_FATAL || level > UCS_LOG_LEVEL_WARN)
+  if (first_error == nullptr || level == UCS_LOG_LEVEL_FATAL || level > UCS_LOG_LEVEL_WARN)
     return UCS_LOG_FUNC_RC_CONTINUE;
-  if (level == UCS_LOG_LEVEL_ERROR && complaint->empty()) {
+  if (level == UCS_LOG_LEVEL_ERROR && first_error->empty()) {
     std::array<char, 512> text{};
     std::vsnprintf(text.data(), text.size(), format, arguments);
-    *complaint = text.data();
+    *first_error = text.data();
   }
   static const bool wanted = user_sets("LOG_LEVEL") || user_sets("LOG_FILE");
   return wanted ? UCS_LOG_FUNC_RC_CONTINUE : UCS_LOG_FUNC_RC_STOP;
@@ -95,9 +95,9 @@ bool loaded_for_us() {
   // In the order of loading, and under the loader's lock: another thread may be loading another plugin.
   dl_iterate_phdr(
       [](dl_phdr_info* library, std::size_t /*size*/, void* state) {
-        auto& wanted = *static_cast<Search*>(state);
-        wanted.plugin_is_first = library->dlpi_addr != wanted.ucs;
-        return library->dlpi_addr == wanted.ucs || library->dlpi_addr == wanted.plugin ? 1 : 0;
+        auto& found = *static_cast<Search*>(state);
+        found.plugin_is_first = library->dlpi_addr != found.ucs;
+        return library->dlpi_addr == found.ucs || library->dlpi_addr == found.plugin ? 1 : 0;
       },
       &search);
   return search.plugin_is_first;
@@ -134,7 +134,7 @@ Route route_towards(const std::string& peer_address, const Config& config) {
 }
 
 /// Under Yama scope 1, merely looking for CMA makes UCX open the process to every tracer.
-void keep_tracers_out() {
+void disable_cma_under_yama() {
   int scope = 0;
   std::ifstream("/proc/sys/kernel/yama/ptrace_scope") >> scope;
   if (scope == 1 && !user_sets("MODULES")) ucs_global_opts_set_value("MODULES", "^cma");
@@ -142,9 +142,9 @@ void keep_tracers_out() {
 
 ucp_context_h start_context(const Route& route) {
   const std::string& interface = route.interface;
-  const Quiet quiet;
+  const LogCapture log;
   ucp_config_t* settings = nullptr;
-  quiet.check("UCX cannot read its settings", ucp_config_read(nullptr, nullptr, &settings));
+  log.check("UCX cannot read its settings", ucp_config_read(nullptr, nullptr, &settings));
   const std::unique_ptr<ucp_config_t, void (*)(ucp_config_t*)> owner(settings, ucp_config_release);
   // Errors are ignored: an older UCX lacks some of these settings, and the features that they govern.
   const auto prefer = [&](const char* name, const char* value) {
@@ -160,22 +160,22 @@ ucp_context_h start_context(const Route& route) {
   // The cache takes part in every unmapping of the process, and only RDMA gains by it.
   if (rdma.empty() && !user_sets("NET_DEVICES")) prefer("RCACHE_ENABLE", "n");
 
-  ucp_params_t wanted{};
-  wanted.field_mask = UCP_PARAM_FIELD_FEATURES | UCP_PARAM_FIELD_MT_WORKERS_SHARED;
-  wanted.features = UCP_FEATURE_TAG | UCP_FEATURE_WAKEUP;
-  wanted.mt_workers_shared = 1;
+  ucp_params_t params{};
+  params.field_mask = UCP_PARAM_FIELD_FEATURES | UCP_PARAM_FIELD_MT_WORKERS_SHARED;
+  params.features = UCP_FEATURE_TAG | UCP_FEATURE_WAKEUP;
+  params.mt_workers_shared = 1;
   ucp_context_h context = nullptr;
-  quiet.check("UCX cannot start on interface " + interface, ucp_init(&wanted, settings, &context));
+  log.check("UCX cannot start on interface " + interface, ucp_init(&params, settings, &context));
   return context;
 }
 
 }  // namespace
 
-void tame_library() {
+void configure_library() {
   ucs_log_push_handler(on_log);
   pthread_atfork(nullptr, nullptr, [] { forked_in_use = users > 0; });
   if (!loaded_for_us()) return;
-  const Quiet quiet;
+  const LogCapture log;
   if (!user_sets("DEBUG_SIGNO")) ucs_debug_disable_signal(SIGHUP);
   if (!user_sets("HANDLE_ERRORS")) {
     for (const int number : {SIGSEGV, SIGBUS, SIGILL, SIGFPE}) ucs_debug_disable_signal(number);
@@ -184,15 +184,15 @@ void tame_library() {
   if (!user_sets("MEMTYPE_CACHE")) ucs_global_opts_set_value("MEMTYPE_CACHE", "n");
 }
 
-Quiet::Quiet() : outer_(std::exchange(complaint, &complaint_)) {}
+LogCapture::LogCapture() : outer_(std::exchange(first_error, &first_error_)) {}
 
-Quiet::~Quiet() { complaint = outer_; }
+LogCapture::~LogCapture() { first_error = outer_; }
 
-std::string Quiet::explain(std::string_view what, ucs_status_t status) const {
-  return std::string(what) + ": " + (complaint_.empty() ? ucs_status_string(status) : complaint_);
+std::string LogCapture::explain(std::string_view what, ucs_status_t status) const {
+  return std::string(what) + ": " + (first_error_.empty() ? ucs_status_string(status) : first_error_);
 }
 
-void Quiet::check(std::string_view what, ucs_status_t status) const {
+void LogCapture::check(std::string_view what, ucs_status_t status) const {
   if (status != UCS_OK) throw InvalidArgument(explain(what, status));
 }
 
@@ -209,13 +209,13 @@ std::shared_ptr<ucp_context> context_towards(const std::string& peer_address, co
   // Both hold the mutex, because UCX cannot start one context while another ends.
   const auto end_context = [](ucp_context_h context) {
     const std::lock_guard ending(mutex);
-    const Quiet quiet;
+    const LogCapture log;
     ucp_cleanup(context);
     --users;
   };
   const std::lock_guard lock(mutex);
   if (std::shared_ptr<ucp_context> known = contexts[route].lock()) return known;
-  if (!config.cma_allow_ptrace) keep_tracers_out();
+  if (!config.cma_allow_ptrace) disable_cma_under_yama();
   std::shared_ptr<ucp_context> context(start_context(route), end_context);
   ++users;
   contexts[route] = context;

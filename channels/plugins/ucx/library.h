@@ -12,17 +12,17 @@
 // What UCX keeps for the whole process. All of it may block, and any thread may use it, without the lock.
 namespace tensorway::ucx {
 
-/// Routes UCX's log through `Quiet`, and removes the signal handlers and memory hooks that loading it has
-/// installed. Comes once, before all else.
-void tame_library();
+/// Routes UCX's log through `LogCapture`, and removes the signal handlers and memory hooks that loading it
+/// has installed. Comes once, before all else.
+void configure_library();
 
 /// While it lasts, UCX prints nothing on this thread unless its own variables ask for a log.
-class Quiet {
+class LogCapture {
  public:
-  Quiet();
-  Quiet(const Quiet&) = delete;
-  Quiet& operator=(const Quiet&) = delete;
-  ~Quiet();
+  LogCapture();
+  LogCapture(const LogCapture&) = delete;
+  LogCapture& operator=(const LogCapture&) = delete;
+  ~LogCapture();
 
   /// Adds the first error that UCX would have printed, which says more than its status does.
   [[nodiscard]] std::string explain(std::string_view what, ucs_status_t status) const;
@@ -30,7 +30,7 @@ class Quiet {
   void check(std::string_view what, ucs_status_t status) const;
 
  private:
-  mutable std::string complaint_;
+  mutable std::string first_error_;
   std::string* const outer_;
 };
 

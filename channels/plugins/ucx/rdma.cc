@@ -19,13 +19,13 @@ uct_component_h component_for(const std::string& card) {
   const std::unique_ptr<uct_component_h, void (*)(uct_component_h*)> owner(components,
                                                                            uct_release_component_list);
   for (uct_component_h component : std::span(components, count)) {
-    uct_component_attr_t facts{};
-    facts.field_mask = UCT_COMPONENT_ATTR_FIELD_MD_RESOURCE_COUNT;
-    if (uct_component_query(component, &facts) != UCS_OK || facts.md_resource_count == 0) continue;
-    std::vector<uct_md_resource_desc_t> domains(facts.md_resource_count);
-    facts.field_mask = UCT_COMPONENT_ATTR_FIELD_MD_RESOURCES;
-    facts.md_resources = domains.data();
-    if (uct_component_query(component, &facts) != UCS_OK) continue;
+    uct_component_attr_t attributes{};
+    attributes.field_mask = UCT_COMPONENT_ATTR_FIELD_MD_RESOURCE_COUNT;
+    if (uct_component_query(component, &attributes) != UCS_OK || attributes.md_resource_count == 0) continue;
+    std::vector<uct_md_resource_desc_t> domains(attributes.md_resource_count);
+    attributes.field_mask = UCT_COMPONENT_ATTR_FIELD_MD_RESOURCES;
+    attributes.md_resources = domains.data();
+    if (uct_component_query(component, &attributes) != UCS_OK) continue;
     if (std::ranges::any_of(domains, [&](const auto& domain) { return card == domain.md_name; }))
       return component;
   }
@@ -62,7 +62,7 @@ std::vector<std::string> rdma_ports() {
 }
 
 std::string rdma_warning() {
-  const Quiet quiet;
+  const LogCapture log;
   std::string lacking;
   for (const std::string& port : wanted_ports()) {
     if (component_for(card_of(port)) == nullptr) lacking += (lacking.empty() ? "" : ", ") + port;
@@ -75,7 +75,7 @@ std::string rdma_warning() {
 }
 
 bool reaches_gpu_memory(const std::string& card) {
-  const Quiet quiet;
+  const LogCapture log;
   uct_component_h component = component_for(card);
   uct_md_config_t* settings = nullptr;
   if (component == nullptr || uct_md_config_read(component, nullptr, nullptr, &settings) != UCS_OK)
@@ -84,10 +84,10 @@ bool reaches_gpu_memory(const std::string& card) {
   const ucs_status_t opened = uct_md_open(component, card.c_str(), settings, &domain);
   uct_config_release(settings);
   if (opened != UCS_OK) return false;
-  uct_md_attr_t facts{};
-  const ucs_status_t asked = uct_md_query(domain, &facts);
+  uct_md_attr_t attributes{};
+  const ucs_status_t asked = uct_md_query(domain, &attributes);
   uct_md_close(domain);
-  return asked == UCS_OK && (facts.cap.reg_mem_types & UCS_BIT(UCS_MEMORY_TYPE_CUDA)) != 0;
+  return asked == UCS_OK && (attributes.cap.reg_mem_types & UCS_BIT(UCS_MEMORY_TYPE_CUDA)) != 0;
 }
 
 }  // namespace tensorway::ucx

@@ -12,7 +12,7 @@ constexpr Clock::duration kLongestTurn = 100us;
 /// Closing by force needs nothing from the peer, so only a fault makes it take this long.
 constexpr Clock::duration kLongestClosing = 1s;
 
-constexpr std::string_view kBroke = "the UCX connection broke";
+constexpr std::string_view kConnectionBroke = "the UCX connection broke";
 
 bool pending(void* request) {
   return UCS_PTR_IS_PTR(request) && ucp_request_check_status(request) == UCS_INPROGRESS;
@@ -20,12 +20,12 @@ bool pending(void* request) {
 
 std::vector<Lane> lanes_of(ucp_ep_h endpoint) {
   std::array<ucp_transport_entry_t, 64> entries{};
-  ucp_ep_attr_t facts{};
-  facts.field_mask = UCP_EP_ATTR_FIELD_TRANSPORTS;
-  facts.transports = {entries.data(), entries.size(), sizeof entries[0]};
+  ucp_ep_attr_t attributes{};
+  attributes.field_mask = UCP_EP_ATTR_FIELD_TRANSPORTS;
+  attributes.transports = {entries.data(), entries.size(), sizeof entries[0]};
   std::vector<Lane> lanes;
-  if (ucp_ep_query(endpoint, &facts) != UCS_OK) return lanes;
-  for (const auto& entry : std::span(entries).first(facts.transports.num_entries))
+  if (ucp_ep_query(endpoint, &attributes) != UCS_OK) return lanes;
+  for (const auto& entry : std::span(entries).first(attributes.transports.num_entries))
     lanes.push_back({entry.transport_name, entry.device_name});
   return lanes;
 }
@@ -40,33 +40,33 @@ void Worker::with_device(const Action& action) {
 Worker::Worker(std::shared_ptr<ucp_context> context, DeviceDriver* driver, Device device)
     : context_(std::move(context)), driver_(driver), device_(device) {
   with_device([this] {
-    const Quiet quiet;
-    ucp_worker_params_t wanted{};
-    wanted.field_mask = UCP_WORKER_PARAM_FIELD_THREAD_MODE;
-    wanted.thread_mode = UCS_THREAD_MODE_SERIALIZED;
+    const LogCapture log;
+    ucp_worker_params_t params{};
+    params.field_mask = UCP_WORKER_PARAM_FIELD_THREAD_MODE;
+    params.thread_mode = UCS_THREAD_MODE_SERIALIZED;
     ucp_worker_h made = nullptr;
-    quiet.check("UCX cannot make a worker", ucp_worker_create(context_.get(), &wanted, &made));
+    log.check("UCX cannot make a worker", ucp_worker_create(context_.get(), &params, &made));
     worker_.reset(made);
 
-    ucp_worker_attr_t facts{};
-    facts.field_mask = UCP_WORKER_ATTR_FIELD_THREAD_MODE | UCP_WORKER_ATTR_FIELD_ADDRESS;
-    quiet.check("UCX has no address", ucp_worker_query(made, &facts));
-    const auto* bytes = reinterpret_cast<const std::byte*>(facts.address);
-    address_.assign(bytes, bytes + facts.address_length);
-    ucp_worker_release_address(made, facts.address);
-    if (facts.thread_mode == UCS_THREAD_MODE_SINGLE)
+    ucp_worker_attr_t attributes{};
+    attributes.field_mask = UCP_WORKER_ATTR_FIELD_THREAD_MODE | UCP_WORKER_ATTR_FIELD_ADDRESS;
+    log.check("UCX has no address", ucp_worker_query(made, &attributes));
+    const auto* bytes = reinterpret_cast<const std::byte*>(attributes.address);
+    address_.assign(bytes, bytes + attributes.address_length);
+    ucp_worker_release_address(made, attributes.address);
+    if (attributes.thread_mode == UCS_THREAD_MODE_SINGLE)
       throw InvalidArgument("this UCX is bound to one thread; use one that was built with --enable-mt");
-    quiet.check("UCX cannot wait for events", ucp_worker_get_efd(made, &descriptor_));
+    log.check("UCX cannot wait for events", ucp_worker_get_efd(made, &descriptor_));
   });
 }
 
 Worker::~Worker() { close(); }
 
 void Worker::require_cuda(ucp_context& context) {
-  ucp_context_attr_t facts{};
-  facts.field_mask = UCP_ATTR_FIELD_MEMORY_TYPES;
-  if (ucp_context_query(&context, &facts) == UCS_OK &&
-      (facts.memory_types & UCS_BIT(UCS_MEMORY_TYPE_CUDA)) != 0)
+  ucp_context_attr_t attributes{};
+  attributes.field_mask = UCP_ATTR_FIELD_MEMORY_TYPES;
+  if (ucp_context_query(&context, &attributes) == UCS_OK &&
+      (attributes.memory_types & UCS_BIT(UCS_MEMORY_TYPE_CUDA)) != 0)
     return;
   throw InvalidArgument(
       "UCX has no support for CUDA memory; it needs its CUDA modules, a GPU, and \"cuda\" in any UCX_TLS");
@@ -74,16 +74,16 @@ void Worker::require_cuda(ucp_context& context) {
 
 void Worker::connect(Bytes peer_address) {
   with_device([&] {
-    const Quiet quiet;
-    ucp_ep_params_t wanted{};
-    wanted.field_mask = UCP_EP_PARAM_FIELD_REMOTE_ADDRESS | UCP_EP_PARAM_FIELD_ERR_HANDLING_MODE |
+    const LogCapture log;
+    ucp_ep_params_t params{};
+    params.field_mask = UCP_EP_PARAM_FIELD_REMOTE_ADDRESS | UCP_EP_PARAM_FIELD_ERR_HANDLING_MODE |
                         UCP_EP_PARAM_FIELD_ERR_HANDLER;
-    wanted.address = reinterpret_cast<const ucp_address_t*>(peer_address.data());
-    wanted.err_mode = UCP_ERR_HANDLING_MODE_PEER;
-    wanted.err_handler = {
+    params.address = reinterpret_cast<const ucp_address_t*>(peer_address.data());
+    params.err_mode = UCP_ERR_HANDLING_MODE_PEER;
+    params.err_handler = {
         [](void* noted, ucp_ep_h, ucs_status_t status) { *static_cast<ucs_status_t*>(noted) = status; },
         &endpoint_status_};
-    quiet.check("UCX cannot reach the peer", ucp_ep_create(worker_.get(), &wanted, &endpoint_));
+    log.check("UCX cannot reach the peer", ucp_ep_create(worker_.get(), &params, &endpoint_));
     lanes_ = lanes_of(endpoint_);
     if (device_.is_cpu()) return;
     if (const Failure obstacle = gpu_obstacle(lanes_, reaches_gpu_memory)) obstacle->raise();
@@ -93,10 +93,10 @@ void Worker::connect(Bytes peer_address) {
 bool Worker::advance(Messages& fresh, Messages& ended) {
   bool moved = !fresh.empty();
   with_device([&] {
-    const Quiet quiet;
+    const LogCapture log;
     while (!fresh.empty()) {
       under_way_.splice(under_way_.end(), fresh, fresh.begin());
-      start(under_way_.back(), quiet);
+      start(under_way_.back(), log);
     }
     const Clock::time_point until = Clock::now() + kLongestTurn;
     for (bool busy = true; busy;) {
@@ -104,16 +104,16 @@ bool Worker::advance(Messages& fresh, Messages& ended) {
       moved |= busy;
       for (auto next = under_way_.begin(); next != under_way_.end();) {
         const auto message = next++;
-        if (finish(*message, quiet)) ended.splice(ended.end(), under_way_, message);
+        if (finish(*message, log)) ended.splice(ended.end(), under_way_, message);
       }
-      if (endpoint_status_ != UCS_OK) throw PeerLost(quiet.explain(kBroke, endpoint_status_));
+      if (endpoint_status_ != UCS_OK) throw PeerLost(log.explain(kConnectionBroke, endpoint_status_));
       if (!ended.empty() || Clock::now() >= until) break;
     }
   });
   return moved || !ended.empty();
 }
 
-void Worker::start(Message& message, const Quiet& quiet) {
+void Worker::start(Message& message, const LogCapture& log) {
   const Segment& segment = message.segment;
   void* data = segment.pieces.empty() ? nullptr : segment.pieces[0].iov_base;
   if (segment.pieces.size() > 1) {
@@ -134,18 +134,18 @@ void Worker::start(Message& message, const Quiet& quiet) {
     options.op_attr_mask |= UCP_OP_ATTR_FLAG_NO_IMM_CMPL;
     request = ucp_tag_recv_nbx(worker_.get(), data, segment.size, message.tag, ~ucp_tag_t{0}, &options);
   }
-  if (UCS_PTR_IS_ERR(request)) throw PeerLost(quiet.explain(kBroke, UCS_PTR_STATUS(request)));
+  if (UCS_PTR_IS_ERR(request)) throw PeerLost(log.explain(kConnectionBroke, UCS_PTR_STATUS(request)));
   message.request = request;
 }
 
-bool Worker::finish(Message& message, const Quiet& quiet) {
+bool Worker::finish(Message& message, const LogCapture& log) {
   const bool incoming = !message.outgoing;
   ucp_tag_recv_info_t received{};
   if (message.request != nullptr) {
     const ucs_status_t status = incoming ? ucp_tag_recv_request_test(message.request, &received)
                                          : ucp_request_check_status(message.request);
     if (status == UCS_INPROGRESS) return false;
-    if (status != UCS_OK) throw PeerLost(quiet.explain(kBroke, status));
+    if (status != UCS_OK) throw PeerLost(log.explain(kConnectionBroke, status));
     ucp_request_free(std::exchange(message.request, nullptr));
   }
   message.whole = !incoming || received.length == message.segment.size;
@@ -157,22 +157,23 @@ bool Worker::finish(Message& message, const Quiet& quiet) {
 bool Worker::arm() {
   ucs_status_t status = UCS_OK;
   with_device([&] {
-    const Quiet quiet;
+    const LogCapture log;
     status = ucp_worker_arm(worker_.get());
-    if (status != UCS_OK && status != UCS_ERR_BUSY) throw PeerLost(quiet.explain(kBroke, status));
+    if (status != UCS_OK && status != UCS_ERR_BUSY) throw PeerLost(log.explain(kConnectionBroke, status));
   });
   return status == UCS_OK;
 }
 
 Messages Worker::close() noexcept {
-  if (worker_) attempt(ErrorKind::kInvalidArgument, [this] { with_device([this] { wind_down(); }); });
+  if (worker_)
+    attempt(ErrorKind::kInvalidArgument, [this] { with_device([this] { cancel_and_destroy(); }); });
   // If the device has failed, that could not make it current, and did nothing.
-  if (worker_) wind_down();
+  if (worker_) cancel_and_destroy();
   return std::move(under_way_);
 }
 
-void Worker::wind_down() {
-  const Quiet quiet;
+void Worker::cancel_and_destroy() {
+  const LogCapture log;
   for (const Message& message : under_way_) {
     if (!message.outgoing && pending(message.request)) ucp_request_cancel(worker_.get(), message.request);
   }

@@ -57,9 +57,9 @@ class Worker {
  private:
   template <typename Action>
   void with_device(const Action& action);
-  void start(Message& message, const Quiet& quiet);
-  static bool finish(Message& message, const Quiet& quiet);
-  void wind_down();
+  void start(Message& message, const LogCapture& log);
+  static bool finish(Message& message, const LogCapture& log);
+  void cancel_and_destroy();
 
   const std::shared_ptr<ucp_context> context_;
   DeviceDriver* const driver_;

@@ -8,13 +8,13 @@
 
 namespace tensorway::cuda {
 
-Loan::Loan(std::shared_ptr<void> owner) : owner_(std::move(owner)) {}
+Lease::Lease(std::shared_ptr<void> owner) : owner_(std::move(owner)) {}
 
-Loan::~Loan() {
+Lease::~Lease() {
   run_in_background({}, [owner = std::move(owner_)] { return true; });
 }
 
-std::optional<Exported> Loan::export_around(DeviceDriver& /*driver*/, Device device, const void* pointer) {
+std::optional<Exported> Lease::export_around(DeviceDriver& /*driver*/, Device device, const void* pointer) {
   if (device.index != 0 && address_of(pointer) % 2 != 0) return std::nullopt;
   return Exported{id_, address_of(pointer), 1 << 30, {}};
 }

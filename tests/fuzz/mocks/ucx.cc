@@ -18,7 +18,7 @@ void touch(const Segment& segment) {
 
 }  // namespace
 
-void tame_library() {}
+void configure_library() {}
 
 std::string rdma_warning() { return {}; }
 

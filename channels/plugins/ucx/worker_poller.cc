@@ -1,4 +1,4 @@
-#include "pump.h"
+#include "worker_poller.h"
 
 #include <thread>
 
@@ -9,11 +9,11 @@ namespace {
 
 using namespace std::chrono_literals;
 
-/// Spinning without progress for this long, the pump yields, since the peer may need this core.
+/// Spinning without progress for this long, the poller yields, since the peer may need this core.
 constexpr Clock::duration kYieldAfter = 30us;
 /// A yield that takes longer gave the core to a busy thread, which a sleeping thread would preempt sooner.
 constexpr Clock::duration kLostTimeSlice = 1ms;
-/// After such a yield, the pump sleeps instead of spinning for this long.
+/// After such a yield, the poller sleeps instead of spinning for this long.
 constexpr Clock::duration kNoSpinTime = 20ms;
 /// Further off than the engine ever sleeps, so that the timer costs no wake-up.
 constexpr Clock::duration kArmIdleAfter = 150ms;
@@ -29,27 +29,28 @@ void end_all(const Messages& messages) {
 
 }  // namespace
 
-Pump::Pump(Engine& engine, std::shared_ptr<Worker> worker, Clock::duration spin, Task on_broken)
+WorkerPoller::WorkerPoller(Engine& engine, std::shared_ptr<Worker> worker, Clock::duration spin,
+                           Task on_broken)
     : engine_(engine), spin_(spin), on_broken_(std::move(on_broken)), worker_(std::move(worker)) {
   watch_.emplace(engine_, worker_->descriptor(), FdWatch::Heat::kCold, [this](Readiness) { wake(); });
   add_pollable(engine_, *this);
 }
 
-void Pump::post(Message message) {
+void WorkerPoller::post(Message message) {
   queued_.push_back(std::move(message));
   ++messages_;
   wake();
 }
 
-void Pump::release() {
+void WorkerPoller::release() {
   if (--holds_ == 0 && messages_ == 0 && state_ == State::kDue && !closed_) enter(State::kIdle);
 }
 
-void Pump::wake() {
+void WorkerPoller::wake() {
   if (state_ != State::kBusy) enter(State::kDue);
 }
 
-void Pump::enter(State state) {
+void WorkerPoller::enter(State state) {
   state_ = state;
   watch_->want({.read = state == State::kArmed});
   if (state == State::kDue) return rearm_pollables(engine_);
@@ -64,19 +65,20 @@ void Pump::enter(State state) {
 
 // Only a polling thread queues the step, and then runs it itself. Queued by any other, it would wake a
 // thread.
-bool Pump::poll() {
+bool WorkerPoller::poll() {
   if (state_ != State::kDue) return false;
   state_ = State::kBusy;
   taken_.splice(taken_.end(), queued_);
-  engine_.post_step([self = shared_from_this(), wanted = holds_ + messages_ > 0] { self->turn(wanted); });
+  engine_.post_step(
+      [self = shared_from_this(), keep_spinning = holds_ + messages_ > 0] { self->turn(keep_spinning); });
   return true;
 }
 
-void Pump::turn(bool wanted) {
+void WorkerPoller::turn(bool keep_spinning) {
   Messages ended;
   bool moved = false;
   State next = State::kDue;
-  const Failure failure = attempt(ErrorKind::kPeerLost, [&] { next = work(wanted, ended, moved); });
+  const Failure failure = attempt(ErrorKind::kPeerLost, [&] { next = work(keep_spinning, ended, moved); });
 
   const Engine::Lock lock(engine_);
   messages_ -= ended.size();
@@ -90,10 +92,10 @@ void Pump::turn(bool wanted) {
     return on_broken_();
   }
   if (!queued_.empty()) return enter(State::kDue);
-  enter(next == State::kDue && wanted && holds_ + messages_ == 0 ? State::kIdle : next);
+  enter(next == State::kDue && keep_spinning && holds_ + messages_ == 0 ? State::kIdle : next);
 }
 
-Pump::State Pump::work(bool wanted, Messages& ended, bool& moved) {
+WorkerPoller::State WorkerPoller::work(bool keep_spinning, Messages& ended, bool& moved) {
   moved = worker_->advance(taken_, ended);
   const Clock::time_point now = Clock::now();
   if (moved) {
@@ -101,7 +103,7 @@ Pump::State Pump::work(bool wanted, Messages& ended, bool& moved) {
     refusals_ = 0;
     return State::kDue;
   }
-  if (!wanted || now - last_moved_ >= spin_ || now < no_spin_until_) {
+  if (!keep_spinning || now - last_moved_ >= spin_ || now < no_spin_until_) {
     refusals_ = worker_->arm() ? 0 : std::min(refusals_ + 1, kMostRefusals);
     if (refusals_ == 0) return State::kArmed;
     return refusals_ < kMostRefusals ? State::kDue : State::kNapping;
@@ -114,7 +116,7 @@ Pump::State Pump::work(bool wanted, Messages& ended, bool& moved) {
   return State::kDue;
 }
 
-void Pump::close() {
+void WorkerPoller::close() {
   if (std::exchange(closed_, true)) return;
   engine_.cancel_timer(timer_);
   remove_pollable(engine_, *this);
@@ -122,7 +124,7 @@ void Pump::close() {
   if (state_ != State::kBusy) shut_down();
 }
 
-void Pump::shut_down() {
+void WorkerPoller::shut_down() {
   state_ = State::kBusy;
   run_blocking(
       engine_,

@@ -10,15 +10,15 @@ namespace tensorway::ucx {
 ///
 /// While there is traffic, whichever thread polls gives the worker turns. After `Config::spin` without any,
 /// the worker is armed and its descriptor watched.
-class Pump final : public std::enable_shared_from_this<Pump>, Pollable {
+class WorkerPoller final : public std::enable_shared_from_this<WorkerPoller>, Pollable {
  public:
   /// `worker` is connected. `on_broken` comes at most once, never from inside a method, and not after
-  /// `close`. By then the pump has a `failure` and is closing itself.
-  Pump(Engine& engine, std::shared_ptr<Worker> worker, Clock::duration spin, Task on_broken);
+  /// `close`. By then the poller has a `failure` and is closing itself.
+  WorkerPoller(Engine& engine, std::shared_ptr<Worker> worker, Clock::duration spin, Task on_broken);
 
   /// Not after `close`.
   void post(Message message);
-  /// UCX may end a send before all of it has left, so the pump keeps going until the peer has confirmed.
+  /// UCX may end a send before all of it has left, so the poller keeps going until the peer has confirmed.
   void hold() { ++holds_; }
   void release();
 
@@ -45,8 +45,8 @@ class Pump final : public std::enable_shared_from_this<Pump>, Pollable {
   void disarm() override {}
 
   void wake();
-  void turn(bool wanted);
-  State work(bool wanted, Messages& ended, bool& moved);
+  void turn(bool keep_spinning);
+  State work(bool keep_spinning, Messages& ended, bool& moved);
   void enter(State state);
   void shut_down();
 
