@@ -44,6 +44,7 @@ class UcxChannel final : public channels::RendezvousChannel<UcxTransfer> {
   explicit UcxChannel(ChannelHost& host) : RendezvousChannel(host, /*one_way=*/false) { may_create_ = false; }
 
   void open() override {
+    link_for({}, {}, /*sending=*/true).awaited = true;
     // The side connection only shows which network interface leads to the peer.
     host_.open_side({}, Transport::Load::kNone, [this](std::unique_ptr<Connection> side) {
       side_ = std::move(side);
