@@ -171,7 +171,9 @@ class RendezvousChannel : public LinkingChannel<typename Entry::Link> {
   void on_result(Entry& transfer, const Failure& outcome) {
     if (std::exchange(transfer.peer_reported, true)) throw InvalidMessage("it ends a transfer twice");
     if (outcome) end(transfer, outcome);
-    if (transfer.sending || transfer.reported) report(transfer, outcome);
+    // A send that still depends on the peer stays in the table, where `revoke` finds it, until `succeed`.
+    const bool waits = transfer.live() && transfer.copying() && transfer.needs_peer;
+    if (transfer.reported || (transfer.sending && !waits)) report(transfer, outcome);
   }
 };
 

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <bit>
+
 #include "tensorway/backend/transfer_table.h"
 
 namespace tensorway::channels {
@@ -18,25 +20,26 @@ class SlotQueue {
   }
 
   void release(std::size_t slot) {
-    free_.push_back(slot);
+    free_ |= 1U << slot;
     grant();
   }
 
-  [[nodiscard]] bool idle() const { return free_.size() == kSlots; }
+  [[nodiscard]] bool idle() const { return std::popcount(free_) == kSlots; }
 
  private:
   void grant() {
-    while (!free_.empty() && !waiting_.empty()) {
+    while (free_ != 0 && !waiting_.empty()) {
       const auto [transfer, use] = std::move(waiting_.front());
       waiting_.pop_front();
       if (!transfer->live()) continue;
-      const std::size_t slot = free_.back();
-      free_.pop_back();
+      const std::size_t slot = std::countr_zero(free_);
+      free_ &= ~(1U << slot);
       use(slot);
     }
   }
 
-  detail::Vector<std::size_t> free_{0, 1, 2, 3};
+  /// One bit for each slot.
+  unsigned free_ = (1U << kSlots) - 1;
   detail::Deque<std::pair<std::shared_ptr<TransferState>, Callback<void(std::size_t)>>> waiting_;
 };
 
