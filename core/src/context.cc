@@ -55,7 +55,7 @@ class detail::Backlog final : public ListenerEnd::Sink, public std::enable_share
   }
 
   const std::shared_ptr<ContextCore> context_;
-  WaitingLine<Pipe> waiting_;
+  WaiterQueue<Pipe> waiting_;
   std::set<std::shared_ptr<Inbox>> setting_up_;
   Deque<std::shared_ptr<Inbox>> ready_;
   Failure closed_;

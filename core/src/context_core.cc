@@ -49,8 +49,8 @@ std::string host_id_of(const Config& config) {
 void ListenerEnd::close() {
   if (!sink_) return;
   const std::shared_ptr<Sink> sink = std::move(sink_);
-  gate_->on_pipe = {};
-  gate_->remove_user();
+  listener_->on_pipe = {};
+  listener_->remove_user();
   context_->engine().dispose(context_->listeners_.extract(shared_from_this()).value());
   context_->engine().dispose(sink);
   sink->on_listener_closed();
@@ -102,8 +102,8 @@ Buffer ContextCore::allocate(std::size_t size) {
   return cache_->allocate(size);
 }
 
-std::shared_ptr<Marks> ContextCore::mark_streams(std::span<const Buffer> buffers) const {
-  return Marks::record(buffers, [this](DeviceType type) -> DeviceRuntime& {
+std::shared_ptr<StreamEvents> ContextCore::record_stream_events(std::span<const Buffer> buffers) const {
+  return StreamEvents::record(buffers, [this](DeviceType type) -> DeviceRuntime& {
     // No driver survives a fork.
     engine_->refuse_if_inherited();
     return registry_.driver(type);
@@ -127,12 +127,12 @@ std::shared_ptr<ListenerEnd> ContextCore::listen(std::string_view url,
   listener->context_ = shared_from_this();
   listener->sink_ = std::move(sink);
   listener->url_ = fmt::format("{}://{}", transport.name(), acceptor->address());
-  listener->gate_ = std::make_shared<Gate>(*engine_, config_, transport, std::move(acceptor));
-  listener->gate_->backlog_full = [&sink = *listener->sink_] { return sink.full(); };
-  listener->gate_->on_pipe = [this, &listener = *listener](std::shared_ptr<Dialogue> io) {
+  listener->listener_ = std::make_shared<AuthListener>(*engine_, config_, transport, std::move(acceptor));
+  listener->listener_->backlog_full = [&sink = *listener->sink_] { return sink.full(); };
+  listener->listener_->on_pipe = [this, &listener = *listener](std::shared_ptr<HandshakeIo> io) {
     auto pipe = std::make_shared<PipeCore>(shared_from_this(), "");
     pipes_.emplace(pipe.get(), pipe);
-    pipe->accept(listener.gate_, std::move(io), listener.sink_->on_pipe(pipe));
+    pipe->accept(listener.listener_, std::move(io), listener.sink_->on_pipe(pipe));
   };
   if (first_url_.empty()) first_url_ = listener->url();
   return *listeners_.insert(listener).first;
@@ -144,7 +144,7 @@ std::string ContextCore::url_beside_first_listener() {
   return first.host.empty() ? "" : Url::of(first.scheme, first.host).text();
 }
 
-void ContextCore::note_caller(std::string_view url) {
+void ContextCore::note_remote_peer(std::string_view url) {
   const std::vector<SocketAddress> addresses = parse_address(Url::parse(url).host, 0);
   if (!addresses.empty() && !addresses[0].is_loopback()) last_remote_peer_ = addresses[0].host();
 }
@@ -184,12 +184,12 @@ std::shared_ptr<PipeEnd> ContextCore::connect(std::string_view url, std::string 
   return pipe;
 }
 
-std::shared_ptr<Gate> ContextCore::side_gate(const Transport& transport) {
+std::shared_ptr<AuthListener> ContextCore::side_listener(const Transport& transport) {
   refuse_if_closed();
-  if (!side_gates_.contains(&transport))
-    side_gates_[&transport] =
-        std::make_shared<Gate>(*engine_, config_, transport, transport.listen({}, config_));
-  return side_gates_[&transport];
+  if (!side_listeners_.contains(&transport))
+    side_listeners_[&transport] =
+        std::make_shared<AuthListener>(*engine_, config_, transport, transport.listen({}, config_));
+  return side_listeners_[&transport];
 }
 
 void ContextCore::log_once(LogLevel level, std::string key, std::string text) {
@@ -205,7 +205,7 @@ void ContextCore::forget(PipeCore& pipe) {
   if (pipes_.empty()) drained_promise_.succeed();
 }
 
-void ContextCore::remind_at_close(std::weak_ptr<PipeEnd::Sink> sink) {
+void ContextCore::notify_at_close(std::weak_ptr<PipeEnd::Sink> sink) {
   std::erase_if(close_observers_, [](const auto& earlier) { return earlier.expired(); });
   close_observers_.push_back(std::move(sink));
 }
@@ -227,7 +227,7 @@ void ContextCore::close() {
         if (sink) sink->on_context_closed(reason);
         engine_->dispose(std::move(sink));
       }
-      for (const auto& [transport, gate] : std::exchange(side_gates_, {})) gate->remove_user();
+      for (const auto& [transport, listener] : std::exchange(side_listeners_, {})) listener->remove_user();
       if (pipes_.empty()) drained_promise_.succeed();
     }
   }

@@ -289,10 +289,10 @@ void Controller::send_batch(StreamId stream, const std::shared_ptr<Batch>& batch
       unsent.fail(*refused);
       answer = unsent.future();
     }
-    detail::FutureAccess::relay(answer,
-                                [self = shared_from_this(), batch, rank](const Future<rpc::Message>& done) {
-                                  self->on_answer(*batch, rank, done);
-                                });
+    detail::FutureAccess::continue_with(
+        answer, [self = shared_from_this(), batch, rank](const Future<rpc::Message>& done) {
+          self->on_answer(*batch, rank, done);
+        });
   }
 }
 

@@ -98,7 +98,7 @@ std::vector<at::Tensor> ddp_parameters_behind(const torch::autograd::Edge& to_no
 }
 
 void bind_autograd(py::module_& module) {
-  rpc::detail::BetweenUpdates::set_waiter(wait_releasing_gil_if_held);
+  rpc::detail::ParameterRead::set_waiter(wait_releasing_gil_if_held);
   py::class_<OpenUpdate>(module, "ParameterUpdate")
       .def(py::init<std::vector<at::Tensor>>())
       .def("__enter__", &OpenUpdate::begin)

@@ -11,7 +11,7 @@ namespace tensorway::python {
 namespace {
 
 using rpc::detail::kReturned;
-using rpc::detail::Parcel;
+using rpc::detail::UnencodedMessage;
 
 constexpr char kRaised = 1;
 
@@ -49,8 +49,8 @@ bool is_rref_method(py::handle function) {
          as_rref(PyTuple_GET_ITEM(function.ptr(), 0)) != nullptr;
 }
 
-Parcel python_call(py::handle callable, const py::tuple& positional, const py::object& keywords) {
-  Parcel request{.type = rpc::MessageType::PYTHON_CALL};
+UnencodedMessage python_call(py::handle callable, const py::tuple& positional, const py::object& keywords) {
+  UnencodedMessage request{.type = rpc::MessageType::PYTHON_CALL};
   dump(py::make_tuple(callable, positional, keywords ? keywords : py::none()), request);
   return request;
 }
@@ -68,13 +68,13 @@ Request make_request(py::handle function, py::handle args, py::handle kwargs, st
   auto callable = py::reinterpret_borrow<py::object>(function);
   if (const py::object target = call(call_hooks.find_operator, {function}); !target.is_none()) {
     OperatorRequest request = operator_request(target, positional, keywords, max_nesting);
-    if (request.parcel && !(kept && request.style.changes_result()))
-      return {std::move(*request.parcel), request.style};
+    if (request.unencoded && !(kept && request.style.changes_result()))
+      return {std::move(*request.unencoded), request.style};
     callable = call(call_hooks.python_fallback, {function, py::bool_(request.mismatch)});
   } else if (PyCallable_Check(function.ptr()) == 0) {
     wrong_type("func must be callable or name an operator", function);
   }
-  Parcel request = python_call(callable, positional, keywords);
+  UnencodedMessage request = python_call(callable, positional, keywords);
   if (!request.references.empty()) {
     const py::object resolving = call(call_hooks.with_values, {function, callable});
     if (!resolving.is(callable)) request = python_call(resolving, positional, keywords);
@@ -87,7 +87,7 @@ std::string profile_label(py::handle function) {
   return py::bytes(call(call_hooks.describe, {function}));
 }
 
-py::object response_value(rpc::detail::Opened response, ResultStyle style) {
+py::object response_value(rpc::detail::DecodedMessage response, ResultStyle style) {
   if (response.type == rpc::MessageType::EXCEPTION) throw RemoteError(std::string(response.payload));
   if (response.type != rpc::MessageType::PYTHON_RET) return operator_result(std::move(response), style);
   py::object value = load(response, 1);
@@ -97,17 +97,18 @@ py::object response_value(rpc::detail::Opened response, ResultStyle style) {
   throw py::error_already_set();
 }
 
-Parcel python_result(py::handle value, bool in_place, bool kept) {
-  Parcel response{.type = rpc::MessageType::PYTHON_RET, .payload = {kReturned}};
+UnencodedMessage python_result(py::handle value, bool in_place, bool kept) {
+  UnencodedMessage response{.type = rpc::MessageType::PYTHON_RET, .payload = {kReturned}};
   dump(value, response, in_place ? Arrays::kAllAsTensors : Arrays::kLargeAsTensors,
        /*honour_borrowed=*/!kept);
   return response;
 }
 
-Parcel python_failure(const py::error_already_set& error, std::string_view worker, const char* stage) {
+UnencodedMessage python_failure(const py::error_already_set& error, std::string_view worker,
+                                const char* stage) {
   if (error.trace()) PyException_SetTraceback(error.value().ptr(), error.trace().ptr());
   try {
-    Parcel response{.type = rpc::MessageType::PYTHON_RET, .payload = {kRaised}};
+    UnencodedMessage response{.type = rpc::MessageType::PYTHON_RET, .payload = {kRaised}};
     dump(call(call_hooks.pack_error, {error.value(), py::str(worker), py::str(stage)}), response);
     return response;
   } catch (const std::exception&) {

@@ -11,7 +11,7 @@
 namespace tensorway::python {
 
 struct Request {
-  rpc::detail::Parcel parcel;
+  rpc::detail::UnencodedMessage unencoded;
   ResultStyle style{};
 };
 
@@ -24,15 +24,15 @@ Request make_request(py::handle function, py::handle args, py::handle kwargs, st
 std::string profile_label(py::handle function);
 
 /// Returns the response's value, or raises its exception.
-py::object response_value(rpc::detail::Opened response, ResultStyle style);
+py::object response_value(rpc::detail::DecodedMessage response, ResultStyle style);
 
 /// The response that returns `value`. `in_place` says that the caller gave `out`. `kept` says that it is an
 /// RRef's value, for which `borrowed` is ignored: that promise ended with the call that made the value.
-rpc::detail::Parcel python_result(py::handle value, bool in_place, bool kept);
+rpc::detail::UnencodedMessage python_result(py::handle value, bool in_place, bool kept);
 /// The response that raises `error`. `stage` is "load", "call" or "callback". Unless `worker` is empty, the
 /// error is also logged under that name.
-rpc::detail::Parcel python_failure(const py::error_already_set& error, std::string_view worker,
-                                   const char* stage);
+rpc::detail::UnencodedMessage python_failure(const py::error_already_set& error, std::string_view worker,
+                                             const char* stage);
 
 /// For `SendOptions::wait_for_room`: a wait that Ctrl-C interrupts. The caller has released the GIL.
 void wait_for_room(const Future<void>& room);

@@ -109,7 +109,7 @@ rpc::Tracer python_tracer() {
     const Gil gil;
     std::vector<PyObject*> objects;
     for (const std::shared_ptr<rpc::Value>& value : values) {
-      const auto* python = dynamic_cast<const PythonOutcome*>(value.get());
+      const auto* python = dynamic_cast<const PythonRRefValue*>(value.get());
       objects.push_back(python != nullptr ? python->value().ptr() : nullptr);
     }
     py::list pins;

@@ -22,7 +22,7 @@ using TorchFuture = c10::ivalue::Future;
 /// would refer to its future through the traceback, in a cycle that the collector cannot see.
 class PythonCallError : public std::runtime_error {
  public:
-  using Response = std::variant<Future<rpc::Message>, rpc::detail::Parcel>;
+  using Response = std::variant<Future<rpc::Message>, rpc::detail::UnencodedMessage>;
 
   explicit PythonCallError(Response response, Streams::Handover handover = {})
       : std::runtime_error("the remote call raised an exception"),
@@ -32,9 +32,10 @@ class PythonCallError : public std::runtime_error {
   /// Under the GIL.
   void raise() const {
     handover_.take();
-    const auto* parcel = std::get_if<rpc::detail::Parcel>(response_.get());
-    response_value(
-        parcel != nullptr ? parcel->opened() : rpc::detail::open_response(std::get<0>(*response_).get()), {});
+    const auto* unencoded = std::get_if<rpc::detail::UnencodedMessage>(response_.get());
+    response_value(unencoded != nullptr ? unencoded->as_decoded()
+                                        : rpc::detail::decode_response(std::get<0>(*response_).get()),
+                   {});
   }
 
  private:
@@ -57,7 +58,7 @@ class LazyValue final : public c10::ivalue::PyObjectHolder {
   PyObject* getPyObject() override {
     const Gil gil;
     if (!value_.get()) {
-      py::object value = response_value(rpc::detail::open_response(response_.get()), style_);
+      py::object value = response_value(rpc::detail::decode_response(response_.get()), style_);
       // The tensors have landed, but unpickling may have made others, on this thread's streams.
       Streams::Handover handover = make_handover(streams_, value);
       // Both steps may release the GIL, so another thread may have set the value meanwhile.
@@ -131,17 +132,16 @@ class CallFuture : public torch::jit::PythonFutureWrapper, public std::enable_sh
     agent_.emplace(std::move(agent));
     call_ = call;
     value_ = c10::make_intrusive<LazyValue>(operation_.result, style, streams_);
-    FutureAccess::relay(operation_.result,
-                        [future = fut, value = value_](const Future<rpc::Message>& response) {
-                          // Torch runs the callbacks of `collect_all` futures in here.
-                          run_on_agent_thread([&] {
-                            if (response.failure())
-                              return future->setError(std::make_exception_ptr(*response.failure()));
-                            if (rpc::detail::response_failed(response.get()))
-                              return future->setError(std::make_exception_ptr(PythonCallError(response)));
-                            succeed(*future, value);
-                          });
-                        });
+    FutureAccess::continue_with(
+        operation_.result, [future = fut, value = value_](const Future<rpc::Message>& response) {
+          // Torch runs the callbacks of `collect_all` futures in here.
+          run_on_agent_thread([&] {
+            if (response.failure()) return future->setError(std::make_exception_ptr(*response.failure()));
+            if (rpc::detail::response_failed(response.get()))
+              return future->setError(std::make_exception_ptr(PythonCallError(response)));
+            succeed(*future, value);
+          });
+        });
   }
 
   [[nodiscard]] bool is_done() const { return value_ ? operation_.result.done() : fut->completed(); }
@@ -178,7 +178,7 @@ class CallFuture : public torch::jit::PythonFutureWrapper, public std::enable_sh
 
   void add_callback(py::function callback, std::shared_ptr<CallFuture> child) {
     callbacks_.push_back(
-        {GilSafeObject(std::move(callback)), std::move(child), rpc::detail::Ambience::current()});
+        {GilSafeObject(std::move(callback)), std::move(child), rpc::detail::CallContext::current()});
     if (std::exchange(scheduled_, true)) return;
     fut->addCallback([self = shared()](TorchFuture& /*done*/) { self->schedule(); });
   }
@@ -188,7 +188,7 @@ class CallFuture : public torch::jit::PythonFutureWrapper, public std::enable_sh
     GilSafeObject callback;
     /// Null for `add_done_callback`.
     std::shared_ptr<CallFuture> child;
-    rpc::detail::Ambience ambience;
+    rpc::detail::CallContext call_context;
   };
 
   CallFuture(Operation<rpc::Message> operation, std::shared_ptr<Streams> streams)
@@ -226,7 +226,7 @@ class CallFuture : public torch::jit::PythonFutureWrapper, public std::enable_sh
     c10::intrusive_ptr<LazyValue> value;
     std::exception_ptr error;
     try {
-      const rpc::detail::Ambience::Scope ambience(queued.ambience);
+      const rpc::detail::CallContext::Scope call_context(queued.call_context);
       const Streams::Scope scope(*streams_);
       callback_work_.take();
       try {
@@ -237,7 +237,8 @@ class CallFuture : public torch::jit::PythonFutureWrapper, public std::enable_sh
       } catch (py::error_already_set& raised) {
         if (!queued.child) return raised.discard_as_unraisable(queued.callback.get());
         // What it raised may be the error of its future, passed on.
-        rpc::detail::Parcel response = python_failure(raised, {}, fut->hasError() ? "call" : "callback");
+        rpc::detail::UnencodedMessage response =
+            python_failure(raised, {}, fut->hasError() ? "call" : "callback");
         queued.child->callback_work_ = {streams_, {}};
         error = std::make_exception_ptr(PythonCallError(std::move(response), queued.child->callback_work_));
       }

@@ -55,16 +55,16 @@ at::Tensor tensor_over_array(const py::buffer& array, c10::ScalarType dtype) {
 
 /// Decides whether memory needs a snapshot, by following views to its owner. It is unshared only if every
 /// object on the way has a reference count of 1.
-rpc::detail::Mark mark_for(PyObject* object) {
-  using rpc::detail::Mark;
+rpc::detail::CopyHint copy_hint_for(PyObject* object) {
+  using rpc::detail::CopyHint;
   for (bool only_reference = true;;) {
     if (PyBytes_CheckExact(object))
-      return only_reference && Py_REFCNT(object) == 1 ? Mark::kUnshared : Mark::kBorrowed;
+      return only_reference && Py_REFCNT(object) == 1 ? CopyHint::kUnshared : CopyHint::kBorrowed;
     only_reference &= Py_REFCNT(object) == 1;
     if (PyMemoryView_Check(object)) {
       only_reference &= Py_REFCNT(reinterpret_cast<PyMemoryViewObject*>(object)->mbuf) == 1;
       object = PyMemoryView_GET_BUFFER(object)->obj;
-      if (object == nullptr) return Mark::kNone;
+      if (object == nullptr) return CopyHint::kNone;
     } else if (is_numpy_array(object) && !py::handle(object).attr("flags").attr("owndata").cast<bool>()) {
       // The array keeps its base alive.
       object = py::object(py::handle(object).attr("base")).ptr();
@@ -72,7 +72,7 @@ rpc::detail::Mark mark_for(PyObject* object) {
       const bool owns =
           is_numpy_array(object) || PyByteArray_CheckExact(object) ||
           (py::isinstance<TensorMemory>(object) && py::cast<const TensorMemory&>(object).owned_by_message);
-      return only_reference && owns ? Mark::kUnshared : Mark::kNone;
+      return only_reference && owns ? CopyHint::kUnshared : CopyHint::kNone;
     }
   }
 }
@@ -120,7 +120,7 @@ at::Tensor take_out_of_pickle(std::string& pickle, py::handle data, std::size_t 
   at::Tensor bytes = tensor_over(py::reinterpret_borrow<py::object>(data), {static_cast<std::int64_t>(size)},
                                  {1}, at::kByte);
   // `bytes` is immutable, so it needs no snapshot.
-  if (PyBytes_CheckExact(data.ptr())) rpc::detail::set_mark(bytes, rpc::detail::Mark::kBorrowed);
+  if (PyBytes_CheckExact(data.ptr())) rpc::detail::set_copy_hint(bytes, rpc::detail::CopyHint::kBorrowed);
   return bytes;
 }
 
@@ -152,15 +152,15 @@ py::object large_object_from(const at::Tensor& arrived, int opcode) {
 }
 
 void mark_unshared_arrays(std::span<const at::Tensor> tensors) {
-  using rpc::detail::Mark;
+  using rpc::detail::CopyHint;
   for (const at::Tensor& tensor : tensors) {
     if (!tensor.defined() || !tensor.is_cpu() || tensor.key_set().has(c10::DispatchKey::Python) ||
         !tensor.has_storage())
       continue;
     auto* const view = tensor.storage().data_ptr().cast_context<GilSafeObject>(drop_view);
     if (view == nullptr) continue;
-    if (const Mark mark = mark_for(view->get().ptr()); mark != Mark::kNone)
-      rpc::detail::set_mark(tensor, mark);
+    if (const CopyHint hint = copy_hint_for(view->get().ptr()); hint != CopyHint::kNone)
+      rpc::detail::set_copy_hint(tensor, hint);
   }
 }
 

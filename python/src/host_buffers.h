@@ -3,7 +3,7 @@
 #include <string_view>
 
 #include "interpreter.h"
-#include "tensorway/torch/detail/parcel.h"
+#include "tensorway/torch/detail/message_forms.h"
 
 // The memory of NumPy arrays, `bytes` and the like, as tensors of a message. All under the GIL.
 

@@ -125,7 +125,7 @@ py::object make_mesh_tensor(const mesh::TensorMeta& meta, c10::intrusive_ptr<c10
 
 /// `detach` shares the `Shard` of its input, so a tensor needs one of its own before its shape changes.
 void give_own_shard(const at::Tensor& tensor, Controller::CommandSpec spec) {
-  const rpc::detail::Parcel alias = rpc::detail::write_call({"aten::alias.default", {tensor}}, 0);
+  const rpc::detail::UnencodedMessage alias = rpc::detail::write_call({"aten::alias.default", {tensor}}, 0);
   const Effects view{.outputs = {{mesh::TensorMeta::of(tensor), 0}}};
   const mesh::Shards made = spec.mesh->controller->issue({CommandKind::kOperator,
                                                           spec.mesh,
@@ -222,8 +222,8 @@ py::object run_operator(py::handle function, const py::tuple& args, py::handle k
     if (auto* value = std::get_if<c10::IValue>(&argument.value); value != nullptr && value->isDevice())
       *value = c10::Device(value->toDevice().type());
   }
-  const rpc::detail::Parcel parcel = rpc::detail::write_call(named, kOperatorNesting);
-  const Inputs& inputs = parcel.tensors;
+  const rpc::detail::UnencodedMessage unencoded = rpc::detail::write_call(named, kOperatorNesting);
+  const Inputs& inputs = unencoded.tensors;
   const auto first = std::ranges::find_if(inputs, Shard::of);
   if (first == inputs.end() && !(mesh && inputs.empty()))
     return py::reinterpret_borrow<py::object>(Py_NotImplemented);
@@ -244,7 +244,7 @@ py::object run_operator(py::handle function, const py::tuple& args, py::handle k
       mesh_state.cache.add(key, plan);
     }
     if (!plan) return py::reinterpret_borrow<py::object>(Py_NotImplemented);
-    py::object result = result_of(*plan, issue_operator(mesh, stream, parcel, *plan));
+    py::object result = result_of(*plan, issue_operator(mesh, stream, unencoded, *plan));
     set_last_plan(plan);
     return result;
   });
@@ -275,7 +275,7 @@ mesh::TensorMeta contiguous_like(const at::Tensor& tensor) {
 }
 
 py::object upload(const MeshPtr& mesh, StreamId stream, const at::Tensor& copy) {
-  const rpc::detail::Parcel clone = rpc::detail::write_call({"aten::clone.default", {copy}}, 0);
+  const rpc::detail::UnencodedMessage clone = rpc::detail::write_call({"aten::clone.default", {copy}}, 0);
   return issue(CommandKind::kOperator, mesh, stream, clone.tensors,
                {{{{mesh::TensorMeta::of(copy)}}}, {}, py::none()}, clone.payload)[0];
 }
@@ -283,7 +283,7 @@ py::object upload(const MeshPtr& mesh, StreamId stream, const at::Tensor& copy) 
 /// Runs `cat` on all parts. Each rank gets its own part, and empty tensors in place of the others.
 py::object scatter(const MeshPtr& mesh, StreamId stream, const Inputs& parts,
                    const std::vector<mesh::NDSlice>& receivers) {
-  const rpc::detail::Parcel cat =
+  const rpc::detail::UnencodedMessage cat =
       rpc::detail::write_call({"aten::cat.default", {c10::IValue(parts)}}, kOperatorNesting);
   return issue(CommandKind::kOperator, mesh, stream, cat.tensors,
                {{{{contiguous_like(parts.at(0))}}}, {}, py::none()}, cat.payload, /*seed=*/0, receivers)[0];
@@ -419,9 +419,9 @@ std::string plan_key(rpc::detail::NamedCall call, const OperatorInfo& info,
   return rpc::detail::write_call(call, kOperatorNesting).payload.append(chars_of(shapes.bytes()));
 }
 
-py::list issue_operator(const MeshPtr& mesh, StreamId stream, const rpc::detail::Parcel& parcel,
+py::list issue_operator(const MeshPtr& mesh, StreamId stream, const rpc::detail::UnencodedMessage& unencoded,
                         const Plan& plan) {
-  return issue(CommandKind::kOperator, mesh, stream, parcel.tensors, plan, parcel.payload,
+  return issue(CommandKind::kOperator, mesh, stream, unencoded.tensors, plan, unencoded.payload,
                plan.draws_random_numbers ? mesh::draw_seed() : 0);
 }
 

@@ -139,10 +139,10 @@ bool try_cached_plan(const c10::FunctionSchema& schema, torch::jit::Stack& stack
     named.arguments.emplace_back(std::move(*sent), parameter.kwarg_only() ? parameter.name() : "");
   }
   try {
-    const rpc::detail::Parcel parcel = rpc::detail::write_call(named, kOperatorNesting);
-    const auto [mesh, stream] = target_of(parcel.tensors);
+    const rpc::detail::UnencodedMessage unencoded = rpc::detail::write_call(named, kOperatorNesting);
+    const auto [mesh, stream] = target_of(unencoded.tensors);
     if (!mesh) return false;
-    std::string wanted = plan_key(std::move(named), *info, parcel.tensors);
+    std::string wanted = plan_key(std::move(named), *info, unencoded.tensors);
     const auto found = fast_path.cache.plans.find(wanted);
     if (found == fast_path.cache.plans.end()) {
       key = std::move(wanted);
@@ -150,7 +150,7 @@ bool try_cached_plan(const c10::FunctionSchema& schema, torch::jit::Stack& stack
     }
     // Another thread may empty the cache while this one waits for room.
     const std::shared_ptr<Plan> plan = found->second;
-    push_results(schema, issue_operator(mesh, stream, parcel, *plan), stack);
+    push_results(schema, issue_operator(mesh, stream, unencoded, *plan), stack);
     return true;
   } catch (const mesh::BorrowConflict&) {
     return false;

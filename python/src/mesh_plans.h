@@ -48,9 +48,9 @@ struct OperatorInfo {
 std::string plan_key(rpc::detail::NamedCall call, const OperatorInfo& info,
                      std::span<const at::Tensor> inputs);
 
-/// Returns the leaves of the operator's result. `parcel` holds the call, whose tensors have been checked.
-py::list issue_operator(const mesh::MeshPtr& mesh, mesh::StreamId stream, const rpc::detail::Parcel& parcel,
-                        const Plan& plan);
+/// Returns the leaves of the operator's result. `unencoded` holds the call, whose tensors have been checked.
+py::list issue_operator(const mesh::MeshPtr& mesh, mesh::StreamId stream,
+                        const rpc::detail::UnencodedMessage& unencoded, const Plan& plan);
 
 /// Hands the fast path the plan of the operator that this thread has just issued through Python.
 void set_last_plan(const std::shared_ptr<Plan>& plan);

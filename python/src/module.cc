@@ -50,7 +50,7 @@ std::unique_ptr<Worker> make_worker(const std::string& name, Config config, std:
   }
   for (const auto& [to, entries] : maps) {
     for (const auto& [source, target] : entries)
-      options.device_maps[to][rpc::detail::map_end(source)] = rpc::detail::map_end(target);
+      options.device_maps[to][rpc::detail::device_in_map(source)] = rpc::detail::device_in_map(target);
   }
   return std::make_unique<Worker>(name, std::move(config), options, timeout);
 }

@@ -92,11 +92,11 @@ OperatorRequest operator_request(const py::tuple& target, const py::tuple& args,
       request.style.named_tuple = target[2].ptr();
     }
   }
-  request.parcel = rpc::detail::write_call(call, max_nesting);
+  request.unencoded = rpc::detail::write_call(call, max_nesting);
   return request;
 }
 
-py::object operator_result(rpc::detail::Opened response, ResultStyle style) {
+py::object operator_result(rpc::detail::DecodedMessage response, ResultStyle style) {
   const py::object result =
       to_python(rpc::detail::read_result(std::move(response), style.max_nesting), style.lists_as_tuples);
   return style.named_tuple ? style.named_tuple(result) : result;

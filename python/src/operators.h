@@ -21,7 +21,7 @@ struct ResultStyle {
 
 struct OperatorRequest {
   /// Empty if only Python can make this call.
-  std::optional<rpc::detail::Parcel> parcel{};
+  std::optional<rpc::detail::UnencodedMessage> unencoded{};
   ResultStyle style{};
   /// The arguments are of the kinds that operators take, but fit no overload.
   bool mismatch = false;
@@ -32,7 +32,7 @@ OperatorRequest operator_request(const py::tuple& target, const py::tuple& args,
                                  std::size_t max_nesting);
 
 /// What the local call would have returned or raised.
-py::object operator_result(rpc::detail::Opened response, ResultStyle style);
+py::object operator_result(rpc::detail::DecodedMessage response, ResultStyle style);
 
 /// Takes subclasses of tensors too. False if an argument cannot be sent. `kwargs` is a dict or None.
 bool add_arguments(rpc::detail::NamedCall& call, const py::tuple& args, py::handle kwargs);

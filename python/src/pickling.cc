@@ -42,7 +42,7 @@ struct Pickler {
 Pickler spare_pickler;
 
 struct PickleOutput {
-  rpc::detail::Parcel& parcel;
+  rpc::detail::UnencodedMessage& unencoded;
   Arrays arrays;
   bool honours_borrowed;
   /// How many `Borrowed` are around what is being pickled.
@@ -50,8 +50,9 @@ struct PickleOutput {
 
   /// Appends a tensor to the message, and returns its index.
   Py_ssize_t add(const at::Tensor& tensor) {
-    parcel.tensors.push_back(borrowed_depth > 0 && honours_borrowed ? rpc::detail::borrow(tensor) : tensor);
-    return static_cast<Py_ssize_t>(parcel.tensors.size() - 1);
+    unencoded.tensors.push_back(borrowed_depth > 0 && honours_borrowed ? rpc::detail::borrow(tensor)
+                                                                       : tensor);
+    return static_cast<Py_ssize_t>(unencoded.tensors.size() - 1);
   }
 };
 
@@ -82,7 +83,7 @@ class ThreadCurrent {
   T* outer_;
 };
 
-using PickleInput = const rpc::detail::Opened;
+using PickleInput = const rpc::detail::DecodedMessage;
 
 /// Shields the C API from C++ exceptions.
 template <PyObject* (*Body)(PyObject*)>
@@ -104,9 +105,9 @@ PyObject* write(PyObject* data) {
   if (output == nullptr || PyObject_GetBuffer(data, &view, PyBUF_ANY_CONTIGUOUS) != 0) return nullptr;
   const std::unique_ptr<Py_buffer, decltype(&PyBuffer_Release)> release(&view, PyBuffer_Release);
   const auto size = static_cast<std::size_t>(view.len);
-  std::string& payload = output->parcel.payload;
+  std::string& payload = output->unencoded.payload;
   if (size >= kLargeObjectBytes && output->arrays != Arrays::kInPickle) {
-    if (const at::Tensor bytes = take_out_of_pickle(payload, data, size, output->parcel.tensors.size());
+    if (const at::Tensor bytes = take_out_of_pickle(payload, data, size, output->unencoded.tensors.size());
         bytes.defined()) {
       output->add(bytes);
       Py_RETURN_NONE;
@@ -135,7 +136,7 @@ PyObject* reduce(PyObject* object) {
   if (const rpc::RRef* rref = as_rref(object)) {
     PickleOutput* output = ThreadCurrent<PickleOutput>::get();
     if (output == nullptr) return nullptr;
-    std::vector<rpc::Reference>& references = output->parcel.references;
+    std::vector<rpc::Reference>& references = output->unencoded.references;
     references.push_back(rpc::detail::RRefAccess::reference(*rref));
     return Py_BuildValue("O(n)", pickling_hooks.rref.ptr(), static_cast<Py_ssize_t>(references.size() - 1));
   }
@@ -192,7 +193,7 @@ void dump_by_reference(py::handle value, const PickleOutput& output) {
     clear_memo = pickler.attr("clear_memo");
   }
   call(dump, {value});
-  if (output.parcel.payload.size() > kMaxBytesForReuse) return;
+  if (output.unencoded.payload.size() > kMaxBytesForReuse) return;
   call(clear_memo);
   if (!spare_pickler.dump) spare_pickler = {dump.release(), clear_memo.release()};
 }
@@ -208,18 +209,18 @@ py::object without_borrowing(py::object value) {
   return call(pickling_hooks.without_borrowing, {value});
 }
 
-void dump(py::handle value, rpc::detail::Parcel& parcel, Arrays arrays, bool honour_borrowed) {
-  PickleOutput output{parcel, arrays, honour_borrowed};
+void dump(py::handle value, rpc::detail::UnencodedMessage& unencoded, Arrays arrays, bool honour_borrowed) {
+  PickleOutput output{unencoded, arrays, honour_borrowed};
   const ThreadCurrent<PickleOutput> current(output);
-  const std::size_t start = parcel.payload.size();
+  const std::size_t start = unencoded.payload.size();
   try {
     return dump_by_reference(value, output);
   } catch (const py::error_already_set& error) {
     if (!error.matches(PyExc_Exception)) throw;
   }
-  parcel.payload.resize(start);
-  parcel.tensors.clear();
-  parcel.references.clear();
+  unencoded.payload.resize(start);
+  unencoded.tensors.clear();
+  unencoded.references.clear();
   output.borrowed_depth = 0;
   call(pickling_hooks.dump_by_value, {value});
 }
@@ -264,12 +265,12 @@ void bind_pickling(py::module_& module) {
     pickling_hooks.without_borrowing = without.release();
   });
   module.def("dumps", [](py::handle value) {
-    rpc::detail::Parcel parcel;
-    dump(value, parcel, Arrays::kInPickle);
+    rpc::detail::UnencodedMessage unencoded;
+    dump(value, unencoded, Arrays::kInPickle);
     py::list rrefs;
-    for (rpc::Reference& reference : parcel.references)
+    for (rpc::Reference& reference : unencoded.references)
       rrefs.append(rref_to_python(rpc::detail::RRefAccess::make(std::move(reference))));
-    return py::make_tuple(py::bytes(parcel.payload), std::move(parcel.tensors), rrefs);
+    return py::make_tuple(py::bytes(unencoded.payload), std::move(unencoded.tensors), rrefs);
   });
   module.def("loads", [](const py::bytes& pickle, std::vector<at::Tensor> tensors, const py::list& rrefs) {
     std::vector<rpc::Reference> references;

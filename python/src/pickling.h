@@ -3,7 +3,7 @@
 #include <cstddef>
 
 #include "interpreter.h"
-#include "tensorway/torch/detail/parcel.h"
+#include "tensorway/torch/detail/message_forms.h"
 
 // Python values as messages: a pickle in the payload, and the tensors and references outside it. All under
 // the GIL.
@@ -19,8 +19,8 @@ enum class Arrays : std::uint8_t {
   kAllAsTensors,
 };
 
-/// Appends `value` to the payload of a parcel that has no tensors or references yet.
-void dump(py::handle value, rpc::detail::Parcel& parcel, Arrays arrays = Arrays::kLargeAsTensors,
+/// Appends `value` to the payload of a unencoded that has no tensors or references yet.
+void dump(py::handle value, rpc::detail::UnencodedMessage& unencoded, Arrays arrays = Arrays::kLargeAsTensors,
           bool honour_borrowed = true);
 
 /// The value inside a `Borrowed`; null for any other object.
@@ -29,7 +29,7 @@ py::object borrowed_value(py::handle object);
 py::object without_borrowing(py::object value);
 
 /// The value that `dump` appended to a payload of `offset` bytes.
-py::object load(const rpc::detail::Opened& message, std::size_t offset = 0);
+py::object load(const rpc::detail::DecodedMessage& message, std::size_t offset = 0);
 
 void bind_pickling(py::module_& module);
 

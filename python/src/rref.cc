@@ -29,7 +29,7 @@ py::object to_here(const rpc::RRef& rref, double seconds, py::handle out) {
     const SendOptions options{.timeout = timeout, .wait_for_room = wait_for_room};
     response = RRefAccess::fetch_now(rref, /*for_python=*/true, options, signal_check(), targets);
   }
-  return response_value(rpc::detail::open_response(response.get()), {.max_nesting = max_nesting_of(rref)});
+  return response_value(rpc::detail::decode_response(response.get()), {.max_nesting = max_nesting_of(rref)});
 }
 
 }  // namespace
@@ -49,12 +49,12 @@ py::object rref_to_python(rpc::RRef rref) {
   return object;
 }
 
-PythonOutcome::PythonOutcome(py::object value, const std::shared_ptr<rpc::Streams>& streams)
+PythonRRefValue::PythonRRefValue(py::object value, const std::shared_ptr<rpc::Streams>& streams)
     : value_(without_borrowing(std::move(value))) {
   handover = make_handover(streams, value_.get());
 }
 
-rpc::detail::Parcel PythonOutcome::pickled(bool in_place) const {
+rpc::detail::UnencodedMessage PythonRRefValue::pickled(bool in_place) const {
   try {
     return python_result(value(), in_place, /*kept=*/true);
   } catch (const py::error_already_set& error) {
@@ -62,38 +62,39 @@ rpc::detail::Parcel PythonOutcome::pickled(bool in_place) const {
   }
 }
 
-rpc::detail::Parcel PythonOutcome::encode(bool for_python, std::size_t max_nesting) const {
+rpc::detail::UnencodedMessage PythonRRefValue::encode(bool for_python, std::size_t max_nesting) const {
   if (!for_python) return rpc::detail::write_result(to_ivalue(), max_nesting);
   const Gil gil;
   return pickled(/*in_place=*/false);
 }
 
-rpc::Message PythonOutcome::seal(const rpc::detail::Reply& reply, bool for_python) const {
+rpc::Message PythonRRefValue::make_response(const rpc::detail::Reply& reply, bool for_python) const {
   rpc::Message response;
   // The GIL is kept from the pickle to the copies, so that no other thread changes the value in between.
   run_user_code([&] {
-    response = for_python ? reply.seal(pickled(reply.in_place())) : Outcome::seal(reply, for_python);
+    response = for_python ? reply.make_response(pickled(reply.in_place()))
+                          : RRefValue::make_response(reply, for_python);
   });
   return response;
 }
 
-c10::IValue PythonOutcome::to_ivalue() const {
+c10::IValue PythonRRefValue::to_ivalue() const {
   const Gil gil;
   return require_ivalue(value());
 }
 
 py::object local_value(const rpc::RRef& rref, Timeout timeout) {
-  std::shared_ptr<rpc::detail::Outcome> outcome;
+  std::shared_ptr<rpc::detail::RRefValue> outcome;
   {
     // Getting the GIL back from a busy thread takes milliseconds.
     std::optional<NoGil> no_gil;
     if (!RRefAccess::reference(rref).value().done() || RRefAccess::creating(rref)) no_gil.emplace();
     outcome = RRefAccess::outcome(rref, timeout, signal_check());
   }
-  if (const auto* python = dynamic_cast<const PythonOutcome*>(outcome.get()))
+  if (const auto* python = dynamic_cast<const PythonRRefValue*>(outcome.get()))
     return py::reinterpret_borrow<py::object>(python->value());
   const std::size_t max_nesting = max_nesting_of(rref);
-  return response_value(outcome->encode(/*for_python=*/true, max_nesting).opened(),
+  return response_value(outcome->encode(/*for_python=*/true, max_nesting).as_decoded(),
                         {.max_nesting = max_nesting});
 }
 

@@ -15,36 +15,37 @@ const rpc::RRef* as_rref_handle(py::handle object);
 py::object rref_to_python(rpc::RRef rref);
 
 /// An RRef's value that is a Python object. It may be used and dropped without the GIL.
-class PythonOutcome final : public rpc::detail::Outcome {
+class PythonRRefValue final : public rpc::detail::RRefValue {
  public:
-  PythonOutcome(py::object value, const std::shared_ptr<rpc::Streams>& streams);
+  PythonRRefValue(py::object value, const std::shared_ptr<rpc::Streams>& streams);
 
-  [[nodiscard]] rpc::detail::Parcel encode(bool for_python, std::size_t max_nesting) const override;
-  [[nodiscard]] rpc::Message seal(const rpc::detail::Reply& reply, bool for_python) const override;
+  [[nodiscard]] rpc::detail::UnencodedMessage encode(bool for_python, std::size_t max_nesting) const override;
+  [[nodiscard]] rpc::Message make_response(const rpc::detail::Reply& reply, bool for_python) const override;
   [[nodiscard]] c10::IValue to_ivalue() const override;
   [[nodiscard]] py::handle value() const { return value_.get(); }
 
  private:
   /// Under the GIL.
-  [[nodiscard]] rpc::detail::Parcel pickled(bool in_place) const;
+  [[nodiscard]] rpc::detail::UnencodedMessage pickled(bool in_place) const;
 
   mutable GilSafeObject value_;
 };
 
 /// What an RRef holds if its function raised: the response that raises that again. It needs no GIL.
-class PythonFailure final : public rpc::detail::Outcome {
+class PythonFailure final : public rpc::detail::RRefValue {
  public:
-  PythonFailure(rpc::detail::Parcel response, std::string text)
+  PythonFailure(rpc::detail::UnencodedMessage response, std::string text)
       : response_(std::move(response)), text_(std::move(text)) {}
 
-  [[nodiscard]] rpc::detail::Parcel encode(bool for_python, std::size_t /*max_nesting*/) const override {
+  [[nodiscard]] rpc::detail::UnencodedMessage encode(bool for_python,
+                                                     std::size_t /*max_nesting*/) const override {
     if (!for_python) throw RemoteError(text_);
     return response_;
   }
   [[nodiscard]] c10::IValue to_ivalue() const override { throw RemoteError(text_); }
 
  private:
-  const rpc::detail::Parcel response_;
+  const rpc::detail::UnencodedMessage response_;
   const std::string text_;
 };
 

@@ -40,7 +40,7 @@ class Invocation {
   }
 
   /// Unpickles the (function, args, kwargs) of a `PYTHON_CALL`, and runs it. For use in `answer_with`.
-  py::object load_and_run(const rpc::detail::Opened& request) {
+  py::object load_and_run(const rpc::detail::DecodedMessage& request) {
     arguments_ = request.tensors;
     stage_ = "load";
     const auto invocation = py::tuple(load(request));
@@ -61,7 +61,7 @@ class Invocation {
 
   void deliver() {
     if (response_) reply_.send(std::move(*response_));
-    if (outcome_) reply_.keep(std::move(outcome_));
+    if (outcome_) reply_.set_rref_value(std::move(outcome_));
   }
 
  private:
@@ -117,29 +117,29 @@ class Invocation {
   }
 
   void succeed(py::object result) {
-    if (reply_.keeps()) {
-      outcome_ = std::make_shared<PythonOutcome>(std::move(result), reply_.agent().streams());
+    if (reply_.creates_rref()) {
+      outcome_ = std::make_shared<PythonRRefValue>(std::move(result), reply_.agent().streams());
       return;
     }
-    rpc::detail::Parcel response =
+    rpc::detail::UnencodedMessage response =
         by_name_ ? rpc::detail::write_result(require_ivalue(result), reply_.agent().config().max_nesting)
                  : python_result(result, reply_.in_place(), /*kept=*/false);
     // Drop our reference first: a tensor that only the response owns needs no snapshot. The arguments stay
     // alive until the snapshots are taken, because freeing a tensor releases the GIL.
     result = py::object();
-    response.spent = arguments_;
+    response.temporaries = arguments_;
     mark_unshared_arrays(response.tensors);
-    response_ = reply_.seal(std::move(response));
+    response_ = reply_.make_response(std::move(response));
   }
 
   void fail(const py::error_already_set& error) {
-    rpc::detail::Parcel failure = python_failure(error, reply_.agent().self().name, stage_);
-    if (reply_.keeps()) {
+    rpc::detail::UnencodedMessage failure = python_failure(error, reply_.agent().self().name, stage_);
+    if (reply_.creates_rref()) {
       outcome_ = std::make_shared<PythonFailure>(std::move(failure), error.what());
       return;
     }
     try {
-      if (!by_name_) response_ = reply_.seal(std::move(failure));
+      if (!by_name_) response_ = reply_.make_response(std::move(failure));
     } catch (const InvalidArgument&) {
       // A field holds a tensor that cannot be sent. The first error matters more than this one.
     }
@@ -151,10 +151,10 @@ class Invocation {
   const char* stage_ = "call";
   std::span<const at::Tensor> arguments_;
   std::optional<rpc::Message> response_;
-  std::shared_ptr<rpc::detail::Outcome> outcome_;
+  std::shared_ptr<rpc::detail::RRefValue> outcome_;
 };
 
-std::vector<at::Tensor> find_tensors(const rpc::detail::Opened& result,
+std::vector<at::Tensor> find_tensors(const rpc::detail::DecodedMessage& result,
                                      std::span<const rpc::detail::Path> paths) {
   std::vector<at::Tensor> found;
   run_user_code([&] {
@@ -192,7 +192,7 @@ void run_backward_code(const Callback<void()>& body) {
 }  // namespace
 
 std::shared_ptr<rpc::detail::Server> serve_calls(rpc::Agent& agent, Timeout timeout) {
-  const auto python_call = [](rpc::detail::Opened request, Reply& reply) {
+  const auto python_call = [](rpc::detail::DecodedMessage request, Reply& reply) {
     Invocation invocation(reply, /*by_name=*/false);
     run_user_code([&] {
       invocation.answer_with([&] { return invocation.load_and_run(request); });

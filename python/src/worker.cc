@@ -48,18 +48,18 @@ py::object Worker::call_sync(rpc::WorkerId to, py::handle function, py::handle a
                              double timeout, py::handle out) {
   const SendOptions options{.timeout = to_timeout(timeout), .wait_for_room = wait_for_room};
   Request request = make_request(function, args, kwargs, server_->max_nesting());
-  request.parcel.out = targets_from_python(out);
-  request.parcel.unwritten = true;
+  request.unencoded.out = targets_from_python(out);
+  request.unencoded.skip_snapshot = true;
   // Keeps the tensors until the GIL is back, since freeing one that wraps NumPy's memory needs it.
-  const std::vector<at::Tensor> sent = request.parcel.tensors;
+  const std::vector<at::Tensor> sent = request.unencoded.tensors;
   rpc::PendingCall call;
   {
     const NoGil no_gil;
-    call = rpc::detail::call(*agent_, to, std::move(request.parcel), options,
+    call = rpc::detail::call(*agent_, to, std::move(request.unencoded), options,
                              [&] { return "rpc_sync#" + profile_label(function); });
     rpc::detail::wait_or_reclaim(*agent_, call, signal_check());
   }
-  return response_value(rpc::detail::open_response(call.result.get()), request.style);
+  return response_value(rpc::detail::decode_response(call.result.get()), request.style);
 }
 
 py::object Worker::call_async(rpc::WorkerId to, py::handle function, py::handle args, py::handle kwargs,
@@ -67,10 +67,10 @@ py::object Worker::call_async(rpc::WorkerId to, py::handle function, py::handle 
   // The GIL is kept for the send: getting it back from a busy thread takes milliseconds.
   const SendOptions options{.timeout = to_timeout(timeout), .wait_for_room = wait_for_room_without_gil};
   Request request = make_request(function, args, kwargs, server_->max_nesting());
-  request.parcel.out = targets_from_python(out);
+  request.unencoded.out = targets_from_python(out);
   const auto label = [&] { return "rpc_async#" + profile_label(function); };
-  return make_future(rpc::detail::call(*agent_, to, std::move(request.parcel), options, label), request.style,
-                     agent_->borrow());
+  return make_future(rpc::detail::call(*agent_, to, std::move(request.unencoded), options, label),
+                     request.style, agent_->borrow());
 }
 
 py::object Worker::remote(rpc::WorkerId to, py::handle function, py::handle args, py::handle kwargs,
@@ -78,12 +78,12 @@ py::object Worker::remote(rpc::WorkerId to, py::handle function, py::handle args
   const SendOptions options{.timeout = to_timeout(timeout), .wait_for_room = wait_for_room_without_gil};
   Request request = make_request(function, args, kwargs, server_->max_nesting(), /*kept=*/true);
   const auto label = [&] { return "remote#" + profile_label(function); };
-  return rref_to_python(rpc::detail::remote(*agent_, to, std::move(request.parcel), options, label));
+  return rref_to_python(rpc::detail::remote(*agent_, to, std::move(request.unencoded), options, label));
 }
 
 rpc::RRef Worker::own(py::object value) {
   return rpc::detail::RRefAccess::make(
-      agent_->own(std::make_shared<PythonOutcome>(std::move(value), agent_->streams())));
+      agent_->own(std::make_shared<PythonRRefValue>(std::move(value), agent_->streams())));
 }
 
 std::size_t Worker::collect_cycles(double timeout) {

@@ -17,10 +17,11 @@ detail::OutgoingMessage pack_response(const detail::IncomingRequest& request, Me
   const auto outgoing = [&](Message message) {
     message.id = request.header.id;
     request.link->agent().check_references(message);
-    std::shared_ptr<detail::Marks> marks = request.link->agent().placement().assign_targets(
+    std::shared_ptr<detail::StreamEvents> stream_events = request.link->agent().placement().assign_targets(
         message.tensors, request.response_map, request.link->peer(),
         detail::DevicePlacement::Direction::kResponse);
-    return detail::OutgoingMessage(std::move(message), kNoLane, detail::Traffic::kReply, std::move(marks));
+    return detail::OutgoingMessage(std::move(message), kNoLane, detail::Traffic::kReply,
+                                   std::move(stream_events));
   };
   try {
     const MessageType expected = response_type(type);
@@ -195,8 +196,9 @@ void Agent::after(Clock::duration delay, Callback<void()> task) const {
   Engine& own = engine();
   const Engine::Lock lock(own);
   // A timer's action runs under the lock, so it only queues the task.
-  own.start_timer(
-      delay, [&own, task = std::move(task)]() mutable { own.post(Engine::Queue::kRelays, std::move(task)); });
+  own.start_timer(delay, [&own, task = std::move(task)]() mutable {
+    own.post(Engine::Queue::kContinuations, std::move(task));
+  });
 }
 
 bool Agent::inherited() const { return engine().inherited(); }

@@ -154,10 +154,10 @@ Operation<T> AgentCore::send(WorkerId to, Message message, SendOptions options, 
   check_references(message);
   if (delivery.device_map) check_map(worker.name, *delivery.device_map);
   const DeviceMap& map = delivery.device_map ? *delivery.device_map : placement_.map_to(worker);
-  std::shared_ptr<Marks> marks =
+  std::shared_ptr<StreamEvents> stream_events =
       placement_.assign_targets(message.tensors, map, worker, DevicePlacement::Direction::kRequest);
   OutgoingMessage outgoing(std::move(message), options.lane,
-                           delivery.urgent ? Traffic::kReply : Traffic::kOrdinary, std::move(marks));
+                           delivery.urgent ? Traffic::kReply : Traffic::kOrdinary, std::move(stream_events));
   if (is_request(outgoing.header.type)) outgoing.attach(map);
   outgoing.envelope().check_limits(context_->config());
   if (is_request(outgoing.header.type) && engine().on_own_thread()) outgoing.header.flags |= kNested;
@@ -198,13 +198,13 @@ PendingCall AgentCore::call(WorkerId to, Message request, const SendOptions& opt
     throw InvalidArgument(
         fmt::format("cannot call with {}, which is not a request type", to_string(request.type)));
   }
-  std::shared_ptr<const Landing> landing;
-  if (!delivery.targets.empty()) landing = placement_.receive_targets(delivery);
+  std::shared_ptr<const ReceiveTargets> given_targets;
+  if (!delivery.targets.empty()) given_targets = placement_.receive_targets(delivery);
   MessageId id = 0;
   Operation<Message> operation = send<Message>(to, std::move(request), options, delivery,
                                                [&](Link& link, OutgoingMessage& outgoing, Timeout timeout) {
                                                  id = outgoing.header.id;
-                                                 return link.call(outgoing, timeout, delivery, landing);
+                                                 return link.call(outgoing, timeout, delivery, given_targets);
                                                });
   return {std::move(operation), id};
 }

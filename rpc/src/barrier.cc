@@ -119,11 +119,11 @@ bool Barrier::wait_until_idle() {
       }
       if (!work.idle(cutoff_)) {
         awaited = work.when_idle(engine, cutoff_);
-      } else if (joining_ && !(engine.idle(kRelays) && engine.idle(kCallbacks))) {
+      } else if (joining_ && !(engine.idle(kContinuations) && engine.idle(kCallbacks))) {
         // A callback may make the next call of a chain.
         Promise<void> idle(engine);
         awaited = idle.future();
-        engine.when_idle(engine.idle(kRelays) ? kCallbacks : kRelays,
+        engine.when_idle(engine.idle(kContinuations) ? kCallbacks : kContinuations,
                          [idle = std::move(idle)]() mutable { idle.succeed(); });
       } else {
         if (work.take_had_work(cutoff_)) flags_ |= kHadWork;

@@ -68,8 +68,9 @@ const DeviceMap& DevicePlacement::map_to(const WorkerInfo& worker) const {
   return found == options_.device_maps.end() ? no_map_ : found->second;
 }
 
-std::shared_ptr<Marks> DevicePlacement::assign_targets(std::span<Buffer> tensors, const DeviceMap& map,
-                                                       const WorkerInfo& to, Direction direction) const {
+std::shared_ptr<StreamEvents> DevicePlacement::assign_targets(std::span<Buffer> tensors, const DeviceMap& map,
+                                                              const WorkerInfo& to,
+                                                              Direction direction) const {
   for (Buffer& tensor : tensors) {
     const auto found = map.find(tensor.device);
     tensor.target = found == map.end() ? Device() : found->second;
@@ -85,18 +86,18 @@ Buffer DevicePlacement::allocate(Device device, std::size_t size) const {
   return streams_->allocate(device, size);
 }
 
-std::shared_ptr<Marks> DevicePlacement::record_events(std::span<const Buffer> tensors) const {
+std::shared_ptr<StreamEvents> DevicePlacement::record_events(std::span<const Buffer> tensors) const {
   if (streams_->empty()) return nullptr;
-  return Marks::record(tensors,
-                       [this](DeviceType /*type*/) -> DeviceRuntime& { return streams_->runtime_(); });
+  return StreamEvents::record(tensors,
+                              [this](DeviceType /*type*/) -> DeviceRuntime& { return streams_->runtime_(); });
 }
 
-std::shared_ptr<const Landing> DevicePlacement::receive_targets(const Delivery& delivery) const {
+std::shared_ptr<const ReceiveTargets> DevicePlacement::receive_targets(const Delivery& delivery) const {
   for (const Buffer& target : delivery.targets) {
     if (!target.device.is_cpu()) require_own(target.device);
   }
-  return std::make_shared<Landing>(
-      Landing{delivery.targets, record_events(delivery.targets), delivery.on_written});
+  return std::make_shared<ReceiveTargets>(
+      ReceiveTargets{delivery.targets, record_events(delivery.targets), delivery.on_written});
 }
 
 void DevicePlacement::use_on_current_streams(std::span<Buffer> tensors) const {

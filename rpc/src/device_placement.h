@@ -1,12 +1,12 @@
 #pragma once
 
-#include "tensorway/detail/landing.h"
+#include "tensorway/detail/receive_targets.h"
 #include "tensorway/rpc/agent.h"
 
 namespace tensorway::rpc::detail {
 
-using tensorway::detail::Landing;
-using tensorway::detail::Marks;
+using tensorway::detail::ReceiveTargets;
+using tensorway::detail::StreamEvents;
 
 /// Throws `InvalidArgument` unless the map is 1-to-1 between valid devices.
 void check_map(const std::string& worker, const DeviceMap& map);
@@ -26,14 +26,14 @@ class DevicePlacement {
   enum class Direction { kRequest, kResponse };
   /// Sets each tensor's target device, and records events on the tensors' streams, which the send waits for.
   /// For a response, `map` is the inverse of the request's. Throws `InvalidArgument`.
-  std::shared_ptr<Marks> assign_targets(std::span<Buffer> tensors, const DeviceMap& map, const WorkerInfo& to,
-                                        Direction direction) const;
+  std::shared_ptr<StreamEvents> assign_targets(std::span<Buffer> tensors, const DeviceMap& map,
+                                               const WorkerInfo& to, Direction direction) const;
 
   /// Throws `Overloaded`, or `InvalidArgument` if the device is not one of the agent's.
   [[nodiscard]] Buffer allocate(Device device, std::size_t size) const;
-  [[nodiscard]] std::shared_ptr<Marks> record_events(std::span<const Buffer> tensors) const;
+  [[nodiscard]] std::shared_ptr<StreamEvents> record_events(std::span<const Buffer> tensors) const;
   /// Throws `InvalidArgument`.
-  [[nodiscard]] std::shared_ptr<const Landing> receive_targets(const Delivery& delivery) const;
+  [[nodiscard]] std::shared_ptr<const ReceiveTargets> receive_targets(const Delivery& delivery) const;
 
   /// Prepares a request's tensors for work on this thread's current streams, which are the handler's.
   void use_on_current_streams(std::span<Buffer> tensors) const;

@@ -117,7 +117,7 @@ Future<void> Link::room_for(const OutgoingMessage& message, Timeout timeout) {
 }
 
 Operation<Message> Link::call(OutgoingMessage& request, Timeout timeout, const Delivery& delivery,
-                              const std::shared_ptr<const Landing>& landing) {
+                              const std::shared_ptr<const ReceiveTargets>& given_targets) {
   if (delivery.runs_late) request.header.flags |= kRunsLate;
   const ManifestId manifest_id = attach_manifest(request);
   const MessageId id = request.header.id;
@@ -129,7 +129,7 @@ Operation<Message> Link::call(OutgoingMessage& request, Timeout timeout, const D
   if (!is_control(call.type)) begin_work(call.epoch);
   call.caller = engine_.mark_blocked();
   call.manifest_id = manifest_id;
-  call.landing = landing;
+  call.given_targets = given_targets;
   if (PeerMetrics* meter = pipe_->meter(); meter != nullptr && !is_control(call.type)) {
     ++meter->calls_in_flight;
     call.began = Clock::now();
@@ -180,7 +180,7 @@ bool Link::reclaim(MessageId id) {
   const auto found = calls_.find(id);
   if (found == calls_.end()) return false;
   const Call& call = found->second;
-  if (!call.landing && (!call.sending.valid() || call.sending.done())) return false;
+  if (!call.given_targets && (!call.sending.valid() || call.sending.done())) return false;
   expire(id, TimedOut("its caller has stopped waiting for it"));
   return true;
 }
@@ -201,7 +201,7 @@ Promise<Message> Link::end_call(MessageId id, bool succeeded) {
   Call& call = node.mapped();
   engine_.cancel_timer(call.deadline);
   tensorway::detail::EngineCore::mark_unblocked(call.caller);
-  engine_.dispose(std::const_pointer_cast<Landing>(std::move(call.landing)));
+  engine_.dispose(std::const_pointer_cast<ReceiveTargets>(std::move(call.given_targets)));
   call.cancelled.succeed(false);
   if (PeerMetrics* meter = pipe_->meter(); meter != nullptr && !is_control(call.type)) {
     --meter->calls_in_flight;
@@ -368,17 +368,17 @@ void Link::on_response(std::shared_ptr<Incoming> incoming, const Header& header,
   if (found == calls_.end() || std::exchange(found->second.answered, true)) return pipe_->discard(incoming);
   const MessageType request_type = found->second.type;
   if (header.error == ErrorKind::kCancelled) found->second.cancelled.succeed(true);
-  const std::shared_ptr<const Landing> landing =
-      (header.flags & kInPlace) != 0 ? found->second.landing : nullptr;
-  if (landing) found->second.writing = incoming;
+  const std::shared_ptr<const ReceiveTargets> given_targets =
+      (header.flags & kInPlace) != 0 ? found->second.given_targets : nullptr;
+  if (given_targets) found->second.writing = incoming;
   // The handler has run, so the callee has settled the request's references.
   if (const ManifestId manifest_id = found->second.manifest_id;
       manifest_id.number != 0 && header.type != MessageType::EXCEPTION)
     agent_->references().accepted(peer().id, manifest_id);
-  if (landing) {
+  if (given_targets) {
     const std::span<const BufferInfo> tensors = std::span(incoming->buffers).subspan(1);
-    if (const Failure failure = tensorway::detail::misfit(
-            tensors.last(std::min(tensors.size(), landing->targets.size())), landing->targets)) {
+    if (const Failure failure = tensorway::detail::target_mismatch(
+            tensors.last(std::min(tensors.size(), given_targets->targets.size())), given_targets->targets)) {
       pipe_->discard(incoming);
       return end_call(header.id).fail(InvalidArgument(
           fmt::format("the response of worker \"{}\" does not fit its targets, or their device map: {}",
@@ -398,7 +398,7 @@ void Link::on_response(std::shared_ptr<Incoming> incoming, const Header& header,
           self->finish_call(header, request_type, &kept, std::nullopt);
         };
       },
-      landing);
+      given_targets);
 }
 
 bool Link::stop_writing(MessageId id) {

@@ -46,7 +46,7 @@ class Link final : public PipeEnd::Sink, public std::enable_shared_from_this<Lin
   /// As `RequestBudget::room`.
   Future<void> room_for(const OutgoingMessage& message, Timeout timeout);
   Operation<Message> call(OutgoingMessage& request, Timeout timeout, const Delivery& delivery = {},
-                          const std::shared_ptr<const Landing>& landing = nullptr);
+                          const std::shared_ptr<const ReceiveTargets>& given_targets = nullptr);
   /// Returns an invalid future if the call is not open on this link.
   Future<bool> cancel(MessageId id);
   /// Implements `Agent::reclaim`. Returns true if the call is this link's and is about to end.
@@ -81,7 +81,7 @@ class Link final : public PipeEnd::Sink, public std::enable_shared_from_this<Lin
     tensorway::detail::BlockedTask caller{};
     ManifestId manifest_id{};
     Clock::time_point began{};
-    std::shared_ptr<const Landing> landing{};
+    std::shared_ptr<const ReceiveTargets> given_targets{};
     Promise<bool> cancelled{};
     /// The response's descriptor has arrived. From here on, the receipt of the response decides the result.
     bool answered = false;

@@ -9,14 +9,15 @@
 
 namespace tensorway::rpc::detail {
 
-OutgoingMessage::OutgoingMessage(Message message, Lane lane, Traffic traffic, std::shared_ptr<Marks> marks)
+OutgoingMessage::OutgoingMessage(Message message, Lane lane, Traffic traffic,
+                                 std::shared_ptr<StreamEvents> stream_events)
     : header{message.id, message.type, message.in_place && message.is_response() ? kInPlace : std::uint8_t{0},
              message.error},
       references(std::move(message.references)),
       private_bytes(message.private_bytes),
       lane_(lane),
       traffic_(traffic),
-      marks_(std::move(marks)) {
+      stream_events_(std::move(stream_events)) {
   buffers_.reserve(1 + message.tensors.size());
   auto payload = make_pooled<std::string>(std::move(message.payload));
   buffers_.push_back({payload->data(), payload->size(), payload});
@@ -34,9 +35,9 @@ void OutgoingMessage::append_metadata(Bytes more) {
 }
 
 tensorway::detail::Envelope OutgoingMessage::envelope() {
-  if (long_metadata_.empty()) return {bytes_of(header), buffers_, lane_, traffic_, marks_};
+  if (long_metadata_.empty()) return {bytes_of(header), buffers_, lane_, traffic_, stream_events_};
   std::memcpy(long_metadata_.data(), &header, sizeof header);
-  return {long_metadata_, buffers_, lane_, traffic_, marks_};
+  return {long_metadata_, buffers_, lane_, traffic_, stream_events_};
 }
 
 Header header_of(const Incoming& incoming) {
@@ -101,27 +102,29 @@ Message unpack(const AgentCore& agent, const Incoming& incoming, const Header& h
 
 void receive_message(const AgentCore& agent, std::shared_ptr<PipeEnd> pipe,
                      std::shared_ptr<Incoming> incoming, const Header& header,
-                     Callback<void(Message*, const Failure&)> done, std::shared_ptr<const Landing> landing) {
+                     Callback<void(Message*, const Failure&)> done,
+                     std::shared_ptr<const ReceiveTargets> given_targets) {
   Engine& engine = agent.engine();
   const bool large_payload = incoming->buffers[0].size > kSmallMessage;
   auto work = [&engine, &agent, pipe = std::move(pipe), incoming = std::move(incoming), header,
-               done = std::move(done), landing = std::move(landing)]() mutable {
+               done = std::move(done), given_targets = std::move(given_targets)]() mutable {
     std::shared_ptr<Message> message;
-    std::shared_ptr<Marks> marks;
+    std::shared_ptr<StreamEvents> stream_events;
     try {
-      const auto given = landing ? std::span(landing->targets) : std::span<const Buffer>();
+      const auto given = given_targets ? std::span(given_targets->targets) : std::span<const Buffer>();
       message = make_pooled<Message>(unpack(agent, *incoming, header, given));
       // The allocating stream may still have work queued for the memory's previous owner, which the copy must
       // wait for.
       const auto allocated = std::span(message->tensors).first(message->tensors.size() - given.size());
-      marks = agent.placement().record_events(allocated);
-      if (landing) marks = Marks::both(std::move(marks), landing->marks);
+      stream_events = agent.placement().record_events(allocated);
+      if (given_targets)
+        stream_events = StreamEvents::both(std::move(stream_events), given_targets->stream_events);
     } catch (const Error& error) {
       const Engine::Lock lock(engine);
       pipe->discard(incoming);
       return done(nullptr, error);
     }
-    if (incoming->bulk_bytes == 0 && !landing) {
+    if (incoming->bulk_bytes == 0 && !given_targets) {
       const Engine::Lock lock(engine);
       return done(message.get(), std::nullopt);
     }
@@ -129,16 +132,17 @@ void receive_message(const AgentCore& agent, std::shared_ptr<PipeEnd> pipe,
     targets.reserve(incoming->buffers.size());
     targets.push_back({message->payload.data(), message->payload.size(), message});
     targets.insert(targets.end(), message->tensors.begin(), message->tensors.end());
-    if (landing) {
-      const auto whole =
-          std::make_shared<Landing>(Landing{{targets.begin(), targets.end()}, marks, landing->on_written});
+    if (given_targets) {
+      const auto whole = std::make_shared<ReceiveTargets>(
+          ReceiveTargets{{targets.begin(), targets.end()}, stream_events, given_targets->on_written});
       const Engine::Lock lock(engine);
-      return land(engine, pipe, incoming, whole, [message, done = std::move(done)](const Failure& failure) {
-        done(failure ? nullptr : message.get(), failure);
-      });
+      return receive_into(engine, pipe, incoming, whole,
+                          [message, done = std::move(done)](const Failure& failure) {
+                            done(failure ? nullptr : message.get(), failure);
+                          });
     }
     const Engine::Lock lock(engine);
-    pipe->receive(incoming, targets, marks,
+    pipe->receive(incoming, targets, stream_events,
                   [&engine, message, done = std::move(done)](const Failure& failure) mutable {
                     done(failure ? nullptr : message.get(), failure);
                     // Both may hold tensors, and this is destroyed under the lock.

@@ -105,8 +105,9 @@ constexpr bool is_control(MessageType type) {
 /// dropped under the lock if it has tensors or references.
 class OutgoingMessage {
  public:
-  /// `marks` are from `DevicePlacement::assign_targets`. Throws as `Pipe::send` does.
-  OutgoingMessage(Message message, Lane lane, Traffic traffic, std::shared_ptr<Marks> marks = nullptr);
+  /// `stream_events` are from `DevicePlacement::assign_targets`. Throws as `Pipe::send` does.
+  OutgoingMessage(Message message, Lane lane, Traffic traffic,
+                  std::shared_ptr<StreamEvents> stream_events = nullptr);
 
   void attach(const DeviceMap& map);
   void append_metadata(Bytes more);
@@ -122,7 +123,7 @@ class OutgoingMessage {
   Vector<Buffer> buffers_;
   Lane lane_;
   Traffic traffic_;
-  std::shared_ptr<Marks> marks_;
+  std::shared_ptr<StreamEvents> stream_events_;
   /// Room for the header, followed by the appended metadata. Empty if nothing was appended.
   Vector<std::byte> long_metadata_;
 };
@@ -144,11 +145,11 @@ Message unpack(const AgentCore& agent, const Incoming& incoming, const Header& h
 
 /// Unpacks a message and receives its bulk buffers. Then calls `done` under the lock, with the message, or
 /// with null and the reason. Call this under the lock; it allocates after unlocking. `done` must keep the
-/// agent alive. If `landing` is given, the last tensors are written there, and `done` waits until those
+/// agent alive. If `given_targets` is given, the last tensors are written there, and `done` waits until those
 /// writes have stopped.
 void receive_message(const AgentCore& agent, std::shared_ptr<PipeEnd> pipe,
                      std::shared_ptr<Incoming> incoming, const Header& header,
                      Callback<void(Message*, const Failure&)> done,
-                     std::shared_ptr<const Landing> landing = nullptr);
+                     std::shared_ptr<const ReceiveTargets> given_targets = nullptr);
 
 }  // namespace tensorway::rpc::detail

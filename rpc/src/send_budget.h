@@ -3,7 +3,7 @@
 #include <tuple>
 
 #include "protocol.h"
-#include "tensorway/detail/waiting_line.h"
+#include "tensorway/detail/waiter_queue.h"
 
 namespace tensorway::rpc::detail {
 
@@ -23,7 +23,7 @@ class RequestBudget : public std::enable_shared_from_this<RequestBudget> {
     explicit Account(Engine& engine) : waiters(engine) {}
 
     std::size_t bytes = 0;
-    tensorway::detail::WaitingLine<void> waiters;
+    tensorway::detail::WaiterQueue<void> waiters;
   };
 
   /// The lane, whether it is nested, and whether it is large.

@@ -317,7 +317,7 @@ bool FakePeer::await_work() {
     const Engine::Lock lock(*engine_);
     using enum Engine::Queue;
     auto& core = detail::EngineCore::of(*engine_);
-    for (const Engine::Queue queue : {kCopies, kBlocking, kRelays, kCallbacks, kHandlers}) {
+    for (const Engine::Queue queue : {kCopies, kBlocking, kContinuations, kCallbacks, kHandlers}) {
       if (!core.idle(queue) && !std::exchange(tasks, true))
         core.when_idle(queue, [done] { done->succeed(); });
     }

@@ -6,7 +6,7 @@
 #include <array>
 
 #include "fuzz/fake_peer.h"
-#include "tensorway/backend/long_lived.h"
+#include "tensorway/backend/registered_memory.h"
 #include "tensorway/context.h"
 
 namespace tensorway::fuzz {
@@ -66,7 +66,7 @@ class PipeUser {
       buffers[0].data = &buffers[0].bytes()[1];
       --buffers[0].size;
     }
-    declaration_ = (flags & kLongLived) != 0 ? LongLived::declare(buffers) : nullptr;
+    declaration_ = (flags & kLongLived) != 0 ? RegisteredMemory::declare(buffers) : nullptr;
     SendOptions options{.lane = (flags & kOnLane) != 0 ? 1U : kNoLane};
     if ((flags & kExpires) != 0) options.timeout = std::chrono::milliseconds(2);
     operations_.push_back(pipe_.send({}, buffers, options));

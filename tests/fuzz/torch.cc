@@ -57,7 +57,7 @@ void check_tensors(const std::vector<at::Tensor>& tensors) {
 void read_results(rpc::Message response) {
   response.type = rpc::MessageType::SCRIPT_RET;
   try {
-    rpc::detail::read_result(rpc::detail::open_response(response), kNesting);
+    rpc::detail::read_result(rpc::detail::decode_response(response), kNesting);
   } catch (const c10::Error&) {
     check(rpc::detail::response_failed(response), "only the operator's own error is one of torch's");
   }
@@ -69,7 +69,7 @@ bool run_torch(std::string_view input) try {
     check_tensors(rpc::wire_deserialize(input).tensors);
   } else if (reading == kRequest) {
     rpc::detail::matching_overloads(
-        rpc::detail::read_call(rpc::detail::open_response(message_from(input)), kNesting));
+        rpc::detail::read_call(rpc::detail::decode_response(message_from(input)), kNesting));
   } else if (reading == kResults) {
     read_results(message_from(input));
   } else {
@@ -115,10 +115,10 @@ std::vector<std::string> torch_seeds() {
            {"aten::add", {x, 1.5, true}},
            {"aten::max_pool2d.default", {x, 2, std::vector<std::int64_t>{1, 1}}},
            {"aten::to", {x, c10::Device(at::kCUDA, 1), c10::IValue()}}}) {
-    const rpc::detail::Parcel request = rpc::detail::write_call(call, kNesting);
+    const rpc::detail::UnencodedMessage request = rpc::detail::write_call(call, kNesting);
     add(kRequest, request.payload, request.tensors);
   }
-  const rpc::detail::Parcel result = rpc::detail::write_result(nested, kNesting);
+  const rpc::detail::UnencodedMessage result = rpc::detail::write_result(nested, kNesting);
   add(kResults, result.payload, result.tensors);
   add(kResults, u8(2) + u64(2) + "no", {});
   // A tensor for oneDNN, which that library refuses with an error class of its own.

@@ -42,28 +42,28 @@ def python(words, files="test_*_on_devices.py"):
 MUTANTS = {
     "send waits for its stream": (
         "core/src/pipe/inbox.cc",
-        "context_->mark_streams(envelope.buffers)",
+        "context_->record_stream_events(envelope.buffers)",
         "nullptr",
         LIBRARY,
         cpp("*cuda_ipc*stream*"),
     ),
     "receive waits for its stream": (
         "core/src/pipe/inbox.cc",
-        "context_->mark_streams(targets)",
+        "context_->record_stream_events(targets)",
         "nullptr",
         LIBRARY,
         cpp("*cuda_ipc*stream*"),
     ),
     "a post waits for its stream": (
         "core/src/one_sided/client.cc",
-        "client.context->mark_streams(prepared.buffers)",
+        "client.context->record_stream_events(prepared.buffers)",
         "nullptr",
         LIBRARY,
         cpp("*cuda_ipc*get_and_put"),
     ),
     "an exposure waits for its stream": (
         "core/src/one_sided/exposure.cc",
-        "context_.mark_streams(buffers)",
+        "context_.record_stream_events(buffers)",
         "nullptr",
         LIBRARY,
         cpp("*cuda_ipc*get_and_put"),
@@ -83,7 +83,7 @@ MUTANTS = {
         python("references"),
     ),
     "a mark is polled": (
-        "core/src/marks.cc",
+        "core/src/stream_events.cc",
         " && events_.back()->done()",
         "",
         LIBRARY,
@@ -217,8 +217,8 @@ MUTANTS = {
     ),
     "a waiter follows a future's error": (
         "python/src/future.cc",
-        "handover_.take();\n    const auto* parcel",
-        "const auto* parcel",
+        "handover_.take();\n    const auto* unencoded",
+        "const auto* unencoded",
         EXTENSION,
         python("callbacks"),
     ),

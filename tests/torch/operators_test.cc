@@ -39,10 +39,10 @@ TEST(Operators, EveryArgumentMustFindExactlyOnePlace) {
 
 TEST(Operators, RefusesWhatCannotTravel) {
   EXPECT_THROW(write_call({"aten::add", {c10::Stream(c10::Stream::DEFAULT, at::kCPU)}}, 1), InvalidArgument);
-  const Parcel whole = write_call({"aten::ones", {std::vector<std::int64_t>{2, 3}}}, 1);
+  const UnencodedMessage whole = write_call({"aten::ones", {std::vector<std::int64_t>{2, 3}}}, 1);
   for (std::size_t size = 0; size < whole.payload.size(); ++size) {
-    const Parcel cut{.payload = whole.payload.substr(0, size)};
-    EXPECT_THROW(read_call(cut.opened(), 1), InvalidMessage) << size;
+    const UnencodedMessage cut{.payload = whole.payload.substr(0, size)};
+    EXPECT_THROW(read_call(cut.as_decoded(), 1), InvalidMessage) << size;
   }
 }
 
@@ -57,10 +57,10 @@ NamedCall nested_call(std::size_t levels) {
 }
 
 TEST(Operators, NestingIsLimitedAtBothEnds) {
-  const Parcel deepest = write_call(nested_call(3), 3);
-  EXPECT_EQ(read_call(deepest.opened(), 3).name, "aten::ones");
+  const UnencodedMessage deepest = write_call(nested_call(3), 3);
+  EXPECT_EQ(read_call(deepest.as_decoded(), 3).name, "aten::ones");
   EXPECT_THAT([] { write_call(nested_call(4), 3); }, ThrowsMessage<InvalidMessage>(HasSubstr("max_nesting")));
-  EXPECT_THAT([&] { read_call(deepest.opened(), 2); },
+  EXPECT_THAT([&] { read_call(deepest.as_decoded(), 2); },
               ThrowsMessage<InvalidMessage>(HasSubstr("limit of 2 (max_nesting)")));
 }
 

@@ -1,8 +1,8 @@
 #include "common/rendezvous_channel.h"
 #include "common/slot_queue.h"
 #include "offer.h"
-#include "tensorway/backend/long_lived.h"
 #include "tensorway/backend/plugin.h"
+#include "tensorway/backend/registered_memory.h"
 
 namespace tensorway::channels {
 namespace {
@@ -70,7 +70,7 @@ class IpcChannel final : public RendezvousChannel<IpcTransfer> {
 
   struct Leased {
     std::shared_ptr<cuda::Lease> lease;
-    std::shared_ptr<std::function<void()>> on_withdrawal;
+    std::shared_ptr<std::function<void()>> on_unregister;
   };
 
   /// The sender's address is its outbox.
@@ -141,25 +141,25 @@ class IpcChannel final : public RendezvousChannel<IpcTransfer> {
 
   /// Null unless the range is long-lived.
   std::shared_ptr<cuda::Lease> lease_for(const Range& range) {
-    const std::shared_ptr<LongLived> memory = LongLived::find(range.data, range.size);
+    const std::shared_ptr<RegisteredMemory> memory = RegisteredMemory::find(range.data, range.size);
     if (!memory) return nullptr;
     if (const auto found = leases_.find(memory.get()); found != leases_.end()) return found->second.lease;
     engine_.dispose(memory);
     Leased leased;
     if (attempt(ErrorKind::kInvalidArgument, [&] { leased.lease = std::make_shared<cuda::Lease>(memory); }))
       return nullptr;
-    leased.on_withdrawal = std::make_shared<std::function<void()>>(
+    leased.on_unregister = std::make_shared<std::function<void()>>(
         [this, weak = std::weak_ptr(keep_alive()), engine = engine_.shared_from_this(), key = memory.get()] {
           const std::shared_ptr<void> self = weak.lock();
           const Engine::Lock lock(*engine);
           if (self) recall(key);
         });
-    if (!memory->on_withdrawal(leased.on_withdrawal)) return nullptr;
+    if (!memory->on_unregister(leased.on_unregister)) return nullptr;
     return leases_.emplace(memory.get(), std::move(leased)).first->second.lease;
   }
 
   /// Transfers that have been offered keep the lease, at both ends, until they are over.
-  void recall(const LongLived* memory) {
+  void recall(const RegisteredMemory* memory) {
     const auto node = leases_.extract(memory);
     if (node.empty()) return;
     tell(own_message().put(Word::kRecall).put(node.mapped().lease->id()));
@@ -279,7 +279,7 @@ class IpcChannel final : public RendezvousChannel<IpcTransfer> {
   }
 
   std::map<Device, std::shared_ptr<Outbox>> outboxes_;
-  std::map<const LongLived*, Leased> leases_;
+  std::map<const RegisteredMemory*, Leased> leases_;
   /// Until the recall.
   std::map<cuda::LeaseId, std::shared_ptr<cuda::Import>> imports_;
 };

@@ -37,7 +37,7 @@ struct FutureState {
   explicit FutureState(std::shared_ptr<Engine> owner) : engine(std::move(owner)) {}
 
   /// See `Future::on_done` and `FutureAccess`.
-  enum class Run : std::uint8_t { kAsCallback, kAsRelay, kOnUnlock };
+  enum class Run : std::uint8_t { kAsCallback, kAsContinuation, kOnUnlock };
 
   bool wait(Timeout timeout, InterruptCheck check);
   void on_done(Callback<void()> callback, Run how = Run::kAsCallback);

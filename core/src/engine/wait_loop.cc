@@ -32,7 +32,7 @@ void post_listeners(FutureState& future) {
     if (how == kOnUnlock) {
       future.engine->defer(std::move(callback));
     } else {
-      future.engine->post(how == kAsRelay ? Engine::Queue::kRelays : Engine::Queue::kCallbacks,
+      future.engine->post(how == kAsContinuation ? Engine::Queue::kContinuations : Engine::Queue::kCallbacks,
                           std::move(callback));
     }
   }

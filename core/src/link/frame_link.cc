@@ -24,8 +24,8 @@ FrameLink::FrameLink(Engine& engine, const Config& config, Handler& handler)
       max_frame_bytes_(config.max_frame_bytes),
       max_unflushed_(4 * (config.max_queued_bytes + config.max_frame_bytes) + kReplyAllowance) {}
 
-FrameLink::Cork::~Cork() {
-  if (--link_.corks_ > 0) return;
+FrameLink::CoalescedWrite::~CoalescedWrite() {
+  if (--link_.coalescing_ > 0) return;
   link_.flush();
   link_.update_wants();
 }
@@ -56,11 +56,11 @@ void FrameLink::send_pieces(FrameType type, std::uint16_t slot, std::span<iovec>
   pieces[0] = piece_of(bytes_of(header));
   queued_ += sizeof header + header.size;
 
-  const bool batches = type == FrameType::kMessage && corks_ == 0 && connection_ && writable_ &&
+  const bool batches = type == FrameType::kMessage && coalescing_ == 0 && connection_ && writable_ &&
                        (output_.empty() || batched_ > 0) && batched_ < kMaxBatchedFrames &&
                        output_.size() + header.size <= kMaxBatchedBytes &&
                        EngineCore::of(engine_).should_batch();
-  if (output_.empty() && corks_ == 0 && !batches) write(pieces);
+  if (output_.empty() && coalescing_ == 0 && !batches) write(pieces);
   if (pieces.empty() || !writable_) return;
   for (const iovec& piece : pieces) {
     const std::size_t size = output_.size();
@@ -71,7 +71,7 @@ void FrameLink::send_pieces(FrameType type, std::uint16_t slot, std::span<iovec>
     ++batched_;
     return set_pollable(true);
   }
-  if (corks_ > 0) return;
+  if (coalescing_ > 0) return;
   if (batched_ > 0) flush();
   update_wants();
 }

@@ -47,12 +47,12 @@ class FrameLink final : Connection::Observer, Pollable {
   };
 
   /// Gathers the frames sent during its life into one write. `on_flushed` is not called for that write.
-  class Cork {
+  class CoalescedWrite {
    public:
-    explicit Cork(FrameLink& link) : link_(link) { ++link.corks_; }
-    Cork(const Cork&) = delete;
-    Cork& operator=(const Cork&) = delete;
-    ~Cork();
+    explicit CoalescedWrite(FrameLink& link) : link_(link) { ++link.coalescing_; }
+    CoalescedWrite(const CoalescedWrite&) = delete;
+    CoalescedWrite& operator=(const CoalescedWrite&) = delete;
+    ~CoalescedWrite();
 
    private:
     FrameLink& link_;
@@ -99,7 +99,7 @@ class FrameLink final : Connection::Observer, Pollable {
   std::unique_ptr<Connection> connection_;
   /// False once closed, or once a write has failed. The next reads deliver what has arrived, then the error.
   bool writable_ = true;
-  int corks_ = 0;
+  int coalescing_ = 0;
   /// The frames in `output_` that wait for a poll, and not for room in the connection.
   std::size_t batched_ = 0;
   /// True from the start of a batch until the next poll, which writes it and calls `on_flushed`.

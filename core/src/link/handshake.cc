@@ -42,7 +42,7 @@ void check_magic(Bytes received, const HalfMagic& expected) {
 }
 
 /// Exchanges the openings, and records them in the transcript with the dialler's first.
-void exchange_openings(Dialogue& io, bool dialling, Task then) {
+void exchange_openings(HandshakeIo& io, bool dialling, Task then) {
   const Opening own{kMagicEnd, kOldestVersion, kNewestVersion, random_nonce()};
   auto on_opening = [&io, dialling, own, then = std::move(then)](Bytes bytes) {
     check_magic(bytes, kMagicEnd);
@@ -64,7 +64,7 @@ void exchange_openings(Dialogue& io, bool dialling, Task then) {
   });
 }
 
-Digest prove_secret(const Dialogue& io, std::string_view secret, std::string role, const Token& token) {
+Digest prove_secret(const HandshakeIo& io, std::string_view secret, std::string role, const Token& token) {
   return prove(io, std::as_bytes(std::span(secret)), role.append(chars_of(token)));
 }
 
@@ -81,7 +81,7 @@ void throw_unless_accepted(AuthStatus status) {
 
 }  // namespace
 
-Digest prove(const Dialogue& io, Bytes key, std::string_view purpose) {
+Digest prove(const HandshakeIo& io, Bytes key, std::string_view purpose) {
   WireWriter text;
   text.put_text(purpose).append(io.transcript.bytes());
   Digest digest{};
@@ -97,7 +97,7 @@ bool same_digest(const Digest& left, const Digest& right) {
   return CRYPTO_memcmp(&left, &right, sizeof left) == 0;
 }
 
-void dial_handshake(Dialogue& io, std::string_view secret, const Token& token, Task on_success) {
+void dial_handshake(HandshakeIo& io, std::string_view secret, const Token& token, Task on_success) {
   auto on_reply = [&io, secret, token, on_success = std::move(on_success)](Bytes bytes) {
     const auto reply = WireReader(bytes).get<AuthReply>();
     const bool proved = same_digest(reply.proof, prove_secret(io, secret, "accept", token));
@@ -110,7 +110,7 @@ void dial_handshake(Dialogue& io, std::string_view secret, const Token& token, T
   });
 }
 
-void accept_handshake(Dialogue& io, std::string_view secret, std::function<AuthStatus(const Token&)> check,
+void accept_handshake(HandshakeIo& io, std::string_view secret, std::function<AuthStatus(const Token&)> check,
                       Callback<void(const Token&)> on_success) {
   auto on_request = [&io, secret, check = std::move(check),
                      on_success = std::move(on_success)](Bytes bytes) mutable {

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "link/dialogue.h"
+#include "link/handshake_io.h"
 #include "tensorway/backend/process.h"
 
 // The fixed-size exchange that opens every connection. Each end sends its protocol versions and a nonce. The
@@ -17,13 +17,13 @@ using Digest = std::array<std::byte, 32>;
 enum class AuthStatus : std::uint32_t { kAccepted = 1, kWrongSecret = 2, kNotExpected = 3, kBacklogFull = 4 };
 
 /// `secret` must outlive `io`. Failures go to the handler of `io`.
-void dial_handshake(Dialogue& io, std::string_view secret, const Token& token, Task on_success);
+void dial_handshake(HandshakeIo& io, std::string_view secret, const Token& token, Task on_success);
 /// Likewise. `check` decides about the dialler's token, once the dialler has proved the secret.
-void accept_handshake(Dialogue& io, std::string_view secret, std::function<AuthStatus(const Token&)> check,
+void accept_handshake(HandshakeIo& io, std::string_view secret, std::function<AuthStatus(const Token&)> check,
                       Callback<void(const Token&)> on_success);
 
 /// An HMAC that shows knowledge of `key`, and is valid only on this connection and for this `purpose`.
-Digest prove(const Dialogue& io, Bytes key, std::string_view purpose);
+Digest prove(const HandshakeIo& io, Bytes key, std::string_view purpose);
 /// Takes constant time.
 bool same_digest(const Digest& left, const Digest& right);
 

@@ -10,7 +10,7 @@
 namespace tensorway::detail {
 
 /// A context's pipe to one owner of exposures, and its open requests. Owned by the progress lock.
-class Visitor final : public PipeEnd::Sink, public std::enable_shared_from_this<Visitor> {
+class TransferClient final : public PipeEnd::Sink, public std::enable_shared_from_this<TransferClient> {
  public:
   using Op = one_sided::Op;
 
@@ -21,7 +21,7 @@ class Visitor final : public PipeEnd::Sink, public std::enable_shared_from_this<
     std::string rest;
     /// What is sent, and where the buffers of the `kDone` go. `done` keeps the former alive.
     std::span<const Buffer> buffers;
-    std::shared_ptr<const Landing> targets;
+    std::shared_ptr<const ReceiveTargets> targets;
     /// Called once, when nothing writes the targets any more.
     Completion done;
 
@@ -35,23 +35,25 @@ class Visitor final : public PipeEnd::Sink, public std::enable_shared_from_this<
     Clock::time_point valid_until;
   };
 
-  static std::shared_ptr<Visitor> of(ContextCore& context, const std::string& url) {
-    if (const auto found = context.visitors.find(url); found != context.visitors.end()) return found->second;
-    auto client = std::make_shared<Visitor>(context.shared_from_this(), url);
+  static std::shared_ptr<TransferClient> of(ContextCore& context, const std::string& url) {
+    if (const auto found = context.transfer_clients.find(url); found != context.transfer_clients.end())
+      return found->second;
+    auto client = std::make_shared<TransferClient>(context.shared_from_this(), url);
     client->pipe_ = context.connect(url, "", client);
-    return context.visitors[url] = client;
+    return context.transfer_clients[url] = client;
   }
 
-  Visitor(std::shared_ptr<ContextCore> owner, std::string url)
+  TransferClient(std::shared_ptr<ContextCore> owner, std::string url)
       : context(std::move(owner)), url_(std::move(url)) {}
 
-  /// Numbers and sends the request, or gives `PipeEnd::room` if there is none. `marks` are its buffers'.
+  /// Numbers and sends the request, or gives `PipeEnd::room` if there is none. `stream_events` are its
+  /// buffers'.
   Future<void> try_submit(const std::shared_ptr<Request>& request, Timeout timeout,
-                          const std::shared_ptr<Marks>& marks = {}) {
+                          const std::shared_ptr<StreamEvents>& stream_events = {}) {
     if (Future<void> room = pipe_->room(timeout); room.valid()) return room;
     const std::uint64_t id = request->header.request = ++last_id_;
     open_.emplace(id, request);
-    send(*request, timeout, marks);
+    send(*request, timeout, stream_events);
     if (!timeout || !open_.contains(id)) return {};
     request->deadline = engine.start_timer(*timeout, [this, id, &request = *request] {
       const TimedOut late("timed out waiting for " + pipe_->peer_label());
@@ -69,7 +71,7 @@ class Visitor final : public PipeEnd::Sink, public std::enable_shared_from_this<
   Engine& engine = context->engine();
 
  private:
-  void send(Request& request, Timeout timeout, const std::shared_ptr<Marks>& marks) {
+  void send(Request& request, Timeout timeout, const std::shared_ptr<StreamEvents>& stream_events) {
     if (request.header.op == Op::kPut && !closed_) {
       const Clock::duration left = std::min<Clock::duration>(timeout.value_or(kForEver), kForEver);
       const Clock::time_point now = Clock::now();
@@ -82,8 +84,8 @@ class Visitor final : public PipeEnd::Sink, public std::enable_shared_from_this<
     const auto on_failure = [self = shared_from_this(), id = request.header.request](const Error& error) {
       self->fail(id, self->closed_.value_or(error));
     };
-    request.sent = pipe_->send({metadata.bytes(), request.buffers, kNoLane, Traffic::kOrdinary, marks},
-                               timeout, on_failure);
+    request.sent = pipe_->send(
+        {metadata.bytes(), request.buffers, kNoLane, Traffic::kOrdinary, stream_events}, timeout, on_failure);
   }
 
   /// A lower bound for what the owner's clock will show at that time, if the clocks drift by at most 0.1%.
@@ -125,7 +127,7 @@ class Visitor final : public PipeEnd::Sink, public std::enable_shared_from_this<
 
   void on_closed(PipeEnd& /*pipe*/, const Error& reason) override {
     closed_ = translate(reason);
-    context->visitors.erase(url_);
+    context->transfer_clients.erase(url_);
     while (!open_.empty()) fail(open_.begin()->first, *closed_);
   }
 
@@ -153,17 +155,17 @@ class Visitor final : public PipeEnd::Sink, public std::enable_shared_from_this<
       const auto kind = std::clamp(in.get<ErrorKind>(), ErrorKind::kTimedOut, ErrorKind::kRemote);
       return fail(header.request, Error(kind, fmt::format("on {}: {}", pipe_->peer_label(), in.get_text())));
     }
-    if (misfit(incoming->buffers, request->targets->targets))
+    if (target_mismatch(incoming->buffers, request->targets->targets))
       throw InvalidMessage("its answer does not fit the transfer");
     open_.erase(found);
     request->answer = incoming;
-    land(engine, pipe_, incoming, request->targets,
-         [this, self = shared_from_this(), request](const Failure& failure) {
-           engine.cancel_timer(request->deadline);
-           if (request->header.op == Op::kGet && !request->rest.empty())
-             tell({failure ? Op::kFailed : Op::kDone, request->header.request});
-           request->done(failure ? Failure(translate(*failure)) : failure);
-         });
+    receive_into(engine, pipe_, incoming, request->targets,
+                 [this, self = shared_from_this(), request](const Failure& failure) {
+                   engine.cancel_timer(request->deadline);
+                   if (request->header.op == Op::kGet && !request->rest.empty())
+                     tell({failure ? Op::kFailed : Op::kDone, request->header.request});
+                   request->done(failure ? Failure(translate(*failure)) : failure);
+                 });
   }
 
   /// Longer times would overflow the clock.
@@ -190,7 +192,7 @@ struct PreparedTransfer {
     client->tell({one_sided::Op::kForget, 0, id});
   }
 
-  std::shared_ptr<Visitor> client;
+  std::shared_ptr<TransferClient> client;
   std::uint64_t id = 0;
   Direction direction = Direction::kGet;
   std::vector<Buffer> buffers;
@@ -235,11 +237,11 @@ Future<Transfer> Context::prepare(std::string_view handle, Direction direction, 
   const Buffer devices = one_sided::buffer_of(std::vector<Device>(pieces.size()));
   Promise<Transfer> promise(core.engine());
   Future<Transfer> future = promise.future();
-  const auto request = std::make_shared<Visitor::Request>();
+  const auto request = std::make_shared<TransferClient::Request>();
   request->header.op = one_sided::Op::kPrepare;
   request->rest = chars_of(WireWriter().put(place.second).put(direction).bytes());
   request->buffers = {list.get(), 1};
-  request->targets = std::make_shared<Landing>(Landing{{devices}});
+  request->targets = std::make_shared<ReceiveTargets>(ReceiveTargets{{devices}});
   request->done = [&header = request->header, promise = std::move(promise), prepared, list,
                    devices](const Failure& failure) mutable {
     // Also after a failure, so that the owner forgets what it may have prepared.
@@ -250,7 +252,7 @@ Future<Transfer> Context::prepare(std::string_view handle, Direction direction, 
     promise.succeed(PreparedTransfer::handle(prepared));
   };
   const Failure refused = with_room(core.engine(), options, [&] {
-    core.engine().dispose(std::exchange(prepared->client, Visitor::of(core, place.first)));
+    core.engine().dispose(std::exchange(prepared->client, TransferClient::of(core, place.first)));
     return prepared->client->try_submit(request, options.timeout);
   });
   if (refused) {
@@ -266,18 +268,19 @@ Operation<void> Transfer::post(std::string_view notice, SendOptions options) con
     throw InvalidMessage(
         fmt::format("a notice of {} bytes is over the limit of {}", notice.size(), kMaxNoticeBytes));
   const PreparedTransfer& prepared = alive(prepared_);
-  Visitor& client = *prepared.client;
+  TransferClient& client = *prepared.client;
   const bool gets = prepared.direction == Direction::kGet;
-  const std::shared_ptr<Marks> marks = client.context->mark_streams(prepared.buffers);
+  const std::shared_ptr<StreamEvents> stream_events = client.context->record_stream_events(prepared.buffers);
 
   Promise<void> result(client.engine);
   Promise<void> release(client.engine);
   Operation<void> operation{result.future(), release.future()};
-  const auto request = std::make_shared<Visitor::Request>();
+  const auto request = std::make_shared<TransferClient::Request>();
   request->header = {gets ? one_sided::Op::kGet : one_sided::Op::kPut, 0, prepared.id};
   request->rest = notice;
   if (!gets) request->buffers = prepared.buffers;
-  request->targets = std::make_shared<Landing>(gets ? Landing{prepared.buffers, marks} : Landing{});
+  request->targets = std::make_shared<ReceiveTargets>(gets ? ReceiveTargets{prepared.buffers, stream_events}
+                                                           : ReceiveTargets{});
   request->sent.released = client.context->ready();
   request->done = [kept = prepared_, &sent = request->sent, result = std::move(result),
                    release = std::move(release)](const Failure& failure) mutable {
@@ -285,7 +288,9 @@ Operation<void> Transfer::post(std::string_view notice, SendOptions options) con
                          [release = std::move(release)]() mutable { release.succeed(); });
     result.settle(failure);
   };
-  const auto submit = [&] { return client.try_submit(request, options.timeout, gets ? nullptr : marks); };
+  const auto submit = [&] {
+    return client.try_submit(request, options.timeout, gets ? nullptr : stream_events);
+  };
   const bool moved = std::ranges::any_of(prepared.buffers, storage_has_moved, &Buffer::owner);
   const Failure refused = moved ? storage_moved() : with_room(client.engine, options, submit);
   if (refused) {

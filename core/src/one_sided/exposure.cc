@@ -7,7 +7,7 @@ namespace tensorway::detail {
 
 std::shared_ptr<Region> Regions::expose(std::vector<Buffer> buffers, Access access) {
   Envelope{{}, buffers}.check();
-  const std::shared_ptr<Marks> marks = context_.mark_streams(buffers);
+  const std::shared_ptr<StreamEvents> stream_events = context_.record_stream_events(buffers);
   auto region = std::make_shared<Region>(context_.shared_from_this(), std::move(buffers), access);
   {
     const std::lock_guard once(listening_);
@@ -20,11 +20,11 @@ std::shared_ptr<Region> Regions::expose(std::vector<Buffer> buffers, Access acce
   if (context_.closed()) throw Closed("the context is closed");
   regions_.emplace(region->token, region);
   region->ready = context_.ready();
-  if (!marks) return region;
+  if (!stream_events) return region;
   Promise<void> ready(engine);
   region->ready = ready.future();
-  const auto over = [&engine, marks, region] {
-    if (marks->reached()) return true;
+  const auto over = [&engine, stream_events, region] {
+    if (stream_events->reached()) return true;
     const Engine::Lock state(engine);
     return region->revoked();
   };

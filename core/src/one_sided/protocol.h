@@ -4,7 +4,7 @@
 
 #include "pipe/borrowed_buffers.h"
 #include "tensorway/detail/context_core.h"
-#include "tensorway/detail/landing.h"
+#include "tensorway/detail/receive_targets.h"
 #include "tensorway/one_sided.h"
 
 // Gets and puts have pipes of their own, and both ends run under the progress lock. No client writes into

@@ -1,8 +1,8 @@
 #pragma once
 
 #include "one_sided/protocol.h"
-#include "tensorway/backend/long_lived.h"
-#include "tensorway/detail/waiting_line.h"
+#include "tensorway/backend/registered_memory.h"
+#include "tensorway/detail/waiter_queue.h"
 
 namespace tensorway::detail {
 
@@ -18,7 +18,7 @@ class Region {
   const Nonce token = random_nonce();
   std::vector<Buffer> buffers;
   /// Lets channels map or register the buffers, for as long as it exists.
-  std::shared_ptr<void> declaration = LongLived::declare(buffers);
+  std::shared_ptr<void> declaration = RegisteredMemory::declare(buffers);
   const Access access;
   std::string handle;
   /// Succeeds once the buffers' streams have done the work that they had.
@@ -85,7 +85,7 @@ class Region {
   std::multiset<std::shared_ptr<PipeEnd>> users_;
   std::size_t notices_due_ = 0;
   Deque<Notice> notices_;
-  WaitingLine<Notice> readers_;
+  WaiterQueue<Notice> readers_;
   Promise<void> revoking_;
   Future<void> revoked_;
   Engine::TimerId grace_;

@@ -17,7 +17,7 @@ class TransferServer final : public PipeEnd::Sink, public std::enable_shared_fro
  private:
   /// A transfer that the client may post. Its targets have no owners: the region keeps those for as long as a
   /// post is under way. Must not be dropped under the lock.
-  struct Prepared : Landing {
+  struct Prepared : ReceiveTargets {
     std::shared_ptr<Region> region;
     Op op{};
     /// The indices of the region's buffers that it reads or writes.
@@ -51,8 +51,8 @@ class TransferServer final : public PipeEnd::Sink, public std::enable_shared_fro
     const auto found = prepared_.find(header.transfer);
     if (found == prepared_.end() || unconfirmed_.contains(header.request) || header.op != found->second->op ||
         in.rest().size() > kMaxNoticeBytes ||
-        misfit(incoming->buffers,
-               header.op == Op::kPut ? found->second->targets : std::span<const Buffer>())) {
+        target_mismatch(incoming->buffers,
+                        header.op == Op::kPut ? found->second->targets : std::span<const Buffer>())) {
       throw InvalidMessage("it posts a transfer that it has not prepared");
     }
     engine_.dispose(found->second);
@@ -91,11 +91,12 @@ class TransferServer final : public PipeEnd::Sink, public std::enable_shared_fro
     if (const std::size_t most = context_->config().max_buffers; count > most)
       return refuse(incoming, header,
                     InvalidMessage(fmt::format("a transfer may have {} pieces (max_buffers)", most)));
-    const auto list = std::make_shared<Landing>(Landing{{buffer_of(std::vector<PieceEntry>(count))}});
-    if (misfit(incoming->buffers, list->targets))
+    const auto list =
+        std::make_shared<ReceiveTargets>(ReceiveTargets{{buffer_of(std::vector<PieceEntry>(count))}});
+    if (target_mismatch(incoming->buffers, list->targets))
       throw InvalidMessage("a transfer's list of pieces is malformed");
 
-    land(engine_, pipe_, incoming, list, [=, this, self = shared_from_this()](const Failure& lost) {
+    receive_into(engine_, pipe_, incoming, list, [=, this, self = shared_from_this()](const Failure& lost) {
       when_done(engine_, region->ready, [=, this, kept = self] {
         pipe_->return_credit(*incoming);
         const auto add = [&] {
@@ -184,14 +185,14 @@ class TransferServer final : public PipeEnd::Sink, public std::enable_shared_fro
         pipe_->stop_receiving(incoming, TimedOut("the put's time-out has passed"));
       });
     }
-    land(engine_, pipe_, incoming, prepared,
-         [this, header, prepared, deadline, end](const Failure& lost) mutable {
-           engine_.cancel_timer(deadline);
-           const Failure failure = lost ? lost : prepared->check_storages();
-           confirm(header.request, !failure);
-           end();
-           answer(header, failure);
-         });
+    receive_into(engine_, pipe_, incoming, prepared,
+                 [this, header, prepared, deadline, end](const Failure& lost) mutable {
+                   engine_.cancel_timer(deadline);
+                   const Failure failure = lost ? lost : prepared->check_storages();
+                   confirm(header.request, !failure);
+                   end();
+                   answer(header, failure);
+                 });
   }
 
   void confirm(std::uint64_t request, bool arrived) {

@@ -32,7 +32,7 @@ class BorrowedBuffers {
 
   /// Calls `then`, with a device's error if there is one, once the buffers' streams have reached `events` or
   /// `stop_waiting` was called.
-  void wait_for_streams(const std::shared_ptr<Marks>& events, Completion then) {
+  void wait_for_streams(const std::shared_ptr<StreamEvents>& events, Completion then) {
     events_ = events;
     engine_.watch([events] { return events->abandoned || events->reached(); }, std::move(then));
   }
@@ -65,7 +65,7 @@ class BorrowedBuffers {
  private:
   Engine& engine_;
   Vector<std::shared_ptr<void>> owners_;
-  std::shared_ptr<Marks> events_;
+  std::shared_ptr<StreamEvents> events_;
   Promise<void> released_;
 };
 

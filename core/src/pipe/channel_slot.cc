@@ -212,7 +212,7 @@ void ChannelSlot::fail(const Error& reason) {
   });
 }
 
-void ChannelSlot::open_side(std::string_view transport, Transport::Load load, Gate::OnSide on_open) {
+void ChannelSlot::open_side(std::string_view transport, Transport::Load load, AuthListener::OnSide on_open) {
   const Transport& chosen = transport.empty() ? *pipe_.negotiated.transport : registry().transport(transport);
   require_descriptors();
   side_load_ = load;

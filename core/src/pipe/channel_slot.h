@@ -76,7 +76,7 @@ class ChannelSlot final : public ChannelHost, public std::enable_shared_from_thi
   [[nodiscard]] const Registry& registry() const override { return pipe_.context->registry(); }
   [[nodiscard]] bool dialled() const override { return pipe_.negotiated.dialling(); }
   void send_control(Bytes message) override { pipe_.link.send(FrameType::kChannelControl, index, message); }
-  void open_side(std::string_view transport, Transport::Load load, Gate::OnSide on_open) override;
+  void open_side(std::string_view transport, Transport::Load load, AuthListener::OnSide on_open) override;
   void opened(const Failure& cannot_receive) override;
   void probed(Device source, Device target, const Failure& obstacle) override;
   TransferId send_inner(Bytes note, Ranges source, Completion done) override;
@@ -132,7 +132,7 @@ class ChannelSlot final : public ChannelHost, public std::enable_shared_from_thi
   /// Set while the dialling end waits for the invitation to a side connection.
   const Transport* side_transport_ = nullptr;
   Transport::Load side_load_ = Transport::Load::kNone;
-  Gate::OnSide on_side_;
+  AuthListener::OnSide on_side_;
 };
 
 }  // namespace tensorway::detail

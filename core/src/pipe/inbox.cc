@@ -1,6 +1,6 @@
 #include "pipe/inbox.h"
 
-#include "tensorway/detail/landing.h"
+#include "tensorway/detail/receive_targets.h"
 
 namespace tensorway::detail {
 
@@ -29,7 +29,7 @@ void Inbox::on_closed(PipeEnd& /*pipe*/, const Error& reason) {
   connecting_.fail(reason);
   waiting_.fail_all(reason);
   if (context_->closed()) return abandon(reason);
-  if (!lanes_.empty()) context_->remind_at_close(weak_from_this());
+  if (!lanes_.empty()) context_->notify_at_close(weak_from_this());
 }
 
 void Inbox::close_locked() {
@@ -54,7 +54,7 @@ void Inbox::abandon(const Error& reason) {
 
 Operation<void> Inbox::send(Envelope envelope, SendOptions options) {
   envelope.check_limits(context_->config());
-  envelope.marks = context_->mark_streams(envelope.buffers);
+  envelope.stream_events = context_->record_stream_events(envelope.buffers);
   Operation<void> operation;
   const Failure refused = with_room(engine_, options, [&] {
     Future<void> room = end_->room(options.timeout);
@@ -84,8 +84,8 @@ Operation<void> Inbox::receive(Descriptor& descriptor, std::span<const Buffer> t
   engine_.refuse_if_inherited();
   if (descriptor.inbox_.get() != this)
     throw InvalidArgument("the descriptor was used already, or is another pipe's");
-  if (const Failure failure = misfit(descriptor.buffers(), targets)) failure->raise();
-  const std::shared_ptr<Marks> marks = context_->mark_streams(targets);
+  if (const Failure failure = target_mismatch(descriptor.buffers(), targets)) failure->raise();
+  const std::shared_ptr<StreamEvents> stream_events = context_->record_stream_events(targets);
   descriptor.inbox_.reset();
   const std::shared_ptr<Incoming> message = std::move(descriptor.incoming_);
   message->copy_inline(targets);
@@ -105,7 +105,7 @@ Operation<void> Inbox::receive(Descriptor& descriptor, std::span<const Buffer> t
   }
   // The pipe keeps this inbox until it has reported every result.
   const auto on_result = [this, &incoming = *message](const Failure& failure) { finish(incoming, failure); };
-  return {std::move(result), end_->receive(message, targets, marks, on_result)};
+  return {std::move(result), end_->receive(message, targets, stream_events, on_result)};
 }
 
 void Inbox::stop_receiving(const Future<void>& result) {

@@ -1,7 +1,7 @@
 #pragma once
 
 #include "tensorway/detail/context_core.h"
-#include "tensorway/detail/waiting_line.h"
+#include "tensorway/detail/waiter_queue.h"
 
 namespace tensorway::detail {
 
@@ -61,7 +61,7 @@ class Inbox final : public PipeEnd::Sink, public std::enable_shared_from_this<In
   bool abandoned_ = false;
 
   Deque<std::shared_ptr<Incoming>> arrived_;
-  WaitingLine<Descriptor> waiting_;
+  WaiterQueue<Descriptor> waiting_;
   /// Of the messages that are being received, and of those on a lane that have not been yet.
   Map<const Incoming*, std::shared_ptr<Receive>> receives_;
   /// The results that each lane has yet to deliver, in order.

@@ -28,8 +28,8 @@ void PipeCore::dial(const Transport& transport, std::string_view address, std::s
   }
   sink_ = std::move(sink);
   if (!connection) return;
-  auto io = std::make_shared<Dialogue>(pipe_.engine, std::move(connection), pipe_.config.connect_timeout,
-                                       Callback<void(const Error&)>());
+  auto io = std::make_shared<HandshakeIo>(pipe_.engine, std::move(connection), pipe_.config.connect_timeout,
+                                          Callback<void(const Error&)>());
   set_up(io);
   watch_dial(0);
   dial_handshake(*io, pipe_.config.secret, Token{}, [this] { setup_->greet(); });
@@ -46,19 +46,19 @@ void PipeCore::watch_dial(int silent_ticks) {
   timer_ = pipe_.engine.start_timer(Clock::duration(pipe_.config.peer_timeout) / kTicks, tick);
 }
 
-void PipeCore::accept(std::shared_ptr<Gate> listener, std::shared_ptr<Dialogue> io,
+void PipeCore::accept(std::shared_ptr<AuthListener> listener, std::shared_ptr<HandshakeIo> io,
                       std::shared_ptr<Sink> sink) {
   listener->add_user();
   pipe_.negotiated.dialled = &listener->transport();
   pipe_.negotiated.listener = std::move(listener);
   pipe_.label = "the peer at " + io->peer_address();
-  pipe_.context->note_caller(io->peer_address());
+  pipe_.context->note_remote_peer(io->peer_address());
   sink_ = std::move(sink);
   set_up(std::move(io));
   setup_->greet();
 }
 
-void PipeCore::set_up(std::shared_ptr<Dialogue> io) {
+void PipeCore::set_up(std::shared_ptr<HandshakeIo> io) {
   io->on_failure([this](const Error& error) { on_setup_failed(error); });
   setup_ =
       std::make_shared<Setup>(*pipe_.context, pipe_.negotiated, std::move(io),

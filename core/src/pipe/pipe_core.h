@@ -15,7 +15,8 @@ class PipeCore final : public PipeEnd, FrameLink::Handler {
   /// Throws `InvalidArgument` for a malformed address.
   void dial(const Transport& transport, std::string_view address, std::string peer_name,
             std::shared_ptr<Sink> sink);
-  void accept(std::shared_ptr<Gate> listener, std::shared_ptr<Dialogue> io, std::shared_ptr<Sink> sink);
+  void accept(std::shared_ptr<AuthListener> listener, std::shared_ptr<HandshakeIo> io,
+              std::shared_ptr<Sink> sink);
 
   [[nodiscard]] const std::string& peer_name() const override { return pipe_.negotiated.peer_name; }
   [[nodiscard]] const std::string& peer_label() const override {
@@ -37,8 +38,8 @@ class PipeCore final : public PipeEnd, FrameLink::Handler {
     Receiver::when_started(*message, std::move(then));
   }
   Future<void> receive(const std::shared_ptr<Incoming>& message, std::span<const Buffer> targets,
-                       const std::shared_ptr<Marks>& marks, Completion on_result) override {
-    return receiver_.receive(message, targets, marks, std::move(on_result));
+                       const std::shared_ptr<StreamEvents>& stream_events, Completion on_result) override {
+    return receiver_.receive(message, targets, stream_events, std::move(on_result));
   }
   void discard(const std::shared_ptr<Incoming>& message) override { receiver_.discard(message); }
   void stop_receiving(const std::shared_ptr<Incoming>& message, const Error& reason) override {
@@ -52,7 +53,7 @@ class PipeCore final : public PipeEnd, FrameLink::Handler {
   /// would destroy what the peer has yet to read.
   enum class State { kSettingUp, kOpen, kLingering, kEnded };
 
-  void set_up(std::shared_ptr<Dialogue> io);
+  void set_up(std::shared_ptr<HandshakeIo> io);
   void on_open(std::unique_ptr<Connection> control);
   void on_setup_failed(const Error& error);
   void watch_dial(int silent_ticks);

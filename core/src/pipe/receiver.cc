@@ -154,7 +154,7 @@ void Receiver::count_started(Message& message) {
 }
 
 Future<void> Receiver::receive(const std::shared_ptr<Incoming>& incoming, std::span<const Buffer> targets,
-                               const std::shared_ptr<Marks>& marks, Completion on_result) {
+                               const std::shared_ptr<StreamEvents>& stream_events, Completion on_result) {
   const auto message = std::static_pointer_cast<Message>(incoming);
   if (message->bulk_bytes == 0 || pipe_.closed || message->failure) {
     on_result(message->bulk_bytes == 0 ? std::nullopt : pipe_.closed ? pipe_.closed : message->failure);
@@ -169,8 +169,8 @@ Future<void> Receiver::receive(const std::shared_ptr<Incoming>& incoming, std::s
   }
   message->place = pending_.insert(pending_.end(), message);
   message->on_result = std::move(on_result);
-  if (marks) {
-    message->targets.wait_for_streams(marks, [this, message](const Failure& failure) {
+  if (stream_events) {
+    message->targets.wait_for_streams(stream_events, [this, message](const Failure& failure) {
       message->targets.stop_waiting();
       if (message->on_result) failure ? fail(message, *failure) : advance(message);
     });

@@ -20,7 +20,7 @@ class Receiver {
 
   static void when_started(Incoming& incoming, Task then);
   Future<void> receive(const std::shared_ptr<Incoming>& incoming, std::span<const Buffer> targets,
-                       const std::shared_ptr<Marks>& marks, Completion on_result);
+                       const std::shared_ptr<StreamEvents>& stream_events, Completion on_result);
   void discard(const std::shared_ptr<Incoming>& incoming);
   void stop(const std::shared_ptr<Incoming>& incoming, const Error& reason);
   void return_credit(const Incoming& incoming);

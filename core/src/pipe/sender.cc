@@ -119,7 +119,7 @@ Operation<void> Sender::send(const Envelope& envelope, Timeout timeout,
   }
 
   // The frames that start the transfers share one write with the message's own.
-  std::optional<FrameLink::Cork> one_write;
+  std::optional<FrameLink::CoalescedWrite> one_write;
   if (message) one_write.emplace(pipe_.link);
   announce(envelope, entries, inline_bytes, message.get());
   if (!message && pipe_.link.flushed() == pipe_.link.queued()) return {ready, ready};
@@ -133,8 +133,8 @@ Operation<void> Sender::send(const Envelope& envelope, Timeout timeout,
     message->deadline =
         pipe_.engine.start_timer(*timeout, [this, place = message->place] { time_out(OutgoingPtr(*place)); });
   }
-  if (envelope.marks) {
-    message->buffers.wait_for_streams(envelope.marks, [this, message](const Failure& failure) {
+  if (envelope.stream_events) {
+    message->buffers.wait_for_streams(envelope.stream_events, [this, message](const Failure& failure) {
       message->buffers.stop_waiting();
       if (message->result.pending()) failure ? finish(message, failure) : start_transfers(message);
     });

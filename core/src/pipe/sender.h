@@ -4,7 +4,7 @@
 
 #include "pipe/channel_set.h"
 #include "pipe/message_format.h"
-#include "tensorway/detail/waiting_line.h"
+#include "tensorway/detail/waiter_queue.h"
 
 namespace tensorway::detail {
 
@@ -49,7 +49,7 @@ class Sender {
   bool open_ = false;
   /// By kind of traffic.
   std::array<CreditUse, 2> uncredited_;
-  WaitingLine<void> room_waiters_{pipe_.engine};
+  WaiterQueue<void> room_waiters_{pipe_.engine};
   TransferId next_transfer_ = 0;
 
   /// Messages that were sent before the pipe opened.

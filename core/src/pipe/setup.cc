@@ -15,7 +15,7 @@ const Nonce kProcessKey = random_nonce();
 
 /// Unlike a process id, this cannot be claimed by another process, which would have us copy from its
 /// addresses.
-Digest prove_same_process(const Dialogue& io, bool dialling) {
+Digest prove_same_process(const HandshakeIo& io, bool dialling) {
   return prove(io, kProcessKey, fmt::format("process {} {} {}", getpid(), fork_generation(), dialling));
 }
 
@@ -45,16 +45,16 @@ std::vector<std::string> common(const std::vector<std::string>& own, const std::
 
 }  // namespace
 
-void SideConnector::invite(const Transport& transport, WireWriter& invitation, Gate::OnSide on_side) {
+void SideConnector::invite(const Transport& transport, WireWriter& invitation, AuthListener::OnSide on_side) {
   // The address that was dialled is known to work, whatever translates it on the way.
   const bool same_listener = &transport == negotiated_.dialled;
-  gate_ = same_listener ? negotiated_.listener : context_.side_gate(transport);
-  token_ = gate_->invite(std::move(on_side));
-  invitation.put(token_).put_text(same_listener ? "" : gate_->address());
+  listener_ = same_listener ? negotiated_.listener : context_.side_listener(transport);
+  token_ = listener_->invite(std::move(on_side));
+  invitation.put(token_).put_text(same_listener ? "" : listener_->address());
 }
 
 void SideConnector::answer(const Transport& transport, Transport::Load load, WireReader& invitation,
-                           Gate::OnSide on_side, Callback<void(const Error&)> on_failure) {
+                           AuthListener::OnSide on_side, Callback<void(const Error&)> on_failure) {
   const auto token = invitation.get<Token>();
   const std::string address = invitation.get_text();
   close();
@@ -64,13 +64,13 @@ void SideConnector::answer(const Transport& transport, Transport::Load load, Wir
 }
 
 void SideConnector::close() {
-  if (gate_) gate_->withdraw(token_);
+  if (listener_) listener_->withdraw(token_);
   if (io_) io_->close();
-  context_.engine().dispose(std::move(gate_));
+  context_.engine().dispose(std::move(listener_));
   context_.engine().dispose(std::move(io_));
 }
 
-Setup::Setup(ContextCore& context, Negotiated& negotiated, std::shared_ptr<Dialogue> io, OnOpen on_open)
+Setup::Setup(ContextCore& context, Negotiated& negotiated, std::shared_ptr<HandshakeIo> io, OnOpen on_open)
     : context_(context),
       negotiated_(negotiated),
       io_(std::move(io)),
@@ -84,7 +84,7 @@ void Setup::greet() {
   put_names(greeting, context_.config().transports);
   put_names(greeting, context_.config().channels);
   greeting.put(Limits::of(context_.config()));
-  io_->say_message(greeting);
+  io_->write_message(greeting);
   io_->expect_message([this](WireReader& reader) { on_greeting(reader); });
 }
 
@@ -129,13 +129,13 @@ void Setup::propose() {
   if (candidates_.empty()) {
     const std::string text =
         fmt::format("no usable transport in common: {}; change TENSORWAY_TRANSPORTS", obstacles_);
-    io_->say_message(proposal.put(Proposal::kNone).put_text(text));
+    io_->write_message(proposal.put(Proposal::kNone).put_text(text));
     return io_->expect(0, [text](Bytes) { throw InvalidArgument(text); });
   }
   negotiated_.transport = candidates_.back();
   candidates_.pop_back();
   if (negotiated_.transport == negotiated_.dialled) {
-    io_->say_message(proposal.put(Proposal::kStay));
+    io_->write_message(proposal.put(Proposal::kStay));
     return io_->expect(0, [this](Bytes) { finish(); });
   }
   try {
@@ -145,7 +145,7 @@ void Setup::propose() {
   } catch (const Error& error) {
     return decline(error);
   }
-  io_->say_message(proposal);
+  io_->write_message(proposal);
   io_->expect_message([this](WireReader& answer) { on_answer(answer); });
 }
 
@@ -176,7 +176,7 @@ void Setup::on_proposal(WireReader& proposal) {
         *negotiated_.transport, Transport::Load::kControl, proposal,
         [this](std::unique_ptr<Connection> side) {
           moved_ = std::move(side);
-          io_->say_message(WireWriter().put_text(""));
+          io_->write_message(WireWriter().put_text(""));
           io_->expect(0, [this](Bytes) { finish(); });
         },
         [this](const Error& error) { decline(error); });
@@ -193,7 +193,7 @@ void Setup::decline(const Error& reason) {
   side_.close();
   drop_moved();
   if (negotiated_.dialling()) {
-    io_->say_message(WireWriter().put_text(reason.what()));
+    io_->write_message(WireWriter().put_text(reason.what()));
     return await_proposal();
   }
   obstacles_ += fmt::format("; {}: {}", name, reason.what());

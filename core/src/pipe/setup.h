@@ -1,6 +1,6 @@
 #pragma once
 
-#include "link/gate.h"
+#include "link/auth_listener.h"
 #include "pipe/limits.h"
 #include "tensorway/detail/context_core.h"
 
@@ -20,7 +20,7 @@ struct Negotiated {
   /// Of the first connection: its transport, and the address that was dialled or the listener that accepted.
   const Transport* dialled = nullptr;
   std::string dialled_address;
-  std::shared_ptr<Gate> listener;
+  std::shared_ptr<AuthListener> listener;
 
   [[nodiscard]] bool dialling() const { return listener == nullptr; }
 };
@@ -33,17 +33,17 @@ class SideConnector {
       : context_(context), negotiated_(negotiated) {}
 
   /// `invite` writes the invitation that the peer's `answer` reads. Both throw if they fail at once.
-  void invite(const Transport& transport, WireWriter& invitation, Gate::OnSide on_side);
-  void answer(const Transport& transport, Transport::Load load, WireReader& invitation, Gate::OnSide on_side,
-              Callback<void(const Error&)> on_failure);
+  void invite(const Transport& transport, WireWriter& invitation, AuthListener::OnSide on_side);
+  void answer(const Transport& transport, Transport::Load load, WireReader& invitation,
+              AuthListener::OnSide on_side, Callback<void(const Error&)> on_failure);
   void close();
 
  private:
   ContextCore& context_;
   const Negotiated& negotiated_;
-  std::shared_ptr<Gate> gate_;
+  std::shared_ptr<AuthListener> listener_;
   Token token_{};
-  std::shared_ptr<Dialogue> io_;
+  std::shared_ptr<HandshakeIo> io_;
 };
 
 /// From the handshake to a working control connection: the ends greet each other, then the accepting one
@@ -53,7 +53,7 @@ class Setup {
   using OnOpen = Callback<void(std::unique_ptr<Connection> control)>;
 
   /// Fills in `negotiated`. Failures go to the handler of `io`.
-  Setup(ContextCore& context, Negotiated& negotiated, std::shared_ptr<Dialogue> io, OnOpen on_open);
+  Setup(ContextCore& context, Negotiated& negotiated, std::shared_ptr<HandshakeIo> io, OnOpen on_open);
 
   /// Once the handshake is through.
   void greet();
@@ -72,7 +72,7 @@ class Setup {
 
   ContextCore& context_;
   Negotiated& negotiated_;
-  std::shared_ptr<Dialogue> io_;
+  std::shared_ptr<HandshakeIo> io_;
   OnOpen on_open_;
   /// The transports yet to be tried, the best last.
   std::vector<const Transport*> candidates_;

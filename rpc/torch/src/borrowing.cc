@@ -10,8 +10,8 @@ namespace detail {
 namespace {
 
 struct CopyHintMeta final : c10::BackendMeta {
-  explicit CopyHintMeta(Mark kind) : mark(kind) {}
-  const Mark mark;
+  explicit CopyHintMeta(CopyHint kind) : hint(kind) {}
+  const CopyHint hint;
 };
 
 }  // namespace
@@ -24,19 +24,19 @@ at::Tensor borrow(const at::Tensor& tensor) {
   }
   const c10::AutoGradMode keep_grad_mode(true);
   at::Tensor alias = tensor.alias();
-  set_mark(alias, Mark::kBorrowed);
+  set_copy_hint(alias, CopyHint::kBorrowed);
   return alias;
 }
 
-Mark copy_hint_of(const at::Tensor& tensor) {
+CopyHint copy_hint_of(const at::Tensor& tensor) {
   const auto* meta = dynamic_cast<const CopyHintMeta*>(tensor.unsafeGetTensorImpl()->get_backend_meta());
-  return meta == nullptr ? Mark::kNone : meta->mark;
+  return meta == nullptr ? CopyHint::kNone : meta->hint;
 }
 
-void set_mark(const at::Tensor& tensor, Mark mark) {
-  if (mark == copy_hint_of(tensor)) return;
+void set_copy_hint(const at::Tensor& tensor, CopyHint hint) {
+  if (hint == copy_hint_of(tensor)) return;
   tensor.unsafeGetTensorImpl()->set_backend_meta(
-      mark == Mark::kNone ? nullptr : c10::make_intrusive<CopyHintMeta>(mark));
+      hint == CopyHint::kNone ? nullptr : c10::make_intrusive<CopyHintMeta>(hint));
 }
 
 bool has_only_owners(const at::TensorBase& tensor, std::size_t owners) {

@@ -27,14 +27,14 @@ Wrappers unwrap_response(Unwrapper& unwrapper) {
 
 }  // namespace
 
-PendingCall call(Agent& agent, WorkerId to, Parcel request, const SendOptions& options, Label label,
+PendingCall call(Agent& agent, WorkerId to, UnencodedMessage request, const SendOptions& options, Label label,
                  Delivery delivery) {
   Message message{.type = request.type,
                   .payload = std::move(request.payload),
                   .references = std::move(request.references)};
   {
     SendBuffers send_buffers;
-    if (!request.unwritten) send_buffers.snapshot(agent, request.tensors);
+    if (!request.skip_snapshot) send_buffers.snapshot(agent, request.tensors);
     attach_tensors(message, request.tensors, send_buffers);
   }
   if (!request.out.isNone()) wrap_in_place(message, request.out, delivery);
@@ -59,14 +59,14 @@ void wait_or_reclaim(Agent& agent, const PendingCall& call, InterruptCheck check
   }
 }
 
-RRef remote(Agent& agent, WorkerId to, Parcel request, const SendOptions& options, Label label) {
+RRef remote(Agent& agent, WorkerId to, UnencodedMessage request, const SendOptions& options, Label label) {
   const bool python = request.type == MessageType::PYTHON_CALL;
   request.type = python ? MessageType::PYTHON_REMOTE_CALL : MessageType::SCRIPT_REMOTE_CALL;
   Reference target = request.references.emplace_back(agent.reserve(to));
   return RRefAccess::make(std::move(target), call(agent, to, std::move(request), options, label).result);
 }
 
-Opened open_response(const Message& response) {
+DecodedMessage decode_response(const Message& response) {
   Unwrapper unwrapper(response);
   const Wrappers wrappers = unwrap_response(unwrapper);
   Contents contents = read_in_place_contents(wrappers.in_place, unwrapper.payload, response);

@@ -164,13 +164,13 @@ InPlaceRequest::InPlaceRequest(std::string_view fields, TensorFinder find_in_pyt
   }
 }
 
-InPlaceRequest::InPlaceBuffers InPlaceRequest::extract(Parcel& result, SendBuffers& buffers) const {
+InPlaceRequest::InPlaceBuffers InPlaceRequest::extract(UnencodedMessage& result, SendBuffers& buffers) const {
   if (!result.payload.starts_with(kReturned)) return {};
   std::vector<at::Tensor> sources;
   if (result.type == MessageType::PYTHON_RET) {
-    sources = find_in_python_(result.opened(), paths_);
+    sources = find_in_python_(result.as_decoded(), paths_);
   } else {
-    const c10::IValue value = read_result(result.opened(), max_nesting_);
+    const c10::IValue value = read_result(result.as_decoded(), max_nesting_);
     for (const Path& path : paths_) sources.push_back(find_tensor(value, path));
   }
   std::multimap<const c10::TensorImpl*, std::size_t> positions;

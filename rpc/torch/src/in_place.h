@@ -1,7 +1,7 @@
 #pragma once
 
 #include "codec/send_buffers.h"
-#include "tensorway/torch/detail/parcel.h"
+#include "tensorway/torch/detail/message_forms.h"
 #include "tensorway/torch/detail/tensor_layout.h"
 #include "tensorway/torch/tensors.h"
 
@@ -27,7 +27,7 @@ class InPlaceRequest {
 
   /// Removes from a result the tensors that go into targets, and returns their buffers with the fields of the
   /// response's wrapper. Throws `InvalidArgument` if the result does not fit.
-  [[nodiscard]] InPlaceBuffers extract(Parcel& result, SendBuffers& buffers) const;
+  [[nodiscard]] InPlaceBuffers extract(UnencodedMessage& result, SendBuffers& buffers) const;
 
  private:
   struct Target : TensorLayout {

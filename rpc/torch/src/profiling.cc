@@ -139,10 +139,10 @@ Future<Message> ProfiledCall::follow(const Future<Message>& response) {
       failure ? promise->fail(*failure) : promise->succeed(std::move(ended.get()));
     });
   };
-  // Whichever runs first does the work. `on_unlock` spares the waiter a thread switch; `relay` is a task that
-  // `Agent::join` waits for.
+  // Whichever runs first does the work. `on_unlock` spares the waiter a thread switch; `continue_with` is a
+  // task that `Agent::join` waits for.
   FutureAccess::on_unlock(response, end);
-  FutureAccess::relay(response, end);
+  FutureAccess::continue_with(response, end);
   return recorded;
 }
 

@@ -6,24 +6,24 @@
 
 namespace tensorway::rpc::detail {
 
-struct Ambience::Scope::Profiling : CalleeProfile::Scope {
+struct CallContext::Scope::Profiling : CalleeProfile::Scope {
   using CalleeProfile::Scope::Scope;
 };
 
-Ambience::Scope::Scope(const Ambience& ambience)
-    : autograd_(ambience.context),
-      profiling_(ambience.profile ? std::make_unique<Profiling>(ambience.profile) : nullptr) {}
+CallContext::Scope::Scope(const CallContext& call_context)
+    : autograd_(call_context.context),
+      profiling_(call_context.profile ? std::make_unique<Profiling>(call_context.profile) : nullptr) {}
 
-Ambience::Scope::~Scope() = default;
+CallContext::Scope::~Scope() = default;
 
-Ambience Ambience::current() { return {AutogradScope::current(), CalleeProfile::current()}; }
+CallContext CallContext::current() { return {AutogradScope::current(), CalleeProfile::current()}; }
 
-Message Reply::seal(Parcel result) const {
+Message Reply::make_response(UnencodedMessage result) const {
   if (result.type == MessageType::EXCEPTION) return Message::exception(result.payload);
   SendBuffers send_buffers;
   // In a call to this worker itself, a borrowed result may lie in the very targets.
-  if (!result.unwritten) {
-    send_buffers.snapshot(*agent_, result.tensors, result.spent,
+  if (!result.skip_snapshot) {
+    send_buffers.snapshot(*agent_, result.tensors, result.temporaries,
                           /*honor_borrowed=*/!in_place_ || responder_->caller().id != agent_->self().id);
   }
   InPlaceRequest::InPlaceBuffers in_place;
@@ -41,21 +41,21 @@ Message Reply::seal(Parcel result) const {
     response.in_place = !in_place.buffers.empty();
     wrap(response, MessageType::IN_PLACE_RESP, in_place.fields);
   }
-  if (ambience_.context) wrap_response(*ambience_.context, response, result.tensors, grad_enabled_);
+  if (call_context_.context) wrap_response(*call_context_.context, response, result.tensors, grad_enabled_);
   return response;
 }
 
-Message Outcome::seal(const Reply& reply, bool for_python) const {
-  return reply.seal(encode(for_python, reply.agent().config().max_nesting));
+Message RRefValue::make_response(const Reply& reply, bool for_python) const {
+  return reply.make_response(encode(for_python, reply.agent().config().max_nesting));
 }
 
-void Reply::send(Message sealed) {
-  if (ambience_.profile) ambience_.profile->finish(sealed);
-  std::exchange(responder_, nullptr)->respond(std::move(sealed));
+void Reply::send(Message response) {
+  if (call_context_.profile) call_context_.profile->finish(response);
+  std::exchange(responder_, nullptr)->respond(std::move(response));
 }
 
 void Reply::run_or_fail(c10::function_ref<void()> work) {
-  const Ambience::Scope scope(ambience_);
+  const CallContext::Scope scope(call_context_);
   try {
     work();
   } catch (const c10::Error& error) {
@@ -75,9 +75,9 @@ void Reply::post(std::function<void(Reply&)> work) {
   });
 }
 
-void Reply::keep(std::shared_ptr<Outcome> outcome) {
+void Reply::set_rref_value(std::shared_ptr<RRefValue> outcome) {
   // Respond before setting the value, so that the caller has its reference confirmed before it can fetch.
-  send(seal({.type = MessageType::REMOTE_RET}));
+  send(make_response({.type = MessageType::REMOTE_RET}));
   std::exchange(target_, {})->set_value(std::move(outcome));
 }
 

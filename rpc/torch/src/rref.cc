@@ -36,11 +36,11 @@ const RRef& unbox(const c10::IValue& value) {
   return boxed->rref;
 }
 
-class IValueResult final : public detail::Outcome {
+class IValueRRefValue final : public detail::RRefValue {
  public:
-  explicit IValueResult(c10::IValue value) : value_(std::move(value)) {}
+  explicit IValueRRefValue(c10::IValue value) : value_(std::move(value)) {}
 
-  [[nodiscard]] detail::Parcel encode(bool /*for_python*/, std::size_t max_nesting) const override {
+  [[nodiscard]] detail::UnencodedMessage encode(bool /*for_python*/, std::size_t max_nesting) const override {
     return detail::write_result(value_, max_nesting);
   }
   [[nodiscard]] c10::IValue to_ivalue() const override { return value_; }
@@ -67,7 +67,8 @@ c10::IValue RRef::to_here(Timeout timeout, const c10::IValue& out) const {
   if (is_owner() && out.isNone()) return RRefAccess::outcome(*this, timeout, nullptr)->to_ivalue();
   const Future<Message> response =
       RRefAccess::fetch_now(*this, /*for_python=*/false, {.timeout = timeout}, nullptr, out);
-  return detail::read_result(detail::open_response(response.get()), reference_.agent().config().max_nesting);
+  return detail::read_result(detail::decode_response(response.get()),
+                             reference_.agent().config().max_nesting);
 }
 
 c10::IValue RRef::local_value() const { return RRefAccess::outcome(*this, {}, nullptr)->to_ivalue(); }
@@ -83,7 +84,7 @@ void RRefAccess::check(const RRef& rref) {
 PendingCall RRefAccess::fetch(const RRef& rref, bool for_python, const SendOptions& options,
                               const c10::IValue& out) {
   check(rref);
-  Parcel request{
+  UnencodedMessage request{
       .type = for_python ? MessageType::PYTHON_RREF_FETCH_CALL : MessageType::SCRIPT_RREF_FETCH_CALL,
       .references = {rref.reference_},
       .out = out};
@@ -105,8 +106,8 @@ Future<Message> RRefAccess::fetch_now(const RRef& rref, bool for_python, const S
   return response;
 }
 
-std::shared_ptr<detail::Outcome> RRefAccess::outcome(const RRef& rref, Timeout timeout,
-                                                     InterruptCheck check) {
+std::shared_ptr<detail::RRefValue> RRefAccess::outcome(const RRef& rref, Timeout timeout,
+                                                       InterruptCheck check) {
   const Future<SharedValue> value = rref.reference_.value();
   // A call that was refused outright has told nobody.
   if (!value.done()) RRefAccess::check(rref);
@@ -116,22 +117,22 @@ std::shared_ptr<detail::Outcome> RRefAccess::outcome(const RRef& rref, Timeout t
     throw TimedOut("RPC ran for more than its time-out: the RRef's value has not been made yet");
   }
   if (value.failure()) RRefAccess::check(rref);
-  auto outcome = std::dynamic_pointer_cast<Outcome>(value.get());
+  auto outcome = std::dynamic_pointer_cast<RRefValue>(value.get());
   if (!outcome) throw InvalidArgument("the reference is to something other than a function's result");
   await_profile(rref.creation_, check);
   outcome->handover.take();
   return outcome;
 }
 
-std::shared_ptr<detail::Outcome> detail::rref_value_of(const Agent& agent, c10::IValue value) {
+std::shared_ptr<detail::RRefValue> detail::rref_value_of(const Agent& agent, c10::IValue value) {
   std::vector<at::Tensor> tensors;
   map_leaves(value, [&](const c10::IValue& leaf) {
     // The promise of `borrowed` ends with the call, and the value outlasts that.
     if (leaf.isTensor() && leaf.toTensor().defined())
-      set_mark(tensors.emplace_back(leaf.toTensor()), Mark::kNone);
+      set_copy_hint(tensors.emplace_back(leaf.toTensor()), CopyHint::kNone);
     return leaf;
   });
-  auto outcome = std::make_shared<IValueResult>(std::move(value));
+  auto outcome = std::make_shared<IValueRRefValue>(std::move(value));
   if (!agent.streams()->empty()) outcome->handover = {agent.streams(), device_memory_of(tensors)};
   return outcome;
 }

@@ -13,17 +13,17 @@ namespace tensorway::rpc::detail {
 namespace {
 
 /// What an operator or a function of torch's has thrown.
-class TorchFailure final : public Outcome {
+class TorchFailure final : public RRefValue {
  public:
   explicit TorchFailure(const c10::Error& error) : response_(write_error(error)) {}
 
-  [[nodiscard]] Parcel encode(bool /*for_python*/, std::size_t /*max_nesting*/) const override {
+  [[nodiscard]] UnencodedMessage encode(bool /*for_python*/, std::size_t /*max_nesting*/) const override {
     return response_;
   }
-  [[nodiscard]] c10::IValue to_ivalue() const override { return read_result(response_.opened(), 0); }
+  [[nodiscard]] c10::IValue to_ivalue() const override { return read_result(response_.as_decoded(), 0); }
 
  private:
-  const Parcel response_;
+  const UnencodedMessage response_;
 };
 
 Reference take_last(std::span<const Reference>& references) {
@@ -95,7 +95,7 @@ class Server::RRefResolver : public std::enable_shared_from_this<RRefResolver> {
     if (!source.value) {
       source.value = rref.is_owner()
                          ? rref.local_value()
-                         : read_result(open_response(source.fetched.get()), server_->max_nesting());
+                         : read_result(decode_response(source.fetched.get()), server_->max_nesting());
     }
     return *source.value;
   }
@@ -138,12 +138,12 @@ void Server::serve(Message& request, Reply& reply) {
   Unwrapper unwrapper(request);
   std::span<const Reference> references = request.references;
   if (unwrapper.type == RUN_WITH_PROFILING_REQ)
-    reply.ambience_.profile = std::make_shared<CalleeProfile>(unwrapper.unwrap(), agent().self());
+    reply.call_context_.profile = std::make_shared<CalleeProfile>(unwrapper.unwrap(), agent().self());
   std::optional<std::string_view> autograd;
   if (unwrapper.type == FORWARD_AUTOGRAD_REQ) {
     autograd = unwrapper.unwrap();
     const JoinedContext joined = join_context(*autograd_, *autograd, [&] { return take_last(references); });
-    reply.ambience_.context = joined.context;
+    reply.call_context_.context = joined.context;
     reply.grad_enabled_ = joined.grad_enabled;
   }
   if (unwrapper.type == IN_PLACE_REQ) {
@@ -159,25 +159,25 @@ void Server::serve(Message& request, Reply& reply) {
   // Drop the message's hold on the buffers, so that an argument that is returned needs no snapshot.
   request.tensors.clear();
   if (autograd) attach_receive_nodes(*autograd, contents.tensors);
-  Opened opened{unwrapper.type, contents.payload, std::move(contents.tensors), references};
-  const Ambience::Scope scope(reply.ambience_);
+  DecodedMessage decoded{unwrapper.type, contents.payload, std::move(contents.tensors), references};
+  const CallContext::Scope scope(reply.call_context_);
   switch (unwrapper.type) {
     case SCRIPT_CALL:
     case SCRIPT_REMOTE_CALL: {
       const bool has_references = !references.empty();
-      return serve_named(read_call(std::move(opened), max_nesting_), has_references, reply);
+      return serve_named(read_call(std::move(decoded), max_nesting_), has_references, reply);
     }
     case PYTHON_CALL:
     case PYTHON_REMOTE_CALL:
       if (!front_end_.python_call)
         throw InvalidArgument("it has no Python; call an operator or one of its functions by name");
-      return front_end_.python_call(std::move(opened), reply);
+      return front_end_.python_call(std::move(decoded), reply);
     case SCRIPT_RREF_FETCH_CALL:
     case PYTHON_RREF_FETCH_CALL:
       return serve_fetch(RRefAccess::make(take_last(references)), unwrapper.type == PYTHON_RREF_FETCH_CALL,
                          reply);
     case BACKWARD_AUTOGRAD_REQ:
-      return serve_backward(*autograd_, std::move(opened), reply);
+      return serve_backward(*autograd_, std::move(decoded), reply);
     default:
       throw InvalidMessage("malformed message: it wraps " + to_string(unwrapper.type));
   }
@@ -203,21 +203,21 @@ void Server::run(const Definition& definition, NamedCall& call, Reply& reply) co
     const FreshThreadState thread_state;
     result = definition.run(call);
   } catch (const c10::Error& error) {
-    return reply.keeps() ? reply.keep(std::make_shared<TorchFailure>(error))
-                         : reply.send(reply.seal(write_error(error)));
+    return reply.creates_rref() ? reply.set_rref_value(std::make_shared<TorchFailure>(error))
+                                : reply.send(reply.make_response(write_error(error)));
   }
-  if (reply.keeps()) return reply.keep(rref_value_of(agent(), std::move(result)));
-  Parcel response = write_result(result, max_nesting_);
+  if (reply.creates_rref()) return reply.set_rref_value(rref_value_of(agent(), std::move(result)));
+  UnencodedMessage response = write_result(result, max_nesting_);
   // Drop the other owners first, since a tensor that only the response owns needs no snapshot.
   result = {};
   call.arguments.clear();
-  reply.send(reply.seal(std::move(response)));
+  reply.send(reply.make_response(std::move(response)));
 }
 
 void Server::serve_fetch(const RRef& rref, bool for_python, Reply& reply) {
   const Future<SharedValue> value = RRefAccess::reference(rref).value();
   const auto send = [rref, for_python](Reply& to) {
-    to.send(RRefAccess::outcome(rref, {}, nullptr)->seal(to, for_python));
+    to.send(RRefAccess::outcome(rref, {}, nullptr)->make_response(to, for_python));
   };
   value.done() ? send(reply) : reply.resume(value, send);
 }

@@ -23,7 +23,7 @@ struct UpdateState {
   std::size_t depth = 0;
   std::thread::id updater;
   std::unordered_set<const c10::StorageImpl*> written;
-  std::vector<const BetweenUpdates*> readers;
+  std::vector<const ParameterRead*> readers;
   std::size_t waiting_readers = 0;
   std::unordered_set<c10::Stream> reading_streams;
 };
@@ -36,7 +36,7 @@ UpdateState* updates = [] {
 
 void (*wait_for_update)(c10::function_ref<void()>) = [](c10::function_ref<void()> wait) { wait(); };
 
-bool reads_written(const BetweenUpdates* reader) {
+bool reads_written(const ParameterRead* reader) {
   return std::ranges::any_of(
       reader->storages, [](const c10::StorageImpl* storage) { return updates->written.contains(storage); });
 }
@@ -117,7 +117,7 @@ ParameterUpdate::~ParameterUpdate() {
   updates->changed.notify_all();
 }
 
-BetweenUpdates::BetweenUpdates(std::span<const c10::StorageImpl* const> read) : storages(read) {
+ParameterRead::ParameterRead(std::span<const c10::StorageImpl* const> read) : storages(read) {
   {
     const std::lock_guard lock(updates->mutex);
     if (updates->depth == 0 || updates->updater == std::this_thread::get_id() || !reads_written(this)) {
@@ -135,17 +135,17 @@ BetweenUpdates::BetweenUpdates(std::span<const c10::StorageImpl* const> read) : 
   });
 }
 
-BetweenUpdates::~BetweenUpdates() {
+ParameterRead::~ParameterRead() {
   const std::lock_guard lock(updates->mutex);
   std::erase(updates->readers, this);
   if (updates->depth > 0) updates->changed.notify_all();
 }
 
-void BetweenUpdates::note_stream(c10::Stream stream) {
+void ParameterRead::note_stream(c10::Stream stream) {
   const std::lock_guard lock(updates->mutex);
   updates->reading_streams.insert(stream);
 }
 
-void BetweenUpdates::set_waiter(void (*waiter)(c10::function_ref<void()> wait)) { wait_for_update = waiter; }
+void ParameterRead::set_waiter(void (*waiter)(c10::function_ref<void()> wait)) { wait_for_update = waiter; }
 
 }  // namespace tensorway::rpc::detail

@@ -5,13 +5,13 @@
 namespace tensorway::rpc {
 
 c10::IValue ValueFuture::get() const {
-  return detail::read_result(detail::open_response(call_.result.get()), agent_->config().max_nesting);
+  return detail::read_result(detail::decode_response(call_.result.get()), agent_->config().max_nesting);
 }
 
 void ValueFuture::on_done(std::function<void(const ValueFuture&)> callback) const {
   call_.result.on_done([self = *this, callback = std::move(callback),
-                        ambience = detail::Ambience::current()](const Future<Message>& /*done*/) {
-    const detail::Ambience::Scope scope(ambience);
+                        call_context = detail::CallContext::current()](const Future<Message>& /*done*/) {
+    const detail::CallContext::Scope scope(call_context);
     callback(self);
   });
 }
@@ -43,9 +43,9 @@ void Worker::define_one_script(std::shared_ptr<::torch::jit::Function> function)
 
 ValueFuture Worker::start(WorkerId to, const detail::NamedCall& call, Timeout timeout, c10::IValue out,
                           bool blocks) {
-  detail::Parcel request = detail::write_call(call, server_->max_nesting());
+  detail::UnencodedMessage request = detail::write_call(call, server_->max_nesting());
   request.out = std::move(out);
-  request.unwritten = blocks;
+  request.skip_snapshot = blocks;
   const auto label = [&] { return "rpc_async#" + call.name; };
   return {detail::call(server_->agent(), to, std::move(request), {.timeout = timeout}, label),
           {server_->autograd().shared_from_this(), &server_->agent()}};

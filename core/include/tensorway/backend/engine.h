@@ -41,7 +41,7 @@ class Engine : public std::enable_shared_from_this<Engine> {
     /// Work that may block, such as loading a library. No limit.
     kBlocking,
     /// The library's own follow-up work, which users' callbacks may be waiting for. No limit.
-    kRelays,
+    kContinuations,
     /// Users' callbacks.
     kCallbacks,
     /// Users' request handlers.

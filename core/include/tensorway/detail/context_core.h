@@ -10,10 +10,10 @@
 namespace tensorway::detail {
 
 class BufferCache;
-class Gate;
+class AuthListener;
 class PipeCore;
 class Regions;
-class Visitor;
+class TransferClient;
 
 /// Accepts pipes at one address. Owned by the progress lock, and by its context until `close`.
 class ListenerEnd : public std::enable_shared_from_this<ListenerEnd> {
@@ -37,7 +37,7 @@ class ListenerEnd : public std::enable_shared_from_this<ListenerEnd> {
   friend class ContextCore;
 
   std::shared_ptr<ContextCore> context_;
-  std::shared_ptr<Gate> gate_;
+  std::shared_ptr<AuthListener> listener_;
   std::shared_ptr<Sink> sink_;
   std::string url_;
 };
@@ -65,7 +65,7 @@ class ContextCore : public std::enable_shared_from_this<ContextCore> {
   Buffer allocate(std::size_t size);
   void empty_cache();
   /// Records an event on each stream of `buffers`, which must be the device drivers' own handles.
-  [[nodiscard]] std::shared_ptr<Marks> mark_streams(std::span<const Buffer> buffers) const;
+  [[nodiscard]] std::shared_ptr<StreamEvents> record_stream_events(std::span<const Buffer> buffers) const;
   std::shared_ptr<ListenerEnd> listen(std::string_view url, std::shared_ptr<ListenerEnd::Sink> sink);
   /// The first listener's URL with port 0. Empty if there has been none, or its URL has no port.
   std::string url_beside_first_listener();
@@ -84,18 +84,18 @@ class ContextCore : public std::enable_shared_from_this<ContextCore> {
 
   [[nodiscard]] bool closed() const { return drained_.valid(); }
   /// Where this context takes side connections over `transport`.
-  std::shared_ptr<Gate> side_gate(const Transport& transport);
+  std::shared_ptr<AuthListener> side_listener(const Transport& transport);
   /// Logs `text` unless it has logged something under `key` before.
   void log_once(LogLevel level, std::string key, std::string text);
   /// Remembers the address of a peer that has dialled in, for `without_wildcard`.
-  void note_caller(std::string_view url);
+  void note_remote_peer(std::string_view url);
   void forget(PipeCore& pipe);
   /// Tells `sink`, whose pipe has ended while it still had work, when the context closes.
-  void remind_at_close(std::weak_ptr<PipeEnd::Sink> sink);
+  void notify_at_close(std::weak_ptr<PipeEnd::Sink> sink);
 
-  /// The two ends of gets and puts. Visitors go by their owners' URLs.
+  /// The two ends of gets and puts. Clients go by their owners' URLs.
   std::shared_ptr<Regions> regions;
-  std::map<std::string, std::shared_ptr<Visitor>> visitors;
+  std::map<std::string, std::shared_ptr<TransferClient>> transfer_clients;
 
  private:
   friend class ListenerEnd;
@@ -115,7 +115,7 @@ class ContextCore : public std::enable_shared_from_this<ContextCore> {
 
   std::map<const PipeCore*, std::shared_ptr<PipeCore>> pipes_;
   std::set<std::shared_ptr<ListenerEnd>> listeners_;
-  std::map<const Transport*, std::shared_ptr<Gate>> side_gates_;
+  std::map<const Transport*, std::shared_ptr<AuthListener>> side_listeners_;
   std::vector<std::weak_ptr<PipeEnd::Sink>> close_observers_;
   std::set<std::string> logged_;
   std::string first_url_;

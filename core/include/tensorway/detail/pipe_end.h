@@ -5,8 +5,8 @@
 #include <string>
 
 #include "tensorway/backend/channel.h"
-#include "tensorway/detail/marks.h"
 #include "tensorway/detail/promise.h"
+#include "tensorway/detail/stream_events.h"
 #include "tensorway/metrics.h"
 
 namespace tensorway::detail {
@@ -24,7 +24,7 @@ struct Envelope {
   Lane lane = kNoLane;
   Traffic traffic = Traffic::kOrdinary;
   /// The work on their streams that `buffers` wait for, if any. Must not be dropped under the lock.
-  std::shared_ptr<Marks> marks{};
+  std::shared_ptr<StreamEvents> stream_events{};
 
   /// Throws `InvalidMessage` or `InvalidArgument`. Needs no lock.
   void check() const;
@@ -56,7 +56,7 @@ class PipeEnd {
     /// What it throws ends the pipe.
     virtual void on_message(PipeEnd& pipe, std::shared_ptr<Incoming> message) = 0;
     virtual void on_closed(PipeEnd& pipe, const Error& reason) = 0;
-    /// Only after `ContextCore::remind_at_close`.
+    /// Only after `ContextCore::notify_at_close`.
     virtual void on_context_closed(const Error& /*reason*/) {}
   };
 
@@ -89,9 +89,10 @@ class PipeEnd {
   virtual void when_started(const std::shared_ptr<Incoming>& message, Task then) = 0;
 
   /// Call one of these two for every message. `receive` fills the targets that `copy_inline` does not, after
-  /// the work in `marks`; it calls `on_result` under the lock, perhaps at once, and returns the release.
+  /// the work in `stream_events`; it calls `on_result` under the lock, perhaps at once, and returns the
+  /// release.
   virtual Future<void> receive(const std::shared_ptr<Incoming>& message, std::span<const Buffer> targets,
-                               const std::shared_ptr<Marks>& marks, Completion on_result) = 0;
+                               const std::shared_ptr<StreamEvents>& stream_events, Completion on_result) = 0;
   virtual void discard(const std::shared_ptr<Incoming>& message) = 0;
   /// Fails the message's `receive` with `reason` unless it is over, also if it is yet to be called. The
   /// release then follows without the peer's help.

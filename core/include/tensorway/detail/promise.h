@@ -20,9 +20,9 @@ struct FutureAccess {
 
   /// Like `Future::on_done`, but never held up by users' callbacks, which may be waiting for this very one.
   template <typename T, typename Body>
-  static void relay(const Future<T>& future, Body callback) {
+  static void continue_with(const Future<T>& future, Body callback) {
     future.state_->on_done([future, callback = std::move(callback)]() mutable { callback(future); },
-                           FutureState::Run::kAsRelay);
+                           FutureState::Run::kAsContinuation);
   }
 
   /// Runs `callback` on whichever thread ends the future, a user's too, so that none has to be woken. For

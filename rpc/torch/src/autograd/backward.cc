@@ -50,12 +50,12 @@ struct BackwardHeader {
   }
 };
 
-void append_batch(Parcel& parcel, const GradientBatch& batch) {
-  wire::Writer out(parcel.payload);
+void append_batch(UnencodedMessage& unencoded, const GradientBatch& batch) {
+  wire::Writer out(unencoded.payload);
   for (const std::uint64_t number : batch.numbers) out.put(number);
-  parcel.tensors = batch.gradients;
+  unencoded.tensors = batch.gradients;
   // A gradient that has another owner is never added to in place.
-  parcel.unwritten = true;
+  unencoded.skip_snapshot = true;
 }
 
 /// This worker's work for one backward request, including the requests that it makes in turn. Any thread may
@@ -122,7 +122,7 @@ class BackwardTask : public std::enable_shared_from_this<BackwardTask> {
 
   void send(const GradientRoute& route, GradientBatch batch) {
     Autograd& autograd = *context_->autograd;
-    Parcel request{.type = MessageType::BACKWARD_AUTOGRAD_REQ};
+    UnencodedMessage request{.type = MessageType::BACKWARD_AUTOGRAD_REQ};
     header_.write(wire::Writer(request.payload), autograd.agent.self().id, route);
     append_batch(request, batch);
     Delivery delivery{DeviceMap()};
@@ -143,12 +143,12 @@ class BackwardTask : public std::enable_shared_from_this<BackwardTask> {
     if (response.failure()) return finish_part(response.failure());
     hooks_.post([self = shared_from_this(), response] {
       if (const Failure failure =
-              attempt(ErrorKind::kRemote, [&] { self->take_response(open_response(response.get())); }))
+              attempt(ErrorKind::kRemote, [&] { self->take_response(decode_response(response.get())); }))
         self->finish_part(failure);
     });
   }
 
-  void take_response(Opened response) {
+  void take_response(DecodedMessage response) {
     wire::Reader in(response.payload);
     if (const auto kind = in.get_below(static_cast<ErrorKind>(8)); static_cast<char>(kind) != kReturned)
       return finish_part(Error(kind, std::string(response.payload.substr(1))));
@@ -254,23 +254,23 @@ void Autograd::backward(const AutogradContextPtr& context, std::span<const at::T
   run_round(context, header, std::move(edges), std::move(ones), check);
 }
 
-void serve_backward(Autograd& autograd, Opened request, Reply& reply) {
+void serve_backward(Autograd& autograd, DecodedMessage request, Reply& reply) {
   wire::Reader in(request.payload);
   const BackwardHeader header = BackwardHeader::read(in);
   AutogradContextPtr context = autograd.at(header.context);
-  const auto post = [owner = context->autograd, ambience = reply.ambience()](Task task) {
-    owner->agent.post([ambience, task = std::move(task)] {
-      const Ambience::Scope scope(ambience);
+  const auto post = [owner = context->autograd, call_context = reply.call_context()](Task task) {
+    owner->agent.post([call_context, task = std::move(task)] {
+      const CallContext::Scope scope(call_context);
       task();
     });
   };
   const auto done = [reply = std::make_shared<Reply>(std::move(reply))](const Failure& failure,
                                                                         const GradientBatch& for_requester) {
-    Parcel response{.type = MessageType::BACKWARD_AUTOGRAD_RESP, .payload = {kReturned}};
+    UnencodedMessage response{.type = MessageType::BACKWARD_AUTOGRAD_RESP, .payload = {kReturned}};
     append_batch(response, for_requester);
     if (failure) response.payload = static_cast<char>(failure->kind()) + std::string(failure->what());
     if (const Failure unsendable =
-            attempt(ErrorKind::kRemote, [&] { reply->send(reply->seal(std::move(response))); }))
+            attempt(ErrorKind::kRemote, [&] { reply->send(reply->make_response(std::move(response))); }))
       reply->fail(unsendable->what());
   };
   const auto task =

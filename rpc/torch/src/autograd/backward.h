@@ -5,6 +5,6 @@
 namespace tensorway::rpc::detail {
 
 /// Serves a `BACKWARD_AUTOGRAD_REQ`. It moves from `reply`.
-void serve_backward(Autograd& autograd, Opened request, Reply& reply);
+void serve_backward(Autograd& autograd, DecodedMessage request, Reply& reply);
 
 }  // namespace tensorway::rpc::detail

@@ -303,7 +303,7 @@ c10::intrusive_ptr<JitFuture> TorchAgent::send(const torch_rpc::WorkerInfo& to, 
   if (has_references) shared_->await_creations(callee.id, timeout);
   if (!device_map.empty()) delivery.device_map.emplace();
   for (const auto& [source, target] : device_map)
-    delivery.device_map->emplace(detail::map_end(source), detail::map_end(target));
+    delivery.device_map->emplace(detail::device_in_map(source), detail::device_in_map(target));
   const bool awaited = type == TorchType::PYTHON_RREF_FETCH_CALL ||
                        type == TorchType::SCRIPT_RREF_FETCH_CALL ||
                        (!delivery.urgent && std::exchange(wait_expected, false));

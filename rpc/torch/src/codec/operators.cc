@@ -44,8 +44,8 @@ Argument::Value get_argument(ValueReader& in) {
 
 }  // namespace
 
-Parcel write_call(const NamedCall& call, std::size_t max_nesting) {
-  Parcel request{.type = MessageType::SCRIPT_CALL};
+UnencodedMessage write_call(const NamedCall& call, std::size_t max_nesting) {
+  UnencodedMessage request{.type = MessageType::SCRIPT_CALL};
   request.payload.reserve(256);
   ValueWriter out(request, max_nesting);
   out.put_text(call.name);
@@ -66,7 +66,7 @@ Parcel write_call(const NamedCall& call, std::size_t max_nesting) {
   return request;
 }
 
-NamedCall read_call(Opened request, std::size_t max_nesting) {
+NamedCall read_call(DecodedMessage request, std::size_t max_nesting) {
   ValueReader in(std::move(request), max_nesting);
   NamedCall call{.name = std::string(in.get_text())};
   call.arguments.resize(in.get_count());
@@ -78,14 +78,14 @@ NamedCall read_call(Opened request, std::size_t max_nesting) {
   return call;
 }
 
-Parcel write_result(const c10::IValue& result, std::size_t max_nesting) {
-  Parcel response{.type = MessageType::SCRIPT_RET, .payload = {kReturned}};
+UnencodedMessage write_result(const c10::IValue& result, std::size_t max_nesting) {
+  UnencodedMessage response{.type = MessageType::SCRIPT_RET, .payload = {kReturned}};
   ValueWriter(response, max_nesting).put_value(result);
   return response;
 }
 
-Parcel write_error(const c10::Error& error) {
-  Parcel response{.type = MessageType::SCRIPT_RET};
+UnencodedMessage write_error(const c10::Error& error) {
+  UnencodedMessage response{.type = MessageType::SCRIPT_RET};
   wire::Writer out(response.payload);
   const auto* found =
       std::ranges::find_if(kErrorClasses, [&](ErrorClass kind) { return kind.holds(&error); });
@@ -94,7 +94,7 @@ Parcel write_error(const c10::Error& error) {
   return response;
 }
 
-c10::IValue read_result(Opened response, std::size_t max_nesting) {
+c10::IValue read_result(DecodedMessage response, std::size_t max_nesting) {
   wire::require(response.type == MessageType::SCRIPT_RET, "it holds no result");
   ValueReader in(std::move(response), max_nesting);
   if (const std::size_t status = in.get<std::uint8_t>(); status != kReturned) {

@@ -50,7 +50,7 @@ bool is_shared_memory(const c10::StorageImpl& storage) {
 
 /// A reference to a tensor that will be dropped once the message is sent, so nobody can write through it.
 struct Owner {
-  enum class Kind : std::uint8_t { kMessage, kSpent, kView };
+  enum class Kind : std::uint8_t { kMessage, kTemporary, kView };
 
   const c10::StorageImpl* storage;
   const c10::TensorImpl* impl;
@@ -70,9 +70,9 @@ void add_owners(Owners& owners, std::span<const at::Tensor> tensors, Owner::Kind
         tensor.key_set().has(c10::DispatchKey::Python)) {
       continue;
     }
-    const Mark mark = copy_hint_of(tensor);
+    const CopyHint hint = copy_hint_of(tensor);
     owners.push_back({tensor.storage().unsafeGetStorageImpl(), tensor.unsafeGetTensorImpl(), &tensor, kind,
-                      mark == Mark::kBorrowed, mark == Mark::kUnshared});
+                      hint == CopyHint::kBorrowed, hint == CopyHint::kUnshared});
   }
 }
 
@@ -131,12 +131,12 @@ std::shared_ptr<void> hold_allocation(const c10::Storage& storage, std::shared_p
 }
 
 void SendBuffers::snapshot(const Agent& agent, std::span<const at::Tensor> tensors,
-                           std::span<const at::Tensor> spent, bool honor_borrowed) {
+                           std::span<const at::Tensor> temporaries, bool honor_borrowed) {
   agent_ = &agent;
   if (tensors.empty()) return;
   Owners owners;
   add_owners(owners, tensors, Owner::Kind::kMessage);
-  add_owners(owners, spent, Owner::Kind::kSpent);
+  add_owners(owners, temporaries, Owner::Kind::kTemporary);
   add_bases(owners);
   bool copies = false;
   for (auto* first = owners.begin(); first != owners.end();) {
@@ -157,11 +157,11 @@ void SendBuffers::snapshot(const Agent& agent, std::span<const at::Tensor> tenso
     modes_.push_back(mode);
   }
   if (!copies) return;
-  between_updates_.emplace(std::span(storages_.data(), storages_.size()));
+  parameter_read_.emplace(std::span(storages_.data(), storages_.size()));
   for (const at::Tensor& tensor : tensors) {
     if (tensor.defined() && !tensor.is_cpu() && !tensor.is_meta() && tensor.requires_grad() &&
         tensor.is_leaf())
-      BetweenUpdates::note_stream(
+      ParameterRead::note_stream(
           c10::impl::VirtualGuardImpl(tensor.device().type()).getStream(tensor.device()));
   }
 }

@@ -17,10 +17,11 @@ class SendBuffers {
   SendBuffers() = default;
 
   /// Makes later buffers copies instead, except of memory that is borrowed or that only the message can
-  /// reach. It tells that by counting owners, so take no further reference to `tensors` before this. `spent`
-  /// is as in `Parcel`. If anything must be copied, optimizers' steps wait until this object is destroyed.
+  /// reach. It tells that by counting owners, so take no further reference to `tensors` before this.
+  /// `temporaries` is as in `UnencodedMessage`. If anything must be copied, optimizers' steps wait until this
+  /// object is destroyed.
   void snapshot(const Agent& agent, std::span<const at::Tensor> tensors,
-                std::span<const at::Tensor> spent = {}, bool honor_borrowed = true);
+                std::span<const at::Tensor> temporaries = {}, bool honor_borrowed = true);
 
   /// The bytes from `begin` to `end` of one of the tensors' storages.
   Buffer buffer_for(const c10::Storage& storage, std::int64_t begin, std::int64_t end);
@@ -44,7 +45,7 @@ class SendBuffers {
   /// The message's storages, sorted by address, and the mode of each. Any other storage is copied.
   c10::SmallVector<const c10::StorageImpl*, 4> storages_;
   c10::SmallVector<Mode, 4> modes_;
-  std::optional<BetweenUpdates> between_updates_;
+  std::optional<ParameterRead> parameter_read_;
   /// One owner for all of the message's storages on the CPU.
   std::shared_ptr<c10::SmallVector<c10::Storage, 4>> kept_;
   std::size_t private_bytes_ = 0;

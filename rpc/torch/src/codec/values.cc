@@ -57,7 +57,7 @@ void ValueWriter::put_items(c10::ArrayRef<IValue> items, std::size_t depth) {
 void ValueWriter::put_value(const IValue& value, std::size_t depth) {
   if (value.isTensor()) {
     put(Tag::kTensor);
-    parcel_.tensors.push_back(value.toTensor());
+    unencoded_.tensors.push_back(value.toTensor());
   } else if (value.isNone()) {
     put(Tag::kNone);
   } else if (value.isBool()) {
@@ -92,7 +92,7 @@ void ValueWriter::put_value(const IValue& value, std::size_t depth) {
     put_items(items, depth);
   } else if (value.isRRef()) {
     put(Tag::kRRef);
-    parcel_.references.push_back(RRefAccess::reference(RRef(value)));
+    unencoded_.references.push_back(RRefAccess::reference(RRef(value)));
   } else {
     throw InvalidArgument("cannot send an argument or result of type " + value.type()->str());
   }

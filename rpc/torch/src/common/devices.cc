@@ -206,7 +206,7 @@ Device device_of(c10::Device device) {
   if (device.is_cpu()) return {};
   torch_runtime(device.type());
   if (!device.has_index()) throw InvalidArgument("the device " + device.str() + " needs an index");
-  return detail::map_end(device);
+  return detail::device_in_map(device);
 }
 
 c10::Stream detail::new_stream(c10::Device device) {
@@ -214,7 +214,7 @@ c10::Stream detail::new_stream(c10::Device device) {
   return active_runtime.load()->new_torch_stream(own);
 }
 
-Device detail::map_end(c10::Device device) {
+Device detail::device_in_map(c10::Device device) {
   return device.is_cpu() ? Device() : Device{DeviceType::kCuda, static_cast<std::uint8_t>(device.index())};
 }
 

@@ -26,12 +26,12 @@ namespace detail {
 
 /// Converts a source or target of a device map. Unlike `device_of` it takes another worker's device, of a
 /// type that this torch lacks.
-Device map_end(c10::Device device);
+Device device_in_map(c10::Device device);
 
 /// A stream that nobody else gets, unlike those of torch's pool. It lasts as long as the process.
 c10::Stream new_stream(c10::Device device);
 
-/// Undoes `device_of` and `map_end`.
+/// Undoes `device_of` and `device_in_map`.
 c10::Device torch_device(Device device);
 
 }  // namespace detail

@@ -5,7 +5,7 @@
 #include <unordered_map>
 
 #include "tensorway/rpc/agent.h"
-#include "tensorway/torch/detail/parcel.h"
+#include "tensorway/torch/detail/message_forms.h"
 
 namespace torch::autograd {
 struct Edge;

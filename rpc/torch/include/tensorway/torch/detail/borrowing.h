@@ -2,7 +2,7 @@
 
 #include <ATen/core/Tensor.h>
 
-// Marks that let a tensor be sent without a snapshot copy. They are put on an alias, so the user's tensor is
+// Hints that let a tensor be sent without a snapshot copy. They are put on an alias, so the user's tensor is
 // unchanged.
 
 namespace tensorway::rpc::detail {
@@ -11,16 +11,16 @@ namespace tensorway::rpc::detail {
 /// been sent. Only a strided tensor can be borrowed; any other is returned as it is.
 at::Tensor borrow(const at::Tensor& tensor);
 
-enum class Mark : std::uint8_t {
+enum class CopyHint : std::uint8_t {
   kNone,
   kBorrowed,
   /// The memory is another library's, such as NumPy's, but nothing except this tensor can reach it any more.
   kUnshared,
 };
 
-Mark copy_hint_of(const at::Tensor& tensor);
+CopyHint copy_hint_of(const at::Tensor& tensor);
 /// Only for a tensor that was made for a message.
-void set_mark(const at::Tensor& tensor, Mark mark);
+void set_copy_hint(const at::Tensor& tensor, CopyHint hint);
 
 /// Whether the tensor has just `owners` owners. A Python object that nothing else refers to does not count.
 bool has_only_owners(const at::TensorBase& tensor, std::size_t owners);

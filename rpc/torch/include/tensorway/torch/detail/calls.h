@@ -2,7 +2,7 @@
 
 #include <c10/util/FunctionRef.h>
 
-#include "tensorway/torch/detail/parcel.h"
+#include "tensorway/torch/detail/message_forms.h"
 #include "tensorway/torch/worker.h"
 
 // The calling side, for the Python and C++ front ends. A call is wrapped for the autograd context and the
@@ -15,7 +15,7 @@ using Label = c10::function_ref<std::string()>;
 
 /// Snapshots and encodes the tensors, adds the wrappers for `out=`, autograd and profiling, and sends the
 /// request by `Agent::call`.
-PendingCall call(Agent& agent, WorkerId to, Parcel request, const SendOptions& options, Label label,
+PendingCall call(Agent& agent, WorkerId to, UnencodedMessage request, const SendOptions& options, Label label,
                  Delivery delivery = {});
 
 /// Waits for the result. If `check` throws, first waits until the call no longer uses the caller's tensors
@@ -23,11 +23,11 @@ PendingCall call(Agent& agent, WorkerId to, Parcel request, const SendOptions& o
 void wait_or_reclaim(Agent& agent, const PendingCall& call, InterruptCheck check);
 
 /// For a `SCRIPT_CALL` or `PYTHON_CALL` whose result is to stay on the callee.
-RRef remote(Agent& agent, WorkerId to, Parcel request, const SendOptions& options, Label label);
+RRef remote(Agent& agent, WorkerId to, UnencodedMessage request, const SendOptions& options, Label label);
 
 /// Removes a response's wrappers and decodes its tensors. Those that were sent in an autograd context get
 /// their receive nodes. Throws `InvalidMessage`.
-Opened open_response(const Message& response);
+DecodedMessage decode_response(const Message& response);
 
 /// Whether a response holds the function's error instead of its result. Decodes no tensor.
 bool response_failed(const Message& response);
@@ -35,12 +35,12 @@ bool response_failed(const Message& response);
 class Reply;
 
 /// What a function has returned or raised, as the value of an `RRef`.
-class Outcome : public Value {
+class RRefValue : public Value {
  public:
   /// A `SCRIPT_RET`, or if the reader is Python perhaps a `PYTHON_RET`.
-  [[nodiscard]] virtual Parcel encode(bool for_python, std::size_t max_nesting) const = 0;
+  [[nodiscard]] virtual UnencodedMessage encode(bool for_python, std::size_t max_nesting) const = 0;
   /// The answer to a fetch, with the value as it is now.
-  [[nodiscard]] virtual Message seal(const Reply& reply, bool for_python) const;
+  [[nodiscard]] virtual Message make_response(const Reply& reply, bool for_python) const;
   /// Throws what the function raised, or an `Error` if the value is no `IValue`.
   [[nodiscard]] virtual c10::IValue to_ivalue() const = 0;
 
@@ -49,7 +49,7 @@ class Outcome : public Value {
 };
 
 /// Wraps a value that was made on this thread's current streams.
-std::shared_ptr<Outcome> rref_value_of(const Agent& agent, c10::IValue value);
+std::shared_ptr<RRefValue> rref_value_of(const Agent& agent, c10::IValue value);
 
 struct RRefAccess {
   static RRef make(Reference reference, Future<Message> creation = {}) {
@@ -67,7 +67,7 @@ struct RRefAccess {
   static Future<Message> fetch_now(const RRef& rref, bool for_python, const SendOptions& options,
                                    InterruptCheck check, const c10::IValue& out);
   /// Only on the owner. Waits for the value, and makes it ready for this thread's current streams.
-  static std::shared_ptr<Outcome> outcome(const RRef& rref, Timeout timeout, InterruptCheck check);
+  static std::shared_ptr<RRefValue> outcome(const RRef& rref, Timeout timeout, InterruptCheck check);
 };
 
 }  // namespace tensorway::rpc::detail

@@ -4,7 +4,7 @@
 
 #include <optional>
 
-#include "tensorway/torch/detail/parcel.h"
+#include "tensorway/torch/detail/message_forms.h"
 #include "tensorway/torch/worker.h"
 
 // The contents of `SCRIPT_CALL` and `SCRIPT_RET`. `max_nesting` bounds the containers within containers.
@@ -27,14 +27,14 @@ std::optional<std::vector<const c10::FunctionSchema*>> matching_overloads(const 
 
 /// These throw `InvalidArgument` for a value that cannot be sent, and `InvalidMessage` for one that is nested
 /// too deeply.
-Parcel write_call(const NamedCall& call, std::size_t max_nesting);
-Parcel write_result(const c10::IValue& result, std::size_t max_nesting);
-Parcel write_error(const c10::Error& error);
+UnencodedMessage write_call(const NamedCall& call, std::size_t max_nesting);
+UnencodedMessage write_result(const c10::IValue& result, std::size_t max_nesting);
+UnencodedMessage write_error(const c10::Error& error);
 
 /// These throw `InvalidMessage`.
-NamedCall read_call(Opened request, std::size_t max_nesting);
+NamedCall read_call(DecodedMessage request, std::size_t max_nesting);
 /// Throws the function's error as the subclass of `c10::Error` that it was.
-c10::IValue read_result(Opened response, std::size_t max_nesting);
+c10::IValue read_result(DecodedMessage response, std::size_t max_nesting);
 
 /// Through torch's dispatcher. Gives None or a tuple unless the operator has one result. Throws
 /// `InvalidArgument` if no overload takes the arguments.

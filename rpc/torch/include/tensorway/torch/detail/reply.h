@@ -10,11 +10,11 @@ class CalleeProfile;
 class InPlaceRequest;
 
 /// The autograd context and the profile that a function runs in, for work that goes on on another thread.
-struct Ambience {
+struct CallContext {
   /// Makes both current on this thread, until its end.
   class Scope {
    public:
-    explicit Scope(const Ambience& ambience);
+    explicit Scope(const CallContext& call_context);
     ~Scope();
 
    private:
@@ -23,7 +23,7 @@ struct Ambience {
     std::unique_ptr<Profiling> profiling_;
   };
 
-  static Ambience current();
+  static CallContext current();
 
   AutogradContextPtr context;
   std::shared_ptr<CalleeProfile> profile;
@@ -34,20 +34,20 @@ struct Ambience {
 class Reply {
  public:
   /// Whether the call is a `remote`, whose result stays here as the value of an `RRef`.
-  [[nodiscard]] bool keeps() const { return target_.has_value(); }
+  [[nodiscard]] bool creates_rref() const { return target_.has_value(); }
   /// Whether the caller gave `out=`.
   [[nodiscard]] bool in_place() const { return in_place_ != nullptr; }
-  [[nodiscard]] const Ambience& ambience() const { return ambience_; }
+  [[nodiscard]] const CallContext& call_context() const { return call_context_; }
 
   [[nodiscard]] const Agent& agent() const { return *agent_; }
 
   /// Encodes a result as the response, with a snapshot of the tensors that others could write. For an
   /// `EXCEPTION`, only the payload is used. Throws `InvalidArgument` if a tensor cannot be sent.
-  [[nodiscard]] Message seal(Parcel result) const;
+  [[nodiscard]] Message make_response(UnencodedMessage result) const;
 
   // Call one of these three: with an encoded response, with the value of a `remote`, or with an error.
-  void send(Message sealed);
-  void keep(std::shared_ptr<Outcome> outcome);
+  void send(Message response);
+  void set_rref_value(std::shared_ptr<RRefValue> outcome);
   /// Does nothing after an answer.
   void fail(const std::string& reason, ErrorKind kind = ErrorKind::kRemote);
 
@@ -76,7 +76,7 @@ class Reply {
   MessageType response_type_ = MessageType::EXCEPTION;
   /// For a `remote`: the reference that gets the result.
   std::optional<Reference> target_;
-  Ambience ambience_;
+  CallContext call_context_;
   std::shared_ptr<const InPlaceRequest> in_place_;
   /// Whether the caller had gradients enabled.
   bool grad_enabled_ = false;

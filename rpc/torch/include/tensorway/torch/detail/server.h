@@ -19,7 +19,7 @@ class Server : public std::enable_shared_from_this<Server> {
   /// Hooks through which Python takes part. All are optional.
   struct FrontEnd {
     /// Serves a `PYTHON_CALL`. It may move from `reply`.
-    std::function<void(Opened request, Reply& reply)> python_call{};
+    std::function<void(DecodedMessage request, Reply& reply)> python_call{};
     /// Serves a call to a name that is neither defined nor an operator's. It may move from `reply`.
     std::function<void(NamedCall call, Reply& reply)> unknown_name{};
     CodeRunner run_code = [](const Callback<void()>& body) { body(); };

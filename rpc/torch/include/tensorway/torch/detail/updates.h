@@ -47,12 +47,12 @@ class ParameterUpdate {
 };
 
 /// While it lasts, no `ParameterUpdate` of these storages is under way on another thread.
-class BetweenUpdates {
+class ParameterRead {
  public:
-  explicit BetweenUpdates(std::span<const c10::StorageImpl* const> read);
-  BetweenUpdates(const BetweenUpdates&) = delete;
-  BetweenUpdates& operator=(const BetweenUpdates&) = delete;
-  ~BetweenUpdates();
+  explicit ParameterRead(std::span<const c10::StorageImpl* const> read);
+  ParameterRead(const ParameterRead&) = delete;
+  ParameterRead& operator=(const ParameterRead&) = delete;
+  ~ParameterRead();
 
   /// Makes the next update wait for `stream`, on which a copy of a parameter has been enqueued.
   static void note_stream(c10::Stream stream);

@@ -9,12 +9,13 @@ namespace tensorway::detail {
 
 /// Accepts connections at one address, and hands on those that have proved the secret. It stays open while it
 /// has users: whoever made it, and the pipes that may need side connections. Owned by the progress lock.
-class Gate : public std::enable_shared_from_this<Gate> {
+class AuthListener : public std::enable_shared_from_this<AuthListener> {
  public:
-  using OnPipe = Callback<void(std::shared_ptr<Dialogue>)>;
+  using OnPipe = Callback<void(std::shared_ptr<HandshakeIo>)>;
   using OnSide = Callback<void(std::unique_ptr<Connection>)>;
 
-  Gate(Engine& engine, const Config& config, const Transport& transport, std::unique_ptr<Acceptor> acceptor);
+  AuthListener(Engine& engine, const Config& config, const Transport& transport,
+               std::unique_ptr<Acceptor> acceptor);
 
   [[nodiscard]] const Transport& transport() const { return transport_; }
   [[nodiscard]] const std::string& address() const { return address_; }
@@ -32,7 +33,7 @@ class Gate : public std::enable_shared_from_this<Gate> {
 
  private:
   struct PendingHandshake {
-    std::shared_ptr<Dialogue> io;
+    std::shared_ptr<HandshakeIo> io;
     Clock::time_point began;
   };
   using Pending = std::list<PendingHandshake>::iterator;
@@ -65,8 +66,8 @@ class Gate : public std::enable_shared_from_this<Gate> {
 
 /// Dials a side connection that the peer has invited with `token`. Under the progress lock; `close` the
 /// result to give up. Throws as `Transport::connect` does.
-std::shared_ptr<Dialogue> dial_side(Engine& engine, const Config& config, const Transport& transport,
-                                    std::string_view address, Transport::Load load, const Token& token,
-                                    Gate::OnSide on_side, Callback<void(const Error&)> on_failure);
+std::shared_ptr<HandshakeIo> dial_side(Engine& engine, const Config& config, const Transport& transport,
+                                       std::string_view address, Transport::Load load, const Token& token,
+                                       AuthListener::OnSide on_side, Callback<void(const Error&)> on_failure);
 
 }  // namespace tensorway::detail

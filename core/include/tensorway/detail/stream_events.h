@@ -12,14 +12,15 @@ namespace tensorway::detail {
 /// An event on each stream of some buffers, recorded when the user handed those over. A pipe gives the
 /// buffers to a channel only once the events have fired, so no channel sees a user's stream. Used, and
 /// dropped, without the lock.
-class Marks {
+class StreamEvents {
  public:
   /// Gives null if no stream has work left. `runtime` is asked only if a buffer is on a device.
-  static std::shared_ptr<Marks> record(std::span<const Buffer> buffers,
-                                       const std::function<DeviceRuntime&(DeviceType)>& runtime);
+  static std::shared_ptr<StreamEvents> record(std::span<const Buffer> buffers,
+                                              const std::function<DeviceRuntime&(DeviceType)>& runtime);
 
   /// The events of both, either of which may be null. It may add to `first` and return that.
-  static std::shared_ptr<Marks> both(std::shared_ptr<Marks> first, const std::shared_ptr<Marks>& second);
+  static std::shared_ptr<StreamEvents> both(std::shared_ptr<StreamEvents> first,
+                                            const std::shared_ptr<StreamEvents>& second);
 
   /// Whether all events have fired. For one thread at a time. Throws `Error` if a device has failed.
   [[nodiscard]] bool reached();

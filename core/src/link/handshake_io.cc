@@ -1,11 +1,11 @@
-#include "link/dialogue.h"
+#include "link/handshake_io.h"
 
 #include <fmt/format.h>
 
 namespace tensorway::detail {
 
-Dialogue::Dialogue(Engine& engine, std::unique_ptr<Connection> connection, Clock::duration timeout,
-                   Callback<void(const Error&)> on_failure)
+HandshakeIo::HandshakeIo(Engine& engine, std::unique_ptr<Connection> connection, Clock::duration timeout,
+                         Callback<void(const Error&)> on_failure)
     : engine_(engine), connection_(std::move(connection)), on_failure_(std::move(on_failure)) {
   connection_->observe(*this);
   deadline_ = engine.start_timer(timeout, [this, timeout] {
@@ -14,24 +14,24 @@ Dialogue::Dialogue(Engine& engine, std::unique_ptr<Connection> connection, Clock
   });
 }
 
-void Dialogue::write(Bytes bytes) {
+void HandshakeIo::write(Bytes bytes) {
   output_ += chars_of(bytes);
   update_wants();
 }
 
-void Dialogue::expect(std::size_t size, Callback<void(Bytes)> then) {
+void HandshakeIo::expect(std::size_t size, Callback<void(Bytes)> then) {
   input_.assign(size, {});
   filled_ = 0;
   then_ = std::move(then);
   update_wants();
 }
 
-void Dialogue::say_message(const WireWriter& message) {
+void HandshakeIo::write_message(const WireWriter& message) {
   write(bytes_of(static_cast<std::uint32_t>(message.bytes().size())));
   write(message.bytes());
 }
 
-void Dialogue::expect_message(Callback<void(WireReader&)> then) {
+void HandshakeIo::expect_message(Callback<void(WireReader&)> then) {
   expect(sizeof(std::uint32_t), [this, then = std::move(then)](Bytes prefix) mutable {
     const auto size = WireReader(prefix).get<std::uint32_t>();
     if (size > kMaxMessageBytes)
@@ -43,19 +43,19 @@ void Dialogue::expect_message(Callback<void(WireReader&)> then) {
   });
 }
 
-void Dialogue::update_wants() {
+void HandshakeIo::update_wants() {
   if (!connection_) return;
   // With nothing to read, wait for writability instead, which runs the continuation at once.
   const bool writing = !output_.empty() || (then_ && input_.empty());
   connection_->want({.read = !writing && then_, .write = writing});
 }
 
-void Dialogue::on_ready(Readiness /*ready*/) {
+void HandshakeIo::on_ready(Readiness /*ready*/) {
   if (const Failure failure = attempt(ErrorKind::kPeerLost, [this] { advance(); })) return fail(*failure);
   update_wants();
 }
 
-void Dialogue::advance() {
+void HandshakeIo::advance() {
   if (!output_.empty())
     output_.erase(0, connection_->write(std::array{iovec{output_.data(), output_.size()}}));
   if (!output_.empty() || !then_) return;
@@ -67,20 +67,20 @@ void Dialogue::advance() {
   std::exchange(then_, {})(std::exchange(input_, {}));
 }
 
-std::unique_ptr<Connection> Dialogue::release() {
+std::unique_ptr<Connection> HandshakeIo::release() {
   engine_.cancel_timer(deadline_);
   if (connection_) connection_->want({});
   return std::move(connection_);
 }
 
-void Dialogue::close() {
+void HandshakeIo::close() {
   if (std::shared_ptr<Connection> connection = release()) {
     connection->close();
     engine_.dispose(std::move(connection));
   }
 }
 
-void Dialogue::fail(const Error& error) {
+void HandshakeIo::fail(const Error& error) {
   if (!connection_) return;
   close();
   on_failure_(error);

@@ -14,18 +14,18 @@ namespace tensorway {
 ///
 /// The process has one table of these, with a lock of its own. Any thread may use them, under the progress
 /// lock too, but not drop them there.
-class LongLived {
+class RegisteredMemory {
  public:
   /// Registers those of `buffers` that are on a device and have an owner, until the result is dropped. Null
   /// if there are none.
   [[nodiscard]] static std::shared_ptr<void> declare(std::span<const Buffer> buffers);
 
   /// A current registration with a buffer that holds all of these bytes. Null if there is none.
-  [[nodiscard]] static std::shared_ptr<LongLived> find(const void* data, std::size_t size);
+  [[nodiscard]] static std::shared_ptr<RegisteredMemory> find(const void* data, std::size_t size);
 
   /// Calls `listener`, if it still exists and without any lock, when the registration ends. Returns false if
   /// it has ended already.
-  [[nodiscard]] bool on_withdrawal(const std::shared_ptr<std::function<void()>>& listener);
+  [[nodiscard]] bool on_unregister(const std::shared_ptr<std::function<void()>>& listener);
 
  private:
   void unregister();

@@ -1,4 +1,4 @@
-#include "link/gate.h"
+#include "link/auth_listener.h"
 
 #include <fmt/format.h>
 
@@ -25,8 +25,8 @@ constexpr Clock::duration kWarningInterval = 10s;
 
 }  // namespace
 
-Gate::Gate(Engine& engine, const Config& config, const Transport& transport,
-           std::unique_ptr<Acceptor> acceptor)
+AuthListener::AuthListener(Engine& engine, const Config& config, const Transport& transport,
+                           std::unique_ptr<Acceptor> acceptor)
     : engine_(engine),
       config_(config),
       transport_(transport),
@@ -35,7 +35,7 @@ Gate::Gate(Engine& engine, const Config& config, const Transport& transport,
   acceptor_->start(engine, [this] { on_ready(); });
 }
 
-void Gate::remove_user() {
+void AuthListener::remove_user() {
   if (--users_ > 0) return;
   engine_.cancel_timer(resume_timer_);
   while (!pending_.empty()) drop(pending_.begin());
@@ -44,7 +44,7 @@ void Gate::remove_user() {
   engine_.dispose(shared_from_this());
 }
 
-bool Gate::evict_stale() {
+bool AuthListener::evict_stale() {
   const Clock::time_point now = Clock::now();
   const auto stale = std::ranges::find_if(pending_, [&](const PendingHandshake& handshake) {
     const bool silent_in_flood = now < flooded_until_ && handshake.io->transcript.bytes().empty();
@@ -56,7 +56,7 @@ bool Gate::evict_stale() {
   return true;
 }
 
-void Gate::on_ready() {
+void AuthListener::on_ready() {
   if (pending_.size() >= kMaxPendingHandshakes && !evict_stale()) return pause(kAcceptRetryDelay);
   try {
     if (std::unique_ptr<Connection> connection = acceptor_->accept()) start_handshake(std::move(connection));
@@ -67,19 +67,19 @@ void Gate::on_ready() {
   }
 }
 
-void Gate::log(bool important, std::string text) {
+void AuthListener::log(bool important, std::string text) {
   const bool warn = important && Clock::now() >= next_warning_;
   if (warn) next_warning_ = Clock::now() + kWarningInterval;
   engine_.log(warn ? LogLevel::kWarning : LogLevel::kDebug, std::move(text));
 }
 
-void Gate::pause(Clock::duration time) {
+void AuthListener::pause(Clock::duration time) {
   acceptor_->pause(true);
   engine_.cancel_timer(resume_timer_);
   resume_timer_ = engine_.start_timer(time, [this] { acceptor_->pause(false); });
 }
 
-void Gate::start_handshake(std::unique_ptr<Connection> connection) {
+void AuthListener::start_handshake(std::unique_ptr<Connection> connection) {
   const auto handshake = pending_.insert(pending_.end(), {nullptr, Clock::now()});
   auto on_failure = [this, handshake, from = connection->peer_address()](const Error& error) {
     // Health checks and port scans are routine; a peer that is set up wrongly is not.
@@ -87,39 +87,40 @@ void Gate::start_handshake(std::unique_ptr<Connection> connection) {
         fmt::format("refused a connection from {}: {}", from, error.what()));
     drop(handshake);
   };
-  handshake->io = std::make_shared<Dialogue>(engine_, std::move(connection), config_.connect_timeout,
-                                             std::move(on_failure));
+  handshake->io = std::make_shared<HandshakeIo>(engine_, std::move(connection), config_.connect_timeout,
+                                                std::move(on_failure));
   accept_handshake(
       *handshake->io, config_.secret, [this](const Token& token) { return check(token); },
       [this, handshake](const Token& token) { hand_on(handshake, token); });
 }
 
-AuthStatus Gate::check(const Token& token) const {
+AuthStatus AuthListener::check(const Token& token) const {
   if (token != Token{}) return invited_.contains(token) ? AuthStatus::kAccepted : AuthStatus::kNotExpected;
   if (!on_pipe) return AuthStatus::kNotExpected;
   return backlog_full() ? AuthStatus::kBacklogFull : AuthStatus::kAccepted;
 }
 
-void Gate::hand_on(Pending handshake, const Token& token) {
+void AuthListener::hand_on(Pending handshake, const Token& token) {
   // The answer may have changed while the reply was being written.
   if (check(token) != AuthStatus::kAccepted) return drop(handshake);
-  const std::shared_ptr<Dialogue> io = std::move(handshake->io);
+  const std::shared_ptr<HandshakeIo> io = std::move(handshake->io);
   pending_.erase(handshake);
   engine_.dispose(io);
   token == Token{} ? on_pipe(io) : invited_.extract(token).mapped()(io->release());
 }
 
-void Gate::drop(Pending handshake) {
+void AuthListener::drop(Pending handshake) {
   handshake->io->close();
   engine_.dispose(std::move(handshake->io));
   pending_.erase(handshake);
 }
 
-std::shared_ptr<Dialogue> dial_side(Engine& engine, const Config& config, const Transport& transport,
-                                    std::string_view address, Transport::Load load, const Token& token,
-                                    Gate::OnSide on_side, Callback<void(const Error&)> on_failure) {
-  auto io = std::make_shared<Dialogue>(engine, transport.connect(engine, address, load),
-                                       config.connect_timeout, std::move(on_failure));
+std::shared_ptr<HandshakeIo> dial_side(Engine& engine, const Config& config, const Transport& transport,
+                                       std::string_view address, Transport::Load load, const Token& token,
+                                       AuthListener::OnSide on_side,
+                                       Callback<void(const Error&)> on_failure) {
+  auto io = std::make_shared<HandshakeIo>(engine, transport.connect(engine, address, load),
+                                          config.connect_timeout, std::move(on_failure));
   dial_handshake(*io, config.secret, token,
                  [&io = *io, on_side = std::move(on_side)] { on_side(io.release()); });
   return io;

@@ -1,4 +1,4 @@
-#include "tensorway/detail/landing.h"
+#include "tensorway/detail/receive_targets.h"
 
 #include <fmt/format.h>
 
@@ -6,7 +6,7 @@
 
 namespace tensorway::detail {
 
-Failure misfit(std::span<const BufferInfo> wanted, std::span<const Buffer> targets) {
+Failure target_mismatch(std::span<const BufferInfo> wanted, std::span<const Buffer> targets) {
   if (targets.size() != wanted.size()) {
     return InvalidArgument(
         fmt::format("the message has {} buffers, but {} targets were given", wanted.size(), targets.size()));
@@ -24,23 +24,23 @@ Failure misfit(std::span<const BufferInfo> wanted, std::span<const Buffer> targe
   return std::nullopt;
 }
 
-void land(Engine& engine, std::shared_ptr<PipeEnd> pipe, std::shared_ptr<Incoming> incoming,
-          std::shared_ptr<const Landing> landing, Completion done) {
-  engine.defer([&engine, pipe = std::move(pipe), incoming = std::move(incoming), landing = std::move(landing),
-                done = std::move(done)]() mutable {
-    incoming->copy_inline(landing->targets);
+void receive_into(Engine& engine, std::shared_ptr<PipeEnd> pipe, std::shared_ptr<Incoming> incoming,
+                  std::shared_ptr<const ReceiveTargets> given_targets, Completion done) {
+  engine.defer([&engine, pipe = std::move(pipe), incoming = std::move(incoming),
+                given_targets = std::move(given_targets), done = std::move(done)]() mutable {
+    incoming->copy_inline(given_targets->targets);
     const auto outcome = make_pooled<Failure>();
     Future<void> released;
     {
       const Engine::Lock lock(engine);
-      released = pipe->receive(incoming, landing->targets, landing->marks,
+      released = pipe->receive(incoming, given_targets->targets, given_targets->stream_events,
                                [outcome](const Failure& failure) { *outcome = failure; });
     }
     // The result is reported before the lock is next free after the release, so `outcome` is set below.
     FutureAccess::on_unlock(
-        released, [&engine, outcome, landing, done = std::move(done)](const Future<void>& /*done*/) {
-          for (const Buffer& target : landing->targets) note_write(target.owner);
-          if (landing->on_written) landing->on_written();
+        released, [&engine, outcome, given_targets, done = std::move(done)](const Future<void>& /*done*/) {
+          for (const Buffer& target : given_targets->targets) note_write(target.owner);
+          if (given_targets->on_written) given_targets->on_written();
           const Engine::Lock lock(engine);
           done(*outcome);
         });

@@ -7,9 +7,9 @@ namespace tensorway::detail {
 /// A first-in, first-out queue of pending futures, each with a time-out of its own. Owned by the
 /// progress lock, and to be emptied before it is dropped.
 template <typename T>
-class WaitingLine {
+class WaiterQueue {
  public:
-  explicit WaitingLine(Engine& engine) : engine_(engine) {}
+  explicit WaiterQueue(Engine& engine) : engine_(engine) {}
 
   [[nodiscard]] bool empty() const { return waiters_.empty(); }
 

@@ -1,4 +1,4 @@
-#include "tensorway/backend/long_lived.h"
+#include "tensorway/backend/registered_memory.h"
 
 #include <pthread.h>
 
@@ -12,11 +12,11 @@
 namespace tensorway {
 namespace {
 
-/// Its mutex also guards the members of every `LongLived`.
+/// Its mutex also guards the members of every `RegisteredMemory`.
 struct Registrations {
   struct Entry {
     std::size_t size;
-    std::shared_ptr<LongLived> memory;
+    std::shared_ptr<RegisteredMemory> memory;
   };
 
   std::mutex mutex;
@@ -34,8 +34,8 @@ Registrations* registrations = [] {
 
 }  // namespace
 
-std::shared_ptr<void> LongLived::declare(std::span<const Buffer> buffers) {
-  const auto memory = std::make_shared<LongLived>();
+std::shared_ptr<void> RegisteredMemory::declare(std::span<const Buffer> buffers) {
+  const auto memory = std::make_shared<RegisteredMemory>();
   std::ranges::copy_if(buffers, std::back_inserter(memory->buffers_), [](const Buffer& buffer) {
     return !buffer.device.is_cpu() && buffer.size > 0 && buffer.owner.use_count() > 0;
   });
@@ -51,7 +51,7 @@ std::shared_ptr<void> LongLived::declare(std::span<const Buffer> buffers) {
   return registration;
 }
 
-std::shared_ptr<LongLived> LongLived::find(const void* data, std::size_t size) {
+std::shared_ptr<RegisteredMemory> RegisteredMemory::find(const void* data, std::size_t size) {
   const auto address = reinterpret_cast<std::uintptr_t>(data);
   const std::lock_guard lock(registrations->mutex);
   for (auto place = registrations->buffers.upper_bound(address); place != registrations->buffers.begin();) {
@@ -62,14 +62,14 @@ std::shared_ptr<LongLived> LongLived::find(const void* data, std::size_t size) {
   return nullptr;
 }
 
-bool LongLived::on_withdrawal(const std::shared_ptr<std::function<void()>>& listener) {
+bool RegisteredMemory::on_unregister(const std::shared_ptr<std::function<void()>>& listener) {
   const std::lock_guard lock(registrations->mutex);
   std::erase_if(listeners_, [](const auto& other) { return other.expired(); });
   if (!unregistered_) listeners_.push_back(listener);
   return !unregistered_;
 }
 
-void LongLived::unregister() {
+void RegisteredMemory::unregister() {
   std::unique_lock lock(registrations->mutex);
   unregistered_ = true;
   for (const Buffer& buffer : buffers_) {

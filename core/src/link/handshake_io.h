@@ -11,12 +11,12 @@ namespace tensorway::detail {
 ///
 /// A continuation never runs inside the call that sets it. What it throws goes to `on_failure`, and it may
 /// dispose of this object.
-class Dialogue final : Connection::Observer {
+class HandshakeIo final : Connection::Observer {
  public:
-  Dialogue(Engine& engine, std::unique_ptr<Connection> connection, Clock::duration timeout,
-           Callback<void(const Error&)> on_failure);
-  Dialogue(const Dialogue&) = delete;
-  Dialogue& operator=(const Dialogue&) = delete;
+  HandshakeIo(Engine& engine, std::unique_ptr<Connection> connection, Clock::duration timeout,
+              Callback<void(const Error&)> on_failure);
+  HandshakeIo(const HandshakeIo&) = delete;
+  HandshakeIo& operator=(const HandshakeIo&) = delete;
 
   void on_failure(Callback<void(const Error&)> handler) { on_failure_ = std::move(handler); }
 
@@ -25,7 +25,7 @@ class Dialogue final : Connection::Observer {
   void expect(std::size_t size, Callback<void(Bytes)> then);
 
   /// The same with a length in front, for use once the peer has proved the secret.
-  void say_message(const WireWriter& message);
+  void write_message(const WireWriter& message);
   void expect_message(Callback<void(WireReader&)> then);
 
   /// Either of these ends the exchange, without a call to `on_failure`.
