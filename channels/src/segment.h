@@ -40,7 +40,7 @@ class SegmentMover {
   bool claim_step() { return !idle() && !blocked && !std::exchange(in_step_, true); }
 
   /// Without the lock. Moves as many bytes as the connection allows, and returns their number.
-  std::size_t run_step(Engine& engine, Connection& connection) {
+  std::size_t move_bytes(Engine& engine, Connection& connection) {
     if (transfer_) {
       // Only now, since the transfer may have ended while the step was queued.
       const Engine::Lock lock(engine);

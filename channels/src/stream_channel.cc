@@ -180,7 +180,7 @@ void StreamChannel::post_step(SegmentMover& mover) {
   if (!mover.claim_step()) return;
   engine_.post_step([this, self = shared_from_this(), &mover] {
     std::size_t moved = 0;
-    Failure failure = attempt(ErrorKind::kPeerLost, [&] { moved = mover.run_step(engine_, *side_); });
+    Failure failure = attempt(ErrorKind::kPeerLost, [&] { moved = mover.move_bytes(engine_, *side_); });
     const Engine::Lock lock(engine_);
     mover.end_step();
     if (&mover == &out_) stall_check_.count_written(moved);

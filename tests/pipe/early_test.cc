@@ -69,6 +69,20 @@ TEST_P(Early, APayloadLeavesBeforeItIsAskedForAndAfterAnyNumberOfDiscards) {
   EXPECT_EQ(ending(sent.released), "ok");
 }
 
+// The receiver is still draining the discarded bytes when the sender's connection for them ends.
+TEST_P(Early, TheLastMessageSurvivesACloseRightAfterADiscard) {
+  const Payload discarded({kLarge});
+  for (int round = 0; round < 10; ++round) {
+    Link link(settings_);
+    const auto sent = link.client.send({}, discarded.buffers());
+    await(link.server.next());
+    await(sent.result);
+    await(link.client.send({}).result);
+    link.client.close();
+    EXPECT_EQ(ending(link.server.next()), "ok");
+  }
+}
+
 TEST_P(Early, AReceiverThatAsksForNothingIsNotGivenUp) {
   settings_.emplace_back("peer_timeout_s=0.5");
   Link link(settings_);
