@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import concurrent.futures
 import logging
 import threading
 import time
@@ -121,3 +122,36 @@ class NativeFuture(Future[_T]):
             if not signal.done():
                 return signal.on_done(partial(self._call_when_done, function))
         function()
+
+
+class ThreadFuture(Future[_T]):
+    """The outcome of `function`, which runs on a thread of its own, or `at_once` on the caller's."""
+
+    def __init__(self, function: Callable[[], _T], at_once: bool = False) -> None:
+        self._outcome: concurrent.futures.Future[_T] = concurrent.futures.Future()
+        thread = threading.Thread(target=self._run, args=(function,), daemon=True)
+        if at_once:
+            thread.run()
+        else:
+            thread.start()
+
+    def _run(self, function: Callable[[], _T]) -> None:
+        try:
+            value = function()
+        except Exception as error:
+            self._outcome.set_exception(error)
+        else:
+            self._outcome.set_result(value)
+
+    def done(self) -> bool:
+        return self._outcome.done()
+
+    def _wait_until_done(self, timeout: float | None) -> bool:
+        limit = timeout and min(timeout, threading.TIMEOUT_MAX)
+        return bool(concurrent.futures.wait([self._outcome], limit).done)
+
+    def _value(self) -> _T:
+        return self._outcome.result()
+
+    def _call_when_done(self, function: Callable[[], None]) -> None:
+        self._outcome.add_done_callback(lambda _: function())

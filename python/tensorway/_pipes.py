@@ -21,7 +21,7 @@ from ._nesting import array_label, flatten, unflatten
 from ._overlap import find_ties, repeated_targets
 from ._received import Array
 from ._streams import Streams, device_name, gpu_of
-from ._tied_copies import ReceiveThenCopy
+from ._tied_copies import receive_then_copy
 from ._view import View
 
 
@@ -87,7 +87,7 @@ class Incoming:
             return receive
         _core.note_writes([targets[index] for index in ties])
         copies = [(targets[index], targets[ties[index]]) for index in ties.keys() - repeated]
-        return ReceiveThenCopy(native, receive, copies, streams) if copies else receive
+        return receive_then_copy(native, receive, copies, streams) if copies else receive
 
     def _targets_in(self, out: Any, streams: Streams) -> tuple[list[_core.Buffer], list[int]]:
         """The buffers of `out` in the order of the message, and the indices of those that repeat another."""
