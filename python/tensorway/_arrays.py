@@ -153,19 +153,25 @@ def _view(array: Any, streams: Streams, writes: bool) -> View:
 
 
 def views_of(
-    streams: Streams, names: Names, arrays: Sequence[Any], writes: bool, strided: bool = False
+    streams: Streams,
+    names: Names,
+    arrays: Sequence[Any],
+    writes: bool,
+    strided: bool = False,
+    strided_on_gpu: bool = False,
 ) -> list[View]:
     """Raises `InvalidArgument` for an array that cannot be used, and `TypeError` for what is no array.
 
     Args:
         writes: Whether the arrays are to be received into.
         strided: Whether arrays on the CPU may be non-contiguous.
+        strided_on_gpu: The same for those on a GPU.
     """
     views: list[View] = []
     for array in arrays:
         try:
             view = _view(array, streams, writes)
-            if view.strides is not None and (not strided or view.buffer.gpu is not None):
+            if view.strides is not None and not (strided if view.buffer.gpu is None else strided_on_gpu):
                 raise BufferError("it is not contiguous")
         except (BufferError, RuntimeError, TypeError, ValueError) as error:
             # A lack of memory, for one, is not the array's fault.
