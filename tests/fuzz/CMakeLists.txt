@@ -3,12 +3,15 @@ if(TENSORWAY_SANITIZE STREQUAL "thread")
 endif()
 
 add_library(fuzz_targets OBJECT agent.cc config.cc fake_driver.cc fake_peer.cc one_sided.cc pipe.cc ring.cc)
+# Its names clash with the other targets' in one unit.
+target_sources(fuzz_targets PRIVATE weights.cc)
+set_source_files_properties(weights.cc PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 target_include_directories(fuzz_targets PRIVATE
   ${PROJECT_SOURCE_DIR}/tests ${PROJECT_SOURCE_DIR}/transports/src ${PROJECT_SOURCE_DIR}/channels/include)
 # The library does not export the backends' insides, so the targets get copies.
 target_link_libraries(fuzz_targets
   INTERFACE $<TARGET_OBJECTS:tensorway_transports> $<TARGET_OBJECTS:tensorway_channels>
-  PUBLIC tensorway::tensorway OpenSSL::SSL fmt::fmt)
+  PUBLIC tensorway::tensorway tensorway_weights OpenSSL::SSL fmt::fmt)
 if(NOT TENSORWAY_SANITIZE MATCHES "fuzzer")
   # Optimising them takes longer than the short runs do.
   target_compile_options(fuzz_targets PRIVATE -O0)

@@ -1,0 +1,161 @@
+#include "tensorway/weights/directory.h"
+
+#include <algorithm>
+
+namespace tensorway::weights {
+
+Directory::Directory(std::uint32_t world_size, Catalog own) : ranks_(world_size), catalogs_(world_size) {
+  status_.run = random_id();
+  add_catalog(0, std::move(own));
+  update_status();
+  announcer_ = std::thread([this] { announce_changes(); });
+}
+
+Directory::~Directory() {
+  {
+    const std::lock_guard lock(mutex_);
+    closed_ = true;
+  }
+  changed_.notify_one();
+  announcer_.join();
+}
+
+Status Directory::report(std::vector<Version> versions) {
+  const std::lock_guard lock(mutex_);
+  ranks_[0].versions = std::move(versions);
+  update_status();
+  return status_;
+}
+
+Status Directory::status() const {
+  const std::lock_guard lock(mutex_);
+  return status_;
+}
+
+Directory::Audience Directory::audience() const {
+  const std::lock_guard lock(mutex_);
+  Audience audience;
+  for (const auto& [peer, client] : clients_) {
+    if (client.rank) continue;
+    ++audience.subscribers;
+    if (client.version > 0 && (audience.oldest == 0 || client.version < audience.oldest))
+      audience.oldest = client.version;
+  }
+  return audience;
+}
+
+bool Directory::handle(const Peer& peer, const Message& message) {
+  if (message.kind == Kind::kJoin) {
+    join(peer, message.as<Join>(), parse_catalog(message.body.bytes()));
+  } else if (message.kind == Kind::kReport) {
+    auto report = message.as<Report>();
+    const std::lock_guard lock(mutex_);
+    Client& client = clients_[peer];
+    client.serial = report.serial;
+    if (!client.rank) {
+      client.version = report.versions.empty() ? 0 : report.versions[0];
+    } else if (RankState& rank = ranks_[*client.rank]; rank.peer == peer) {
+      rank.versions = std::move(report.versions);
+      update_status();
+    }
+    send_status(peer, client);
+  } else if (message.kind == Kind::kGetCatalog) {
+    const std::lock_guard lock(mutex_);
+    if (status_.has_catalog == 0)
+      throw PeerLost("the trainer has been restarted, and its ranks have yet to join");
+    peer->send(CatalogReply{status_.run}, catalog_);
+  } else {
+    return false;
+  }
+  return true;
+}
+
+void Directory::forget(const Peer& peer) {
+  const std::lock_guard lock(mutex_);
+  const auto client = clients_.extract(peer);
+  if (client.empty() || !client.mapped().rank) return;
+  RankState& rank = ranks_[*client.mapped().rank];
+  if (rank.peer != peer) return;
+  rank.peer.reset();
+  rank.versions.clear();
+  update_status();
+}
+
+void Directory::join(const Peer& peer, const Join& join, Catalog own) {
+  const std::string name = "rank " + std::to_string(join.rank);
+  const std::lock_guard lock(mutex_);
+  if (join.run != 0 && join.run != status_.run)
+    throw InvalidArgument("rank 0 has been restarted since " + name +
+                          " joined it; make new publishers on all ranks");
+  if (join.world_size != ranks_.size()) {
+    throw InvalidArgument("the trainer's ranks disagree on world_size: it is " +
+                          std::to_string(ranks_.size()) + " on rank 0, and " +
+                          std::to_string(join.world_size) + " on " + name);
+  }
+  if (join.rank >= ranks_.size() || own.ranks.size() != 1 || own.ranks[0].id == 0 || clients_.contains(peer))
+    throw InvalidMessage("a rank joins in an impossible way");
+  RankState& rank = ranks_[join.rank];
+  if (rank.id != 0 && (rank.id != own.ranks[0].id || join.rank == 0)) {
+    throw InvalidArgument("another publisher has joined as " + name +
+                          " already; give each its own rank, and after a restart make new ones on all ranks");
+  }
+  if (rank.id == 0) add_catalog(join.rank, std::move(own));
+  rank.peer = peer;
+  clients_[peer].rank = join.rank;
+  update_status();
+}
+
+void Directory::add_catalog(std::uint32_t rank, Catalog own) {
+  constexpr std::size_t kMaxConflictBytes = 4096;
+  ranks_[rank].id = own.ranks[0].id;
+  catalogs_[rank] = std::move(own);
+  if (std::ranges::count(ranks_, 0, &RankState::id) > 0) return;
+  try {
+    catalog_ = body_of(encode(merge_catalogs(std::exchange(catalogs_, {}))));
+    status_.has_catalog = 1;
+  } catch (const InvalidArgument& conflict) {
+    status_.conflict = std::string(conflict.what()).substr(0, kMaxConflictBytes);
+  }
+  unannounced_ = true;
+}
+
+void Directory::update_status() {
+  Version newest = 0;
+  for (const Version version : ranks_[0].versions) {
+    const auto holds = [&](const RankState& rank) { return std::ranges::count(rank.versions, version) > 0; };
+    if (status_.has_catalog != 0 && std::ranges::all_of(ranks_, holds)) newest = std::max(newest, version);
+  }
+  if (std::exchange(status_.newest, newest) != newest) unannounced_ = true;
+  if (unannounced_) changed_.notify_one();
+
+  // How far a rank has come: -2 before it joins, -1 while it is lost, and else its last version.
+  const auto progress = [&](const RankState& rank) -> Version {
+    if (&rank != ranks_.data() && !rank.peer) return rank.id == 0 ? -2 : -1;
+    return rank.versions.empty() ? 0 : rank.versions.back();
+  };
+  const auto last = std::ranges::min_element(ranks_, {}, progress);
+  const Version reached = progress(*last);
+  status_.laggard = "rank " + std::to_string(last - ranks_.begin()) +
+                    (reached > 0     ? " has last published version " + std::to_string(reached)
+                     : reached == 0  ? " has published nothing"
+                     : reached == -1 ? " has been lost"
+                                     : " has not joined");
+}
+
+void Directory::send_status(const Peer& peer, const Client& client) const {
+  Status status = status_;
+  status.serial = client.serial;
+  peer->send(status);
+}
+
+void Directory::announce_changes() {
+  std::unique_lock lock(mutex_);
+  for (;;) {
+    changed_.wait(lock, [&] { return unannounced_ || closed_; });
+    if (closed_) return;
+    unannounced_ = false;
+    for (const auto& [peer, client] : clients_) send_status(peer, client);
+  }
+}
+
+}  // namespace tensorway::weights
