@@ -50,6 +50,9 @@ tensorway_add_extension(tensorway_python_core _core .
   src/pipes/memory.cc src/pipes/module.cc src/pipes/streams.cc src/pipes/torch_storage.cc)
 target_compile_definitions(tensorway_python_core PRIVATE TENSORWAY_VERSION="${PROJECT_VERSION}")
 
+tensorway_add_extension(tensorway_python_weights _native weights src/weights.cc)
+target_link_libraries(tensorway_python_weights PRIVATE tensorway_weights)
+
 if(NOT TENSORWAY_BUILD_TORCH)
   tensorway_leave_out("tensorway.rpc and tensorway.mesh" "TENSORWAY_BUILD_TORCH is off")
   return()

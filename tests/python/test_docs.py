@@ -36,6 +36,7 @@ loss_of = lambda batch: rpc.rpc_sync("worker1", torch.matmul, (batch, weight)).s
         "assert weight.max() < 1 and torch.load('optimizer.pt')['state']",
     ),
     "transfers": ("", ""),
+    "weights": ("", ""),
 }
 
 

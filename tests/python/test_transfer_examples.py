@@ -24,13 +24,13 @@ def test_the_learner_goes_on_when_an_actor_is_killed_and_restarted():
     assert first < 50 and last > 75
 
 
-def test_prefill_and_decode_give_the_tokens_of_one_process(tmp_path):
+def save_small_model(folder):
     from tokenizers import Tokenizer, models, pre_tokenizers
     from transformers import GPT2Config, GPT2LMHeadModel, PreTrainedTokenizerFast
 
     words = Tokenizer(models.WordLevel({f"w{number}": number for number in range(50)}, "w0"))
     words.pre_tokenizer = pre_tokenizers.Whitespace()
-    PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(tmp_path)
+    PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(folder)
     torch.manual_seed(0)
     sizes = {
         "vocab_size": 50,
@@ -41,7 +41,19 @@ def test_prefill_and_decode_give_the_tokens_of_one_process(tmp_path):
         "eos_token_id": None,
     }
     model = GPT2LMHeadModel(GPT2Config(initializer_range=1.0, **sizes)).eval()
-    model.save_pretrained(tmp_path)
+    model.save_pretrained(folder)
+    return model
+
+
+def test_servers_have_the_logits_of_an_fsdp_trainer_at_each_version(tmp_path):
+    save_small_model(tmp_path)
+    output = output_of("rl_weight_sync.py", "--model", tmp_path, "--steps", "4", "--learning-rate", "1e-3")
+    assert re.findall(r"server (\d) has the trainer's logits", output) == list("000101")
+    assert all(float(share) > 0 for share in re.findall(r"([\d.]+)% of", output))
+
+
+def test_prefill_and_decode_give_the_tokens_of_one_process(tmp_path):
+    model = save_small_model(tmp_path)
     tokens = [3, 1, 4, 1, 5]
     for _ in range(12):
         tokens.append(model(torch.tensor([tokens])).logits[0, -1].argmax().item())

@@ -47,7 +47,7 @@ SMOKE_FILTERS = {
 PYTEST = [sys.executable, "-m", "pytest", "-q", "-p", "pytest_timeout", "-p", "no:cacheprovider"]
 
 TOOLS = ["tensorway_command", "tensorway_plugins"]
-PYTHON = [*TOOLS, "tensorway_python"]
+PYTHON = [*TOOLS, "tensorway_python", "tensorway_python_weights"]
 
 
 @dataclass(frozen=True)

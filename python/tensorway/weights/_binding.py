@@ -1,0 +1,75 @@
+"""Describes a mapping of arrays to the extension, and notices when they are no longer the same memory."""
+
+from __future__ import annotations
+
+import operator
+import sys
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from .. import _core
+from .._arrays import views_of
+from .._layouts import width_of
+from .._streams import Streams
+from ._shards import Shard, is_dtensor, local_tensors, shard_of_dtensor
+
+_Dims = Sequence[int]
+# See `ArrayFields` in python/src/weights.cc.
+ArrayFields = tuple[str, str, int, _Dims, _Dims, _Dims, _core.Buffer, _Dims | None]
+
+
+class Binding:
+    """The arrays that a mapping had at one moment. No method but `describe` runs Python for each array."""
+
+    def __init__(self, context: _core.Context, tensors: Mapping[str, Any]) -> None:
+        if not isinstance(tensors, Mapping):
+            raise TypeError(
+                f"tensors must map names to arrays, as a state dict does: got a {type(tensors).__name__}"
+            )
+        self._tensors, self._names, self._values = tensors, list(tensors), list(tensors.values())
+        self._streams = Streams(context, outlive_call=True)
+        self._dtensors = list(filter(is_dtensor, self._values))
+        torch = sys.modules.get("torch")
+        arrays = (value.array if isinstance(value, Shard) else value for value in self._values)
+        self._torch_tensors = [
+            array for array in arrays if torch and isinstance(array, torch.Tensor) and not is_dtensor(array)
+        ]
+        self._addresses: list[int] = []
+
+    def describe(self, writes: bool) -> list[ArrayFields]:
+        """Checks the arrays. Their buffers hold the memory for as long as the extension keeps them."""
+        entries = {}
+        for name, value in zip(self._names, self._values, strict=True):
+            if not isinstance(name, str):
+                raise TypeError(f"a tensor's name must be a str: got {name!r}")
+            if not is_dtensor(value):
+                entries[name] = value
+            elif (shard := shard_of_dtensor(name, value)) is not None:
+                entries[name] = shard
+        arrays = [value.array if isinstance(value, Shard) else value for value in entries.values()]
+        views = views_of(self._streams, list(entries), arrays, writes, strided=True, strided_on_gpu=True)
+        self._addresses = self._current_addresses()
+        fields: list[ArrayFields] = []
+        for (name, value), (buffer, (dtype, shape), strides) in zip(entries.items(), views, strict=True):
+            whole, offset = (
+                (value.shape, value.offset) if isinstance(value, Shard) else (shape, [0] * len(shape))
+            )
+            fields.append((name, dtype, width_of(dtype), whole, offset, shape, buffer, strides))
+        return fields
+
+    def _current_addresses(self) -> list[int]:
+        tensors = self._torch_tensors + local_tensors(self._dtensors)
+        return list(map(sys.modules["torch"].Tensor.data_ptr, tensors)) if tensors else []
+
+    def is_current(self) -> bool:
+        """False if an entry has been replaced, or a torch tensor has been given other memory."""
+        return (
+            list(self._tensors) == self._names
+            and all(map(operator.is_, self._tensors.values(), self._values))
+            and self._current_addresses() == self._addresses
+        )
+
+    def follow_current_streams(self) -> None:
+        """Orders the extension's next use of arrays on a GPU after their framework's current work."""
+        for wait in self._streams.waits.values():
+            wait()

@@ -1,0 +1,56 @@
+"""The trainer's end."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from . import _native
+from ._endpoint import Endpoint, checked_integer
+
+
+class Publisher(Endpoint[_native.Publisher]):
+    """Offers versions of a model to subscribers. Every rank of the trainer makes one, in any order.
+
+    Args:
+        tensors: Maps names to arrays, `DTensor`s or `Shard`s: what this rank holds.
+        url: Where rank 0 listens, the same on all ranks. There, port 0 or None picks a free port.
+        config: Any configuration key, such as `secret`.
+
+    Attributes:
+        url: What subscribers and other ranks connect to, with the real port.
+    """
+
+    def __init__(
+        self,
+        tensors: Mapping[str, Any],
+        url: str | None = None,
+        *,
+        rank: int = 0,
+        world_size: int = 1,
+        **config: Any,
+    ) -> None:
+        rank, world_size = (
+            checked_integer("rank", rank, 0, 32),
+            checked_integer("world_size", world_size, 1, 32),
+        )
+        super().__init__(
+            tensors,
+            False,
+            config,
+            lambda context, sources: _native.Publisher(context, sources, url or "", rank, world_size),
+        )
+        self.url = self._native.url()
+
+    def publish(self, version: int | None = None) -> int:
+        """Copies this rank's tensors as a new version, which exists once all ranks have published it.
+
+        It returns the version as soon as the tensors may be written again, and waits for no subscriber.
+
+        Args:
+            version: Must be above the last one. By default it is the next, counting from 1.
+        """
+        if version is not None:
+            version = checked_integer("version", version, 1, 63)
+        self._current_binding().follow_current_streams()
+        return self._native.publish(version)

@@ -1,0 +1,510 @@
+"""What arrives: shards, views, casts, ties, deltas, versions and refusals. Both ends are in this process."""
+
+import asyncio
+import gc
+import itertools
+import os
+import random
+import subprocess
+import sys
+import textwrap
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+
+import numpy as np
+import pytest
+import torch
+from harness import PATIENCE, run_script, until
+from weights_peers import MIB, TCP, fill, free_url, model, values_in
+
+import tensorway
+from tensorway.weights import Publisher, Shard, Subscriber
+
+FLOATS = [torch.float64, torch.float32, torch.float16, torch.bfloat16]
+FLOATS += [torch.float8_e4m3fn, torch.float8_e5m2, torch.float8_e4m3fnuz, torch.float8_e5m2fnuz]
+INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+
+@pytest.fixture(params=[{}, TCP, TCP | {"in_place": True}], ids=["shm", "tcp", "tcp-in-place"])
+def options(request):
+    """A subscriber's."""
+    return request.param
+
+
+@pytest.fixture
+def stack():
+    with ExitStack() as stack:
+        yield stack
+
+
+def publish_all(stack, *by_rank):
+    """Publishes version 1 from a rank for each mapping, and returns the publishers."""
+    ranks = []
+    for rank, tensors in enumerate(by_rank):
+        url = ranks[0].url if ranks else None
+        ranks.append(stack.enter_context(Publisher(tensors, url, rank=rank, world_size=len(by_rank))))
+        ranks[-1].publish()
+    return ranks
+
+
+def fetch(url, tensors, **options):
+    with Subscriber(url, tensors, **options) as subscriber:
+        subscriber.update(timeout=PATIENCE)
+        return subscriber.metrics()
+
+
+def run_unshared(namespaces, script):
+    """Returns what it writes to its standard error."""
+    unshare = ["unshare", "--map-root-user", *namespaces]
+    if subprocess.run([*unshare, "true"], capture_output=True).returncode != 0:
+        pytest.skip("this user cannot make namespaces")
+    command = [*unshare, sys.executable, "-c", textwrap.dedent(script)]
+    run = subprocess.run(command, capture_output=True, text=True, timeout=PATIENCE)
+    assert run.returncode == 0, run.stderr
+    return run.stderr
+
+
+def bits(tensor):
+    return tensor.view(INTEGERS[tensor.element_size()])
+
+
+def random_view(draw, shape, dtype):
+    """Zeros in some order of the dimensions, with gaps and reversals."""
+    order = draw.sample(range(len(shape)), len(shape))
+    steps = [draw.choice([1, 1, 2, -1]) for _ in shape]
+    memory = np.zeros([shape[dim] * abs(steps[dim]) for dim in order], dtype).transpose(np.argsort(order))
+    return memory[(..., *(slice(None, None, step) for step in steps))]
+
+
+def test_any_sharding_reaches_any_box_of_any_view(stack, options):
+    draw, numbers = random.Random(1), np.random.default_rng(1)
+    shapes = [
+        (),
+        (0, 3),
+        (700, 900),
+        *([draw.randint(1, 9) for _ in range(draw.randint(1, 4))] for _ in range(60)),
+    ]
+    by_rank, targets, expected = [{} for _ in range(4)], {}, {}
+    for name, shape in ((str(index), shape) for index, shape in enumerate(shapes)):
+        whole = np.asarray(numbers.standard_normal(shape), draw.choice(["f2", "f4"]))
+        boxes = [[(0, length) for length in shape]]
+        for dim in draw.sample(range(len(shape)), min(len(shape), draw.randint(0, 2))):
+            cut = draw.randint(0, shape[dim])
+            boxes = [
+                [*box[:dim], part, *box[dim + 1 :]] for box in boxes for part in [(0, cut), (cut, shape[dim])]
+            ]
+        for tensors, box in zip(by_rank, itertools.cycle(boxes)):
+            part = whole[(..., *itertools.starmap(slice, box))]
+            source = random_view(draw, part.shape, whole.dtype)
+            source[...] = part
+            tensors[name] = Shard(source, [start for start, _ in box], shape)
+        box = [(draw.randint(0, length // 3), length - draw.randint(0, length // 3)) for length in shape]
+        expected[name] = whole[(..., *itertools.starmap(slice, box))].astype(draw.choice(["f2", "f4", "f8"]))
+        target = random_view(draw, expected[name].shape, expected[name].dtype)
+        targets[name] = Shard(target, [start for start, _ in box], shape)
+    del targets["3"]
+    fetch(publish_all(stack, *by_rank)[0].url, targets, **options)
+    for name, target in targets.items():
+        np.testing.assert_array_equal(target.array, expected[name], name)
+
+
+def test_a_fused_tensor_is_views_under_the_trainers_names(stack, options):
+    parts = {name: torch.randn(6, 4) for name in "qkv"}
+    fused = torch.zeros(6, 12, dtype=torch.bfloat16)
+    fetch(publish_all(stack, parts)[0].url, dict(zip("qkv", fused.split(4, dim=1), strict=True)), **options)
+    assert torch.equal(fused, torch.cat(list(parts.values()), dim=1).bfloat16())
+
+
+@pytest.mark.parametrize("stored", FLOATS, ids=str)
+def test_casts_round_as_torch_does(stack, stored):
+    if stored.itemsize <= 2:
+        source = torch.arange(256**stored.itemsize).to(INTEGERS[stored.itemsize]).view(stored)
+    else:
+        # Every tie of every narrower type, and the neighbours of each.
+        ties = torch.arange(1 << 20) << 12
+        source = torch.cat([ties - 1, ties, ties + 1]).to(torch.int32).view(torch.float32).to(stored)
+        source = torch.cat([source, source[::16] * (1 + 2**-30), source[::4096] ** 9])
+    (publisher,) = publish_all(stack, {"all": source})
+    for wanted in FLOATS:
+        target, expected = torch.zeros(len(source), dtype=wanted), source.to(wanted)
+        fetch(publisher.url, {"all": target})
+        same = (bits(target) == bits(expected)) | (target.double().isnan() & expected.double().isnan())
+        assert same.all(), f"to {wanted}: {source.double()[~same][:3]} gave {target.double()[~same][:3]}"
+
+
+@pytest.mark.parametrize("stored, wanted", [("f4", "f2"), ("f2", "f4")])
+def test_the_narrower_type_travels(stack, stored, wanted):
+    (publisher,) = publish_all(stack, {"w": np.ones(1000, stored)})
+    assert fetch(publisher.url, {"w": np.zeros(1000, wanted)}, **TCP)["bytes_received"] == 2000
+
+
+def test_other_types_arrive_as_they_are(stack, options):
+    source = {
+        "steps": np.array(7),
+        "mask": np.array([True, False, True]),
+        "z": np.array([1 + 2j]),
+        "b": b"abc",
+    }
+    target = {name: np.zeros_like(source[name]) for name in ("steps", "mask", "z")} | {"b": bytearray(3)}
+    fetch(publish_all(stack, source)[0].url, target, **options)
+    assert all(np.all(target[name] == source[name]) for name in source)
+
+
+@pytest.mark.parametrize("tied_here", [False, True])
+def test_tied_weights_are_kept_and_sent_once(stack, tied_here):
+    embedding = torch.randn(100, 10)
+    (publisher,) = publish_all(stack, {"embedding": embedding, "head": embedding.detach()})
+    first = torch.zeros(100, 10)
+    target = {"head": first, "embedding": first if tied_here else torch.zeros(10, 100).T}
+    assert (
+        fetch(publisher.url, target, **TCP)["bytes_received"] == publisher.metrics()["snapshot_bytes"] == 4000
+    )
+    assert all(torch.equal(tensor, embedding) for tensor in target.values())
+
+
+def test_replicas_share_the_load(stack):
+    ranks = publish_all(stack, model(1), model(1))
+    fetch(ranks[0].url, model(), **TCP)
+    assert [rank.metrics()["bytes_sent"] for rank in ranks] == [2 * MIB] * 2
+
+
+def test_a_model_of_100_000_tensors(stack):
+    source, target = np.arange(300_000, dtype=np.float32).reshape(-1, 3), np.zeros((100_000, 3), np.float32)
+    (publisher,) = publish_all(stack, {f"expert.{index}": row for index, row in enumerate(source)})
+    with Subscriber(
+        publisher.url, {f"expert.{index}": row for index, row in enumerate(target)}, **TCP
+    ) as copy:
+        copy.update()
+        source[5] = -1
+        assert copy.update(publisher.publish()) == 2
+    np.testing.assert_array_equal(target, source)
+
+
+@pytest.mark.parametrize("in_place", [False, True])
+def test_only_changed_bits_travel(stack, in_place):
+    numbers = np.random.default_rng(2)
+    # Random bits have NaNs with every payload.
+    words = numbers.integers(0, 1 << 16, 3 * MIB + 1, np.uint16)
+    target = np.zeros(len(words), np.float16)
+    (publisher,) = publish_all(stack, {"w": words.view(np.float16)})
+    subscriber = stack.enter_context(Subscriber(publisher.url, {"w": target}, in_place=in_place, **TCP))
+
+    def share_sent():
+        before = subscriber.metrics()["bytes_received"]
+        subscriber.update()
+        np.testing.assert_array_equal(target.view(np.uint16), words)
+        return (subscriber.metrics()["bytes_received"] - before) / words.nbytes
+
+    def step(share):
+        words[numbers.random(len(words)) < share] ^= 0x8001
+        publisher.publish()
+
+    assert share_sent() == 1
+    for share, least, most in (0.02, 0.03, 0.05), (0, 0, 0.001), (1, 1, 1):
+        step(share)
+        assert least <= share_sent() <= most
+    assert subscriber.metrics()["bytes_saved"] == publisher.metrics()["bytes_saved"] > 1.9 * words.nbytes
+
+    step(0.02)
+    step(0.02)
+    assert share_sent() == 1, "it is two versions behind"
+
+    target[::100_000] = 1
+    step(0.02)
+    assert share_sent() < 0.05
+
+
+def test_a_delta_that_meets_what_the_user_has_written_in_place_is_replaced_by_all(stack):
+    # Larger than the recent chunks that it keeps.
+    source, target = model(1, 24), model(0, 24)
+    (publisher,) = publish_all(stack, source)
+    with Subscriber(publisher.url, target, in_place=True, **TCP) as subscriber:
+        subscriber.update()
+        target["layer0"][5] = 9
+        subscriber.update(publisher.publish())
+        assert values_in(target) == {1} and 25 * MIB <= subscriber.metrics()["bytes_received"] < 26 * MIB
+
+
+def test_deltas_are_between_the_values_that_the_subscriber_sees(stack):
+    source, target = torch.ones(1 << 16), torch.zeros(1 << 16, dtype=torch.bfloat16)
+    (publisher,) = publish_all(stack, {"w": source})
+    with Subscriber(publisher.url, {"w": target}, **TCP) as subscriber:
+        subscriber.update()
+        source += 1e-4
+        source[9] = 2
+        subscriber.update(publisher.publish())
+        assert subscriber.metrics()["bytes_received"] < target.nbytes + 100
+    assert torch.equal(target, source.bfloat16())
+
+
+def test_versions(stack, options):
+    url, source, target = free_url(), model(), model()
+    subscriber = stack.enter_context(Subscriber(url, target, **options))
+    with pytest.raises(tensorway.TimedOut, match="refused"):
+        subscriber.update(timeout=0.2)
+    waiting = stack.enter_context(ThreadPoolExecutor()).submit(subscriber.update, 5, PATIENCE)
+    publisher = stack.enter_context(Publisher(source, url))
+    assert [publisher.publish(), publisher.publish(), subscriber.version] == [1, 2, 0]
+    fill(source, 7)
+    assert publisher.publish(7) == 7
+    fill(source, 8)
+    assert waiting.result() == subscriber.update() == subscriber.update(3) == subscriber.version == 7
+    with pytest.raises(tensorway.TimedOut, match="rank 0 has last published version 7"):
+        subscriber.update(8, timeout=0.05)
+    assert subscriber.version == 7 and values_in(target) == {7}
+    for version in 7, 0, -1, 2**63:
+        with pytest.raises(tensorway.InvalidArgument, match="version"):
+            publisher.publish(version)
+    assert publisher.publish() == subscriber.update() == 8 and values_in(target) == {8}
+
+
+def test_a_version_exists_once_all_ranks_have_published_it(stack, options):
+    url, halves, whole = free_url(), [np.zeros(2), np.zeros(2)], np.zeros(4)
+
+    def start(rank):
+        return stack.enter_context(
+            Publisher({"w": Shard(halves[rank], [2 * rank], [4])}, url, rank=rank, world_size=2)
+        )
+
+    def step(rank, version):
+        halves[rank][:] = version
+        assert ranks[rank].publish() == version
+
+    ranks = {1: start(1)}
+    step(1, 1)
+    ranks[0] = start(0)
+    step(0, 1)
+    subscriber = stack.enter_context(Subscriber(url, {"w": whole}, **options))
+    assert subscriber.update(timeout=PATIENCE) == 1
+    for version in range(2, 9):
+        step(0, version)
+    assert subscriber.update() == 1 and ranks[0].metrics()["snapshot_bytes"] == 3 * halves[0].nbytes
+    for version in range(2, 9):
+        step(1, version)
+        assert set(whole) == {subscriber.version} and subscriber.update() in (2, version)
+    assert subscriber.version == 8 and set(whole) == {8}
+
+
+def test_a_prefetched_version_is_written_only_by_update_and_outlives_its_publisher(stack):
+    for options in {}, TCP:
+        target = model()
+        with Publisher(model(1)) as publisher:
+            subscriber = stack.enter_context(Subscriber(publisher.url, target, **options))
+            future = subscriber.prefetch()
+            with pytest.raises(tensorway.NotReady):
+                future.wait(0.05)
+            publisher.publish()
+            assert future.wait(PATIENCE) == 1
+        assert subscriber.version == 0 and values_in(target) == {0}
+        assert subscriber.update(timeout=PATIENCE) == 1 and values_in(target) == {1}
+
+
+def test_a_prefetch_of_a_later_version_holds_up_no_update(stack):
+    (publisher,) = publish_all(stack, model(1))
+    subscriber = stack.enter_context(Subscriber(publisher.url, model()))
+    later = subscriber.prefetch(2)
+    assert subscriber.update(timeout=PATIENCE) == 1
+    publisher.publish()
+
+    async def awaited():
+        return await later
+
+    assert asyncio.run(awaited()) == 2
+
+
+def test_replaced_arrays_are_followed(stack):
+    source = {"a": np.zeros(2), "b": torch.zeros(2)}
+    target = {"a": np.zeros(2), "b": torch.zeros(2)}
+    (publisher,) = publish_all(stack, source)
+    subscriber = stack.enter_context(Subscriber(publisher.url, target))
+    source["a"] = np.ones(2)
+    subscriber.update(publisher.publish())
+    source["b"].data = torch.ones(2)
+    target["b"].share_memory_()
+    subscriber.update(publisher.publish())
+    assert values_in(target) == {1}
+    source["a"] = np.ones(3)
+    with pytest.raises(tensorway.InvalidArgument, match='from tensor "a" on'):
+        publisher.publish()
+
+
+def test_autograd_learns_of_an_update(stack):
+    weight = torch.ones(3, requires_grad=True)
+    with Subscriber(publish_all(stack, {"w": torch.zeros(3)})[0].url, {"w": weight}) as subscriber:
+        loss = (weight * weight).sum()
+        subscriber.update()
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
+SAME = np.zeros(4)
+
+
+@pytest.mark.parametrize(
+    "wrong, message",
+    [
+        ({"nope": np.zeros(4)}, 'publishes no tensor "nope"'),
+        ({"a": np.zeros(5)}, r'tensor "a" is float64\[4\] at the trainer, and float64\[5\] here'),
+        ({"a": np.zeros(4, np.int64)}, 'tensor "a" .* only floating-point types are cast'),
+        ({"half": np.zeros(4)}, r'part of tensor "half" of shape \[2\] at offset \[2\]'),
+        ({"a": SAME, "b": SAME}, 'tensor "a" and tensor "b" are tied, but their sources are not'),
+        ({"a": SAME, "b": SAME[::-1]}, 'tensor "." and tensor "." overlap'),
+        ({"a": torch.zeros(1).expand(4)}, 'target of tensor "a" overlap'),
+        ({"a": Shard(np.zeros(2), [3], [4])}, 'shard of tensor "a", .* does not lie within'),
+        ({"a": np.broadcast_to(0.0, 4)}, "'a'.*read-only"),
+    ],
+)
+def test_a_wrong_target_is_named_before_anything_is_written(stack, wrong, message):
+    source = {name: np.ones(4) for name in ("good", "a", "b")} | {"half": Shard(np.ones(2), [0], [4])}
+    good = np.zeros(4)
+    with pytest.raises(tensorway.InvalidArgument, match=message):
+        fetch(publish_all(stack, source)[0].url, {"good": good} | wrong, in_place=True)
+    assert not good.any()
+
+
+@pytest.mark.parametrize("other", [np.ones(5), np.ones(4, np.float32)])
+def test_ranks_that_disagree_on_a_tensor(stack, other):
+    first = stack.enter_context(Publisher({"w": np.ones(4)}, world_size=2))
+    second = stack.enter_context(Publisher({"w": other}, first.url, rank=1, world_size=2))
+    for call in second.publish, first.publish, lambda: fetch(first.url, {}):
+        with pytest.raises(
+            tensorway.InvalidArgument, match=r'disagree on tensor "w": it is float64\[4\] on rank 0'
+        ):
+            call()
+
+
+def test_ranks_that_do_not_belong(stack):
+    url = publish_all(stack, {}, {})[0].url
+    for arguments, message in [
+        ({"rank": 1, "world_size": 3}, "disagree on world_size"),
+        ({"rank": 1, "world_size": 2}, "has joined as rank 1 already"),
+        ({"rank": 2, "world_size": 2}, "rank must be below world_size"),
+    ]:
+        with (
+            pytest.raises(tensorway.InvalidArgument, match=message),
+            Publisher({}, url, **arguments) as other,
+        ):
+            other.publish()
+    with pytest.raises(tensorway.InvalidArgument, match="needs the URL"):
+        Publisher({}, rank=1, world_size=2)
+    with pytest.raises(tensorway.InvalidArgument, match="not a URL"):
+        Subscriber("trainer0", {})
+
+
+def test_ranks_that_listen_on_a_wildcard_are_reached_where_rank_0_is():
+    script = """
+        import subprocess
+        import numpy as np
+        from tensorway.weights import Publisher, Subscriber
+
+        subprocess.run("PATH=$PATH:/usr/sbin:/sbin ip link set lo up", shell=True, check=True)
+        ranks = [Publisher({str(n): np.ones(1)}, "tcp://0.0.0.0:9", rank=n, world_size=2) for n in range(2)]
+        assert [rank.publish() for rank in ranks] == [1, 1]
+        target = {"0": np.zeros(1), "1": np.zeros(1)}
+        Subscriber("tcp://127.0.0.2:9", target).update()
+        assert target == {"0": 1, "1": 1}
+    """
+    run_unshared(["--net"], script)
+
+
+def test_a_subscriber_that_cannot_map_the_snapshot_says_so_and_takes_a_pipe(stack):
+    (publisher,) = publish_all(stack, {"w": np.ones(1)})
+    script = f"""
+        import numpy as np
+        from tensorway.weights import Subscriber
+
+        Subscriber("{publisher.url}", target := {{"w": np.zeros(1)}}).update()
+        assert target == {{"w": 1}}
+    """
+    assert "its weights go through a pipe" in run_unshared(["--pid", "--fork", "--mount-proc"], script)
+
+
+def test_a_signal_handler_may_close_the_subscriber_that_it_interrupts():
+    run = run_script("""
+        import signal
+        import tensorway
+        from tensorway import weights
+
+        publisher = weights.Publisher({})
+        subscriber = weights.Subscriber(publisher.url, {})
+        signal.signal(signal.SIGALRM, lambda *_: subscriber.close())
+        signal.setitimer(signal.ITIMER_REAL, 0.05)
+        subscriber.update()
+    """)
+    assert "Closed: the publisher or subscriber is closed" in run.stderr
+
+
+def test_the_secret_applies(stack):
+    publisher = stack.enter_context(Publisher(model(1), secret="the trainer's secret"))
+    publisher.publish()
+    with pytest.raises(tensorway.InvalidArgument, match="secret"):
+        fetch(publisher.url, model(), secret="somebody else's secret")
+    fetch(publisher.url, model(), secret="the trainer's secret")
+
+
+def test_a_stranger_is_refused_and_the_publisher_goes_on(stack, context):
+    (publisher,) = publish_all(stack, model(1))
+    pipe = context.connect(publisher.url)
+    pipe.send([], metadata=b"hello")
+    assert b"does not speak" in pipe.receive(timeout=PATIENCE).metadata
+    fetch(publisher.url, model())
+
+
+def test_metrics_show_the_path_the_versions_and_the_lag(stack, options):
+    (publisher,) = publish_all(stack, model(1))
+    subscriber = stack.enter_context(Subscriber(publisher.url, model(), **options))
+    subscriber.update()
+    publisher.publish(4)
+    until(lambda: subscriber.metrics()["lag"] == publisher.metrics()["lag"] == 3)
+    metrics = subscriber.metrics()
+    assert (metrics["version"], metrics["newest_version"], publisher.metrics()["subscribers"]) == (1, 4, 1)
+    by_pipe = 4 * MIB if options else 0
+    assert (metrics["bytes_received"], metrics["bytes_from_shared_memory"]) == (by_pipe, 4 * MIB - by_pipe)
+    assert f"\ntensorway_weights_publisher_bytes_sent_total {by_pipe}\n" in publisher.prometheus()
+    assert "\ntensorway_weights_subscriber_lag 3\n" in subscriber.prometheus()
+
+
+def test_closing_ends_waits_and_frees_everything(options):
+    def resources():
+        with open("/proc/self/maps") as maps:
+            return len(os.listdir("/proc/self/fd")), maps.read().count("tensorway-weights")
+
+    def use_and_close():
+        with Publisher(model(1)) as publisher, Subscriber(publisher.url, model(), **options) as subscriber:
+            subscriber.update(publisher.publish())
+            future = subscriber.prefetch(2)
+        for call in future.wait, subscriber.update, publisher.publish:
+            with pytest.raises(tensorway.Closed):
+                call()
+        assert subscriber.version == 1
+
+    use_and_close()
+    gc.collect()
+    before = resources()
+    use_and_close()
+    assert resources() == (before[0], 0)
+
+
+def test_it_needs_no_torch_and_survives_a_fork_and_an_exit_without_closing():
+    run = run_script("""
+        import os, sys
+        import numpy as np
+        import tensorway
+        from tensorway import weights
+
+        source, target = {"w": np.arange(3.0)}, {"w": np.zeros(3)}
+        publisher = weights.Publisher(source)
+        subscriber = weights.Subscriber(publisher.url, target)
+        subscriber.update(publisher.publish())
+        if os.fork() == 0:
+            try:
+                publisher.publish()
+            except tensorway.Closed:
+                sys.exit(0)
+            sys.exit(1)
+        assert os.wait()[1] == 0
+        assert subscriber.update(publisher.publish()) == 2 and target["w"][2] == 2
+        subscriber.prefetch(3)
+        assert "torch" not in sys.modules
+    """)
+    assert (run.returncode, run.stderr) == (0, "")
