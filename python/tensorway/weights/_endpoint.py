@@ -46,7 +46,9 @@ class Endpoint(Generic[_Native]):
             self._context.close()
             raise
         self._rebinding = threading.Lock()
-        self._finalizer = weakref.finalize(self, _close, self._native, self._context)
+        self._finalizer: weakref.finalize[..., Any] = weakref.finalize(
+            self, _close, self._native, self._context
+        )
 
     def _current_binding(self) -> Binding:
         """Follows the mapping if its arrays have been replaced, since the old ones would be stale."""
