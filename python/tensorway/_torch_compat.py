@@ -10,6 +10,7 @@ from __future__ import annotations
 
 import functools
 import gc
+import pickle
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
@@ -163,6 +164,17 @@ with _needed_by("torch_backend"):
     TensorPipeOptionsBase = _TensorPipeRpcBackendOptionsBase
     start_as_current_agent: Callable[[Any], None] = api._init_rpc_states
 
+    _api: Any = api
+    _look_up(api, "_default_pickler")
+    _look_up(internal, "_pickler", "_unpickler")
+    current_rpc_pickler: Callable[[], Any] = functools.partial(getattr, api, "_default_pickler")
+    find_builtin: Callable[[object], str | None] = torch.jit._builtins._find_builtin
+    to_worker_info: Callable[[object], object] = api._to_worker_info
+    # Takes the worker, the pickle, its tensors, the time-out and whether the function is `async_execution`.
+    send_python_call: Callable[[object, bytes, list[Any], float, bool], Any] = _api._invoke_rpc_python_udf
+
+    SERIALIZE = Patch(internal._InternalRPCPickler, "serialize")
+    DESERIALIZE = Patch(internal._InternalRPCPickler, "deserialize")
     INVOKE_RPC = Patch(api, "_invoke_rpc")
     WAIT_ALL_WORKERS = Patch(api, "_wait_all_workers")
     DELETE_RREFS = Patch(api, "_delete_all_user_and_unforked_owner_rrefs")
@@ -172,6 +184,11 @@ with _needed_by("torch_backend"):
 
 def is_current_agent(agent: object) -> bool:
     return _is_current_rpc_agent_set() and _get_current_rpc_agent() is agent
+
+
+def uses_standard_pickle() -> bool:
+    """A program may give torch's RPC other pickler classes, such as dill's."""
+    return internal._pickler is pickle.Pickler and internal._unpickler is pickle.Unpickler
 
 
 def add_rpc_backend(name: str, construct_options: Callable[..., Any], init: Callable[..., Any]) -> None:

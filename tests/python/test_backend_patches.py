@@ -2,8 +2,11 @@
 
 import gc
 import os
+import pickle
 import weakref
 
+import cloudpickle
+import pytest
 import torch
 from backend import join
 from harness import echo, run_script, run_workers
@@ -42,6 +45,8 @@ def patched_functions():
         rpc.api._invoke_rpc,
         rpc.api._wait_all_workers,
         rpc.api._delete_all_user_and_unforked_owner_rrefs,
+        rpc.internal._InternalRPCPickler.serialize,
+        rpc.internal._InternalRPCPickler.deserialize,
         DistributedDataParallel._ddp_init_helper,
     ]
 
@@ -93,4 +98,40 @@ def early_module(rank, folder):
     del reducer
     gc.collect()
     assert group() is None
+    rpc.shutdown()
+
+
+def test_the_fast_paths_do_what_torch_does(tmp_path):
+    run_workers(fast_paths, 1, tmp_path)
+
+
+class Label(str):
+    """A subclass of a scalar, which can hold a tensor."""
+
+
+class Missing:
+    def __reduce__(self):
+        return getattr, (int, "absent")
+
+
+def fast_paths(rank, folder):
+    tensor, label, call = torch.ones(2), Label("x"), rpc.internal.PythonUDF
+    label.tensor = tensor
+    values = [None, 1.5, "text", b"bytes", label, [1], tensor]
+    values += [call(echo, (value,), {}) for value in values] + [call(echo, [], {"value": v}) for v in values]
+    expected = [rpc.internal.serialize(value) for value in values]
+    join(rank, 1, folder)
+    assert [rpc.internal.serialize(value) for value in values] == expected
+    for to in "w0", 0, rpc.get_worker_info():
+        assert rpc.rpc_sync(to, echo, (label,)).tensor.tolist() == [1, 1]
+        assert rpc.rpc_async(to, echo, kwargs={"value": 3}).wait() == 3
+    for to, error in ("w1", "could not find"), (["w0"], "Cannot get WorkerInfo"):
+        with pytest.raises(ValueError, match=error):
+            rpc.rpc_sync(to, echo, (1,))
+    for more in (), (tensor,):
+        with pytest.raises(RuntimeError, match=r"absent.*RPC pickler does not serialize"):
+            rpc.rpc_sync("w0", echo, ((Missing(), *more),))
+    rpc.internal._pickler = cloudpickle.Pickler
+    assert rpc.rpc_sync("w0", lambda: 4) == 4
+    rpc.internal._pickler = pickle.Pickler
     rpc.shutdown()

@@ -1,6 +1,5 @@
 """One program drives tensors on many workers as if they were local. See docs/mesh.md."""
 
-# ruff: noqa: E402
 from .. import _torch_compat
 
 _torch_compat.require("mesh")

@@ -9,11 +9,11 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch.distributed.rpc.internal import RPCExecMode
 from torch.nn.parallel import DistributedDataParallel
 
 from .. import _torch_compat
-from ..rpc._native import call_from_torch, expect_wait
+from ..rpc._native import call_from_torch
+from . import _fast_paths
 
 # How long a shutdown waits for the others to drop their references to this worker's values. Torch would wait
 # 100 s, although references that were lost with a timed-out call are never dropped.
@@ -21,16 +21,8 @@ _RREF_RELEASE_TIMEOUT = timedelta(seconds=5)
 # Seconds for torch's barrier, once ours has shown that every worker has come.
 _TORCH_BARRIER_TIMEOUT = 60.0
 
-
-def _invoke_rpc(
-    original: Callable[..., Any], to: Any, func: Any, rpc_type: Any, *args: Any, **kwargs: Any
-) -> Any:
-    """Lets the caller of `rpc_sync` poll for its answer, and be interrupted by Ctrl-C."""
-    expect_wait(rpc_type is RPCExecMode.SYNC)
-    try:
-        return original(to, func, rpc_type, *args, **kwargs)
-    finally:
-        expect_wait(False)
+# The group's `WorkerInfo`s by name and by rank. Empty for an open group, where those pass to other workers.
+_fixed_workers: dict[str | int, object] = {}
 
 
 def _wait_all_workers(original: Callable[[float], None], agent: Any, timeout: float = 0) -> None:
@@ -67,9 +59,15 @@ def _wrap_make_reducer(original: Callable[..., None]) -> Callable[..., None]:
     return make_reducer
 
 
-def apply(agent: object) -> None:
+def apply(agent: Any) -> None:
     """Call it before `agent` becomes torch's current one."""
-    _torch_compat.INVOKE_RPC.apply(lambda original: partial(_invoke_rpc, original))
+    if agent.is_static_group:
+        _fixed_workers.update(
+            (key, info) for info in agent.get_worker_infos() for key in (info.name, info.id)
+        )
+    _torch_compat.INVOKE_RPC.apply(partial(_fast_paths.wrap_invoke_rpc, workers=_fixed_workers))
+    _torch_compat.SERIALIZE.apply(_fast_paths.wrap_serialize)
+    _torch_compat.DESERIALIZE.apply(_fast_paths.wrap_deserialize)
     _torch_compat.WAIT_ALL_WORKERS.apply(lambda original: partial(_wait_all_workers, original, agent))
     _torch_compat.DELETE_RREFS.apply(lambda original: partial(_delete_rrefs, original, agent))
     _torch_compat.RUN_FUNCTION.apply(lambda original: partial(call_from_torch, original))
@@ -86,7 +84,10 @@ def restore() -> None:
     Torch's C++ code caches that function at its first use after a shutdown, which may be a late `wait()`. The
     next group would then run without the wrapper.
     """
+    _fixed_workers.clear()
     _torch_compat.INVOKE_RPC.restore()
+    _torch_compat.SERIALIZE.restore()
+    _torch_compat.DESERIALIZE.restore()
     _torch_compat.WAIT_ALL_WORKERS.restore()
     _torch_compat.DELETE_RREFS.restore()
     _torch_compat.DDP_MAKE_REDUCER.restore()
