@@ -27,14 +27,14 @@ struct FreeBlock {
 /// One thread's blocks of one size: a batch that it is using up or filling, and perhaps a full one.
 struct FreeList {
   FreeBlock* open;
-  std::size_t count;
+  /// How many more blocks `open` takes. 0 also before the first use, and once the thread is ending.
+  std::size_t room;
   FreeBlock* full;
 };
 
 // Trivially destructible, because blocks are still freed while the thread's other objects are destroyed.
 struct Cache {
   std::array<FreeList, kClasses> lists;
-  bool in_use;
   bool ended;
 };
 thread_local Cache cache{};
@@ -66,20 +66,39 @@ FreeBlock* pop_from_depot(std::size_t shift) {
 struct EmptyAtThreadExit {
   ~EmptyAtThreadExit() {
     cache.ended = true;
-    for (const FreeList& list : cache.lists)
+    for (const FreeList& list : std::exchange(cache.lists, {}))
       std::ranges::for_each(std::array{list.open, list.full}, delete_batch);
   }
 };
 
-/// Null for a size that is not pooled, and once the thread is ending.
-FreeList* list_for(std::size_t shift) {
-  Cache& own = cache;
-  if (shift > kMaxShift || own.ended) return nullptr;
-  if (!own.in_use) {
-    own.in_use = true;
-    thread_local const EmptyAtThreadExit cleanup;
-  }
-  return &own.lists[shift - kMinShift];
+/// Returns false once the thread is ending. Until then, it sees to it that the cache is emptied at that time.
+bool may_cache() {
+  if (cache.ended) return false;
+  thread_local const EmptyAtThreadExit cleanup;
+  return true;
+}
+
+/// For a list without an open batch. Returns whether it has one now.
+[[gnu::noinline]] bool refill(FreeList& list, std::size_t shift) {
+  if (!may_cache()) return false;
+  list.open = list.full != nullptr ? std::exchange(list.full, nullptr) : pop_from_depot(shift);
+  if (list.open != nullptr) list.room = 0;
+  return list.open != nullptr;
+}
+
+/// For a list without room. Returns whether it has some now.
+[[gnu::noinline]] bool make_room(FreeList& list, std::size_t shift) {
+  if (!may_cache()) return false;
+  if (list.full != nullptr) push_to_depot(list.full, shift);
+  list = {nullptr, blocks_per_batch(shift), list.open};
+  return true;
+}
+
+FreeList& list_for(std::size_t shift) {
+  FreeList* list = &cache.lists[shift - kMinShift];
+  // Hides where the pointer came from. GCC would call `__tls_get_addr` again for each use of it.
+  asm("" : "+r"(list));
+  return *list;
 }
 
 std::size_t shift_for(std::size_t size) {
@@ -91,29 +110,22 @@ std::size_t shift_for(std::size_t size) {
 void* allocate_block(std::size_t size) {
   const std::size_t shift = shift_for(size);
   if (shift > kMaxShift) return ::operator new(size);
-  FreeList* list = list_for(shift);
-  if (list != nullptr && list->open == nullptr) {
-    list->open = list->full != nullptr ? std::exchange(list->full, nullptr) : pop_from_depot(shift);
-    list->count = list->open != nullptr ? blocks_per_batch(shift) : 0;
-  }
-  if (list == nullptr || list->open == nullptr) return ::operator new (std::size_t{1} << shift);
-  --list->count;
-  ASAN_UNPOISON_MEMORY_REGION(list->open, size);
-  return std::exchange(list->open, list->open->next);
+  FreeList& list = list_for(shift);
+  if (list.open == nullptr && !refill(list, shift)) return ::operator new (std::size_t{1} << shift);
+  ++list.room;
+  ASAN_UNPOISON_MEMORY_REGION(list.open, size);
+  return std::exchange(list.open, list.open->next);
 }
 
 void free_block(void* block, std::size_t size) noexcept {
   const std::size_t shift = shift_for(size);
-  FreeList* list = list_for(shift);
-  if (list == nullptr) return ::operator delete(block);
-  if (list->count == blocks_per_batch(shift)) {
-    if (list->full != nullptr) push_to_depot(list->full, shift);
-    *list = {nullptr, 0, list->open};
-  }
-  list->open = ::new (block) FreeBlock{list->open};
-  ++list->count;
+  if (shift > kMaxShift) return ::operator delete(block);
+  FreeList& list = list_for(shift);
+  if (list.room == 0 && !make_room(list, shift)) return ::operator delete(block);
+  list.open = ::new (block) FreeBlock{list.open};
+  --list.room;
   // The link stays readable, or the leak checker would not follow it.
-  ASAN_POISON_MEMORY_REGION(list->open + 1, (std::size_t{1} << shift) - sizeof(FreeBlock));
+  ASAN_POISON_MEMORY_REGION(list.open + 1, (std::size_t{1} << shift) - sizeof(FreeBlock));
 }
 
 }  // namespace tensorway::detail
