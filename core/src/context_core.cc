@@ -103,6 +103,7 @@ Buffer ContextCore::allocate(std::size_t size) {
 }
 
 std::shared_ptr<StreamEvents> ContextCore::record_stream_events(std::span<const Buffer> buffers) const {
+  if (std::ranges::all_of(buffers, &Device::is_cpu, &Buffer::device)) return nullptr;
   return StreamEvents::record(buffers, [this](DeviceType type) -> DeviceRuntime& {
     // No driver survives a fork.
     engine_->refuse_if_inherited();

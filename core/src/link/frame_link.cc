@@ -9,7 +9,8 @@
 namespace tensorway::detail {
 namespace {
 
-constexpr std::size_t kDefaultBufferBytes = std::size_t{256} << 10;
+/// The largest block that the pool keeps.
+constexpr std::size_t kDefaultBufferBytes = std::size_t{128} << 10;
 /// Room in the output queue for replies, which `max_queued_bytes` does not hold back.
 constexpr std::size_t kReplyAllowance = std::size_t{16} << 20;
 
@@ -112,7 +113,7 @@ void FrameLink::flush() {
   if (output_begin_ < output_.size() / 2) return;
   output_.erase(output_.begin(), output_.begin() + static_cast<std::ptrdiff_t>(output_begin_));
   output_begin_ = 0;
-  if (output_.empty() && output_.capacity() > kDefaultBufferBytes) output_ = Vector<std::byte>();
+  if (output_.empty() && output_.capacity() > 2 * kDefaultBufferBytes) output_ = Vector<std::byte>();
 }
 
 void FrameLink::update_wants() {
@@ -140,9 +141,9 @@ void FrameLink::receive() {
   const std::size_t size = connection_->read(std::array{piece_of(Bytes(input_).subspan(filled_))});
   filled_ += size;
   received_ += size;
-  Bytes rest = Bytes(input_).first(filled_);
   std::size_t needed = kDefaultBufferBytes;
-  while (connection_ && rest.size() >= sizeof(FrameHeader)) {
+  while (connection_ && filled_ - consumed_ >= sizeof(FrameHeader)) {
+    const Bytes rest = unconsumed();
     const auto header = WireReader(rest).get<FrameHeader>();
     if (header.size > max_frame_bytes_) {
       throw InvalidMessage(fmt::format("a frame of {} bytes is over the limit of {} (max_frame_bytes)",
@@ -153,12 +154,22 @@ void FrameLink::receive() {
       needed = std::max(needed, whole);
       break;
     }
+    consumed_ += whole;
     handler_.on_frame(header, rest.subspan(sizeof header, header.size));
-    rest = rest.subspan(whole);
   }
-  if (!rest.empty() && rest.size() < filled_) std::memmove(input_.data(), rest.data(), rest.size());
-  filled_ = rest.size();
+  const Bytes rest = unconsumed();
+  if (!rest.empty() && consumed_ > 0) std::memmove(input_.data(), rest.data(), rest.size());
+  filled_ -= std::exchange(consumed_, 0);
   if (needed > input_.size()) input_.resize(needed);
+}
+
+Vector<std::byte> FrameLink::take_input(Bytes body) {
+  if (2 * body.size() <= input_.capacity()) return {};
+  const Bytes rest = unconsumed();
+  Vector<std::byte> fresh(std::max(kDefaultBufferBytes, rest.size()));
+  std::ranges::copy(rest, fresh.begin());
+  filled_ -= std::exchange(consumed_, 0);
+  return std::exchange(input_, std::move(fresh));
 }
 
 }  // namespace tensorway::detail

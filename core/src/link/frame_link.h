@@ -71,6 +71,10 @@ class FrameLink final : Connection::Observer, Pollable {
   /// Writes the messages that wait for a poll, and tells the handler.
   void end_batch();
 
+  /// Inside `on_frame`: hands over the buffer that holds `body`, if that fills over half of it. Otherwise it
+  /// gives an empty one, and the handler has to copy what it keeps.
+  Vector<std::byte> take_input(Bytes body);
+
   /// Total bytes given to `send`, written to the connection, and read from it.
   [[nodiscard]] std::uint64_t queued() const { return queued_; }
   [[nodiscard]] std::uint64_t flushed() const { return flushed_; }
@@ -87,6 +91,7 @@ class FrameLink final : Connection::Observer, Pollable {
   void disarm() override {}
   void set_pollable(bool pollable);
   void receive();
+  [[nodiscard]] Bytes unconsumed() const { return {input_.data() + consumed_, filled_ - consumed_}; }
   void write(std::span<iovec>& pieces);
   void flush();
   void update_wants();
@@ -106,7 +111,9 @@ class FrameLink final : Connection::Observer, Pollable {
   bool pollable_ = false;
 
   Vector<std::byte> input_;
+  /// The bytes of `input_` that have been read, and of those the ones that went to the handler.
   std::size_t filled_ = 0;
+  std::size_t consumed_ = 0;
   Vector<std::byte> output_;
   std::size_t output_begin_ = 0;
   std::uint64_t queued_ = 0;

@@ -23,18 +23,16 @@ Limits Limits::read(WireReader& greeting) {
   return limits;
 }
 
-Failure Limits::check(std::size_t metadata_bytes, std::size_t buffer_count, std::string_view owner) const {
+Error Limits::refusal(std::size_t metadata_bytes, std::size_t buffer_count, std::string_view owner) const {
   if (buffer_count > buffers) {
     return InvalidMessage(
         fmt::format("{} buffers in one message are over the limit of {} (max_buffers of {})", buffer_count,
                     buffers, owner));
   }
-  const std::uint64_t needed = frame_for(metadata_bytes, buffer_count);
-  if (needed <= frame_bytes) return std::nullopt;
   return InvalidMessage(
       fmt::format("a message of {} buffers needs a frame of {} bytes, which is over the limit of {} "
                   "(max_frame_bytes of {})",
-                  buffer_count, needed, frame_bytes, owner));
+                  buffer_count, frame_for(metadata_bytes, buffer_count), frame_bytes, owner));
 }
 
 void Envelope::check() const {

@@ -28,6 +28,12 @@ struct Limits {
 
   /// The error for a message that is over these limits. `owner` names the end that has them.
   [[nodiscard]] Failure check(std::size_t metadata_bytes, std::size_t buffer_count,
+                              std::string_view owner) const {
+    if (buffer_count <= buffers && frame_for(metadata_bytes, buffer_count) <= frame_bytes)
+      return std::nullopt;
+    return refusal(metadata_bytes, buffer_count, owner);
+  }
+  [[nodiscard]] Error refusal(std::size_t metadata_bytes, std::size_t buffer_count,
                               std::string_view owner) const;
 };
 

@@ -3,6 +3,7 @@
 #include <cstring>
 
 #include "pipe/borrowed_buffers.h"
+#include "pipe/small_array.h"
 
 namespace tensorway::detail {
 namespace {
@@ -39,7 +40,11 @@ struct Receiver::Message : Incoming {
     targets.release();
   }
 
-  Vector<std::byte> frame;
+  /// What `Incoming` refers to. The frame is in the link's former input buffer, or else it is copied.
+  Vector<std::byte> taken_frame;
+  SmallArray<std::byte, 256> copied_frame;
+  SmallArray<BufferInfo, 4> infos;
+  SmallArray<const std::byte*, 4> addresses;
   CreditUse use;
   bool credit_at_once = false;
 
@@ -78,12 +83,16 @@ std::shared_ptr<Incoming> Receiver::on_message(Bytes body) {
   if (header.metadata_bytes > kMaxMetadataBytes || header.traffic > Traffic::kReply)
     throw InvalidMessage("a descriptor is over the protocol's limits");
   if (header.buffer_count > pipe_.limits.buffers)
-    pipe_.limits.check(header.metadata_bytes, header.buffer_count, "this end")->raise();
+    pipe_.limits.refusal(header.metadata_bytes, header.buffer_count, "this end").raise();
 
   auto message = make_pooled<Message>(pipe_.engine);
-  message->frame.resize(body.size());
-  std::memcpy(message->frame.data(), body.data(), body.size());
-  WireReader reader(Bytes(message->frame).subspan(sizeof header));
+  message->taken_frame = pipe_.link.take_input(body);
+  if (message->taken_frame.empty()) {
+    const std::span<std::byte> copy = message->copied_frame.allocate(body.size());
+    std::memcpy(copy.data(), body.data(), body.size());
+    body = copy;
+  }
+  WireReader reader(body.subspan(sizeof header));
   WireReader entries(reader.take(header.buffer_count * sizeof(BufferEntry)));
   message->metadata = reader.take(header.metadata_bytes);
   message->lane = header.lane;
@@ -91,8 +100,10 @@ std::shared_ptr<Incoming> Receiver::on_message(Bytes body) {
   message->credit_at_once = header.credit_at_once != 0;
   message->use = {1, body.size(), reader.rest().size()};
   use_credit(header.traffic, message->use);
-  message->buffers.reserve(header.buffer_count);
-  message->inline_data.reserve(header.buffer_count);
+  const std::span<BufferInfo> infos = message->infos.allocate(header.buffer_count);
+  const std::span<const std::byte*> addresses = message->addresses.allocate(header.buffer_count);
+  message->buffers = infos;
+  message->inline_data = addresses;
   for (std::uint32_t i = 0; i < header.buffer_count; ++i) {
     const auto entry = entries.get<BufferEntry>();
     const bool is_inline = entry.is_inline != 0;
@@ -101,8 +112,8 @@ std::shared_ptr<Incoming> Receiver::on_message(Bytes body) {
                                  : entry.size > 0 && entry.size <= kMaxMessageBytes - message->bulk_bytes;
     if (!well_formed || std::max(entry.source.type, entry.target.type) > DeviceType::kCuda)
       throw InvalidMessage("a descriptor has a malformed buffer");
-    message->buffers.push_back({entry.size, entry.source, entry.target});
-    message->inline_data.push_back(is_inline ? reader.take(entry.size).data() : nullptr);
+    infos[i] = {entry.size, entry.source, entry.target};
+    addresses[i] = is_inline ? reader.take(entry.size).data() : nullptr;
     if (is_inline) continue;
     message->bulk_bytes += entry.size;
     transfer_for(message->transfers, entry.source, entry.target);

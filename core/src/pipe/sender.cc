@@ -5,6 +5,7 @@
 #include <algorithm>
 
 #include "pipe/borrowed_buffers.h"
+#include "pipe/small_array.h"
 
 namespace tensorway::detail {
 
@@ -98,17 +99,18 @@ Operation<void> Sender::send(const Envelope& envelope, Timeout timeout,
   const std::size_t max_inline =
       std::min({credit, kMaxInlineBytes, frame_limit - std::min(frame_limit, bare_frame)});
   std::size_t inline_bytes = 0;
-  Vector<BufferEntry> entries;
-  entries.reserve(count);
+  SmallArray<BufferEntry, 4> room_for_entries;
+  const std::span<BufferEntry> entries = room_for_entries.allocate(count);
   OutgoingPtr message = open_ ? nullptr : make_pooled<Outgoing>(pipe_.engine);
   pipe_.metrics.bytes_sent += envelope.metadata.size();
   ++pipe_.metrics.messages_sent;
-  for (const Buffer& buffer : envelope.buffers) {
+  for (std::size_t i = 0; i < count; ++i) {
+    const Buffer& buffer = envelope.buffers[i];
     pipe_.metrics.bytes_sent += buffer.size;
     const Device target = buffer.target.value_or(buffer.device);
     const bool fits = buffer.device.is_cpu() && target.is_cpu() && buffer.size <= max_inline - inline_bytes;
-    entries.push_back({buffer.size, buffer.device, target, fits || buffer.size == 0});
-    if (entries.back().is_inline != 0) {
+    entries[i] = {buffer.size, buffer.device, target, fits || buffer.size == 0};
+    if (entries[i].is_inline != 0) {
       inline_bytes += buffer.size;
       continue;
     }
@@ -157,14 +159,16 @@ void Sender::announce(const Envelope& envelope, std::span<const BufferEntry> ent
                              .traffic = envelope.traffic,
                              .credit_at_once = filled(envelope.traffic, 2)};
 
-  Vector<iovec> pieces;
-  pieces.reserve(4 + entries.size());
-  pieces.insert(pieces.end(), {iovec{}, piece_of(bytes_of(header)), piece_of(std::as_bytes(entries)),
-                               piece_of(envelope.metadata)});
+  SmallArray<iovec, 8> room_for_pieces;
+  std::span<iovec> pieces = room_for_pieces.allocate(4 + entries.size());
+  std::size_t count = 0;
+  for (const Bytes piece : {Bytes(), bytes_of(header), std::as_bytes(entries), envelope.metadata})
+    pieces[count++] = piece_of(piece);
   for (std::size_t i = 0; i < entries.size(); ++i) {
     if (entries[i].is_inline != 0 && entries[i].size > 0)
-      pieces.push_back(piece_of(envelope.buffers[i].bytes()));
+      pieces[count++] = piece_of(envelope.buffers[i].bytes());
   }
+  pieces = pieces.first(count);
   if (open_) return pipe_.link.send_pieces(FrameType::kMessage, 0, pieces);
   message->early_use = use;
   message->early_frame.resize(use.bytes);

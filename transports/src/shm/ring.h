@@ -65,7 +65,7 @@ class RingEnd {
  private:
   static constexpr bool kReads = Role == RingRole::kReader;
   /// Progress is published this often, so that both ends copy at the same time.
-  static constexpr std::size_t kPublishBytes = std::size_t{32} << 10;
+  static constexpr std::size_t kPublishBytes = std::size_t{16} << 10;
 
   [[nodiscard]] std::uint64_t limit() const { return other_.load() + (kReads ? 0 : bytes_.size()); }
 

@@ -35,13 +35,13 @@ struct Envelope {
 /// A message as announced. All that is declared here is constant, so it may be read without the lock.
 struct Incoming {
   Bytes metadata;
-  Vector<BufferInfo> buffers;
+  std::span<const BufferInfo> buffers;
   Lane lane = kNoLane;
   Traffic traffic = Traffic::kOrdinary;
   /// The size of the buffers that go through channels, and not inline in the frame.
   std::size_t bulk_bytes = 0;
   /// Per buffer, its bytes if they came inline, else null.
-  Vector<const std::byte*> inline_data;
+  std::span<const std::byte* const> inline_data;
 
   void copy_inline(std::span<const Buffer> targets) const;
 };
