@@ -14,6 +14,8 @@ namespace {
 constexpr std::chrono::microseconds kActiveFor{200};
 /// About ten times what polling one source costs, so that idle peers take a tenth of the polling at most.
 constexpr std::chrono::nanoseconds kSweepGapPerQuietSource{100};
+/// How long the other sockets go unwatched while one is read directly.
+constexpr std::chrono::microseconds kEpollGap{4};
 
 bool control(const Fd& epoll, int operation, int fd, std::uint32_t events) {
   epoll_event event{.events = events, .data = {.fd = fd}};
@@ -60,6 +62,13 @@ bool Reactor::poll_sockets() {
   return saw_event_;
 }
 
+bool Reactor::poll_hot_sockets(Clock::time_point now) {
+  if (last_reader_ != nullptr && last_reader_ == previous_reader_ && now < next_epoll_)
+    return last_reader_->try_read();
+  next_epoll_ = now + kEpollGap;
+  return poll_sockets();
+}
+
 bool Reactor::poll_source(std::size_t index, Clock::time_point now) {
   if (pollables_[index].source == nullptr || !pollables_[index].source->poll()) return false;
   pollables_[index].active_until = now + kActiveFor;
@@ -80,7 +89,7 @@ bool Reactor::sweep(Clock::time_point now) {
 }
 
 bool Reactor::poll_hot(Clock::time_point now) {
-  bool any = hot_watches_ > 0 && poll_sockets();
+  bool any = hot_watches_ > 0 && poll_hot_sockets(now);
   if (now >= next_sweep_) return sweep(now) || any;
   // NOLINTNEXTLINE(modernize-loop-convert): adding a source may move the list
   for (std::size_t i = 0; i < active_.size(); ++i) any |= poll_source(active_[i], now);

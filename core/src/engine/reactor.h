@@ -5,6 +5,7 @@
 #include <optional>
 #include <vector>
 
+#include "engine/socket_reader.h"
 #include "engine/wake_policy.h"
 #include "tensorway/backend/io.h"
 #include "tensorway/backend/process.h"
@@ -58,12 +59,22 @@ class Reactor {
   void sleep_as_waiter(Clock::time_point until) const;
   void wake_waiter() const;
 
+  /// Says that the socket event which is being handled is `reader`'s. After two in a row, a spinning thread
+  /// reads that socket directly, and asks epoll only now and then. That spares each message a system call.
+  void note_reader(SocketReader& reader) { last_reader_ = &reader; }
+  void forget_reader(SocketReader& reader) {
+    if (last_reader_ == &reader) last_reader_ = nullptr;
+  }
+
   /// After the last watch is gone and nobody sleeps any more.
   void close();
 
   // For the classes of backend/io.h.
   uv_loop_t* loop() { return &*loop_; }
-  void note_event() { saw_event_ = true; }
+  void note_event() {
+    saw_event_ = true;
+    previous_reader_ = std::exchange(last_reader_, nullptr);
+  }
   void note_change() { changed_ = true; }
   void count_hot(int change) { hot_watches_ += change; }
   void add(Pollable& source);
@@ -77,6 +88,7 @@ class Reactor {
   };
 
   bool poll_sockets();
+  bool poll_hot_sockets(Clock::time_point now);
   bool poll_source(std::size_t index, Clock::time_point now);
   bool sweep(Clock::time_point now);
   bool arm_pollables();
@@ -97,6 +109,10 @@ class Reactor {
   /// The indices of the pollables that had traffic lately. Only those are polled between two sweeps.
   std::vector<std::size_t> active_;
   Clock::time_point next_sweep_;
+  /// Of the last two socket events; null for one that was no `SocketReader`'s.
+  SocketReader* last_reader_ = nullptr;
+  const SocketReader* previous_reader_ = nullptr;
+  Clock::time_point next_epoll_;
   int hot_watches_ = 0;
   bool saw_event_ = false;
   bool changed_ = false;

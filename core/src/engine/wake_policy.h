@@ -38,8 +38,8 @@ struct Tuning {
   Clock::duration longest_sleep = std::chrono::milliseconds(100);
 };
 
-/// The kinds of work that could start now.
-struct Runnable {
+/// The kinds of work that could start now. Aligned, so that it is returned in a register without a stall.
+struct alignas(4) Runnable {
   bool steps = false;
   /// Callbacks and handlers, which may be short.
   bool tasks = false;

@@ -4,6 +4,7 @@
 
 #include <cstring>
 
+#include "engine/reactor.h"
 #include "tensorway/detail/engine_core.h"
 
 namespace tensorway::detail {
@@ -42,6 +43,7 @@ void FrameLink::close() {
   writable_ = false;
   set_pollable(false);
   if (!connection_) return;
+  EngineCore::of(engine_).reactor().forget_reader(*this);
   connection_->close();
   engine_.dispose(std::move(connection_));
 }
@@ -132,7 +134,14 @@ void FrameLink::on_ready(Readiness ready) {
   if (failure) handler_.on_broken(*failure);
 }
 
+bool FrameLink::try_read() {
+  const std::uint64_t before = received_;
+  on_ready({.read = true});
+  return received_ != before || !connection_;
+}
+
 void FrameLink::receive() {
+  EngineCore::of(engine_).reactor().note_reader(*this);
   // Checked here, because only replies to the peer can take the queue past `max_queued_bytes`.
   if (writable_ && queued_ - flushed_ > max_unflushed_) {
     throw InvalidMessage(fmt::format("it sends but does not read; {} bytes wait for it (max_queued_bytes)",

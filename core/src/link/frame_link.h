@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "engine/socket_reader.h"
 #include "tensorway/backend/transport.h"
 #include "tensorway/backend/wire.h"
 
@@ -31,7 +32,7 @@ struct FrameHeader {
 
 /// Sends and receives the frames of a pipe's control connection, and never stops reading. Owned by the
 /// progress lock.
-class FrameLink final : Connection::Observer, Pollable {
+class FrameLink final : Connection::Observer, Pollable, SocketReader {
  public:
   /// Never called from inside `send`.
   class Handler {
@@ -86,6 +87,7 @@ class FrameLink final : Connection::Observer, Pollable {
 
  private:
   void on_ready(Readiness ready) override;
+  bool try_read() override;
   bool poll() override;
   bool arm() override { return false; }
   void disarm() override {}
