@@ -92,6 +92,27 @@ TEST_P(Early, AReceiverThatAsksForNothingIsNotGivenUp) {
   cross(link.client, link.server, kLarge);
 }
 
+// A frame of over 64 KiB keeps the buffer that it was read into, while a smaller one is copied out of it.
+TEST_P(Early, QueuedFramesKeepTheirBytesWhateverTheirSizes) {
+  Link link(settings_);
+  await(link.client.connected());
+  std::mt19937 random(2);
+  std::vector<std::size_t> sizes(60);
+  for (std::size_t& size : sizes) {
+    size = 1 + random() % (random() % 3 == 0 ? 512 : kMaxInlineBytes);
+    const Payload source({size});
+    source.fill(size);
+    link.client.send({}, source.buffers());
+  }
+  std::vector<Descriptor> descriptors;
+  while (descriptors.size() < sizes.size()) descriptors.push_back(await(link.server.next()));
+  for (std::size_t i = 0; i < sizes.size(); ++i) {
+    const Payload target({sizes[i]});
+    ASSERT_EQ(ending(link.server.receive(std::move(descriptors[i]), target.buffers()).result), "ok");
+    ASSERT_EQ(target.differences(sizes[i]), "");
+  }
+}
+
 TEST_P(Early, ABurstArrivesInOrderThoughItsSenderNeverWaits) {
   Link link(settings_);
   for (const bool closes : {false, true}) {
