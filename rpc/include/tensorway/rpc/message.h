@@ -52,7 +52,9 @@ enum class MessageType : std::uint16_t {
 
   MESH_COMMANDS = 0xd1,
   MESH_TAKE = 0xd5,
+  MESH_RELAY = 0xd9,
   MESH_RET = 0xd2,
+  MESH_PROGRESS = 0xd3,
 
   IN_PLACE_REQ = 0x101,
   IN_PLACE_RESP = 0x102,
