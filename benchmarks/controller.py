@@ -7,6 +7,7 @@ import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +19,8 @@ from tensorway.mesh._shared.settings import CONTROLLER, AgentSettings
 from tensorway.rpc import _native
 
 CHAIN = 10_000
-STAND_INS = 1, 8, 64, 256
+# Hosts, and ranks on each.
+STAND_INS = (1, 1), (1, 8), (8, 8), (32, 8)
 
 
 def in_new_process(function: Callable[..., Figures], *args: object) -> Figures:
@@ -69,40 +71,44 @@ def on_workers(settings: dict[str, str], workers: int, rounds: int) -> Figures:
     return figures
 
 
-def acknowledge(settings: AgentSettings, ranks: range, urls: Any) -> None:
-    """Real agents and executors, but under a rank that no command is for, so they only answer."""
-    for rank in ranks:
-        agent = settings.agent(f"rank{rank}")
+def stand_in_host(ranks: range, urls: Any) -> None:
+    """Real agents, which relay and answer batches. Their executors have a rank that no command is for."""
+    # All hosts share this machine's cores, so they must not poll.
+    agents = {rank: AgentSettings({"spin_us": "0"}).agent(f"rank{rank}") for rank in ranks}
+    members = {rank: (f"rank{rank}", rank, agent.url()) for rank, agent in agents.items()}
+    for rank, agent in agents.items():
         _native.serve_commands(agent, CONTROLLER[1], None, lambda *_: None)
-        agent.start_as((f"rank{rank}", rank, agent.url()))
-        agent.extend([CONTROLLER])
-        urls.send(agent.url())
+        agent.start_as(members[rank])
+        agent.extend([CONTROLLER, *(members[other] for other in ranks if other != rank)])
+    urls.send([agent.url() for agent in agents.values()])
     threading.Event().wait()
 
 
-def on_stand_ins(settings: dict[str, str], workers: int, rounds: int) -> Figures:
+def on_stand_ins(settings: dict[str, str], hosts: int, per_host: int, rounds: int) -> Figures:
     os.environ.update(settings, TENSORWAY_SECRET=os.urandom(16).hex())
-    reading, writing = FORK.Pipe(duplex=False)
-    # They share one core here, so they must not poll.
-    others = FORK.Process(target=acknowledge, args=(AgentSettings({"spin_us": "0"}), range(workers), writing))
-    others.start()
-    writing.close()
-    try:
-        with mesh.Context() as context:
-            context._workers.add([(reading.recv(), None) for _ in range(workers)])
+    with ExitStack() as stack:
+        started = []
+        for first in range(0, hosts * per_host, per_host):
+            reading, writing = FORK.Pipe(duplex=False)
+            host = FORK.Process(target=stand_in_host, args=(range(first, first + per_host), writing))
+            host.start()
+            stack.callback(host.kill)
+            writing.close()
+            started.append([(url, None) for url in reading.recv()])
+        workers = stack.enter_context(mesh.Context())._workers
+        ranks = mesh.NDSlice(0, [len(workers.add(started))], [1])
+        # Opens a pipe to each rank, as `world_mesh` does.
+        workers.in_service.update(ranks)
+        workers.send_default_dtype()
 
-            def chain() -> None:
-                issue_chain()
-                assert context._workers.controller.drain(600)
+        def chain() -> None:
+            issue_chain()
+            assert workers.controller.drain(600)
 
-            with mesh.active_mesh(
-                mesh.DeviceMesh._of(context._workers, ["all"], mesh.NDSlice(0, [workers], [1]))
-            ):
-                figures = cost_of(chain, rounds)
-            assert context._workers.controller.close() is None
-            return figures
-    finally:
-        others.kill()
+        with mesh.active_mesh(mesh.DeviceMesh._of(workers, ["all"], ranks)):
+            figures = cost_of(chain, rounds)
+        assert workers.controller.close() is None
+        return figures
 
 
 def add_one(value: Any) -> torch.Tensor:
@@ -129,8 +135,10 @@ def measure_mesh(link: str, rounds: int, seconds: float) -> dict[str, Figures]:
     figures = {"stock rpc.remote": in_processes(2, stock_worker, link, rounds)}
     for workers in 1, 8:
         figures[f"mesh of {workers}"] = in_new_process(on_workers, settings, workers, 3 * rounds)
-    for workers in STAND_INS:
-        figures[f"stand-ins: {workers}"] = in_new_process(on_stand_ins, settings, workers, 3 * rounds)
+    for hosts, ranks in STAND_INS:
+        figures[f"stand-ins: {hosts} x {ranks}"] = in_new_process(
+            on_stand_ins, settings, hosts, ranks, 3 * rounds
+        )
     return figures
 
 
@@ -141,5 +149,7 @@ def print_mesh(link: str, figures: dict[str, Figures]) -> None:
     stock, one, eight = figures["stock rpc.remote"], figures["mesh of 1"], figures["mesh of 8"]
     print(f"speed-up over stock: {stock['wall_us'] / one['wall_us']:.1f}x (target: 10x)")
     print(f"controller's CPU, 8 workers to 1: {eight['cpu_us'] / one['cpu_us']:.2f}x (target: under 1.5x)")
+    few, many = figures["stand-ins: 1 x 8"]["cpu_us"], figures["stand-ins: 32 x 8"]["cpu_us"]
+    print(f"controller's CPU, 256 stand-ins on 32 hosts to 8 on one: {many / few:.2f}x (target: under 2x)")
     early, late = one["mib_after_100000"], one["mib_after_1000000"]
     print(f"controller's MiB: {early:.1f} after 100,000 operators, {late:.1f} after 1,000,000", flush=True)

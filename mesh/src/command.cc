@@ -1,27 +1,12 @@
 #include "tensorway/mesh/command.h"
 
+#include "wire_lists.h"
+
 namespace tensorway::mesh {
-namespace {
-
-template <typename Items>
-void put_all(WireWriter& out, const Items& items) {
-  out.put(static_cast<std::uint32_t>(items.size()))
-      .append(std::as_bytes(std::span(items.data(), items.size())));
-}
-
-template <typename Items>
-Items get_all(WireReader& in) {
-  Items items;
-  for (auto left = in.get<std::uint32_t>(); left > 0; --left)
-    items.push_back(in.get<typename Items::value_type>());
-  return items;
-}
-
-}  // namespace
 
 std::pair<CommandKind, WireReader> Command::next(WireReader& batch) {
   const auto kind = batch.get<CommandKind>();
-  if (kind >= CommandKind::kEnd) throw InvalidMessage("a batch has an unknown command");
+  if (kind >= CommandKind::kCount) throw InvalidMessage("a batch has an unknown command");
   return {kind, WireReader(batch.take(batch.get<std::uint64_t>()))};
 }
 
@@ -61,8 +46,22 @@ WireWriter write_slice(const NDSlice& ranks) {
   return out;
 }
 
-NDSlice read_slice(WireReader in) {
+NDSlice read_slice(WireReader& in) {
   return NDSlice{in.get<std::int64_t>(), get_all<NDSlice::Ints>(in), get_all<NDSlice::Ints>(in)};
+}
+
+TransferRoute TransferRoute::read(Bytes bytes) {
+  WireReader in(bytes);
+  TransferRoute route{read_slice(in), read_slice(in)};
+  if (route.receivers.size() % route.sources.size() != 0)
+    throw InvalidMessage("a transfer's receivers are not a multiple of its sources");
+  return route;
+}
+
+WireWriter TransferRoute::write() const {
+  WireWriter out = write_slice(sources);
+  out.append(write_slice(receivers).bytes());
+  return out;
 }
 
 }  // namespace tensorway::mesh

@@ -1,25 +1,28 @@
 #include "tensorway/mesh/controller.h"
 
-#include <ATen/EmptyTensor.h>
-
-#include <set>
+#include <algorithm>
 
 #include "tensorway/backend/attempt.h"
-#include "tensorway/torch/tensors.h"
 
 namespace tensorway::mesh {
 namespace {
 
 using rpc::detail::LockingPromise;
 
+/// A batch leaves at a fetch, at this size or after this time. `batch_scale` multiplies both limits.
 constexpr std::size_t kFullBatchBytes = std::size_t{64} << 10;
-/// How long a batch that is not full collects commands, if nothing is fetched.
 constexpr Clock::duration kBatchDelay = std::chrono::milliseconds(2);
 /// How far the controller may be ahead of its workers, which bounds its memory and theirs.
 constexpr std::size_t kMaxUnsettled = 32'768;
 constexpr std::size_t kMaxUploadBytes = std::size_t{256} << 20;
 
 const Effects kNoEffects;
+
+/// A batch costs the controller a message for each host. So while many hosts still have work, batches grow
+/// in proportion: one more multiple of the limits for every four hosts, up to eight.
+int batch_scale(const Router& router) {
+  return static_cast<int>(std::clamp<std::size_t>(router.busy_hosts() / 4, 1, 8));
+}
 
 void check_access(const AliasGroup& aliases, bool writes, std::size_t input) {
   if (aliases.mutably_borrowed)
@@ -46,8 +49,9 @@ class Controller::BatchLock {
   ~BatchLock() {
     if (controller_.unsent_.empty() || controller_.closed_ || std::exchange(controller_.timer_set_, true))
       return;
+    const Clock::duration delay = kBatchDelay * batch_scale(controller_.router_);
     lock_.unlock();
-    controller_.agent_.after(kBatchDelay, [weak = controller_.weak_from_this()] {
+    controller_.agent_.after(delay, [weak = controller_.weak_from_this()] {
       const std::shared_ptr<Controller> controller = weak.lock();
       if (!controller) return;
       {
@@ -67,22 +71,47 @@ class Controller::BatchLock {
   std::unique_lock<std::mutex> lock_;
 };
 
+std::shared_ptr<Controller> Controller::create(rpc::Agent& agent, Warn warn) {
+  std::shared_ptr<Controller> controller(new Controller(agent.borrow(), std::move(warn)));
+  agent.handle_one_way(
+      rpc::MessageType::MESH_PROGRESS,
+      [weak = std::weak_ptr(controller)](const rpc::Message& message, const rpc::WorkerInfo& /*relay*/) {
+        if (const std::shared_ptr<Controller> self = weak.lock()) self->on_answer(read_answer(message));
+      });
+  return controller;
+}
+
+void Controller::add_host(std::uint32_t count) {
+  const std::lock_guard lock(mutex_);
+  router_.add_host(count);
+}
+
+MeshHandle Controller::make_mesh(NDSlice ranks, std::size_t id) {
+  const std::lock_guard lock(mutex_);
+  RanksByHost hosts = router_.ranks_by_host(ranks);
+  return {shared_from_this(), std::move(ranks), std::move(hosts), id};
+}
+
 Controller::Part& Controller::select(StreamId stream, const MeshPtr& mesh) {
   std::shared_ptr<Batch>& batch = unsent_[stream];
-  if (!batch) (batch = std::make_shared<Batch>())->bytes.put(stream);
-  if (batch->bytes.bytes().size() >= kFullBatchBytes || history_.unsettled() > kMaxUnsettled)
-    needs_flush_ = true;
-  if (batch->selected == nullptr || batch->selected->mesh != mesh) {
-    const auto found = std::ranges::find(batch->parts, mesh, &Part::mesh);
-    batch->selected = found != batch->parts.end() ? &*found : &batch->parts.emplace_back(Part{mesh});
-    Command{.argument = write_slice(mesh->ranks).bytes()}.write(batch->bytes, kNoEffects);
+  if (!batch) {
+    batch = std::make_shared<Batch>();
+    batch->full_bytes = kFullBatchBytes * batch_scale(router_);
   }
-  return *batch->selected;
+  if (batch->commands->bytes().size() >= batch->full_bytes || history_.unsettled() > kMaxUnsettled)
+    needs_flush_ = true;
+  std::vector<Part>& parts = batch->parts;
+  if (parts.empty() || parts[batch->selected].mesh != mesh) {
+    batch->selected = std::ranges::find(parts, mesh, &Part::mesh) - parts.begin();
+    if (batch->selected == parts.size()) parts.push_back({mesh});
+    Command{.argument = write_slice(mesh->ranks).bytes()}.write(*batch->commands, kNoEffects);
+  }
+  return parts[batch->selected];
 }
 
 void Controller::append_untracked(const AliasGroup& aliases, StreamId stream, const Command& command) {
   select(stream, aliases.mesh);
-  command.write(unsent_[stream]->bytes, kNoEffects);
+  command.write(*unsent_[stream]->commands, kNoEffects);
 }
 
 ShardPtr Controller::add_shard(std::shared_ptr<AliasGroup> aliases, History::EntryPtr producer) {
@@ -106,21 +135,23 @@ History::EntryPtr Controller::append(const CommandSpec& spec, Shards& outputs) {
   Batch& batch = *unsent_[spec.stream];
   History::EntryPtr entry = part.entries.emplace_back(history_.add(spec.call_site));
   Command command{spec.kind, entry->command, {}, last_id_ + 1, spec.argument, spec.seed};
+  std::size_t bytes = spec.argument.size();
   for (std::size_t index = 0; index < shards.size(); ++index) {
     const Shard* shard = shards[index];
     command.inputs.push_back(shard != nullptr ? shard->id : kConstant | batch.constants.size());
     if (shard == nullptr) {
       batch.constants.push_back(
-          {spec.inputs[index], spec.receivers.empty() ? spec.mesh->ranks : spec.receivers[index]});
-      batch.upload_bytes += spec.inputs[index].nbytes();
-      upload_bytes_ += spec.inputs[index].nbytes();
-      if (upload_bytes_ > kMaxUploadBytes) needs_flush_ = true;
+          {spec.inputs[index], spec.receivers.empty() ? spec.mesh : spec.receivers[index]});
+      bytes += spec.inputs[index].nbytes();
       continue;
     }
     History::depend(entry, shard->producer);
     History::depend(entry, *shard->aliases->last_write);
   }
-  command.write(batch.bytes, spec.effects);
+  command.write(*batch.commands, spec.effects);
+  batch.upload_bytes += bytes;
+  upload_bytes_ += bytes;
+  if (upload_bytes_ > kMaxUploadBytes) needs_flush_ = true;
 
   for (const std::uint32_t input : spec.effects.mutated) *shards[input]->aliases->last_write = entry;
   for (const Effects::Output& output : spec.effects.outputs) {
@@ -171,16 +202,16 @@ ShardPtr Controller::transfer(const CommandSpec& send, const CommandSpec& receiv
   return outputs.front();
 }
 
-Future<const FaultPtr> Controller::watch(const CommandSpec& spec) {
-  LockingPromise<const FaultPtr> promise(agent_);
-  Future<const FaultPtr> future = promise.future();
+Future<const FinalStatus> Controller::watch(const CommandSpec& spec) {
+  LockingPromise<const FinalStatus> promise(agent_);
+  Future<const FinalStatus> future = promise.future();
   Shards outputs;
   const BatchLock lock(*this);
   lock.require_open();
   const History::EntryPtr entry = append(spec, outputs);
   record_borrow_uses(spec);
   entry->watched = true;
-  watchers_.emplace(entry->command, std::move(promise));
+  watchers_.emplace(entry->command, Watcher{std::move(promise)});
   needs_flush_ = true;
   return future;
 }
@@ -238,100 +269,133 @@ void Controller::release(const Shard& shard) {
     append_untracked(aliases, aliases.stream, {CommandKind::kDrop, 0, {shard.id}});
 }
 
-void Controller::flush() {
-  const std::lock_guard in_order(send_mutex_);
-  std::map<StreamId, std::shared_ptr<Batch>> batches;
-  {
-    const std::lock_guard lock(mutex_);
-    batches.swap(unsent_);
-    needs_flush_ = false;
-  }
-  for (const auto& [stream, batch] : batches) send_batch(stream, batch);
+struct Controller::Deferred {
+  std::vector<std::pair<BatchHeader, std::shared_ptr<Batch>>> sends;
+  std::vector<Watcher> settled;
+  std::vector<LockingPromise<void>> waiters;
+  /// Destroying a batch's tensors may need the GIL.
+  std::vector<std::shared_ptr<Batch>> finished;
+};
+
+void Controller::record_fault(History::Entry& entry, std::uint32_t rank, const std::string& text, bool lost) {
+  entry.inputs_valid = false;
+  History::fail(entry, rank, text, lost);
+  if (!closed_ && (!first_fault_ || entry.fault->command < first_fault_->command)) first_fault_ = entry.fault;
 }
 
-void Controller::send_batch(StreamId stream, const std::shared_ptr<Batch>& batch) {
-  std::set<rpc::WorkerId> ranks;
-  for (Part& part : batch->parts) {
-    part.unanswered = part.mesh->ranks.size();
-    for (std::int64_t index = 0; index < part.unanswered; ++index)
-      ranks.insert(static_cast<rpc::WorkerId>(part.mesh->ranks.at(index)));
-  }
-  batch->unanswered = ranks.size();
-  const auto commands = std::make_shared<WireWriter>(std::move(batch->bytes));
-  const std::vector<Constant> constants = std::exchange(batch->constants, {});
-  const auto message_for = [&](rpc::WorkerId rank) {
-    std::vector<at::Tensor> own;
-    own.reserve(constants.size());
-    for (const auto& [tensor, receivers] : constants)
-      own.push_back(receivers.index(rank) ? tensor
-                                          : at::Tensor(at::detail::empty_cpu({0}, tensor.scalar_type())));
-    rpc::Message message{rpc::MessageType::MESH_COMMANDS};
-    rpc::attach_tensors(message, own);
-    // As a buffer, so that all ranks are sent the same memory.
-    message.tensors.push_back(
-        {const_cast<std::byte*>(commands->bytes().data()), commands->bytes().size(), commands});
-    return message;
-  };
-
-  for (const rpc::WorkerId rank : ranks) {
-    Failure refused;
-    {
-      const std::lock_guard lock(mutex_);
-      // A lost rank stays lost, since it has missed commands.
-      if (const auto found = lost_.find(rank); found != lost_.end()) refused = PeerLost(found->second);
+void Controller::record_reports(const Answer& answer, RankMask fresh) {
+  for (const auto& [report, mask] : answer.reports) {
+    const RankSet ranks{answer.ranks.host, mask & fresh};
+    if (ranks.mask == 0) continue;
+    if (report.kind == Report::Kind::kValue) {
+      if (const auto found = watchers_.find(report.command); found != watchers_.end())
+        found->second.outcome.values[report.data].push_back(ranks);
+      continue;
     }
-    Future<rpc::Message> answer;
-    if (!refused)
-      refused = attempt(ErrorKind::kInvalidArgument,
-                        [&] { answer = agent_.call(rank, message_for(rank), {.lane = stream + 1}).result; });
-    if (refused) {
-      LockingPromise<rpc::Message> unsent(agent_);
-      unsent.fail(*refused);
-      answer = unsent.future();
+    for (const Part& part : unanswered_.at(answer.batch)->parts) {
+      const auto found = std::ranges::lower_bound(part.entries, report.command, {}, &History::Entry::command);
+      if (found == part.entries.end() || (*found)->command != report.command) continue;
+      (*found)->inputs_valid = false;
+      if (report.kind == Report::Kind::kError) record_fault(**found, ranks.lowest(), report.data, false);
+    }
+  }
+}
+
+void Controller::apply(Router::Actions& actions, Deferred& deferred) {
+  const auto entries_of = [this](const Router::Part& part) -> auto& {
+    return unanswered_.at(part.batch)->parts[part.mesh].entries;
+  };
+  for (const auto& [part, rank] : actions.losses) {
+    for (const History::EntryPtr& entry : entries_of(part)) record_fault(*entry, rank, lost_.at(rank), true);
+  }
+  std::vector<History::EntryPtr> settled;
+  for (const Router::Part& part : actions.completed) {
+    for (const History::EntryPtr& entry : std::exchange(entries_of(part), {}))
+      history_.complete(entry, settled);
+  }
+  for (const History::EntryPtr& entry : settled) {
+    Watcher& watcher = deferred.settled.emplace_back(std::move(watchers_.extract(entry->command).mapped()));
+    watcher.outcome.fault = entry->fault;
+  }
+  for (const BatchId batch : actions.finished) {
+    deferred.finished.push_back(std::move(unanswered_.extract(batch).mapped()));
+    upload_bytes_ -= deferred.finished.back()->upload_bytes;
+  }
+  for (BatchHeader& header : actions.sends) {
+    const std::shared_ptr<Batch>& batch = unanswered_.at(header.batch);
+    deferred.sends.emplace_back(std::move(header), batch);
+  }
+  if (!actions.completed.empty()) deferred.waiters.swap(waiters_);
+}
+
+template <typename Change>
+// NOLINTNEXTLINE(misc-no-recursion): each level has lost another rank, or given up another relay
+void Controller::update_router(Change change) {
+  Router::Actions actions;
+  Deferred deferred;
+  {
+    const std::lock_guard lock(mutex_);
+    change(actions);
+    apply(actions, deferred);
+  }
+  for (Watcher& watcher : deferred.settled) watcher.promise.succeed(std::move(watcher.outcome));
+  for (LockingPromise<void>& waiter : deferred.waiters) waiter.succeed();
+  for (auto& [header, batch] : deferred.sends) {
+    const Bytes commands = batch->commands->bytes();
+    BatchContents contents{{const_cast<std::byte*>(commands.data()), commands.size(), batch->commands}, {}};
+    for (const auto& [tensor, receivers] : batch->constants) {
+      contents.constants.push_back(tensor);
+      header.constants.push_back(mask_on(receivers->hosts, header.targets.host));
+    }
+    const Future<rpc::Message> response = send_batch(agent_, header, contents);
+    // An agent that has shut down fails the call at once, and may have no thread left for a callback.
+    if (response.done()) {
+      on_response(header.batch, header.targets, response);
+      continue;
     }
     detail::FutureAccess::continue_with(
-        answer, [self = shared_from_this(), batch, rank](const Future<rpc::Message>& done) {
-          self->on_answer(*batch, rank, done);
-        });
+        response, [self = shared_from_this(), id = header.batch, targets = header.targets](
+                      const Future<rpc::Message>& done) { self->on_response(id, targets, done); });
   }
+  for (const std::string& warning : actions.warnings) warn_(warning);
 }
 
-void Controller::on_answer(Batch& batch, rpc::WorkerId rank, const Future<rpc::Message>& answer) {
-  std::map<std::uint64_t, std::string> faults;
-  const Failure lost = attempt(ErrorKind::kInvalidArgument, [&] {
-    for (WireReader in(std::as_bytes(std::span(answer.get().payload))); !in.rest().empty();) {
-      const auto command = in.get<std::uint64_t>();
-      faults[command] = in.get_text();
+void Controller::flush() {
+  update_router([this](Router::Actions& actions) {
+    needs_flush_ = false;
+    for (auto& [stream, batch] : std::exchange(unsent_, {})) {
+      std::vector<const RanksByHost*> meshes;
+      for (const Part& part : batch->parts) meshes.push_back(&part.mesh->hosts);
+      unanswered_.emplace(router_.route(stream, meshes, actions), std::move(batch));
     }
   });
-  std::vector<std::pair<LockingPromise<const FaultPtr>, FaultPtr>> outcomes;
-  std::vector<LockingPromise<void>> waiters;
-  {
-    const std::lock_guard lock(mutex_);
-    if (lost) lost_.emplace(rank, lost->what());
-    if (--batch.unanswered == 0) upload_bytes_ -= batch.upload_bytes;
-    std::vector<History::EntryPtr> settled;
-    for (Part& part : batch.parts) {
-      if (!part.mesh->ranks.coordinates(rank)) continue;
-      for (std::size_t index = 0; (lost || !faults.empty()) && index < part.entries.size(); ++index) {
-        History::Entry& entry = *part.entries[index];
-        if (!lost && !faults.contains(entry.command)) continue;
-        entry.inputs_valid = false;
-        if (!lost && faults[entry.command].empty()) continue;
-        History::fail(entry, rank, lost ? lost_[rank] : faults[entry.command], lost.has_value());
-        if (!closed_ && (!first_fault_ || entry.fault->command < first_fault_->command))
-          first_fault_ = entry.fault;
-      }
-      if (--part.unanswered > 0) continue;
-      for (const History::EntryPtr& entry : std::exchange(part.entries, {}))
-        history_.complete(entry, settled);
-    }
-    for (const History::EntryPtr& entry : settled)
-      outcomes.emplace_back(std::move(watchers_.extract(entry->command).mapped()), entry->fault);
-    waiters.swap(waiters_);
-  }
-  for (auto& [promise, fault] : outcomes) promise.succeed(fault);
-  for (LockingPromise<void>& waiter : waiters) waiter.succeed();
+}
+
+// NOLINTNEXTLINE(misc-no-recursion): see `update_router`
+void Controller::on_response(BatchId batch, RankSet targets, const Future<rpc::Message>& response) {
+  Answer answer;
+  const Failure failure = attempt(ErrorKind::kInvalidArgument, [&] { answer = read_answer(response.get()); });
+  if (!failure) return on_answer(answer);
+  if (std::has_single_bit(targets.mask) || failure->kind() == ErrorKind::kPeerLost)
+    return on_rank_lost(targets.lowest(), failure->what());
+  update_router([&](Router::Actions& actions) {
+    router_.on_relay_failed(batch, targets.host, failure->what(), actions);
+  });
+}
+
+// NOLINTNEXTLINE(misc-no-recursion): see `update_router`
+void Controller::on_answer(const Answer& answer) {
+  update_router([&](Router::Actions& actions) {
+    record_reports(answer, router_.on_answer(answer.batch, answer.ranks, actions));
+  });
+}
+
+// NOLINTNEXTLINE(misc-no-recursion): see `update_router`
+void Controller::on_rank_lost(std::uint32_t rank, const std::string& reason) {
+  update_router([&](Router::Actions& actions) {
+    router_.on_rank_lost(rank, actions);
+    lost_.emplace(rank, reason);
+  });
 }
 
 bool Controller::wait_until_at_most(std::size_t unsettled, Timeout timeout, InterruptCheck check) {

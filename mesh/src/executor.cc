@@ -8,8 +8,11 @@
 
 #include <unordered_map>
 
+#include "batch_queue.h"
 #include "borrow_table.h"
 #include "failed_storages.h"
+#include "relay.h"
+#include "tensorway/mesh/batch_message.h"
 #include "tensorway/mesh/random.h"
 #include "tensorway/torch/detail/operators.h"
 #include "tensorway/torch/devices.h"
@@ -51,32 +54,33 @@ bool laid_out_as(const at::Tensor& tensor, const TensorMeta& meta) {
   return tensor.storage_offset() == meta.offset;
 }
 
-/// One stream of one worker. Owned by the handler of its lane.
+/// One stream of one worker. Owned by whichever thread the stream's `BatchQueue` runs a batch on.
 class StreamExecutor {
  public:
   StreamExecutor(SharedState& shared, StreamId id) : shared_(shared), id_(id) {
     if (shared.gpu) stream_ = rpc::detail::new_stream(*shared.gpu);
   }
 
-  /// Returns the response's payload.
-  std::string run(WireReader batch, const Tensors& constants) {
+  std::vector<Report> run(const BatchContents& contents) {
     // MKL reads its number of threads from a setting of the calling thread.
     at::internal::lazy_init_num_threads();
     const c10::OptionalStreamGuard on_stream(stream_);
-    WireWriter faults;
+    WireReader batch(contents.commands.bytes());
+    std::vector<Report> reports;
     for (std::optional<std::int64_t> position; !batch.rest().empty();) {
       const auto [kind, body] = Command::next(batch);
       if (!position && kind != CommandKind::kSelect) continue;
       const Command command = Command::read(kind, body);
       if (kind == CommandKind::kSelect) {
-        position = read_slice(WireReader(command.argument)).index(shared_.rank);
+        WireReader ranks(command.argument);
+        position = read_slice(ranks).index(shared_.rank);
       } else if (kind >= CommandKind::kDrop) {
         update_table(command);
-      } else if (const std::optional<std::string> fault = run_command(command, constants, *position)) {
-        faults.put(command.number).put_text(*fault);
+      } else if (std::optional<Report> report = run_command(command, contents.constants, *position)) {
+        reports.push_back(std::move(*report));
       }
     }
-    return std::string(chars_of(faults.bytes()));
+    return reports;
   }
 
  private:
@@ -111,9 +115,8 @@ class StreamExecutor {
     }
   }
 
-  /// Returns the command's own error. A failure that it inherits from an input has been reported already.
-  std::optional<std::string> run_command(const Command& command, const Tensors& constants,
-                                         std::int64_t position) {
+  /// A failure that the command only inherits from an input has been reported already, so it gives no error.
+  std::optional<Report> run_command(const Command& command, const Tensors& constants, std::int64_t position) {
     std::optional<std::string> fault;
     Tensors inputs;
     inputs.reserve(command.inputs.size());
@@ -126,35 +129,38 @@ class StreamExecutor {
     }
     const bool inputs_valid =
         std::ranges::all_of(inputs, [](const at::Tensor& input) { return input.defined(); });
-    if (!inputs_valid && !fault && command.kind == CommandKind::kSend) fault.emplace();
 
-    std::optional<Tensors> outputs;
+    std::optional<CommandResult> result;
     try {
       std::optional<CommandGenerators> generators;
       if (command.seed != 0) generators.emplace(command.seed, position, shared_.gpu);
       if (inputs_valid || command.kind == CommandKind::kCollective || command.kind == CommandKind::kSend)
-        outputs = execute(command, inputs);
-      if (!inputs_valid) outputs.reset();
-      if (outputs) match_outputs(command, inputs, *outputs);
+        result = execute(command, inputs);
+      if (!inputs_valid) result.reset();
+      if (result) match_outputs(command, inputs, result->outputs);
     } catch (const c10::Error& error) {
       fault = error.what_without_backtrace();
     } catch (const std::exception& error) {
       fault = error.what();
     }
-    const bool succeeded = outputs && !fault;
+    const bool succeeded = result && !fault;
     TensorId id = command.first_output;
     for (std::size_t index = 0; index < command.effects.outputs.size(); ++index) {
       if (command.effects.outputs[index].base > Effects::kIgnored)
-        table_[id++].tensor = succeeded ? std::move((*outputs)[index]) : at::Tensor();
+        table_[id++].tensor = succeeded ? std::move(result->outputs[index]) : at::Tensor();
     }
     for (const std::uint32_t input : command.effects.mutated) {
       if (!succeeded && inputs.at(input).defined()) shared_.failed_storages.add(inputs[input]);
     }
-    return fault;
+    if (fault) return Report{command.number, Report::Kind::kError, std::move(*fault)};
+    if (!inputs_valid && command.kind == CommandKind::kSend)
+      return Report{command.number, Report::Kind::kPoisonedInput};
+    if (!result || result->value.empty()) return std::nullopt;
+    return Report{command.number, Report::Kind::kValue, std::move(result->value)};
   }
 
   /// Returns nothing if the command failed because of another rank.
-  std::optional<Tensors> execute(const Command& command, const Tensors& inputs) {
+  std::optional<CommandResult> execute(const Command& command, const Tensors& inputs) {
     Tensors outputs;
     if (command.kind == CommandKind::kOperator) {
       const c10::AutoGradMode no_grad(false);
@@ -172,7 +178,7 @@ class StreamExecutor {
     } else {
       return shared_.run_function(command.argument, inputs, id_);
     }
-    return outputs;
+    return CommandResult{std::move(outputs)};
   }
 
   [[nodiscard]] c10::Device device_for(const TensorMeta& meta) const {
@@ -235,15 +241,33 @@ class StreamExecutor {
   std::unordered_map<TensorId, Entry> table_;
 };
 
+/// One worker. Any thread may use it.
 struct Executor {
-  StreamExecutor& stream(StreamId id) {
-    const std::lock_guard lock(mutex);
-    return streams.try_emplace(id, shared, id).first->second;
+  struct Stream {
+    Stream(SharedState& state, StreamId id) : executor(state, id) {}
+
+    BatchQueue queue;
+    StreamExecutor executor;
+  };
+
+  /// The handler of `MESH_COMMANDS`.
+  void serve(const rpc::Message& request, rpc::Responder& responder) {
+    std::pair<BatchHeader, BatchContents> batch = read_batch(request);
+    const BatchHeader& header = batch.first;
+    std::unique_lock lock(mutex);
+    Stream& stream = streams.try_emplace(header.stream, shared, header.stream).first->second;
+    lock.unlock();
+    stream.queue.submit(
+        header, [&stream, contents = std::move(batch.second)] { return stream.executor.run(contents); },
+        [responder = std::move(responder)](const Answer& answer, const Failure& failure) mutable {
+          responder.respond(failure ? rpc::Message::exception(*failure)
+                                    : rpc::Message{rpc::MessageType::MESH_RET, answer.write()});
+        });
   }
 
   SharedState shared;
   std::mutex mutex{};
-  std::map<StreamId, StreamExecutor> streams{};
+  std::map<StreamId, Stream> streams{};
 };
 
 }  // namespace
@@ -252,20 +276,22 @@ ExecutorControls serve_commands(rpc::Agent& agent, std::uint32_t rank, std::opti
                                 FunctionRunner run_function) {
   const std::shared_ptr<Executor> executor(new Executor{
       {rank, gpu, std::move(run_function), agent.config().max_nesting, Transfers(agent.borrow(), rank)}});
-  agent.handle(rpc::MessageType::MESH_COMMANDS, [executor](const rpc::Message& request,
-                                                           const rpc::WorkerInfo& /*caller*/) {
-    if (request.tensors.empty()) throw InvalidMessage("a batch has no commands");
-    const std::span<const Buffer> constants(request.tensors.data(), request.tensors.size() - 1);
-    WireReader batch(request.tensors.back().bytes());
-    StreamExecutor& stream = executor->stream(batch.get<StreamId>());
-    return rpc::Message{rpc::MessageType::MESH_RET,
-                        stream.run(batch, rpc::read_contents(request.payload, constants).tensors)};
-  });
+  agent.handle_async(rpc::MessageType::MESH_COMMANDS,
+                     [executor](const rpc::Message& request, rpc::Responder& responder) {
+                       executor->serve(request, responder);
+                     });
+  agent.handle_async(
+      rpc::MessageType::MESH_RELAY,
+      [own = std::make_shared<rpc::Agent>(agent.borrow())](
+          const rpc::Message& request, rpc::Responder& responder) { relay_batch(*own, request, responder); });
   agent.handle_async(rpc::MessageType::MESH_TAKE,
                      [executor](const rpc::Message& request, rpc::Responder& responder) {
                        executor->shared.transfers.serve(request, responder);
                      });
   return {[executor](std::uint32_t lost) { executor->shared.transfers.on_rank_lost(lost); },
+          [executor](std::uint32_t peer, std::uint8_t index) {
+            executor->shared.transfers.set_gpu_of(peer, index);
+          },
           [executor](const at::Tensor& tensor, std::string cause) {
             executor->shared.failed_storages.add(tensor, std::move(cause));
           }};

@@ -15,12 +15,11 @@ void Transfers::respond_with(const StagedCopy& staged, rpc::Responder& responder
 }
 
 void Transfers::send(const Command& command, const at::Tensor& tensor, StreamId stream) {
+  const TransferRoute route = TransferRoute::read(command.argument);
+  const std::int64_t first = route.sources.index(rank_).value() * route.fan_out();
   std::vector<Key> keys;
-  for (WireReader pairs(command.argument); !pairs.rest().empty();) {
-    if (const auto pair = pairs.get<RankPair>(); pair.from == rank_)
-      keys.emplace_back(command.number, pair.to);
-  }
-  if (keys.empty()) return;
+  for (std::int64_t index = first; index < first + route.fan_out(); ++index)
+    keys.emplace_back(command.number, static_cast<std::uint32_t>(route.receivers.at(index)));
   {
     // This cannot deadlock: the receivers of the staged copies wait only for earlier commands.
     std::unique_lock lock(mutex_);
@@ -76,20 +75,23 @@ void Transfers::serve(const rpc::Message& request, rpc::Responder& responder) {
 }
 
 std::optional<at::Tensor> Transfers::receive(const Command& command, c10::Device device) {
-  for (WireReader pairs(command.argument); !pairs.rest().empty();) {
-    const auto pair = pairs.get<RankPair>();
-    if (pair.to != rank_) continue;
-    rpc::Delivery delivery{rpc::DeviceMap()};
-    if (!device.is_cpu())
-      delivery.device_map->emplace(rpc::device_of(device),
-                                   Device{DeviceType::kCuda, static_cast<std::uint8_t>(pair.device)});
-    const std::uint64_t send_command = command.number - 1;
-    rpc::Message request{rpc::MessageType::MESH_TAKE,
-                         {reinterpret_cast<const char*>(&send_command), sizeof send_command}};
-    return rpc::read_contents(agent_.call(pair.from, std::move(request), {}, delivery).result.get())
-        .tensors.at(0);
+  const TransferRoute route = TransferRoute::read(command.argument);
+  const std::optional<std::int64_t> index = route.receivers.index(rank_);
+  if (!index) return std::nullopt;
+  const auto source = static_cast<std::uint32_t>(route.sources.at(*index / route.fan_out()));
+  rpc::Delivery delivery{rpc::DeviceMap()};
+  if (!device.is_cpu()) {
+    const std::lock_guard lock(mutex_);
+    delivery.device_map->emplace(rpc::device_of(device), Device{DeviceType::kCuda, gpu_of_rank_[source]});
   }
-  return std::nullopt;
+  const std::uint64_t send_command = command.number - 1;
+  rpc::Message request{rpc::MessageType::MESH_TAKE, std::string(chars_of(bytes_of(send_command)))};
+  return rpc::read_contents(agent_.call(source, std::move(request), {}, delivery).result.get()).tensors.at(0);
+}
+
+void Transfers::set_gpu_of(std::uint32_t rank, std::uint8_t gpu) {
+  const std::lock_guard lock(mutex_);
+  gpu_of_rank_[rank] = gpu;
 }
 
 }  // namespace tensorway::mesh

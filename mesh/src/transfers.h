@@ -24,6 +24,8 @@ class Transfers {
   void on_rank_lost(std::uint32_t rank);
   /// Returns the tensor on `device`, or nothing if this rank has no source.
   std::optional<at::Tensor> receive(const Command& command, c10::Device device);
+  /// A request for a tensor on a GPU has to name the source's.
+  void set_gpu_of(std::uint32_t rank, std::uint8_t gpu);
   /// The handler of `MESH_TAKE`.
   void serve(const rpc::Message& request, rpc::Responder& responder);
 
@@ -46,6 +48,7 @@ class Transfers {
   std::map<Key, StagedCopy> staged_;
   std::map<Key, rpc::Responder> early_requests_;
   std::set<std::uint32_t> lost_;
+  std::map<std::uint32_t, std::uint8_t> gpu_of_rank_;
   /// The size of the copies in `staged_`.
   std::map<StreamId, std::size_t> staged_bytes_;
   std::condition_variable room_freed_;

@@ -59,26 +59,30 @@ void bind_slice(py::module_& module) {
       });
 }
 
-/// `run` returns a list of tensors and Nones; or its error, as bytes; or None if another rank has failed.
+/// `run` returns its outputs (tensors and Nones) and its value as a pair; or its error, as bytes; or None if
+/// another rank has failed.
 py::tuple serve_commands(Worker& worker, std::uint32_t rank, std::optional<c10::Device> gpu,
                          py::function run) {
   const auto run_function = [held = std::make_shared<GilSafeObject>(std::move(run))](
                                 Bytes argument, std::span<const at::Tensor> inputs, mesh::StreamId stream) {
-    std::optional<std::vector<at::Tensor>> outputs;
+    std::optional<mesh::CommandResult> done;
     run_user_code([&] {
       const py::bytes pickle(chars_of(argument));
       const py::object result =
           call(held->get(), {pickle, py::cast(std::vector(inputs.begin(), inputs.end())), py::int_(stream)});
       if (py::isinstance<py::bytes>(result)) throw RemoteError(result.cast<std::string>());
       if (result.is_none()) return;
-      outputs.emplace();
-      for (const py::handle output : result)
-        outputs->push_back(output.is_none() ? at::Tensor() : output.cast<at::Tensor>());
+      const auto [outputs, value] = result.cast<std::pair<py::list, std::string>>();
+      done = mesh::CommandResult{{}, value};
+      for (const py::handle output : outputs)
+        done->outputs.push_back(output.is_none() ? at::Tensor() : output.cast<at::Tensor>());
     });
-    return outputs;
+    return done;
   };
-  const auto [on_rank_lost, poison] = mesh::serve_commands(worker.agent(), rank, gpu, run_function);
+  const auto [on_rank_lost, set_gpu_of, poison] =
+      mesh::serve_commands(worker.agent(), rank, gpu, run_function);
   return py::make_tuple(py::cpp_function(on_rank_lost, py::call_guard<NoGil>()),
+                        py::cpp_function(set_gpu_of, py::call_guard<NoGil>()),
                         py::cpp_function(poison, py::call_guard<NoGil>()));
 }
 

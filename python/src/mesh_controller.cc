@@ -172,8 +172,7 @@ Controller::CommandSpec prepare_spec(CommandKind kind, const MeshPtr& mesh, Stre
 
 /// Returns the leaves of the command's result.
 py::list issue(CommandKind kind, const MeshPtr& mesh, StreamId stream, const Inputs& inputs, const Plan& plan,
-               std::string_view argument, std::uint64_t seed = 0,
-               std::span<const mesh::NDSlice> receivers = {}) {
+               std::string_view argument, std::uint64_t seed = 0, std::span<const MeshPtr> receivers = {}) {
   Controller::CommandSpec spec = prepare_spec(kind, mesh, stream, inputs, plan, argument, seed);
   spec.receivers = receivers;
   for (const auto& entry : plan.reshaped) give_own_shard(inputs[entry.first], spec);
@@ -282,7 +281,7 @@ py::object upload(const MeshPtr& mesh, StreamId stream, const at::Tensor& copy) 
 
 /// Runs `cat` on all parts. Each rank gets its own part, and empty tensors in place of the others.
 py::object scatter(const MeshPtr& mesh, StreamId stream, const Inputs& parts,
-                   const std::vector<mesh::NDSlice>& receivers) {
+                   const std::vector<MeshPtr>& receivers) {
   const rpc::detail::UnencodedMessage cat =
       rpc::detail::write_call({"aten::cat.default", {c10::IValue(parts)}}, kOperatorNesting);
   return issue(CommandKind::kOperator, mesh, stream, cat.tensors,
@@ -290,14 +289,15 @@ py::object scatter(const MeshPtr& mesh, StreamId stream, const Inputs& parts,
 }
 
 py::object transfer(const at::Tensor& tensor, const MeshPtr& from, const MeshPtr& to, StreamId stream,
-                    std::string_view pairs) {
+                    const mesh::NDSlice& receivers) {
   const Inputs inputs{tensor};
   return with_argument_errors(inputs, [&] {
     check_input(inputs, 0, nullptr, stream);
     const Effects none;
     const Effects made{{{contiguous_like(tensor)}}};
     const std::uint32_t call_site = mesh_state.call_sites.current();
-    const Bytes argument = std::as_bytes(std::span(pairs));
+    const WireWriter route = mesh::TransferRoute{from->ranks, receivers}.write();
+    const Bytes argument = route.bytes();
     py::object received = make_mesh_tensor(
         made.outputs[0].meta,
         to->controller->transfer({CommandKind::kSend, from, stream, call_site, inputs, none, argument},
@@ -326,7 +326,7 @@ mesh::AliasGroup& aliases_of(const at::Tensor& tensor) {
   return *shard->aliases;
 }
 
-using CommandOutcome = Future<const mesh::FaultPtr>;
+using CommandOutcome = Future<const mesh::FinalStatus>;
 
 py::object fault_to_python(const mesh::FaultPtr& fault) {
   if (!fault) return py::none();
@@ -336,8 +336,20 @@ py::object fault_to_python(const mesh::FaultPtr& fault) {
 void bind_outcome(py::module_& module) {
   py::class_<CommandOutcome>(module, "CommandOutcome")
       .def("done", &CommandOutcome::done)
-      .def("wait", wait_without_gil<const mesh::FaultPtr>)
-      .def("fault", [](const CommandOutcome& outcome) { return fault_to_python(outcome.get()); })
+      .def("wait", wait_without_gil<const mesh::FinalStatus>)
+      .def("fault", [](const CommandOutcome& outcome) { return fault_to_python(outcome.get().fault); })
+      .def("values",
+           [](const CommandOutcome& outcome) {
+             py::list values;
+             for (const auto& [value, hosts] : outcome.get().values) {
+               py::list ranks;
+               for (const mesh::RankSet& host : hosts) {
+                 for (const std::uint32_t rank : host.ranks()) ranks.append(rank);
+               }
+               values.append(py::make_tuple(py::bytes(value), ranks));
+             }
+             return values;
+           })
       .def("on_done", [](const CommandOutcome& outcome, py::function callback) {
         outcome.on_done([held = GilSafeObject(std::move(callback))](const CommandOutcome& /*done*/) mutable {
           run_user_code([&] { call(held.get()); });
@@ -348,8 +360,8 @@ void bind_outcome(py::module_& module) {
 void bind_handle(py::module_& module) {
   using Self = const std::shared_ptr<MeshHandle>&;
   py::class_<MeshHandle, std::shared_ptr<MeshHandle>>(module, "MeshHandle")
-      .def(py::init([](std::shared_ptr<Controller> controller, mesh::NDSlice ranks, std::size_t id) {
-        return MeshHandle{std::move(controller), std::move(ranks), id};
+      .def(py::init([](Controller& controller, mesh::NDSlice ranks, std::size_t id) {
+        return controller.make_mesh(std::move(ranks), id);
       }))
       .def("check",
            [](Self mesh, StreamId stream, const Inputs& inputs) {
@@ -379,11 +391,14 @@ void bind_handle(py::module_& module) {
       .def("upload",
            [](Self mesh, StreamId stream, const at::Tensor& copy) { return upload(mesh, stream, copy); })
       .def("scatter",
-           [](Self mesh, StreamId stream, const Inputs& parts, const std::vector<mesh::NDSlice>& receivers) {
-             return scatter(mesh, stream, parts, receivers);
+           [](Self mesh, StreamId stream, const Inputs& parts,
+              const std::vector<std::shared_ptr<MeshHandle>>& receivers) {
+             return scatter(mesh, stream, parts, {receivers.begin(), receivers.end()});
            })
-      .def("transfer", [](Self from, Self to, StreamId stream, const at::Tensor& tensor,
-                          std::string_view pairs) { return transfer(tensor, from, to, stream, pairs); });
+      .def("transfer",
+           [](Self from, Self to, StreamId stream, const at::Tensor& tensor, const mesh::NDSlice& receivers) {
+             return transfer(tensor, from, to, stream, receivers);
+           });
 }
 
 }  // namespace
@@ -427,7 +442,14 @@ py::list issue_operator(const MeshPtr& mesh, StreamId stream, const rpc::detail:
 
 void bind_mesh_controller(py::module_& module) {
   py::class_<Controller, std::shared_ptr<Controller>>(module, "Controller")
-      .def(py::init([](Worker& worker) { return std::make_shared<Controller>(worker.agent().borrow()); }))
+      .def(py::init([](Worker& worker, py::function warn) {
+        return Controller::create(worker.agent(), [held = std::make_shared<GilSafeObject>(std::move(warn))](
+                                                      const std::string& text) {
+          run_user_code([&] { call(held->get(), {py::bytes(text)}); });
+        });
+      }))
+      .def("add_host", &Controller::add_host)
+      .def("on_rank_lost", &Controller::on_rank_lost, py::call_guard<NoGil>())
       .def("drain",
            [](Controller& controller, double seconds) {
              const InterruptCheck check = signal_check();

@@ -3,12 +3,11 @@
 #include <ATen/core/Tensor.h>
 
 #include "tensorway/backend/wire.h"
+#include "tensorway/mesh/batch.h"
 #include "tensorway/mesh/nd_slice.h"
 #include "tensorway/torch/detail/tensor_layout.h"
 
-// What the controller sends. A `MESH_COMMANDS` request is a batch for one stream, the same for all ranks: the
-// stream's id, and then the commands. The response lists the commands that failed, each as its number and an
-// error text. A `kSend` whose input was poisoned is listed too, with an empty text.
+// The commands of a batch. All ranks get the same bytes, and each runs the commands of its own meshes.
 //
 // A tensor is poisoned if the command that was to make or write it has failed. Commands with a poisoned input
 // do not run, and their outputs are poisoned in turn.
@@ -16,7 +15,6 @@
 namespace tensorway::mesh {
 
 using TensorId = std::uint64_t;
-using StreamId = std::uint32_t;
 
 /// An input id with this bit set is an index into the local tensors that travel with the batch.
 inline constexpr TensorId kConstant = TensorId{1} << 63;
@@ -55,7 +53,7 @@ enum class CommandKind : std::uint8_t {
   kOperator,    ///< `argument` names a torch operator and holds its arguments.
   kFunction,    ///< `argument` goes to the `FunctionRunner`, which runs Python.
   kCollective,  ///< Like `kFunction`, but also runs on poisoned inputs, since other ranks wait for it.
-  kSend,        ///< Stages a copy of the input for its receivers. `argument` holds `RankPair`s.
+  kSend,        ///< Stages a copy of the input for its receivers. `argument` is a `TransferRoute`.
   kReceive,     ///< Fetches what the preceding `kSend` has staged. A rank without a source gets zeros.
   // These only update tables, and cannot fail.
   kDrop,             ///< Frees the inputs.
@@ -63,14 +61,17 @@ enum class CommandKind : std::uint8_t {
   kBindBorrow,       ///< On the borrower's stream: the output is the tensor of borrow `number`.
   kRecordBorrowUse,  ///< On the borrower's stream: the borrow in `argument` has had `number` uses.
   kEndBorrow,        ///< On the owner's stream: `argument` holds a borrow id and the uses to wait for.
-  kEnd
+  kCount
 };
 
-struct RankPair {
-  std::uint32_t from = 0;
-  std::uint32_t to = 0;
-  /// The index of the source's GPU.
-  std::uint32_t device = 0;
+/// Who sends to whom in a transfer. Each source in turn sends to the next `fan_out()` receivers.
+struct TransferRoute {
+  static TransferRoute read(Bytes bytes);
+  [[nodiscard]] WireWriter write() const;
+  [[nodiscard]] std::int64_t fan_out() const { return receivers.size() / sources.size(); }
+
+  NDSlice sources;
+  NDSlice receivers;
 };
 
 /// One command of a batch. When read, `argument` points into the batch.
@@ -93,6 +94,6 @@ struct Command {
 };
 
 WireWriter write_slice(const NDSlice& ranks);
-NDSlice read_slice(WireReader in);
+NDSlice read_slice(WireReader& in);
 
 }  // namespace tensorway::mesh

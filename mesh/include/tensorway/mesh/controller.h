@@ -1,11 +1,13 @@
 #pragma once
 
-#include <list>
+#include <functional>
 #include <map>
 #include <mutex>
 
+#include "tensorway/mesh/batch_message.h"
 #include "tensorway/mesh/command.h"
 #include "tensorway/mesh/history.h"
+#include "tensorway/mesh/router.h"
 #include "tensorway/rpc/agent.h"
 #include "tensorway/rpc/detail/locking_promise.h"
 
@@ -18,6 +20,7 @@ struct MeshHandle {
   std::shared_ptr<Controller> controller;
   /// A worker's rank is also its agent's id.
   NDSlice ranks;
+  RanksByHost hosts;
   /// The key by which Python finds the `DeviceMesh`.
   std::size_t id = 0;
 };
@@ -76,6 +79,14 @@ struct BorrowConflict : std::runtime_error {
   std::size_t input;
 };
 
+/// What has become of a watched command.
+struct FinalStatus {
+  /// Null if it has succeeded.
+  FaultPtr fault{};
+  /// Each `CommandResult::value`, with the ranks that have given it.
+  std::map<std::string, std::vector<RankSet>> values{};
+};
+
 /// Numbers commands, sends them in batches, and tracks their results. Any thread may use it, and may hold
 /// the GIL meanwhile unless a method says otherwise. Only `flush_and_throttle` and `drain` wait for a worker.
 class Controller : public std::enable_shared_from_this<Controller> {
@@ -91,18 +102,29 @@ class Controller : public std::enable_shared_from_this<Controller> {
     Bytes argument;
     std::uint64_t seed = 0;
     /// For `scatter`: for each input, the ranks that get it. The other ranks get an empty tensor instead.
-    std::span<const NDSlice> receivers{};
+    std::span<const MeshPtr> receivers{};
   };
 
-  explicit Controller(rpc::Agent agent) : agent_(std::move(agent)) {}
+  using Warn = std::function<void(const std::string&)>;
+
+  /// `agent` has not started yet. `warn` may be called on any thread, with no lock held.
+  static std::shared_ptr<Controller> create(rpc::Agent& agent, Warn warn);
+
+  /// Gives the next `count` ranks to the workers of one host.
+  void add_host(std::uint32_t count);
+  /// Throws `InvalidArgument` for a rank that no host has.
+  MeshHandle make_mesh(NDSlice ranks, std::size_t id);
+  /// Not under the GIL. Fails the rank's unanswered and later commands with `reason`, unless it is lost
+  /// already.
+  void on_rank_lost(std::uint32_t rank, const std::string& reason);
 
   /// Returns a shard for each output that gets an id. These four throw `BorrowConflict` or `Closed`.
   Shards issue(const CommandSpec& spec);
   /// `send` has the input, and `receive` the output.
   ShardPtr transfer(const CommandSpec& send, const CommandSpec& receive);
   ShardPtr borrow(const Shard& source, StreamId stream, bool mutably, std::uint32_t call_site);
-  /// Issues a command without outputs. The future gives its fault, or null, once it has settled.
-  Future<const FaultPtr> watch(const CommandSpec& spec);
+  /// Issues a command without outputs. The future ends once the command has settled.
+  Future<const FinalStatus> watch(const CommandSpec& spec);
 
   /// Frees a tensor and all its views now. Throws `BorrowConflict`.
   void drop(AliasGroup& aliases);
@@ -129,21 +151,28 @@ class Controller : public std::enable_shared_from_this<Controller> {
   struct Part {
     MeshPtr mesh;
     std::vector<History::EntryPtr> entries{};
-    std::int64_t unanswered = 0;
   };
   /// A local tensor that travels with a batch.
   struct Constant {
     at::Tensor tensor;
-    NDSlice receivers;
+    MeshPtr receivers;
   };
   struct Batch {
-    WireWriter bytes;
+    std::shared_ptr<WireWriter> commands = std::make_shared<WireWriter>();
+    /// The size of `commands` at which the batch should be sent.
+    std::size_t full_bytes = 0;
     std::vector<Constant> constants;
-    std::list<Part> parts;
-    Part* selected = nullptr;
+    std::vector<Part> parts;
+    /// The index of the part that the latest command is in.
+    std::size_t selected = 0;
     std::size_t upload_bytes = 0;
-    std::size_t unanswered = 0;
   };
+  struct Watcher {
+    rpc::detail::LockingPromise<const FinalStatus> promise;
+    FinalStatus outcome{};
+  };
+  /// What is left to do once `mutex_` is released.
+  struct Deferred;
   /// Holds `mutex_`. On release, starts the timer that flushes what was appended.
   class BatchLock;
 
@@ -159,28 +188,41 @@ class Controller : public std::enable_shared_from_this<Controller> {
   void record_borrow_uses(const CommandSpec& spec);
   void end_borrow(AliasGroup& borrowed);
 
-  void send_batch(StreamId stream, const std::shared_ptr<Batch>& batch);
-  void on_answer(Batch& batch, rpc::WorkerId rank, const Future<rpc::Message>& answer);
+  void record_reports(const Answer& answer, RankMask fresh);
+  void record_fault(History::Entry& entry, std::uint32_t rank, const std::string& text, bool lost);
+  /// Applies the router's losses and completions to the history.
+  void apply(Router::Actions& actions, Deferred& deferred);
+
+  // Not under the mutex.
+  Controller(rpc::Agent agent, Warn warn) : agent_(std::move(agent)), warn_(std::move(warn)) {}
+  /// Calls `change(actions)` under the mutex, and carries out what the router has asked for.
+  template <typename Change>
+  void update_router(Change change);
+  void on_answer(const Answer& answer);
+  void on_response(BatchId batch, RankSet targets, const Future<rpc::Message>& response);
   bool wait_until_at_most(std::size_t unsettled, Timeout timeout, InterruptCheck check);
 
   rpc::Agent agent_;
-  /// Keeps each stream's batches in order. Its holder may need the GIL.
-  std::mutex send_mutex_;
+  const Warn warn_;
   std::atomic<bool> needs_flush_ = false;
 
   /// Its holder must not take another lock, nor destroy a `Shard` or an `AliasGroup`.
   std::mutex mutex_;
   History history_;
+  Router router_;
   TensorId last_id_ = 0;
-  /// The size of the local tensors in all unanswered batches.
+  /// The size of the local tensors and arguments in all unanswered batches.
   std::size_t upload_bytes_ = 0;
   std::map<StreamId, std::shared_ptr<Batch>> unsent_;
+  /// Kept until all their ranks have answered, since a relay may fail.
+  std::map<BatchId, std::shared_ptr<Batch>> unanswered_;
   bool timer_set_ = false;
   bool closed_ = false;
   FaultPtr first_fault_;
-  std::map<rpc::WorkerId, std::string> lost_;
+  /// Why each lost rank is lost.
+  std::map<std::uint32_t, std::string> lost_;
   /// By command number.
-  std::map<std::uint64_t, rpc::detail::LockingPromise<const FaultPtr>> watchers_;
+  std::map<std::uint64_t, Watcher> watchers_;
   /// One for each thread that waits for the next answer.
   std::vector<rpc::detail::LockingPromise<void>> waiters_;
 };

@@ -5,15 +5,13 @@ A backward pass gives the gradient of the sum of all ranks' losses.
 
 from __future__ import annotations
 
-import itertools
-import struct
 from collections.abc import Iterable
 from functools import lru_cache
 from typing import Any, TypeVar
 
 import torch
 
-from ...rpc._native import is_on_mesh
+from ...rpc._native import NDSlice, is_on_mesh
 from .active import active_target, active_target_of, method_stream, stream_of
 from .errors import TensorArgumentError
 from .functions import internal_function
@@ -163,8 +161,8 @@ def _buckets(tensors: list[torch.Tensor]) -> list[list[torch.Tensor]]:
 
 
 @lru_cache(maxsize=256)
-def _rank_pairs(source: RankGrid, dest: RankGrid) -> bytes:
-    """Packs a `RankPair` of mesh/command.h for each rank of `dest`."""
+def _receivers(source: RankGrid, dest: RankGrid) -> NDSlice:
+    """The ranks of `dest`, ordered so that each rank of `source` in turn sends to an equal run of them."""
     if source._workers is not dest._workers:
         raise ValueError("to_mesh cannot leave its Context")
     for name in source.names:
@@ -174,21 +172,16 @@ def _rank_pairs(source: RankGrid, dest: RankGrid) -> bytes:
             )
         if source.size(name) != dest.size(name):
             raise ValueError(f"dimension {name!r} differs in size between {source} and {dest}")
-    shared = [dest.names.index(name) for name in source.names]
-    pairs = bytearray()
-    for coordinates in itertools.product(*map(range, dest.processes.sizes)):
-        rank = source.processes.nditem([coordinates[dim] for dim in shared])
-        pairs += struct.pack(
-            "<III", rank, dest.processes.nditem(coordinates), source._workers.gpus[rank] or 0
-        )
-    return bytes(pairs)
+    order = [*source.names, *(name for name in dest.names if name not in source.names)]
+    dims, ranks = [dest.names.index(name) for name in order], dest.processes
+    return NDSlice(ranks.offset, [ranks.sizes[dim] for dim in dims], [ranks.strides[dim] for dim in dims])
 
 
 def _transfer(tensor: torch.Tensor, source: RankGrid, dest: RankGrid, result_on: RankGrid) -> Any:
     """Ranks of `result_on` outside `dest` get zeros."""
     try:
         return source._handle.transfer(
-            result_on._handle, method_stream(tensor)._id, tensor, _rank_pairs(source, dest)
+            result_on._handle, method_stream(tensor)._id, tensor, _receivers(source, dest)
         )
     except TensorArgumentError as error:
         raise error.for_user("to_mesh", {"self": tensor}) from None

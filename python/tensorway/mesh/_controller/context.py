@@ -160,7 +160,7 @@ def world_mesh(ctx: Context, hosts: Sequence[Host], gpu_per_host: int) -> Device
             str(workers.default_dtype).removeprefix("torch."),
         )
         host._call(HostLauncher.start, workers.settings, request)
-    ranks = workers.add([worker for host in hosts for worker in host._call(HostLauncher.wait_started)])
+    ranks = workers.add([host._call(HostLauncher.wait_started) for host in hosts])
     workers.introduce(ranks)
     for index, host in enumerate(hosts):
         host._ranks += ranks[index * gpu_per_host : (index + 1) * gpu_per_host]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import pickle
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
@@ -50,14 +51,15 @@ class Future(BaseFuture[_T]):
         return self._outcome.wait(timeout)
 
     def _value(self) -> _T:
-        by_rank = self._values.by_rank
+        by_rank, ranks = self._values.by_rank, self._mesh._ranks
         if (fault := self._outcome.fault()) is None:
-            if (
-                missing := next((rank for rank in self._mesh.processes if rank not in by_rank), None)
-            ) is None:
-                values: Any = [by_rank[rank] for rank in self._mesh.processes]
+            for pickled, senders in self._outcome.values():
+                by_rank.update(dict.fromkeys(senders, pickle.loads(pickled)))
+            if len(by_rank) == len(ranks):
+                values: Any = list(map(by_rank.__getitem__, ranks))
                 result: _T = values if self._is_list else values[0]
                 return result
+            missing = next(rank for rank in ranks if rank not in by_rank)
             # The controller does not see every way to share memory, such as `set_`.
             fault = missing, b"a tensor shares its memory with one that a failed command was to write", []
         self._mesh._workers.failure_seen = True

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 import operator
@@ -46,6 +47,11 @@ class RankGrid(MeshBase):
             meshes_by_id[mesh_id] = workers.meshes.setdefault(key, made)
         mesh: Self = workers.meshes[key]
         return mesh
+
+    @functools.cached_property
+    def _ranks(self) -> list[int]:
+        """`processes` as a list, which is faster to iterate over."""
+        return list(self.processes)
 
     def _dimensions(self) -> dict[str, tuple[int, int]]:
         """Each dimension's size and stride, by name."""

@@ -57,6 +57,8 @@ def read_agreed_value(function: Callable[..., Any] | None, /, *args: Any, **kwar
 
 
 def _same(one: Any, other: Any) -> bool:
+    if one is other:
+        return True
     for a, b in zip(tree_leaves(one), tree_leaves(other), strict=True):
         # NaN agrees with NaN.
         equal = (a == b) | ((a != a) & (b != b))

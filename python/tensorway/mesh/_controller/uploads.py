@@ -110,7 +110,7 @@ def scatter(tensor: _T, dim: str) -> _T:
         raise TypeError(
             "scatter takes local tensors; make them outside active_mesh, or under active_mesh(None)"
         )
-    receivers = [mesh(**{dim: index}).processes for index in range(size)]
+    receivers = [mesh(**{dim: index})._handle for index in range(size)]
 
     def send(local: torch.Tensor) -> Any:
         _require_dense(local)

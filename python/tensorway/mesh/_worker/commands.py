@@ -21,15 +21,20 @@ from .state import FailedElsewhere, WorkerMesh, current_command, this_worker
 from .writes import detecting_writes, storage_of
 
 Outputs = list[torch.Tensor | None]
+# A command's outputs, and the pickle of a small value for its future or else no bytes.
+Result = tuple[Outputs, bytes]
+
+# These are small and immutable, so the ranks that have an equal one can share it.
+_SCALARS = type(None), bool, int, float, complex
 
 
-def run_command(command: bytes, inputs: Outputs, stream: int) -> Outputs | bytes | None:
+def run_command(command: bytes, inputs: Outputs, stream: int) -> Result | bytes | None:
     current_command.stream = stream
     try:
         rest = io.BytesIO(command)
         runner, details = pickle.load(rest)
-        outputs: Outputs = resolve(runner)(rest.read(), inputs, *details)
-        return outputs
+        result: Result = resolve(runner)(rest.read(), inputs, *details)
+        return result
     except FailedElsewhere:
         return None
     except BaseException:
@@ -68,7 +73,7 @@ def run_function(
     keys: list[list[object]],
     modes: ThreadModes | None,
     unwritten: Mapping[int, str],
-) -> Outputs:
+) -> Result:
     path, args, kwargs = unpack(packed, inputs, WorkerMesh)
     if modes is None:
         result = resolve(path)(*args, **kwargs)
@@ -77,11 +82,11 @@ def run_function(
         with _forbidding_writes(inputs, unwritten, path, advice), modes.applied():
             result = resolve(path)(*args, **kwargs)
     if isinstance(result, torch.Tensor):
-        return [_as_output(result)]
-    return list(map(_as_output, tree_leaves(in_stand_in_order(result, iter(keys)))))
+        return [_as_output(result)], b""
+    return list(map(_as_output, tree_leaves(in_stand_in_order(result, iter(keys))))), b""
 
 
-def run_fetch(packed: bytes, inputs: Outputs, modes: ThreadModes | None, token: int) -> Outputs:
+def run_fetch(packed: bytes, inputs: Outputs, modes: ThreadModes | None, token: int) -> Result:
     """Sends the controller a value. `modes` is None unless the user's `preprocess` makes that value."""
     function, args, kwargs = unpack(packed, inputs, WorkerMesh)
     if function is None:
@@ -92,14 +97,18 @@ def run_fetch(packed: bytes, inputs: Outputs, modes: ThreadModes | None, token: 
         unwritten = dict.fromkeys(range(len(inputs)), "a tensor of the fetch")
         with _forbidding_writes(inputs, unwritten, "preprocess", "which it may only read"), modes.applied():
             value = function(*args)
-    send_value(token, value)
-    return []
+    return send_value(token, value)
 
 
-def send_value(token: int, value: object) -> None:
+def send_value(token: int, value: object) -> Result:
+    """Gets a value to the command's future, and returns the result of that command, which has no outputs."""
+    if type(value) in _SCALARS:
+        # It goes in the batch's answer, where a relay merges equal values.
+        return [], pickle.dumps(value)
     value = tree_map_only(torch.Tensor, lambda tensor: tensor.detach().cpu(), value)
     # Blocks, so that later commands cannot change the value while it is being sent.
     this_worker().agent.call_sync(CONTROLLER[1], deliver, (token, this_worker().rank, value), None, 0)
+    return [], b""
 
 
 def coordinate(mesh: WorkerMesh, dim: str) -> torch.Tensor:

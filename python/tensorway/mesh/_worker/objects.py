@@ -14,7 +14,7 @@ from ... import PeerLost
 from ...rpc import _native
 from .._shared.modes import ThreadModes
 from .._shared.packing import TensorArgument, unpack
-from .commands import send_value
+from .commands import Result, send_value
 from .object_groups import ObjectGroups
 from .state import FailedElsewhere, WorkerMesh, call_on_ranks, current_command, this_worker
 from .writes import detecting_writes
@@ -124,7 +124,7 @@ def run(
     modes: ThreadModes,
     reseeds: bool,
     token: int,
-) -> list[torch.Tensor]:
+) -> Result:
     """Runs one call. It starts on poisoned inputs too, to release ranks that wait in a collective."""
     spawned = _objects[number]
     spawned.call += 1
@@ -133,7 +133,7 @@ def run(
             raise FailedElsewhere
         with spawned.active(reseeds):
             result = _invoke(spawned, packed, inputs[first_argument:], arguments, modes)
-        send_value(token, result)
+        return send_value(token, result)
     except BaseException:
         if spawned.failed:
             raise FailedElsewhere from None
@@ -142,4 +142,3 @@ def run(
             with suppress(PeerLost):
                 call_on_ranks(spawned.groups.mesh.processes, function, number, detail)
         raise
-    return []

@@ -21,6 +21,8 @@ class Worker:
     settings: AgentSettings
     # Tells the native executor of a lost rank.
     on_rank_lost: Callable[[int], None]
+    # Tells it the index of another rank's GPU.
+    set_gpu_of: Callable[[int, int], None]
     # Makes each later use of a tensor's memory fail with the given error text.
     poison: Callable[[torch.Tensor, str], None]
     lost: set[int] = field(default_factory=set)
@@ -93,5 +95,10 @@ def call_on_ranks(
         raise errors[0]
 
 
-def add_peers(others: list[tuple[str, int, str]]) -> None:
-    this_worker().agent.extend([other for other in others if other[1] != this_worker().rank])
+def add_peers(others: list[tuple[str, int, str]], gpus: list[int | None]) -> None:
+    """Takes each rank's name, number and URL, and its GPU. No pipe opens until a call needs it."""
+    worker = this_worker()
+    worker.agent.extend([other for other in others if other[1] != worker.rank])
+    for (_, rank, _), gpu in zip(others, gpus, strict=True):
+        if gpu is not None:
+            worker.set_gpu_of(rank, gpu)
