@@ -6,7 +6,7 @@
 
 #include "references/note_queue.h"
 
-// The lifetime protocol of remote references; docs/architecture.md explains why it is safe.
+// The lifetime protocol of remote references; docs/protocols.md explains why it is safe.
 //
 // An owner lists the workers that use a value, and frees it when none is left and nothing of its own holds
 // it. A message lists its references in a manifest. The sender holds them until the receiver is on the
