@@ -72,7 +72,7 @@ class GilSafeObject {
   py::object object_;
 };
 
-/// StreamEvents one of tensorway's threads while Python code may run on it. Needs no GIL.
+/// Marks one of tensorway's threads while Python code may run on it. Needs no GIL.
 class AgentThreadScope {
  public:
   AgentThreadScope() { interpreter->enter_agent_thread(); }

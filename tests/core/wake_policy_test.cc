@@ -103,7 +103,7 @@ TEST(WakePolicy, AYieldThatLostATimeSliceStopsTheSpinningForAWhile) {
 TEST(WakePolicy, SendsAreBatchedOnlyInABurstThatAWorkerWillWriteWithinATick) {
   static Clock::time_point now{1h};
   detail::WakePolicy policy(kTuning);
-  const auto send = [&] { return policy.sent(nullptr, {}, [] { return now += 5us; }); };
+  const auto send = [&] { return policy.should_batch(nullptr, {}, [] { return now += 5us; }); };
   for (int i = 0; i < 10; ++i) EXPECT_FALSE(send()) << "nobody polls";
 
   detail::ThreadState worker{.is_worker = true, .action = Action::kSleep};

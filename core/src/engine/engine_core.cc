@@ -92,10 +92,11 @@ void EngineCore::flush() {
 }
 
 void EngineCore::update_wakeups() {
-  const Wakeups wanted = policy_->wakeups(pool_->runnable());
+  const Runnable runnable = pool_->runnable();
+  const Wakeups wanted = policy_->wakeups(runnable);
   const bool missed_traffic = !reactor_->arm(wanted);
-  // The last sleeper may not leave for work if no thread can replace it. It tries again whenever it wakes.
-  const bool can_work = !pool_->out_of_threads || pool_->sleepers > 1;
+  // The last sleeper may not leave for a task if no thread can replace it. It tries again whenever it wakes.
+  const bool can_work = !pool_->out_of_threads || pool_->sleepers > 1 || runnable.steps;
   const bool may_end = policy_->stopping() && pool_->drained() && !wanted.waiter_listens;
   if (!missed_traffic && !(wanted.wake_worker && can_work) && !may_end) return;
   if (pool_->sleepers == 0) {
@@ -108,7 +109,7 @@ void EngineCore::update_wakeups() {
 bool EngineCore::ensure_sleeper() {
   if (pool_->sleepers == 0) {
     try {
-      pool_->add_worker(*this, [self = shared_from_this()](Worker& worker) { of(*self).work(worker); });
+      pool_->add_worker(*this, [self = shared_from_this()](WorkerThread& worker) { of(*self).work(worker); });
     } catch (const std::system_error& error) {
       if (!std::exchange(pool_->out_of_threads, true))
         log(LogLevel::kError, std::string("cannot start a thread: ") + error.what());
@@ -116,8 +117,8 @@ bool EngineCore::ensure_sleeper() {
     }
     pool_->sleepers = 1;
     pool_->wakeup_pending = true;
+    pool_->out_of_threads = false;
   }
-  pool_->out_of_threads = false;
   return true;
 }
 
@@ -160,7 +161,7 @@ void EngineCore::when_idle(Queue queue, Task action) {
 }
 
 BlockedTask EngineCore::mark_blocked() {
-  Worker* self = current_worker();
+  WorkerThread* self = current_worker();
   if (self == nullptr || self->queue == nullptr) return {};
   policy_->task_blocked(self->state);
   if (self->blocks++ == 0) ++self->queue->blocked;
@@ -168,13 +169,13 @@ BlockedTask EngineCore::mark_blocked() {
 }
 
 void EngineCore::mark_unblocked(BlockedTask& task) {
-  Worker* worker = std::exchange(task.worker, nullptr);
+  WorkerThread* worker = std::exchange(task.worker, nullptr);
   if (worker != nullptr && worker->serial == task.serial && --worker->blocks == 0) --worker->queue->blocked;
 }
 
 bool EngineCore::should_batch() {
-  const Worker* self = current_worker();
-  return policy_->sent(self == nullptr ? nullptr : &self->state, pool_->runnable(), Clock::now);
+  const WorkerThread* self = current_worker();
+  return policy_->should_batch(self == nullptr ? nullptr : &self->state, pool_->runnable(), Clock::now);
 }
 
 Engine::TimerId EngineCore::start_timer(Clock::duration delay, Task action) {

@@ -59,7 +59,7 @@ void FdWatch::want(Readiness events) {
 
 void add_pollable(Engine& engine, Pollable& source) { reactor_of(engine).add(source); }
 void remove_pollable(Engine& engine, Pollable& source) { reactor_of(engine).remove(source); }
-void rearm_pollables(Engine& engine) { reactor_of(engine).rearm(); }
+void rearm_pollables(Engine& engine) { reactor_of(engine).mark_unarmed(); }
 
 /// Outlives its `Resolver` until libuv has let go of it.
 struct Resolver::Request {

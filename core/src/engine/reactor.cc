@@ -156,13 +156,9 @@ bool Reactor::sleep_as_worker() const {
                      [this](const epoll_event& event) { return event.data.fd == uv_backend_fd(&*loop_); });
 }
 
-bool Reactor::handle_wakeup(bool woken_by_sockets, Clock::time_point now) {
-  if (woken_by_sockets) workers_have_sockets_ = false;
+void Reactor::run_timers(Clock::time_point now) {
   if (now >= alarm_at_) alarm_at_ = Clock::time_point::max();
-  const bool traffic = poll_all(now);
-  // After the traffic: an answer that is here already beats its time-out.
   while (!timers_.empty() && timers_.begin()->first.when <= now) timers_.extract(timers_.begin()).mapped()();
-  return traffic;
 }
 
 void Reactor::wake_worker() const { eventfd_write(worker_doorbell_.get(), 1); }

@@ -23,7 +23,7 @@ inline timespec to_timespec(Clock::duration duration) {
 }
 
 /// Every source of events of one engine: sockets (in a libuv loop), pollables in memory, and timers. Owned by
-/// the progress lock, except for the two `sleep` methods.
+/// the progress lock, except for `sleep_as_worker` and `sleep_as_waiter`.
 ///
 /// Workers do not sleep on libuv's descriptor directly, but on an outer epoll set that holds it. So a thread
 /// that starts to poll can take the sockets away from them without waking any.
@@ -39,20 +39,22 @@ class Reactor {
   bool poll_hot(Clock::time_point now);
   /// Handles the events of all sockets and pollables.
   bool poll_all(Clock::time_point now);
-  /// Lets libuv act on changed watches, which it only does while its loop runs.
+  /// Applies changed watches. libuv does that only in a round of its loop, so this also handles sockets'
+  /// events.
   void flush();
 
   Engine::TimerId start_timer(Clock::time_point when, Task action);
   void cancel_timer(Engine::TimerId& timer);
+  void run_timers(Clock::time_point now);
 
   /// Sets up which events wake whom. Returns false if an event came first, so that it will wake nobody.
   bool arm(const Wakeups& wanted);
 
-  /// Blocks until traffic, the alarm or `wake_worker`, each of which wakes one of the sleeping workers. The
-  /// result is for `handle_wakeup`.
+  /// Blocks until traffic, the alarm or `wake_worker`, each of which wakes one of the sleeping workers.
+  /// Returns whether it was traffic. The kernel has then disarmed the sockets, and `note_sockets_fired` must
+  /// follow.
   [[nodiscard]] bool sleep_as_worker() const;
-  /// Handles all events, and the timers that are due. Returns whether there was traffic.
-  bool handle_wakeup(bool woken_by_sockets, Clock::time_point now);
+  void note_sockets_fired() { workers_have_sockets_ = false; }
   void wake_worker() const;
 
   /// Blocks until traffic, `until` or `wake_waiter`. For one thread at a time.
@@ -79,7 +81,7 @@ class Reactor {
   void count_hot(int change) { hot_watches_ += change; }
   void add(Pollable& source);
   void remove(Pollable& source);
-  void rearm() { armed_ = false; }
+  void mark_unarmed() { armed_ = false; }
 
  private:
   struct Slot {
@@ -117,7 +119,7 @@ class Reactor {
   bool saw_event_ = false;
   bool changed_ = false;
   bool workers_have_sockets_ = false;
-  /// `armed_`: every pollable is known to be. `disarmed_`: none is.
+  /// Whether all pollables are known to be armed, and whether all are known to be disarmed.
   bool armed_ = false;
   bool disarmed_ = true;
 };

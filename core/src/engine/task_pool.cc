@@ -17,7 +17,7 @@ TaskPool::TaskPool(const Config& config) {
 
 TaskPool::~TaskPool() {
   // Threads are left only if one of them stopped the engine. Each has let go of it, so is about to end.
-  for (Worker& worker : workers_) {
+  for (WorkerThread& worker : workers_) {
     if (worker.thread.joinable()) worker.thread.detach();
   }
 }
@@ -46,7 +46,7 @@ Task TaskPool::start_step() {
   return step;
 }
 
-Task TaskPool::start_task(Worker& worker, Clock::time_point now) {
+Task TaskPool::start_task(WorkerThread& worker, Clock::time_point now) {
   TaskQueue& from = *std::ranges::find_if(queues_, &TaskQueue::can_start);
   const bool ordinary_is_next =
       from.ordinary_may_start() &&
@@ -63,7 +63,7 @@ Task TaskPool::start_task(Worker& worker, Clock::time_point now) {
   return task;
 }
 
-void TaskPool::finish_task(Worker& worker) {
+void TaskPool::finish_task(WorkerThread& worker) {
   TaskQueue& from = *std::exchange(worker.queue, nullptr);
   --from.running;
   --running_;
@@ -73,21 +73,21 @@ void TaskPool::finish_task(Worker& worker) {
   for (const Task& action : std::exchange(from.on_idle, {})) action();
 }
 
-void TaskPool::relieve_callbacks(Clock::time_point now) {
+void TaskPool::allow_callback_if_stalled(Clock::time_point now) {
   TaskQueue& callbacks = queue(Engine::Queue::kCallbacks);
   callbacks.may_exceed_limit = callbacks.running - callbacks.blocked < TaskQueue::kMostBlocked &&
                                now - callbacks.last_start > kLongestCallbackStall;
 }
 
-void TaskPool::add_worker(const EngineCore& engine, const std::function<void(Worker&)>& body) {
-  std::list<Worker> added(1);
+void TaskPool::add_worker(const EngineCore& engine, const std::function<void(WorkerThread&)>& body) {
+  std::list<WorkerThread> added(1);
   added.front().engine = &engine;
   added.front().thread = std::thread(body, std::ref(added.front()));
   workers_.splice(workers_.end(), added);
 }
 
 std::thread TaskPool::take_thread() {
-  for (Worker& worker : workers_) {
+  for (WorkerThread& worker : workers_) {
     if (worker.thread.joinable()) return std::move(worker.thread);
   }
   return {};

@@ -12,13 +12,13 @@ namespace tensorway::detail {
 struct TaskQueue;
 
 /// One of a context's own threads. Owned by the progress lock.
-struct Worker {
+struct WorkerThread {
   const EngineCore* engine = nullptr;
   std::thread thread{};
   ThreadState state{.is_worker = true, .action = Action::kSleep};
   /// The queue of the task that it is running, if any.
   TaskQueue* queue = nullptr;
-  /// Counts its finished tasks, which makes their `BlockedTask`s void.
+  /// Rises after each task, so that the `BlockedTask` of an earlier one is ignored.
   std::uint64_t serial = 0;
   /// How many things its task is waiting for.
   std::size_t blocks = 0;
@@ -73,14 +73,14 @@ class TaskPool {
   Task start_step();
   void finish_step() { --running_; }
   /// Takes the next task of the first runnable queue.
-  Task start_task(Worker& worker, Clock::time_point now);
-  void finish_task(Worker& worker);
+  Task start_task(WorkerThread& worker, Clock::time_point now);
+  void finish_task(WorkerThread& worker);
   /// Lets one callback start over the limit if none has started for a while: those that are running may be
   /// waiting, by means that the pool cannot see, for one that is still queued.
-  void relieve_callbacks(Clock::time_point now);
+  void allow_callback_if_stalled(Clock::time_point now);
 
   /// Starts a thread that runs `body`. Throws `std::system_error`.
-  void add_worker(const EngineCore& engine, const std::function<void(Worker&)>& body);
+  void add_worker(const EngineCore& engine, const std::function<void(WorkerThread&)>& body);
   /// A thread that has not been joined yet, or an empty one.
   std::thread take_thread();
 
@@ -97,7 +97,7 @@ class TaskPool {
   std::uint64_t last_serial_ = 0;
   /// Steps and tasks together.
   std::size_t running_ = 0;
-  std::list<Worker> workers_;
+  std::list<WorkerThread> workers_;
 };
 
 }  // namespace tensorway::detail

@@ -89,6 +89,7 @@ bool EngineCore::poll_for(FutureState& future, ThreadState& self, Clock::time_po
   Waiter sleeper{.in_reactor = true};
   for (Action action = kContinue;; now = Clock::now()) {
     Task step;
+    const Engine* outer = nullptr;
     {
       const Lock lock(*this);
       policy_->resume(self, now);
@@ -109,11 +110,14 @@ bool EngineCore::poll_for(FutureState& future, ThreadState& self, Clock::time_po
       if (action == kSleep && (!deferred_.empty() || !disposed_.empty())) action = kContinue;
       policy_->begin(self, action, {}, now);
       if (action == kPark || now >= until) return action != kPark;
-      if (action == kStep) step = pool_->start_step();
+      if (action == kStep) {
+        step = pool_->start_step();
+        // Before unlocking: a deleter that closes the context must not wait for this very step.
+        outer = std::exchange(stepping, this);
+      }
       if (action == kSleep) future.waiters.push_back(&sleeper);
     }
     if (action == kStep) {
-      const Engine* outer = std::exchange(stepping, this);
       run(step);
       stepping = outer;
     }

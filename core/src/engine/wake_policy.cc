@@ -19,7 +19,7 @@ void WakePolicy::resume(ThreadState& self, Clock::time_point now) {
   if (self.action == kTask) tasks_are_short_ = now - self.began < tuning_.short_absence;
   if (self.action == kStep || self.action == kTask || self.action == kLongTask) self.active = now;
   if (self.action == kYield) note_yield(self.yielded, now);
-  if (self.action == kSleep && self.is_worker) expire(now);
+  if (self.action == kSleep && self.is_worker) drop_overdue_forecasts(now);
 }
 
 void WakePolicy::note_yield(Clock::duration took, Clock::time_point now) {
@@ -29,7 +29,7 @@ void WakePolicy::note_yield(Clock::duration took, Clock::time_point now) {
   if (took > tuning_.tick) no_spin_until_ = now + std::min(4 * took, tuning_.longest_no_spin);
 }
 
-void WakePolicy::expire(Clock::time_point now) {
+void WakePolicy::drop_overdue_forecasts(Clock::time_point now) {
   last_wakeup_ = now;
   // The worker that woke goes on to poll, which writes the batch.
   batching_since_.reset();
@@ -141,7 +141,7 @@ void WakePolicy::task_blocked(const ThreadState& self) {
   if (short_task_thread_ == &self) short_task_thread_ = nullptr;
 }
 
-bool WakePolicy::sent(const ThreadState* self, Runnable runnable, Clock::time_point (*now)()) {
+bool WakePolicy::should_batch(const ThreadState* self, Runnable runnable, Clock::time_point (*now)()) {
   if (self != nullptr) return short_task_thread_ == self && runnable.tasks;
   if (++send_streak_ == 1) return false;
   const Clock::time_point previous = std::exchange(last_send_, now());

@@ -18,8 +18,9 @@ struct Tuning {
   Clock::duration short_absence = std::chrono::microseconds(100);
   /// The longest that traffic stays unnoticed because a thread was wrongly expected back.
   Clock::duration tick = std::chrono::milliseconds(1);
-  /// After this many short gaps a thread is expected to wait again. So the one tick that the end of its loop
-  /// may cost is small beside the wake-ups that the loop has saved.
+  /// After this many waits with short gaps, workers leave the polling to that thread between its waits too.
+  /// The count is high, so that the tick which the loop's end may cost is small beside the wake-ups that it
+  /// saves.
   std::uint32_t loop_waits = 64;
 
   /// This many sends in a row, each within `burst_gap` of the last, are a burst.
@@ -33,8 +34,8 @@ struct Tuning {
   /// Nobody polls for at most this long after a yield that took more than a tick.
   Clock::duration longest_no_spin = std::chrono::milliseconds(50);
 
-  /// A worker wakes at least this often, and replaces a poller that it has not seen for as long: one that is
-  /// stuck in a deleter. It also spares a new timer that is further off a system call.
+  /// A worker wakes at least this often, and replaces a poller that has been stuck in a deleter for as long.
+  /// So a timer that is further off needs no system call to start.
   Clock::duration longest_sleep = std::chrono::milliseconds(100);
 };
 
@@ -49,7 +50,7 @@ struct alignas(4) Runnable {
 
 /// What a thread does when it next unlocks.
 enum class Action : std::uint8_t {
-  /// Stands for the last action of a waiter that has had none yet.
+  /// The initial value for a waiter.
   kStartWaiting,
   /// Locks again at once, so that deferred work is done before it sleeps.
   kContinue,
@@ -116,7 +117,7 @@ class WakePolicy {
   void task_blocked(const ThreadState& self);
   /// A worker, or a user's thread if `self` is null, sends a small message. Returns whether to batch it.
   /// `now` is a function, since a caller that waits for each answer should not pay for the clock.
-  bool sent(const ThreadState* self, Runnable runnable, Clock::time_point (*now)());
+  bool should_batch(const ThreadState* self, Runnable runnable, Clock::time_point (*now)());
 
   /// From now on workers poll only for steps.
   void stop() { stopping_ = true; }
@@ -130,11 +131,11 @@ class WakePolicy {
   [[nodiscard]] bool worker_is_near() const;
   void wait_began(ThreadState& self, Clock::time_point now);
   void note_yield(Clock::duration took, Clock::time_point now);
-  void expire(Clock::time_point now);
+  void drop_overdue_forecasts(Clock::time_point now);
 
   const Tuning tuning_;
 
-  /// The one thread that spins and runs steps.
+  /// The one thread that spins and starts steps. One that it has replaced may still be finishing a step.
   const ThreadState* poller_ = nullptr;
   /// A worker in a task that is expected to be short. It stands in for the poller, so that one thread serves
   /// a stream of short calls.

@@ -9,15 +9,15 @@
 namespace tensorway::detail {
 namespace {
 
-thread_local Worker* this_worker = nullptr;
+thread_local WorkerThread* this_worker = nullptr;
 
 }  // namespace
 
-Worker* EngineCore::current_worker() const {
+WorkerThread* EngineCore::current_worker() const {
   return this_worker != nullptr && this_worker->engine == this ? this_worker : nullptr;
 }
 
-void EngineCore::work(Worker& self) {
+void EngineCore::work(WorkerThread& self) {
   using enum Action;
   pthread_setname_np(pthread_self(), "tensorway");
   this_worker = &self;
@@ -31,13 +31,7 @@ void EngineCore::work(Worker& self) {
       policy_->resume(self.state, now);
       if (action == kStep) pool_->finish_step();
       if (action == kTask || action == kLongTask) pool_->finish_task(self);
-      if (action == kSleep) {
-        --pool_->sleepers;
-        pool_->wakeup_pending = false;
-        pool_->relieve_callbacks(now);
-        if (!stopped_ && reactor_->handle_wakeup(woken_by_sockets, now))
-          policy_->found_traffic(self.state, now);
-      }
+      if (action == kSleep) handle_wakeup(self, woken_by_sockets, now);
       action = stopped_ ? kSleep : choose_work(self, now);
       if (stopped_) {
         // Each worker wakes the next. Nobody is in the reactor when the last one closes it.
@@ -49,8 +43,8 @@ void EngineCore::work(Worker& self) {
       if (action == kSleep) ++pool_->sleepers;
       policy_->begin(self.state, action, pool_->runnable(), now);
     }
-    if (work) run(work);
-    // A task that forked comes back here in the child, which has no engine to go on with.
+    if (work && !inherited()) run(work);
+    // A task or deleter that forked comes back here in the child, which has no engine to go on with.
     if (inherited()) _exit(0);
     if (action == kSpin || action == kYield) pause(self.state, action);
     if (action == kSleep) woken_by_sockets = reactor_->sleep_as_worker();
@@ -58,16 +52,29 @@ void EngineCore::work(Worker& self) {
   this_worker = nullptr;
 }
 
-Action EngineCore::choose_work(Worker& self, Clock::time_point now) {
+void EngineCore::handle_wakeup(WorkerThread& self, bool woken_by_sockets, Clock::time_point now) {
+  --pool_->sleepers;
+  pool_->wakeup_pending = false;
+  if (stopped_) return;
+  pool_->allow_callback_if_stalled(now);
+  if (woken_by_sockets) reactor_->note_sockets_fired();
+  if (reactor_->poll_all(now)) policy_->found_traffic(self.state, now);
+  // Before the timers: an answer that is here already beats its time-out.
+  flush();
+  reactor_->run_timers(now);
+}
+
+Action EngineCore::choose_work(WorkerThread& self, Clock::time_point now) {
   if (policy_->may_poll(self.state, pool_->runnable(), now) && self.state.action != Action::kSleep &&
       reactor_->poll_hot(now)) {
     policy_->found_traffic(self.state, now);
   }
   flush();
   const Action action = policy_->choose(self.state, pool_->runnable(), now);
-  // Timers and deaths must be noticed, so the last sleeper stays if no thread can replace it. Once the engine
-  // is stopping, the last tasks matter more.
-  if (action != Action::kSleep && (ensure_sleeper() || policy_->stopping())) return action;
+  // Timers and deaths must be noticed. So if no thread can replace the last sleeper, it leaves only for one
+  // step at a time, or for the last tasks of an engine that is stopping.
+  const bool one_step = action == Action::kStep && self.state.action == Action::kSleep;
+  if (action != Action::kSleep && (ensure_sleeper() || one_step || policy_->stopping())) return action;
   if (!deferred_.empty() || !disposed_.empty()) {
     // Deferred work may block, so this thread must not count as a sleeper until that is done.
     if (!pool_->out_of_threads) ensure_sleeper();

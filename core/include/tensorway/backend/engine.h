@@ -38,9 +38,9 @@ class Engine : public std::enable_shared_from_this<Engine> {
   enum class Queue {
     /// Parts of a large copy. Up to `copy_threads` - 1 run at once.
     kCopies,
-    /// Work that may block, such as loading a library. No limit.
+    /// Work that may block, such as loading a library. Any number run at once.
     kBlocking,
-    /// The library's own follow-up work, which users' callbacks may be waiting for. No limit.
+    /// The library's own follow-up work, which users' callbacks may be waiting for. Any number run at once.
     kContinuations,
     /// Users' callbacks.
     kCallbacks,

@@ -16,12 +16,13 @@ class Reactor;
 class TaskPool;
 class WakePolicy;
 struct ThreadState;
-struct Worker;
+struct WorkerThread;
 enum class Action : std::uint8_t;
 
-/// A running task that waits for something. Meanwhile it does not count towards its queue's limit.
+/// A running task that waits for a future, or has an unanswered call. Meanwhile it does not count towards its
+/// queue's limit.
 struct BlockedTask {
-  Worker* worker = nullptr;
+  WorkerThread* worker = nullptr;
   std::uint64_t serial = 0;
 };
 
@@ -95,9 +96,10 @@ class EngineCore final : public Engine {
   void pause(ThreadState& thread, Action action) const;
 
   // worker_loop.cc
-  void work(Worker& self);
-  Action choose_work(Worker& self, Clock::time_point now);
-  [[nodiscard]] Worker* current_worker() const;
+  void work(WorkerThread& self);
+  void handle_wakeup(WorkerThread& self, bool woken_by_sockets, Clock::time_point now);
+  Action choose_work(WorkerThread& self, Clock::time_point now);
+  [[nodiscard]] WorkerThread* current_worker() const;
 
   // wait_loop.cc
   /// Polls until `future` is done or `until` has come. Returns false if this thread should park instead.
