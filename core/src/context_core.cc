@@ -8,6 +8,7 @@
 #include <fstream>
 
 #include "buffer_cache.h"
+#include "link/url_transport.h"
 #include "pipe/pipe_core.h"
 #include "tensorway/backend/background.h"
 #include "tensorway/backend/offload.h"
@@ -24,20 +25,6 @@ constexpr Clock::duration kTrimInterval = std::chrono::seconds(2);
 /// After a peer has left: long enough for the values that it owned here to be freed.
 constexpr Clock::duration kHeapTrimDelay = std::chrono::milliseconds(250);
 
-const Transport& transport_for(const Registry& registry, const Config& config, std::string_view text) {
-  const Url url = Url::parse(text);
-  if (url.address.empty())
-    throw InvalidArgument(fmt::format("\"{}\" is not a URL; one looks like tcp://127.0.0.1:9000", text));
-  const auto listed = [&](std::string_view name) { return std::ranges::count(config.transports, name) > 0; };
-  if (url.scheme == "tls" && !listed("tls"))
-    throw InvalidArgument("a tls:// URL needs tls in transports (TENSORWAY_TRANSPORTS)");
-  // Otherwise a pipe's first connection may use tcp, whether it is listed or not.
-  if (url.scheme == "tcp" && listed("tls") && !listed("tcp"))
-    throw InvalidArgument(
-        fmt::format("{} is not encrypted, and transports has tls but not tcp; use tls://", text));
-  return registry.transport(url.scheme);
-}
-
 std::string host_id_of(const Config& config) {
   std::string id = config.host_id;
   if (id.empty()) std::ifstream("/proc/sys/kernel/random/boot_id") >> id;
@@ -49,8 +36,10 @@ std::string host_id_of(const Config& config) {
 void ListenerEnd::close() {
   if (!sink_) return;
   const std::shared_ptr<Sink> sink = std::move(sink_);
-  listener_->on_pipe = {};
-  listener_->remove_user();
+  for (const auto& address : addresses_) {
+    address->on_pipe = {};
+    address->remove_user();
+  }
   context_->engine().dispose(context_->listeners_.extract(shared_from_this()).value());
   context_->engine().dispose(sink);
   sink->on_listener_closed();
@@ -119,22 +108,33 @@ std::shared_ptr<ListenerEnd> ContextCore::listen(std::string_view url,
                                                  std::shared_ptr<ListenerEnd::Sink> sink) {
   engine_->refuse_if_inherited();
   const std::string chosen(url.empty() ? listen_url(config_, default_host(config_)) : url);
-  const Transport& transport = transport_for(registry_, config_, chosen);
-  std::unique_ptr<Acceptor> acceptor = transport.listen(Url::parse(chosen).address, config_);
+  const Transport& transport = transport_for(*this, chosen);
+  const Url asked = Url::parse(chosen);
+  std::unique_ptr<Acceptor> acceptor = transport.listen(asked.address, config_);
+  const auto listener = std::make_shared<ListenerEnd>();
+  listener->url_ = asked.scheme + "://" + acceptor->address();
+  LocalAlias alias = listen_on_alias(*this, Url::parse(listener->url_));
 
   const Engine::Lock lock(*engine_);
   refuse_if_closed();
-  const auto listener = std::make_shared<ListenerEnd>();
   listener->context_ = shared_from_this();
   listener->sink_ = std::move(sink);
-  listener->url_ = fmt::format("{}://{}", transport.name(), acceptor->address());
-  listener->listener_ = std::make_shared<AuthListener>(*engine_, config_, transport, std::move(acceptor));
-  listener->listener_->backlog_full = [&sink = *listener->sink_] { return sink.full(); };
-  listener->listener_->on_pipe = [this, &listener = *listener](std::shared_ptr<HandshakeIo> io) {
-    auto pipe = std::make_shared<PipeCore>(shared_from_this(), "");
-    pipes_.emplace(pipe.get(), pipe);
-    pipe->accept(listener.listener_, std::move(io), listener.sink_->on_pipe(pipe));
+  const auto accept_on = [&](const Transport& by, std::unique_ptr<Acceptor> socket) {
+    const auto address = std::make_shared<AuthListener>(*engine_, config_, by, std::move(socket));
+    address->backlog_full = [&sink = *listener->sink_] { return sink.full(); };
+    address->on_pipe = [this, &address = *address,
+                        &sink = *listener->sink_](std::shared_ptr<HandshakeIo> io) {
+      auto pipe = std::make_shared<PipeCore>(shared_from_this(), "");
+      pipes_.emplace(pipe.get(), pipe);
+      pipe->accept(address.shared_from_this(), std::move(io), sink.on_pipe(pipe));
+    };
+    return listener->addresses_.emplace_back(address);
   };
+  const std::shared_ptr<AuthListener> port = accept_on(transport, std::move(acceptor));
+  if (alias.acceptor) {
+    accept_on(*alias.transport, std::move(alias.acceptor))->port_listener = port;
+    port->add_user();
+  }
   if (first_url_.empty()) first_url_ = listener->url();
   return *listeners_.insert(listener).first;
 }
@@ -177,10 +177,17 @@ std::vector<PeerMetrics> ContextCore::metrics() {
 std::shared_ptr<PipeEnd> ContextCore::connect(std::string_view url, std::string peer,
                                               std::shared_ptr<PipeEnd::Sink> sink) {
   refuse_if_closed();
-  const Transport& transport = transport_for(registry_, config_, url);
+  const Transport& transport = transport_for(*this, url);
   auto pipe = std::make_shared<PipeCore>(
       shared_from_this(), peer.empty() ? std::string(url) : fmt::format("worker \"{}\" at {}", peer, url));
-  pipe->dial(transport, Url::parse(url).address, std::move(peer), std::move(sink));
+  const Url parts = Url::parse(url);
+  LocalAlias alias = dial_alias(*this, parts);
+  if (alias.connection) {
+    pipe->dial(*alias.transport, alias.address, std::move(peer), std::move(sink),
+               std::move(alias.connection));
+  } else {
+    pipe->dial(transport, parts.address, std::move(peer), std::move(sink));
+  }
   pipes_.emplace(pipe.get(), pipe);
   return pipe;
 }

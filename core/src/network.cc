@@ -32,6 +32,20 @@ std::vector<SocketAddress> look_up(const std::string& host, int port, int flags)
   return detail::addresses_in(found);
 }
 
+/// Each IP address of this network namespace, with the name of its interface.
+std::vector<std::pair<std::string, SocketAddress>> list_interfaces() {
+  ifaddrs* list = nullptr;
+  if (getifaddrs(&list) != 0)
+    throw InvalidArgument("cannot list network interfaces: " + describe_errno(errno));
+  const std::unique_ptr<ifaddrs, void (*)(ifaddrs*)> owner(list, freeifaddrs);
+  std::vector<std::pair<std::string, SocketAddress>> all;
+  for (const ifaddrs* entry = list; entry != nullptr; entry = entry->ifa_next) {
+    const int family = entry->ifa_addr != nullptr ? entry->ifa_addr->sa_family : AF_UNSPEC;
+    if (family == AF_INET || family == AF_INET6) all.emplace_back(entry->ifa_name, copy_of(entry->ifa_addr));
+  }
+  return all;
+}
+
 }  // namespace
 
 addrinfo detail::stream_hints(int flags) {
@@ -70,26 +84,25 @@ std::vector<SocketAddress> parse_address(const std::string& host, int port) {
 std::vector<SocketAddress> resolve_now(const std::string& host, int port) { return look_up(host, port, 0); }
 
 std::string interface_address(std::string_view interface) {
-  ifaddrs* list = nullptr;
-  if (getifaddrs(&list) != 0)
-    throw InvalidArgument("cannot list network interfaces: " + describe_errno(errno));
-  const std::unique_ptr<ifaddrs, void (*)(ifaddrs*)> owner(list, freeifaddrs);
-
   std::set<std::string> names;
   std::string ipv6;
-  for (const ifaddrs* entry = list; entry != nullptr; entry = entry->ifa_next) {
-    const int family = entry->ifa_addr != nullptr ? entry->ifa_addr->sa_family : AF_UNSPEC;
-    if (family != AF_INET && family != AF_INET6) continue;
-    names.insert(entry->ifa_name);
-    if (interface != entry->ifa_name) continue;
-    std::string host = copy_of(entry->ifa_addr).host();
-    if (family == AF_INET) return host;
+  for (const auto& [name, address] : list_interfaces()) {
+    names.insert(name);
+    if (name != interface) continue;
+    if (address.storage.ss_family == AF_INET) return address.host();
     // A link-local address, which has a "%zone", is the last resort.
-    if (ipv6.empty() || ipv6.find('%') != std::string::npos) ipv6 = std::move(host);
+    if (ipv6.empty() || ipv6.find('%') != std::string::npos) ipv6 = address.host();
   }
   if (!ipv6.empty()) return ipv6;
   throw InvalidArgument(fmt::format("no network interface \"{}\" has an address here; valid interfaces: {}",
                                     interface, fmt::join(names, ", ")));
+}
+
+std::string interface_with(std::string_view address) {
+  for (const auto& [name, own] : list_interfaces()) {
+    if (own.host() == address) return name;
+  }
+  return {};
 }
 
 std::string default_host(const Config& config) {
@@ -112,10 +125,22 @@ std::string address_towards(std::string_view host) {
   throw InvalidArgument(fmt::format("no route to \"{}\": {}", host, describe_errno(code)));
 }
 
+bool encrypts_tcp_urls(const Config& config) {
+  return std::ranges::count(config.transports, "tls") > 0 &&
+         std::ranges::count(config.transports, "tcp") == 0;
+}
+
+bool uses_certificates(const Config& config) {
+  return std::ranges::count(config.transports, "tls") > 0 &&
+         !(config.tls_certificate.empty() && config.tls_key.empty() && config.tls_ca.empty());
+}
+
 std::string listen_url(const Config& config, std::string_view host) {
-  const std::vector<std::string>& names = config.transports;
-  const bool encrypted = std::ranges::find(names, "tls") < std::ranges::find(names, "tcp");
-  return Url::of(encrypted ? "tls" : "tcp", host).text();
+  const bool prefers_tls =
+      std::ranges::find(config.transports, "tls") < std::ranges::find(config.transports, "tcp");
+  return Url::of(prefers_tls && (uses_certificates(config) || !encrypts_tcp_urls(config)) ? "tls" : "tcp",
+                 host)
+      .text();
 }
 
 }  // namespace tensorway

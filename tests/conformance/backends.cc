@@ -30,7 +30,7 @@ std::string Backends::obstacle() const {
 
 std::vector<Backends> backends_between_processes() {
   std::vector<Backends> pairs;
-  // tls needs certificates, and has its tests in tests/tls.
+  // tls has its tests in tests/tls.
   for (const char* transport : {"shm", "tcp"}) {
     for (const char* channel : {"cma", "shm", "basic"}) pairs.push_back({transport, channel});
   }

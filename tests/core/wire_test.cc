@@ -116,6 +116,7 @@ class WireTest : public ::testing::Test {
  protected:
   static Config config() {
     Config config = Config::defaults();
+    config.transports = {"shm", "tcp"};
     config.secret = "swordfish";
     config.log = LogLevel::kOff;
     config.max_frame_bytes = 256 << 10;

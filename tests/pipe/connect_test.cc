@@ -95,9 +95,10 @@ TEST(Connect, NeedsTheSameSecretOverSharedMemory) {
 }
 
 TEST(Connect, MovesControlToSharedMemoryUnlessAnEndListsOnlyTcp) {
+  const Settings plain{"transports=shm,tcp"};
   const Settings only_tcp{"transports=tcp"};
   for (const auto& [dialling, listening, expected] : std::vector<std::tuple<Settings, Settings, std::string>>{
-           {{}, {}, "shm"}, {only_tcp, {}, "tcp"}, {{}, only_tcp, "tcp"}}) {
+           {plain, plain, "shm"}, {only_tcp, plain, "tcp"}, {plain, only_tcp, "tcp"}}) {
     const Peer peer({}, listening);
     Context context = make_context(dialling);
     Pipe pipe = context.connect(peer.url());

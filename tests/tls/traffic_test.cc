@@ -14,9 +14,8 @@ namespace {
 class OverTls : public testing::TestWithParam<std::string> {};
 
 TEST_P(OverTls, Passes) {
-  Authority authority;
-  const Peer peer({"--conformance"}, authority.settings());
-  Context context = make_context(authority.settings());
+  const Peer peer({"--conformance"}, {"transports=tls", "channels=basic"});
+  Context context = make_context({"transports=tls", "channels=basic"});
   const conformance::Options options{.seed = static_cast<std::uint64_t>(GTEST_FLAG_GET(random_seed)),
                                      .max_bytes = std::size_t{10} << 20,
                                      .transport = "tls",
@@ -33,9 +32,11 @@ constexpr std::string_view kInlineText = "a small tensor in the clear";
 constexpr std::string_view kBulkText = "a large tensor in the clear";
 
 /// What the network sees of a call between two agents.
-std::string wire_of_a_call(Authority& authority, const Settings& settings) {
-  rpc::Agent caller("caller", builtin_registry(), make_config(authority.settings(settings)));
-  rpc::Agent callee("callee", builtin_registry(), make_config(authority.settings(settings)));
+std::string wire_of_a_call(Config config) {
+  config.host_id = "one";
+  rpc::Agent caller("caller", builtin_registry(), config);
+  config.host_id = "another";
+  rpc::Agent callee("callee", builtin_registry(), config);
   callee.handle(rpc::user_request(0), [](rpc::Message message, const rpc::WorkerInfo& /*caller*/) {
     message.type = rpc::user_response(0);
     return message;
@@ -61,8 +62,9 @@ std::string wire_of_a_call(Authority& authority, const Settings& settings) {
 
 TEST(Wire, ShowsPlainBytesOverTcpAndNoneOverTls) {
   Authority authority;
-  const std::string plain = wire_of_a_call(authority, {"transports=shm,tcp"});
-  const std::string sealed = wire_of_a_call(authority, {"transports=shm,tls"});
+  const std::string plain = wire_of_a_call(make_config({"transports=shm,tcp"}));
+  const std::string sealed =
+      wire_of_a_call(Config::defaults()) + wire_of_a_call(make_config(authority.settings()));
   for (const std::string_view text : {kMetadata, kInlineText, kBulkText, std::string_view("callee")}) {
     EXPECT_NE(plain.find(text), std::string::npos) << text;
     EXPECT_EQ(sealed.find(text), std::string::npos) << text;

@@ -33,6 +33,13 @@ class RawTls {
     }
   }
 
+  /// Gives less if the stream ends.
+  [[nodiscard]] std::string read(std::size_t count) const {
+    std::string bytes;
+    for (char byte = 0; bytes.size() < count && SSL_read(get(), &byte, 1) == 1;) bytes += byte;
+    return bytes;
+  }
+
  private:
   const std::shared_ptr<SSL_CTX> context_{SSL_CTX_new(TLS_method()), SSL_CTX_free};
   const std::shared_ptr<SSL> session_{SSL_new(context_.get()), SSL_free};
@@ -111,32 +118,64 @@ TEST_F(Trust, ACertificateDoesNotReplaceTheSecret) {
   EXPECT_THAT(dial(authority_.settings({"secret=guess"}), listener_.url()), refused_for("TENSORWAY_SECRET"));
 }
 
-TEST_F(Trust, AHolderOfACertificateCannotPassOnTheProofOfTheSecret) {
+/// Ends TLS with certificates of its own, and passes on the handshake that is inside.
+void expect_no_way_through_the_middle(Authority& authority, const Settings& settings) {
+  Context server = make_context(settings);
+  const Listener listener = server.listen();
   const Socket door(AF_INET);
   const int port = door.bind();
   door.listen();
-  Context client = make_context(authority_.settings());
-  const Pipe pipe = client.connect("tls://127.0.0.1:" + std::to_string(port));
+  Context client = make_context(settings);
+  const Pipe pipe = client.connect(tcp_url("127.0.0.1", port));
 
   const Socket near(door, Socket::Accept{});
   const Socket far(AF_INET);
-  far.connect(port_of(listener_.url()));
-  const RawTls to_client(near, authority_.issue());
-  const RawTls to_server(far, authority_.issue());
+  far.connect(port_of(listener.url()));
+  const RawTls to_client(near, authority.issue());
+  const RawTls to_server(far, authority.issue());
   ASSERT_EQ(SSL_accept(to_client.get()), 1);
   ASSERT_EQ(SSL_connect(to_server.get()), 1);
-  // The confirmation and an opening; an opening and the claim; the ruling.
+  // The confirmation and an opening; an opening and the request; the reply.
   to_server.pass_on(1 + 32, to_client);
   to_client.pass_on(32 + 48, to_server);
   to_server.pass_on(36, to_client);
   EXPECT_THAT(ending(pipe.connected()), refused_for("different secrets"));
 }
 
+TEST_F(Trust, TheProofOfTheSecretCannotBePassedOnToAnotherSession) {
+  expect_no_way_through_the_middle(authority_, authority_.settings({"log=off"}));
+  expect_no_way_through_the_middle(authority_, {"log=off"});
+}
+
+TEST_F(Trust, ADiallerWithAWrongProofGetsNoneToTestGuessesAgainst) {
+  Context server = make_context({"secret=weak", "log=off"});
+  const Listener listener = server.listen();
+  const Socket socket(AF_INET);
+  socket.connect(port_of(listener.url()));
+  const RawTls stranger(socket);
+  ASSERT_EQ(SSL_connect(stranger.get()), 1);
+  EXPECT_EQ(SSL_version(stranger.get()), TLS1_3_VERSION);
+  // The confirmation and an opening, which serves as this end's too.
+  const std::string request = stranger.read(1 + 32).substr(1) + std::string(48, '\0');
+  ASSERT_EQ(SSL_write(stranger.get(), request.data(), static_cast<int>(request.size())), 80);
+  EXPECT_EQ(stranger.read(100), "\2" + std::string(35, '\0'));
+}
+
+TEST_F(Trust, CertificatesAreDemandedOnOneHostToo) {
+  const Settings with = authority_.settings({"transports=shm,tls", "host_id=", "log=off"});
+  Context demanding = make_context(with);
+  EXPECT_THAT(dial({}, demanding.listen("tcp://127.0.0.1:0").url()),
+              refused_for("does not trust this end's certificate"));
+  Context without = make_context({"log=off"});
+  EXPECT_THAT(dial(with, without.listen().url()), refused_for("its certificate is not trusted"));
+}
+
 TEST_F(Trust, TcpAndTlsTellEachOtherApart) {
-  EXPECT_THAT(dial({}, "tcp" + listener_.url().substr(3)),
+  EXPECT_THAT(dial({"transports=tcp"}, "tcp" + listener_.url().substr(3)),
               refused_for("it speaks TLS and this end does not"));
-  Context plain = make_context({"log=off"});
+  Context plain = make_context({"transports=tcp", "log=off"});
   const Listener plain_listener = plain.listen();
+  EXPECT_THAT(dial({}, plain_listener.url()), refused_for("does not speak TLS"));
   EXPECT_THAT(dial(authority_.settings(), "tls" + plain_listener.url().substr(3)),
               refused_for("does not speak TLS"));
   EXPECT_THAT([&] { (void)plain.connect(listener_.url()); },
@@ -145,10 +184,9 @@ TEST_F(Trust, TcpAndTlsTellEachOtherApart) {
 
 TEST_F(Trust, TcpIsUsedOnlyIfItIsListedToo) {
   EXPECT_THAT(listener_.url(), testing::StartsWith("tls://127.0.0.1:"));
-  EXPECT_THAT([&] { (void)server_.listen("tcp://127.0.0.1:0"); },
-              ThrowsMessage<InvalidArgument>(HasSubstr("not encrypted")));
-  EXPECT_THAT([&] { (void)server_.connect("tcp" + listener_.url().substr(3)); },
-              ThrowsMessage<InvalidArgument>(HasSubstr("not encrypted")));
+  EXPECT_EQ(dial(authority_.settings(), "tcp" + listener_.url().substr(3)), "ok");
+  Context plain = make_context({"transports=tcp"});
+  EXPECT_EQ(dial(authority_.settings({"transports=tls,tcp"}), plain.listen().url()), "ok");
 
   const auto transport_between = [&](const Settings& dialling, const Settings& listening) {
     const Link link(authority_.settings(dialling), authority_.settings(listening));

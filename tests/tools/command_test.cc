@@ -112,6 +112,17 @@ TEST_F(DoctorTest, SaysWhereTheKeyIsWithoutShowingIt) {
   EXPECT_THAT(output_of({"doctor"}), AllOf(HasSubstr(key.file.string()), Not(HasSubstr(key.text))));
 }
 
+TEST_F(DoctorTest, SaysWhetherTrafficIsEncrypted) {
+  EXPECT_EQ(json::parse(output_of({"doctor", "--json"})).at("encrypted"), true);
+  EXPECT_THAT(output_of({"doctor"}), AllOf(HasSubstr("is encrypted by TLS"), Not(HasSubstr("NOT")),
+                                           ContainsRegex("transport +tls +#2 +yes")));
+  set_variable("TENSORWAY_TRANSPORTS", "shm,tcp");
+  set_variable("TENSORWAY_CHANNELS", "ucx,basic");
+  EXPECT_EQ(json::parse(output_of({"doctor", "--json"})).at("encrypted"), false);
+  EXPECT_THAT(output_of({"doctor"}),
+              AllOf(HasSubstr("URLs is NOT encrypted"), HasSubstr("ucx is NOT encrypted")));
+}
+
 TEST_F(DoctorTest, TablesShowTheOrderOfPreference) {
   set_variable("TENSORWAY_CONFIG", write("channels = ['shm', 'basic']"));
   EXPECT_THAT(output_of({"doctor"}),

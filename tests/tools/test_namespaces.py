@@ -62,7 +62,7 @@ def test_whole_suite_passes_and_unreachable_backends_are_passed_over(hosts: Host
     outcome = between(
         hosts, "conformance", "--channel", "local,cma,shm,basic", "--max-size", "8MiB", "--json"
     )
-    assert set(reasons_of(outcome, "passed")) == {("tcp", "basic")}
+    assert set(reasons_of(outcome, "passed")) == {("tcp", "basic"), ("tls", "basic")}
     assert {"large_sizes", "both_directions", "discard", "backlog_beyond_credit"} <= {
         each["case"] for each in results_of(outcome, "passed")
     }
@@ -87,7 +87,7 @@ def test_ucx_passes_although_the_other_namespaces_are_shared(hosts: Hosts) -> No
 def test_host_id_overrides_the_identity_of_the_host(hosts: Hosts) -> None:
     choice = ("--channel", "shm,basic", "--case", "route", "--json")
     outcome = between(hosts, "conformance", *choice, host_ids=("node3", "node4"))
-    assert set(reasons_of(outcome, "passed")) == {("tcp", "basic")}
+    assert set(reasons_of(outcome, "passed")) == {("tcp", "basic"), ("tls", "basic")}
     skipped = reasons_of(outcome, "skipped")
     assert "another host" in skipped["shm", "basic"]
     assert "another host" in skipped["tcp", "shm"]
@@ -95,5 +95,5 @@ def test_host_id_overrides_the_identity_of_the_host(hosts: Hosts) -> None:
 
 def test_job_with_the_default_settings_falls_back_to_the_network(hosts: Hosts) -> None:
     outcome = between(hosts, "bench", "--sizes", "8MiB")
-    assert re.search(r"(?s)transport: tcp\n.* basic\n", outcome.stdout), outcome.stdout
+    assert re.search(r"(?s)transport: tls\n.* basic\n", outcome.stdout), outcome.stdout
     assert "transport shm is unusable" in outcome.stderr

@@ -10,6 +10,7 @@
 #include "echo_process.h"
 #include "settings.h"
 #include "tensorway/backend/channel.h"
+#include "tensorway/backend/process.h"
 #include "tensorway/tensorway.h"
 
 namespace tensorway::tools {
@@ -190,7 +191,8 @@ void bench(const BenchOptions& options) {
   std::ranges::for_each(options.sizes, check_fits_memory);
   if (options.connect) return measure_against(*options.connect, config, options, devices);
 
-  config.secret = random_secret();
+  // So that no other process can connect to the peer.
+  config.secret = random_hex();
   const EchoProcess peer(config);
   measure_against(peer.url(), config, options, devices);
 }

@@ -6,6 +6,7 @@
 #include "commands.h"
 #include "settings.h"
 #include "tensorway/detail/user_key.h"
+#include "tensorway/network.h"
 
 namespace tensorway::tools {
 namespace {
@@ -16,9 +17,24 @@ std::string_view kind_name(BackendKind kind) {
   return kind == BackendKind::kTransport ? "transport" : "channel";
 }
 
-void print_json(const Json& settings, const std::string& key_file,
+std::string describe_encryption(const Config& config) {
+  std::string text = "Between hosts, traffic is encrypted by TLS 1.3 and authenticated by the secret";
+  if (uses_certificates(config)) text += " and certificates";
+  if (!encrypts_tcp_urls(config))
+    text = "Traffic to and from tcp:// URLs is NOT encrypted, because transports lacks tls or lists tcp";
+  for (const char* channel : {"ucx", "nccl"}) {
+    if (std::ranges::count(config.channels, channel) > 0)
+      text += fmt::format(". The channel {} is NOT encrypted", channel);
+  }
+  return text + '.';
+}
+
+void print_json(const Config& config, const Json& settings, const std::string& key_file,
                 const std::vector<BackendStatus>& backends) {
-  Json report{{"settings", settings}, {"key_file", key_file}, {"backends", Json::array()}};
+  Json report{{"settings", settings},
+              {"key_file", key_file},
+              {"encrypted", encrypts_tcp_urls(config)},
+              {"backends", Json::array()}};
   for (const BackendStatus& backend : backends) {
     report["backends"].push_back({{"name", backend.name},
                                   {"kind", kind_name(backend.kind)},
@@ -41,7 +57,8 @@ void print_tables(const Config& config, const Json& settings, const std::string&
   constexpr std::string_view kSetting = "{:<21}{}\n";
   fmt::print(kSetting, "setting", "value");
   for (const auto& setting : settings.items()) fmt::print(kSetting, setting.key(), setting.value().dump());
-  if (!key_file.empty()) fmt::print("\nNo secret is configured, so the key in {} is used.\n", key_file);
+  fmt::print("\n{}\n", describe_encryption(config));
+  if (!key_file.empty()) fmt::print("No secret is configured, so the key in {} is used.\n", key_file);
 
   std::size_t width = std::string_view("backend").size();
   for (const BackendStatus& backend : backends) width = std::max(width, backend.name.size());
@@ -69,7 +86,7 @@ void doctor(const DoctorOptions& options) {
   const std::vector<BackendStatus> backends = registry.diagnose(config);
   const std::string key_file = config.secret.empty() ? detail::load_user_key().file.string() : "";
   if (options.json) {
-    print_json(settings, key_file, backends);
+    print_json(config, settings, key_file, backends);
   } else {
     print_tables(config, settings, key_file, backends);
   }

@@ -4,7 +4,6 @@
 #include <unistd.h>
 
 #include <charconv>
-#include <random>
 
 #include "tensorway/backend/plugin.h"
 #include "tensorway/tensorway.h"
@@ -41,11 +40,6 @@ void check_fits_memory(std::size_t size) {
     throw InvalidArgument(fmt::format(
         "a size of {} bytes is over the limit of {}, a quarter of this machine's memory", size, limit));
   }
-}
-
-std::string random_secret() {
-  std::random_device random;
-  return fmt::format("{:08x}{:08x}{:08x}{:08x}", random(), random(), random(), random());
 }
 
 }  // namespace tensorway::tools

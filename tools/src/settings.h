@@ -21,7 +21,4 @@ Device parse_device(const std::string& text);
 /// Throws unless this machine has the memory to move `size` bytes between two of its processes.
 void check_fits_memory(std::size_t size);
 
-/// For a peer that the command starts itself: no other process can then connect to it.
-std::string random_secret();
-
 }  // namespace tensorway::tools

@@ -1,9 +1,7 @@
 #include "library.h"
 
 #include <dlfcn.h>
-#include <ifaddrs.h>
 #include <link.h>
-#include <netinet/in.h>
 #include <pthread.h>
 #include <ucs/config/global_opts.h>
 #include <ucs/debug/debug.h>
@@ -101,22 +99,6 @@ bool loaded_for_us() {
       },
       &search);
   return search.plugin_is_first;
-}
-
-/// Empty if there is none in this network namespace.
-std::string interface_with(const std::string& host) {
-  ifaddrs* list = nullptr;
-  if (getifaddrs(&list) != 0) list = nullptr;
-  const std::unique_ptr<ifaddrs, void (*)(ifaddrs*)> owner(list, freeifaddrs);
-  for (const ifaddrs* entry = list; entry != nullptr; entry = entry->ifa_next) {
-    const int family = entry->ifa_addr != nullptr ? entry->ifa_addr->sa_family : AF_UNSPEC;
-    if (family != AF_INET && family != AF_INET6) continue;
-    SocketAddress address;
-    address.size = family == AF_INET ? sizeof(sockaddr_in) : sizeof(sockaddr_in6);
-    std::memcpy(&address.storage, entry->ifa_addr, address.size);
-    if (address.host() == host) return entry->ifa_name;
-  }
-  return {};
 }
 
 /// Picks one interface, because UCX listens on every one that it is given and asks no caller for a secret.

@@ -40,7 +40,7 @@ class Config {
   /// Every key with its value, as a JSON object. The secret's value is withheld.
   [[nodiscard]] std::string to_json() const;
 
-  std::vector<std::string> transports{"shm", "tcp"};
+  std::vector<std::string> transports{"shm", "tls"};
   std::vector<std::string> channels{"local", "cuda_ipc", "cma", "shm", "basic", "cuda_staged"};
   /// Shared libraries that add backends.
   std::vector<std::string> plugins;
@@ -50,7 +50,7 @@ class Config {
   std::string interface;
   /// Both ends must prove that they know it. Empty: a context takes the user's key (docs/security.md).
   std::string secret;
-  /// PEM files for the `tls` transport: this end's certificate, its key, and the authorities that it trusts.
+  /// Optional PEM files for `tls`: this end's certificate, its key, and the authorities that it trusts.
   std::string tls_certificate;
   std::string tls_key;
   std::string tls_ca;

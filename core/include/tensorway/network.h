@@ -28,6 +28,9 @@ struct Url {
 /// interfaces that exist.
 std::string interface_address(std::string_view interface);
 
+/// The network interface that has this numeric address. Empty if none in this network namespace has.
+std::string interface_with(std::string_view address);
+
 /// Where to listen if no URL says so: the address of the configured interface, else loopback.
 std::string default_host(const Config& config);
 
@@ -36,7 +39,13 @@ std::string address_towards(std::string_view host);
 
 inline std::string tcp_url(std::string_view host, int port = 0) { return Url::of("tcp", host, port).text(); }
 
-/// The URL of a free port of `host`: "tls://host:0" if `config` prefers tls to tcp, else "tcp://host:0".
+/// Whether connections to and from tcp:// URLs use TLS: they do if `transports` lists tls, and not tcp.
+bool encrypts_tcp_urls(const Config& config);
+/// Whether `transports` lists tls, and any of its files is configured.
+bool uses_certificates(const Config& config);
+
+/// The URL of a free port of `host`. It is tls:// if `config` prefers tls to tcp and has either certificates
+/// or tcp too; else tcp://.
 std::string listen_url(const Config& config, std::string_view host);
 
 }  // namespace tensorway

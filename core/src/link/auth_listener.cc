@@ -42,6 +42,7 @@ void AuthListener::remove_user() {
   acceptor_->close();
   engine_.dispose(std::move(acceptor_));
   engine_.dispose(shared_from_this());
+  if (port_listener) port_listener->remove_user();
 }
 
 bool AuthListener::evict_stale() {

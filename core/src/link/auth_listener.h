@@ -30,6 +30,9 @@ class AuthListener : public std::enable_shared_from_this<AuthListener> {
   /// Takes the first connection of each new pipe. New pipes are refused while it is empty, or `backlog_full`.
   OnPipe on_pipe;
   std::function<bool()> backlog_full;
+  /// Of a local alias: the listener on its TCP port, of which it is a user. So nobody can bind that port
+  /// while its alias still leads here.
+  std::shared_ptr<AuthListener> port_listener;
 
  private:
   struct PendingHandshake {

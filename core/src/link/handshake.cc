@@ -36,7 +36,8 @@ void check_magic(Bytes received, const HalfMagic& expected) {
   // How TLS's alert and handshake records begin.
   if (chars_of(received).starts_with("\x15\x03") || chars_of(received).starts_with("\x16\x03")) {
     throw InvalidArgument(
-        "it speaks TLS and this end does not; use tls://, and the same TENSORWAY_TRANSPORTS on both");
+        "it speaks TLS and this end does not, because its transports lack tls or list tcp; use the same "
+        "TENSORWAY_TRANSPORTS on both ends");
   }
   throw PeerLost("it does not speak tensorway's protocol; check the port");
 }

@@ -15,13 +15,12 @@ PipeCore::PipeCore(const std::shared_ptr<ContextCore>& context, std::string labe
             std::bind_front(&PipeCore::fail, this)} {}
 
 void PipeCore::dial(const Transport& transport, std::string_view address, std::string peer_name,
-                    std::shared_ptr<Sink> sink) {
+                    std::shared_ptr<Sink> sink, std::unique_ptr<Connection> connection) {
   pipe_.negotiated.peer_name = std::move(peer_name);
   pipe_.negotiated.dialled = &transport;
   pipe_.negotiated.dialled_address = address;
-  std::unique_ptr<Connection> connection;
   try {
-    connection = transport.connect(pipe_.engine, address, Transport::Load::kControl);
+    if (!connection) connection = transport.connect(pipe_.engine, address, Transport::Load::kControl);
   } catch (const Error& error) {
     if (error.kind() == ErrorKind::kInvalidArgument) throw;
     timer_ = pipe_.engine.start_timer({}, [this, error] { on_setup_failed(error); });

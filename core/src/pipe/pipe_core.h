@@ -12,9 +12,9 @@ class PipeCore final : public PipeEnd, FrameLink::Handler {
  public:
   PipeCore(const std::shared_ptr<ContextCore>& context, std::string label);
 
-  /// Throws `InvalidArgument` for a malformed address.
+  /// Connects, unless it is given a `connection` to `address`. Throws `InvalidArgument` for a malformed one.
   void dial(const Transport& transport, std::string_view address, std::string peer_name,
-            std::shared_ptr<Sink> sink);
+            std::shared_ptr<Sink> sink, std::unique_ptr<Connection> connection = nullptr);
   void accept(std::shared_ptr<AuthListener> listener, std::shared_ptr<HandshakeIo> io,
               std::shared_ptr<Sink> sink);
 

@@ -218,6 +218,7 @@ PYBIND11_MODULE(_core, module) {
   const py::object main_thread = py::module_::import("threading").attr("main_thread")();
   interpreter = make_interpreter_state(main_thread.attr("ident").cast<unsigned long>());
   module.attr("interpreter_state") = py::capsule(interpreter, kInterpreterCapsule);
+  module.def("interface_with", interface_with);
   bind_memory(module);
   bind_torch_storage(module);
   bind_signal<void>(module, "Signal");

@@ -40,14 +40,15 @@ void drive_run(const ConformanceOptions& options, Config config, Report& report)
   check_names(options, all_backends(config));
   std::vector<Device> devices;
   std::ranges::transform(options.devices, std::back_inserter(devices), parse_device);
-  const RunSettings settings{.seed = options.seed.value_or(std::random_device()()),
+  const RunSettings settings{.salt = random_hex(),
+                             .seed = options.seed.value_or(std::random_device()()),
                              .max_size = options.max_size,
                              .timeout_ms = std::llround(options.timeout * 1000),
                              .transports = options.transports,
                              .channels = options.channels};
   report.begin(settings.seed);
 
-  if (!options.connect) config.secret = random_secret();
+  if (!options.connect) config.secret = random_hex();
   LocalEnd host(config, settings, "tcp://127.0.0.1:0");
   std::optional<RemoteEnd> remote;
   if (options.connect) remote.emplace(config, settings, *options.connect);

@@ -4,6 +4,7 @@
 
 #include "settings.h"
 #include "tensorway/backend/channel.h"
+#include "tensorway/detail/user_key.h"
 #include "tensorway/network.h"
 
 namespace tensorway::tools {
@@ -69,6 +70,7 @@ Config LocalEnd::config_for(const std::string& transport, const std::vector<std:
   if (!configured(BackendKind::kTransport, transport) || !std::ranges::all_of(channels, allowed))
     throw InvalidArgument("the peer asks for a backend that is not configured");
   Config config = config_;
+  config.secret = (config.secret.empty() ? detail::load_user_key().text : config.secret) + settings_.salt;
   config.transports = {transport};
   config.channels = channels;
   // The cases go right up to the default limits.

@@ -11,6 +11,9 @@ namespace tensorway::tools {
 
 /// What the end that drives the run asks of both.
 struct RunSettings {
+  /// Random, and added to the secret of the processes under test. Those also try plain TCP, where an observer
+  /// could otherwise test guesses at the secret.
+  std::string salt;
   std::uint32_t seed = 0;
   std::size_t max_size = 0;
   std::int64_t timeout_ms = 0;

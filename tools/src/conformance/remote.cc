@@ -9,7 +9,7 @@
 
 namespace tensorway::tools {
 
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(RunSettings, seed, max_size, timeout_ms, transports, channels)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(RunSettings, salt, seed, max_size, timeout_ms, transports, channels)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Backend, name, reach, links_with_gpus, configured, obstacle, fault)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Gpus, count, obstacle)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Capabilities, transports, channels, gpus)
@@ -26,7 +26,8 @@ constexpr std::string_view kGreeting = "tensorway conformance " TENSORWAY_VERSIO
 /// For the pipe between the two commands. It uses only the transport that was dialled, so that a fault in
 /// another backend cannot break it.
 Config control_config(Config config, const std::string& url) {
-  if (const std::string scheme = Url::parse(url).scheme; !scheme.empty()) config.transports = {scheme};
+  const std::string scheme = Url::parse(url).scheme;
+  if (!scheme.empty()) config.transports = {scheme == "tcp" && encrypts_tcp_urls(config) ? "tls" : scheme};
   config.channels = {"basic"};
   return config;
 }

@@ -117,12 +117,12 @@ class ShmConnection final : public Connection, Pollable {
   }
 
   [[nodiscard]] std::optional<pid_t> peer_process() const override {
-    ucred peer{};
-    socklen_t size = sizeof peer;
-    getsockopt(socket_.get(), SOL_SOCKET, SO_PEERCRED, &peer, &size);
     // Zero stands for a process outside our namespace of process ids.
-    return peer.pid != 0 ? std::optional(peer.pid) : std::nullopt;
+    const pid_t pid = peer_credentials().pid;
+    return pid != 0 ? std::optional(pid) : std::nullopt;
   }
+
+  [[nodiscard]] std::optional<uid_t> peer_user() const override { return peer_credentials().uid; }
 
   [[nodiscard]] std::string peer_address() const override {
     const std::optional<pid_t> pid = peer_process();
@@ -130,6 +130,13 @@ class ShmConnection final : public Connection, Pollable {
   }
 
  private:
+  [[nodiscard]] ucred peer_credentials() const {
+    ucred peer{.pid = 0, .uid = static_cast<uid_t>(-1), .gid = 0};
+    socklen_t size = sizeof peer;
+    getsockopt(socket_.get(), SOL_SOCKET, SO_PEERCRED, &peer, &size);
+    return peer;
+  }
+
   bool poll() override {
     const Readiness ready = readiness();
     if (ready == Readiness{}) return false;

@@ -39,7 +39,7 @@ std::unique_ptr<Acceptor> TcpTransport::listen(std::string_view address, const C
                                        /*dialling=*/false);
                          });
   }
-  throw InvalidArgument(fmt::format("cannot listen on {}: {}", url.text(), describe_errno(problem)));
+  throw InvalidArgument(fmt::format("cannot listen on {}: {}", url.address, describe_errno(problem)));
 }
 
 std::unique_ptr<Connection> TcpTransport::connect(Engine& engine, std::string_view address,

@@ -104,4 +104,25 @@ TlsContext load_credentials(const Config& config) {
   return context;
 }
 
+TlsContext generate_credentials() {
+  TlsContext context = new_context();
+  SSL_CTX_set_cert_verify_callback(
+      context.get(), [](X509_STORE_CTX* /*chain*/, void* /*unused*/) { return 1; }, nullptr);
+  // TLS 1.3 has no anonymous mode, so the key goes into a self-signed certificate, whose dates nobody reads.
+  const std::unique_ptr<EVP_PKEY, FreeWith<EVP_PKEY_free>> key(EVP_EC_gen("P-256"));
+  const std::unique_ptr<X509, FreeWith<X509_free>> owner(X509_new());
+  X509* certificate = owner.get();
+  const auto* name = reinterpret_cast<const unsigned char*>("tensorway");
+  const bool made = key && certificate != nullptr && X509_set_pubkey(certificate, key.get()) == 1 &&
+                    X509_gmtime_adj(X509_getm_notBefore(certificate), 0) != nullptr &&
+                    X509_set1_notAfter(certificate, X509_get0_notBefore(certificate)) == 1 &&
+                    X509_NAME_add_entry_by_txt(X509_get_subject_name(certificate), "CN", MBSTRING_ASC, name,
+                                               -1, -1, 0) == 1 &&
+                    X509_set_issuer_name(certificate, X509_get_subject_name(certificate)) == 1 &&
+                    X509_sign(certificate, key.get(), EVP_sha256()) > 0 &&
+                    SSL_CTX_use_cert_and_key(context.get(), certificate, key.get(), nullptr, 1) == 1;
+  if (!made) throw InvalidArgument("OpenSSL cannot make a key for TLS: " + take_openssl_error());
+  return context;
+}
+
 }  // namespace tensorway::transports

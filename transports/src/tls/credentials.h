@@ -22,6 +22,10 @@ using TlsContext = std::unique_ptr<SSL_CTX, FreeWith<SSL_CTX_free>>;
 /// `InvalidArgument`, naming the setting at fault.
 TlsContext load_credentials(const Config& config);
 
+/// For TLS 1.3 with a new key, whose sessions accept any peer. The proof of the secret, which is bound to the
+/// session, then authenticates both ends. Throws `InvalidArgument`.
+TlsContext generate_credentials();
+
 /// OpenSSL's message for the first error in this thread's queue, which it empties.
 std::string take_openssl_error();
 

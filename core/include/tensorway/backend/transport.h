@@ -56,6 +56,8 @@ class Connection {
   /// Bytes that only the two ends of this very connection have in common, once it has carried any. The proofs
   /// of the secret cover them, so that nobody in the middle can pass a proof on.
   [[nodiscard]] virtual std::string binding() const { return {}; }
+  /// The peer's user id, if the kernel vouches for it.
+  [[nodiscard]] virtual std::optional<uid_t> peer_user() const { return std::nullopt; }
 
  protected:
   Observer* observer_ = nullptr;

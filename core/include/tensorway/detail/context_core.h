@@ -37,7 +37,8 @@ class ListenerEnd : public std::enable_shared_from_this<ListenerEnd> {
   friend class ContextCore;
 
   std::shared_ptr<ContextCore> context_;
-  std::shared_ptr<AuthListener> listener_;
+  /// At the URL, and at its local alias if it has one.
+  std::vector<std::shared_ptr<AuthListener>> addresses_;
   std::shared_ptr<Sink> sink_;
   std::string url_;
 };

@@ -8,9 +8,11 @@ import signal
 import sys
 import traceback
 from typing import NoReturn
+from urllib.parse import urlparse
 
 import torch
 
+from ..._core import interface_with
 from ...rpc import _native
 from .._shared.generators import replace_cpu_generator, replace_gpu_generators
 from .._shared.launch import LaunchRequest, die_with_parent
@@ -44,6 +46,14 @@ def _on_member_change(name: str, rank: int, change: str, *more: object) -> None:
         _exit()
 
 
+def _bind_collectives(url: str) -> None:
+    """Keeps Gloo and NCCL, whose sockets ask for no secret, to the interface that the agent listens on."""
+    if interface := interface_with(urlparse(url).hostname or ""):
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
+        # Without "=", NCCL takes every interface whose name starts so.
+        os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={interface}")
+
+
 def _start(
     settings: AgentSettings, rank: int, gpu_number: int, seed: int, threads: int
 ) -> tuple[str, int | None]:
@@ -64,6 +74,7 @@ def _start(
     writes.install()
     name = f"rank{rank}"
     agent = settings.agent(name, _MAX_THREADS, gpu)
+    _bind_collectives(agent.url())
     controls = _native.serve_commands(agent, rank, gpu, run_command)
     set_this_worker(Worker(agent, rank, settings, *controls))
     agent.on_member_change(_on_member_change)
