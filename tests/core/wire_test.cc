@@ -71,7 +71,7 @@ class RawPeer {
     return bytes;
   }
 
-  void open(std::uint32_t oldest = 2, std::uint32_t newest = 2) {
+  void open(std::uint32_t oldest = 3, std::uint32_t newest = 3) {
     transcript_ = "TENSORWY" + u32(oldest) + u32(newest) + std::string(16, 'n');
     write(transcript_);
     transcript_ += read(32);
@@ -176,7 +176,7 @@ TEST_F(WireTest, AMessageIsUnderstoodHoweverItIsCut) {
 TEST_F(WireTest, AnotherVersionIsToldOursAndTurnedAway) {
   RawPeer peer(listener_.url());
   peer.write("TENSORWY" + u32(1) + u32(1) + std::string(16, 'n'));
-  EXPECT_EQ(peer.read(16), "TENSORWY" + u32(2) + u32(2));
+  EXPECT_EQ(peer.read(16), "TENSORWY" + u32(3) + u32(3));
   EXPECT_EQ(peer.read(17).size(), 16U);
 }
 

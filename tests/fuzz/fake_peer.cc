@@ -22,7 +22,7 @@ constexpr std::string_view kPeerSecret = "fuzz";
 
 std::uint64_t* peer_memory() { return reinterpret_cast<std::uint64_t*>(kPeerMemory); }
 
-std::string peer_opening() { return "TENSORWY" + u32(2) + u32(2) + std::string(16, 'n'); }
+std::string peer_opening() { return "TENSORWY" + u32(3) + u32(3) + std::string(16, 'n'); }
 
 std::string proof(const std::string& purpose, const std::string& transcript) {
   const std::string proved = text(purpose) + transcript;

@@ -10,8 +10,8 @@ namespace {
 using HalfMagic = std::array<char, 4>;
 constexpr HalfMagic kMagicStart{'T', 'E', 'N', 'S'};
 constexpr HalfMagic kMagicEnd{'O', 'R', 'W', 'Y'};
-constexpr std::uint32_t kOldestVersion = 2;
-constexpr std::uint32_t kNewestVersion = 2;
+constexpr std::uint32_t kOldestVersion = 3;
+constexpr std::uint32_t kNewestVersion = 3;
 
 /// Follows `kMagicStart`. Its layout can never change: it is how two releases find out whether they can talk.
 struct Opening {
