@@ -200,6 +200,13 @@ std::shared_ptr<AuthListener> ContextCore::side_listener(const Transport& transp
   return side_listeners_[&transport];
 }
 
+std::string ContextCore::job_interface(Reach distance) const {
+  if (!config_.interface.empty()) return config_.interface;
+  const std::vector<SocketAddress> own = parse_address(Url::parse(first_url_).host, 0);
+  if (own.empty() || (own[0].is_loopback() && distance == Reach::kNetwork)) return {};
+  return interface_with(own[0].host());
+}
+
 void ContextCore::log_once(LogLevel level, std::string key, std::string text) {
   if (logged_.insert(std::move(key)).second) engine_->log(level, std::move(text));
 }

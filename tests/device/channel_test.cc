@@ -135,6 +135,18 @@ TEST_F(SimulatedRouting, NcclGivesWayWhenBothRanksAreOnOneGpu) {
   EXPECT_THAT(use_of(pipe, "nccl").unlinked[0].reason, HasSubstr("same GPU"));
 }
 
+TEST_F(SimulatedRouting, NcclKeepsToTheInterfaceOfTheListener) {
+  if (const std::string reason = missing("nccl"); !reason.empty()) GTEST_SKIP() << reason;
+  unsetenv("NCCL_SOCKET_IFNAME");
+  const Settings settings{"channels=nccl"};
+  const Peer peer({}, settings);
+  Context context = make_context(settings);
+  const Listener listener = context.listen();
+  Pipe pipe = context.connect(peer.url());
+  echo(pipe, gpu(0), gpu(1), 8);
+  EXPECT_STREQ(std::getenv("NCCL_SOCKET_IFNAME"), "=lo");
+}
+
 TEST_F(Routing, NcclGivesWayToVariablesThatWouldBreakIt) {
   if (const std::string reason = missing("nccl"); !reason.empty()) GTEST_SKIP() << reason;
   const Settings settings{"channels=nccl,cuda_ipc", "log=off"};

@@ -22,6 +22,13 @@ void check_environment() {
     throw InvalidArgument("NCCL_COMM_ID would give every pair of GPUs the same communicator; unset it");
 }
 
+/// NCCL's sockets ask for no secret. It reads this variable once, when the process first uses it; "=" asks
+/// for exactly that name.
+void bind_sockets_to(const std::string& interface) {
+  // NOLINTNEXTLINE(concurrency-mt-unsafe): NCCL has no other way to be told
+  if (!interface.empty()) setenv("NCCL_SOCKET_IFNAME", ("=" + interface).c_str(), /*replace=*/0);
+}
+
 struct NcclLink;
 
 /// A transfer that its sender has committed to. Both ends launch it, whatever happens to the transfer.
@@ -71,12 +78,16 @@ class NcclChannel final : public RendezvousChannel<NcclTransfer> {
   // Setting up a link.
 
   void create(NcclLink& link) override {
+    std::string interface;
+    if (const Failure failure = attempt(ErrorKind::kOverloaded, [&] { interface = host_.job_interface(); }))
+      return report_link(link, failure);
     link.deadline = engine_.start_timer(host_.config().connect_timeout, [this, &link] {
       report_link(link, PeerLost("NCCL did not connect within connect_timeout_s; check NCCL_SOCKET_IFNAME"));
     });
     const auto id = std::make_shared<ncclUniqueId>();
-    const auto prepare = [this, id, device = link.own] {
+    const auto prepare = [this, id, device = link.own, interface] {
       check_environment();
+      bind_sockets_to(interface);
       driver().with_device(device, [&] { *id = leads_ ? nccl::unique_id() : ncclUniqueId{}; });
     };
     set_up(link, prepare, [this, &link, id] { send_address(link, bytes_of(link.unique_id = *id)); });

@@ -75,6 +75,9 @@ class ChannelSlot final : public ChannelHost, public std::enable_shared_from_thi
   [[nodiscard]] const Config& config() const override { return pipe_.config; }
   [[nodiscard]] const Registry& registry() const override { return pipe_.context->registry(); }
   [[nodiscard]] bool dialled() const override { return pipe_.negotiated.dialling(); }
+  [[nodiscard]] std::string job_interface() const override {
+    return pipe_.context->job_interface(pipe_.negotiated.distance);
+  }
   void send_control(Bytes message) override { pipe_.link.send(FrameType::kChannelControl, index, message); }
   void open_side(std::string_view transport, Transport::Load load, AuthListener::OnSide on_open) override;
   void opened(const Failure& cannot_receive) override;

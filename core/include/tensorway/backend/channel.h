@@ -58,6 +58,10 @@ class ChannelHost {
   [[nodiscard]] virtual const Registry& registry() const = 0;
   /// True at exactly one of the two ends, for protocols that need a leader.
   [[nodiscard]] virtual bool dialled() const = 0;
+  /// The network interface that a channel's own sockets should keep to: the configured one, else that of the
+  /// context's first listener. Empty if there is neither, or that is loopback and the peer is on another
+  /// host. Throws `InvalidArgument` if the interfaces cannot be listed.
+  [[nodiscard]] virtual std::string job_interface() const = 0;
 
   /// Reaches `on_control` of the other end, in order.
   virtual void send_control(Bytes message) = 0;

@@ -86,6 +86,8 @@ class ContextCore : public std::enable_shared_from_this<ContextCore> {
   [[nodiscard]] bool closed() const { return drained_.valid(); }
   /// Where this context takes side connections over `transport`.
   std::shared_ptr<AuthListener> side_listener(const Transport& transport);
+  /// As `ChannelHost::job_interface`, for a peer at `distance`.
+  [[nodiscard]] std::string job_interface(Reach distance) const;
   /// Logs `text` unless it has logged something under `key` before.
   void log_once(LogLevel level, std::string key, std::string text);
   /// Remembers the address of a peer that has dialled in, for `without_wildcard`.
