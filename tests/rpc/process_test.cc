@@ -33,7 +33,7 @@ class ProcessTest : public ::testing::TestWithParam<Backends> {
 
     std::string program = WORKER_PROGRAM;
     std::string url = agent_->url();
-    const std::array<char*, 3> arguments{program.data(), url.data(), nullptr};
+    const std::array<char*, 4> arguments{program.data(), url.data(), config.transports[0].data(), nullptr};
     ASSERT_EQ(posix_spawn(&worker_, program.c_str(), nullptr, nullptr, arguments.data(), environ), 0);
     introduced_.await();
   }
@@ -82,8 +82,8 @@ TEST_P(ProcessTest, AKilledWorkerFailsEverythingAndReleasesTensors) {
 }
 
 INSTANTIATE_TEST_SUITE_P(Links, ProcessTest,
-                         ::testing::Values(Backends{"tcp", "basic"}, Backends{"shm", "shm"},
-                                           Backends{"shm", "cma"}),
+                         ::testing::Values(Backends{"tcp", "basic"}, Backends{"tls", "basic"},
+                                           Backends{"shm", "shm"}, Backends{"shm", "cma"}),
                          [](const auto& info) { return info.param.transport + "_" + info.param.channel; });
 
 }  // namespace

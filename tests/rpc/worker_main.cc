@@ -1,5 +1,5 @@
-// Worker "w1" of process_test.cc: rpc_worker URL_OF_W0. It introduces itself to w0 and serves until they
-// join.
+// Worker "w1" of process_test.cc: rpc_worker URL_OF_W0 TRANSPORT. It introduces itself to w0 and serves until
+// they join.
 
 #include <sys/prctl.h>
 
@@ -10,8 +10,10 @@
 int main(int argc, char** argv) {
   using namespace tensorway;
   using namespace tensorway::rpc;
-  if (argc != 2 || prctl(PR_SET_PDEATHSIG, SIGKILL) != 0) return 2;
-  Agent agent("w1", builtin_registry());
+  if (argc != 3 || prctl(PR_SET_PDEATHSIG, SIGKILL) != 0) return 2;
+  Config config = Config::load();
+  config.transports = {argv[2]};
+  Agent agent("w1", builtin_registry(), config);
   agent.handle(test::kEcho, test::echo);
   agent.handle(test::kAsk, [](const Message&, const WorkerInfo&) {
     raise(SIGKILL);
