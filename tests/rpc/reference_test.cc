@@ -140,7 +140,8 @@ TEST_F(ReferencesTest, ARefusedCreationLosesTheReference) {
   group_[0].call(1, {kEcho}).result.get();
   group_[1].shutdown();
   group_[0].call(1, {kEcho}).result.wait();
-  const Reference refused = make(0, 1);
+  const Reference refused = group_[0].reserve(1);
+  group_[0].call(1, carrying(kMake, {refused})).result.wait();
   EXPECT_THAT(outcome(refused.failure()), StartsWith("PeerLost"));
   EXPECT_EQ(outcome(group_[0].call(2, carrying(kEcho, {refused}))), "ok");
 }
