@@ -111,7 +111,7 @@ def test_frozen_worker_returns_in_a_new_epoch_and_meets_newcomers(tmp_path, news
         with started(member, [2], tmp_path, dismissed):
             assert news.next() == "w2 joined 1"
             # It has given up on w1 once it has struck its address out.
-            until(lambda: "".join(rpc.rpc_sync("w2", directory)).count("://") == 2)
+            until(lambda: rpc.rpc_sync("w2", directory).count(b"://") == 2)
             os.kill(pid, signal.SIGCONT)
             assert news.next() == "w1 returned 2"
             assert news.last.incarnation == first
@@ -121,7 +121,7 @@ def test_frozen_worker_returns_in_a_new_epoch_and_meets_newcomers(tmp_path, news
 
 
 def directory():
-    return rpc._session.current().directory._update(lambda urls: urls)
+    return rpc._session.current().directory.store.get("tensorway/member_urls")
 
 
 def test_frozen_worker_is_replaced(tmp_path, news, dismissed):

@@ -124,7 +124,7 @@ def misled(rank, folder, size):
 def test_an_open_group_sends_nothing_to_an_address_that_a_stranger_has_listed(tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as trap:
         entry = f"tcp://127.0.0.1:{trap.getsockname()[1]} {'0' * 64}"
-        dist.FileStore(str(tmp_path / "store")).set("tensorway/members", json.dumps([entry]))
+        dist.FileStore(str(tmp_path / "store")).set("tensorway/member_urls", entry + "\n")
         misled(0, tmp_path, None)
         with trap.accept()[0] as connection:
             assert connection.recv(1) == b""

@@ -2,13 +2,10 @@
 
 from __future__ import annotations
 
-import json
 import logging
 import secrets
 import socket
-from collections.abc import Callable
 from contextlib import suppress
-from functools import cache
 from urllib.parse import urlparse
 
 import torch.distributed as dist
@@ -19,13 +16,15 @@ from . import _native
 from ._rendezvous import FIXED_GROUP_KEY, store_key, without_prefixes
 from ._secret import JobSecret, without_signature
 
+_MEMBERS_KEY = store_key("member_urls")
 _PROBE_SECONDS = 3.0
 
 
 class Directory:
-    """A list of signed URLs, which need be neither complete nor current: a living member tells of the others.
+    """The signed URLs of an open group's members, oldest first, as the lines of one key.
 
-    It takes no lock, so a worker that dies while joining holds nobody up.
+    The list need be neither complete nor current: a newcomer needs only one living member, who tells it of
+    the others. It takes no lock, so a worker that dies while joining holds nobody up.
     """
 
     def __init__(self, store: Store) -> None:
@@ -49,47 +48,49 @@ class Directory:
         return self.store.compare_set(store_key("nonce"), "", secrets.token_hex(16))
 
     def enter(self, worker: _native.Worker, secret: JobSecret, timeout: float) -> None:
-        """Of two workers that enter at once, the second finds the first in the list."""
-        own, is_listening = secret.sign(worker.url()), cache(_is_listening)
+        """Joins the group and then lists this worker, in a number of store operations that does not grow."""
+        own = secret.sign(worker.url()) + "\n"
+        # Of workers that find no member, the one that lists itself first is the others' contact.
+        seen = self.store.compare_set(_MEMBERS_KEY, "", own).decode()
+        tried = {own}
+        while seen != own:
+            entries = seen.splitlines(keepends=True)
+            if _introduce(worker, secret, [entry for entry in entries if entry not in tried], timeout):
+                return self._add(own, seen, {secret.sign(url) + "\n" for _, _, url in worker.members()})
+            tried.update(entries)
+            # The fault may be this worker's own, so the others stay listed.
+            wanted = seen + own
+            if (seen := self.store.compare_set(_MEMBERS_KEY, seen, wanted).decode()) == wanted:
+                return
 
-        def trusted(entries: set[str]) -> set[str]:
-            return {without_signature(entry) for entry in entries if secret.has_signed(entry)}
-
-        def add_own(entries: set[str]) -> set[str]:
-            # Where nothing listens, the entry is left over from another job.
-            for url in set(map(without_signature, entries)) - trusted(entries | {own}):
-                if is_listening(url):
-                    raise secret.key.mismatch(f"the group's member at {url}")
-            return entries | {own}
-
-        earlier = self._update(add_own) - {own}
-        try:
-            worker.introduce(sorted(trusted(earlier)), timeout)
-        except PeerLost as error:
-            logging.getLogger("tensorway.rpc").warning(
-                "no earlier worker of the group answers, so this one starts it anew: %s", error
-            )
-            # The fault may be this worker's own, so the list stays.
-            return
-        absent = earlier - {secret.sign(url) for _, _, url in worker.members()}
-        if absent:
-            self._update(lambda entries: entries - absent)
+    def _add(self, own: str, seen: str, members: set[str]) -> None:
+        """Appends this worker. If nobody has changed the list since it was `seen`, also drops the absent."""
+        kept = "".join(entry for entry in seen.splitlines(keepends=True) if entry in members and entry != own)
+        if kept == seen or self.store.compare_set(_MEMBERS_KEY, seen, kept + own).decode() != kept + own:
+            self.store.append(_MEMBERS_KEY, own)
 
     def close(self) -> None:
         """Frees the port, unless something else uses it. Does not wait for a host that may be gone."""
         with suppress(AttributeError):
             del self.store
 
-    def _update(self, change: Callable[[set[str]], set[str]]) -> set[str]:
-        """Returns the list as it was."""
-        key = store_key("members")
-        seen = self.store.compare_set(key, "", "[]").decode()
-        while True:
-            entries = set(json.loads(seen))
-            wanted = json.dumps(sorted(change(entries)))
-            seen = self.store.compare_set(key, seen, wanted).decode()
-            if seen == wanted:
-                return entries
+
+def _introduce(worker: _native.Worker, secret: JobSecret, entries: list[str], timeout: float) -> bool:
+    """Returns whether any of the listed workers has answered."""
+    lines = [entry.rstrip("\n") for entry in entries]
+    urls = [without_signature(line) for line in lines if secret.has_signed(line)]
+    # Where nothing listens, an entry without this job's signature is left over from another job.
+    for url in set(map(without_signature, lines)) - {worker.url(), *urls}:
+        if _is_listening(url):
+            raise secret.key.mismatch(f"the group's member at {url}")
+    try:
+        worker.introduce(urls, timeout)
+    except PeerLost as error:
+        logging.getLogger("tensorway.rpc").warning(
+            "no earlier worker of the group answers, so this one starts it anew: %s", error
+        )
+        return False
+    return bool(urls)
 
 
 def _is_listening(url: str) -> bool:

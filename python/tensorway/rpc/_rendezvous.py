@@ -12,10 +12,12 @@ import time
 import zlib
 from collections import Counter
 from collections.abc import Callable
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from contextlib import suppress
 from dataclasses import asdict, dataclass
 from datetime import timedelta
+from functools import partial
+from typing import Generic, TypeVar
 from urllib.parse import parse_qsl, urlparse
 
 import torch.distributed as dist
@@ -26,6 +28,8 @@ from .. import InvalidArgument, PeerLost, TimedOut
 from . import _native
 from ._devices import DeviceSettings
 from ._secret import JobSecret, without_signature
+
+T = TypeVar("T")
 
 # Open MPI comes before Slurm, whose variables describe the launcher when mpirun runs inside an allocation.
 LAUNCHERS = (
@@ -80,25 +84,33 @@ def rank_and_size(init_method: str, rank: int | None, size: int | None) -> tuple
     return rank, size
 
 
+class _BlockingCall(threading.Thread, Generic[T]):
+    """Runs one of torch's waits, which ignore Ctrl-C, so that the main thread can wait in `join` instead."""
+
+    def __init__(self, function: Callable[[], T]) -> None:
+        super().__init__(name="tensorway-rendezvous", daemon=True)
+        self.outcome: Future[T] = Future()
+        self._function = function
+        self.start()
+
+    def run(self) -> None:
+        try:
+            self.outcome.set_result(self._function())
+        except Exception as error:
+            self.outcome.set_exception(error)
+        finally:
+            # It refers to a store, whose port or file is freed only with the last reference.
+            del self._function
+
+
 def open_store(init_method: str, rank: int, size: int | None, timeout: float) -> Store:
-    """Opens it on another thread, because torch ignores Ctrl-C while it waits for the other workers."""
     base, _, query = init_method.partition("?")
     fields = dict(parse_qsl(query)) | {"rank": rank, "world_size": -1 if size is None else size}
     url = f"{base}?" + "&".join(f"{key}={value}" for key, value in fields.items())
-    opened: Future[Store] = Future()
-
-    def run() -> None:
-        try:
-            stores = rendezvous(url, timeout=timedelta(seconds=timeout))
-            opened.set_result(next(stores)[0])
-        except Exception as error:
-            opened.set_exception(error)
-
-    thread = threading.Thread(target=run, name="tensorway-rendezvous", daemon=True)
-    thread.start()
-    thread.join()
+    opening = _BlockingCall(lambda: next(rendezvous(url, timeout=timedelta(seconds=timeout)))[0])
     try:
-        return opened.result()
+        opening.join()
+        return opening.outcome.result()
     except (dist.DistStoreError, dist.DistNetworkError) as error:
         if "timed out" not in str(error).lower():
             raise
@@ -136,6 +148,15 @@ def listen_url(store: Store, config: _native.Config) -> str:
         return _native.url_towards(config, "127.0.0.1")
 
 
+# The steps of a round, last first, and what a step's key holds if the round has ended without it.
+_STEPS = "members", "devices"
+_REPLACED, _ABANDONED = b"replaced", b"abandoned"
+# How long a thread that blocks on a key may take to notice that it has been set.
+_WAKE_UP_SECONDS = 1.0
+# Torch counts a wait's milliseconds in 32 bits.
+_MAX_WAIT_SECONDS = 2e6
+
+
 class RoundReplacedError(Exception):
     """A newcomer has begun another round, so the rendezvous starts over with `exchange_devices`."""
 
@@ -148,6 +169,8 @@ class Rendezvous:
     dead stay behind, and a rank that two living workers have shows up twice.
 
     In each step of a round every worker posts a record, and the last to do so publishes all under one key.
+    The others block on that key, where the end of the round is published too. So a worker makes some twenty
+    store operations, however large the group is and however long it waits.
     """
 
     def __init__(self, store: Store, rank: int, size: int, timeout: float) -> None:
@@ -166,7 +189,7 @@ class Rendezvous:
             return
         # The store's host may be the very worker that is gone.
         with suppress(RuntimeError):
-            self.store.set(self._key("abandoned"), "")
+            self._end_round(_ABANDONED)
 
     def exchange_devices(self, own: DeviceSettings) -> tuple[list[DeviceSettings], bytes]:
         """Returns every member's, and the job's nonce, to which each has added a random part."""
@@ -178,11 +201,12 @@ class Rendezvous:
     def exchange_members(self, own: Member, secret: JobSecret) -> list[Member]:
         """Returns every member, by rank. Afterwards no worker needs the store."""
         records = self._gather("members", secret.sign(json.dumps(asdict(own))))
-        self.store.add(self._key("readers"), 1)
         self._complete = True
+        if self.store.add(self._key("readers"), 1) == self.size:
+            self.store.set(self._key("readers/done"), "")
         if self.rank == 0:
             # It may be the store's host.
-            self._wait_until(lambda: self._count("readers") >= self.size, "readers")
+            self._wait_for("readers/done", "readers")
         members = [Member(**json.loads(without_signature(record))) for record in records]
         _check_members(members)
         for member, record in zip(members, records, strict=True):
@@ -199,27 +223,31 @@ class Rendezvous:
     def _key(self, name: str) -> str:
         return store_key(f"{self.size}/{self._round}/{name}")
 
-    def _count(self, name: str) -> int:
-        # Adding 0 would make a file store grow with every look.
-        return int(self.store.get(self._key(name)))
-
-    def _abandoned(self) -> bool:
-        return self.store.check([self._key("abandoned")])
+    def _end_round(self, why: bytes) -> None:
+        """Wakes all who wait in this round. A step that has been published stays so."""
+        for step in _STEPS:
+            self.store.compare_set(self._key(f"{step}/all"), "", why)  # type: ignore[arg-type]
 
     def _enter_round(self) -> None:
-        newcomer, fresh = not self._round, secrets.token_hex(8)
-        self._round = self.store.compare_set(self._current, "", fresh).decode()
+        """Enters the store's current round, or for a worker whose round was replaced, the one after that."""
+        newcomer = not self._round
+        self._move_on()
         rank_is_free = self._claim_rank()
         if newcomer:
-            if rank_is_free and not self._abandoned() and self._claim_slot():
+            if rank_is_free and not self.store.check([self._key("members/all")]) and self._claim_slot():
                 return
-            self._round = self.store.compare_set(self._current, self._round, fresh).decode()
+            self._end_round(_REPLACED)
+            self._move_on()
             self._claim_rank()
         if not self._claim_slot():
             raise InvalidArgument(
                 f"some worker's rank is not unique: more than {self.size} workers have come with a "
                 f"world_size of {self.size}"
             )
+
+    def _move_on(self) -> None:
+        """Begins a new round, unless another worker has already replaced the one that this worker knows."""
+        self._round = self.store.compare_set(self._current, self._round, secrets.token_hex(8)).decode()
 
     def _claim_rank(self) -> bool:
         return self.store.add(self._key(f"rank/{self.rank}"), 1) == 1
@@ -230,41 +258,47 @@ class Rendezvous:
 
     def _gather(self, step: str, own: str) -> list[str]:
         """Returns every worker's record, each a line of text."""
-        whole = self._key(f"{step}/all")
+        whole = f"{step}/all"
         self.store.set(self._key(f"{step}/{self._slot}"), own)
         if self.store.add(self._key(step), 1) == self.size:
             parts = self.store.multi_get([self._key(f"{step}/{slot}") for slot in range(self.size)])
             # A TCP store takes 8 MiB in a value, which the device maps of some hundred workers exceed.
-            self.store.set(whole, zlib.compress(b"\n".join(parts)))  # type: ignore[arg-type]
-
-        def published() -> bool:
-            # In this order, since a worker that has read it may at once give up or begin the next round.
-            replaced, abandoned = self.store.get(self._current).decode() != self._round, self._abandoned()
-            if self.store.check([whole]):
-                return True
-            if replaced:
-                raise RoundReplacedError
-            if abandoned:
-                raise PeerLost("another worker gave up on init_rpc; its own error says why")
-            return False
-
-        self._wait_until(published, step)
-        records = zlib.decompress(self.store.get(whole)).decode().split("\n")
+            self.store.compare_set(self._key(whole), "", zlib.compress(b"\n".join(parts)))  # type: ignore[arg-type]
+        self._wait_for(whole, step)
+        published = self.store.get(self._key(whole))
+        if published == _REPLACED:
+            raise RoundReplacedError
+        if published == _ABANDONED:
+            raise PeerLost("another worker gave up on init_rpc; its own error says why")
+        records = zlib.decompress(published).decode().split("\n")
         if len(records) != self.size or records[self._slot] != own:
             raise InvalidArgument("a stranger has changed the store: it lacks what this worker has put there")
         return records
 
-    def _wait_until(self, condition: Callable[[], bool], counter: str) -> None:
-        # The store's own wait ignores Ctrl-C.
-        pause = 0.001
-        while not condition():
-            if time.monotonic() > self._deadline:
+    def _wait_for(self, name: str, counter: str) -> None:
+        """Blocks until the round has that key. The key `counter` says how many workers have come."""
+        key, left = self._key(name), min(max(self._deadline - time.monotonic(), 0), _MAX_WAIT_SECONDS)
+        # A connection to a TCP store serves one thread at a time, and this one has to stay usable.
+        store = self.store.clone() if isinstance(without_prefixes(self.store), TCPStore) else self.store
+        waiting = _BlockingCall(partial(store.wait, [key], timedelta(seconds=left + _WAKE_UP_SECONDS)))
+        del store
+        try:
+            waiting.join(left)
+            if not waiting.outcome.done() and not self.store.check([key]):
+                count = self.store.add(self._key(counter), 0)
                 raise TimedOut(
-                    f"only {self._count(counter)} of {self.size} workers joined within {self._timeout:g} s; "
+                    f"only {count} of {self.size} workers joined within {self._timeout:g} s; "
                     "check that all are running, with the same init_method and world_size"
                 )
-            time.sleep(pause)
-            pause = min(2 * pause, 0.05)
+        except BaseException:
+            # Setting the key ends the thread, which would otherwise keep the store open.
+            with suppress(RuntimeError):
+                self.abandon()
+                self.store.compare_set(key, "", _ABANDONED)  # type: ignore[arg-type]
+                wait([waiting.outcome], _WAKE_UP_SECONDS)
+            raise
+        waiting.join()
+        waiting.outcome.result()
 
 
 def _check_members(members: list[Member]) -> None:
