@@ -4,7 +4,6 @@
 
 #include "agent_core.h"
 #include "barrier.h"
-#include "discovery.h"
 #include "tensorway/detail/handle.h"
 
 namespace tensorway::rpc {
@@ -128,7 +127,9 @@ void Agent::extend(std::vector<WorkerInfo> workers) {
 void Agent::start_open(WorkerId id) { alive(core_).start({{core_->context()->name(), id, url()}}, true); }
 
 void Agent::introduce(const std::vector<std::string>& urls, Timeout timeout, InterruptCheck check) {
-  detail::introduce(alive(core_), urls, timeout, check);
+  if (!alive(core_).worker_table().open())
+    throw InvalidArgument("only an open group takes new members; use start_open");
+  core_->open_group().introduce(urls, timeout, check);
 }
 
 const WorkerInfo& Agent::self() const { return alive(core_).worker_table().self().info; }

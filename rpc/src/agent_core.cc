@@ -108,7 +108,9 @@ std::vector<WorkerInfo> AgentCore::workers() {
   const Engine::Lock lock(engine());
   if (group.open()) {
     workers.push_back(group.self().info);
-    for (const Peer* peer : membership_.connected()) workers.push_back(peer->info);
+    for (const auto& [seniority, peer] : open_group_.present()) {
+      if (!peer->left) workers.push_back(peer->info);
+    }
     std::ranges::sort(workers, {}, &WorkerInfo::id);
   } else {
     for (const Peer& peer : group.peers()) workers.push_back(peer.info);
@@ -301,6 +303,7 @@ void AgentCore::close() {
   engine().defer([callback = membership_.set_callback(nullptr)] {});
   // Close all pipes under the same lock, so that no request arrives to find its handler gone.
   if (listener_) listener_->close();
+  open_group_.close();
   membership_.close();
   references_.close();
 }

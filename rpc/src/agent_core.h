@@ -7,6 +7,7 @@
 #include "barrier_coordinator.h"
 #include "cycle_collector.h"
 #include "membership.h"
+#include "open_group.h"
 #include "receive_budget.h"
 #include "reference_manager.h"
 #include "send_budget.h"
@@ -72,6 +73,7 @@ class AgentCore final : public tensorway::detail::ListenerEnd::Sink,
   WorkCounter& work() { return work_counter_; }
   BarrierCoordinator& coordinator() { return coordinator_; }
   Membership& membership() { return membership_; }
+  OpenGroup& open_group() { return open_group_; }
   ReferenceManager& references() { return references_; }
   ReceiveBudget& receive_budget() { return receive_budget_; }
   ResponseBudget& response_budget() { return response_budget_; }
@@ -109,6 +111,7 @@ class AgentCore final : public tensorway::detail::ListenerEnd::Sink,
   ResponseBudget response_budget_;
 
   Membership membership_{*this};
+  OpenGroup open_group_{*this};
   MessageId last_id_ = 0;
 
   ReferenceManager references_{*this};

@@ -22,7 +22,10 @@ Barrier::~Barrier() {
     shared.unread_reply = std::move(reply_);
     shared.unread_is_join = joining_;
   }
-  if (leaving_) send_leave(kWithdrawn);
+  if (leaving_) {
+    agent_.membership().announce_leaving(false);
+    agent_.open_group().publisher().resume();
+  }
   shared.in_use.succeed();
 }
 
@@ -66,21 +69,18 @@ void Barrier::leave() {
     std::vector<Future<Message>> acks;
     {
       const Engine::Lock lock(agent_.engine());
-      acks = send_leave(0);
+      acks = agent_.membership().announce_leaving(true);
     }
     flags_ = 0;
-    if (!await_all(acks) || !wait_until_idle()) return;
+    const auto await_one = [this](const Future<Message>& answer) { return await(answer); };
+    if (!await_all(acks) || !agent_.open_group().sync_with_leader(await_one) || !wait_until_idle()) return;
   } while ((flags_ & kHadWork) != 0);
-  leaving_ = false;
-}
-
-std::vector<Future<Message>> Barrier::send_leave(std::uint8_t flags) {
-  std::vector<Future<Message>> answers;
-  for (const auto& link : agent_.membership().links()) {
-    if (link->admitted() && link->member() != &agent_.worker_table().self())
-      answers.push_back(agent_.call_control(*link, kLeave, flags));
+  Future<void> published;
+  {
+    const Engine::Lock lock(agent_.engine());
+    published = agent_.open_group().publisher().pause();
   }
-  return answers;
+  leaving_ = !await(published);
 }
 
 bool Barrier::enter() {

@@ -45,8 +45,7 @@ class Barrier {
 
   /// Implements `join` for an open group.
   void leave();
-  /// Sends `kLeave` on every link. Under the lock.
-  std::vector<Future<Message>> send_leave(std::uint8_t flags);
+
   [[nodiscard]] Peer& coordinator() const;
 
   AgentCore& agent_;
@@ -55,8 +54,8 @@ class Barrier {
   const Timeout timeout_;
   const InterruptCheck check_;
   bool entered_ = false;
-  /// Set while peers may have been told that this worker leaves. If the barrier is abandoned, they must be
-  /// told that it stays.
+  /// Set while this worker is leaving an open group. If the barrier is abandoned, the peers must be told that
+  /// it stays.
   bool leaving_ = false;
   Epoch cutoff_ = kAllEpochs;
   std::uint8_t flags_ = kFirstReport | kHadWork;

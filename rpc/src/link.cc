@@ -3,7 +3,6 @@
 #include <fmt/format.h>
 
 #include "agent_core.h"
-#include "discovery.h"
 
 namespace tensorway::rpc::detail {
 
@@ -34,11 +33,7 @@ void Link::reject(const std::string& reason) {
 
 void Link::on_reject(const std::string& reason) {
   const std::string text = fmt::format("worker \"{}\" refuses this one: {}", pipe_->peer_name(), reason);
-  for (auto next = calls_.begin(); next != calls_.end();) {
-    const auto call = next++;
-    // `RemoteError` stops `introduce`, whereas after `PeerLost` it would try the other members.
-    if (call->second.type == kMembers) end_call(call->first).fail(RemoteError(text));
-  }
+  agent_->open_group().on_rejected(text);
   pipe_->close(PeerLost("peer lost: " + text));
 }
 
@@ -127,7 +122,9 @@ Operation<Message> Link::call(OutgoingMessage& request, Timeout timeout, const D
                    ->second;
   Future<Message> result = call.result.future();
   if (!is_control(call.type)) begin_work(call.epoch);
-  call.caller = engine_.mark_blocked();
+  // A control request, such as the long poll of an open group, may be sent from a handler that never waits
+  // for it.
+  if (!is_control(call.type)) call.caller = engine_.mark_blocked();
   call.manifest_id = manifest_id;
   call.given_targets = given_targets;
   if (PeerMetrics* meter = pipe_->meter(); meter != nullptr && !is_control(call.type)) {
@@ -328,7 +325,7 @@ void Link::handle_control(const Header& header, Bytes metadata) {
     dispatcher_.expire(header.id);
   } else if (header.type == kFatalError) {
     member_->fatal_error = chars_of(metadata.first(std::min(metadata.size(), kMaxCauseBytes)));
-    send_control(response_type(kFatalError), {}, header.id);
+    acknowledge(header.id);
   } else if (header.type == kCancelRefused) {
     if (const auto found = calls_.find(header.id); found != calls_.end())
       found->second.cancelled.succeed(false);
@@ -341,23 +338,15 @@ void Link::handle_control(const Header& header, Bytes metadata) {
     agent_->coordinator().on_pong(peer());
   } else if (header.type == kBarrier && !open_group) {
     agent_->coordinator().on_report(*this, header);
-  } else if (header.type == kMembers && open_group) {
-    acknowledge(header.id, list_members(*agent_).bytes());
   } else if (header.type == kLeave && open_group) {
-    member_->left = (header.flags & kWithdrawn) == 0;
+    agent_->membership().on_contact(*member_, (header.flags & kWithdrawn) == 0);
+    agent_->open_group().follow_leader();
     if (work_ == 0 || !member_->left) return acknowledge(header.id);
     // The peer has abandoned any earlier `kLeave`, so that one is answered now.
     if (const auto earlier = std::exchange(leave_, header.id)) acknowledge(*earlier);
-  } else {
+  } else if (!open_group || !agent_->open_group().handle(*this, header, metadata)) {
     fail_request(header, RemoteError("it has no handler for " + to_string(header.type)));
   }
-}
-
-void Link::redial_unknown(std::string_view members) {
-  const Failure failure = attempt(ErrorKind::kPeerLost, [&] {
-    agent_->membership().redialler().redial_unknown(std::as_bytes(std::span(members)));
-  });
-  if (failure) pipe_->close(*failure);
 }
 
 // A response waits for no handler, so it is received at once, without a receive window.
@@ -414,11 +403,8 @@ void Link::finish_call(const Header& header, MessageType request_type, Message* 
                        const Failure& failure) {
   Promise<Message> result = end_call(header.id, message != nullptr && header.type != MessageType::EXCEPTION);
   if (message == nullptr) return result.fail(lost_response(*failure));
-  const MessageType expected = response_type(request_type);
-  if (header.type == expected) {
-    if (request_type == kMembers) redial_unknown(message->payload);
-    return result.succeed(std::move(*message));
-  }
+  const MessageType expected = is_control(request_type) ? kControlResponse : response_type(request_type);
+  if (header.type == expected) return result.succeed(std::move(*message));
   const std::string& name = peer().name;
   if (header.type == MessageType::EXCEPTION)
     return result.fail(Error(header.error, fmt::format("on worker \"{}\": {}", name, message->payload)));

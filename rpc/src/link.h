@@ -109,7 +109,6 @@ class Link final : public PipeEnd::Sink, public std::enable_shared_from_this<Lin
   void continue_manifest(const Header& header, Bytes part);
   /// Null if the message has no references.
   std::shared_ptr<ReceivedReferences> read_manifest(const Incoming& incoming, const Header& header);
-  void redial_unknown(std::string_view members);
   void on_response(std::shared_ptr<Incoming> incoming, const Header& header,
                    std::shared_ptr<ReceivedReferences> received);
   /// Called once a response has been received or lost. Returns whether its call still waits for it.

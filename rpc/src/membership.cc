@@ -11,7 +11,11 @@ namespace {
 
 using Change = MemberEvent::Change;
 
-void ping(const Peer& holder) { (*std::ranges::find_if(holder.links, &Link::admitted))->send_control(kPing); }
+/// `Seniority::since`, at a worker's first hello.
+std::uint64_t seniority_now(bool dialled) {
+  const std::chrono::nanoseconds now = std::chrono::system_clock::now().time_since_epoch();
+  return static_cast<std::uint64_t>(now.count()) | (dialled ? std::uint64_t{1} << 63 : 0);
+}
 
 }  // namespace
 
@@ -90,20 +94,72 @@ void Membership::send_hello(Link& link, const Peer* peer) {
     if (other->number != 0 && peer != nullptr && (member == nullptr || member->info.name == peer->info.name))
       oldest = std::min(oldest, other->number);
   }
-  const WorkerTable& worker_table = agent_.worker_table();
-  link.send_control(kHello, Hello{incarnation_, link.number, oldest, worker_table.self().info.id,
-                                  worker_table.open(), agent_.url()}
-                                .write()
-                                .bytes());
+  Peer& self = agent_.worker_table().self();
+  if (link.number == 1) self.since = seniority_now(/*dialled=*/!link.hello());
+  const Hello hello{incarnation_, link.number, oldest,  self.info.id, agent_.worker_table().open(),
+                    agent_.url(), self.since,  leaving_};
+  link.send_control(kHello, hello.write().bytes());
 }
 
-std::vector<Peer*> Membership::connected() const {
-  std::set<Peer*> peers;
-  for (const auto& link : links_) {
-    if (link->admitted() && !link->member()->left) peers.insert(link->member());
+bool Membership::in_open_group(const Peer& peer) const {
+  return agent_.worker_table().open() && &peer != &agent_.worker_table().self();
+}
+
+Peer& Membership::add_incarnation(WorkerInfo info, Seniority seniority) {
+  Peer* const earlier = agent_.worker_table().find(info.name);
+  Peer& peer = agent_.worker_table().add(std::move(info));
+  peer.incarnation = seniority.incarnation;
+  peer.since = seniority.since;
+  if (earlier != nullptr) {
+    redialler_.stop(earlier->info.url);
+    // Raising the earlier one's epoch supersedes its requests that are still queued.
+    peer.epoch = earlier->epoch++;
+    peer.restarted = true;
   }
-  peers.erase(&agent_.worker_table().self());
-  return {peers.begin(), peers.end()};
+  return peer;
+}
+
+void Membership::mark_present(Peer& peer, bool leaving) {
+  if (peer.present && peer.left == leaving) return;
+  peer.left = leaving;
+  if (!std::exchange(peer.present, true)) {
+    peer.loss_reason.clear();
+    const bool known = peer.epoch++ > 0;
+    report(peer, std::exchange(peer.restarted, false) ? Change::kRestarted
+                 : known                              ? Change::kReturned
+                                                      : Change::kJoined);
+  }
+  if (in_open_group(peer)) agent_.open_group().on_change(peer);
+}
+
+void Membership::mark_absent(Peer& peer, const std::string& reason) {
+  peer.present = false;
+  peer.absent_since = Clock::now();
+  peer.loss_reason = peer.left ? "" : reason;
+  peer.loss_reason.empty() ? report(peer, Change::kLeft, peer.fatal_error)
+                           : report(peer, Change::kLost, reason);
+  if (in_open_group(peer)) agent_.open_group().on_change(peer);
+  for (const auto& claimant : take_claimants(peer)) {
+    if (!claimant->closed()) on_hello(*claimant);
+  }
+}
+
+std::vector<Future<Message>> Membership::announce_leaving(bool leaving) {
+  leaving_ = leaving;
+  std::vector<Future<Message>> answers;
+  for (const auto& link : links_) {
+    // A link without a hello from this end yet gets the news in that.
+    if (link->number == 0 || link->member() == &agent_.worker_table().self()) continue;
+    Future<Message> answer = agent_.call_control(*link, kLeave, leaving ? 0 : kWithdrawn);
+    // An attempt to redial a lost worker is not worth waiting for.
+    if (link->member() != nullptr) answers.push_back(std::move(answer));
+  }
+  return answers;
+}
+
+void Membership::on_contact(Peer& peer, bool leaving) {
+  // If it has been reported as left already, it must not be reported as back.
+  if (peer.present || !peer.left || !leaving) mark_present(peer, leaving);
 }
 
 void Membership::on_hello(Link& link) {
@@ -112,14 +168,10 @@ void Membership::on_hello(Link& link) {
   const Hello& hello = *link.hello();
   const std::string& name = link.pipe().peer_name();
   Peer* peer = worker_table.find(name);
-  const bool restarted = peer != nullptr && peer->incarnation != 0 && peer->incarnation != hello.incarnation;
-  if (peer == nullptr || (restarted && worker_table.open())) {
-    if (peer != nullptr) redialler_.stop(peer->info.url);
-    const std::uint64_t epoch = peer != nullptr ? peer->epoch++ : 0;
-    peer = &worker_table.add({name, hello.id, hello.url});
-    peer->epoch = epoch;
-  }
-  if (std::exchange(peer->incarnation, hello.incarnation) != hello.incarnation) {
+  if (worker_table.open() && (peer == nullptr || peer->incarnation != hello.incarnation)) {
+    peer = &add_incarnation({name, hello.id, hello.url}, {hello.since, hello.incarnation});
+  } else if (peer->incarnation != hello.incarnation) {
+    peer->restarted = std::exchange(peer->incarnation, hello.incarnation) != 0;
     peer->oldest_pipe = 0;
     peer->fatal_error.clear();
   }
@@ -133,7 +185,7 @@ void Membership::on_hello(Link& link) {
   // Closing those links may have let a claimant take the name.
   if (link.closed()) return;
   if (peer->incarnation != hello.incarnation || worker_table.find(name) != peer) return on_hello(link);
-  admit(link, *peer, restarted);
+  admit(link, *peer);
 }
 
 bool Membership::check_identity(Link& link) {
@@ -159,12 +211,31 @@ bool Membership::check_identity(Link& link) {
       reject_duplicate(link, *holder);
       return false;
     }
-    if (!holder->connected) continue;
+    if (!holder->present) continue;
+    if (!holder->connected && (link.member() == holder || hello.url == holder->info.url)) {
+      // The newcomer listens at the holder's address, so a ping would only reach the newcomer again.
+      mark_absent(*holder, fmt::format("peer lost: worker \"{}\" has been replaced", holder->info.name));
+      agent_.open_group().follow_leader();
+      return check_identity(link);
+    }
     claimants_[&link] = holder;
     ping(*holder);
     return false;
   }
   return true;
+}
+
+void Membership::ping(Peer& holder) {
+  const Failure failure = attempt(ErrorKind::kPeerLost, [&] {
+    const auto admitted = std::ranges::find_if(holder.links, &Link::admitted);
+    Link& link = admitted != holder.links.end() ? **admitted
+                 : holder.links.empty()         ? link_to(holder)
+                                                : *holder.links.front();
+    link.send_control(kPing);
+  });
+  if (!failure) return;
+  mark_absent(holder, failure->what());
+  agent_.open_group().follow_leader();
 }
 
 void Membership::reject_duplicate(Link& link, const Peer& holder) {
@@ -174,23 +245,19 @@ void Membership::reject_duplicate(Link& link, const Peer& holder) {
                   : fmt::format("the worker id {} is not unique: \"{}\" has it", info.id, info.name));
 }
 
-void Membership::admit(Link& link, Peer& peer, bool restarted) {
+void Membership::admit(Link& link, Peer& peer) {
   if (link.member() != &peer) {
     if (link.member() != nullptr) std::erase(link.member()->links, &link);
     peer.links.push_back(&link);
   }
-  const bool first = !std::exchange(peer.connected, true);
-  if (first) {
-    peer.left = false;
+  if (!std::exchange(peer.connected, true)) {
+    peer.said_goodbye = false;
     peer.assumed_dead_until = {};
-    const bool known = peer.epoch++ > 0;
-    report(peer, restarted ? Change::kRestarted : known ? Change::kReturned : Change::kJoined);
+    on_contact(peer, link.hello()->leaving && in_open_group(peer));
   }
   if (link.number == 0) send_hello(link, &peer);
   redialler_.stop(peer.info.url);
-  // Ask for the peer's members. Then, of any two workers that are connected to a third, the later one learns
-  // of the earlier.
-  if (first && agent_.worker_table().open()) agent_.call_control(link, kMembers);
+  if (in_open_group(peer)) agent_.open_group().on_link_admitted(link);
   agent_.coordinator().on_link_open(peer.info);
   link.admit(peer);
 }
@@ -229,19 +296,19 @@ void Membership::on_link_closed(Link& link, const Error& reason, bool orderly) {
   if (reachable && std::ranges::any_of(claimants_, [&](const auto& entry) { return entry.second == &peer; }))
     ping(peer);
   // The references must learn of the loss before a claimant takes the name, below.
-  const bool ended =
-      (peer.connected ? !reachable : peer.links.empty()) && agent_.worker_table().find(peer.info.id) == &peer;
-  agent_.references().on_link_closed(peer.info.id, ended ? Failure(reason) : std::nullopt);
-  if (!reachable && peer.connected) {
-    peer.connected = false;
-    peer.left |= orderly && agent_.worker_table().open();
-    orderly || peer.left ? report(peer, Change::kLeft, peer.fatal_error)
-                         : report(peer, Change::kLost, reason.what());
-    if (agent_.worker_table().open() && !peer.left) redialler_.redial(peer.info.url);
-    for (const auto& claimant : take_claimants(peer)) {
-      if (!claimant->closed()) on_hello(*claimant);
+  const bool ended = peer.connected ? !reachable : peer.links.empty();
+  const bool current = agent_.worker_table().find(peer.info.id) == &peer;
+  agent_.references().on_link_closed(peer.info.id, ended && current ? Failure(reason) : std::nullopt);
+  peer.connected = reachable;
+  if (ended && peer.present) {
+    peer.said_goodbye = orderly;
+    if (in_open_group(peer)) {
+      peer.left |= orderly;
+      if (!peer.left) redialler_.redial(peer.info.url);
     }
+    mark_absent(peer, orderly ? "" : reason.what());
   }
+  if (in_open_group(peer)) agent_.open_group().on_link_closed(link);
   agent_.coordinator().on_link_closed(link, peer.links.empty(), reason);
 }
 

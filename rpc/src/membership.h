@@ -18,8 +18,8 @@ Error with_cause(const Error& error, const Peer& peer);
 /// other at once both pipes stay, each carrying one side's requests, so no message ever changes pipes. A call
 /// to itself goes through a pipe like any other.
 ///
-/// Every worker decides from its own pipes, so there is no consensus step. A new incarnation gets a worker's
-/// name as soon as no pipe to the old one is left, and is rejected if the old one answers a ping.
+/// There is no consensus step. A new incarnation gets a worker's name as soon as the old one is no longer
+/// present, and is rejected if the old one answers a ping.
 class Membership {
  public:
   using OnChange = std::function<void(const MemberEvent&)>;
@@ -40,12 +40,24 @@ class Membership {
   std::shared_ptr<Link> accept(std::shared_ptr<PipeEnd> pipe);
 
   [[nodiscard]] const std::set<std::shared_ptr<Link>>& links() const { return links_; }
-  /// The workers with an admitted link, in no order and without this one.
-  [[nodiscard]] std::vector<Peer*> connected() const;
 
   Redialler& redialler() { return redialler_; }
 
+  /// Adds a worker of an open group, which is not present yet. It takes over from whoever had its name or id.
+  Peer& add_incarnation(WorkerInfo info, Seniority seniority);
+  /// Sets `Peer::present` and `Peer::left`, and reports the change, if any.
+  void mark_present(Peer& peer, bool leaving);
+  /// Reports a present peer as lost for `reason`, or as left if that is empty or the peer was leaving.
+  void mark_absent(Peer& peer, const std::string& reason);
+
+  /// Tells the peers of an open group that this worker leaves, or that it stays after all. Each future is a
+  /// peer's answer to `kLeave`.
+  std::vector<Future<Message>> announce_leaving(bool leaving);
+  [[nodiscard]] bool leaving() const { return leaving_; }
+
   void on_hello(Link& link);
+  /// The peer itself has shown that it is alive, and said whether it is leaving: by a hello or a `kLeave`.
+  void on_contact(Peer& peer, bool leaving);
   void on_pong(const Peer& peer);
   /// `reason` is what callers are told; `orderly` if the peer said goodbye.
   void on_link_closed(Link& link, const Error& reason, bool orderly);
@@ -57,7 +69,10 @@ class Membership {
   /// answer to a ping of their current holder.
   bool check_identity(Link& link);
   void reject_duplicate(Link& link, const Peer& holder);
-  void admit(Link& link, Peer& peer, bool restarted);
+  void admit(Link& link, Peer& peer);
+  void ping(Peer& holder);
+  /// Whether `peer` is another member of an open group.
+  [[nodiscard]] bool in_open_group(const Peer& peer) const;
   /// Removes and returns the links that wait to learn whether `holder` is alive.
   std::vector<std::shared_ptr<Link>> take_claimants(const Peer& holder);
   void report(const Peer& peer, MemberEvent::Change change, std::string reason = {});
@@ -67,10 +82,12 @@ class Membership {
   Redialler redialler_;
   const std::uint64_t incarnation_;
   std::uint64_t last_pipe_ = 0;
+  /// Set while peers may have been told that this worker leaves.
+  bool leaving_ = false;
   std::set<std::shared_ptr<Link>> links_;
   /// Pipes that ended before the start, with messages still to be handled.
   std::vector<std::shared_ptr<Link>> closed_before_start_;
-  /// Links whose hello claims a name or id that a connected worker has, each with that worker.
+  /// Links whose hello claims a name or id that a present worker has, each with that worker.
   std::map<Link*, const Peer*> claimants_;
 
   std::shared_ptr<const OnChange> on_change_;

@@ -66,8 +66,14 @@ struct Header {
 inline constexpr auto kFlush = static_cast<MessageType>(0x01);
 /// A report to the `BarrierCoordinator`.
 inline constexpr auto kBarrier = static_cast<MessageType>(0x05);
-/// Answered with the URLs of the members that the callee is in contact with.
+/// Answered with the `MemberRecord`s of an open group.
 inline constexpr auto kMembers = static_cast<MessageType>(0x09);
+/// A long poll for changes among those: see `MemberPublisher`. With `kWithdrawn`, the sender stops watching.
+inline constexpr auto kWatchMembers = static_cast<MessageType>(0xe5);
+/// Answered once all who watch the receiver have acknowledged every change up to now.
+inline constexpr auto kSyncMembers = static_cast<MessageType>(0xe9);
+/// The metadata holds the `Seniority` and the URL of the sender's leader.
+inline constexpr auto kLeader = static_cast<MessageType>(0xd7);
 /// The sender leaves an open group. Answered once the receiver has no call open on this pipe, and has handled
 /// all that came on it. With `kWithdrawn`, the sender stays after all.
 inline constexpr auto kLeave = static_cast<MessageType>(0x0d);
@@ -98,7 +104,19 @@ inline constexpr std::size_t kManifestPartBytes = kMaxMetadataBytes / 2;
 
 constexpr bool is_control(MessageType type) {
   const unsigned family = static_cast<unsigned>(type) >> 4;
-  return family == 0x0 || family == 0xe || type == kExpired;
+  return family == 0x0 || family == 0xe || type == kExpired || type == kLeader;
+}
+
+/// Call this under the lock. Once `future` is done, `action` runs under the lock, and is destroyed outside
+/// it.
+template <typename T, typename Action>
+void when_done(Engine& engine, const Future<T>& future, Action action) {
+  engine.defer([&engine, future, action] {
+    tensorway::detail::FutureAccess::on_unlock(future, [&engine, action](const Future<T>& /*done*/) {
+      const Engine::Lock lock(engine);
+      action();
+    });
+  });
 }
 
 /// A `Message` in the form that a pipe sends. It holds the tensors' owners and events, so it must not be

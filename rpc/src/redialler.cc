@@ -19,16 +19,6 @@ void Redialler::redial(const std::string& url) {
   if (const auto [target, added] = targets_.try_emplace(url); added) schedule(url, target->second);
 }
 
-void Redialler::redial_unknown(Bytes members) {
-  std::set<std::string_view> known;
-  for (const auto& link : agent_.membership().links()) {
-    if (link->admitted()) known.insert(link->hello()->url);
-  }
-  for (WireReader reader(members); !reader.rest().empty();) {
-    if (const std::string url = reader.get_text(); !known.contains(url)) redial(url);
-  }
-}
-
 void Redialler::schedule(const std::string& url, Target& target) {
   if (target.attempts == kMaxAttempts) return stop(url);
   const Clock::duration timeout = agent_.context()->config().peer_timeout;

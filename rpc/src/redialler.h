@@ -4,16 +4,15 @@
 
 namespace tensorway::rpc::detail {
 
-/// Dials the members of an open group that this worker has lost or has only heard of. Nobody calls those, so
-/// a group that was split would otherwise stay split. Owned by the progress lock.
+/// Dials the members of an open group whose pipes this worker has lost, and leaders that it has only heard
+/// of. Nobody calls those, so a group that was split would otherwise stay split. Owned by the progress lock.
 class Redialler {
  public:
   explicit Redialler(AgentCore& agent) : agent_(agent) {}
 
   /// Tries with growing pauses until a pipe to `url` is admitted. Changes nothing if it is trying already.
   void redial(const std::string& url);
-  /// Redials all in an answer to `kMembers` that this worker has no contact with. Throws `InvalidMessage`.
-  void redial_unknown(Bytes members);
+  [[nodiscard]] bool is_redialling(const std::string& url) const { return targets_.contains(url); }
   void stop(const std::string& url);
   void on_link_closed(const Link& link);
   void close();

@@ -5,21 +5,6 @@
 #include <fmt/format.h>
 
 namespace tensorway::rpc::detail {
-namespace {
-
-/// Call this under the lock. Once `released` is done, `action` runs under the lock, and is destroyed outside
-/// it.
-template <typename Action>
-void on_release(Engine& engine, const Future<void>& released, Action action) {
-  engine.defer([&engine, released, action] {
-    tensorway::detail::FutureAccess::on_unlock(released, [&engine, action](const Future<void>& /*done*/) {
-      const Engine::Lock lock(engine);
-      action();
-    });
-  });
-}
-
-}  // namespace
 
 Future<void> RequestBudget::room(const OutgoingMessage& message, Timeout timeout, const std::string& peer) {
   const auto account = message.private_bytes == 0 ? accounts_.end() : accounts_.find(key_of(message));
@@ -37,7 +22,7 @@ void RequestBudget::charge(const OutgoingMessage& message, const Future<void>& r
   if (bytes == 0 || released.done()) return;
   const auto entry = accounts_.try_emplace(key_of(message), engine_).first;
   entry->second.bytes += bytes;
-  on_release(engine_, released, [self = shared_from_this(), entry, bytes] {
+  when_done(engine_, released, [self = shared_from_this(), entry, bytes] {
     Account& account = entry->second;
     account.bytes -= bytes;
     while (account.bytes < self->limit_ && !account.waiters.empty()) account.waiters.take_first().succeed();
@@ -50,7 +35,7 @@ void ResponseBudget::charge(std::size_t bytes, const Future<void>& released, std
   const bool over = bytes_ >= limit_;
   over ? ++over_ : bytes_ += bytes;
   update_handlers();
-  on_release(engine_, released, [this, agent = std::move(agent), bytes, over] {
+  when_done(engine_, released, [this, agent = std::move(agent), bytes, over] {
     over ? --over_ : bytes_ -= bytes;
     update_handlers();
   });

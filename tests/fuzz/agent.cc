@@ -1,5 +1,5 @@
-// A live agent against a peer that says anything: hellos, headers, device maps, lanes, roll calls, lists of
-// members, barrier reports and verdicts.
+// A live agent against a peer that says anything: hellos, headers, device maps, lanes, pings, lists of
+// members, leaders, barrier reports and their results.
 
 #include "tensorway/rpc/agent.h"
 
@@ -87,8 +87,8 @@ bool run_agent(std::string_view input) {
 }
 
 std::vector<std::string> agent_seeds() {
-  enum Own { kFlush = 1, kAnswer = 2, kHello = 3, kBarrier = 5, kRefusal = 7, kMembers = 9 };
-  enum Roll { kRollCall = 11, kLeave = 13, kPresent = 15 };
+  enum Own { kFlush = 1, kAnswer = 2, kHello = 3, kBarrier = 5, kReject = 7, kPing = 11, kPong = 15 };
+  enum Open { kMembers = 9, kLeave = 13, kLeader = 0xd7, kWatchMembers = 0xe5, kSyncMembers = 0xe9 };
   const auto header = [](std::uint64_t id, auto type, std::uint8_t flags = 0, std::uint32_t epoch = 0) {
     return u64(id) + u16(static_cast<std::uint16_t>(type)) + u8(flags) + u8(7) + u32(epoch);
   };
@@ -98,8 +98,12 @@ std::vector<std::string> agent_seeds() {
   };
   const auto hello = [&](bool open, std::uint64_t incarnation = 5, std::uint64_t pipe = 1,
                          std::uint32_t id = 1) {
-    return small(header(0, kHello),
-                 u64(incarnation) + u64(pipe) + u64(pipe) + u32(id) + u8(open ? 1 : 0) + text("fake://peer"));
+    return small(header(0, kHello), u64(incarnation) + u64(pipe) + u64(pipe) + u32(id) + u8(open ? 1 : 0) +
+                                        text("fake://peer") + u64(incarnation) + u8(0));
+  };
+  const auto member = [](const std::string& name, std::uint32_t id, std::uint64_t since, std::uint8_t state) {
+    return text(name) + u32(id) + text("fake://" + name) + u64(since) + u64(id) + u8(state) +
+           text(state == 2 ? "lost" : "") + text("");
   };
   const auto user = [](AgentAction action) { return step(Step::kUser, action); };
   const auto on = [](std::uint8_t line) { return step(Step::kControl, line); };
@@ -123,13 +127,13 @@ std::vector<std::string> agent_seeds() {
       u8(kPeerDials | kStartsLate) + fixed + small(note, "a", 1) + small(request, "b", 1) +
           small(header(3, kFlush)) + user(kStart),
       u8(0) + fixed + small(header(1, rpc::user_response(0)), "ok") + user(kCall) +
-          small(header(2, rpc::MessageType::EXCEPTION), "no") + small(header(0, kRefusal), "go away"),
+          small(header(2, rpc::MessageType::EXCEPTION), "no") + small(header(0, kReject), "go away"),
       u8(0) + fixed + open_channel(kBasic) + message(request, bulk) + frame(2, u64(0)) +
           message(note, bulk, "", 1) + small(note, "", 1) + segments(1, 0, std::string(203, 'x')) +
           frame(3, u64(1) + text("")) + message(header(1, rpc::user_response(0)), entry(2, false)) +
           frame(2, u64(2)) + segments(1, 2, "ok"),
       u8(kPeerDials) + fixed + small(header(1, kBarrier, 6, 1)) + small(header(2, kBarrier, 0, 0xffff'ffff)) +
-          small(header(3, kBarrier, 8)) + small(header(0, kRollCall)) + small(header(0, kPresent)),
+          small(header(3, kBarrier, 8)) + small(header(0, kPing)) + small(header(0, kPong)),
       u8(kPeerDials | kPeerCoordinates) + fixed + user(kMeet) +
           small(header(1, kAnswer), u8(1) + u32(1) + text("")) +
           small(header(2, kAnswer), u8(2) + u32(1) + text("why")),
@@ -138,10 +142,18 @@ std::vector<std::string> agent_seeds() {
           step(Step::kKnock, 0) + on(2) + hello(false, 7) + small(note) + step(Step::kHangUp, 1),
       u8(kPeerDials | kOpenGroup) + hello(true) + small(request) + step(Step::kKnock, 1) + on(1) +
           hello(true, 9, 1, 2) + small(header(2, kMembers)) + step(Step::kKnock, 0) + on(2) + hello(true, 7) +
-          on(0) + small(header(0, kPresent)) + small(header(3, kLeave)) + frame(9, ""),
+          on(0) + small(header(0, kPong)) + small(header(3, kLeave)) + frame(9, ""),
       u8(kOpenGroup) + user(kMeet) + hello(true) +
-          small(header(1, kAnswer), text("fake://door") + text("fake://nowhere") + text("fake://third")) +
-          user(kCall) + small(request),
+          small(header(1, kAnswer), member("door", 7, 1, 0) + member("third", 8, 9, 0)) + user(kCall) +
+          small(request),
+      // The peer leads, and then follows.
+      u8(kPeerDials | kOpenGroup) + hello(true) +
+          small(header(1, kAnswer), member("third", 8, 9, 0) + member("fourth", 9, 9, 0)) +
+          small(header(2, kAnswer),
+                member("third", 8, 9, 1) + member("fourth", 9, 9, 2) + member("fifth", 9, 2, 0)) +
+          small(header(0, kLeader) + u64(1) + u64(1) + text("fake://nowhere")) +
+          small(header(1, kWatchMembers)) + small(header(2, kSyncMembers)) + small(header(3, kWatchMembers)) +
+          small(header(4, kWatchMembers, 8)),
       u8(kPeerDials | kOpenGroup) + hello(true) + user(kJoin) + small(request) + small(header(1, kAnswer)),
   };
 }

@@ -14,16 +14,6 @@ using ::testing::ElementsAre;
 using ::testing::HasSubstr;
 using ::testing::StartsWith;
 
-/// Answers `kEcho`.
-Agent open_agent(const std::string& name, WorkerId id, const std::function<void(Agent&)>& prepare = {},
-                 const Config& config = Config::defaults()) {
-  Agent agent(name, builtin_registry(), config);
-  agent.handle(kEcho, echo);
-  if (prepare) prepare(agent);
-  agent.start_open(id);
-  return agent;
-}
-
 TEST(MembershipTest, OneContactIntroducesANewcomerToAll) {
   News news;
   Agent first = open_agent("first", 5, [&](Agent& agent) { news.follow(agent); });

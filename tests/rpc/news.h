@@ -38,6 +38,16 @@ class News {
   std::deque<MemberEvent> events_;
 };
 
+/// An open group of one, which answers `kEcho`.
+inline Agent open_agent(const std::string& name, WorkerId id, const std::function<void(Agent&)>& prepare = {},
+                        const Config& config = Config::defaults()) {
+  Agent agent(name, builtin_registry(), config);
+  agent.handle(kEcho, echo);
+  if (prepare) prepare(agent);
+  agent.start_open(id);
+  return agent;
+}
+
 inline std::vector<std::string> names_in(const Agent& agent) {
   std::vector<std::string> names;
   for (const WorkerInfo& worker : agent.workers()) names.push_back(worker.name);
