@@ -22,6 +22,7 @@ from chart import draw_chart
 from controller import measure_mesh, print_mesh
 from echoes import measure_pipes, print_pipes
 from groups import Figures
+from large_groups import measure_large_groups, print_large_groups
 from scale import measure_scale, print_scale
 from strain import measure_strain
 from training import measure_training, print_training
@@ -32,6 +33,7 @@ PARTS = {
     "calls": (measure_calls, print_calls),
     "strain": (measure_strain, print_calls),
     "scale": (measure_scale, print_scale),
+    "groups": (measure_large_groups, print_large_groups),
     "mesh": (measure_mesh, print_mesh),
     "training": (measure_training, print_training),
     "transfers": (measure_transfers, print_transfers),
