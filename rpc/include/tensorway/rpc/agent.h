@@ -32,7 +32,7 @@ struct WorkerInfo {
 /// A change in another worker's state, as this worker sees it.
 struct MemberEvent {
   enum class Change {
-    kJoined,     ///< The first pipe to a worker of this name has opened.
+    kJoined,     ///< A worker of this name is known for the first time: by a pipe, or from an open group.
     kLeft,       ///< It has shut down.
     kLost,       ///< It has died, or was given up.
     kReturned,   ///< The same agent is back, with its memory.
@@ -172,16 +172,17 @@ class Agent {
   /// time.
   void start_open(WorkerId id);
 
-  /// Merges this worker into the open group of whoever listens at the URLs. Returns once each member that
-  /// can be reached knows it, and it them. Throws `InvalidArgument` if a living member has its name or id,
-  /// and as `Pipe::connected` does if nobody answers; then it is still a group of one.
+  /// Merges this worker into the open group of whoever listens at the URLs, which are tried in order. Returns
+  /// once each member that can be reached knows it, and it them. Pipes to most of them are dialled only by
+  /// the first call. Throws `InvalidArgument` if a living member has its name or id, and as `Pipe::connected`
+  /// does if nobody answers; then it is still a group of one.
   void introduce(const std::vector<std::string>& urls, Timeout timeout = {}, InterruptCheck check = nullptr);
 
   /// After `start`; the references last as long as the agent. An unknown worker is an `InvalidArgument`.
   [[nodiscard]] const WorkerInfo& self() const;
   [[nodiscard]] const WorkerInfo& worker(std::string_view name) const;
   [[nodiscard]] const WorkerInfo& worker(WorkerId id) const;
-  /// By id. Of an open group, this worker and those that it is in contact with.
+  /// By id. Of an open group, this worker and those that it believes to be alive.
   [[nodiscard]] std::vector<WorkerInfo> workers() const;
 
   /// Sends a request, to this worker itself too. The result is the response; an `EXCEPTION` response fails it
