@@ -15,8 +15,8 @@
 namespace tensorway::transports {
 namespace {
 
-/// Up to here, gathering the pieces ourselves is quicker than having the kernel do it.
-constexpr std::size_t kMostGathered = std::size_t{8} << 10;
+/// Up to this size, copying the pieces into one buffer for `send` is quicker than `sendmsg`.
+constexpr std::size_t kMaxGatheredBytes = std::size_t{8} << 10;
 
 msghdr header_for(std::span<const iovec> pieces) {
   msghdr header{};
@@ -29,7 +29,7 @@ std::size_t bytes_moved(const Fd& socket, ssize_t result) {
   if (result >= 0) return static_cast<std::size_t>(result);
   const int code = errno;
   if (code == EAGAIN || code == EINTR) return 0;
-  // Some errors leave the socket healthy, but the stream has a hole now; both ends must see it end.
+  // Some errors leave the socket open though bytes are lost. Shut it down, so that both ends see the end.
   shutdown(socket.get(), SHUT_RDWR);
   throw PeerLost(describe_errno(code));
 }
@@ -44,19 +44,19 @@ TcpConnection::TcpConnection(Engine& engine, Fd accepted) : engine_(engine), con
 }
 
 TcpConnection::TcpConnection(Engine& engine, const std::string& host, int port)
-    : engine_(engine), peer_(tcp_url(host, port)), untried_(parse_address(host, port)) {
-  if (!untried_.empty()) {
+    : engine_(engine), peer_(tcp_url(host, port)), untried_addresses_(parse_address(host, port)) {
+  if (!untried_addresses_.empty()) {
     dial_next();
-    if (failed_) throw PeerLost(problem_);
+    if (dial_failed_) throw PeerLost(dial_error_);
     return;
   }
-  resolver_ = std::make_unique<Resolver>(
-      engine, host, port, [this](std::vector<SocketAddress> found, const std::string& problem) {
-        untried_ = std::move(found);
-        problem_ = "cannot resolve the host name: " + problem;
-        dial_next();
-        if (failed_) observer_->on_ready(wanted_);
-      });
+  resolver_ = std::make_unique<Resolver>(engine, host, port,
+                                         [this](std::vector<SocketAddress> found, const std::string& error) {
+                                           untried_addresses_ = std::move(found);
+                                           dial_error_ = "cannot resolve the host name: " + error;
+                                           dial_next();
+                                           if (dial_failed_) observer_->on_ready(wanted_);
+                                         });
 }
 
 void TcpConnection::adopt(Fd socket) {
@@ -69,9 +69,9 @@ void TcpConnection::adopt(Fd socket) {
 
 void TcpConnection::dial_next() {
   watch_.reset();
-  while (!untried_.empty()) {
-    const SocketAddress address = untried_.front();
-    untried_.erase(untried_.begin());
+  while (!untried_addresses_.empty()) {
+    const SocketAddress address = untried_addresses_.front();
+    untried_addresses_.erase(untried_addresses_.begin());
     try {
       Fd socket = stream_socket(address.storage.ss_family);
       if (!socket || (connect(socket.get(), address.get(), address.size) != 0 && errno != EINPROGRESS)) {
@@ -80,10 +80,10 @@ void TcpConnection::dial_next() {
       adopt(std::move(socket));
       return watch_->want({.write = true});
     } catch (const Error& error) {
-      problem_ = error.what();
+      dial_error_ = error.what();
     }
   }
-  failed_ = true;
+  dial_failed_ = true;
 }
 
 void TcpConnection::on_ready(Readiness ready) {
@@ -95,9 +95,9 @@ void TcpConnection::on_ready(Readiness ready) {
     connected_ = true;
     return watch_->want(wanted_);
   }
-  problem_ = describe_errno(code);
+  dial_error_ = describe_errno(code);
   dial_next();
-  if (failed_) observer_->on_ready(wanted_);
+  if (dial_failed_) observer_->on_ready(wanted_);
 }
 
 void TcpConnection::want(Readiness events) {
@@ -105,13 +105,13 @@ void TcpConnection::want(Readiness events) {
   if (connected_ && watch_) watch_->want(events);
 }
 
-bool TcpConnection::usable() const {
-  if (failed_) throw PeerLost(problem_);
+bool TcpConnection::is_connected() const {
+  if (dial_failed_) throw PeerLost(dial_error_);
   return connected_;
 }
 
 std::size_t TcpConnection::read(std::span<const iovec> into) {
-  if (!usable()) return 0;
+  if (!is_connected()) return 0;
   msghdr header = header_for(into);
   const ssize_t result = into.size() == 1 ? recv(socket_.get(), into[0].iov_base, into[0].iov_len, 0)
                                           : recvmsg(socket_.get(), &header, 0);
@@ -120,14 +120,14 @@ std::size_t TcpConnection::read(std::span<const iovec> into) {
 }
 
 std::size_t TcpConnection::write(std::span<const iovec> from) {
-  if (!usable()) return 0;
+  if (!is_connected()) return 0;
   std::size_t size = 0;
-  for (std::size_t i = 0; i < from.size() && size <= kMostGathered; ++i) size += from[i].iov_len;
-  if (size > kMostGathered) {
+  for (std::size_t i = 0; i < from.size() && size <= kMaxGatheredBytes; ++i) size += from[i].iov_len;
+  if (size > kMaxGatheredBytes) {
     const msghdr header = header_for(from);
     return bytes_moved(socket_, sendmsg(socket_.get(), &header, MSG_NOSIGNAL));
   }
-  std::array<std::byte, kMostGathered> gathered;
+  std::array<std::byte, kMaxGatheredBytes> gathered;
   std::byte* end = gathered.data();
   for (const iovec& piece : from)
     end = std::copy_n(static_cast<const std::byte*>(piece.iov_base), piece.iov_len, end);

@@ -9,7 +9,8 @@
 namespace tensorway::transports {
 
 /// libuv says when the socket is ready, and the caller moves the bytes itself. That way a send is one system
-/// call on the sender's own thread, raises no SIGPIPE, and may run outside the progress lock.
+/// call on the sender's own thread, raises no SIGPIPE, and may run outside the progress lock. Owned as any
+/// `Connection` is.
 class TcpConnection final : public Connection {
  public:
   TcpConnection(Engine& engine, Fd accepted);
@@ -27,7 +28,8 @@ class TcpConnection final : public Connection {
   void adopt(Fd socket);
   void dial_next();
   void on_ready(Readiness ready);
-  [[nodiscard]] bool usable() const;
+  /// Throws if dialling has failed.
+  [[nodiscard]] bool is_connected() const;
 
   Engine& engine_;
   std::string peer_;
@@ -35,13 +37,13 @@ class TcpConnection final : public Connection {
   std::unique_ptr<FdWatch> watch_;
   Readiness wanted_;
 
-  // Constant once the connection is up, so unlocked readers and writers may look.
+  // Constant once dialling is over, so readers and writers need no lock for them.
   bool connected_ = false;
-  bool failed_ = false;
-  std::string problem_;
+  bool dial_failed_ = false;
+  std::string dial_error_;
 
   std::unique_ptr<Resolver> resolver_;
-  std::vector<SocketAddress> untried_;
+  std::vector<SocketAddress> untried_addresses_;
 };
 
 }  // namespace tensorway::transports

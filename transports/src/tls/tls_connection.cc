@@ -9,13 +9,12 @@ namespace tensorway::transports {
 namespace {
 
 constexpr std::size_t kRecordBytes = SSL3_RT_MAX_PLAIN_LENGTH;
-/// Sealed for one system call; little enough to stay in the cache.
+/// Plain text that is encrypted for one system call; little enough to stay in the L2 cache.
 constexpr std::size_t kBatchBytes = 8 * kRecordBytes;
 /// OpenSSL never changes a key by itself, and AES-GCM is safe for only about 2^24 records under one.
 constexpr std::uint64_t kRecordsPerKey = 4096;
 
-/// A fatal protocol_version alert.
-constexpr std::array<std::uint8_t, 7> kOnlyTlsHere{21, 3, 3, 0, 2, 2, 70};
+constexpr std::array<std::uint8_t, 7> kProtocolVersionAlert{21, 3, 3, 0, 2, 2, 70};
 
 bool concerns_a_certificate(int alert) {
   return (alert >= SSL_AD_BAD_CERTIFICATE && alert <= SSL_AD_CERTIFICATE_UNKNOWN) ||
@@ -42,21 +41,22 @@ int TlsConnection::bio_read(BIO* bio, char* data, std::size_t size, std::size_t*
   auto& self = *static_cast<TlsConnection*>(BIO_get_data(bio));
   BIO_clear_retry_flags(bio);
   *moved = 0;
-  self.ended_ = attempt(ErrorKind::kPeerLost, [&] {
+  self.read_failure_ = attempt(ErrorKind::kPeerLost, [&] {
     *moved = self.socket_->read(std::array{iovec{data, size}});
   });
   if (*moved > 0) return 1;
-  // Also at the end of the stream, which `succeeded` reports in the socket's own words.
+  // OpenSSL is told to retry at the end of the stream too. `succeeded` then throws the socket's own error.
   BIO_set_retry_read(bio);
   return 0;
 }
 
 int TlsConnection::bio_write(BIO* bio, const char* data, std::size_t size, std::size_t* moved) {
-  std::vector<std::byte>& sealed = static_cast<TlsConnection*>(BIO_get_data(bio))->sealed_;
+  std::vector<std::byte>& encrypted = static_cast<TlsConnection*>(BIO_get_data(bio))->encrypted_;
   const Bytes bytes = std::as_bytes(std::span(data, size));
-  *moved = attempt(ErrorKind::kPeerLost, [&] { sealed.insert(sealed.end(), bytes.begin(), bytes.end()); })
-               ? 0
-               : size;
+  *moved =
+      attempt(ErrorKind::kPeerLost, [&] { encrypted.insert(encrypted.end(), bytes.begin(), bytes.end()); })
+          ? 0
+          : size;
   return *moved == size ? 1 : 0;
 }
 
@@ -77,7 +77,7 @@ TlsConnection::TlsConnection(Engine& engine, TlsSession session, std::unique_ptr
 
 void TlsConnection::want(Readiness events) {
   wanted_ = events;
-  if (stage_ == Stage::kUp) socket_->want(events);
+  if (stage_ == Stage::kOpen) socket_->want(events);
   update_polling();
 }
 
@@ -93,31 +93,31 @@ std::string TlsConnection::peer_address() const {
 }
 
 void TlsConnection::on_ready(Readiness ready) {
-  if (stage_ == Stage::kUp) {
-    observer_->on_ready({ready.read || (wanted_.read && holds_input_), ready.write});
-  } else if (const Failure failure = attempt(ErrorKind::kPeerLost, [this] { shake_hands(); })) {
-    refuse(*failure);
+  if (stage_ == Stage::kOpen) {
+    observer_->on_ready({ready.read || (wanted_.read && has_input_), ready.write});
+  } else if (const Failure failure = attempt(ErrorKind::kPeerLost, [this] { advance_handshake(); })) {
+    fail_handshake(*failure);
   }
   update_polling();
 }
 
 bool TlsConnection::poll() {
-  const bool refused = stage_ == Stage::kRefused;
-  if (refused || holds_input_) observer_->on_ready(refused ? wanted_ : Readiness{.read = true});
+  const bool failed = stage_ == Stage::kFailed;
+  if (failed || has_input_) observer_->on_ready(failed ? wanted_ : Readiness{.read = true});
   update_polling();
   return true;
 }
 
 void TlsConnection::update_polling() {
-  const bool ready = stage_ == Stage::kRefused ? wanted_ != Readiness{}
-                                               : stage_ == Stage::kUp && wanted_.read && holds_input_;
+  const bool ready = stage_ == Stage::kFailed ? wanted_ != Readiness{}
+                                              : stage_ == Stage::kOpen && wanted_.read && has_input_;
   const bool needed = ready && !closed_;
   if (std::exchange(polled_, needed) == needed) return;
   needed ? add_pollable(engine_, *this) : remove_pollable(engine_, *this);
 }
 
-// Until the connection is up, nothing but this touches the session, and only under the progress lock.
-void TlsConnection::shake_hands() {
+// Needs no mutex: until the connection is open, only this function uses the session.
+void TlsConnection::advance_handshake() {
   std::array<std::byte, 1> confirmation{};
   ERR_clear_error();
   if (stage_ == Stage::kNegotiating && succeeded(SSL_do_handshake(session_.get()))) {
@@ -125,44 +125,45 @@ void TlsConnection::shake_hands() {
     binding_.resize(32);
     succeeded(SSL_export_keying_material(session_.get(), reinterpret_cast<unsigned char*>(binding_.data()),
                                          binding_.size(), kLabel.data(), kLabel.size(), nullptr, 0, 0));
-    if (!dialling_) seal_record(confirmation);
+    if (!dialling_) encrypt_record(confirmation);
     stage_ = dialling_ ? Stage::kConfirming : Stage::kFlushing;
   }
-  if (stage_ == Stage::kConfirming && open_record(confirmation) > 0) stage_ = Stage::kFlushing;
+  if (stage_ == Stage::kConfirming && decrypt_record(confirmation) > 0) stage_ = Stage::kFlushing;
   const bool flushed = flush();
-  if (stage_ == Stage::kFlushing && flushed) stage_ = Stage::kUp;
-  socket_->want(stage_ == Stage::kUp ? wanted_
-                                     : Readiness{.read = stage_ != Stage::kFlushing, .write = !flushed});
+  if (stage_ == Stage::kFlushing && flushed) stage_ = Stage::kOpen;
+  socket_->want(stage_ == Stage::kOpen ? wanted_
+                                       : Readiness{.read = stage_ != Stage::kFlushing, .write = !flushed});
 }
 
-void TlsConnection::refuse(const Error& reason) {
-  ended_ = reason;
-  stage_ = Stage::kRefused;
+void TlsConnection::fail_handshake(const Error& reason) {
+  read_failure_ = reason;
+  stage_ = Stage::kFailed;
   // OpenSSL has no alert for a dialler that does not speak TLS, which then could not tell why it is dropped.
-  const bool said_nothing = BIO_number_written(SSL_get_wbio(session_.get())) == 0;
-  if (!dialling_ && said_nothing)
-    sealed_.assign(bytes_of(kOnlyTlsHere).begin(), bytes_of(kOnlyTlsHere).end());
+  const bool sent_nothing = BIO_number_written(SSL_get_wbio(session_.get())) == 0;
+  if (!dialling_ && sent_nothing)
+    encrypted_.assign(bytes_of(kProtocolVersionAlert).begin(), bytes_of(kProtocolVersionAlert).end());
   attempt(ErrorKind::kPeerLost, [this] { flush(); });
   socket_->want({});
 }
 
-bool TlsConnection::up() const {
-  if (stage_ == Stage::kRefused) ended_->raise();
-  return stage_ == Stage::kUp;
+bool TlsConnection::is_open() const {
+  if (stage_ == Stage::kFailed) read_failure_->raise();
+  return stage_ == Stage::kOpen;
 }
 
 bool TlsConnection::succeeded(int result) {
   if (result == 1) return true;
-  if (!ended_ && SSL_get_error(session_.get(), result) != SSL_ERROR_WANT_READ) ended_ = take_failure();
-  if (!ended_) return false;
-  holds_input_ = true;
-  ended_->raise();
+  if (!read_failure_ && SSL_get_error(session_.get(), result) != SSL_ERROR_WANT_READ)
+    read_failure_ = take_failure();
+  if (!read_failure_) return false;
+  has_input_ = true;
+  read_failure_->raise();
 }
 
 Error TlsConnection::take_failure() const {
   const int reason = ERR_GET_REASON(ERR_peek_error());
   const std::string words = take_openssl_error();
-  if (stage_ == Stage::kUp) return PeerLost("the TLS stream is damaged or was ended: " + words);
+  if (stage_ == Stage::kOpen) return PeerLost("the TLS stream is damaged or was ended: " + words);
   if (const long verdict = SSL_get_verify_result(session_.get()); verdict != X509_V_OK) {
     return InvalidArgument(
         fmt::format("its certificate is not trusted: {}; check tls_ca here and tls_certificate there",
@@ -179,28 +180,28 @@ Error TlsConnection::take_failure() const {
   return PeerLost("the TLS handshake failed: " + words);
 }
 
-std::size_t TlsConnection::open_record(std::span<std::byte> into) {
+std::size_t TlsConnection::decrypt_record(std::span<std::byte> into) {
   const std::lock_guard lock(mutex_);
-  if (ended_) ended_->raise();
+  if (read_failure_) read_failure_->raise();
   ERR_clear_error();
   std::size_t size = 0;
-  const bool opened = succeeded(SSL_read_ex(session_.get(), into.data(), into.size(), &size));
+  const bool decrypted = succeeded(SSL_read_ex(session_.get(), into.data(), into.size(), &size));
   // A part of a record counts too, and costs one call that finds nothing.
-  holds_input_ = opened && SSL_has_pending(session_.get()) == 1;
-  return opened ? size : 0;
+  has_input_ = decrypted && SSL_has_pending(session_.get()) == 1;
+  return decrypted ? size : 0;
 }
 
 std::size_t TlsConnection::read(std::span<const iovec> into) {
-  if (!up()) return 0;
+  if (!is_open()) return 0;
   std::size_t total = 0;
-  // After a failure `holds_input_` is set, so the next call comes to report it.
+  // After a failure `has_input_` is set, so the next call comes to report it.
   const Failure failure = attempt(ErrorKind::kPeerLost, [&] {
     for (const iovec& piece : into) {
       for (std::span rest(static_cast<std::byte*>(piece.iov_base), piece.iov_len); !rest.empty();) {
-        const std::size_t size = open_record(rest);
+        const std::size_t size = decrypt_record(rest);
         total += size;
         rest = rest.subspan(size);
-        if (!holds_input_) return;
+        if (!has_input_) return;
       }
     }
   });
@@ -208,69 +209,69 @@ std::size_t TlsConnection::read(std::span<const iovec> into) {
   return total;
 }
 
-void TlsConnection::seal_record(Bytes plain) {
+void TlsConnection::encrypt_record(Bytes plain) {
   const std::lock_guard lock(mutex_);
-  if (ended_) ended_->raise();
+  if (read_failure_) read_failure_->raise();
   ERR_clear_error();
-  if (++records_ % kRecordsPerKey == 0)
+  if (++records_written_ % kRecordsPerKey == 0)
     succeeded(SSL_key_update(session_.get(), SSL_KEY_UPDATE_NOT_REQUESTED));
   std::size_t size = 0;
   if (!succeeded(SSL_write_ex(session_.get(), plain.data(), plain.size(), &size))) {
-    holds_input_ = true;
-    ended_.emplace(PeerLost("it has begun a second TLS handshake")).raise();
+    has_input_ = true;
+    read_failure_.emplace(PeerLost("it has begun a second TLS handshake")).raise();
   }
 }
 
 bool TlsConnection::flush() {
   for (;;) {
-    if (unsent_ == 0) {
+    if (unsent_bytes_ == 0) {
       sending_.clear();
       const std::lock_guard lock(mutex_);
-      if (sealed_.empty()) return true;
-      sending_.swap(sealed_);
-      unsent_ = sending_.size();
+      if (encrypted_.empty()) return true;
+      sending_.swap(encrypted_);
+      unsent_bytes_ = sending_.size();
     }
-    unsent_ -= socket_->write(std::array{piece_of(Bytes(sending_).last(unsent_))});
-    if (unsent_ > 0) return false;
+    unsent_bytes_ -= socket_->write(std::array{piece_of(Bytes(sending_).last(unsent_bytes_))});
+    if (unsent_bytes_ > 0) return false;
   }
 }
 
 std::size_t TlsConnection::write(std::span<const iovec> from) {
-  if (!up() || (unsent_ > 0 && !flush())) return 0;
+  if (!is_open() || (unsent_bytes_ > 0 && !flush())) return 0;
   std::size_t taken = 0;
   std::size_t batch = 0;
-  const auto seal = [&](Bytes plain) {
-    seal_record(plain);
+  const auto encrypt = [&](Bytes plain) {
+    encrypt_record(plain);
     batch += plain.size();
   };
   for (const iovec& piece : from) {
     Bytes rest(static_cast<const std::byte*>(piece.iov_base), piece.iov_len);
     while (!rest.empty()) {
-      std::size_t size = std::min(rest.size(), kRecordBytes - gathered_.size());
-      if (std::exchange(owes_a_byte_, false)) {
+      std::size_t size = std::min(rest.size(), kRecordBytes - partial_record_.size());
+      if (std::exchange(last_byte_unreported_, false)) {
         size = 1;
       } else if (size == kRecordBytes) {
-        seal(rest.first(size));
+        encrypt(rest.first(size));
       } else {
-        gathered_.insert(gathered_.end(), rest.data(), rest.data() + size);
+        partial_record_.insert(partial_record_.end(), rest.data(), rest.data() + size);
       }
       taken += size;
       rest = rest.subspan(size);
-      if (gathered_.size() == kRecordBytes) {
-        seal(gathered_);
-        gathered_.clear();
+      if (partial_record_.size() == kRecordBytes) {
+        encrypt(partial_record_);
+        partial_record_.clear();
       }
       if (batch < kBatchBytes) continue;
       batch = 0;
-      owes_a_byte_ = !flush();
-      if (owes_a_byte_) return taken - 1;
+      last_byte_unreported_ = !flush();
+      if (last_byte_unreported_) return taken - 1;
     }
   }
-  if (!gathered_.empty()) seal(gathered_);
-  gathered_.clear();
+  if (!partial_record_.empty()) encrypt(partial_record_);
+  partial_record_.clear();
   if (batch == 0) return taken;
-  owes_a_byte_ = !flush();
-  return owes_a_byte_ ? taken - 1 : taken;
+  last_byte_unreported_ = !flush();
+  return last_byte_unreported_ ? taken - 1 : taken;
 }
 
 }  // namespace tensorway::transports

@@ -11,11 +11,11 @@
 
 namespace tensorway::transports {
 
-/// TLS over another connection, which makes all the system calls. It turns writable once each end has
-/// accepted the other's certificate.
+/// TLS over another connection, which makes all the system calls. It turns writable once both ends have
+/// finished the handshake. Owned as any `Connection` is.
 ///
-/// A writer without the progress lock cannot ask to hear when the socket has room again. So while ciphertext
-/// is left over, `write` does not admit to the last byte that it has taken, and its caller has to come back.
+/// While encrypted bytes wait for the socket, `write` reports one byte too few. So the caller calls it again,
+/// which sends them. The connection cannot do that itself, since `want` needs the lock and `write` does not.
 class TlsConnection final : public Connection, Connection::Observer, Pollable {
  public:
   TlsConnection(Engine& engine, TlsSession session, std::unique_ptr<Connection> socket, bool dialling);
@@ -24,13 +24,14 @@ class TlsConnection final : public Connection, Connection::Observer, Pollable {
   std::size_t read(std::span<const iovec> into) override;
   std::size_t write(std::span<const iovec> from) override;
   void close() override;
-  [[nodiscard]] std::size_t undelivered() const override { return unsent_ + socket_->undelivered(); }
+  [[nodiscard]] std::size_t undelivered() const override { return unsent_bytes_ + socket_->undelivered(); }
   [[nodiscard]] std::string peer_address() const override;
   [[nodiscard]] std::string binding() const override { return binding_; }
 
  private:
-  /// In TLS 1.3 a dialler finishes before its certificate is judged, so the acceptor confirms with one byte.
-  enum class Stage { kNegotiating, kConfirming, kFlushing, kUp, kRefused };
+  /// The acceptor confirms the handshake with one byte, since in TLS 1.3 the dialler finishes before its
+  /// certificate is checked.
+  enum class Stage { kNegotiating, kConfirming, kFlushing, kOpen, kFailed };
 
   static const BIO_METHOD* bio_method();
   static int bio_read(BIO* bio, char* data, std::size_t size, std::size_t* moved);
@@ -40,19 +41,21 @@ class TlsConnection final : public Connection, Connection::Observer, Pollable {
   bool poll() override;
   bool arm() override { return false; }
   void disarm() override {}
-  /// Has this polled for as long as it holds input that is wanted, of which the socket says nothing.
+  /// Has the engine poll this connection while it has buffered input or a failure to report, since the
+  /// socket does not become ready for those.
   void update_polling();
 
-  void shake_hands();
-  void refuse(const Error& reason);
-  [[nodiscard]] bool up() const;
+  void advance_handshake();
+  void fail_handshake(const Error& reason);
+  /// Throws if the handshake has failed.
+  [[nodiscard]] bool is_open() const;
   /// Whether OpenSSL's `result` is a success, rather than a wait for input. Throws if it is neither.
   bool succeeded(int result);
   [[nodiscard]] Error take_failure() const;
 
   /// Decrypts up to one record.
-  std::size_t open_record(std::span<std::byte> into);
-  void seal_record(Bytes plain);
+  std::size_t decrypt_record(std::span<std::byte> into);
+  void encrypt_record(Bytes plain);
   /// Returns whether the socket has taken all ciphertext.
   bool flush();
 
@@ -63,24 +66,27 @@ class TlsConnection final : public Connection, Connection::Observer, Pollable {
   bool polled_ = false;
   bool closed_ = false;
 
-  // Constant once the connection is up or refused, so unlocked readers and writers may look.
+  // Constant once the handshake is over, so readers and writers need no lock for them.
   Stage stage_ = Stage::kNegotiating;
   std::string binding_;
 
-  /// Owns the next three. It is held for one record at a time.
+  /// Owns the next three members. Held for one record at a time.
   std::mutex mutex_;
   const TlsSession session_;
-  std::vector<std::byte> sealed_;
-  /// Why nothing more can be read.
-  Failure ended_;
-  std::atomic<bool> holds_input_ = false;
+  /// Records that OpenSSL has produced, and that `flush` has not yet taken.
+  std::vector<std::byte> encrypted_;
+  Failure read_failure_;
+  /// Whether `read` has bytes or a failure to give, even if the socket has nothing.
+  std::atomic<bool> has_input_ = false;
 
-  // The writer's.
-  std::vector<std::byte> gathered_;
+  // Owned by the writer.
+  /// Plain text from small pieces, which share a record.
+  std::vector<std::byte> partial_record_;
+  /// Records on their way to the socket, which has taken all but the last `unsent_bytes_`.
   std::vector<std::byte> sending_;
-  std::atomic<std::size_t> unsent_ = 0;
-  bool owes_a_byte_ = false;
-  std::uint64_t records_ = 0;
+  std::atomic<std::size_t> unsent_bytes_ = 0;
+  bool last_byte_unreported_ = false;
+  std::uint64_t records_written_ = 0;
 };
 
 }  // namespace tensorway::transports

@@ -19,28 +19,28 @@ enum class Reach { kProcess, kHost, kNetwork };
 
 /// An ordered, reliable stream of bytes that never blocks.
 ///
-/// Owned by the progress lock, except that one reader and one writer may each work without it; they may
-/// still be at it during and after `close`.
+/// Owned by the progress lock, except that one thread at a time may call `read`, and one `write`, without
+/// it. They may do so during and after `close`.
 class Connection {
  public:
   class Observer {
    public:
-    /// Comes again and again while the connection is ready for something that is wanted. A failure counts as
-    /// readiness. Never called from inside one of the connection's own methods.
+    /// Level-triggered: called for as long as the connection is ready for an event given to `want`. A
+    /// failure counts as readiness. Never called from inside one of the connection's own methods.
     virtual void on_ready(Readiness ready) = 0;
 
    protected:
     ~Observer() = default;
   };
 
-  /// Gives the stream's end to the peer. Needs no lock, but `close` must have been called.
+  /// Ends the stream, which the peer then sees. Needs no lock, but `close` must have been called.
   virtual ~Connection() = default;
 
   void observe(Observer& observer) { observer_ = &observer; }
   virtual void want(Readiness events) = 0;
 
   /// These return the bytes moved, which may be none, and throw `PeerLost` at the end of the stream. After
-  /// a failed write, reading must come to its end too.
+  /// a failed write, `read` must reach the end of the stream too.
   virtual std::size_t read(std::span<const iovec> into) = 0;
   virtual std::size_t write(std::span<const iovec> from) = 0;
 
@@ -49,12 +49,12 @@ class Connection {
 
   /// Bytes that `write` has taken but that would be lost if the connection were destroyed now.
   [[nodiscard]] virtual std::size_t undelivered() const { return 0; }
-  /// The other end, for messages.
+  /// The peer's address, for errors and the log.
   [[nodiscard]] virtual std::string peer_address() const = 0;
-  /// The peer's process id, if the kernel vouches for one that means something here.
+  /// The peer's process id, if the kernel reports one that is valid in this PID namespace.
   [[nodiscard]] virtual std::optional<pid_t> peer_process() const { return std::nullopt; }
-  /// Bytes that only the two ends of this very connection have in common, once it has carried any. The proofs
-  /// of the secret cover them, so that nobody in the middle can pass a proof on.
+  /// The channel binding: bytes that only the two ends of this connection share, valid once it has carried
+  /// data. Proofs of the secret cover them, so that nobody in the middle can relay a proof.
   [[nodiscard]] virtual std::string binding() const { return {}; }
   /// The peer's user id, if the kernel vouches for it.
   [[nodiscard]] virtual std::optional<uid_t> peer_user() const { return std::nullopt; }
@@ -72,15 +72,15 @@ class Acceptor {
   /// What `Transport::connect` takes.
   [[nodiscard]] virtual std::string address() const = 0;
 
-  /// `on_ready` comes again and again while a connection waits, unless paused.
+  /// `on_ready` is called for as long as a connection waits to be accepted, unless paused.
   virtual void start(Engine& engine, Task on_ready) = 0;
   virtual void pause(bool paused) = 0;
-  /// May give nothing. Throws `Overloaded` when the process is out of descriptors.
+  /// Null if no connection waits. Throws `Overloaded` when the process is out of descriptors.
   virtual std::unique_ptr<Connection> accept() = 0;
   virtual void close() = 0;
 };
 
-/// Makes the connections that carry control frames, and the side connections of channels. Constant.
+/// Makes the connections that carry control frames, and the side connections of channels. Immutable.
 class Transport {
  public:
   /// What a connection will carry; a hint for sizing its buffers.
@@ -93,14 +93,14 @@ class Transport {
   [[nodiscard]] virtual Reach reach() const = 0;
   /// Why it cannot work on this machine, if it cannot.
   [[nodiscard]] virtual Failure diagnose(const Config& config) const = 0;
-  /// For one that depends on settings or files: gives the transport that a new context uses in its place.
+  /// If this transport depends on settings or files, gives the one that a new context uses in its place.
   /// Runs without the lock, and may block. What it throws comes out of the context's constructor.
   [[nodiscard]] virtual std::shared_ptr<const Transport> configured(const Config& /*config*/) const {
     return nullptr;
   }
 
-  /// `address` is a URL less its scheme. Empty means any free one on this host; only then is the lock held,
-  /// so only a given address may block. Throws `InvalidArgument`.
+  /// `address` is a URL without its scheme, or empty for any free address on this host. With an empty one
+  /// the caller holds the lock, so the call must not block. Throws `InvalidArgument`.
   [[nodiscard]] virtual std::unique_ptr<Acceptor> listen(std::string_view address,
                                                          const Config& config) const = 0;
 
