@@ -121,6 +121,8 @@ std::size_t TcpConnection::read(std::span<const iovec> into) {
 
 std::size_t TcpConnection::write(std::span<const iovec> from) {
   if (!is_connected()) return 0;
+  if (from.size() == 1)
+    return bytes_moved(socket_, send(socket_.get(), from[0].iov_base, from[0].iov_len, MSG_NOSIGNAL));
   std::size_t size = 0;
   for (std::size_t i = 0; i < from.size() && size <= kMaxGatheredBytes; ++i) size += from[i].iov_len;
   if (size > kMaxGatheredBytes) {

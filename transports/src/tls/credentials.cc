@@ -13,9 +13,6 @@
 namespace tensorway::transports {
 namespace {
 
-/// Several records, so that a bulk transfer does not cost two system calls for each.
-constexpr std::size_t kReadAheadBytes = std::size_t{128} << 10;
-
 [[noreturn]] void refuse_file(std::string_view key, const std::string& file, std::string_view problem) {
   ERR_clear_error();
   throw InvalidArgument(fmt::format("{} \"{}\" {}", key, file, problem));
@@ -77,8 +74,6 @@ TlsContext new_context() {
   // Without resumption, every connection has its certificate checked.
   SSL_CTX_set_num_tickets(context.get(), 0);
   SSL_CTX_set_session_cache_mode(context.get(), SSL_SESS_CACHE_OFF);
-  SSL_CTX_set_read_ahead(context.get(), 1);
-  SSL_CTX_set_default_read_buffer_len(context.get(), kReadAheadBytes);
   return context;
 }
 

@@ -9,8 +9,11 @@ namespace tensorway::transports {
 namespace {
 
 constexpr std::size_t kRecordBytes = SSL3_RT_MAX_PLAIN_LENGTH;
-/// Plain text that is encrypted for one system call; little enough to stay in the L2 cache.
-constexpr std::size_t kBatchBytes = 8 * kRecordBytes;
+/// Plain text that is encrypted for one system call. It stays in the L2 cache, and with the records' own
+/// bytes it is just under four of the kernel's 64 KiB packets, so that no tiny fifth one follows.
+constexpr std::size_t kBatchBytes = 15 * kRecordBytes;
+/// The most that one system call reads.
+constexpr std::size_t kInputBytes = 16 * kRecordBytes;
 /// OpenSSL never changes a key by itself, and AES-GCM is safe for only about 2^24 records under one.
 constexpr std::uint64_t kRecordsPerKey = 4096;
 
@@ -40,14 +43,18 @@ const BIO_METHOD* TlsConnection::bio_method() {
 int TlsConnection::bio_read(BIO* bio, char* data, std::size_t size, std::size_t* moved) {
   auto& self = *static_cast<TlsConnection*>(BIO_get_data(bio));
   BIO_clear_retry_flags(bio);
-  *moved = 0;
-  self.read_failure_ = attempt(ErrorKind::kPeerLost, [&] {
-    *moved = self.socket_->read(std::array{iovec{data, size}});
-  });
+  if (self.unread_.empty()) self.read_failure_ = attempt(ErrorKind::kPeerLost, [&] { self.fill_input(); });
+  *moved = chars_of(self.unread_).copy(data, size);
+  self.unread_ = self.unread_.subspan(*moved);
   if (*moved > 0) return 1;
   // OpenSSL is told to retry at the end of the stream too. `succeeded` then throws the socket's own error.
   BIO_set_retry_read(bio);
   return 0;
+}
+
+void TlsConnection::fill_input() {
+  input_.resize(kInputBytes);
+  unread_ = Bytes(input_).first(socket_->read(std::array{piece_of(input_)}));
 }
 
 int TlsConnection::bio_write(BIO* bio, const char* data, std::size_t size, std::size_t* moved) {
@@ -183,16 +190,16 @@ Error TlsConnection::take_failure() const {
 std::size_t TlsConnection::decrypt_record(std::span<std::byte> into) {
   const std::lock_guard lock(mutex_);
   if (read_failure_) read_failure_->raise();
-  ERR_clear_error();
   std::size_t size = 0;
   const bool decrypted = succeeded(SSL_read_ex(session_.get(), into.data(), into.size(), &size));
   // A part of a record counts too, and costs one call that finds nothing.
-  has_input_ = decrypted && SSL_has_pending(session_.get()) == 1;
+  has_input_ = decrypted && (!unread_.empty() || SSL_pending(session_.get()) > 0);
   return decrypted ? size : 0;
 }
 
 std::size_t TlsConnection::read(std::span<const iovec> into) {
   if (!is_open()) return 0;
+  ERR_clear_error();
   std::size_t total = 0;
   // After a failure `has_input_` is set, so the next call comes to report it.
   const Failure failure = attempt(ErrorKind::kPeerLost, [&] {
@@ -212,7 +219,6 @@ std::size_t TlsConnection::read(std::span<const iovec> into) {
 void TlsConnection::encrypt_record(Bytes plain) {
   const std::lock_guard lock(mutex_);
   if (read_failure_) read_failure_->raise();
-  ERR_clear_error();
   if (++records_written_ % kRecordsPerKey == 0)
     succeeded(SSL_key_update(session_.get(), SSL_KEY_UPDATE_NOT_REQUESTED));
   std::size_t size = 0;
@@ -238,6 +244,7 @@ bool TlsConnection::flush() {
 
 std::size_t TlsConnection::write(std::span<const iovec> from) {
   if (!is_open() || (unsent_bytes_ > 0 && !flush())) return 0;
+  ERR_clear_error();
   std::size_t taken = 0;
   std::size_t batch = 0;
   const auto encrypt = [&](Bytes plain) {

@@ -36,6 +36,7 @@ class TlsConnection final : public Connection, Connection::Observer, Pollable {
   static const BIO_METHOD* bio_method();
   static int bio_read(BIO* bio, char* data, std::size_t size, std::size_t* moved);
   static int bio_write(BIO* bio, const char* data, std::size_t size, std::size_t* moved);
+  void fill_input();
 
   void on_ready(Readiness ready) override;
   bool poll() override;
@@ -70,9 +71,13 @@ class TlsConnection final : public Connection, Connection::Observer, Pollable {
   Stage stage_ = Stage::kNegotiating;
   std::string binding_;
 
-  /// Owns the next three members. Held for one record at a time.
+  /// Owns the next five members. Held for one record at a time.
   std::mutex mutex_;
   const TlsSession session_;
+  /// Records as the socket gave them, and the part that OpenSSL has not yet asked for. OpenSSL's own
+  /// read-ahead would move all that is unread to the front of its buffer for every record.
+  detail::Vector<std::byte> input_;
+  Bytes unread_;
   /// Records that OpenSSL has produced, and that `flush` has not yet taken.
   std::vector<std::byte> encrypted_;
   Failure read_failure_;
