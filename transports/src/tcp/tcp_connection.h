@@ -21,6 +21,7 @@ class TcpConnection final : public Connection {
   std::size_t read(std::span<const iovec> into) override;
   std::size_t write(std::span<const iovec> from) override;
   void close() override;
+  [[nodiscard]] int descriptor() const override { return socket_.get(); }
   [[nodiscard]] std::size_t undelivered() const override;
   [[nodiscard]] std::string peer_address() const override { return peer_; }
 

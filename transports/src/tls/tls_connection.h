@@ -24,6 +24,7 @@ class TlsConnection final : public Connection, Connection::Observer, Pollable {
   std::size_t read(std::span<const iovec> into) override;
   std::size_t write(std::span<const iovec> from) override;
   void close() override;
+  [[nodiscard]] int descriptor() const override { return socket_->descriptor(); }
   [[nodiscard]] std::size_t undelivered() const override { return unsent_bytes_ + socket_->undelivered(); }
   [[nodiscard]] std::string peer_address() const override;
   [[nodiscard]] std::string binding() const override { return binding_; }

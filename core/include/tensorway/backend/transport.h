@@ -47,6 +47,9 @@ class Connection {
   /// Ends all calls to the observer. Repeatable.
   virtual void close() = 0;
 
+  /// A descriptor that another thread can wait on after `close`, or -1. Whenever `read` or `write` returns 0,
+  /// the descriptor must become readable or writable anew before that call can get further.
+  [[nodiscard]] virtual int descriptor() const { return -1; }
   /// Bytes that `write` has taken but that would be lost if the connection were destroyed now.
   [[nodiscard]] virtual std::size_t undelivered() const { return 0; }
   /// The peer's address, for errors and the log.
