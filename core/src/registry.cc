@@ -70,6 +70,9 @@ void Registry::configure(const Config& config) {
   for (std::shared_ptr<const Transport>& transport : transports_) {
     if (auto configured = transport->configured(config)) transport = std::move(configured);
   }
+  for (std::shared_ptr<const ChannelFactory>& channel : channels_) {
+    if (auto configured = channel->configured(config)) channel = std::move(configured);
+  }
 }
 
 DeviceDriver& Registry::driver(DeviceType type) const {

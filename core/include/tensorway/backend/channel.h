@@ -140,7 +140,8 @@ class Channel {
   virtual void abort(const Error& reason) = 0;
 };
 
-/// Declares what a kind of channel can do, and makes one end per pipe. Holds no state.
+/// Declares what a kind of channel can do, and makes one end per pipe. Holds no state, unless it is
+/// `configured` for one context.
 class ChannelFactory {
  public:
   /// Transfers below `bytes` are quicker through `channel`, and go there if it is configured and usable.
@@ -161,6 +162,15 @@ class ChannelFactory {
   [[nodiscard]] virtual Failure diagnose(const Config& config) const = 0;
   /// What its user should know, if it works here but worse than it could. Empty if there is nothing.
   [[nodiscard]] virtual std::string warning(const Config& /*config*/) const { return {}; }
+
+  /// If this factory depends on settings or keeps state, gives the one that a new context uses in its place.
+  /// Runs without the lock, and may block.
+  [[nodiscard]] virtual std::shared_ptr<const ChannelFactory> configured(const Config& /*config*/) const {
+    return nullptr;
+  }
+  /// Asked of the factory that a context uses. If false, the other configured channels do as well here, and
+  /// the context goes on as if this one were not configured.
+  [[nodiscard]] virtual bool worthwhile() const { return true; }
 
   /// If true, `prepare` runs before each `create`.
   [[nodiscard]] virtual bool needs_preparing() const { return false; }
