@@ -27,6 +27,7 @@ Registry builtin_registry() {
   registry.add(channels::local());
   registry.add(channels::cma(shm));
   registry.add(channels::shm(shm));
+  registry.add(channels::striped());
   registry.add(channels::basic());
   registry.add(builtin::on_demand({"ucx", Reach::kNetwork, anything, "UCX"}));
   registry.add(builtin::on_demand({"cuda_ipc", Reach::kHost, between_gpus, "the CUDA toolkit"}));

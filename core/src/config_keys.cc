@@ -174,6 +174,8 @@ std::span<const Key> all() {
       size_key("max_queued_bytes", &Config::max_queued_bytes, 1, Config::kMaxQueuedBytes),
       size_key("buffer_cache", &Config::buffer_cache, 0),
       count_key("copy_threads", &Config::copy_threads, 1, 64),
+      count_key("stripes", &Config::stripes, 0, 64),
+      count_key("io_threads", &Config::io_threads, 0, 64),
       flag_key("metrics", &Config::metrics),
       flag_key("cma_allow_ptrace", &Config::cma_allow_ptrace),
       size_key("cuda_ipc_outbox", &Config::cuda_ipc_outbox, 2 << 20, 1 << 30),

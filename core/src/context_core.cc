@@ -50,7 +50,8 @@ std::shared_ptr<ContextCore> ContextCore::create(std::string name, Registry regi
   if (config.secret.empty()) config.secret = load_user_key().text;
   load_plugins(config, registry);
   registry.configure(config);
-  std::erase_if(config.channels, [&](const std::string& name) { return !registry.channel(name).worthwhile(); });
+  std::erase_if(config.channels,
+                [&](const std::string& name) { return !registry.channel(name).worthwhile(); });
   auto self = std::make_shared<ContextCore>(std::move(name), std::move(registry), std::move(config));
   self->engine().start();
   const Engine::Lock lock(self->engine());

@@ -41,7 +41,7 @@ class Config {
   [[nodiscard]] std::string to_json() const;
 
   std::vector<std::string> transports{"shm", "tls"};
-  std::vector<std::string> channels{"local", "cuda_ipc", "cma", "shm", "basic", "cuda_staged"};
+  std::vector<std::string> channels{"local", "cuda_ipc", "cma", "shm", "striped", "basic", "cuda_staged"};
   /// Shared libraries that add backends.
   std::vector<std::string> plugins;
   /// Processes with the same one count as being on one host. Empty: the kernel's boot id.
@@ -77,6 +77,10 @@ class Config {
   std::size_t buffer_cache = std::size_t{1} << 30;
   /// Threads that share one large same-host copy; 1 to 64.
   std::size_t copy_threads = 2;
+  /// Connections per pipe for `striped`, and threads that serve them for the whole context; up to 64. With 0
+  /// they are chosen from the usable cores, and if both are 0 the channel is off below four cores.
+  std::size_t stripes = 0;
+  std::size_t io_threads = 0;
   /// Let any process of this user read ours, which `cma` needs between siblings under Yama scope 1.
   bool cma_allow_ptrace = false;
   /// Whether to keep the counters that `Context::metrics` returns.
