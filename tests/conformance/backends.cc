@@ -18,6 +18,7 @@ Settings Backends::settings() const {
                   "channels=" + channel};
   // Under Yama a child may not read its parent otherwise.
   if (channel == "cma") result.emplace_back("cma_allow_ptrace=true");
+  if (channel == "striped") result.insert(result.end(), {"stripes=3", "io_threads=2"});
   return result;
 }
 
@@ -34,6 +35,7 @@ std::vector<Backends> backends_between_processes() {
   for (const char* transport : {"shm", "tcp"}) {
     for (const char* channel : {"cma", "shm", "basic"}) pairs.push_back({transport, channel});
   }
+  for (const char* transport : {"shm", "tcp", "tls"}) pairs.push_back({transport, "striped"});
   return pairs;
 }
 
