@@ -2,8 +2,8 @@
 
 The link "host" is what each library picks between processes on one host. "tcp" keeps both to TCP, as between
 two hosts, though over loopback. "delayed" is TCP between network namespaces, with 1 ms of delay each way;
-only the calls are timed on it, and training only on "host". A figure is the median of a round, and the best
-of the rounds.
+only the calls are timed on it, training only on "host", and stripes only on "tcp". A figure is the median of
+a round, and the best of the rounds.
 """
 
 from __future__ import annotations
@@ -25,6 +25,7 @@ from groups import Figures
 from large_groups import measure_large_groups, print_large_groups
 from scale import measure_scale, print_scale
 from strain import measure_strain
+from stripes import measure_stripes, print_stripes
 from training import measure_training, print_training
 from transfers import measure_transfers, print_transfers
 
@@ -35,6 +36,7 @@ PARTS = {
     "scale": (measure_scale, print_scale),
     "groups": (measure_large_groups, print_large_groups),
     "mesh": (measure_mesh, print_mesh),
+    "stripes": (measure_stripes, print_stripes),
     "training": (measure_training, print_training),
     "transfers": (measure_transfers, print_transfers),
 }
@@ -64,6 +66,8 @@ def parse_arguments() -> argparse.Namespace:
         parser.error("only the calls are timed on the delayed link")
     if args.only == ["training"] and "host" not in (args.link or LINKS):
         parser.error("training is timed only on the host link")
+    if args.only == ["stripes"] and "tcp" not in (args.link or LINKS):
+        parser.error("stripes are timed only on the tcp link")
     return args
 
 
@@ -75,6 +79,8 @@ def main() -> None:
     for link in args.link or LINKS:
         for part in args.only or PARTS:
             if (link == "delayed" and part != "calls") or (link != "host" and part == "training"):
+                continue
+            if link != "tcp" and part == "stripes":
                 continue
             if link == "delayed" and not delay.is_possible():
                 print("No delayed link: it needs user namespaces, /dev/net/tun and ip.", file=sys.stderr)

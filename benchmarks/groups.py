@@ -28,7 +28,7 @@ Figures = dict[str, float]
 
 
 def settings_of(link: str) -> dict[str, str]:
-    return {} if link == "host" else {"TENSORWAY_TRANSPORTS": "tcp", "TENSORWAY_CHANNELS": "basic"}
+    return {} if link == "host" else {"TENSORWAY_TRANSPORTS": "tcp", "TENSORWAY_CHANNELS": "striped,basic"}
 
 
 def module_of(library: str) -> Any:

@@ -311,6 +311,10 @@ class Check:
         self.time_gpu("pipes")
         self.time_gpu("calls")
 
+    def time_stripes(self) -> None:
+        """Needs no GPU, but a GPU host has the cores on which stripes can show their gain."""
+        self.show(f"stripes on {CORES} cores", [sys.executable, "benchmarks/stripes.py"])
+
     def measure(self) -> None:
         def of_driver(what: str, **variables: str) -> None:
             self.show(
@@ -344,6 +348,7 @@ class Check:
 # In the order of their worth: what each has to build, and what it does.
 STAGES: dict[str, tuple[list[str], Callable[[Check], None]]] = {
     "smoke": ([*TOOLS, "device_test"], Check.smoke),
+    "stripes": (PYTHON, Check.time_stripes),
     "benchmarks": (PYTHON, Check.benchmark),
     "python": (PYTHON, Check.test_python),
     "cpp": ([*TOOLS, "device_test"], Check.test_cpp),
