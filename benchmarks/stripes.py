@@ -22,7 +22,8 @@ import numpy as np
 import tensorway
 
 SIZE = 256 << 20
-ECHOES = 5
+ECHOES = 3
+PAIRS = 3
 IO_THREAD = "tensorway-io"
 FORK = multiprocessing.get_context("fork")
 
@@ -105,20 +106,29 @@ def time_echoes(transport: str, stripes: int) -> Figures:
 
 
 def measure_stripes(link: str, rounds: int, seconds: float) -> dict[str, Figures]:
-    """One round of a fixed length, whatever is asked for."""
-    figures = {}
+    """Its length is fixed, whatever `rounds` and `seconds` say."""
+
+    def timed(transport: str, stripes: int) -> Figures:
+        # In a new process, so that this one has no context when it forks.
+        with ProcessPoolExecutor(1, FORK) as process:
+            return process.submit(time_echoes, transport, stripes).result()
+
+    def of_ideal(pair: tuple[Figures, Figures, float]) -> float:
+        tcp, tls, aes = pair
+        return tls["gb_per_s"] * (1 / tcp["gb_per_s"] + 1 / aes)
+
+    # The rate between two cores drifts on a virtual machine, so only neighbouring runs are compared.
+    pairs = [(timed("tcp", 0), timed("tls", 0), aes_256_gcm_rate()) for _ in range(PAIRS)]
+    tcp, tls, aes = median = sorted(pairs, key=of_ideal)[PAIRS // 2]
+    figures = {"tcp, basic": tcp, "tls, basic": tls}
     for transport in "tcp", "tls":
-        for stripes in [0, 1, 4] + [8] * (len(os.sched_getaffinity(0)) >= 16):
-            # In a new process, so that this one starts no thread and can go on forking.
-            with ProcessPoolExecutor(1, FORK) as process:
-                name = f"{transport}, {f'{stripes} striped' if stripes else 'basic'}"
-                figures[name] = process.submit(time_echoes, transport, stripes).result()
-    rate = {name: row["gb_per_s"] for name, row in figures.items()}
-    aes = aes_256_gcm_rate()
+        for stripes in [1, 4] + [8] * (len(os.sched_getaffinity(0)) >= 16):
+            figures[f"{transport}, {stripes} striped"] = timed(transport, stripes)
     figures["summary"] = {
         "aes_256_gcm_gb_per_s": aes,
-        "tls_of_ideal": rate["tls, basic"] * (1 / rate["tcp, basic"] + 1 / aes),
-        "tls_four_stripes_over_one": rate["tls, 4 striped"] / rate["tls, 1 striped"],
+        "tls_of_ideal": of_ideal(median),
+        "tls_four_stripes_over_one": figures["tls, 4 striped"]["gb_per_s"]
+        / figures["tls, 1 striped"]["gb_per_s"],
         "serial_share": max(row["serial_share"] for name, row in figures.items() if "striped" in name),
     }
     return figures
