@@ -14,8 +14,7 @@ Config make_config(const Settings& settings) {
 }
 
 Settings Backends::settings() const {
-  Settings result{"transports=" + (transport == "tcp" ? transport : transport + ",tcp"),
-                  "channels=" + channel};
+  Settings result{"transports=" + (transport == "shm" ? "shm,tcp" : transport), "channels=" + channel};
   // Under Yama a child may not read its parent otherwise.
   if (channel == "cma") result.emplace_back("cma_allow_ptrace=true");
   if (channel == "striped") result.insert(result.end(), {"stripes=3", "io_threads=2"});
@@ -31,7 +30,7 @@ std::string Backends::obstacle() const {
 
 std::vector<Backends> backends_between_processes() {
   std::vector<Backends> pairs;
-  // tls has its tests in tests/tls.
+  // tests/tls has tls with basic.
   for (const char* transport : {"shm", "tcp"}) {
     for (const char* channel : {"cma", "shm", "basic"}) pairs.push_back({transport, channel});
   }

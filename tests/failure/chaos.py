@@ -24,6 +24,7 @@ WORKERS = 5
 PEER_TIMEOUT = 1.0
 PATIENCE = 60
 SETTINGS = [{}, {"TENSORWAY_CHANNELS": "local,shm,basic"}, {"TENSORWAY_TRANSPORTS": "tcp"}]
+STRIPED = {"TENSORWAY_CHANNELS": "striped", "TENSORWAY_STRIPES": "3", "TENSORWAY_IO_THREADS": "2"}
 
 
 class Worker:
@@ -64,9 +65,11 @@ class Worker:
 
 
 class Group:
-    def __init__(self, program, kind, network, chance, tally):
+    def __init__(self, program, kind, network, chance, tally, stripes):
         self.program, self.kind, self.network, self.chance, self.tally = program, kind, network, chance, tally
         self.settings = chance.choice(SETTINGS)
+        if stripes:
+            self.settings = STRIPED | {"TENSORWAY_TRANSPORTS": stripes}
         self.workers = {}
         self.ports = free_ports() if isinstance(network, Loopback) else list(range(7000, 7000 + WORKERS))
         self.faults = [self.kill, self.kill, self.restart, self.stop, self.stop, self.resume]
@@ -199,6 +202,9 @@ def main():
     parser.add_argument("--seed", type=int, default=random.randrange(10**6))
     parser.add_argument("--group", choices=["fixed", "open"], help="by default, the seed chooses")
     parser.add_argument("--minutes", type=float, default=0, help="go on with the next seeds for this long")
+    parser.add_argument(
+        "--stripes", choices=["tcp", "tls"], help="send all tensors over stripes of this kind"
+    )
     options = parser.parse_args()
 
     obstacle = enter_namespaces()
@@ -209,7 +215,7 @@ def main():
     while seed == options.seed or time.monotonic() < end:
         chance = random.Random(seed)
         drawn = chance.choice(["fixed", "open"])
-        group = Group(options.program, options.group or drawn, network, chance, tally)
+        group = Group(options.program, options.group or drawn, network, chance, tally, options.stripes)
         try:
             group.play(rounds=2, faults=6)
         except BaseException:

@@ -202,6 +202,7 @@ Registry FakePeer::registry() {
   registry.add(std::make_shared<FakeTransport>(*this, "other"));
   registry.add(channels::basic());
   registry.add(channels::cma(fake));
+  registry.add(channels::striped());
   Registry plugins;
   for (const char* file : {FUZZ_PLUGINS}) load_plugin(file, plugins);
   for (const std::string& name : plugins.names(BackendKind::kChannel))
@@ -220,6 +221,7 @@ Config FakePeer::config(const Registry& registry) {
   config.spin = {};
   config.max_frame_bytes = 256 << 10;
   config.receive_window = 100;
+  config.stripes = 3;
   config.cuda_ipc_outbox = 2 << 20;
   return config;
 }
@@ -365,14 +367,15 @@ std::string step(Step kind, std::uint8_t argument, const std::string& body) {
 std::string greeting(const std::vector<std::string>& transports, const std::string& name) {
   std::string all = text(name) + text("here") + std::string(32, '\0') + u32(transports.size());
   for (const std::string& transport : transports) all += text(transport);
-  all += u32(6);
-  for (const char* channel : {"basic", "cma", "cuda_staged", "cuda_ipc", "nccl", "ucx"}) all += text(channel);
+  all += u32(7);
+  for (const char* channel : {"basic", "cma", "striped", "cuda_staged", "cuda_ipc", "nccl", "ucx"})
+    all += text(channel);
   return all + u64(256 << 10) + u64(3) + u64(65536) + u64(64 << 20);
 }
 
 std::string open_channel(Slot slot) {
   std::string steps = frame(5, "", slot);
-  if (slot == kBasic || slot == kCma || slot == kUcx)
+  if (slot == kBasic || slot == kCma || slot == kStriped || slot == kUcx)
     steps += frame(7, std::string(kTokenBytes, 't') + text(""), slot);
   if (slot == kCma)
     steps += frame(8, u8(1) + u8(1) + u64(7), slot) + frame(8, u8(1) + u8(2) + u64(kPeerMemory), slot);

@@ -35,7 +35,7 @@ enum class Step : std::uint8_t {
 };
 
 /// The channels' slots, in a build that has them all.
-enum Slot : std::uint8_t { kBasic, kCma, kStaged, kIpc, kNccl, kUcx };
+enum Slot : std::uint8_t { kBasic, kCma, kStriped, kStaged, kIpc, kNccl, kUcx };
 
 /// What `cma` finds in the peer's memory: the word that it was asked to keep, a generation, and zeros.
 inline constexpr std::uint64_t kPeerMemory = 0x2000'0000'0000;
@@ -115,7 +115,7 @@ inline std::string message(const std::string& metadata, const std::string& entri
   return frame(1, u32(metadata.size()) + u32(entries.size() / 16) + u32(lane) + u32(0x100) + entries +
                       metadata + data);
 }
-/// Opens a channel, over the side connection that `basic`, `cma` and `ucx` then dial.
+/// Opens a channel, over the side connection that `basic`, `cma`, `striped` and `ucx` then dial.
 std::string open_channel(Slot slot);
 /// A whole transfer of `basic`, on the connection `line`.
 inline std::string segments(std::uint8_t line, std::uint64_t id, const std::string& data) {

@@ -27,6 +27,9 @@ enum SendFlags : std::uint8_t {
   kLongLived = 128,
 };
 
+/// Of `striped`. The last is short enough for a script to send.
+constexpr std::size_t kThreeSegments = (2 << 20) + 3;
+
 /// Uses a pipe as the script says.
 class PipeUser {
  public:
@@ -76,7 +79,7 @@ class PipeUser {
   void receive(Descriptor descriptor) {
     std::vector<Buffer> targets;
     for (const BufferInfo& info : descriptor.buffers()) {
-      if (info.size > 64 << 10) return;
+      if (info.size > 64 << 10 && info.size != kThreeSegments) return;
       targets.push_back(heap_buffer(info.size));
       targets.back().device = info.target;
     }
@@ -152,6 +155,34 @@ std::vector<std::string> pipe_seeds() {
   };
 }
 
+std::vector<std::string> striped_seeds() {
+  enum Word : std::uint8_t { kGo = 1, kComplete, kRevoked, kDone, kSettings, kOpenStripe, kCloseStripes };
+  const auto say = [](Word word, std::uint64_t subject = 0, std::uint64_t count = 0) {
+    return frame(8, u64(word) + u64(subject) + u64(count), kStriped);
+  };
+  const auto segment = [](std::uint8_t line, std::uint64_t id, std::uint64_t index, const std::string& data) {
+    return step(Step::kBytes, line, u64(id) + u64(index) + data);
+  };
+  const auto incoming = [](std::uint64_t id, std::uint64_t size) {
+    return message("", entry(size - 2, false) + entry(2, false)) + start(id, kStriped) + user(kReceive);
+  };
+  const std::string invite = frame(7, std::string(16, 't') + text(""), kStriped);
+  const std::string open =
+      u8(0) + give_up(kBasic) + give_up(kCma) + open_channel(kStriped) + say(kSettings, 1'000'000, 3);
+  return {
+      open + incoming(0, 5) + invite + invite + segment(3, 0, UINT64_MAX, "") + segment(2, 0, 0, "abcde") +
+          say(kComplete, 0, 1) + incoming(1, 5) + say(kComplete, 1, 1) + segment(3, 1, 0, "abcde"),
+      open + incoming(0, kThreeSegments) + invite + segment(2, 0, 2, "abc") + segment(1, 0, 0, "abc") +
+          say(kRevoked, 0, 2) + incoming(1, 4) + segment(2, 1, 0, "abcd") + say(kComplete, 1, 1),
+      open + user(kSend, kBulk | kFourBuffers) + say(kGo) + invite + say(kDone) + user(kSend, kBulk) +
+          say(kDone, 1) + step(Step::kThrottle, 1, u32(100)) + step(Step::kThrottle, 2, u32(8)) +
+          user(kSend, kBulk | kExpires) + say(kGo, 2) + user(kAwaitExpiry) +
+          step(Step::kThrottle, 1, u32(1 << 20)) + step(Step::kThrottle, 2, u32(1 << 20)) + say(kDone, 2),
+      u8(kPeerDials) + frame(5, "", kStriped) + say(kSettings, 1'000'000, 2) + say(kOpenStripe) +
+          say(kCloseStripes),
+  };
+}
+
 std::vector<std::string> plugin_seeds() {
   const std::string dial = u8(0);
   const std::uint64_t inner = std::uint64_t{1} << 62U;
@@ -175,7 +206,7 @@ std::vector<std::string> plugin_seeds() {
   };
   const std::string nccl = give_up(kStaged) + give_up(kIpc) + open_channel(kNccl);
   const std::string joined = link(kNccl, gpus, 0, std::string(128, '\0'));
-  const std::string ucx = dial + give_up(kBasic) + give_up(kCma) + open_channel(kUcx);
+  const std::string ucx = dial + give_up(kBasic) + give_up(kCma) + give_up(kStriped) + open_channel(kUcx);
   std::vector<std::string> seeds{
       ipc + link(kIpc, gpus, 1, allocation) + between_gpus + offer(SIZE_MAX) + own(kIpc, u8(4) + loan) +
           start(0, kIpc) + user(kReceive) + stands(kIpc),
@@ -216,6 +247,7 @@ std::vector<std::string> plugin_seeds() {
 }
 
 const Registration kPipe("pipe", {pipe_seeds, run_pipe, 1000});
+const Registration kStripes("striped", {striped_seeds, run_pipe, 400});
 const Registration kPlugins("plugins", {plugin_seeds, run_pipe, 500});
 
 }  // namespace

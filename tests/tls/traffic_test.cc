@@ -81,7 +81,7 @@ TEST(Wire, AChannelWithANetworkPathOfItsOwnMustBeNamedByBothEnds) {
     return names;
   };
   const Settings named{"channels=ucx,nccl,basic"};
-  EXPECT_THAT(routed({}, {}), testing::ElementsAre("basic", "cuda_staged"));
+  EXPECT_THAT(routed({"stripes=2"}, {"stripes=2"}), testing::ElementsAre("basic", "cuda_staged", "striped"));
   EXPECT_THAT(routed(named, {}), testing::ElementsAre("basic"));
   EXPECT_THAT(routed({}, named), testing::ElementsAre("basic"));
   EXPECT_THAT(routed(named, named), testing::ElementsAre("basic", "nccl", "ucx"));
