@@ -231,6 +231,7 @@ void ChannelSlot::on_invite(WireReader& invitation) {
 }
 
 void ChannelSlot::on_side(std::unique_ptr<Connection> side) {
+  side_transport_ = nullptr;
   fail_on_throw([&] { std::exchange(on_side_, {})(std::move(side)); });
 }
 
