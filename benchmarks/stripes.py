@@ -140,9 +140,8 @@ def print_stripes(link: str, figures: dict[str, Figures]) -> None:
     print(f"\n{'Echo of 256 MiB':24}{'GB/s':>8}{'CPU ns/byte':>14}{'serial':>9}   ns/byte of each I/O thread")
     for name, row in rows.items():
         threads = " ".join(f"{cpu:.3f}" for key, cpu in row.items() if key.startswith("io_thread"))
-        print(
-            f"{name:24}{row['gb_per_s']:8.2f}{row['cpu_ns_per_byte']:14.3f}{row['serial_share']:9.1%}   {threads}"
-        )
+        totals = f"{row['gb_per_s']:8.2f}{row['cpu_ns_per_byte']:14.3f}{row['serial_share']:9.1%}"
+        print(f"{name:24}{totals}   {threads}")
     print(
         f"tls is {summary['tls_of_ideal']:.0%} of 1 / (1 / tcp + 1 / AES-256-GCM), where AES-256-GCM is "
         f"{summary['aes_256_gcm_gb_per_s']:.2f} GB/s on one core; the target is 85%\n"

@@ -156,7 +156,16 @@ std::vector<std::string> pipe_seeds() {
 }
 
 std::vector<std::string> striped_seeds() {
-  enum Word : std::uint8_t { kGo = 1, kComplete, kRevoked, kDone, kSettings, kOpenStripe, kCloseStripes };
+  enum Word : std::uint8_t {
+    kGo = 1,
+    kComplete,
+    kRevoked,
+    kDone,
+    kSettings,
+    kOpenStripe,
+    kCloseStripes,
+    kNoStripe = 9
+  };
   const auto say = [](Word word, std::uint64_t subject = 0, std::uint64_t count = 0) {
     return frame(8, u64(word) + u64(subject) + u64(count), kStriped);
   };
@@ -172,8 +181,9 @@ std::vector<std::string> striped_seeds() {
   return {
       open + incoming(0, 5) + invite + invite + segment(3, 0, UINT64_MAX, "") + segment(2, 0, 0, "abcde") +
           say(kComplete, 0, 1) + incoming(1, 5) + say(kComplete, 1, 1) + segment(3, 1, 0, "abcde"),
-      open + incoming(0, kThreeSegments) + invite + segment(2, 0, 2, "abc") + segment(1, 0, 0, "abc") +
-          say(kRevoked, 0, 2) + incoming(1, 4) + segment(2, 1, 0, "abcd") + say(kComplete, 1, 1),
+      open + incoming(0, kThreeSegments) + invite + say(kNoStripe) + segment(2, 0, 2, "abc") +
+          segment(1, 0, 0, "abc") + say(kRevoked, 0, 2) + incoming(1, 4) + segment(2, 1, 0, "abcd") +
+          say(kComplete, 1, 1),
       open + user(kSend, kBulk | kFourBuffers) + say(kGo) + invite + say(kDone) + user(kSend, kBulk) +
           say(kDone, 1) + step(Step::kThrottle, 1, u32(100)) + step(Step::kThrottle, 2, u32(8)) +
           user(kSend, kBulk | kExpires) + say(kGo, 2) + user(kAwaitExpiry) +

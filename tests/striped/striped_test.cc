@@ -148,12 +148,16 @@ TEST_P(Stripes, AreAsManyAsTheEndWithFewerHasAndEachCarriesSegments) {
   }
 }
 
-TEST_P(Stripes, OfAllPipesShareTheContextsThreads) {
-  connect();
+TEST_P(Stripes, OfManyPipesAreBoundedByTheThreadsOfEitherEnd) {
+  constexpr std::size_t kPipes = 4;
+  connect({"io_threads=8", "peer_timeout_s=2"});
   std::deque<Pipe> pipes;
-  for (int i = 0; i < 3; ++i) echo(pipes.emplace_back(context_->connect(peer_->url())), kLarge);
-  EXPECT_EQ(io_threads(), 2);
-  context_->close();
+  for (std::size_t i = 0; i < kPipes; ++i) pipes.push_back(context_->connect(peer_->url()));
+  for (int round = 0; round < 2; ++round) {
+    for (Pipe& pipe : pipes) echo(pipe, kLarge);
+    // The peer's two threads allow four stripes, and each further pipe may have one.
+    EXPECT_LE(sockets_since(before_).size() - kPipes, 4 + kPipes - 1);
+  }
   EXPECT_TRUE(eventually([] { return io_threads() == 0; }));
 }
 

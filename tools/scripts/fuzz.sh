@@ -2,7 +2,7 @@
 # ./run fuzz. Needs setup.sh.
 
 : "${root:?the top of the source tree}"
-fuzz_targets=(agent config one_sided pipe plugins ring torch)
+fuzz_targets=(agent config one_sided pipe plugins ring striped torch)
 
 fuzzer_of() { if [[ $1 == torch ]]; then echo fuzzer_torch; else echo fuzzer; fi; }
 

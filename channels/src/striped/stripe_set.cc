@@ -37,7 +37,7 @@ void StripeSet::open() {
 void StripeSet::begin_transfer() {
   ++transfers_;
   idle_ticks_ = 0;
-  request_stripe_if_needed();
+  grow();
   keep_ticking();
 }
 
@@ -54,11 +54,11 @@ void StripeSet::on_control(const StripedMessage& message) {
     limit_ = std::clamp<std::size_t>(message.count, 1, limit_);
     engine_.cancel_timer(timer_);
     keep_ticking();
-  } else if (message.kind == kOpenStripe && from_leader && !peer_awaits_stripe_ &&
-             stripes_.size() + (opening_ ? 1 : 0) < limit_) {
-    peer_awaits_stripe_ = true;
-    request_stripe_if_needed();
-    keep_ticking();
+  } else if (message.kind == kOpenStripe && from_leader) {
+    if (!try_request_stripe()) StripedMessage{kNoStripe}.send(host_);
+  } else if (message.kind == kNoStripe && !from_leader && opening_ && channel_open_) {
+    opening_ = false;
+    growth_paused_ = true;
   } else if (message.kind == kCloseStripes && from_leader && !opening_) {
     retire_stripes();
     drop_retired_stripes();
@@ -86,19 +86,25 @@ void StripeSet::request_stripe() {
   host_.open_side("", Transport::Load::kBulk,
                   [this](std::unique_ptr<Connection> connection) { add_stripe(std::move(connection)); });
   opening_ = true;
-  peer_awaits_stripe_ = false;
 }
 
-void StripeSet::request_stripe_if_needed() {
-  const bool needed = host_.dialled() ? transfers_ > 0 && stripes_.size() < limit_ : peer_awaits_stripe_;
-  if (opening_ || !needed) return;
-  // Without descriptors, transfers use the stripes that there are, and the next tick tries again.
-  if (attempt(ErrorKind::kOverloaded, [this] { request_stripe(); })) return;
-  if (host_.dialled()) StripedMessage{StripedMessage::Kind::kOpenStripe}.send(host_);
+bool StripeSet::try_request_stripe() {
+  // However many pipes are busy, each gets one stripe, and together they get few more.
+  const bool room = stripes_.empty() || pool_->stripes() < std::max(pool_->enough_stripes(), limit_);
+  return !opening_ && stripes_.size() < limit_ && room &&
+         !attempt(ErrorKind::kOverloaded, [this] { request_stripe(); });
+}
+
+void StripeSet::grow() {
+  if (host_.dialled() && transfers_ > 0 && !growth_paused_ && try_request_stripe())
+    StripedMessage{StripedMessage::Kind::kOpenStripe}.send(host_);
 }
 
 void StripeSet::add_stripe(std::unique_ptr<Connection> connection) {
-  opening_ = false;
+  if (!std::exchange(opening_, false)) {
+    connection->close();
+    throw InvalidMessage("it opens a stripe that it has declined");
+  }
   std::shared_ptr<IoThread> thread;
   const Failure no_thread = attempt(ErrorKind::kOverloaded, [&] {
     if (connection->descriptor() >= 0) thread = pool_->least_busy();
@@ -110,7 +116,7 @@ void StripeSet::add_stripe(std::unique_ptr<Connection> connection) {
   stripes_.push_back(std::make_shared<Stripe>(engine_, std::move(connection), jobs_, doorbell_));
   stripes_.back()->start(std::move(thread));
   if (!std::exchange(channel_open_, true)) host_.opened(std::nullopt);
-  request_stripe_if_needed();
+  grow();
   keep_ticking();
 }
 
@@ -143,7 +149,7 @@ void StripeSet::tick() {
   timer_ = {};
   const std::size_t patience = static_cast<std::size_t>(host_.config().peer_timeout / tick_) + kGraceTicks;
   for (const auto& stripe : stripes_) {
-    if (stripe->beat() >= patience)
+    if (stripe->beat() >= patience && transfers_ > 0)
       return host_.fail(PeerLost("a connection for tensors has delivered nothing within peer_timeout_s"));
   }
   for (const auto& stripe : retired_) stripe->beat();
@@ -153,14 +159,15 @@ void StripeSet::tick() {
         PeerLost("no connection for tensors has opened within connect_timeout_s; check the firewall, and "
                  "ulimit -n at both ends"));
   }
-  request_stripe_if_needed();
+  growth_paused_ = false;
+  grow();
 
   idle_ticks_ = transfers_ > 0 || opening_ ? 0 : idle_ticks_ + 1;
   if (host_.dialled() && idle_ticks_ > kIdleTicksBeforeClosing && !stripes_.empty() && retired_.empty()) {
     retire_stripes();
     StripedMessage{StripedMessage::Kind::kCloseStripes}.send(host_);
   }
-  if (!stripes_.empty() || !retired_.empty() || transfers_ > 0 || peer_awaits_stripe_) keep_ticking();
+  if (!stripes_.empty() || !retired_.empty() || transfers_ > 0) keep_ticking();
 }
 
 }  // namespace tensorway::channels

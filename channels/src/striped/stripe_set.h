@@ -18,6 +18,14 @@ class IoThreadPool {
     return thread;
   }
 
+  /// The stripes of all pipes, and the number of them from which more would keep no further thread busy.
+  [[nodiscard]] std::size_t stripes() const {
+    std::size_t count = 0;
+    for (const auto& thread : threads_) count += static_cast<std::size_t>(thread.use_count());
+    return count;
+  }
+  [[nodiscard]] std::size_t enough_stripes() const { return 2 * threads_.size(); }
+
  private:
   std::vector<std::weak_ptr<IoThread>> threads_;
 };
@@ -37,6 +45,8 @@ struct StripedMessage {
     kOpenStripe = 6,
     kCloseStripes = 7,
     kStripesClosed = 8,
+    /// Answers `kOpenStripe` in place of an invitation.
+    kNoStripe = 9,
   };
 
   Kind kind;
@@ -69,7 +79,8 @@ class StripeSet {
 
  private:
   void request_stripe();
-  void request_stripe_if_needed();
+  bool try_request_stripe();
+  void grow();
   void add_stripe(std::unique_ptr<Connection> connection);
   void retire_stripes();
   void drop_retired_stripes();
@@ -94,7 +105,8 @@ class StripeSet {
 
   bool channel_open_ = false;
   bool opening_ = false;
-  bool peer_awaits_stripe_ = false;
+  /// The peer had no room for another stripe; cleared at the next tick.
+  bool growth_paused_ = false;
   std::size_t transfers_ = 0;
   std::size_t idle_ticks_ = 0;
   /// Ticks for which transfers have waited without any stripe.

@@ -56,7 +56,7 @@ class Registry {
  private:
   friend class detail::ContextCore;
 
-  /// Replaces each transport with its `Transport::configured`. A context does this to its own copy.
+  /// Replaces each backend with what its `configured` gives. A context does this to its own copy.
   void configure(const Config& config);
 
   /// `DeviceDriver::empty_cache` on those that are loaded.
