@@ -67,7 +67,9 @@ class ChannelHost {
   virtual void send_control(Bytes message) = 0;
 
   /// Asks for an authenticated connection of the channel's own; both ends ask, for one at a time. An empty
-  /// `transport` means the one that carries control. If none can be had the channel is aborted.
+  /// `transport` means the one that carries control. If none can be had the channel is aborted. The dialling
+  /// end must ask first, and may ask anew if the other never did. Throws `Overloaded` for lack of
+  /// descriptors.
   virtual void open_side(std::string_view transport, Transport::Load load,
                          Callback<void(std::unique_ptr<Connection>)> on_open) = 0;
 
