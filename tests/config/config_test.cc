@@ -42,6 +42,8 @@ max_queued_messages = 1_000
 max_queued_bytes = 4096
 buffer_cache = 0
 copy_threads = 3
+stripes = 4
+io_threads = 2
 cma_allow_ptrace = true
 cuda_ipc_outbox = "16MiB"
 metrics = false
@@ -194,6 +196,8 @@ TEST_F(ConfigTest, RefusedValueIsNamedAndChangesNothing) {
       {"max_queued_messages", {"0", "1048577", "1KiB"}},
       {"max_queued_bytes", {"0", "1025MiB"}},
       {"copy_threads", {"0", "65", "2.5"}},
+      {"stripes", {"-1", "65"}},
+      {"io_threads", {"-1", "65"}},
       {"cma_allow_ptrace", {"2", "maybe"}},
   };
   for (const auto& entry : cases) {
