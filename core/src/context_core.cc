@@ -187,6 +187,7 @@ std::shared_ptr<PipeEnd> ContextCore::connect(std::string_view url, std::string 
   if (alias.connection) {
     pipe->dial(*alias.transport, alias.address, std::move(peer), std::move(sink),
                std::move(alias.connection));
+    pipe->fall_back_to(url);
   } else {
     pipe->dial(transport, parts.address, std::move(peer), std::move(sink));
   }

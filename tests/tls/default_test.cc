@@ -2,7 +2,10 @@
 
 #include <unistd.h>
 
+#include <fstream>
+
 #include "pipe/fixtures.h"
+#include "tensorway/backend/transport.h"
 #include "tls/relay.h"
 
 namespace tensorway::test {
@@ -63,6 +66,34 @@ TEST(Default, AListenerOfAnotherUserGetsTheProofOnlyInsideTls) {
   Listener listener = context.listen();
   ASSERT_EQ(seteuid(own), 0);
   EXPECT_THAT(join(context, listener, listener.url()).first_connection(), HasSubstr("tls://"));
+}
+
+/// The shm address at which the listener of `url` also listens.
+std::string alias_of(const std::string& url) {
+  const std::string_view prefix = "@tensorway/";
+  std::ifstream sockets("/proc/net/unix");
+  for (std::string word; sockets >> word;) {
+    if (word.starts_with(prefix) && word.ends_with("/127.0.0.1/" + std::to_string(port_of(url))))
+      return word.substr(prefix.size());
+  }
+  throw std::runtime_error(url + " has no alias");
+}
+
+TEST(Default, AnAliasThatHangsUpGivesWayToThePort) {
+  Context dialling = make_context();
+  Listener first = dialling.listen();
+  const std::string url = first.url();
+  const std::string alias = alias_of(url);
+  first.close();
+
+  Context without_alias = make_context({"transports=tls,shm"});
+  Listener listener = without_alias.listen(url);
+  auto never_accepts = dialling.registry().transport("shm").listen(alias, dialling.config());
+  Pipe client = dialling.connect(url);
+  never_accepts.reset();
+  Pipe server = await(listener.accept());
+  cross(client, server, 1 << 20);
+  EXPECT_THAT(server.info().peer, HasSubstr("tls://"));
 }
 
 TEST(Default, APortStaysBoundForAsLongAsItsAliasIsInUse) {

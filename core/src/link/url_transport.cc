@@ -8,6 +8,9 @@
 namespace tensorway::detail {
 namespace {
 
+/// What the kernel reports for every user that a user namespace does not map, so it identifies nobody.
+constexpr uid_t kOverflowUid = 65534;
+
 /// Certificates, where they are configured, are checked for every pipe, so they rule the alias out.
 bool has_alias(const Config& config, const Url& url) {
   return url.scheme == "tcp" && !url.host.empty() && config.transports.front() == "shm" &&
@@ -24,9 +27,12 @@ std::vector<std::string> local_bindings(const std::string& host) {
   const std::vector<SocketAddress> parsed = parse_address(host, 0);
   if (parsed.empty()) return {};
   const std::string numeric = parsed[0].host();
-  bool local = parsed[0].is_loopback() || numeric == "0.0.0.0" || numeric == "::";
-  if (!local) attempt(ErrorKind::kPeerLost, [&] { local = address_towards(numeric) == numeric; });
-  if (!local) return {};
+  if (!parsed[0].is_loopback() && numeric != "0.0.0.0" && numeric != "::") {
+    bool local = false;
+    attempt(ErrorKind::kPeerLost, [&] { local = address_towards(numeric) == numeric; });
+    // Not a wildcard listener's: that learns its own address from the peers that come in through its port.
+    return local ? std::vector{numeric} : std::vector<std::string>();
+  }
   if (parsed[0].storage.ss_family == AF_INET6) return {numeric, "::"};
   return {numeric, "0.0.0.0", "::"};
 }
@@ -57,7 +63,7 @@ LocalAlias listen_on_alias(const ContextCore& context, const Url& url) {
 }
 
 LocalAlias dial_alias(const ContextCore& context, const Url& url) {
-  if (!has_alias(context.config(), url)) return {};
+  if (!has_alias(context.config(), url) || geteuid() == kOverflowUid) return {};
   for (const std::string& host : local_bindings(url.host)) {
     LocalAlias alias{&context.registry().transport("shm"), alias_address(context, host, url.port), {}, {}};
     attempt(ErrorKind::kPeerLost, [&] {

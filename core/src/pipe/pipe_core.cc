@@ -2,6 +2,8 @@
 
 #include <fmt/format.h>
 
+#include "link/url_transport.h"
+
 namespace tensorway::detail {
 namespace {
 
@@ -83,6 +85,13 @@ void PipeCore::on_open(std::unique_ptr<Connection> control) {
 }
 
 void PipeCore::on_setup_failed(const Error& error) {
+  const std::string url = std::exchange(fallback_url_, {});
+  if (!url.empty() && error.kind() == ErrorKind::kPeerLost && !fell_silent_ && setup_->turns() == 0) {
+    pipe_.engine.cancel_timer(timer_);
+    setup_->close();
+    pipe_.engine.dispose(std::move(setup_));
+    return dial(transport_for(*pipe_.context, url), Url::parse(url).address, peer_name(), sink_);
+  }
   const Error reason(error.kind(), fmt::format("cannot reach {}: {}", pipe_.label, error.what()));
   // Nobody is waiting for a pipe that was never accepted, so only the log can tell.
   if (!pipe_.negotiated.dialling())

@@ -15,6 +15,9 @@ class PipeCore final : public PipeEnd, FrameLink::Handler {
   /// Connects, unless it is given a `connection` to `address`. Throws `InvalidArgument` for a malformed one.
   void dial(const Transport& transport, std::string_view address, std::string peer_name,
             std::shared_ptr<Sink> sink, std::unique_ptr<Connection> connection = nullptr);
+  /// After `dial` of the local alias of `url`: dials `url` itself if the alias hangs up without a word, as it
+  /// does if the listener may not map shared memory.
+  void fall_back_to(std::string_view url) { fallback_url_ = url; }
   void accept(std::shared_ptr<AuthListener> listener, std::shared_ptr<HandshakeIo> io,
               std::shared_ptr<Sink> sink);
 
@@ -77,6 +80,7 @@ class PipeCore final : public PipeEnd, FrameLink::Handler {
   /// For the set-up at first, and for lingering at the end.
   Engine::TimerId timer_;
   std::shared_ptr<Setup> setup_;
+  std::string fallback_url_;
   Heartbeat heartbeat_{pipe_.engine, pipe_.link, pipe_.config.peer_timeout};
   ChannelSet channels_{pipe_};
   Sender sender_{pipe_, channels_};
