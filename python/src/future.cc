@@ -9,6 +9,7 @@
 
 #include "tensorway/rpc/detail/locking_promise.h"
 #include "tensorway/torch/detail/server.h"
+#include "tensorway/torch/detail/torch_future.h"
 #include "values.h"
 
 namespace tensorway::python {
@@ -134,12 +135,14 @@ class CallFuture : public torch::jit::PythonFutureWrapper, public std::enable_sh
     value_ = c10::make_intrusive<LazyValue>(operation_.result, style, streams_);
     FutureAccess::continue_with(
         operation_.result, [future = fut, value = value_](const Future<rpc::Message>& response) {
+          const bool returned = !response.failure() && !rpc::detail::response_failed(response.get());
+          const c10::intrusive_ptr<c10::ivalue::PyObjectHolder> holder = value;
+          if (returned && rpc::detail::complete_if_no_callbacks(*future, holder)) return;
           // Torch runs the callbacks of `collect_all` futures in here.
           run_on_agent_thread([&] {
-            if (response.failure()) return future->setError(std::make_exception_ptr(*response.failure()));
-            if (rpc::detail::response_failed(response.get()))
-              return future->setError(std::make_exception_ptr(PythonCallError(response)));
-            succeed(*future, value);
+            if (returned) return succeed(*future, value);
+            future->setError(response.failure() ? std::make_exception_ptr(*response.failure())
+                                                : std::make_exception_ptr(PythonCallError(response)));
           });
         });
   }

@@ -12,6 +12,8 @@
 #include <random>
 #include <tuple>
 
+#include "tensorway/torch/detail/torch_future.h"
+
 namespace tensorway::rpc::detail {
 namespace {
 
@@ -35,6 +37,9 @@ struct Children {
 struct Callbacks {
   friend auto members_of(Callbacks group);
 };
+struct Result {
+  friend auto members_of(Result group);
+};
 struct Numbers {
   friend auto members_of(Numbers group);
 };
@@ -52,6 +57,9 @@ template struct Expose<Forks, &RRefContext::forks_, &RRefContext::mutex_>;
 template struct Expose<Children, &RRefContext::pendingChildren_, &RRefContext::mutex_>;
 
 template struct Expose<Callbacks, &c10::ivalue::Future::callbacks_, &c10::ivalue::Future::mutex_>;
+
+template struct Expose<Result, &c10::ivalue::Future::value_, &c10::ivalue::Future::completed_,
+                       &c10::ivalue::Future::finished_cv_>;
 
 template struct Expose<Numbers, &RRefContext::nextLocalId_, &DistAutogradContainer::getInstanceInternal,
                        &DistAutogradContainer::next_context_id_,
@@ -75,6 +83,19 @@ std::size_t count_callbacks(c10::ivalue::Future& future) {
   const auto [callbacks, mutex] = members_of(Callbacks());
   const std::lock_guard lock(future.*mutex);
   return (future.*callbacks).size();
+}
+
+bool complete_if_no_callbacks(c10::ivalue::Future& future, c10::IValue value) {
+  const auto [callbacks, mutex] = members_of(Callbacks());
+  const auto [result, completed, finished] = members_of(Result());
+  {
+    const std::lock_guard lock(future.*mutex);
+    if (!(future.*callbacks).empty() || future.*completed) return false;
+    future.*result = std::move(value);
+    future.*completed = true;
+  }
+  (future.*finished).notify_all();
+  return true;
 }
 
 bool has_fork(const GloballyUniqueId& reference, const GloballyUniqueId& fork) {
