@@ -376,6 +376,13 @@ void Controller::on_response(BatchId batch, RankSet targets, const Future<rpc::M
   Answer answer;
   const Failure failure = attempt(ErrorKind::kInvalidArgument, [&] { answer = read_answer(response.get()); });
   if (!failure) return on_answer(answer);
+  if (std::has_single_bit(targets.mask) && failure->kind() == ErrorKind::kOverloaded) {
+    // The agent's own threads may not wait for room in a queue. The rank restores the batches' order.
+    return agent_.after(kBatchDelay, [weak = weak_from_this(), batch, targets] {
+      if (const std::shared_ptr<Controller> self = weak.lock())
+        self->update_router([&](Router::Actions& actions) { self->router_.resend(batch, targets, actions); });
+    });
+  }
   if (std::has_single_bit(targets.mask) || failure->kind() == ErrorKind::kPeerLost)
     return on_rank_lost(targets.lowest(), failure->what());
   update_router([&](Router::Actions& actions) {

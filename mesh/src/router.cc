@@ -59,7 +59,7 @@ BatchId Router::route(StreamId stream, std::span<const RanksByHost* const> meshe
       header.previous.push_back(std::exchange(state.latest[std::countr_zero(rest)], id));
 
     remove_pending(batch, delivery, host.lost, actions);
-    delivery.relayed = batch.deliveries.size() > 1 && header.needs_relay();
+    delivery.relayed = batch.deliveries.size() > 1 && header.needs_relay() && !host.relay_given_up;
     if (delivery.relayed) {
       actions.sends.push_back(header);
     } else {
@@ -101,10 +101,10 @@ void Router::remove_pending(InFlight& batch, Delivery& delivery, RankMask ranks,
   host.streams.at(header.stream).unanswered.erase(header.batch);
   if (--batch.pending_hosts == 0) actions.finished.push_back(header.batch);
   const bool unexplained = !delivery.relay_error.empty() && (header.targets.mask & host.lost) == 0;
-  if (unexplained && !std::exchange(host.warned, true)) {
+  if (unexplained && !std::exchange(host.relay_given_up, true)) {
     actions.warnings.push_back("rank " + std::to_string(header.targets.lowest()) +
                                " could not pass commands on to the other ranks of its host, so the "
-                               "controller has sent them to each, which is slower: " +
+                               "controller now sends them to each, which is slower: " +
                                delivery.relay_error);
   }
 }
@@ -127,6 +127,12 @@ void Router::on_relay_failed(BatchId batch, std::uint32_t host, const std::strin
   if (delivery == nullptr || !delivery->relayed) return;
   delivery->relay_error = reason;
   send_directly(*delivery, actions);
+}
+
+void Router::resend(BatchId batch, RankSet rank, Actions& actions) {
+  const Delivery* const delivery = find(batch, rank.host);
+  if (delivery != nullptr && (delivery->pending & rank.mask) != 0)
+    actions.sends.push_back(delivery->header.for_rank(rank.lowest()));
 }
 
 void Router::on_rank_lost(std::uint32_t rank, Actions& actions) {

@@ -53,6 +53,19 @@ TEST(Router, WarnsOnceOfARelayThatFailsAmongLivingRanks) {
   ASSERT_EQ(actions.warnings.size(), 1);
   EXPECT_TRUE(actions.warnings[0].starts_with("rank 2") &&
               actions.warnings[0].ends_with("out of descriptors"));
+  EXPECT_EQ(recipients(router, {0, {4}, {1}}), (std::vector<std::uint32_t>{0, 2, 3}));
+}
+
+TEST(Router, ResendsOnlyWhatIsUnanswered) {
+  Router router = router_of(1, 2);
+  const RanksByHost all = router.ranks_by_host({0, {2}, {1}});
+  Router::Actions first;
+  const BatchId batch = router.route(0, std::array{&all}, first);
+  router.on_answer(batch, {0, 0b01}, first);
+  Router::Actions again;
+  for (const RankMask rank : {0b01, 0b10}) router.resend(batch, {0, rank}, again);
+  ASSERT_EQ(again.sends.size(), 1);
+  EXPECT_EQ(again.sends[0].targets.lowest(), 1);
 }
 
 TEST(BatchQueue, RunsNothingAfterABatchHasThrown) {

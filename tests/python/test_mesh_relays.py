@@ -176,3 +176,16 @@ def test_survivors_run_each_command_once_and_in_order(tmp_path, caplog, victim, 
         for rank in survivors.processes:
             assert logged(tmp_path, rank) == list(range(20))
     assert "could not pass" not in caplog.text
+
+
+def test_a_full_queue_to_a_slow_rank_behind_a_relay_loses_nobody(tmp_path):
+    with two_hosts_of_three(max_queued_messages=8) as ranks:
+        number = numbers(ranks)
+        wait_for_file(number == 1, tmp_path / "go")
+        for step in range(40):
+            log_step(number, tmp_path, step)
+            with mesh.active_mesh(ranks(host=1)):
+                mesh.fetch_shard(None).result(PATIENCE)
+        (tmp_path / "go").touch()
+        assert fetch_all(number) == list(range(6))
+        assert [logged(tmp_path, rank) for rank in range(6)] == [list(range(40))] * 6

@@ -47,6 +47,8 @@ class Router {
   RankMask on_answer(BatchId batch, RankSet ranks, Actions& actions);
   /// A relay has failed to deliver the batch, but may be alive.
   void on_relay_failed(BatchId batch, std::uint32_t host, const std::string& reason, Actions& actions);
+  /// A batch that found no room in the queue to `rank` is to be sent again, unless the rank has it by now.
+  void resend(BatchId batch, RankSet rank, Actions& actions);
   /// The rank stays lost, since it misses commands from now on.
   void on_rank_lost(std::uint32_t rank, Actions& actions);
 
@@ -64,7 +66,8 @@ class Router {
   struct Host {
     std::uint32_t count = 0;
     RankMask lost = 0;
-    bool warned = false;
+    /// Set once a relay has failed among living ranks. From then on batches go to each rank directly.
+    bool relay_given_up = false;
     std::map<StreamId, HostStream> streams{};
   };
   /// One batch on one host.
