@@ -2,7 +2,7 @@
 
 #include <set>
 
-#include "pipe/inbox.h"
+#include "pipe/pipe_impl.h"
 #include "tensorway/detail/handle.h"
 
 namespace tensorway {
@@ -33,20 +33,20 @@ class detail::Backlog final : public ListenerEnd::Sink, public std::enable_share
 
   std::shared_ptr<PipeEnd::Sink> on_pipe(std::shared_ptr<PipeEnd> pipe) override {
     // A pipe that is being set up is closed with the listener, so this outlives the call.
-    auto inbox = std::make_shared<Inbox>(context_, [this](Inbox& which, bool open) {
+    auto impl = std::make_shared<PipeImpl>(context_, [this](PipeImpl& which, bool open) {
       setting_up_.erase(which.shared_from_this());
       if (open) ready_.push_back(which.shared_from_this());
       hand_out();
     });
-    inbox->attach(std::move(pipe));
-    return *setting_up_.insert(std::move(inbox)).first;
+    impl->attach(std::move(pipe));
+    return *setting_up_.insert(std::move(impl)).first;
   }
 
   void on_listener_closed() override {
     closed_ = Closed("the listener was closed");
     waiting_.fail_all(*closed_);
-    for (const auto& inbox : std::exchange(setting_up_, {})) inbox->close_locked();
-    for (const auto& inbox : std::exchange(ready_, {})) inbox->close_locked();
+    for (const auto& impl : std::exchange(setting_up_, {})) impl->close_locked();
+    for (const auto& impl : std::exchange(ready_, {})) impl->close_locked();
   }
 
   void hand_out() {
@@ -56,8 +56,8 @@ class detail::Backlog final : public ListenerEnd::Sink, public std::enable_share
 
   const std::shared_ptr<ContextCore> context_;
   WaiterQueue<Pipe> waiting_;
-  std::set<std::shared_ptr<Inbox>> setting_up_;
-  Deque<std::shared_ptr<Inbox>> ready_;
+  std::set<std::shared_ptr<PipeImpl>> setting_up_;
+  Deque<std::shared_ptr<PipeImpl>> ready_;
   Failure closed_;
 };
 
@@ -104,13 +104,13 @@ Listener Context::listen(std::string_view url) {
 }
 
 Pipe Context::connect(std::string_view url) {
-  std::shared_ptr<detail::Inbox> inbox;
+  std::shared_ptr<detail::PipeImpl> impl;
   {
     const Engine::Lock lock(alive(core_).engine());
-    inbox = std::make_shared<detail::Inbox>(core_);
-    inbox->attach(core_->connect(url, "", inbox));
+    impl = std::make_shared<detail::PipeImpl>(core_);
+    impl->attach(core_->connect(url, "", impl));
   }
-  return inbox->handle();
+  return impl->handle();
 }
 
 Buffer Context::allocate(std::size_t size) { return alive(core_).allocate(size); }

@@ -15,7 +15,7 @@ class BorrowTable {
  public:
   using DeviceStream = const std::optional<c10::Stream>&;
 
-  /// The owner offers `tensor`, which is undefined if it is poisoned.
+  /// The owner offers `tensor`, which is undefined if a failed command was to write it.
   void start(std::uint64_t id, at::Tensor tensor, DeviceStream stream) {
     update(id, [&](Borrow& borrow) {
       borrow.tensor = std::move(tensor);

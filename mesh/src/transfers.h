@@ -10,7 +10,7 @@
 
 namespace tensorway::mesh {
 
-/// One worker's ends of `to_mesh`. Any thread may use it.
+/// Sends and receives one worker's tensors for `to_mesh`. Any thread may use it.
 ///
 /// The receiver requests its tensor by RPC, so a dead source fails it as it fails any call. The source stages
 /// a copy and goes on; it waits only while its stream has too many bytes staged.

@@ -58,7 +58,7 @@ UnencodedMessage python_call(py::handle callable, const py::tuple& positional, c
 }  // namespace
 
 Request make_request(py::handle function, py::handle args, py::handle kwargs, std::size_t max_nesting,
-                     bool kept) {
+                     bool for_rref) {
   const py::tuple positional = positional_arguments(args);
   const py::object keywords = keyword_arguments(kwargs);
   const ResultStyle plain{.max_nesting = max_nesting};
@@ -68,7 +68,7 @@ Request make_request(py::handle function, py::handle args, py::handle kwargs, st
   auto callable = py::reinterpret_borrow<py::object>(function);
   if (const py::object target = call(call_hooks.find_operator, {function}); !target.is_none()) {
     OperatorRequest request = operator_request(target, positional, keywords, max_nesting);
-    if (request.unencoded && !(kept && request.style.changes_result()))
+    if (request.unencoded && !(for_rref && request.style.changes_result()))
       return {std::move(*request.unencoded), request.style};
     callable = call(call_hooks.python_fallback, {function, py::bool_(request.mismatch)});
   } else if (PyCallable_Check(function.ptr()) == 0) {
@@ -97,10 +97,10 @@ py::object response_value(rpc::detail::DecodedMessage response, ResultStyle styl
   throw py::error_already_set();
 }
 
-UnencodedMessage python_result(py::handle value, bool in_place, bool kept) {
+UnencodedMessage python_result(py::handle value, bool in_place, bool for_rref) {
   UnencodedMessage response{.type = rpc::MessageType::PYTHON_RET, .payload = {kReturned}};
   dump(value, response, in_place ? Arrays::kAllAsTensors : Arrays::kLargeAsTensors,
-       /*honour_borrowed=*/!kept);
+       /*honour_borrowed=*/!for_rref);
   return response;
 }
 

@@ -16,9 +16,9 @@ struct Request {
 };
 
 /// Takes the arguments of `rpc_sync`. `function` may also be an `RRef` and a name, for a method of its value.
-/// `kept` is for `remote`. Its result stays on the callee, so no `ResultStyle` can be applied to it.
+/// `for_rref` is for `remote`. Its result stays on the callee, so no `ResultStyle` can be applied to it.
 Request make_request(py::handle function, py::handle args, py::handle kwargs, std::size_t max_nesting,
-                     bool kept = false);
+                     bool for_rref = false);
 
 /// The name of a function in a profile. Takes the GIL itself.
 std::string profile_label(py::handle function);
@@ -26,9 +26,9 @@ std::string profile_label(py::handle function);
 /// Returns the response's value, or raises its exception.
 py::object response_value(rpc::detail::DecodedMessage response, ResultStyle style);
 
-/// The response that returns `value`. `in_place` says that the caller gave `out`. `kept` says that it is an
-/// RRef's value, for which `borrowed` is ignored: that promise ended with the call that made the value.
-rpc::detail::UnencodedMessage python_result(py::handle value, bool in_place, bool kept);
+/// The response that returns `value`. `in_place` says that the caller gave `out`. `for_rref` says that it is
+/// an RRef's value, for which `borrowed` is ignored: that promise ended with the call that made the value.
+rpc::detail::UnencodedMessage python_result(py::handle value, bool in_place, bool for_rref);
 /// The response that raises `error`. `stage` is "load", "call" or "callback". Unless `worker` is empty, the
 /// error is also logged under that name.
 rpc::detail::UnencodedMessage python_failure(const py::error_already_set& error, std::string_view worker,

@@ -56,7 +56,7 @@ PythonRRefValue::PythonRRefValue(py::object value, const std::shared_ptr<rpc::St
 
 rpc::detail::UnencodedMessage PythonRRefValue::pickled(bool in_place) const {
   try {
-    return python_result(value(), in_place, /*kept=*/true);
+    return python_result(value(), in_place, /*for_rref=*/true);
   } catch (const py::error_already_set& error) {
     return python_failure(error, {}, "call");
   }

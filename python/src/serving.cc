@@ -123,7 +123,7 @@ class Invocation {
     }
     rpc::detail::UnencodedMessage response =
         by_name_ ? rpc::detail::write_result(require_ivalue(result), reply_.agent().config().max_nesting)
-                 : python_result(result, reply_.in_place(), /*kept=*/false);
+                 : python_result(result, reply_.in_place(), /*for_rref=*/false);
     // Drop our reference first: a tensor that only the response owns needs no snapshot. The arguments stay
     // alive until the snapshots are taken, because freeing a tensor releases the GIL.
     result = py::object();
@@ -201,13 +201,13 @@ std::shared_ptr<rpc::detail::Server> serve_calls(rpc::Agent& agent, Timeout time
     });
     invocation.deliver();
   };
-  const auto other_name = [](const rpc::detail::NamedCall& call, Reply& reply) {
+  const auto call_by_name = [](const rpc::detail::NamedCall& call, Reply& reply) {
     Invocation invocation(reply, /*by_name=*/true);
     run_user_code([&] { invocation.answer_with([&] { return invocation.find_and_run(call); }); });
     invocation.deliver();
   };
   return rpc::detail::Server::start(
-      agent, timeout, {python_call, other_name, run_backward_code, find_tensors, ddp_parameters_behind});
+      agent, timeout, {python_call, call_by_name, run_backward_code, find_tensors, ddp_parameters_behind});
 }
 
 void bind_serving(py::module_& module) {

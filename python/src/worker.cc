@@ -76,7 +76,7 @@ py::object Worker::call_async(rpc::WorkerId to, py::handle function, py::handle 
 py::object Worker::remote(rpc::WorkerId to, py::handle function, py::handle args, py::handle kwargs,
                           double timeout) {
   const SendOptions options{.timeout = to_timeout(timeout), .wait_for_room = wait_for_room_without_gil};
-  Request request = make_request(function, args, kwargs, server_->max_nesting(), /*kept=*/true);
+  Request request = make_request(function, args, kwargs, server_->max_nesting(), /*for_rref=*/true);
   const auto label = [&] { return "remote#" + profile_label(function); };
   return rref_to_python(rpc::detail::remote(*agent_, to, std::move(request.unencoded), options, label));
 }

@@ -41,14 +41,14 @@ def python(words, files="test_*_on_devices.py"):
 # Name: the file, its text, what replaces that, what it is linked into, and the tests that must notice.
 MUTANTS = {
     "send waits for its stream": (
-        "core/src/pipe/inbox.cc",
+        "core/src/pipe/pipe_impl.cc",
         "context_->record_stream_events(envelope.buffers)",
         "nullptr",
         LIBRARY,
         cpp("*cuda_ipc*stream*"),
     ),
     "receive waits for its stream": (
-        "core/src/pipe/inbox.cc",
+        "core/src/pipe/pipe_impl.cc",
         "context_->record_stream_events(targets)",
         "nullptr",
         LIBRARY,

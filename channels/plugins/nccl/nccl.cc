@@ -199,7 +199,7 @@ class NcclChannel final : public RendezvousChannel<NcclTransfer> {
   }
 
   const bool leads_;
-  /// Sends that wait for the leader to give them their place.
+  /// Sends that wait for the leader to give them their position in the order of launches.
   std::list<Job> unordered_;
 };
 

@@ -12,7 +12,7 @@
 namespace tensorway {
 
 namespace detail {
-class Inbox;
+class PipeImpl;
 struct Incoming;
 }  // namespace detail
 
@@ -53,10 +53,10 @@ class Descriptor {
   [[nodiscard]] Lane lane() const;
 
  private:
-  friend class detail::Inbox;
-  Descriptor(std::shared_ptr<detail::Inbox> inbox, std::shared_ptr<detail::Incoming> incoming);
+  friend class detail::PipeImpl;
+  Descriptor(std::shared_ptr<detail::PipeImpl> impl, std::shared_ptr<detail::Incoming> incoming);
 
-  std::shared_ptr<detail::Inbox> inbox_;
+  std::shared_ptr<detail::PipeImpl> impl_;
   std::shared_ptr<detail::Incoming> incoming_;
 };
 
@@ -126,7 +126,8 @@ class Pipe {
   [[nodiscard]] Future<Descriptor> next(Timeout timeout = {});
 
   /// Fills `targets`, which must match `descriptor.buffers()` in count, size and target device; if they do
-  /// not, the descriptor stays with the caller. Messages may be received in any order.
+  /// not, the descriptor stays with the caller. Messages may be received in any order. A time-out fails
+  /// only the result: writes go on until the release, unless `stop_receiving` is called.
   Operation<void> receive(Descriptor&& descriptor, std::span<const Buffer> targets = {},
                           Timeout timeout = {});
 
@@ -141,10 +142,10 @@ class Pipe {
   [[nodiscard]] PipeInfo info() const;
 
  private:
-  friend class detail::Inbox;
-  explicit Pipe(std::shared_ptr<detail::Inbox> inbox);
+  friend class detail::PipeImpl;
+  explicit Pipe(std::shared_ptr<detail::PipeImpl> impl);
 
-  std::shared_ptr<detail::Inbox> inbox_;
+  std::shared_ptr<detail::PipeImpl> impl_;
 };
 
 }  // namespace tensorway

@@ -17,6 +17,7 @@ class CompletionQueue : public std::enable_shared_from_this<CompletionQueue> {
     tasks_.push_back(std::move(task));
   }
 
+  /// The pipe also calls this before each frame. A task may call it again.
   void run() {
     if (tasks_.empty()) return;
     while (next_ < tasks_.size()) tasks_[next_++]();

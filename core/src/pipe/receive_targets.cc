@@ -36,7 +36,8 @@ void receive_into(Engine& engine, std::shared_ptr<PipeEnd> pipe, std::shared_ptr
       released = pipe->receive(incoming, given_targets->targets, given_targets->stream_events,
                                [outcome](const Failure& failure) { *outcome = failure; });
     }
-    // The result is reported before the lock is next free after the release, so `outcome` is set below.
+    // The result comes no later than in the same hold of the lock as the release, so `outcome` is set by
+    // then.
     FutureAccess::on_unlock(
         released, [&engine, outcome, given_targets, done = std::move(done)](const Future<void>& /*done*/) {
           for (const Buffer& target : given_targets->targets) note_write(target.owner);

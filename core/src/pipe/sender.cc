@@ -210,7 +210,7 @@ void Sender::expire(const Future<void>& sent) {
 }
 
 void Sender::time_out(const OutgoingPtr& message) {
-  // The buffers first: the caller may write them as soon as it sees the result.
+  // Revoke first, so that bytes which change after the result are never delivered as a success.
   for (const MessageTransfer& transfer : message->transfers) {
     if (transfer.handed_over) channels_.revoke(transfer.id);
   }

@@ -1,10 +1,10 @@
-#include "pipe/inbox.h"
+#include "pipe/pipe_impl.h"
 
 #include "tensorway/detail/receive_targets.h"
 
 namespace tensorway::detail {
 
-Inbox::Inbox(std::shared_ptr<ContextCore> context, Callback<void(Inbox&, bool)> on_set_up)
+PipeImpl::PipeImpl(std::shared_ptr<ContextCore> context, Callback<void(PipeImpl&, bool)> on_set_up)
     : context_(std::move(context)),
       engine_(context_->engine()),
       on_set_up_(std::move(on_set_up)),
@@ -12,18 +12,18 @@ Inbox::Inbox(std::shared_ptr<ContextCore> context, Callback<void(Inbox&, bool)> 
       connected_(connecting_.future()),
       waiting_(engine_) {}
 
-void Inbox::on_open(PipeEnd& /*pipe*/) {
+void PipeImpl::on_open(PipeEnd& /*pipe*/) {
   connecting_.succeed();
   if (on_set_up_) on_set_up_(*this, true);
 }
 
-void Inbox::on_message(PipeEnd& /*pipe*/, std::shared_ptr<Incoming> message) {
+void PipeImpl::on_message(PipeEnd& /*pipe*/, std::shared_ptr<Incoming> message) {
   if (message->lane != kNoLane) entry_for(*message);
   if (waiting_.empty()) return arrived_.push_back(std::move(message));
   waiting_.take_first().succeed(Descriptor(shared_from_this(), std::move(message)));
 }
 
-void Inbox::on_closed(PipeEnd& /*pipe*/, const Error& reason) {
+void PipeImpl::on_closed(PipeEnd& /*pipe*/, const Error& reason) {
   closed_ = reason;
   if (connecting_.pending() && on_set_up_) on_set_up_(*this, false);
   connecting_.fail(reason);
@@ -32,14 +32,14 @@ void Inbox::on_closed(PipeEnd& /*pipe*/, const Error& reason) {
   if (!lanes_.empty()) context_->notify_at_close(weak_from_this());
 }
 
-void Inbox::close_locked() {
+void PipeImpl::close_locked() {
   const Closed reason("the pipe was closed");
   end_->close(reason);
   abandon(reason);
 }
 
 // Drops what has arrived, when this end closes. If only the peer has closed, that can still be received.
-void Inbox::abandon(const Error& reason) {
+void PipeImpl::abandon(const Error& reason) {
   closed_ = reason;
   abandoned_ = true;
   for (const auto& message : arrived_) receives_.erase(message.get());
@@ -52,7 +52,7 @@ void Inbox::abandon(const Error& reason) {
   }
 }
 
-Operation<void> Inbox::send(Envelope envelope, SendOptions options) {
+Operation<void> PipeImpl::send(Envelope envelope, SendOptions options) {
   envelope.check_limits(context_->config());
   envelope.stream_events = context_->record_stream_events(envelope.buffers);
   Operation<void> operation;
@@ -66,7 +66,7 @@ Operation<void> Inbox::send(Envelope envelope, SendOptions options) {
   return {Promise<void>::failed(engine_, *refused), context_->ready()};
 }
 
-Future<Descriptor> Inbox::next(Timeout timeout) {
+Future<Descriptor> PipeImpl::next(Timeout timeout) {
   const Engine::Lock lock(engine_);
   if (arrived_.empty()) {
     if (closed_) return Promise<Descriptor>::failed(engine_, *closed_);
@@ -80,13 +80,13 @@ Future<Descriptor> Inbox::next(Timeout timeout) {
   return future;
 }
 
-Operation<void> Inbox::receive(Descriptor& descriptor, std::span<const Buffer> targets, Timeout timeout) {
+Operation<void> PipeImpl::receive(Descriptor& descriptor, std::span<const Buffer> targets, Timeout timeout) {
   engine_.refuse_if_inherited();
-  if (descriptor.inbox_.get() != this)
+  if (descriptor.impl_.get() != this)
     throw InvalidArgument("the descriptor was used already, or is another pipe's");
   if (const Failure failure = target_mismatch(descriptor.buffers(), targets)) failure->raise();
   const std::shared_ptr<StreamEvents> stream_events = context_->record_stream_events(targets);
-  descriptor.inbox_.reset();
+  descriptor.impl_.reset();
   const std::shared_ptr<Incoming> message = std::move(descriptor.incoming_);
   message->copy_inline(targets);
 
@@ -103,12 +103,12 @@ Operation<void> Inbox::receive(Descriptor& descriptor, std::span<const Buffer> t
       receive.result.fail(TimedOut("timed out receiving from " + end_->info().peer));
     });
   }
-  // The pipe keeps this inbox until it has reported every result.
+  // The pipe keeps this object until it has reported every result.
   const auto on_result = [this, &incoming = *message](const Failure& failure) { finish(incoming, failure); };
   return {std::move(result), end_->receive(message, targets, stream_events, on_result)};
 }
 
-void Inbox::stop_receiving(const Future<void>& result) {
+void PipeImpl::stop_receiving(const Future<void>& result) {
   const Engine::Lock lock(engine_);
   for (const auto& [key, receive] : receives_) {
     if (receive->message && FutureAccess::same(receive->future, result))
@@ -116,14 +116,14 @@ void Inbox::stop_receiving(const Future<void>& result) {
   }
 }
 
-void Inbox::discard(const std::shared_ptr<Incoming>& message) {
+void PipeImpl::discard(const std::shared_ptr<Incoming>& message) {
   const Engine::Lock lock(engine_);
   end_->return_credit(*message);
   end_->discard(message);
   if (message->lane != kNoLane) finish(*message, std::nullopt);
 }
 
-Inbox::Receive& Inbox::entry_for(const Incoming& message) {
+PipeImpl::Receive& PipeImpl::entry_for(const Incoming& message) {
   std::shared_ptr<Receive>& receive = receives_[&message];
   if (receive) return *receive;
   receive = make_pooled<Receive>();
@@ -131,7 +131,7 @@ Inbox::Receive& Inbox::entry_for(const Incoming& message) {
   return *receive;
 }
 
-void Inbox::finish(const Incoming& message, const Failure& failure) {
+void PipeImpl::finish(const Incoming& message, const Failure& failure) {
   const std::shared_ptr<Receive> entry = std::move(receives_.extract(&message).mapped());
   Receive& receive = *entry;
   engine_.dispose(std::move(receive.message));
@@ -151,12 +151,12 @@ void Inbox::finish(const Incoming& message, const Failure& failure) {
   }
 }
 
-void Inbox::deliver(Receive& receive) {
+void PipeImpl::deliver(Receive& receive) {
   engine_.cancel_timer(receive.deadline);
   receive.result.settle(receive.failure);
 }
 
-PipeInfo Inbox::info() {
+PipeInfo PipeImpl::info() {
   const Engine::Lock lock(engine_);
   return end_->info();
 }

@@ -7,10 +7,11 @@ namespace tensorway::detail {
 
 /// What a `Pipe` is a handle to: turns a pipe end's events into descriptors and futures, and keeps lanes in
 /// order. Owned by the progress lock.
-class Inbox final : public PipeEnd::Sink, public std::enable_shared_from_this<Inbox> {
+class PipeImpl final : public PipeEnd::Sink, public std::enable_shared_from_this<PipeImpl> {
  public:
   /// Under the lock. `on_set_up` tells a listener whether the pipe is ready to be accepted.
-  explicit Inbox(std::shared_ptr<ContextCore> context, Callback<void(Inbox&, bool open)> on_set_up = {});
+  explicit PipeImpl(std::shared_ptr<ContextCore> context,
+                    Callback<void(PipeImpl&, bool open)> on_set_up = {});
   void attach(std::shared_ptr<PipeEnd> end) { end_ = std::move(end); }
   void close_locked();
   /// Call it once. Dropping the handle closes the pipe, so that must not happen under the lock.
@@ -54,7 +55,7 @@ class Inbox final : public PipeEnd::Sink, public std::enable_shared_from_this<In
   const std::shared_ptr<ContextCore> context_;
   EngineCore& engine_;
   std::shared_ptr<PipeEnd> end_;
-  Callback<void(Inbox&, bool)> on_set_up_;
+  Callback<void(PipeImpl&, bool)> on_set_up_;
   Promise<void> connecting_;
   const Future<void> connected_;
   Failure closed_;
