@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import resource
 import socket
+import sys
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -77,6 +78,8 @@ def run_process(index: int, url: str, size: int, is_open: bool, link: str) -> Fi
     prepare_worker(link)
     most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+    # Each thread that waits for the GIL wakes once per interval, and hundreds of them would do little else.
+    sys.setswitchinterval(SECONDS)
     tally = FileStore(url.removeprefix("file://"))
     host = share_port(index, tally)
     port = int(tally.get("port"))
@@ -90,7 +93,9 @@ def run_process(index: int, url: str, size: int, is_open: bool, link: str) -> Fi
         return int(tally.get(name)) / 1000 / size
 
     ranks = range(index * PER_PROCESS, (index + 1) * PER_PROCESS)
-    stores = [CountingStore(TCPStore("127.0.0.1", port)) for _ in ranks]
+    # An open group never waits on its store, so one connection serves all of a process's workers.
+    shared = TCPStore("127.0.0.1", port) if is_open else None
+    stores = [CountingStore(shared or TCPStore("127.0.0.1", port)) for _ in ranks]
     total("connected", 0)
     with ThreadPoolExecutor(PER_PROCESS) as threads:
         began = time.process_time()
