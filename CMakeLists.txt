@@ -19,6 +19,11 @@ add_subdirectory(tools)
 add_subdirectory(weights)
 if(TENSORWAY_BUILD_TORCH)
   add_subdirectory(rpc/torch)
+  if(TENSORWAY_SANITIZE STREQUAL "address,undefined")
+    # Optimising torch's headers, or checking them for undefined behaviour, would take too long to compile for CI.
+    # The fuzz preset does both for rpc/torch.
+    target_compile_options(tensorway::libtorch INTERFACE -O0 -fno-sanitize=undefined)
+  endif()
 else()
   tensorway_leave_out(tensorway::torch "TENSORWAY_BUILD_TORCH is off")
 endif()

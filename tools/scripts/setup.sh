@@ -157,14 +157,14 @@ need_venv() {
     env -u PYTHONDONTWRITEBYTECODE "$python" -W ignore -c 'import pytest, torch._dynamo, torch.distributed.rpc'
   fi
   # These build trees remember where Python and torch were.
-  rm -f "$root"/build/{release,lint,files,fuzz}/.configured
+  rm -f "$root"/build/{release,asan,lint,files,fuzz}/.configured
   echo "$wanted" >"$venv/.installed"
 }
 
 # need_for PRESET
 need_for() {
   need_toolchain
-  if [[ $1 =~ ^(release|lint|files|fuzz)$ ]]; then need_venv; fi
+  if [[ $1 =~ ^(release|asan|lint|files|fuzz)$ ]]; then need_venv; fi
   need_ucx
 }
 
@@ -190,7 +190,9 @@ build() {
   alone ".lock-$1" update_tree "$@"
 }
 
+# export_product [PRESET]
 export_product() {
-  export PATH=$root/build/release/bin:$venv/bin:$PATH
-  export PYTHONPATH=$root/build/release/python${PYTHONPATH:+:$PYTHONPATH}
+  local tree=$root/build/${1:-release}
+  export PATH=$tree/bin:$venv/bin:$PATH
+  export PYTHONPATH=$tree/python${PYTHONPATH:+:$PYTHONPATH}
 }
