@@ -1,6 +1,5 @@
 #pragma once
 
-#include <compare>
 #include <cstdint>
 #include <functional>
 #include <memory>
@@ -51,7 +50,9 @@ class Engine : public std::enable_shared_from_this<Engine> {
   struct TimerId {
     Clock::time_point when;
     std::uint64_t serial = 0;
-    auto operator<=>(const TimerId&) const = default;
+    bool operator<(const TimerId& other) const {
+      return when != other.when ? when < other.when : serial < other.serial;
+    }
   };
 
   /// Runs `task` on this thread right after it unlocks. For allocators and deleters.
