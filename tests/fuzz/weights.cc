@@ -82,7 +82,7 @@ std::vector<std::string> seeds() {
   const Catalog own = catalog_of(some_arrays());
   const Selection cast{{{{8, {3, 2}, {32, 8}, {Format::kFloat64, 8}, {Format::kFloat8E5M2, 1}}}, {}}};
   return {u8(kMessage) + metadata_of(Status{1, 2, 3, 1, "conflict", "laggard"}),
-          u8(kMessage) + metadata_of(Acquired{{1, 2, 3}, {1, 4}}),
+          u8(kMessage) + metadata_of(Acquired{{1, 2, 3}}),
           u8(kMessage) + metadata_of(Select{{"url", 1}, "host"}),
           u8(kMessage) + metadata_of(Report{1, {2, 3}}),
           u8(kCatalog) + weights::encode(own),

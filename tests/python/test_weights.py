@@ -328,6 +328,26 @@ def test_replaced_arrays_are_followed(stack):
         publisher.publish()
 
 
+def test_a_tensor_that_changes_its_layout_in_the_same_memory_is_followed(stack):
+    source, target = torch.arange(4.0).view(2, 2), torch.zeros(2, 2)
+    (publisher,) = publish_all(stack, {"w": source})
+    subscriber = stack.enter_context(Subscriber(publisher.url, {"w": target}))
+    for tensor in source, target:
+        tensor.t_()
+        subscriber.update(publisher.publish())
+        assert torch.equal(source, target)
+
+
+def test_ranks_that_disagree_on_the_version(stack):
+    first, second = publish_all(stack, {}, {})
+    first.publish(10)
+    for call in lambda: second.publish(11), lambda: fetch(first.url, {}):
+        with pytest.raises(
+            tensorway.InvalidArgument, match="rank 0 has published 10, and rank 1 has gone from 1 to 11"
+        ):
+            call()
+
+
 def test_autograd_learns_of_an_update(stack):
     weight = torch.ones(3, requires_grad=True)
     with Subscriber(publish_all(stack, {"w": torch.zeros(3)})[0].url, {"w": weight}) as subscriber:

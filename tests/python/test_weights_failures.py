@@ -6,6 +6,7 @@ import os
 import random
 import signal
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 
 import pytest
@@ -167,7 +168,7 @@ def test_one_version_or_nothing_whenever_the_trainer_dies(options):
             version, expected = copy.update(1)
             assert expected == {bias + version}
             threading.Timer(draw.uniform(0, 0.05), os.kill, (trainer.pid, signal.SIGKILL)).start()
-            with suppress(tensorway.TimedOut):
+            with suppress(tensorway.TimedOut, tensorway.PeerLost):
                 while True:
                     version = copy.subscriber.update(version + 1, timeout=0.2)
                     expected = {bias + version}
@@ -209,6 +210,35 @@ def test_an_update_that_ends_halfway(stack, fail, in_place):
     assert copy.metrics()["bytes_received"] == 8 * MIB, "what had arrived is kept"
 
 
+def test_an_update_in_place_fails_if_the_trainer_goes_halfway(stack):
+    url = free_url()
+    ranks = [Trainer(url, rank=rank, world_size=2, **PATIENT) for rank in range(2)]
+    assert [rank.step() for rank in ranks] == [1, 1]
+    relay = stack.enter_context(remote(Copy, url, rank=1, world_size=2, **TCP, **PATIENT))
+    relay.call("update")
+    copy = Copy(url, in_place=True, **TCP, peer_timeout_s=20 * PATIENCE)
+    with frozen(relay.pid):
+        updating = stack.enter_context(ThreadPoolExecutor()).submit(copy.update)
+        until(lambda: copy.metrics()["bytes_received"] > 0)
+        for rank in ranks:
+            rank.publisher.close()
+        os.kill(relay.pid, signal.SIGKILL)
+    with pytest.raises(tensorway.PeerLost, match="during an update in place"):
+        updating.result()
+    assert copy.subscriber.version == 0
+
+
+def test_a_frozen_trainer_keeps_nobody_from_the_version_at_hand(link):
+    url = free_url()
+    with remote(Trainer, url) as trainer:
+        copy = Copy(url, **link, peer_timeout_s=3)
+        assert trainer.call("step") == copy.prefetch() == 1
+        with frozen(trainer.pid):
+            assert [copy.subscriber.update(timeout=2) for _ in range(3)] == [1] * 3
+        assert values_in(copy.tensors) == {1}
+        assert copy.update(trainer.call("step")) == (2, {2})
+
+
 def test_a_rank_that_was_given_up_joins_again(stack):
     url = free_url()
     first = Trainer(url, world_size=2, peer_timeout_s=1)
@@ -236,6 +266,7 @@ def test_a_subscriber_outlives_a_restart_and_tells_the_runs_apart(link):
         trainer.call("step")
         with pytest.raises(tensorway.TimedOut):
             copy.subscriber.update(3, timeout=0.2)
+        until(lambda: copy.metrics()["lag"] == trainer.call("metrics")["lag"] == 1)
         assert [trainer.call("step") for _ in range(2)] == [2, 3]
         assert copy.update(3) == (3, {103})
     with remote(Trainer, url, bias=200) as trainer:
@@ -293,10 +324,16 @@ class MeasuredCopy(Copy):
 
 
 @pytest.mark.parametrize("in_place", [False, True])
-def test_a_subscribers_memory(in_place):
-    mib = 96
-    trainer = Trainer(None, mib)
-    with remote(MeasuredCopy, trainer.publisher.url, mib, in_place=in_place, **TCP) as copy:
-        for _ in range(3):
-            assert trainer.step() == copy.call("update")[0]
-        assert copy.call("growth") < (64 if in_place else mib + 32)
+def test_a_subscribers_memory_with_many_ranks_a_relay_and_deltas_of_all_sizes(stack, in_place):
+    mib, url = 96, free_url()
+    ranks = [Trainer(url, mib, rank=rank, world_size=8) for rank in range(8)]
+    copies = [stack.enter_context(remote(MeasuredCopy, url, mib, in_place=in_place, **TCP)) for _ in range(2)]
+    for version, gap in enumerate([1, 50, 7, 9, 1], 1):
+        for rank in ranks:
+            for array in rank.tensors.values():
+                array[::gap] = version * 0x10001
+            rank.publisher.publish()
+        for copy in copies:
+            copy.start("update")
+        assert [copy.result()[0] for copy in copies] == [version] * 2
+    assert max(copy.call("growth") for copy in copies) < 64 + (0 if in_place else mib)

@@ -16,7 +16,7 @@ ChunkStore::ChunkStore(Context& context, Targets targets, std::vector<Selection>
           !in_place ||
           std::ranges::all_of(*targets_, [](const Array& target) { return target.memory.device.is_cpu(); })),
       traffic_(traffic) {
-  constexpr std::size_t kMinCacheBytes = std::size_t{16} << 20;
+  constexpr std::size_t kMinCacheBytes = std::size_t{8} << 20;
   std::size_t staging_bytes = 0;
   for (Selection& selection : by_rank) {
     for (const Chunk& chunk : selection) staging_bytes += in_place ? 0 : chunk.packed_bytes();
@@ -44,7 +44,7 @@ Buffer ChunkStore::writable_base(const Chunk& chunk, Buffer packed) const {
     static_cast<void>(std::shared_ptr(packed.owner));
     return packed;
   }
-  Buffer copy = context_.allocate(chunk.packed_bytes());
+  Buffer copy = allocate_body(context_, chunk.packed_bytes());
   if (packed.size > 0) {
     std::memcpy(copy.data, packed.data, copy.size);
   } else {

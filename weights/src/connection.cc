@@ -1,8 +1,10 @@
 #include "tensorway/weights/connection.h"
 
 #include <algorithm>
+#include <cstdlib>
 
 #include "tensorway/network.h"
+#include "tensorway/weights/chunk.h"
 
 namespace tensorway::weights {
 namespace {
@@ -15,6 +17,15 @@ constexpr std::size_t kMaxBodyBytes = std::size_t{4} << 30;
 Buffer body_of(std::string bytes) {
   const auto owner = std::make_shared<std::string>(std::move(bytes));
   return {owner->data(), owner->size(), owner};
+}
+
+Buffer allocate_body(Context& context, std::size_t size) {
+  // The context's cache keeps freed blocks of each size apart, and deltas come in all sizes. So it gets only
+  // chunks that are full, or nearly so.
+  if (size <= kMaxChunkBytes && size > kMaxChunkBytes / 16 * 15) return context.allocate(size);
+  const std::shared_ptr<void> memory(std::malloc(std::max<std::size_t>(size, 1)), std::free);
+  if (!memory) throw Overloaded("out of memory for " + std::to_string(size) + " bytes of weights");
+  return {memory.get(), size, memory};
 }
 
 std::string host_in(std::string_view url) {
@@ -61,16 +72,11 @@ void Connection::start_receives() {
     if (bodies.size() > 1 ||
         (!bodies.empty() && (bodies[0].size > kMaxBodyBytes || !bodies[0].target.is_cpu())))
       throw InvalidMessage("a message about weights has more than one body, of up to 4 GiB, on the CPU");
-    if (message.kind != Kind::kPong) arrivals_.push_back({std::move(message), std::move(descriptor)});
-  }
-  for (std::size_t index = 0; index < std::min(arrivals_.size(), kMaxReceives); ++index) {
-    Arrival& arrival = arrivals_[index];
-    if (!arrival.descriptor) continue;
-    const std::size_t bodies = arrival.descriptor->buffers().size();
-    if (bodies > 0) arrival.message.body = context_.allocate(arrival.descriptor->buffers()[0].size);
-    arrival.received =
-        pipe_.receive(std::move(*arrival.descriptor), std::span(&arrival.message.body, bodies)).result;
-    arrival.descriptor.reset();
+    if (message.kind == Kind::kPong) continue;
+    const std::span targets(&message.body, bodies.size());
+    if (!bodies.empty()) message.body = allocate_body(context_, bodies[0].size);
+    const Future<void> received = pipe_.receive(std::move(descriptor), targets).result;
+    arrivals_.push_back({std::move(message), received});
   }
 }
 

@@ -3,6 +3,11 @@
 #include <algorithm>
 
 namespace tensorway::weights {
+namespace {
+
+Version last_of(const Report& report) { return report.versions.empty() ? 0 : report.versions.back(); }
+
+}  // namespace
 
 Directory::Directory(std::uint32_t world_size, Catalog own) : ranks_(world_size), catalogs_(world_size) {
   status_.run = random_id();
@@ -20,9 +25,9 @@ Directory::~Directory() {
   announcer_.join();
 }
 
-Status Directory::report(std::vector<Version> versions) {
+Status Directory::report(Report report) {
   const std::lock_guard lock(mutex_);
-  ranks_[0].versions = std::move(versions);
+  ranks_[0].report = std::move(report);
   update_status();
   return status_;
 }
@@ -38,8 +43,7 @@ Directory::Audience Directory::audience() const {
   for (const auto& [peer, client] : clients_) {
     if (client.rank) continue;
     ++audience.subscribers;
-    if (client.version > 0 && (audience.oldest == 0 || client.version < audience.oldest))
-      audience.oldest = client.version;
+    audience.lag = std::max(audience.lag, status_.newest - client.version);
   }
   return audience;
 }
@@ -53,9 +57,9 @@ bool Directory::handle(const Peer& peer, const Message& message) {
     Client& client = clients_[peer];
     client.serial = report.serial;
     if (!client.rank) {
-      client.version = report.versions.empty() ? 0 : report.versions[0];
+      client.version = report.run == status_.run ? std::max<Version>(last_of(report), 0) : 0;
     } else if (RankState& rank = ranks_[*client.rank]; rank.peer == peer) {
-      rank.versions = std::move(report.versions);
+      rank.report = std::move(report);
       update_status();
     }
     send_status(peer, client);
@@ -77,7 +81,7 @@ void Directory::forget(const Peer& peer) {
   RankState& rank = ranks_[*client.mapped().rank];
   if (rank.peer != peer) return;
   rank.peer.reset();
-  rank.versions.clear();
+  rank.report = {};
   update_status();
 }
 
@@ -97,7 +101,8 @@ void Directory::join(const Peer& peer, const Join& join, Catalog own) {
   RankState& rank = ranks_[join.rank];
   if (rank.id != 0 && (rank.id != own.ranks[0].id || join.rank == 0)) {
     throw InvalidArgument("another publisher has joined as " + name +
-                          " already; give each its own rank, and after a restart make new ones on all ranks");
+                          " already; give each its own rank. To start afresh, close all publishers, wait at "
+                          "a barrier, and then make new ones");
   }
   if (rank.id == 0) add_catalog(join.rank, std::move(own));
   rank.peer = peer;
@@ -119,10 +124,30 @@ void Directory::add_catalog(std::uint32_t rank, Catalog own) {
   unannounced_ = true;
 }
 
+void Directory::check_versions_agree() {
+  if (!status_.conflict.empty()) return;
+  const auto last = [](const RankState& rank) { return last_of(rank.report); };
+  const auto behind = std::ranges::min_element(ranks_, {}, last);
+  const auto skipped = std::ranges::find_if(ranks_, [&](const RankState& rank) {
+    return rank.report.previous < last(*behind) && last(*behind) < last(rank);
+  });
+  if (skipped == ranks_.end()) return;
+  status_.conflict = "the trainer's ranks disagree on the version: rank " +
+                     std::to_string(behind - ranks_.begin()) + " has published " +
+                     std::to_string(last(*behind)) + ", and rank " +
+                     std::to_string(skipped - ranks_.begin()) + " has gone from " +
+                     std::to_string(skipped->report.previous) + " to " + std::to_string(last(*skipped)) +
+                     "; pass the same numbers on all ranks";
+  unannounced_ = true;
+}
+
 void Directory::update_status() {
+  check_versions_agree();
   Version newest = 0;
-  for (const Version version : ranks_[0].versions) {
-    const auto holds = [&](const RankState& rank) { return std::ranges::count(rank.versions, version) > 0; };
+  for (const Version version : ranks_[0].report.versions) {
+    const auto holds = [&](const RankState& rank) {
+      return std::ranges::count(rank.report.versions, version) > 0;
+    };
     if (status_.has_catalog != 0 && std::ranges::all_of(ranks_, holds)) newest = std::max(newest, version);
   }
   if (std::exchange(status_.newest, newest) != newest) unannounced_ = true;
@@ -131,7 +156,7 @@ void Directory::update_status() {
   // How far a rank has come: -2 before it joins, -1 while it is lost, and else its last version.
   const auto progress = [&](const RankState& rank) -> Version {
     if (&rank != ranks_.data() && !rank.peer) return rank.id == 0 ? -2 : -1;
-    return rank.versions.empty() ? 0 : rank.versions.back();
+    return last_of(rank.report);
   };
   const auto last = std::ranges::min_element(ranks_, {}, progress);
   const Version reached = progress(*last);

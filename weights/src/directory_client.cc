@@ -26,18 +26,25 @@ DirectoryClient::~DirectoryClient() {
   thread_.join();
 }
 
-void DirectoryClient::report(std::vector<Version> versions) {
+void DirectoryClient::report(Report report) {
   const std::lock_guard lock(mutex_);
-  report_.versions = std::move(versions);
+  report.serial = report_.serial;
+  report_ = std::move(report);
   send_report();
 }
 
-void DirectoryClient::synchronize(const StopCheck& check) {
+void DirectoryClient::synchronize(Timeout patience, const StopCheck& check) {
+  const Clock::time_point began = Clock::now();
   std::unique_lock lock(mutex_);
+  if (patience && silent_) return;
   const std::uint64_t serial = ++report_.serial;
   send_report();
   changed_.notify_all();
   while (!changed_.wait_for(lock, kCheckInterval, [&] { return settled_ >= serial; })) {
+    if (patience && Clock::now() - began >= *patience) {
+      silent_ = true;
+      return;
+    }
     lock.unlock();
     check();
     lock.lock();
@@ -63,6 +70,7 @@ void DirectoryClient::keep_connected(std::shared_ptr<Connection> connection) {
   // A failure settles only the reports that were made before its connection was dialled.
   for (std::uint64_t serial = 0;;) {
     Failure failure;
+    const Clock::time_point dialled = Clock::now();
     try {
       follow(connection ? std::move(connection) : std::make_shared<Connection>(context_, url_));
     } catch (const Error& error) {
@@ -73,6 +81,8 @@ void DirectoryClient::keep_connected(std::shared_ptr<Connection> connection) {
     connection_.reset();
     state_ = {{}, failure, state_.generation + 1};
     settled_ = std::max(settled_, serial);
+    // A refusal is an answer too.
+    if (Clock::now() - dialled < kRedialInterval) silent_ = false;
     changed_.notify_all();
     changed_.wait_for(lock, kRedialInterval, [&] { return closed_ || report_.serial > settled_; });
     if (closed_) return;
@@ -95,6 +105,7 @@ void DirectoryClient::follow(const std::shared_ptr<Connection>& connection) {
     {
       const std::lock_guard lock(mutex_);
       settled_ = std::max(settled_, status.serial);
+      silent_ = false;
       last_run_ = status.run;
       state_ = {std::move(status), {}, state_.generation + 1};
     }

@@ -92,18 +92,20 @@ Version Publisher::publish(std::optional<Version> version, const StopCheck& chec
       copy_from_arrays(copies_[index], Form::kSnapshot, snapshot, sources_, context_.registry());
     });
   });
+  previous_ = last;
   published_ = *version;
   report(check);
   return *version;
 }
 
 void Publisher::report(const StopCheck& check) {
+  const Report held{.versions = store_.versions(), .previous = previous_};
   DirectoryClient::State state;
   if (directory_) {
-    state.status = directory_->report(store_.versions());
+    state.status = directory_->report(held);
   } else {
-    directory_client_->report(store_.versions());
-    directory_client_->synchronize(check);
+    directory_client_->report(held);
+    directory_client_->synchronize(context_.config().peer_timeout, check);
     state = directory_client_->state();
   }
   state.raise_if_refused();
@@ -120,7 +122,7 @@ std::map<std::string, std::int64_t> Publisher::metrics() const {
   if (directory_) {
     const Directory::Audience audience = directory_->audience();
     metrics["subscribers"] = static_cast<std::int64_t>(audience.subscribers);
-    metrics["lag"] = audience.oldest == 0 ? 0 : std::max<Version>(newest - audience.oldest, 0);
+    metrics["lag"] = audience.lag;
   }
   return metrics;
 }

@@ -44,8 +44,6 @@ bool RankFetcher::may_share_memory() {
 }
 
 void RankFetcher::pin(const Acquired& lease) {
-  std::erase_if(mapped_,
-                [&](const auto& entry) { return std::ranges::count(lease.in_use, entry.first) == 0; });
   const std::uint64_t id = lease.memory.id;
   if (!mapped_.contains(id))
     mapped_.emplace(id, std::make_shared<SharedMemory>(lease.memory, rank_.snapshot_bytes));
@@ -53,7 +51,8 @@ void RankFetcher::pin(const Acquired& lease) {
   pinned_ = mapped_[id];
 }
 
-void RankFetcher::fetch(const Select& self, const StopCheck& check) {
+void RankFetcher::fetch(const Select& self, std::size_t window, const StopCheck& check) {
+  window_ = window;
   if (!std::exchange(selected_, true)) connection_->send(self, body_of(encode(store_.selection(index_))));
   // Before the rank learns of it, and sends others here.
   store_.expect(index_, version_);
@@ -93,10 +92,6 @@ void RankFetcher::fetch_from_relay(const Source& source, const StopCheck& check)
 
 void RankFetcher::fetch_missing(Connection& source, std::uint64_t store,
                                 const std::function<Message()>& receive, const StopCheck& check) {
-  // Enough requests are under way to keep about this many bytes on the link.
-  constexpr std::size_t kWindowBytes = 4 * kMaxChunkBytes;
-  constexpr std::size_t kMaxWindow = 32;
-  std::size_t window = kWindowBytes / kMaxChunkBytes;
   std::set<std::uint32_t> requested;
   const auto request = [&](std::uint32_t chunk) {
     const Version held = store_.version_of(index_, chunk);
@@ -105,15 +100,13 @@ void RankFetcher::fetch_missing(Connection& source, std::uint64_t store,
     requested.insert(chunk);
   };
   for (std::uint32_t next = 0;;) {
-    while (next < chunk_count() && requested.size() < window) request(next++);
+    while (next < chunk_count() && requested.size() < window_) request(next++);
     if (requested.empty()) return;
     Message message = receive();
     check();
     const auto payload = message.as<Payload>();
     if (requested.erase(payload.chunk) == 0)
       throw InvalidMessage("a source sends a chunk that was not asked for");
-    window =
-        std::min(kWindowBytes / std::clamp<std::size_t>(message.body.size, 1, kMaxChunkBytes), kMaxWindow);
     if (!store_.accept(index_, payload, std::move(message.body))) request(payload.chunk);
   }
 }
@@ -151,6 +144,7 @@ void RankFetcher::commit(std::uint32_t chunk, std::span<const Array> targets) co
 
 void RankFetcher::unpin() {
   if (pinned_) std::exchange(pinned_, nullptr)->unpin();
+  std::erase_if(mapped_, [](const auto& entry) { return entry.second->discarded(); });
 }
 
 void RankFetcher::abandon() {

@@ -29,6 +29,8 @@ std::atomic_ref<Version> version_in(std::byte* header) {
   return std::atomic_ref(*reinterpret_cast<Version*>(header));
 }
 
+std::atomic_ref<Version> discarded_in(std::byte* header) { return version_in(header + sizeof(Version)); }
+
 }  // namespace
 
 std::uint64_t random_id() { return WireReader(random_nonce()).get<std::uint64_t>() | 1; }
@@ -83,9 +85,13 @@ bool SharedMemory::try_claim() {
 
 void SharedMemory::set_version(Version version) { version_in(mapping_) = version; }
 
+bool SharedMemory::discarded() const { return discarded_in(mapping_) != 0; }
+
 void SharedMemory::discard() {
+  discarded_in(mapping_) = 1;
   if (try_claim())
-    fallocate(fd_.get(), FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, 0, static_cast<off_t>(mapped_bytes_));
+    fallocate(fd_.get(), FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, kHeaderBytes,
+              static_cast<off_t>(mapped_bytes_));
 }
 
 bool SharedMemory::try_pin(Version version) {

@@ -79,7 +79,7 @@ void SnapshotServer::release(const Peer& peer) {
 }
 
 Buffer SnapshotServer::pack(const Chunk& chunk, const std::byte* snapshot) {
-  Buffer packed = context_.allocate(chunk.packed_bytes());
+  Buffer packed = allocate_body(context_, chunk.packed_bytes());
   pack_from_snapshot(chunk, snapshot, packed.bytes().data(), context_.registry());
   return packed;
 }
@@ -106,7 +106,7 @@ void SnapshotServer::fetch(const Peer& peer, const Fetch& request) {
   if (const auto older = store_.read(request.base < request.version ? request.base : 0);
       older.data != nullptr) {
     // Applying a longer delta would cost more than its bytes save.
-    body = context_.allocate(packed.size / 2);
+    body = allocate_body(context_, packed.size / 2);
     const std::optional<std::size_t> size =
         encode_delta(view_or_pack(chunk, older.data).bytes(), packed.bytes(), body.bytes());
     body.size = size.value_or(0);

@@ -23,8 +23,7 @@ void SnapshotStore::add(Version version, Version complete, const std::function<v
   snapshot->memory.set_version(snapshot->version = version);
   const std::lock_guard lock(mutex_);
   snapshots_.push_back(std::move(snapshot));
-  ids_.clear();
-  for (const auto& each : snapshots_) ids_.push_back(each->memory.address().id);
+  count_ = std::ssize(snapshots_);
 }
 
 std::shared_ptr<SnapshotStore::Snapshot> SnapshotStore::claim(
@@ -90,7 +89,7 @@ std::optional<Acquired> SnapshotStore::lease(Version version) {
   const std::shared_ptr<Snapshot> snapshot = find(version);
   if (!snapshot) return std::nullopt;
   leases_.insert(version);
-  return Acquired{snapshot->memory.address(), ids_};
+  return Acquired{snapshot->memory.address()};
 }
 
 void SnapshotStore::end_lease(Version version) {
@@ -108,7 +107,7 @@ std::vector<Version> SnapshotStore::versions() const {
 
 std::int64_t SnapshotStore::bytes() const {
   const std::lock_guard lock(mutex_);
-  return std::ssize(ids_) * snapshot_bytes_;
+  return count_ * snapshot_bytes_;
 }
 
 }  // namespace tensorway::weights

@@ -74,14 +74,20 @@ Version Subscriber::advance(Version wanted, bool commits, Timeout timeout, const
                                                 : setback;
     throw TimedOut("timed out waiting for weights from " + url_ + ": " + cause);
   };
-  directory_.synchronize(check);
+  // With a version at hand, a trainer that is frozen or cut off is not waited for.
+  const bool can_answer = staged_ >= std::max<Version>(wanted, 1) || (wanted == 0 && version_ != 0);
+  const Clock::duration patience = context_.config().peer_timeout / 10;
+  directory_.synchronize(can_answer ? Timeout(patience) : Timeout(), check);
+  const std::uint64_t writes_before = writes_begun_;
   for (;; check()) {
     const std::uint64_t generation = directory_.state().generation;
+    bool left_mixed = false;
     try {
       const auto lock = lock_checking(mutex_, check);
       if (const std::optional<Version> version = try_advance({wanted, commits, check, interrupt}))
         return *version;
       give_up = kNever;
+      left_mixed = commits && writes_begun_ != writes_before && version_ == 0;
     } catch (const Error& error) {
       if (!is_transient(error)) throw;
       interrupt();
@@ -96,6 +102,8 @@ Version Subscriber::advance(Version wanted, bool commits, Timeout timeout, const
                        setback + "); set TENSORWAY_INTERFACE there");
       }
     }
+    if (left_mixed)
+      throw PeerLost("the trainer at " + url_ + " was lost during an update in place: " + setback);
     directory_.wait_for_change(generation);
   }
 }
@@ -110,7 +118,7 @@ std::optional<Version> Subscriber::try_advance(const Request& request) {
 
   // The number that the targets have counts only within the run that the directory vouches for.
   const Version held = status.run == run_ ? version_.load() : 0;
-  const Version staged = plan_ ? plan_->staged : 0;
+  const Version staged = staged_;
   const Version best = std::max({status.newest, held, staged});
   if (best < std::max<Version>(request.wanted, 1))
     return request.wanted == 0 && version_ != 0 ? std::optional(version_.load()) : std::nullopt;
@@ -144,12 +152,13 @@ void Subscriber::make_plan(std::uint64_t run, const StopCheck& check) {
 
 void Subscriber::drop_plan() {
   plan_.reset();
+  staged_ = 0;
   const std::lock_guard lock(shared_mutex_);
   relayed_store_.reset();
 }
 
 void Subscriber::stage(Version version, const StopCheck& check) {
-  plan_->staged = 0;
+  staged_ = 0;
   std::vector<RankFetcher*> remote;
   bool writes = false;
   try {
@@ -166,14 +175,17 @@ void Subscriber::stage(Version version, const StopCheck& check) {
       writes = true;
       begin_writing();
     }
-    parallel_for(remote.size(), kMaxFetchThreads, check,
-                 [&](std::size_t index, const StopCheck& stop) { remote[index]->fetch(self, stop); });
+    // At most 16 chunks are under way, or 6 in place, which bounds the memory for them here and at relays.
+    const std::size_t threads = in_place_ ? 3 : kMaxFetchThreads;
+    const std::size_t window = remote.size() > threads / 2 ? 2 : 4;
+    parallel_for(remote.size(), threads, check,
+                 [&](std::size_t index, const StopCheck& stop) { remote[index]->fetch(self, window, stop); });
   } catch (...) {
     for (RankFetcher& fetcher : plan_->fetchers) fetcher.abandon();
     if (writes) note_writes();
     throw;
   }
-  plan_->staged = version;
+  staged_ = version;
 }
 
 void Subscriber::commit(const Request& request) {
@@ -191,10 +203,11 @@ void Subscriber::commit(const Request& request) {
                [&](std::size_t index) { chunks[index].first->commit(chunks[index].second, *targets_); });
   note_writes();
   for (RankFetcher& fetcher : plan_->fetchers) fetcher.unpin();
-  set_version(plan_->run, std::exchange(plan_->staged, 0));
+  set_version(plan_->run, staged_.exchange(0));
 }
 
 void Subscriber::begin_writing() {
+  ++writes_begun_;
   version_ = 0;
   note_writes();
 }
@@ -206,7 +219,7 @@ void Subscriber::note_writes() const {
 void Subscriber::set_version(std::uint64_t run, Version version) {
   run_ = run;
   version_ = version;
-  directory_.report({version});
+  directory_.report({.versions = {version}, .run = run});
 }
 
 Select Subscriber::describe_relay() {

@@ -34,7 +34,7 @@ class Binding:
         self._torch_tensors = [
             array for array in arrays if torch and isinstance(array, torch.Tensor) and not is_dtensor(array)
         ]
-        self._addresses: list[int] = []
+        self._layouts: list[list[Any]] = []
 
     def describe(self, writes: bool) -> list[ArrayFields]:
         """Checks the arrays. Their buffers hold the memory for as long as the extension keeps them."""
@@ -48,7 +48,7 @@ class Binding:
                 entries[name] = shard
         arrays = [value.array if isinstance(value, Shard) else value for value in entries.values()]
         views = views_of(self._streams, list(entries), arrays, writes, strided=True, strided_on_gpu=True)
-        self._addresses = self._current_addresses()
+        self._layouts = self._current_layouts()
         fields: list[ArrayFields] = []
         for (name, value), (buffer, (dtype, shape), strides) in zip(entries.items(), views, strict=True):
             whole, offset = (
@@ -57,16 +57,21 @@ class Binding:
             fields.append((name, dtype, width_of(dtype), whole, offset, shape, buffer, strides))
         return fields
 
-    def _current_addresses(self) -> list[int]:
+    def _current_layouts(self) -> list[list[Any]]:
         tensors = self._torch_tensors + local_tensors(self._dtensors)
-        return list(map(sys.modules["torch"].Tensor.data_ptr, tensors)) if tensors else []
+        if not tensors:
+            return []
+        kind = sys.modules["torch"].Tensor
+        return [
+            list(map(get, tensors)) for get in (kind.data_ptr, kind.stride, kind.size, kind.dtype.__get__)
+        ]
 
     def is_current(self) -> bool:
-        """False if an entry has been replaced, or a torch tensor has been given other memory."""
+        """False if an entry has been replaced, or a torch tensor has other memory or another layout."""
         return (
             list(self._tensors) == self._names
             and all(map(operator.is_, self._tensors.values(), self._values))
-            and self._current_addresses() == self._addresses
+            and self._current_layouts() == self._layouts
         )
 
     def follow_current_streams(self) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import time
 from collections.abc import Mapping
 from functools import partial
 from typing import Any
@@ -37,13 +38,13 @@ class Subscriber(Endpoint[_native.Subscriber]):
             config,
             lambda context, targets: _native.Subscriber(context, targets, url, bool(in_place)),
         )
-        self._version_at_close = 0
+        self._last_version = 0
 
     @property
     def version(self) -> int:
         """The version that the tensors have, or 0."""
         version = self._native.version()
-        return self._version_at_close if version is None else version
+        return self._last_version if version is None else version
 
     def update(self, version: int | None = None, timeout: float | None = None) -> int:
         """Writes all of the newest version and returns its number, or raises and writes nothing.
@@ -53,8 +54,14 @@ class Subscriber(Endpoint[_native.Subscriber]):
             timeout: In seconds, after which it raises `TimedOut`.
         """
         wanted = _wanted(version)
-        self._current_binding().follow_current_streams()
-        version = self._native.update(wanted, timeout)
+        began, binding = time.monotonic(), self._current_binding()
+        # A second time if another thread has replaced an array during the wait.
+        for _ in range(2):
+            binding.follow_current_streams()
+            left = None if timeout is None else timeout - (time.monotonic() - began)
+            version = self._last_version = self._native.update(wanted, left)
+            if binding is (binding := self._current_binding()):
+                break
         if warning := self._native.take_warning():
             logging.getLogger("tensorway").warning("%s", warning)
         return version
@@ -70,5 +77,5 @@ class Subscriber(Endpoint[_native.Subscriber]):
 
     def close(self) -> None:
         """Frees its memory and connections. Calls that are waiting, and later ones, raise `Closed`."""
-        self._version_at_close = self.version
+        self._last_version = self.version
         super().close()

@@ -10,6 +10,8 @@ namespace tensorway::weights {
 
 /// A buffer that owns `bytes`, for a message's body.
 Buffer body_of(std::string bytes);
+/// Uninitialised memory for a chunk, a delta or any other body. Throws `Overloaded`.
+Buffer allocate_body(Context& context, std::size_t size);
 
 /// The host in a URL such as "tcp://node0:9000", without brackets. Throws `InvalidArgument`.
 std::string host_in(std::string_view url);
@@ -48,13 +50,8 @@ class Connection {
   [[nodiscard]] Pipe& pipe() { return pipe_; }
 
  private:
-  /// So many bodies are received at once, which bounds the memory for them.
-  static constexpr std::size_t kMaxReceives = 4;
-
   struct Arrival {
     Message message;
-    /// Until its receive has been started.
-    std::optional<Descriptor> descriptor;
     Future<void> received{};
   };
 

@@ -18,8 +18,8 @@ class Directory {
  public:
   struct Audience {
     std::size_t subscribers = 0;
-    /// The oldest version that one of them has, not counting those that have none.
-    Version oldest = 0;
+    /// How many versions the one that is furthest behind lacks.
+    Version lag = 0;
   };
 
   /// `own` is rank 0's catalog.
@@ -29,7 +29,7 @@ class Directory {
   ~Directory();
 
   /// Rank 0's own `Report`.
-  Status report(std::vector<Version> versions);
+  Status report(Report report);
   [[nodiscard]] Status status() const;
   [[nodiscard]] Audience audience() const;
 
@@ -43,7 +43,7 @@ class Directory {
     std::uint64_t id = 0;
     /// Null for rank 0, and while the rank is not connected.
     Peer peer;
-    std::vector<Version> versions;
+    Report report;
   };
 
   struct Client {
@@ -56,6 +56,7 @@ class Directory {
   void join(const Peer& peer, const Join& join, Catalog own);
   void add_catalog(std::uint32_t rank, Catalog own);
   void update_status();
+  void check_versions_agree();
   void send_status(const Peer& peer, const Client& client) const;
   /// The body of `announcer_`. With a thread of its own, `publish` takes no longer for more subscribers.
   void announce_changes();

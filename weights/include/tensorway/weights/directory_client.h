@@ -38,10 +38,11 @@ class DirectoryClient {
   ~DirectoryClient();
 
   /// Tells the directory which versions this process holds, now and on later connections. Does not wait.
-  void report(std::vector<Version> versions);
+  void report(Report report);
   /// Returns when the directory has answered, and so has all earlier reports, or a new attempt to reach it
-  /// has failed.
-  void synchronize(const StopCheck& check);
+  /// has failed. With `patience` it also returns after that long, and then at once until the directory has
+  /// been heard from again, so that a frozen rank 0 does not delay every call.
+  void synchronize(Timeout patience, const StopCheck& check);
 
   [[nodiscard]] State state() const;
   /// Returns when the state is newer than `generation`, or after `kCheckInterval`.
@@ -65,6 +66,8 @@ class DirectoryClient {
   /// The serial of the last report that was answered, or that could not be delivered.
   std::uint64_t settled_ = 0;
   std::uint64_t last_run_ = 0;
+  /// Whether an answer has taken longer than somebody's patience, and has yet to come.
+  bool silent_ = false;
   bool closed_ = false;
   std::thread thread_;
 };

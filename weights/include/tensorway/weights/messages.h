@@ -74,8 +74,13 @@ struct Join {
 struct Report {
   static constexpr Kind kKind = Kind::kReport;
   std::uint64_t serial = 0;
-  std::vector<Version> versions;
-  static auto fields(auto& self) { return std::tie(self.serial, self.versions); }
+  /// Oldest first.
+  std::vector<Version> versions{};
+  /// Of a rank: the version that it published before its last.
+  Version previous = 0;
+  /// Of a subscriber: the run that its version is of.
+  std::uint64_t run = 0;
+  static auto fields(auto& self) { return std::tie(self.serial, self.versions, self.previous, self.run); }
 };
 
 struct Status {
@@ -113,9 +118,6 @@ struct Acquire {
 struct Acquired {
   static constexpr Kind kKind = Kind::kAcquired;
   SharedMemory::Address memory;
-  /// The ids of all the rank's snapshots. A subscriber unmaps any others.
-  std::vector<std::uint64_t> in_use;
-  static auto fields(auto& self) { return std::tie(self.memory, self.in_use); }
 };
 
 /// Where to fetch chunks.

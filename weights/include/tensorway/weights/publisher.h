@@ -41,12 +41,14 @@ class Publisher {
   std::string url_;
   std::atomic<Version> published_ = 0;
 
-  /// Guards the next four, and is held for a whole call.
+  /// Guards the next five, and is held for a whole call.
   std::timed_mutex mutex_;
   std::vector<Array> sources_;
   Catalog catalog_;
   Selection copies_;
   Version complete_ = 0;
+  /// The version before `published_`.
+  Version previous_ = 0;
 
   SnapshotStore store_;
   SnapshotServer snapshot_server_;

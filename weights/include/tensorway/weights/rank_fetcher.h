@@ -5,7 +5,7 @@
 
 namespace tensorway::weights {
 
-/// A subscriber fetches from so many ranks at once, which also bounds its memory in flight.
+/// A subscriber fetches from so many ranks at once.
 inline constexpr std::size_t kMaxFetchThreads = 8;
 
 /// Gets a subscriber's selection from one rank: by pinning its shared memory, or chunk by chunk from the rank
@@ -24,8 +24,8 @@ class RankFetcher {
   void acquire(const StopCheck& check, std::string& warning);
   [[nodiscard]] bool pinned() const { return pinned_ != nullptr; }
 
-  /// `self` says how this subscriber relays.
-  void fetch(const Select& self, const StopCheck& check);
+  /// `self` says how this subscriber relays, and `window` for how many chunks it may wait at once.
+  void fetch(const Select& self, std::size_t window, const StopCheck& check);
 
   [[nodiscard]] std::size_t chunk_count() const { return store_.selection(index_).size(); }
   /// Copies a chunk from the pinned snapshot or from staging to the targets. Any thread may call it.
@@ -55,6 +55,7 @@ class RankFetcher {
   Version version_ = 0;
   /// The last version that was fetched in full.
   Version base_ = 0;
+  std::size_t window_ = 0;
   bool leased_ = false;
   std::optional<Connection> connection_;
   /// Whether `connection_` has had the selection.

@@ -41,8 +41,10 @@ class SharedMemory {
   [[nodiscard]] bool try_claim();
   /// For the publisher, after it has written the memory.
   void set_version(Version version);
-  /// For the publisher: unless it is pinned, frees the pages now, although idle subscribers still map them.
+  /// For the publisher, which has no more use for it. Unless it is pinned, the pages are freed now, although
+  /// idle subscribers still map them.
   void discard();
+  [[nodiscard]] bool discarded() const;
 
   /// For a subscriber: returns whether it holds `version`, which it then does until `unpin`.
   [[nodiscard]] bool try_pin(Version version);

@@ -61,8 +61,8 @@ class SnapshotStore {
   mutable std::mutex mutex_;
   /// Oldest first.
   std::vector<std::shared_ptr<Snapshot>> snapshots_;
-  /// Theirs, and that of one which has been taken out to be overwritten.
-  std::vector<std::uint64_t> ids_;
+  /// It counts one that has been taken out to be overwritten too.
+  std::int64_t count_ = 0;
   std::multiset<Version> leases_;
   /// For how many versions in a row the third snapshot has not been needed.
   int spare_for_ = 0;

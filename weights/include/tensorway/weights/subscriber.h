@@ -36,8 +36,6 @@ class Subscriber {
     std::uint64_t run;
     std::shared_ptr<ChunkStore> store;
     std::deque<RankFetcher> fetchers{};
-    /// The version that the fetchers have in full and that has yet to be committed, or 0.
-    Version staged = 0;
   };
 
   struct Request {
@@ -72,6 +70,10 @@ class Subscriber {
   std::atomic<Version> version_ = 0;
   /// The run that `version_` is of.
   std::atomic<std::uint64_t> run_ = 0;
+  /// The version that the plan's fetchers have in full and that has yet to be committed, or 0.
+  std::atomic<Version> staged_ = 0;
+  /// How often writing to the targets has begun.
+  std::atomic<std::uint64_t> writes_begun_ = 0;
   Traffic traffic_;
 
   /// Guards the next four. It is held while a version is fetched and committed, but not while one is awaited.
