@@ -80,8 +80,10 @@ SnapshotStore::Reader SnapshotStore::read(Version version) const {
   const std::lock_guard lock(mutex_);
   const std::shared_ptr<Snapshot> snapshot = find(version);
   if (!snapshot) return {};
-  // Only snapshots that have been taken out are locked for writing, so this does not block.
-  return {snapshot, std::shared_lock(snapshot->readers), snapshot->memory.data()};
+  // Only snapshots that have been taken out are locked for writing, so there is never a reason to wait.
+  std::shared_lock reading(snapshot->readers, std::try_to_lock);
+  if (!reading) return {};
+  return {snapshot, std::move(reading), snapshot->memory.data()};
 }
 
 std::optional<Acquired> SnapshotStore::lease(Version version) {
