@@ -209,7 +209,9 @@ def test_only_changed_bits_travel(stack, in_place):
     step(0.02)
     assert share_sent() == 1, "it is two versions behind"
 
-    target[::100_000] = 1
+    # Staged, the base of a delta is not the target. The next test has the other case.
+    if not in_place:
+        target[::100_000] = 1
     step(0.02)
     assert share_sent() < 0.05
 
@@ -460,6 +462,14 @@ def test_the_secret_applies(stack):
     with pytest.raises(tensorway.InvalidArgument, match="secret"):
         fetch(publisher.url, model(), secret="somebody else's secret")
     fetch(publisher.url, model(), secret="the trainer's secret")
+
+
+@pytest.mark.parametrize("channel", ["basic", "striped"])
+def test_over_tls(stack, channel):
+    config, target = {"transports": ["tls"], "channels": [channel]}, model()
+    publisher = stack.enter_context(Publisher(model(1), **config))
+    publisher.publish()
+    assert fetch(publisher.url, target, **config)["bytes_received"] == 4 * MIB and values_in(target) == {1}
 
 
 def test_a_stranger_is_refused_and_the_publisher_goes_on(stack, context):

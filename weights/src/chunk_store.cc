@@ -16,7 +16,7 @@ ChunkStore::ChunkStore(Context& context, Targets targets, std::vector<Selection>
           !in_place ||
           std::ranges::all_of(*targets_, [](const Array& target) { return target.memory.device.is_cpu(); })),
       traffic_(traffic) {
-  constexpr std::size_t kMinCacheBytes = std::size_t{8} << 20;
+  const std::size_t min_cache_bytes = std::size_t{in_place ? 4U : 8U} << 20;
   std::size_t staging_bytes = 0;
   for (Selection& selection : by_rank) {
     for (const Chunk& chunk : selection) staging_bytes += in_place ? 0 : chunk.packed_bytes();
@@ -24,7 +24,7 @@ ChunkStore::ChunkStore(Context& context, Targets targets, std::vector<Selection>
     ranks_.push_back({std::move(selection), std::move(entries)});
   }
   // A sixteenth holds all deltas of a step that changes 3% of bfloat16 weights.
-  max_cached_bytes_ = can_relay_ ? std::max(kMinCacheBytes, staging_bytes / 16) : 0;
+  max_cached_bytes_ = can_relay_ ? std::max(min_cache_bytes, staging_bytes / 16) : 0;
 }
 
 Version ChunkStore::version_of(std::uint32_t rank, std::uint32_t chunk) const {
