@@ -4,15 +4,21 @@
 #include <linux/filter.h>
 #include <linux/tcp.h>
 #include <netinet/in.h>
+#include <sched.h>
+#include <sys/eventfd.h>
+#include <sys/ptrace.h>
 #include <sys/resource.h>
+#include <sys/wait.h>
 
 #include <deque>
 #include <fstream>
+#include <future>
 #include <thread>
 
 #include "pipe/fixtures.h"
 #include "pipe/sockets.h"
 #include "striped/cores.h"
+#include "striped/io_thread.h"
 #include "striped/jobs.h"
 
 namespace tensorway::test {
@@ -32,14 +38,38 @@ bool eventually(Step step) {
   return true;
 }
 
-std::size_t io_threads() {
-  std::size_t count = 0;
-  for (const auto& thread : std::filesystem::directory_iterator("/proc/self/task")) {
+std::vector<pid_t> io_threads_of(pid_t process) {
+  std::vector<pid_t> threads;
+  for (const auto& thread :
+       std::filesystem::directory_iterator("/proc/" + std::to_string(process) + "/task")) {
     std::string name;
     std::ifstream(thread.path() / "comm") >> name;
-    count += name == "tensorway-io" ? 1 : 0;
+    if (name == "tensorway-io") threads.push_back(std::stoi(thread.path().filename()));
   }
-  return count;
+  return threads;
+}
+
+std::size_t io_threads() { return io_threads_of(getpid()).size(); }
+
+/// Drops every packet that comes, as a firewall does that has forgotten the connection.
+void drop_packets(int socket) {
+  sock_filter drop = BPF_STMT(BPF_RET | BPF_K, 0);
+  const sock_fprog filter{1, &drop};
+  ASSERT_EQ(setsockopt(socket, SOL_SOCKET, SO_ATTACH_FILTER, &filter, sizeof filter), 0);
+}
+
+/// States in `tcp_info`.
+enum class TcpState : std::uint8_t { kSynSent = 2, kListening = 10 };
+
+/// The first of `sockets` in that state, or -1.
+int socket_in(TcpState state, const std::vector<int>& sockets) {
+  for (const int socket : sockets) {
+    tcp_info info{};
+    socklen_t size = sizeof info;
+    if (getsockopt(socket, IPPROTO_TCP, TCP_INFO, &info, &size) == 0 && TcpState{info.tcpi_state} == state)
+      return socket;
+  }
+  return -1;
 }
 
 std::vector<int> sockets_since(const Descriptors& before) {
@@ -177,10 +207,7 @@ TEST_P(Stripes, OneThatDiesFailsThePipe) {
 
 TEST_P(Stripes, OneThatStallsFailsThePipeThoughTheOthersWork) {
   connect({"peer_timeout_s=1"});
-  // Drops every packet that comes, as a firewall does that has forgotten the connection.
-  sock_filter drop = BPF_STMT(BPF_RET | BPF_K, 0);
-  const sock_fprog filter{1, &drop};
-  ASSERT_EQ(setsockopt(open_stripes().front(), SOL_SOCKET, SO_ATTACH_FILTER, &filter, sizeof filter), 0);
+  drop_packets(open_stripes().front());
   EXPECT_THAT(failure_of_traffic(), AllOf(is("PeerLost"), HasSubstr("connection for tensors")));
 }
 
@@ -202,6 +229,40 @@ TEST_P(Stripes, WaitForDescriptorsToOpenAgain) {
   const auto sent = pipe_->send({}, payload.buffers());
   EXPECT_FALSE(sent.result.wait_for(300ms));
   ASSERT_EQ(prlimit(peer_->pid(), RLIMIT_NOFILE, &usual, nullptr), 0);
+  EXPECT_EQ(ending(sent.result), "ok");
+}
+
+TEST_P(Stripes, OneThatFailsToConnectIsDialledAgain) {
+  const Descriptors before = open_descriptors();
+  Link link(settings({"peer_timeout_s=2"}));
+  cross(link.client, link.server, kLarge);
+  ASSERT_TRUE(eventually([] { return io_threads() == 0; }));
+  const int listener = socket_in(TcpState::kListening, sockets_since(before));
+  drop_packets(listener);
+  auto crossed = std::async(std::launch::async, [&] { cross(link.client, link.server, kLarge); });
+  int dialling = -1;
+  ASSERT_TRUE(
+      eventually([&] { return (dialling = socket_in(TcpState::kSynSent, sockets_since(before))) >= 0; }));
+  ASSERT_EQ(shutdown(dialling, SHUT_RDWR), 0);
+  const int unused = 0;
+  ASSERT_EQ(setsockopt(listener, SOL_SOCKET, SO_DETACH_FILTER, &unused, sizeof unused), 0);
+  EXPECT_NO_THROW(crossed.get());
+}
+
+TEST_P(Stripes, OfAThreadThatIsHeldUpAreNotTakenForStalledByEitherEnd) {
+  connect({"peer_timeout_s=1"}, {"peer_timeout_s=1"});
+  open_stripes();
+  const std::vector<pid_t> threads = io_threads_of(peer_->pid());
+  ASSERT_FALSE(threads.empty());
+  for (const pid_t thread : threads) {
+    if (ptrace(PTRACE_SEIZE, thread, nullptr, nullptr) != 0) GTEST_SKIP() << "ptrace is not permitted";
+    ptrace(PTRACE_INTERRUPT, thread, nullptr, nullptr);
+    waitpid(thread, nullptr, __WALL);
+  }
+  const Payload payload({kLarge});
+  const auto sent = pipe_->send({}, payload.buffers());
+  EXPECT_FALSE(sent.result.wait_for(2s));
+  for (const pid_t thread : threads) ptrace(PTRACE_DETACH, thread, nullptr, nullptr);
   EXPECT_EQ(ending(sent.result), "ok");
 }
 
@@ -229,6 +290,36 @@ TEST(Segments, MustBeWithinTheirTransferAndComeOnce) {
   EXPECT_THAT([&] { jobs.admit({7, 2}); }, ThrowsMessage<InvalidMessage>(HasSubstr("beyond the end")));
   jobs.remove_receive(7);
   EXPECT_THAT([&] { jobs.admit({7, 0}); }, ThrowsMessage<InvalidMessage>(HasSubstr("not asked for")));
+}
+
+TEST(Segments, OfAWithdrawnJobDoNotCountAsCopies) {
+  channels::BulkJob job(7, {});
+  EXPECT_TRUE(job.try_begin_copy());
+  job.withdrawn = true;
+  EXPECT_FALSE(job.try_begin_copy());
+  EXPECT_EQ(job.copiers, 1);
+}
+
+TEST(IoThreads, HaveTheCoresOfTheProcessThoughAPinnedThreadStartsThem) {
+  const auto own_cores = [] {
+    cpu_set_t cores;
+    sched_getaffinity(0, sizeof cores, &cores);
+    return CPU_COUNT(&cores);
+  };
+  const Fd writable = Fd::open([] { return eventfd(0, EFD_CLOEXEC); });
+  std::promise<int> cores;
+  std::optional<channels::IoThread> thread;
+  std::thread([&] {
+    cpu_set_t one{};
+    CPU_SET(sched_getcpu(), &one);
+    EXPECT_EQ(sched_setaffinity(0, sizeof one, &one), 0);
+    thread.emplace();
+  }).join();
+  thread->add(writable.get(), [&] {
+    cores.set_value(own_cores());
+    return false;
+  });
+  EXPECT_EQ(cores.get_future().get(), own_cores());
 }
 
 }  // namespace

@@ -1,8 +1,11 @@
 #include "striped/io_thread.h"
 
 #include <pthread.h>
+#include <sched.h>
 #include <sys/epoll.h>
 #include <sys/eventfd.h>
+#include <sys/resource.h>
+#include <unistd.h>
 
 #include <array>
 #include <cerrno>
@@ -47,6 +50,11 @@ void IoThread::remove(int socket) {
 }
 
 void IoThread::run() {
+  // Whichever thread was polling has started this one, and may be a user's that is pinned to one core. Take
+  // the main thread's cores, which `usable_cores` counts, and its priority if the kernel permits.
+  cpu_set_t cores;
+  if (sched_getaffinity(getpid(), sizeof cores, &cores) == 0) sched_setaffinity(0, sizeof cores, &cores);
+  setpriority(PRIO_PROCESS, 0, getpriority(PRIO_PROCESS, static_cast<id_t>(getpid())));
   pthread_setname_np(pthread_self(), "tensorway-io");
   std::array<epoll_event, 64> events{};
   std::set<std::shared_ptr<Handler>> runnable;

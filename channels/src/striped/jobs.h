@@ -29,6 +29,16 @@ struct BulkJob {
     arrived.resize(limit);
   }
 
+  /// Whether a stripe may touch the memory, until it lowers `copiers`. One that knows of the withdrawal does
+  /// not count itself at all, or the segments that follow could keep the count from ever being seen at 0.
+  [[nodiscard]] bool try_begin_copy() {
+    if (withdrawn) return false;
+    ++copiers;
+    if (!withdrawn) return true;
+    --copiers;
+    return false;
+  }
+
   const TransferId id;
   /// The memory of each segment. Constant.
   std::vector<detail::Vector<iovec>> segments;

@@ -1,6 +1,7 @@
 #include "striped/stripe.h"
 
 #include <sys/eventfd.h>
+#include <sys/ioctl.h>
 
 namespace tensorway::channels {
 
@@ -24,6 +25,11 @@ std::size_t Stripe::beat() {
   heartbeat_due_ = true;
   wake();
   return silent_beats_++;
+}
+
+bool Stripe::lagging() const {
+  int unread = 0;
+  return silent_beats_ >= 2 && ioctl(connection_->descriptor(), FIONREAD, &unread) == 0 && unread > 0;
 }
 
 void Stripe::stop() {
@@ -94,16 +100,16 @@ void Stripe::lay_out(Flow& flow) {
 bool Stripe::copy(Flow& flow) {
   while (!flow.rest.empty()) {
     std::size_t moved = 0;
-    if (flow.job) ++flow.job->copiers;
+    const bool holds_memory = flow.job && flow.job->try_begin_copy();
     const Failure failure = attempt(ErrorKind::kPeerLost, [&] {
-      if (flow.job && flow.job->withdrawn) {
+      if (flow.job && !holds_memory) {
         // A segment that has begun must keep its length: the rest is sent as zeros, or read and dropped.
         flow.scratch.resize(StripeHeader::kSegmentBytes);
         for (iovec& piece : std::span(flow.pieces).subspan(1)) piece.iov_base = flow.scratch.data();
       }
       moved = &flow == &out_ ? connection_->write(flow.rest) : connection_->read(flow.rest);
     });
-    if (flow.job) --flow.job->copiers;
+    if (holds_memory) --flow.job->copiers;
     if (failure) failure->raise();
     if (moved == 0) return false;
     if (&flow == &in_) silent_beats_ = 0;

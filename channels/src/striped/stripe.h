@@ -26,6 +26,10 @@ class Stripe final : public std::enable_shared_from_this<Stripe>, Connection::Ob
   void wake();
   /// Sends a heartbeat, and returns the number of calls since a byte last arrived.
   std::size_t beat();
+  /// Whether bytes wait in the socket though none was read for two beats: the I/O thread is held up.
+  [[nodiscard]] bool lagging() const;
+  /// Restarts the count of `beat`.
+  void excuse_silence() { silent_beats_ = 0; }
   /// From now on the stripe takes no segment to send, and its end is no failure.
   void retire() { retired_ = true; }
   /// Repeatable, and must come before the stripe is dropped. The peer sees the end only at the drop.

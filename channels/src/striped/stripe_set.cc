@@ -54,6 +54,8 @@ void StripeSet::on_control(const StripedMessage& message) {
     limit_ = std::clamp<std::size_t>(message.count, 1, limit_);
     engine_.cancel_timer(timer_);
     keep_ticking();
+  } else if (message.kind == kLagging) {
+    for (const auto& stripe : stripes_) stripe->excuse_silence();
   } else if (message.kind == kOpenStripe && from_leader) {
     if (!try_request_stripe()) StripedMessage{kNoStripe}.send(host_);
   } else if (message.kind == kNoStripe && !from_leader && opening_ && channel_open_) {
@@ -148,6 +150,10 @@ void StripeSet::keep_ticking() {
 void StripeSet::tick() {
   timer_ = {};
   const std::size_t patience = static_cast<std::size_t>(host_.config().peer_timeout / tick_) + kGraceTicks;
+  if (std::ranges::any_of(stripes_, &Stripe::lagging)) {
+    for (const auto& stripe : stripes_) stripe->excuse_silence();
+    StripedMessage{StripedMessage::Kind::kLagging}.send(host_);
+  }
   for (const auto& stripe : stripes_) {
     if (stripe->beat() >= patience && transfers_ > 0)
       return host_.fail(PeerLost("a connection for tensors has delivered nothing within peer_timeout_s"));

@@ -47,6 +47,8 @@ struct StripedMessage {
     kStripesClosed = 8,
     /// Answers `kOpenStripe` in place of an invitation.
     kNoStripe = 9,
+    /// An I/O thread of this end is held up, so its stripes send no heartbeats.
+    kLagging = 10,
   };
 
   Kind kind;

@@ -29,7 +29,8 @@ class StripedChannel final : public Channel {
   }
 
   void revoke(TransferId id) override {
-    const std::shared_ptr<Transfer> transfer = sends_.at(id);
+    const std::shared_ptr<Transfer> transfer = sends_.find(id);
+    if (!transfer) return;
     transfer->end(revoked());
     if (!transfer->job) return;
     jobs_->truncate(*transfer->job, 0);
@@ -39,7 +40,8 @@ class StripedChannel final : public Channel {
 
   bool stop_receiving(TransferId id) override {
     receives_.end(id, receive_stopped());
-    withdraw(receives_.at(id));
+    // The entry may be gone while its completion still waits for `withdraw`.
+    if (const std::shared_ptr<Transfer> transfer = receives_.find(id)) withdraw(transfer);
     return true;
   }
 

@@ -13,7 +13,7 @@ namespace {
 
 /// No channel sends more than a few control messages before its other end has answered.
 constexpr std::size_t kMaxEarlyFrames = 64;
-/// How often a channel that lacked descriptors is tried again, while another one does its work.
+/// How often a channel that lacked descriptors, or a side connection of an open channel, is tried again.
 constexpr Clock::duration kRetryInterval = std::chrono::seconds(1);
 /// How long a channel that cannot stop a receive may go on writing after the time-out.
 constexpr Clock::duration kGraceToFinish = std::chrono::seconds(2);
@@ -200,6 +200,7 @@ void ChannelSlot::abort(const Error& reason) {
   if (std::exchange(state_, State::kEnded) == State::kEnded) return;
   engine_.cancel_timer(open_deadline_);
   for (auto& [devices, probe] : probes_) engine_.cancel_timer(probe.deadline);
+  engine_.cancel_timer(redial_timer_);
   side_.close();
   // The channel itself stays until the pipe goes: its side connection must not end before the goodbye.
   if (channel) channel->abort(reason);
@@ -226,8 +227,27 @@ void ChannelSlot::open_side(std::string_view transport, Transport::Load load, Au
 void ChannelSlot::on_invite(WireReader& invitation) {
   if (side_transport_ == nullptr)
     throw InvalidMessage("an invitation to a side connection that nobody asked for");
-  side_.answer(*std::exchange(side_transport_, nullptr), side_load_, invitation,
-               std::bind_front(&ChannelSlot::on_side, this), std::bind_front(&ChannelSlot::fail, this));
+  const Bytes bytes = invitation.rest();
+  invitation_.assign(bytes.begin(), bytes.end());
+  dial(*std::exchange(side_transport_, nullptr));
+}
+
+// An open channel works without the connection, and the invitation holds until it is used. So a lack of
+// descriptors, or a listener too busy for the handshake, need not end the pipe.
+void ChannelSlot::dial(const Transport& transport) {
+  const auto on_failure = [this, &transport](const Error& error) {
+    const bool transient = error.kind() == ErrorKind::kPeerLost || error.kind() == ErrorKind::kOverloaded;
+    if (state_ != State::kOpen || !transient) return fail(error);
+    pipe_.context->log_once(LogLevel::kWarning, name + " redials",
+                            fmt::format("channel {} could not open a connection to {}, and tries again: {}",
+                                        name, pipe_.label, error.what()));
+    redial_timer_ = engine_.start_timer(kRetryInterval, [this, &transport] { dial(transport); });
+  };
+  const Failure failure = attempt(ErrorKind::kInvalidArgument, [&] {
+    WireReader invitation(invitation_);
+    side_.answer(transport, side_load_, invitation, std::bind_front(&ChannelSlot::on_side, this), on_failure);
+  });
+  if (failure) on_failure(*failure);
 }
 
 void ChannelSlot::on_side(std::unique_ptr<Connection> side) {

@@ -101,6 +101,7 @@ class ChannelSlot final : public ChannelHost, public std::enable_shared_from_thi
   void open();
   void create();
   void on_invite(WireReader& invitation);
+  void dial(const Transport& transport);
   void on_side(std::unique_ptr<Connection> side);
   void on_report(WireReader& reader);
   void report(Report what, const Error& reason);
@@ -136,6 +137,9 @@ class ChannelSlot final : public ChannelHost, public std::enable_shared_from_thi
   const Transport* side_transport_ = nullptr;
   Transport::Load side_load_ = Transport::Load::kNone;
   AuthListener::OnSide on_side_;
+  /// The latest invitation, kept to dial again.
+  std::vector<std::byte> invitation_;
+  Engine::TimerId redial_timer_;
 };
 
 }  // namespace tensorway::detail
