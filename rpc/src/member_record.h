@@ -7,7 +7,7 @@ namespace tensorway::rpc::detail {
 
 /// What one worker of an open group tells another about a third.
 struct MemberRecord {
-  enum class State : std::uint8_t { kAlive, kLeft, kLost };
+  enum class State : std::uint8_t { kAlive, kLeft, kLost, kLeaving };
 
   WorkerInfo info;
   Seniority seniority;
@@ -17,7 +17,7 @@ struct MemberRecord {
   std::string fatal_error;
 
   static void write(WireWriter& out, const Peer& peer) {
-    const State state = peer.present && !peer.left ? State::kAlive
+    const State state = peer.present               ? (peer.left ? State::kLeaving : State::kAlive)
                         : peer.loss_reason.empty() ? State::kLeft
                                                    : State::kLost;
     out.put_text(peer.info.name).put(peer.info.id).put_text(peer.info.url).put(peer.seniority()).put(state);
@@ -35,7 +35,7 @@ struct MemberRecord {
                                             in.get_text(),
                                             in.get_text()});
       check_worker_name(record.info.name);
-      if (record.seniority.incarnation == 0 || record.state > State::kLost ||
+      if (record.seniority.incarnation == 0 || record.state > State::kLeaving ||
           record.info.url.size() > kMaxUrlBytes ||
           (record.state == State::kLost) == record.loss_reason.empty())
         throw InvalidMessage("its list of members is malformed");

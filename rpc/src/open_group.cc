@@ -68,6 +68,7 @@ void OpenGroup::follow_leader() {
   agent_.engine().cancel_timer(unconfirmed_timer_);
   if (link == nullptr) {
     leaderless_since_.reset();
+    redial_lost();
   } else {
     if (!leaderless_since_) leaderless_since_ = Clock::now();
     watch(/*first=*/true);
@@ -87,8 +88,27 @@ void OpenGroup::watch(bool first) {
                       attempt(ErrorKind::kPeerLost, [&] { apply_answer(answer.get().payload, first); }))
                 return link->pipe().close(PeerLost(std::string("peer lost: ") + failure->what()));
               follow_leader();
-              if (generation == generation_) watch(/*first=*/false);
+              if (generation == generation_) watch_after_flushes();
             });
+}
+
+void OpenGroup::watch_after_flushes() {
+  std::erase_if(flushes_, [](const Future<Message>& flush) { return flush.done(); });
+  if (flushes_.empty()) return watch(/*first=*/false);
+  when_done(agent_.engine(), flushes_.back(),
+            [this, agent = agent_.shared_from_this(), generation = generation_] {
+              if (generation == generation_) watch_after_flushes();
+            });
+}
+
+void OpenGroup::redial_lost() {
+  const Clock::duration timeout = agent_.context()->config().peer_timeout;
+  const Clock::time_point now = Clock::now();
+  for (const Peer& peer : agent_.worker_table().peers()) {
+    if (!peer.present && !peer.left && !peer.loss_reason.empty() &&
+        (now - peer.absent_since) / timeout < Redialler::kMaxAttempts)
+      agent_.membership().redialler().redial(peer.info.url);
+  }
 }
 
 void OpenGroup::apply_answer(std::string_view records, bool first) {
@@ -99,7 +119,10 @@ void OpenGroup::apply_answer(std::string_view records, bool first) {
     unconfirmed_timer_ =
         agent_.engine().start_timer(agent_.context()->config().peer_timeout, [this] { drop_unconfirmed(); });
   }
-  for (const MemberRecord& record : MemberRecord::read_all(records)) apply(record);
+  for (const MemberRecord& record : MemberRecord::read_all(records)) {
+    // A leader that was cut off has lost members that are well. They stay unconfirmed while they reconnect.
+    if (!first || record.state != MemberRecord::State::kLost) apply(record);
+  }
 }
 
 void OpenGroup::drop_unconfirmed() {
@@ -123,6 +146,8 @@ void OpenGroup::apply(const MemberRecord& record) {
     return;
   }
   unconfirmed_.erase(peer);
+  if (record.state == State::kLeaving && peer->present && !peer->links.empty())
+    flushes_.push_back(agent_.call_control(*peer->links.front(), kFlush));
   if (peer->connected || peer == &agent_.worker_table().self()) return;
   if (record.state == State::kAlive) {
     if (!peer->said_goodbye && !membership.redialler().is_redialling(peer->info.url))
@@ -130,12 +155,13 @@ void OpenGroup::apply(const MemberRecord& record) {
     return;
   }
   if (!record.fatal_error.empty()) peer->fatal_error = record.fatal_error;
-  if (record.state == State::kLeft) {
+  if (record.state != State::kLost) {
     peer->left = true;
     membership.redialler().stop(peer->info.url);
   }
   // Otherwise the dial that is under way decides.
-  if (peer->present && peer->links.empty()) membership.mark_absent(*peer, record.loss_reason);
+  if (record.state != State::kLeaving && peer->present && peer->links.empty())
+    membership.mark_absent(*peer, record.loss_reason);
 }
 
 void OpenGroup::add(const MemberRecord& record) {
@@ -202,6 +228,7 @@ bool OpenGroup::handle(Link& link, const Header& header, Bytes metadata) {
 
 void OpenGroup::close() {
   publisher_.close();
+  flushes_.clear();
   ++generation_;
   agent_.engine().dispose(std::move(leader_link_));
   agent_.engine().cancel_timer(unconfirmed_timer_);

@@ -57,6 +57,10 @@ class OpenGroup {
 
   /// Sends the next long poll to the leader.
   void watch(bool first);
+  /// Sends it once all of `flushes_` are done, since it acknowledges the last answer.
+  void watch_after_flushes();
+  /// Redials the members that were lost lately. Earlier leaders did so, and may be gone.
+  void redial_lost();
   void apply_answer(std::string_view records, bool first);
   void apply(const MemberRecord& record);
   /// Applies a record of a living incarnation that is not in the worker table.
@@ -78,6 +82,8 @@ class OpenGroup {
   std::shared_ptr<Link> leader_link_;
   /// Rises whenever `leader_link_` changes, so that answers to earlier polls are ignored.
   std::uint64_t generation_ = 0;
+  /// Each shows that a member which is leaving has received the calls that this worker has made to it.
+  std::vector<Future<Message>> flushes_;
   /// Since when no leader has answered. Empty while one does, or this worker leads.
   std::optional<Clock::time_point> leaderless_since_;
 

@@ -7,9 +7,7 @@
 namespace tensorway::rpc::detail {
 namespace {
 
-/// The pauses double from a tenth of the peer time-out up to the time-out itself. By default that makes an
-/// hour in all where the address refuses at once, and longer where it is silent.
-constexpr int kMaxAttempts = 360;
+/// The pauses double from a tenth of the peer time-out up to the time-out itself.
 constexpr int kFirstPausesPerTimeout = 10;
 
 }  // namespace

@@ -8,6 +8,9 @@ namespace tensorway::rpc::detail {
 /// of. Nobody calls those, so a group that was split would otherwise stay split. Owned by the progress lock.
 class Redialler {
  public:
+  /// By default an hour in all where the address refuses at once, and longer where it is silent.
+  static constexpr int kMaxAttempts = 360;
+
   explicit Redialler(AgentCore& agent) : agent_(agent) {}
 
   /// Tries with growing pauses until a pipe to `url` is admitted. Changes nothing if it is trying already.
