@@ -69,7 +69,7 @@ class Server::RRefResolver : public std::enable_shared_from_this<RRefResolver> {
                     [this](const c10::IValue& leaf) { return leaf.isRRef() ? value_of(RRef(leaf)) : leaf; });
       return definition_.run(call_);
     };
-    server_->run({with_values}, call_, reply);
+    server_->run({with_values, /*resolves_rrefs=*/false, definition_.is_operator}, call_, reply);
   }
 
  private:
@@ -184,7 +184,7 @@ void Server::serve(Message& request, Reply& reply) {
 }
 
 void Server::serve_named(NamedCall call, bool has_references, Reply& reply) {
-  static const Definition operators{run_operator, /*resolves_rrefs=*/true};
+  static const Definition operators{run_operator, /*resolves_rrefs=*/true, /*is_operator=*/true};
   const Definition* definition = &operators;
   {
     const std::shared_lock lock(mutex_);
@@ -200,7 +200,12 @@ void Server::serve_named(NamedCall call, bool has_references, Reply& reply) {
 void Server::run(const Definition& definition, NamedCall& call, Reply& reply) const {
   c10::IValue result;
   try {
-    const FreshThreadState thread_state;
+    // Saving all of a thread's state would add a tenth to the call of an operator, which needs only these two
+    // guards.
+    std::optional<FreshThreadState> thread_state;
+    definition.is_operator ? at::init_num_threads() : void(thread_state.emplace());
+    const c10::AutoGradMode grad_mode(c10::GradMode::is_enabled());
+    const c10::impl::ForceDispatchKeyGuard dispatch_keys;
     result = definition.run(call);
   } catch (const c10::Error& error) {
     return reply.creates_rref() ? reply.set_rref_value(std::make_shared<TorchFailure>(error))

@@ -35,6 +35,8 @@ class Server : public std::enable_shared_from_this<Server> {
     std::function<c10::IValue(const NamedCall&)> run;
     /// Whether each `RRef` among the arguments is replaced by its value before the function runs.
     bool resolves_rrefs = false;
+    /// Whether it changes thread-local state only through torch's guards.
+    bool is_operator = false;
   };
   void define(const std::string& name, Definition definition);
 
