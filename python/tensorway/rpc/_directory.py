@@ -67,7 +67,7 @@ class Directory:
         """Appends this worker. If nobody has changed the list since it was `seen`, also drops the absent."""
         kept = "".join(entry for entry in seen.splitlines(keepends=True) if entry in members and entry != own)
         if kept == seen or self.store.compare_set(_MEMBERS_KEY, seen, kept + own).decode() != kept + own:
-            self.store.append(_MEMBERS_KEY, own)
+            self.store.append(_MEMBERS_KEY, own)  # type: ignore[attr-defined]
 
     def close(self) -> None:
         """Frees the port, unless something else uses it. Does not wait for a host that may be gone."""

@@ -110,7 +110,8 @@ def open_store(init_method: str, rank: int, size: int | None, timeout: float) ->
     opening = _BlockingCall(lambda: next(rendezvous(url, timeout=timedelta(seconds=timeout)))[0])
     try:
         opening.join()
-        return opening.outcome.result()
+        store: Store = opening.outcome.result()
+        return store
     except (dist.DistStoreError, dist.DistNetworkError) as error:
         if "timed out" not in str(error).lower():
             raise
@@ -279,7 +280,7 @@ class Rendezvous:
         """Blocks until the round has that key. The key `counter` says how many workers have come."""
         key, left = self._key(name), min(max(self._deadline - time.monotonic(), 0), _MAX_WAIT_SECONDS)
         # A connection to a TCP store serves one thread at a time, and this one has to stay usable.
-        store = self.store.clone() if isinstance(without_prefixes(self.store), TCPStore) else self.store
+        store = self.store.clone() if isinstance(without_prefixes(self.store), TCPStore) else self.store  # type: ignore[attr-defined]
         waiting = _BlockingCall(partial(store.wait, [key], timedelta(seconds=left + _WAKE_UP_SECONDS)))
         del store
         try:

@@ -59,12 +59,12 @@ class Subscriber(Endpoint[_native.Subscriber]):
         for _ in range(2):
             binding.follow_current_streams()
             left = None if timeout is None else timeout - (time.monotonic() - began)
-            version = self._last_version = self._native.update(wanted, left)
+            self._last_version = written = self._native.update(wanted, left)
             if binding is (binding := self._current_binding()):
                 break
         if warning := self._native.take_warning():
             logging.getLogger("tensorway").warning("%s", warning)
-        return version
+        return written
 
     def prefetch(self, version: int | None = None) -> Future[int]:
         """Fetches in the background what `update` would, so that only a local copy is left for that.
