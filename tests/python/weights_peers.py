@@ -10,8 +10,8 @@ from harness import PATIENCE, PROCESSES
 from tensorway import weights
 
 MIB = 1 << 20
-# As if each process had a host of its own.
-TCP = {"transports": ["tcp"], "channels": ["basic"]}
+# As if each process had a host of its own, and the default settings.
+TCP = {"transports": ["tls"], "channels": ["basic"]}
 
 
 def free_url():
