@@ -76,7 +76,7 @@ struct Report {
     kValue,          ///< `data` is a small result for the command's future.
   };
 
-  auto operator<=>(const Report&) const = default;
+  auto operator<=>(const Report&) const = default;  // NOLINT(modernize-use-nullptr): it means the implicit 0
 
   std::uint64_t command = 0;
   Kind kind = Kind::kError;
