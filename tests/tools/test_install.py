@@ -134,6 +134,8 @@ def test_the_library_exports_its_interface_and_nothing_else():
         r"tensorway::detail::(FutureState::|allocate_block|free_block|load_user_key|hold_storage"
         r"|watch_storage|note_write|storage_has_moved)|\w+( name)? for tensorway::Error"
     )
+    # The fuzzer waits for the engine's queues to drain.
+    for_inline_code += r"|tensorway::detail::EngineCore::(when_)?idle\("
     assert {name for name in defined if re.match(interface, name)} <= exported
     assert {name for name in exported if not re.match(f"{interface}|{for_inline_code}", name)} == set()
 
