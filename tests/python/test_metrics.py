@@ -61,7 +61,7 @@ def test_queues_and_errors():
         sender = here.connect(listener.url)
         receiver = listener.accept().wait(PATIENCE)
         sends = [sender.send(bytes(SIZE)) for _ in range(3)]
-        until(lambda: here.metrics()[listener.url]["channels"]["local"]["queue_depth"] == 3)
+        until(lambda: here.metrics()[listener.url]["channels"].get("local", {}).get("queue_depth") == 3)
         until(lambda: [peer["receive_queue_depth"] for peer in there.metrics().values()] == [3])
         assert here.metrics()[listener.url]["send_queue_depth"] == 3
         for send in sends:

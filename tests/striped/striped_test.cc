@@ -112,12 +112,13 @@ class Stripes : public testing::TestWithParam<const char*> {
   }
 
   /// Large transfers go on, and are right, until the pipe fails. Gives that failure.
-  std::string failure_of_traffic() {
+  std::string failure_of_traffic(const std::function<void()>& before_each = [] {}) {
     const Payload source({kLarge});
     const Payload target({kLarge});
     source.fill(1);
     std::string failure = "ok";
     eventually([&] {
+      before_each();
       const auto sent = pipe_->send({}, source.buffers());
       if (Future<Descriptor> next = pipe_->next(); (failure = ending(next)) == "ok") {
         const auto received = pipe_->receive(std::move(next).get(), target.buffers());
@@ -207,8 +208,13 @@ TEST_P(Stripes, OneThatDiesFailsThePipe) {
 
 TEST_P(Stripes, OneThatStallsFailsThePipeThoughTheOthersWork) {
   connect({"peer_timeout_s=1"});
-  drop_packets(open_stripes().front());
-  EXPECT_THAT(failure_of_traffic(), AllOf(is("PeerLost"), HasSubstr("connection for tensors")));
+  open_stripes();
+  // Again for each transfer, since idle stripes are closed after half a second here, and replaced.
+  const auto cut_first = [&] {
+    if (const auto stripes = sockets_since(before_); stripes.size() == kStripes)
+      drop_packets(stripes.front());
+  };
+  EXPECT_THAT(failure_of_traffic(cut_first), AllOf(is("PeerLost"), HasSubstr("connection for tensors")));
 }
 
 TEST_P(Stripes, ThatCarryNothingOneWayBeatAsOftenAsTheOtherEndNeeds) {
