@@ -21,7 +21,7 @@ from tensorway import weights
 
 RANKS = 2
 # Of each server: the version at which it joins, and its configuration.
-SERVERS: list[tuple[int, dict[str, Any]]] = [(1, {}), (3, {"transports": ["tcp"]})]
+SERVERS: list[tuple[int, dict[str, Any]]] = [(1, {}), (3, {"transports": ["tls"]})]
 TEXTS = [
     "The trainer publishes a version after each step.",
     "A server takes the newest one when it is ready.",
