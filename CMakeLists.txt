@@ -23,6 +23,8 @@ if(TENSORWAY_BUILD_TORCH)
     # Optimising torch's headers, or checking them for undefined behaviour, would take too long to compile for CI.
     # The fuzz preset does both for rpc/torch.
     target_compile_options(tensorway::libtorch INTERFACE -O0 -fno-sanitize=undefined)
+    # Some of torch's classes have further members without it, and would no longer match the library's.
+    target_compile_definitions(tensorway::libtorch INTERFACE NDEBUG)
   endif()
 else()
   tensorway_leave_out(tensorway::torch "TENSORWAY_BUILD_TORCH is off")
