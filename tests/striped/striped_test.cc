@@ -224,6 +224,9 @@ TEST_P(Stripes, ThatCarryNothingOneWayBeatAsOftenAsTheOtherEndNeeds) {
 }
 
 TEST_P(Stripes, WaitForDescriptorsToOpenAgain) {
+#ifdef __SANITIZE_ADDRESS__
+  GTEST_SKIP() << "the sanitizer needs descriptors for the pipe through which it probes memory";
+#endif
   connect({"peer_timeout_s=2"});
   open_stripes();
   ASSERT_TRUE(eventually([&] { return open_descriptors() == before_; }));
