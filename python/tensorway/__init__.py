@@ -1,6 +1,6 @@
-"""Moves tensors between processes by the fastest path that works, and runs functions where they are.
+"""Moves arrays between processes: pipes, gets and puts, and the errors of the whole package.
 
-This module has pipes, gets and puts, and the errors, and needs no torch. Calls are in `tensorway.rpc`.
+This module needs no torch. Remote calls are in `tensorway.rpc`, and weight sync in `tensorway.weights`.
 """
 
 from ._context import Context

@@ -33,7 +33,14 @@ def close_all_at_exit() -> None:
 
 
 class Context:
-    """Takes any configuration key. A worker of `tensorway.rpc` has one already: `rpc.get_context()`."""
+    """Owns the threads and connections that pipes, gets and puts use. Make one for each process.
+
+    It works in `with`. An RPC worker has one already: see `tensorway.rpc.get_context`.
+
+    Args:
+        config_file: A TOML file to read in place of the one that `TENSORWAY_CONFIG` names.
+        **settings: Any configuration key, such as `secret`. These win over the environment and the file.
+    """
 
     def __init__(self, config_file: str | os.PathLike[str] | None = None, **settings: Setting) -> None:
         self._native = _core.Context(config_file, as_text(settings))
@@ -48,43 +55,66 @@ class Context:
         return context
 
     def listen(self, url: str = "") -> Listener:
-        """As in "tcp://node3:9000". By default a free port of the configured interface, or of loopback."""
+        """Starts accepting pipes.
+
+        Args:
+            url: An address of this host, such as "tcp://node3:9000". The default is a free port on the
+                configured `interface`, or else on loopback.
+        """
         return Listener(self, self._native.listen(url))
 
     def connect(self, url: str) -> Pipe:
-        """Returns at once. A peer that cannot be reached fails the pipe's operations with `PeerLost`."""
+        """Opens a pipe to the listener at `url`, and returns without waiting for the connection.
+
+        If the listener cannot be reached, the pipe's operations fail with `PeerLost`.
+        """
         return Pipe(self, self._native.connect(url))
 
     def expose(self, arrays: Any, writable: bool = False) -> Exposure:
-        """Lets peers get, and if `writable` put, an array, or nested lists and mappings of them."""
+        """Lets peers read arrays of this process directly. Give them the `handle` of the result.
+
+        Args:
+            arrays: A contiguous array, or nested lists and mappings of them.
+            writable: Lets peers write them too.
+        """
         return Exposure(self, arrays, writable)
 
     def prepare_get(
         self, handle: Handle, arrays: Any, pieces: Iterable[Sequence[int]] | None = None
     ) -> Future[Transfer]:
-        """For reading `Piece`s of an exposure into `arrays`. By default all, which they must match."""
+        """Prepares a read of a peer's exposed arrays. Nothing moves until `Transfer.post`.
+
+        Args:
+            handle: The peer's `Exposure.handle`.
+            arrays: The local arrays to write into.
+            pieces: The `Piece`s to copy. By default everything is copied, and `arrays` must have the names,
+                order, shapes and types of the exposed arrays.
+        """
         return prepare(self, handle, False, arrays, pieces)
 
     def prepare_put(
         self, handle: Handle, arrays: Any, pieces: Iterable[Sequence[int]] | None = None
     ) -> Future[Transfer]:
-        """The same for writing."""
+        """Prepares a write of `arrays` into a peer's writable exposure. Otherwise like `prepare_get`."""
         return prepare(self, handle, True, arrays, pieces)
 
     def metrics(self) -> dict[str, dict[str, Any]]:
-        """By peer; see docs/metrics.md."""
+        """Returns traffic counters, queue depths and latencies for each peer."""
         return self._native.metrics()
 
     def prometheus(self) -> str:
-        """The same in Prometheus's text format."""
+        """Returns the metrics in Prometheus's text format."""
         return self._native.prometheus()
 
     def empty_cache(self) -> None:
-        """Gives back the memory that is kept for later arrays. It waits for the GPUs that have any."""
+        """Frees the memory that is cached for later receives. It waits for the GPUs that hold any."""
         self._native.empty_cache()
 
     def close(self) -> None:
-        """Closes its listeners and pipes, and revokes its exposures. A worker's closes only with that."""
+        """Closes all listeners and pipes, and revokes all exposures.
+
+        The context of an RPC worker is closed by `rpc.shutdown`, not by this method.
+        """
         self._native.close()
 
     def __enter__(self) -> Context:

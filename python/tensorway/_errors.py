@@ -12,11 +12,11 @@ class TimedOut(Error):
 
 
 class NotReady(TimedOut, TimeoutError):
-    """A wait has given up. The operation goes on, and may be waited for again."""
+    """A wait timed out, but the operation is still running. You can wait for it again."""
 
 
 class Cancelled(Error, CancelledError):
-    """It was cancelled before it started, and never will."""
+    """The operation was cancelled before it started, and will never run."""
 
 
 class PeerLost(Error):

@@ -49,25 +49,37 @@ def _run_callback(callback: Callable[[_Self], object], future: _Self) -> None:
 
 
 class Future(ABC, Generic[_T]):
-    """An operation, which goes on whether or not anyone waits. Any thread may use it."""
+    """The result of an operation that runs whether or not anyone waits for it.
+
+    Any thread may use it, and a coroutine can `await` it.
+    """
 
     @abstractmethod
-    def done(self) -> bool: ...
+    def done(self) -> bool:
+        """Returns whether the operation has ended, with a value or an error."""
 
     def wait(self, timeout: float | None = None) -> _T:
-        """Returns its value or raises its error. After `timeout` seconds, raises `NotReady` instead."""
+        """Returns the operation's value, or raises its error.
+
+        Args:
+            timeout: Seconds after which it raises `NotReady` and leaves the operation running. None means no
+                limit, and 0 means not to wait.
+        """
         if not self._wait_until_done(timeout):
             raise NotReady(f"it has not ended within {timeout:g} s")
         return self._value()
 
     def cancel(self) -> bool:
-        """Whether it was stopped. Only a wait for a pipe, message or notice can be; that loses none."""
+        """Tries to cancel the operation, and returns whether that succeeded.
+
+        Only a wait for the next pipe, message or notice can be cancelled. The next wait then gets that item.
+        """
         return False
 
     def add_done_callback(self: _Self, callback: Callable[[_Self], object]) -> None:
-        """Calls `callback(future)` on whichever thread finds it done, which may be this one.
+        """Calls `callback(future)` when the operation ends, or at once if it has ended already.
 
-        What the callback raises is logged.
+        The callback may run on any thread. An exception that it raises is logged.
         """
         self._call_when_done(partial(_run_callback, callback, self))
 

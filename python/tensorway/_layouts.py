@@ -39,11 +39,7 @@ _OPAQUE = re.compile(r"opaque([0-9]{1,18}):(.*)", re.DOTALL)
 
 
 class Layout(NamedTuple):
-    """What an array must have to take another's place.
-
-    `dtype` is a name such as "float32" or "datetime64[ms]". Any other type has its size and format:
-    "opaque4:>f".
-    """
+    """An array's type and shape. The type has the same name in every framework, such as "float32"."""
 
     dtype: str
     shape: tuple[int, ...]

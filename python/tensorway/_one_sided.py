@@ -23,7 +23,10 @@ from ._view import View
 
 @dataclass(frozen=True)
 class Handle:
-    """Lets whoever has it, and the job's secret, reach an `Exposure`. It pickles to about 200 bytes."""
+    """Identifies an `Exposure`. Pickle it (about 200 bytes) and send it to a peer by any means.
+
+    Whoever has both the handle and the job's secret can reach the exposed arrays.
+    """
 
     # Not in logs, since it is a capability.
     _text: str = field(repr=False)
@@ -33,7 +36,15 @@ class Handle:
 
 
 class Piece(NamedTuple):
-    """`size` bytes of an exposed array, and their place in a local one. Arrays are numbered in order."""
+    """One byte range of a get or put. Nested arrays are numbered in the order in which they appear.
+
+    Attributes:
+        remote: The index of the exposed array.
+        remote_offset: Where the range starts in that array, in bytes.
+        local: The index of the local array.
+        local_offset: Where the range starts in that array, in bytes.
+        size: The length of the range, in bytes.
+    """
 
     remote: int
     remote_offset: int
@@ -43,7 +54,12 @@ class Piece(NamedTuple):
 
 
 class Notice(NamedTuple):
-    """The text that a peer attached to a transfer, delivered once that is complete."""
+    """Tells the owner of an exposure that a peer's transfer has finished.
+
+    Attributes:
+        peer: The peer that posted the transfer.
+        text: The `notice` that it passed to `Transfer.post`.
+    """
 
     peer: str
     text: bytes
@@ -56,7 +72,13 @@ def _fingerprint(names: Names, views: Sequence[View]) -> bytes:
 
 
 class Exposure:
-    """From `Context.expose`. It is revoked once nothing refers to it; `with` also waits for that."""
+    """Arrays that peers may read or write. `Context.expose` makes one.
+
+    Keep a reference to it: it is revoked when it is garbage-collected, or at the end of a `with` block.
+
+    Attributes:
+        handle (Handle): What a peer passes to `prepare_get` or `prepare_put`.
+    """
 
     def __init__(self, context: ContextOwner, arrays: Any, writable: bool) -> None:
         _, names, listed = flatten(arrays)
@@ -73,11 +95,14 @@ class Exposure:
         )
 
     def next_notice(self) -> Future[Notice]:
-        """In the order of completion. After the last of one that is revoked, it raises `Closed`."""
+        """Returns a future of the next `Notice`, in the order in which transfers finished.
+
+        Once the exposure is revoked and every notice has been read, the future raises `Closed`.
+        """
         return self._notices.next()
 
     def revoke(self) -> Future[None]:
-        """Refuses later transfers. Once it is done, no peer changes the arrays or gets later contents."""
+        """Refuses new transfers. Once the future is done, no peer can change or read the arrays."""
         return NativeFuture(self._native.revoke())
 
     def __enter__(self) -> Exposure:
@@ -88,7 +113,7 @@ class Exposure:
 
 
 class Transfer:
-    """A get or put that its owner has checked. After `PeerLost`, prepare it again."""
+    """A prepared get or put, which can be posted any number of times. After `PeerLost`, prepare it again."""
 
     def __init__(
         self, context: ContextOwner, native: _core.Transfer, streams: Streams, targets: list[_core.Buffer]
@@ -96,9 +121,13 @@ class Transfer:
         self._context, self._native, self._streams, self._targets = context, native, streams, targets
 
     def post(self, notice: bytes = b"", timeout: float | None = None) -> Future[None]:
-        """Moves the bytes. If `notice` is not empty, the owner gets it once they have landed.
+        """Starts the copy, and returns a future that is done when all bytes have arrived.
 
-        A failure leaves the target undefined. Posts are not in order with each other.
+        If it fails, the target's contents are undefined. Several posts may finish in any order.
+
+        Args:
+            notice: Up to 4 KiB that the owner gets from `Exposure.next_notice` after the copy, unless empty.
+            timeout: Seconds after which the copy is stopped and fails with `TimedOut`. None means no limit.
         """
         for wait in self._streams.waits.values():
             wait()

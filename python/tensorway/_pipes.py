@@ -26,21 +26,28 @@ from ._view import View
 
 
 class Message(NamedTuple):
-    """`arrays` is the `out` that was given. Otherwise it is `Array`s, nested as they were sent."""
+    """A message that has been received.
+
+    Attributes:
+        arrays: The `out` that was given, or else new `Array`s, nested as they were sent.
+        metadata: The bytes that the sender attached.
+    """
 
     arrays: Any
     metadata: bytes
 
 
 class Incoming:
-    """A message that has been announced. Receive it once; dropping it discards it.
+    """A message whose description has arrived, so that you can choose the memory for its arrays.
+
+    Call `receive` once, or drop the object to discard the message.
 
     Attributes:
-        metadata: The sender's.
-        names: Of its arrays, unless it is one array or a plain list. A nested one has a tuple of keys and
-            indices.
-        layouts: Of its arrays.
-        devices: Where each is to land.
+        metadata (bytes): The bytes that the sender attached.
+        names (list | None): The arrays' names, or None for one array or a plain list. The name of a nested
+            array is a tuple of keys and indices.
+        layouts (list[Layout]): Each array's type and shape.
+        devices (list[str]): The device on which each array must be received.
     """
 
     def __init__(
@@ -65,10 +72,10 @@ class Incoming:
         self.devices = [device_name(gpu) for _, gpu in self._sizes_and_gpus]
 
     def receive(self, out: Any = None) -> Future[Message]:
-        """Lands the arrays in `out`, which is shaped like what was sent, or else in new memory.
+        """Starts receiving the arrays into `out`, which is nested like what was sent, or into new memory.
 
         If names, shapes, types or devices differ, or targets overlap, this raises `InvalidArgument`, writes
-        nothing, and can be called again. If the receive fails, `out` is undefined.
+        nothing, and can be called again. If the transfer itself fails, the contents of `out` are undefined.
         """
         native, ties = self._context._native, self._ties
         streams = Streams(native, outlive_call=bool(ties))
@@ -152,7 +159,10 @@ def _has_failed(future: Future[None]) -> bool:
 
 
 class Pipe:
-    """A two-way link to one peer. Any thread may use it, and it closes once nothing refers to it."""
+    """A two-way connection to one peer, from `Context.connect` or `Listener.accept`.
+
+    Any thread may use it. It closes when it is garbage-collected, or at the end of a `with` block.
+    """
 
     def __init__(self, context: ContextOwner, native: _core.Pipe) -> None:
         self._context, self._native = context, native
@@ -164,11 +174,13 @@ class Pipe:
     def send(
         self, arrays: Any = (), metadata: bytes = b"", device: str | None = None, timeout: float | None = None
     ) -> Future[None]:
-        """Sends an array, or nested lists and mappings of them. Do not write them until it is done.
+        """Starts sending a message. Do not write its arrays until the returned future is done.
 
         Args:
-            device: Where they land, such as "cpu" or "cuda:1". By default where each is here.
-            timeout: Seconds after which the arrays are taken back, and both ends get `TimedOut`.
+            arrays: An array, or nested lists and mappings of them.
+            metadata: Up to 65,522 bytes, which the receiver sees before it chooses memory for the arrays.
+            device: The receiver's device, such as "cpu" or "cuda:1". By default each array's own.
+            timeout: Seconds after which the send is abandoned, and both ends get `TimedOut`.
         """
         tree, names, listed = flatten(arrays)
         streams = Streams(self._context._native, leases=self._send_streams)
@@ -206,13 +218,16 @@ class Pipe:
         return send(metadata, buffers)
 
     def next(self) -> Future[Incoming]:
-        """The next message, in the order of sending, before its memory is chosen."""
+        """Returns a future of the next message's description. Messages come in the order of sending."""
         return self._messages.next()
 
     def receive(self, out: Any = None, timeout: float | None = None) -> Message:
-        """Waits for the next message, for up to `timeout` seconds, and then for its `Incoming.receive`.
+        """Waits for the next message, and returns it with its arrays.
 
-        One that does not fit `out` stays the next.
+        Args:
+            out: Arrays to receive into, nested like what was sent. By default new memory is allocated. If the
+                message does not fit, this raises `InvalidArgument`, and the message can be received again.
+            timeout: Seconds to wait for a message to start arriving, before raising `NotReady`.
         """
         waiter = self.next()
         try:
@@ -238,7 +253,7 @@ class Pipe:
             raise
 
     def close(self) -> None:
-        """Fails what is pending with `Closed`. What has been sent is still delivered."""
+        """Closes the pipe. Pending operations fail with `Closed`; finished sends are still delivered."""
         self._native.close()
 
     def __enter__(self) -> Pipe:
@@ -249,7 +264,11 @@ class Pipe:
 
 
 class Listener:
-    """Accepts the pipes of peers that have the job's secret, and that connect to `url`."""
+    """Accepts pipes from peers that prove the job's secret. `Context.listen` makes one.
+
+    Attributes:
+        url (str): What peers pass to `Context.connect`, with the real port.
+    """
 
     def __init__(self, context: ContextOwner, native: _core.Listener) -> None:
         self._native = native
@@ -257,10 +276,11 @@ class Listener:
         self.url = native.url()
 
     def accept(self) -> Future[Pipe]:
+        """Returns a future of the next pipe that a peer opens."""
         return self._accepted.next()
 
     def close(self) -> None:
-        """Pipes that were accepted live on."""
+        """Stops listening. Pipes that were already accepted stay open."""
         self._native.close()
 
     def __enter__(self) -> Listener:

@@ -16,9 +16,15 @@ _LEGACY_STREAM, _NO_STREAM = 1, -1
 
 
 class Array:
-    """Memory that a receive has allocated. `from_dlpack` of any framework takes it without a copy.
+    """An array in memory that a receive has allocated.
 
-    So does `numpy.asarray` on the CPU. `jax.numpy.asarray` takes it too.
+    Any framework's `from_dlpack` takes it without a copy, and so does `numpy.asarray` on the CPU.
+    `jax.numpy.asarray` takes it too.
+
+    Attributes:
+        dtype (str): The name of its type, such as "float32".
+        shape (tuple[int, ...]): Its shape.
+        device (str): Where it is, such as "cpu" or "cuda:0".
     """
 
     def __init__(self, context: _core.Context, buffer: _core.Buffer, layout: Layout) -> None:
@@ -35,7 +41,7 @@ class Array:
 
     @property
     def data(self) -> memoryview:
-        """Its bytes, if it is on the CPU."""
+        """The array's bytes. Only an array on the CPU has them."""
         return memoryview(self._buffer)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Any:

@@ -15,9 +15,10 @@ __all__ = ["backward", "context", "get_gradients", "is_available"]
 
 
 class context:
-    """Records the calls of this thread, and those that they lead to, for a backward pass.
+    """Records remote calls for a backward pass, as in `with autograd.context() as context_id`.
 
-    `with` gives its id. At the end its graph and gradients are dropped on every worker.
+    It covers this thread's calls and the calls that those lead to. When the block ends, the graph and the
+    gradients are freed on every worker.
     """
 
     def __enter__(self) -> int:
@@ -29,15 +30,20 @@ class context:
 
 
 def backward(context_id: int, roots: Sequence[Tensor], retain_graph: bool = False) -> None:
-    """Adds the gradients of `roots`, which are scalars, to the context on each worker that has a leaf.
+    """Runs a backward pass across workers, and returns when all of them have finished.
 
-    Returns once all have theirs. No `.grad` of a leaf is changed.
+    Gradients go to the context, not to `.grad`: read them with `get_gradients`.
+
+    Args:
+        context_id: The context in which the forward pass ran.
+        roots: The scalars to differentiate, such as `[loss]`.
+        retain_graph: Keeps the graph for another backward pass.
     """
     current().autograd.backward(context_id, roots, retain_graph)
 
 
 def get_gradients(context_id: int) -> dict[Tensor, Tensor]:
-    """This worker's leaves that have a gradient in the context, each with that gradient."""
+    """Returns a dict from this worker's leaf tensors to their gradients in the context."""
     return current().autograd.gradients(context_id, True)
 
 

@@ -1,4 +1,4 @@
-"""One program drives tensors on many workers as if they were local. See docs/mesh.md."""
+"""Lets one program, the controller, compute with tensors on many workers as if they were local."""
 
 from .. import _torch_compat
 

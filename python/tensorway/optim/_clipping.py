@@ -26,11 +26,14 @@ def clip_grad_norm_(
 ) -> Tensor:
     """Scales the context's gradients of these parameters in place, so that their norm is at most `max_norm`.
 
-    The norm is that of all the gradients as one vector, where a sparse one counts as its dense form.
+    The norm is that of all the gradients as one vector. A sparse gradient counts as its dense form.
 
     Args:
+        context_id: The autograd context that holds the gradients.
+        params_rref: References to the parameters, which may be on any workers.
+        max_norm: The largest norm to allow.
         norm_type: The norm's order, which may be `math.inf`.
-        error_if_nonfinite: Raise a RuntimeError and scale nothing if the norm is NaN or infinite.
+        error_if_nonfinite: Raises `RuntimeError` and scales nothing if the norm is NaN or infinite.
 
     Returns:
         The norm before clipping, on the CPU.

@@ -29,13 +29,14 @@ class _Part:
 class DistributedOptimizer(Optimizer):
     """Runs `optimizer_class(parameters, *args, **kwargs)` on each worker that owns some of the parameters.
 
-    `param_groups` holds the references and the options. A change of an option takes effect with the next
-    step, so learning-rate schedulers work as on any optimizer. `state` is empty: see `state_dict`.
-    Any thread may call the methods, which take turns.
+    `param_groups` holds the references and the options. A changed option takes effect with the next step, so
+    torch's learning-rate schedulers work. `state` is empty: use `state_dict`. Any thread may call the
+    methods, and they run one at a time.
 
     Args:
-        optimizer_class: One whose `step` needs no closure.
-        params_rref: References to tensors, pairs of a name and a reference, or groups of either as dicts.
+        optimizer_class: An optimizer whose `step` needs no closure, such as `torch.optim.AdamW`.
+        params_rref: References to the parameters, `(name, reference)` pairs, or parameter groups of either.
+            Wrap a parameter of this worker in `rpc.RRef`.
     """
 
     def __init__(
@@ -76,9 +77,9 @@ class DistributedOptimizer(Optimizer):
         self._lock = threading.RLock()
 
     def step(self, context_id: int) -> None:  # type: ignore[override]
-        """Updates the parameters that have a gradient in this context, and returns when all workers have.
+        """Updates the parameters that have a gradient in this context, and waits for all their owners.
 
-        If one raises, the others may have taken the step.
+        If one owner raises, the others may have taken the step.
         """
         # Checks the id here: an owner cannot tell a wrong context from one in which it had no part.
         autograd.get_gradients(context_id)
@@ -97,7 +98,7 @@ class DistributedOptimizer(Optimizer):
         """Does nothing, since each context starts without gradients."""
 
     def add_param_group(self, param_group: Group) -> None:
-        """Adds parameters of any workers. If one refuses them, none keeps them."""
+        """Adds parameters of any workers. If one worker refuses them, no worker keeps them."""
         group = _normalized_group(param_group)
         with self._lock:
             groups = [*self.param_groups, group]
@@ -113,7 +114,7 @@ class DistributedOptimizer(Optimizer):
                 raise
 
     def state_dict(self) -> dict[str, Any]:
-        """A copy on the CPU, from between two steps, of what a local optimizer would return."""
+        """Returns what a local optimizer would, as a copy on the CPU that is taken between two steps."""
         for before in _torch_compat.state_dict_pre_hooks(self).values():
             before(self)
         with self._lock:
@@ -123,7 +124,7 @@ class DistributedOptimizer(Optimizer):
         return whole
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Takes the state of a local or distributed optimizer whose parameters were in the same order."""
+        """Loads the state of a local or distributed optimizer whose parameters were in the same order."""
         whole = dict(state_dict)
         for before in _torch_compat.load_state_dict_pre_hooks(self).values():
             whole = before(self, whole) or whole

@@ -63,4 +63,5 @@ TensorPipeRpcBackendOptions = BackendOptions
 
 
 def is_available() -> bool:
+    """Returns True. It exists for programs that were written for `torch.distributed.rpc`."""
     return True

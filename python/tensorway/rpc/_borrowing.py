@@ -36,9 +36,9 @@ class Borrowed:
 
 
 def borrowed(value: _T) -> _T:
-    """Spares an argument or a result the copy that is otherwise taken of its tensors and arrays.
+    """Marks an argument or a result to be sent without first copying its tensors and arrays.
 
-    You promise not to write them before the call is done. The receiver gets the plain value.
+    You must not write them until the call is done. The receiver gets the plain value.
     """
     return cast(_T, Borrowed(value))
 

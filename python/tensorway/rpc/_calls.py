@@ -27,10 +27,12 @@ def rpc_sync(
     """Runs `func(*args, **kwargs)` on a worker, and returns its result or raises its exception.
 
     Args:
-        to: The worker's name, rank or `WorkerInfo`; it may be this one.
+        to: The worker's name, rank or `WorkerInfo`. A worker may call itself.
         func: Any callable, or an operator's qualified name such as "aten::add".
-        timeout: Seconds before `TimedOut` is raised; 0 for no limit. By default `get_rpc_timeout()`.
-        out: Tensors or arrays, nested as in the result, for the result's to land in.
+        args: Its positional arguments.
+        kwargs: Its keyword arguments.
+        timeout: Seconds before `TimedOut` is raised, or 0 for no limit. By default `get_rpc_timeout()`.
+        out: Existing tensors or arrays to receive the result's tensors into, nested as in the result.
     """
     session = current()
     if timeout == DEFAULT_TIMEOUT or timeout is None:
@@ -47,10 +49,10 @@ def rpc_async(
     *,
     out: Any = None,
 ) -> Future[Any]:
-    """Starts a call as `rpc_sync` does, and returns its future.
+    """Starts a call like `rpc_sync`, and returns a future of its result.
 
-    The callee gets the arguments as they are now, so their tensors and arrays are copied unless they are
-    `borrowed`. Those on a device are read after the work that its current stream has; this does not wait.
+    The callee gets the arguments as they are now: their tensors and arrays are copied, unless you wrap them
+    in `borrowed`. It blocks only while the queue of calls to that worker is full.
     """
     session = current()
     if timeout == DEFAULT_TIMEOUT or timeout is None:
@@ -59,7 +61,7 @@ def rpc_async(
 
 
 def get_worker_info(worker_name: str | int | WorkerInfo | None = None) -> WorkerInfo:
-    """The worker with this name or rank; by default this one."""
+    """Returns the name and rank of a worker; by default of this one."""
     session = current()
     if worker_name is None:
         return session.own
@@ -68,17 +70,17 @@ def get_worker_info(worker_name: str | int | WorkerInfo | None = None) -> Worker
 
 
 def get_worker_infos() -> list[WorkerInfo]:
-    """The group by rank. Without a fixed size, this worker and those that it is in contact with."""
+    """Returns all workers, sorted by rank. In an open group, those that this worker believes to be alive."""
     return [WorkerInfo(name, rank) for name, rank, _ in current().worker.members()]
 
 
 def get_rpc_timeout() -> float:
-    """The seconds that a call may take unless it says otherwise."""
+    """Returns the default time-out of a call, in seconds."""
     return current().timeout
 
 
 def get_context() -> Context:
-    """This worker's, for gets and puts, metrics, and pipes of one's own."""
+    """Returns this worker's `Context`, which offers pipes, gets, puts and metrics."""
     return Context._of_worker(current().worker.context())
 
 
@@ -104,7 +106,7 @@ class Route:
 
 
 def get_route(to: str | int | WorkerInfo) -> Route | None:
-    """The route to a worker, or None before the first call to it has connected."""
+    """Returns how calls reach a worker, or None before the first call to it has connected."""
     session = current()
     found = session.worker.route(session.ranks[to])
     if found is None:

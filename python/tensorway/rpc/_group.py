@@ -38,10 +38,12 @@ def init_rpc(
     """Joins a group of workers, and returns once all of them can take calls.
 
     Args:
-        name: Unique in the group: 1 to 127 letters, digits, `-`, `_` and `:`.
-        backend: Makes no difference; it holds the place of PyTorch's argument.
-        rank, world_size: By default those of the default process group, or of torchrun, Open MPI or Slurm.
-            A rank without a size joins an open group, whose workers come and go at any time.
+        name: This worker's name, unique in the group: 1 to 127 letters, digits, `-`, `_` and `:`.
+        backend: Has no effect. It keeps the positions of PyTorch's arguments.
+        rank: This worker's number. By default that of the default process group, or the one that torchrun,
+            Open MPI or Slurm gives.
+        world_size: The number of workers, with the same defaults. If you pass `rank` without it, the worker
+            joins an open group, whose workers come and go at any time.
         rpc_backend_options: Where the workers meet, time-outs and configuration.
     """
     if backend is not None and not isinstance(backend, BackendType):
@@ -121,10 +123,10 @@ def _barrier(session: Session, leaving: bool) -> Iterator[None]:
 
 
 def sync_rpc(timeout: float = 0) -> None:
-    """Returns once every worker has reached this barrier and all earlier calls have ended.
+    """A barrier: returns once every worker has called it and all earlier calls have ended.
 
     Args:
-        timeout: Seconds to wait before raising `TimedOut`; 0 for no limit.
+        timeout: Seconds to wait before raising `TimedOut`, or 0 for no limit.
     """
     session = _session.current()
     with _barrier(session, leaving=False):
@@ -135,11 +137,11 @@ def shutdown(graceful: bool = True, timeout: float = 0) -> None:
     """Leaves the group. Afterwards `init_rpc` may join another.
 
     Args:
-        graceful: Serve calls until every worker has got here and no call is left. Otherwise pending calls
-            fail with `Closed`, and only the functions that are running here are waited for. A worker of
-            an open group waits for nobody to get here, only for its calls and those that it has been sent.
-        timeout: Seconds to wait for the others before raising `TimedOut`; 0 for no limit. The worker has
-            shut down after that error, as after `PeerLost`, but not after Ctrl-C.
+        graceful: Keeps serving calls until every worker has called `shutdown` and no call is left. In an open
+            group it waits only for the calls from and to this worker. If False, pending calls fail with
+            `Closed`, and it waits only for the functions that are running on this worker.
+        timeout: Seconds to wait for the others before raising `TimedOut`, or 0 for no limit. The worker has
+            left the group after that error, as it has after `PeerLost`, but not after Ctrl-C.
     """
     _leave(_session.current(), graceful, timeout)
 

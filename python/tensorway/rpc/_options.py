@@ -15,14 +15,19 @@ from ._devices import DeviceLike, to_devices, to_map
 
 
 class BackendType(Enum):
-    """There is only one. It also goes by the name that programs written for PyTorch use."""
+    """The type of `init_rpc`'s `backend` argument. Both names mean tensorway."""
 
     TENSORWAY = TENSORPIPE = "tensorway"
 
 
 @dataclass(frozen=True)
 class WorkerInfo:
-    """A worker's name, and its rank as `id`."""
+    """Identifies a worker.
+
+    Attributes:
+        name: The name that it gave to `init_rpc`.
+        id: Its rank.
+    """
 
     name: str
     id: int
@@ -33,14 +38,15 @@ class WorkerInfo:
 
 @dataclass(frozen=True)
 class MemberEvent:
-    """News of another worker, as this one sees it.
+    """Reports that another worker has come or gone. The `on_member_change` callback gets these.
 
     Attributes:
-        change: It has "joined", "left" by shutting down, or was "lost". Afterwards it may have "returned"
-            with its memory, or been "restarted" under the same name.
-        incarnation: A number that is drawn anew by each `init_rpc`.
-        epoch: Counts this worker's spells of contact with that name, from 1.
-        reason: Why it was lost.
+        worker: The other worker.
+        change: It has "joined", has "left" by shutting down, or is "lost". A lost worker may later have
+            "returned" with its memory intact, or been "restarted" under the same name.
+        incarnation: Tells a restarted worker from its predecessor: each `init_rpc` draws a new number.
+        epoch: Counts the times that this worker has made contact with that name, from 1.
+        reason: Why it was lost, or the exception that made it leave.
     """
 
     worker: WorkerInfo
@@ -94,38 +100,40 @@ class Options:
         self.settings = settings
 
     def set_device_map(self, to: str, device_map: Mapping[Any, Any]) -> None:
-        """Adds to the map that places the tensors of calls to a worker. Results take it backwards.
+        """Says on which of a callee's devices the tensors of calls arrive. Results come back the same way.
 
         Args:
             to: The callee's name.
-            device_map: From this worker's devices to the callee's, one-to-one. Each is an index, a string
-                or a `torch.device`, and may be the CPU.
+            device_map: Maps this worker's devices one-to-one to the callee's, and adds to any earlier map.
+                Each device is an index, a string or a `torch.device`, and may be the CPU.
         """
         self.device_maps[to] = to_map(to, self.device_maps.get(to, {}), device_map)
 
     def set_devices(self, devices: Sequence[DeviceLike]) -> None:
-        """Sets the devices on which functions and callbacks get streams, and tensors may arrive.
+        """Sets the devices on which tensors may arrive, and on which functions and callbacks get streams.
 
-        By default they are this worker's ends of its own device maps and of the other workers'.
+        By default they are all devices of this worker that appear in any worker's device map.
         """
         self.devices = to_devices(devices)
 
 
 class BackendOptions(Options):
-    """Options for `init_rpc`. Each stays open to change, as an attribute, until then.
+    """Options for `init_rpc`. Each is also an attribute, which you may change until then.
 
     Args:
-        num_worker_threads: Functions that this worker runs at once, not counting those that wait for a call.
-        rpc_timeout: Seconds that a call may take unless it says otherwise; 0 for no limit.
+        num_worker_threads: How many functions this worker runs at once. One that is waiting for a call of its
+            own does not count.
+        rpc_timeout: The default time-out of a call in seconds, or 0 for no limit.
         init_method: Where the workers meet: `env://`, `tcp://HOST:PORT` or `file:///PATH`. With
-            `worker+tcp://HOST:PORT` there is no store: this one joins the open group of the worker there.
+            `worker+tcp://HOST:PORT`, this worker joins the open group of the worker that listens there.
         init_timeout: Seconds that `init_rpc` waits for the other workers.
         device_maps: For each callee's name, a map as for `set_device_map`.
         devices: As for `set_devices`.
         on_member_change: Called with each `MemberEvent`, in order, on one of tensorway's threads.
         config_file: A TOML file to read in place of the one that `TENSORWAY_CONFIG` names.
-        settings: Any configuration key, such as `transports=["tcp"]`. These win over environment and file.
-            Their attribute is the dict `settings`. TensorPipe's `_transports` and `_channels` are ignored.
+        **settings: Any configuration key, such as `transports=["tcp"]`. These win over the environment and
+            the file, and are kept in the dict `settings`. TensorPipe's `_transports` and `_channels` are
+            accepted and ignored.
     """
 
     __slots__ = (

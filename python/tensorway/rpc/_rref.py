@@ -17,9 +17,10 @@ _T = TypeVar("_T", covariant=True)
 
 
 class RRef(Generic[_T]):
-    """Keeps a value alive on its owner. It may be an argument or a result, or lie anywhere inside one.
+    """A reference to a value that stays on one worker, its owner, for as long as any worker refers to it.
 
-    `RRef(value)` makes one that this worker owns. Two are equal if they refer to the same value.
+    `remote` returns one, and `RRef(value)` makes one that this worker owns. Pass it anywhere in the arguments
+    or the result of a call. Two are equal if they refer to the same value.
     """
 
     __slots__ = ("__weakref__", "_handle", "_missing_method")
@@ -31,10 +32,10 @@ class RRef(Generic[_T]):
         self._handle = current().worker.own(value)
 
     def to_here(self, timeout: float | None = DEFAULT_TIMEOUT, *, out: Any = None) -> _T:
-        """Waits for the value and returns a copy, or on the owner the value itself.
+        """Waits for the value and returns a copy of it. On the owner it returns the value itself.
 
-        Raises what its function raised, or `PeerLost` if the owner has died, restarted or been given up.
-        `out` is as for `rpc_sync`, on the owner too.
+        It raises what the function that made the value raised, or `PeerLost` if the owner is lost or has
+        restarted. `timeout` and `out` are as for `rpc_sync`.
         """
         if timeout == DEFAULT_TIMEOUT or timeout is None:
             timeout = current().timeout
@@ -42,7 +43,7 @@ class RRef(Generic[_T]):
         return value
 
     def local_value(self) -> _T:
-        """On the owner, waits for the value and returns it."""
+        """Waits for the value and returns it. Only the owner may call this."""
         if not self._handle.is_owner():
             name, rank, fork = self._handle.holder()
             owner_name, owner_rank = self._handle.owner()
@@ -56,36 +57,44 @@ class RRef(Generic[_T]):
         return value
 
     def owner(self) -> WorkerInfo:
+        """Returns the worker that holds the value."""
         return WorkerInfo(*self._handle.owner())
 
     def owner_name(self) -> str:
+        """Returns the name of the worker that holds the value."""
         return self._handle.owner()[0]
 
     def is_owner(self) -> bool:
+        """Returns whether this worker holds the value."""
         return self._handle.is_owner()
 
     def confirmed_by_owner(self) -> bool:
-        """Whether the owner is known to keep the value for this worker."""
+        """Returns whether the owner has acknowledged this worker's reference."""
         return self._handle.confirmed()
 
     def rpc_sync(self, timeout: float | None = DEFAULT_TIMEOUT) -> Any:
-        """A stand-in whose methods run on the value, on its owner, through `rpc_sync`."""
+        """Returns a proxy: `rref.rpc_sync().method(x)` runs the value's method on the owner, and waits."""
         return _Proxy(self, rpc_sync, timeout)
 
     def rpc_async(self, timeout: float | None = DEFAULT_TIMEOUT) -> Any:
-        """The same through `rpc_async`. It does not wait for the value to be made."""
+        """Returns a proxy whose methods return a future, without waiting for the value to be made."""
         return _Proxy(self, rpc_async, timeout)
 
     def remote(self, timeout: float | None = DEFAULT_TIMEOUT) -> Any:
-        """The same through `remote`.
+        """Returns a proxy whose methods leave their result on the owner, and return an `RRef` to it.
 
-        A method that the value lacks raises when the result is used, or at once if `rpc_sync()` has just
-        found that.
+        A missing method raises `AttributeError` when the result is used, or at once if a call through
+        `rpc_sync()` has just found it missing.
         """
         return _Proxy(self, remote, timeout)
 
     def backward(self, dist_autograd_ctx_id: int = -1, retain_graph: bool = False) -> None:
-        """Runs a backward pass from the value, a scalar: in that autograd context, or a local one without."""
+        """Runs a backward pass from the value, which must be a scalar tensor.
+
+        Args:
+            dist_autograd_ctx_id: An autograd context. The owner may omit it, for a local backward pass.
+            retain_graph: Keeps the graph for another backward pass.
+        """
         if not self.is_owner():
             if dist_autograd_ctx_id == -1:
                 raise InvalidArgument("User RRefs require 'dist_autograd_ctx_id' to be specified")
@@ -161,9 +170,9 @@ def remote(
     kwargs: Mapping[str, Any] | None = None,
     timeout: float | None = DEFAULT_TIMEOUT,
 ) -> RRef[Any]:
-    """Starts a call as `rpc_async` does, but leaves the result on the callee and returns a reference to it.
+    """Starts a call like `rpc_async`, but leaves the result on the callee and returns a reference to it.
 
-    If the call fails, or takes longer than `timeout`, using the reference raises that.
+    If the call fails or takes longer than `timeout`, using the reference raises that error.
     """
     session = current()
     if timeout == DEFAULT_TIMEOUT or timeout is None:

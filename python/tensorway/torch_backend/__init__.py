@@ -1,6 +1,7 @@
-"""Importing this adds `BackendType.TENSORWAY` to `torch.distributed.rpc`, and changes nothing else in torch.
+"""Runs `torch.distributed.rpc` over tensorway.
 
-`python -m tensorway.torch_backend script.py` runs a script on it unchanged.
+Importing this module adds `BackendType.TENSORWAY` to `torch.distributed.rpc`, and changes nothing else in
+torch. `python -m tensorway.torch_backend script.py` runs an unchanged script on that backend.
 """
 
 # First, because it says what is wrong if torch is missing or is another version.

@@ -12,7 +12,10 @@ from ..rpc._options import Options
 
 
 class BackendOptions(Options, RpcBackendOptions):
-    """Has the keywords, attributes and methods of `tensorway.rpc.BackendOptions`, and so TensorPipe's."""
+    """Options for `torch.distributed.rpc.init_rpc` on this backend.
+
+    It has the keywords, attributes and methods of `tensorway.rpc.BackendOptions`, which include TensorPipe's.
+    """
 
     def __init__(self, **keywords: Any) -> None:
         RpcBackendOptions.__init__(self)

@@ -1,6 +1,6 @@
-"""Keeps many copies of a model current, from any sharding to any other. It needs no torch.
+"""Copies a trainer's weights to the processes that serve the model, from any sharding to any other.
 
-See docs/weights.md.
+The trainer makes a `Publisher`, and each copy of the model a `Subscriber`. Neither needs torch.
 """
 
 from ._publisher import Publisher

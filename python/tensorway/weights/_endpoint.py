@@ -60,11 +60,11 @@ class Endpoint(Generic[_Native]):
             return self._binding
 
     def metrics(self) -> dict[str, int]:
-        """Versions, lag and counts of bytes; see docs/weights.md."""
+        """Returns the versions, the lag between them, and counts of the bytes that have moved."""
         return self._native.metrics()
 
     def prometheus(self) -> str:
-        """The same in Prometheus's text format."""
+        """Returns the metrics in Prometheus's text format."""
         lines = []
         for key, value in self.metrics().items():
             counts = key.startswith("bytes_") or key == "retries"

@@ -10,15 +10,18 @@ from ._endpoint import Endpoint, checked_integer
 
 
 class Publisher(Endpoint[_native.Publisher]):
-    """Offers versions of a model to subscribers. Every rank of the trainer makes one, in any order.
+    """Offers versions of a model's weights to subscribers. Every rank of the trainer makes one, in any order.
 
     Args:
-        tensors: Maps names to arrays, `DTensor`s or `Shard`s: what this rank holds.
-        url: Where rank 0 listens, the same on all ranks. There, port 0 or None picks a free port.
-        config: Any configuration key, such as `secret`.
+        tensors: Maps names to the arrays, `DTensor`s or `Shard`s that this rank holds, as a state dict does.
+        url: Where rank 0 listens, such as "tcp://trainer0:29700". Pass the same one on all ranks. On rank 0,
+            port 0 or None picks a free port.
+        rank: This process's rank in the trainer.
+        world_size: The number of ranks in the trainer.
+        **config: Any configuration key, such as `secret`.
 
     Attributes:
-        url: What subscribers and other ranks connect to, with the real port.
+        url (str): What subscribers and other ranks connect to, with the real port.
     """
 
     def __init__(
@@ -43,12 +46,13 @@ class Publisher(Endpoint[_native.Publisher]):
         self.url = self._native.url()
 
     def publish(self, version: int | None = None) -> int:
-        """Copies this rank's tensors as a new version, which exists once all ranks have published it.
+        """Copies this rank's tensors as a new version, and returns the version's number.
 
-        It returns the version as soon as the tensors may be written again, and waits for no subscriber.
+        It returns as soon as training may write the tensors again, and waits for no subscriber and no other
+        rank. Subscribers see the version once all ranks have published it.
 
         Args:
-            version: Must be above the last one. By default it is the next, counting from 1.
+            version: A number above the last one, and the same on all ranks. By default it counts from 1.
         """
         if version is not None:
             version = checked_integer("version", version, 1, 63)

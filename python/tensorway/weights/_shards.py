@@ -14,7 +14,13 @@ from .._errors import InvalidArgument
 
 @dataclass(frozen=True, eq=False)
 class Shard:
-    """`array` is the box at `offset` of a whole tensor of that `shape`. Both count elements."""
+    """Says which part of a larger tensor an array holds.
+
+    Attributes:
+        array: The part itself, which may be a strided view.
+        offset: The index of its first element in the whole tensor, with one number for each dimension.
+        shape: The shape of the whole tensor.
+    """
 
     array: Any
     offset: Sequence[int]

@@ -18,15 +18,15 @@ def _wanted(version: int | None) -> int:
 
 
 class Subscriber(Endpoint[_native.Subscriber]):
-    """Writes a trainer's versions into arrays of this process. It may start before or after the trainer.
+    """Writes a trainer's weights into arrays of this process. It may start before or after the trainer.
 
     Args:
-        url: That of the trainer's rank 0.
-        tensors: Maps any of the trainer's names to arrays, `DTensor`s or `Shard`s, which may be strided views
-            and of another floating-point type.
-        in_place: Saves the staging memory. An update that fails may then have written some of the tensors,
-            and if so sets `version` to 0.
-        config: Any configuration key, such as `secret`.
+        url: The `url` of the trainer's publisher.
+        tensors: Maps some or all of the trainer's names to the arrays, `DTensor`s or `Shard`s to write. They
+            may be strided views, and may have another floating-point type than the trainer's.
+        in_place: Writes straight into the tensors, which saves the memory of a staging copy. An update that
+            fails may then leave them partly written, and if so sets `version` to 0.
+        **config: Any configuration key, such as `secret`.
     """
 
     def __init__(
@@ -42,16 +42,18 @@ class Subscriber(Endpoint[_native.Subscriber]):
 
     @property
     def version(self) -> int:
-        """The version that the tensors have, or 0."""
+        """The version that the tensors hold, or 0 before the first update."""
         version = self._native.version()
         return self._last_version if version is None else version
 
     def update(self, version: int | None = None, timeout: float | None = None) -> int:
-        """Writes all of the newest version and returns its number, or raises and writes nothing.
+        """Writes the newest version into the tensors, and returns its number.
+
+        If it raises, no tensor has changed, unless the subscriber is `in_place`.
 
         Args:
-            version: Waits for this one or a later one. By default it waits only if there is none yet.
-            timeout: In seconds, after which it raises `TimedOut`.
+            version: Waits for this version or a later one. By default it waits only if none exists yet.
+            timeout: Seconds after which it raises `TimedOut`. None means no limit.
         """
         wanted = _wanted(version)
         began, binding = time.monotonic(), self._current_binding()
@@ -67,9 +69,10 @@ class Subscriber(Endpoint[_native.Subscriber]):
         return written
 
     def prefetch(self, version: int | None = None) -> Future[int]:
-        """Fetches in the background what `update` would, so that only a local copy is left for that.
+        """Fetches a version in the background, so that the next `update` is only a local copy.
 
-        The future gives the version. The tensors are not touched.
+        It returns a future of the version's number, and leaves the tensors alone. `version` is as for
+        `update`.
         """
         wanted = _wanted(version)
         self._current_binding()

@@ -29,7 +29,10 @@ _streams: list[Stream] = []
 
 
 class Stream:
-    """An ordered queue on each worker. Streams overlap, and a tensor belongs to the one that made it."""
+    """A queue of commands that each worker runs in order. Different streams run at the same time.
+
+    A tensor belongs to the stream that made it. To use it on another stream, `borrow` it.
+    """
 
     def __init__(self, name: str) -> None:
         self.name = name
@@ -40,9 +43,14 @@ class Stream:
         return f"Stream({self.name!r})"
 
     def borrow(self, tensor: _T, mutable: bool = False) -> _T:
-        """An alias on this stream, until it is dropped. Its first use waits for the owner's earlier work.
+        """Returns an alias of another stream's tensor for use on this stream, until you `drop` the alias.
 
-        While a borrow is shared nobody writes, and while it is mutable only the borrow has access.
+        Its first use waits for the earlier work of the stream that owns the tensor.
+
+        Args:
+            tensor: A mesh tensor.
+            mutable: Lets this stream write the tensor, and keeps all other streams from using it. Otherwise
+                all may read it, and none may write it.
         """
         if mutable and tensor.requires_grad and torch.is_grad_enabled():
             raise ValueError("a tensor that requires a gradient can be borrowed mutably only under no_grad")
@@ -160,7 +168,7 @@ def active_target(mesh: RankGrid | None, stream: Stream) -> Iterator[None]:
 
 @contextmanager
 def active_mesh(mesh: RankGrid | None) -> Iterator[None]:
-    """Sends this thread's torch operators, factories included, to `mesh`. None restores local execution."""
+    """Runs this thread's torch operators, factories included, on `mesh`. None runs them locally again."""
     if mesh is not None and not isinstance(mesh, RankGrid):
         raise TypeError(f"active_mesh takes a DeviceMesh or None, not {type(mesh).__name__}")
     with active_target(mesh, current().stream):
@@ -180,7 +188,7 @@ def following_tensors() -> Iterator[None]:
 
 @contextmanager
 def active_stream(stream: Stream) -> Iterator[None]:
-    """Puts this thread's commands on `stream`."""
+    """Puts this thread's commands on `stream` for the length of a `with` block."""
     if not isinstance(stream, Stream):
         raise TypeError(f"active_stream takes a mesh.Stream, not {type(stream).__name__}")
     with active_target(current().mesh, stream):
@@ -188,6 +196,7 @@ def active_stream(stream: Stream) -> Iterator[None]:
 
 
 def get_active_stream() -> Stream:
+    """Returns the stream that this thread's commands go to."""
     return current().stream
 
 

@@ -50,12 +50,12 @@ class Host:
 
 
 class Context:
-    """A controller. Its workers end when it shuts down, or when this process ends in any way.
+    """Starts and controls the workers of a mesh. They end when it shuts down, or when this process ends.
 
     Args:
-        listen: Where `python -m tensorway.mesh.host` finds it, such as "tcp://10.0.0.1:29600". By default its
-            hosts are all this machine.
-        settings: Any configuration key, for the controller and its workers.
+        listen: The address that `python -m tensorway.mesh.host` connects to from each machine, such as
+            "tcp://node0:29600". Without it, all workers start on this machine.
+        **settings: Any configuration key, for the controller and its workers.
     """
 
     def __init__(self, listen: str | None = None, **settings: Setting) -> None:
@@ -79,11 +79,11 @@ class Context:
 
     @property
     def url(self) -> str | None:
-        """`listen`, with the actual port if that was 0."""
+        """The `listen` address, with the real port if that was 0."""
         return None if self._registry is None else self._registry.url
 
     def request_hosts(self, n: int, timeout: float = 1800) -> list[Host]:
-        """Returns `n` more hosts. With `listen`, waits until that many host programs have reported."""
+        """Returns `n` more hosts. With `listen`, waits up to `timeout` seconds for them to connect."""
         self._require_open()
         if operator.index(n) < 1:
             raise InvalidArgument(f"the number of hosts must be positive: got {n}")
@@ -94,7 +94,10 @@ class Context:
         return hosts
 
     def return_hosts(self, hosts: Iterable[Host]) -> None:
-        """Ends their workers at once, so what still needs those fails. The hosts can be requested again."""
+        """Ends the hosts' workers at once, so that commands which need them fail.
+
+        The hosts can be requested again.
+        """
         for host in self._check_owned(list(hosts)):
             self._hosts.remove(host)
             self._workers.in_service.difference_update(host._ranks)
@@ -104,7 +107,7 @@ class Context:
     def shutdown(self, timeout: float = 60) -> None:
         """Waits for up to `timeout` seconds for the commands that were issued, and ends the workers.
 
-        If one has failed and no fetch has raised, the first failure is logged.
+        If a command has failed and no future has raised a failure, the first failure is logged.
         """
         if self._closed or os.getpid() != self._process:
             return
@@ -137,9 +140,9 @@ class Context:
 
 
 def world_mesh(ctx: Context, hosts: Sequence[Host], gpu_per_host: int) -> DeviceMesh:
-    """Starts that many workers on each host, and returns them as a mesh with the dimensions "host" and "gpu".
+    """Starts `gpu_per_host` workers on each host, and returns a mesh with the dimensions "host" and "gpu".
 
-    Each worker has one GPU, or on a host without any only the CPU.
+    Each worker gets one GPU. On a host without GPUs, the workers use the CPU.
     """
     ctx._require_open()
     if operator.index(gpu_per_host) < 1 or not ctx._check_owned(hosts):

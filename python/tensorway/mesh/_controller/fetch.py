@@ -23,12 +23,16 @@ _T = TypeVar("_T")
 
 
 class Future(BaseFuture[_T]):
-    """The result of a fetch or a method. It settles once nothing that it depends on can still fail."""
+    """The result of `fetch_shard`, or of a method of a spawned object.
+
+    It is done once nothing that the result depends on can still fail.
+    """
 
     def __init__(self, mesh: RankGrid, outcome: CommandOutcome, values: RankValues, is_list: bool) -> None:
         self._mesh, self._outcome, self._values, self._is_list = mesh, outcome, values, is_list
 
     def done(self) -> bool:
+        """Returns whether the value or the failure is known."""
         return self._outcome.done()
 
     def result(self, timeout: float | None = None) -> _T:
@@ -36,7 +40,7 @@ class Future(BaseFuture[_T]):
         return self.wait(timeout)
 
     def exception(self, timeout: float | None = None) -> RemoteException | None:
-        """Waits as `wait` does, and returns the failure, or None."""
+        """Waits like `wait`, and returns the failure instead of raising it, or None."""
         try:
             self.wait(timeout)
         except RemoteException as failure:
@@ -98,11 +102,12 @@ def issue_with_future(
 def fetch_shard(
     obj: Any, coordinates: Mapping[str, int] | None = None, preprocess: RemoteFunction | None = None
 ) -> Future[Any]:
-    """One rank's copy of `obj`, which may be any nesting of tensors of the active mesh. They come on the CPU.
+    """Returns a future of one rank's copy of `obj`, with its tensors on the CPU.
 
     Args:
-        coordinates: One for each dimension of the mesh; by default all 0.
-        preprocess: The worker sends `preprocess(obj)` instead. Its stand-in is not used.
+        obj: Any nested structure of tensors of the active mesh, such as a state dict.
+        coordinates: The rank's coordinate on each dimension of the mesh. By default all are 0.
+        preprocess: A remote function. The worker sends `preprocess(obj)` instead of `obj`.
     """
     mesh, stream, _ = current()
     if mesh is None:

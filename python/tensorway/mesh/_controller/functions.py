@@ -22,7 +22,10 @@ _MAX_KEY_BYTES = 1 << 16
 
 
 class RemoteFunction(RemoteFunctionBase):
-    """Calling it issues a command, and returns what its stand-in has promised."""
+    """A function that runs on every rank of the active mesh. `remote_function` makes one.
+
+    A call returns at once, with mesh tensors shaped like the results of its stand-in.
+    """
 
     def __init__(self, path: str, stand_in: Callable[..., Any]) -> None:
         functools.update_wrapper(self, stand_in)
@@ -107,11 +110,14 @@ class _NoGradient(torch.autograd.Function):
 
 
 def remote_function(path: str) -> Callable[[Callable[..., Any]], RemoteFunction]:
-    """Decorates the stand-in of the function that workers import as `path`, such as "module.function".
+    """Makes a decorator for the stand-in of a function that the workers run.
 
-    The stand-in runs on the controller, on tensors without data. Its results must have the structure, shapes
-    and types of the real ones, be views where those are, and it must write the arguments that the function
-    writes. Anything but a tensor in its results is returned as it is.
+    The stand-in runs on the controller, on tensors without data, to predict what the real function does. Its
+    results must have the structure, shapes and types of the real ones, and be views where those are. It must
+    write the arguments that the real function writes. Results other than tensors are returned as they are.
+
+    Args:
+        path: The name under which workers import the real function, such as "module.function".
     """
     if not isinstance(path, str) or not re.fullmatch(r"\w+(\.\w+)+", path):
         raise ValueError(f'remote_function takes a dotted path such as "module.function": got {path!r}')

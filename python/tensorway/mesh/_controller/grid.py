@@ -79,14 +79,14 @@ class RankGrid(MeshBase):
         return self
 
     def size(self, dim: str | None = None) -> int:
-        """The number of ranks along `dim`, or in the whole mesh."""
+        """Returns the number of ranks along `dim`, or in the whole mesh."""
         if dim is None:
             return len(self.processes)
         self._require(dim, error=KeyError)
         return self.processes.sizes[self.names.index(dim)]
 
     def __call__(self, **selection: int | slice) -> Self:
-        """A part of the mesh: an integer removes a dimension, and a slice narrows it."""
+        """Selects ranks, as in `world(host=0, gpu=slice(0, 2))`. An integer removes its dimension."""
         self._require(*selection)
         offset, kept = self.processes.offset, []
         for name, (size, stride) in self._dimensions().items():
@@ -107,7 +107,7 @@ class RankGrid(MeshBase):
         return self._with(kept, offset)
 
     def split(self, **factors: Sequence[str] | int) -> Self:
-        """Factors dimensions, as in `split(gpu=("a", "b"), b=2)`. One size of each may be left out."""
+        """Splits dimensions, as in `split(gpu=("a", "b"), b=2)`. One size of each split may be left out."""
         sizes = {name: size for name, size in factors.items() if isinstance(size, int)}
         parts = {name: names for name, names in factors.items() if not isinstance(names, int)}
         self._require(*parts)
@@ -132,7 +132,7 @@ class RankGrid(MeshBase):
         return self._with(dimensions)
 
     def flatten(self, name: str) -> Self:
-        """The same ranks along one dimension. They must be evenly spaced."""
+        """Returns the same ranks along one dimension called `name`. They must be evenly spaced."""
         ranks = list(self.processes)
         stride = ranks[1] - ranks[0] if len(ranks) > 1 else 1
         if ranks != list(range(ranks[0], ranks[-1] + 1, stride)):
@@ -140,7 +140,7 @@ class RankGrid(MeshBase):
         return self._with([(name, (len(ranks), stride))])
 
     def rename(self, **names: str) -> Self:
-        """As in `rename(host="dp", gpu="tp")`."""
+        """Returns the same ranks with renamed dimensions, as in `rename(host="dp", gpu="tp")`."""
         self._require(*names)
         return self._with([(names.get(name, name), shape) for name, shape in self._dimensions().items()])
 

@@ -38,9 +38,10 @@ def _reserve(number: int, mesh: RankGrid) -> torch.Tensor:
 
 
 class ObjectHandle:
-    """From `DeviceMesh.spawn`. Each method gives a `Future` of the ranks' results, as a list in rank order.
+    """Refers to one Python object on each rank. `DeviceMesh.spawn` makes it.
 
-    Its calls run on the stream that was active when it was made. The objects end when it is dropped.
+    Calling a method on the handle calls it on every rank, and returns a `Future` of the results, as a list in
+    rank order. Calls run on the stream that was active at `spawn`. The objects are freed with the handle.
     """
 
     def __init__(

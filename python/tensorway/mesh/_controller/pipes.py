@@ -16,7 +16,7 @@ from .tensor import DeviceMesh, Tensor
 
 
 class TensorOptions(TypedDict, total=False):
-    """The keywords of `torch.empty`."""
+    """The keywords of `Pipe.pop`, which are those of `torch.empty`."""
 
     dtype: torch.dtype
     layout: torch.layout
@@ -48,7 +48,10 @@ def _pop(
 
 
 class Pipe:
-    """From `create_pipe`. It belongs to the mesh and stream that were active, and closes once dropped."""
+    """A pair of queues between each rank and its helper process. `create_pipe` makes it.
+
+    It belongs to the mesh and stream that were active then, and closes when it is garbage-collected.
+    """
 
     def __init__(self, pipe: Tensor) -> None:
         self._pipe = pipe
@@ -58,7 +61,10 @@ class Pipe:
         _push(self._pipe, tensor)
 
     def pop(self, sizes: Sequence[int], **options: Unpack[TensorOptions]) -> Tensor:
-        """The next tensor of each rank's helper. It fails if one has other sizes or another dtype."""
+        """Returns the next tensor of each rank's helper, without waiting for it.
+
+        The command fails if a helper's tensor has other sizes or another dtype than you give here.
+        """
         if unknown := options.keys() - TensorOptions.__optional_keys__:
             raise TypeError(f"pop got the keyword {unknown.pop()!r}, which TensorOptions lacks")
         requires_grad, pin_memory = options.pop("requires_grad", False), options.pop("pin_memory", False)
@@ -69,11 +75,11 @@ class Pipe:
 
 
 def create_pipe(fn: Callable[..., object] | RemoteFunction, *args: Any, max_messages: int = 16) -> Pipe:
-    """Starts `fn(end, coordinates, *args)` in a process beside each rank of the active mesh.
+    """Starts `fn(end, coordinates, *args)` in a helper process beside each rank of the active mesh.
 
-    `coordinates` is a dict. `end.push(tensor)` waits while `max_messages` are queued, and `end.pop()` while
-    none is. Once the pipe has closed, and for `pop` is empty, they raise `EOFError`, which ends the helper
-    quietly.
+    `coordinates` is a dict of the rank's coordinates. The helper sends with `end.push(tensor)`, which waits
+    while `max_messages` are queued, and receives with `end.pop()`. Once the pipe has closed, `push` raises
+    `EOFError`, and so does `pop` when nothing is left. That error ends the helper quietly.
     """
     if not callable(fn):
         raise TypeError(f"create_pipe takes a function, not {type(fn).__name__}")

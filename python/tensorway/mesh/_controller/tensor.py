@@ -21,13 +21,17 @@ from .reads import read_agreed_value
 
 
 class DeviceMesh(RankGrid):
-    """Some of a context's workers, arranged along named dimensions. It comes from `world_mesh`.
+    """Workers, called ranks, that are arranged along named dimensions. `world_mesh` makes one.
 
     Meshes with the same names and processes are the same object.
+
+    Attributes:
+        names (tuple[str, ...]): The names of the dimensions.
+        processes (NDSlice): The ranks, as a sequence.
     """
 
     def rank(self, dim: str) -> Tensor:
-        """A scalar tensor on this mesh, of each worker's coordinate along `dim`."""
+        """Returns a scalar mesh tensor that holds each rank's coordinate along `dim`."""
         self._require(dim, error=KeyError)
         with active_mesh(self):
             coordinate: Tensor = collectives.coordinate(self, dim)
@@ -43,7 +47,10 @@ class DeviceMesh(RankGrid):
 
 
 class Tensor(torch.Tensor):
-    """One shard on each rank of a mesh. It has no data here. Operators under `active_mesh` make them."""
+    """Stands for one shard on each rank of a mesh. Operators under `active_mesh` return these.
+
+    All shards have the same shape. The controller holds only that shape, and no data.
+    """
 
     __torch_function__ = disabled_torch_function
 
@@ -51,14 +58,17 @@ class Tensor(torch.Tensor):
 
     @property
     def mesh(self) -> DeviceMesh:
+        """The mesh whose ranks hold the shards."""
         return cast(DeviceMesh, mesh_of(self))
 
     @property
     def stream(self) -> Stream:
+        """The stream that the tensor belongs to."""
         return stream_of(self)
 
     @property
     def dropped(self) -> bool:
+        """Whether the tensor has been freed by `drop`."""
         return _native.mesh_and_stream(self)[2]
 
     def drop(self) -> None:
@@ -69,34 +79,39 @@ class Tensor(torch.Tensor):
             raise error.for_user("drop", {"self": self}) from None
 
     def reduce(self, dim: str, reduction: str = "sum", scatter: bool = False) -> Tensor:
-        """Combines the shards of the ranks that differ only along `dim`.
+        """Combines the shards of the ranks that differ only along `dim`, by a collective.
 
         Args:
+            dim: A dimension of the mesh.
             reduction: "sum", "avg", "product", "min", "max", "band", "bor" or "bxor"; or "stack", which
-                gathers them along a new leading axis.
-            scatter: The leading axis has an entry for each of those ranks, and each gets only its own.
+                gathers the shards along a new leading axis.
+            scatter: Gives each rank only its own entry of the leading axis, which must have one for each.
         """
         return collectives.reduce(self, dim, reduction, scatter)
 
     def reduce_(self, dim: str, reduction: str = "sum") -> Tensor:
-        """`reduce` in place."""
+        """Like `reduce`, but writes the result into this tensor."""
         return collectives.reduce_in_place(self, dim, reduction)
 
     def to_mesh(self, dest: DeviceMesh) -> Tensor:
-        """A copy on the ranks of `dest` with the same coordinates, repeated along its other dimensions."""
+        """Copies each shard to the ranks of `dest` that have the same named coordinates.
+
+        The shards are repeated along the dimensions that only `dest` has.
+        """
         return collectives.to_mesh(self, {}, dest)
 
     def slice_mesh(self, **selection: int | slice) -> Slice:
-        """Picks the sources for `to_mesh`."""
+        """Selects the ranks that `to_mesh` copies from, as in `tensor.slice_mesh(host=0).to_mesh(dest)`."""
         self.mesh(**selection)
         return Slice(self, selection)
 
     def backward(self, *args: Any, **kwargs: Any) -> None:
+        """Computes the gradient of the sum of all ranks' shards."""
         with active_target_of(self):
             super().backward(*args, **kwargs)  # type: ignore[no-untyped-call]
 
     def tolist(self) -> Any:
-        """Waits for the values, on which all ranks must agree, as `item` does."""
+        """Waits for the values and returns them. Like `item`, it raises if the ranks' values differ."""
         return read_agreed_value(torch.Tensor.tolist, self)
 
     def numpy(self, *, force: bool = False) -> Any:

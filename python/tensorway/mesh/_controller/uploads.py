@@ -82,9 +82,9 @@ def _copy_with(obj: _T, send: Callable[[torch.Tensor], torch.Tensor]) -> _T:
 
 
 def replicate(obj: _T) -> _T:
-    """A deep copy of a local module, optimizer state or nesting of tensors, on every rank of the active mesh.
+    """Deep-copies a local module, or any nested structure of tensors, to every rank of the active mesh.
 
-    Tied weights stay tied. An optimizer comes with its model, as `replicate((model, optimizer))`.
+    Tied weights stay tied. Copy an optimizer together with its model, as `replicate((model, optimizer))`.
     """
     mesh, stream = require_mesh("replicate")
     found = _find([obj], (torch.Tensor, torch.optim.Optimizer))
@@ -100,9 +100,9 @@ def replicate(obj: _T) -> _T:
 
 
 def scatter(tensor: _T, dim: str) -> _T:
-    """Splits a local tensor's leading axis evenly along `dim` of the active mesh. Each rank is sent its part.
+    """Splits a local tensor's leading axis evenly along `dim` of the active mesh. Each rank gets its part.
 
-    Of a nesting, such as a batch in a dict, it splits every tensor.
+    Given a nested structure, such as a batch in a dict, it splits every tensor in it.
     """
     mesh, stream = require_mesh("scatter")
     size, found = mesh.size(dim), _find([tensor], (torch.Tensor,)).values()
