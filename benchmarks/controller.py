@@ -99,7 +99,7 @@ def on_stand_ins(settings: dict[str, str], hosts: int, per_host: int, rounds: in
         ranks = mesh.NDSlice(0, [len(workers.add(started))], [1])
         # Opens a pipe to each rank, as `world_mesh` does.
         workers.in_service.update(ranks)
-        workers.send_default_dtype()
+        workers.send_torch_settings()
 
         def chain() -> None:
             issue_chain()

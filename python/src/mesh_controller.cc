@@ -37,7 +37,7 @@ struct MeshState {
   py::handle tensor_type;
   py::handle argument_error_type;
   py::handle plan_operator;
-  py::handle send_default_dtype;
+  py::handle send_torch_settings;
   CallSites call_sites;
   PlanCache cache;
   /// By `OpOverload`.
@@ -137,24 +137,24 @@ void give_own_shard(const at::Tensor& tensor, Controller::CommandSpec spec) {
   tensor.unsafeGetTensorImpl()->set_backend_meta(made.front());
 }
 
-/// A worker's streams share one default dtype, so it changes only while none of them has work.
-void sync_default_dtype(const MeshHandle& mesh) {
-  const c10::ScalarType dtype = c10::get_default_dtype_as_scalartype();
-  if (dtype == mesh.controller->default_dtype) return;
+/// A worker's streams share torch's settings, so those change only while none of them has work.
+void sync_torch_settings(const MeshHandle& mesh) {
+  const mesh::TorchSettings settings = mesh::current_torch_settings();
+  if (settings == mesh.controller->torch_settings) return;
   {
     const InterruptCheck check = signal_check();
     const NoGil no_gil;
     mesh.controller->drain({}, check);
   }
-  call(mesh_state.send_default_dtype, {py::int_(mesh.id)});
-  mesh.controller->default_dtype = dtype;
+  call(mesh_state.send_torch_settings, {py::int_(mesh.id)});
+  mesh.controller->torch_settings = settings;
 }
 
 /// Also forgets the known scalars that the command may change.
 Controller::CommandSpec prepare_spec(CommandKind kind, const MeshPtr& mesh, StreamId stream,
                                      const Inputs& inputs, const Plan& plan, std::string_view argument,
                                      std::uint64_t seed) {
-  sync_default_dtype(*mesh);
+  sync_torch_settings(*mesh);
   for (const std::uint32_t input : plan.effects.mutated)
     Shard::of(inputs.at(input))->aliases->known_scalar_id = 0;
   if (kind != CommandKind::kOperator) {
@@ -477,8 +477,8 @@ void bind_mesh_controller(py::module_& module) {
   bind_mesh_fast_path(module);
 
   module.def("install_mesh", [](py::type tensor_type, py::type argument_error_type,
-                                py::function plan_operator, py::function send_default_dtype) {
-    mesh_state.send_default_dtype = send_default_dtype.release();
+                                py::function plan_operator, py::function send_torch_settings) {
+    mesh_state.send_torch_settings = send_torch_settings.release();
     mesh_state.tensor_type = tensor_type.release();
     mesh_state.argument_error_type = argument_error_type.release();
     mesh_state.plan_operator = plan_operator.release();
@@ -508,6 +508,8 @@ void bind_mesh_controller(py::module_& module) {
     aliases.known_scalar_id = Shard::of(tensor)->id;
     aliases.known_scalar = value;
   });
+  module.def("current_torch_settings", mesh::current_torch_settings);
+  module.def("apply_torch_settings", mesh::apply_torch_settings);
   module.def("draw_seed", mesh::draw_seed);
   module.def("borrow", borrow);
   module.def("drop", [](const at::Tensor& tensor) {

@@ -159,6 +159,30 @@ def test_workers_follow_the_default_dtype(world):
         torch.set_default_dtype(torch.float32)
 
 
+@remote
+def torch_settings():
+    cudnn = torch.backends.cudnn
+    precision = ["highest", "high", "medium"].index(torch.get_float32_matmul_precision())
+    flags = torch.are_deterministic_algorithms_enabled(), cudnn.enabled, cudnn.deterministic, cudnn.allow_tf32
+    return torch.tensor([precision, *flags])
+
+
+def test_workers_follow_determinism_and_precision(world):
+    assert torch_settings().tolist() == [0, False, True, False, True]
+    try:
+        torch.use_deterministic_algorithms(True)
+        # Under that setting, torch fills new memory.
+        assert torch.empty(64).isnan().all()
+        for index, precision in (1, "high"), (2, "medium"):
+            torch.set_float32_matmul_precision(precision)
+            with torch.backends.cudnn.flags(enabled=False, deterministic=True, allow_tf32=False):
+                assert torch_settings().tolist() == [index, True, False, True, False]
+    finally:
+        torch.use_deterministic_algorithms(False)
+        torch.set_float32_matmul_precision("highest")
+    assert torch_settings().tolist() == [0, False, True, False, True]
+
+
 def test_a_gradient_through_a_remote_function_is_refused(world):
     sine = mesh.remote_function("torch.sin")(torch.sin)
 

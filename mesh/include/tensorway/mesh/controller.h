@@ -8,6 +8,7 @@
 #include "tensorway/mesh/command.h"
 #include "tensorway/mesh/history.h"
 #include "tensorway/mesh/router.h"
+#include "tensorway/mesh/torch_settings.h"
 #include "tensorway/rpc/agent.h"
 #include "tensorway/rpc/detail/locking_promise.h"
 
@@ -143,8 +144,8 @@ class Controller : public std::enable_shared_from_this<Controller> {
   /// Makes later commands throw `Closed`. Returns the earliest fault that any worker has reported.
   FaultPtr close();
 
-  /// The default dtype that the workers have now. Under the GIL.
-  c10::ScalarType default_dtype = c10::get_default_dtype_as_scalartype();
+  /// What the workers have now. Under the GIL.
+  TorchSettings torch_settings = current_torch_settings();
 
  private:
   /// A batch's commands for one mesh.

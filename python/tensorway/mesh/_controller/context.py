@@ -160,7 +160,7 @@ def world_mesh(ctx: Context, hosts: Sequence[Host], gpu_per_host: int) -> Device
             before,
             total,
             torch.initial_seed(),
-            str(workers.default_dtype).removeprefix("torch."),
+            workers.torch_settings,
         )
         host._call(HostLauncher.start, workers.settings, request)
     ranks = workers.add([host._call(HostLauncher.wait_started) for host in hosts])

@@ -207,5 +207,5 @@ _native.install_mesh(
     Tensor,
     TensorArgumentError,
     plan_operator,
-    lambda mesh_id: meshes_by_id[mesh_id]._workers.send_default_dtype(),
+    lambda mesh_id: meshes_by_id[mesh_id]._workers.send_torch_settings(),
 )

@@ -7,8 +7,6 @@ from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from typing import Any
 
-import torch
-
 from ... import PeerLost
 from ...rpc import _native, _session
 from .._shared.packing import call_worker_function
@@ -24,7 +22,7 @@ class WorkerGroup:
 
     def __init__(self, settings: AgentSettings) -> None:
         self.settings = settings
-        self.default_dtype = torch.get_default_dtype()
+        self.torch_settings = _native.current_torch_settings()
         # By rank: each worker's name, rank and URL, and the index of its GPU.
         self.members: list[tuple[str, int, str]] = []
         self.gpus: list[int | None] = []
@@ -69,11 +67,11 @@ class WorkerGroup:
             self.call(self.living(), "state.add_peers", self.members[ranks.start :], self.gpus[ranks.start :])
         self.in_service.update(ranks)
 
-    def send_default_dtype(self) -> None:
-        self.default_dtype = torch.get_default_dtype()
+    def send_torch_settings(self) -> None:
+        self.torch_settings = _native.current_torch_settings()
         for rank in self.living():
             with suppress(PeerLost):
-                self._agent.call_sync(rank, torch.set_default_dtype, (self.default_dtype,), None, 0)
+                self.call([rank], "state.apply_torch_settings", self.torch_settings)
 
     def disconnect(self) -> None:
         _session.stop(self._agent)

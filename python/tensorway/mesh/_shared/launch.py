@@ -24,7 +24,7 @@ class LaunchRequest:
     earlier_on_machine: int
     total_on_machine: int
     seed: int
-    default_dtype: str
+    torch_settings: int
 
 
 def python_command(module: str) -> list[str]:

@@ -104,7 +104,7 @@ def _become_worker(settings: AgentSettings, request: LaunchRequest, index: int, 
 def main() -> None:
     given_settings, given_request, reports = json.loads(sys.stdin.readline())
     settings, request = AgentSettings(**given_settings), LaunchRequest(**given_request)
-    torch.set_default_dtype(getattr(torch, request.default_dtype))
+    _native.apply_torch_settings(request.torch_settings)
     workers = []
     for index in range(request.count):
         if (pid := os.fork()) == 0:

@@ -95,6 +95,10 @@ def call_on_ranks(
         raise errors[0]
 
 
+def apply_torch_settings(settings: int) -> None:
+    _native.apply_torch_settings(settings)
+
+
 def add_peers(others: list[tuple[str, int, str]], gpus: list[int | None]) -> None:
     """Takes each rank's name, number and URL, and its GPU. No pipe opens until a call needs it."""
     worker = this_worker()
