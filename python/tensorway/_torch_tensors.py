@@ -24,6 +24,8 @@ _torch_compat.require("pipes")
 # Byte offsets: of the pointers to the storage and the version counter in a `TensorImpl`, and of the count in
 # the version counter.
 _STORAGE_OFFSET, _COUNTER_OFFSET, _COUNT_OFFSET = 16, 40, 16
+# Of the reference count in a version counter or a `StorageImpl`.
+_REFERENCES_OFFSET = 8
 
 # By type of device: the handle of the calling thread's current stream on a GPU.
 CURRENT_STREAM: dict[str, Callable[[int], int]] = {
@@ -47,7 +49,7 @@ def _check_version_counters() -> None:
                 return
     raise BufferError(
         "autograd cannot be told of a write, because this release of torch lays out a tensor in an unknown "
-        "way; use the release that tensorway was built with"
+        "way; install a release that tensorway's docs/install.md lists"
     )
 
 
@@ -58,6 +60,22 @@ def _version_counter(tensor: Any) -> tuple[int, Any]:
         alias = tensor.detach()
     counter = _core.word_at(tensor_id(alias) + _COUNTER_OFFSET)
     return counter and counter + _COUNT_OFFSET, alias
+
+
+class ReferenceCounts:
+    """The live counts of references to a tensor's version counter and to its storage.
+
+    The storage's includes one for its Python object. Raises `ValueError` for an inference tensor.
+    """
+
+    def __init__(self, tensor: Any) -> None:
+        count, alias = _version_counter(tensor)
+        if not count:
+            raise ValueError("it has no version counter")
+        storage = alias.untyped_storage()
+        self._owners = alias, storage
+        self.version_counter = ctypes.c_uint32.from_address(count - _COUNT_OFFSET + _REFERENCES_OFFSET)
+        self.storage = ctypes.c_uint32.from_address(storage_id(storage) + _REFERENCES_OFFSET)
 
 
 def _forbid_resizing(storage: Any) -> None:

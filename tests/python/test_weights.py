@@ -330,6 +330,50 @@ def test_replaced_arrays_are_followed(stack):
         publisher.publish()
 
 
+def test_a_model_is_followed_wherever_its_parameters_go(stack):
+    trainer, engine = torch.nn.Linear(3, 2), torch.nn.Linear(3, 2)
+    publisher = stack.enter_context(Publisher(trainer))
+    subscriber = stack.enter_context(Subscriber(publisher.url, engine))
+    for change in (
+        engine.double,
+        lambda: trainer.double().float(),
+        lambda: trainer.load_state_dict(torch.nn.Linear(3, 2).state_dict(), assign=True),
+        lambda: engine.load_state_dict(torch.nn.Linear(3, 2).state_dict(), assign=True),
+    ):
+        change()
+        torch.nn.init.normal_(trainer.weight)
+        subscriber.update(publisher.publish(), PATIENCE)
+        assert torch.equal(engine.weight.float(), trainer.weight)
+
+    engine.register_state_dict_post_hook(lambda _, state, *rest: state.update(bias=state["bias"].clone()))
+    with pytest.raises(tensorway.InvalidArgument, match="makes new tensors"):
+        Subscriber(publisher.url, engine)
+
+
+def test_aliases_of_a_parameter_that_has_moved_are_refused(stack):
+    trainer, engine = torch.nn.Linear(3, 2), torch.nn.Linear(3, 2)
+    sources = trainer.state_dict()
+    publisher = stack.enter_context(Publisher(sources))
+    row = {"weight": Shard(engine.weight.detach()[1:], (1, 0), (2, 3))}
+    subscriber = stack.enter_context(Subscriber(publisher.url, row))
+    loss = trainer(engine(torch.ones(3, 3)).T).sum()
+    assert subscriber.update(publisher.publish(), PATIENCE) == 1 and loss.grad_fn
+
+    del loss
+    for module, call in (trainer, publisher.publish), (engine, subscriber.update):
+        module.double().float()
+        with pytest.raises(tensorway.InvalidArgument, match='"weight" is no longer the memory of its param'):
+            call()
+    sources.update(trainer.state_dict())
+    assert publisher.publish() == 2
+
+    # Neither a model that is gone nor one that moved beforehand has left anything stale.
+    masters = engine.state_dict()
+    engine.half()
+    del trainer, module
+    assert publisher.publish() == 3 and stack.enter_context(Publisher(masters)).publish() == 1
+
+
 def test_a_tensor_that_changes_its_layout_in_the_same_memory_is_followed(stack):
     source, target = torch.arange(4.0).view(2, 2), torch.zeros(2, 2)
     (publisher,) = publish_all(stack, {"w": source})

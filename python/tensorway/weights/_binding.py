@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import operator
 import sys
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Protocol
 
 from .. import _core
 from .._arrays import views_of
@@ -18,23 +18,42 @@ _Dims = Sequence[int]
 ArrayFields = tuple[str, str, int, _Dims, _Dims, _Dims, _core.Buffer, _Dims | None]
 
 
+class Model(Protocol):
+    """A `torch.nn.Module`."""
+
+    def state_dict(self, *, keep_vars: bool) -> Mapping[str, Any]: ...
+
+
+def mapping_of(tensors: Mapping[str, Any] | Model) -> Mapping[str, Any]:
+    if isinstance(tensors, Mapping):
+        return tensors
+    if (torch := sys.modules.get("torch")) and isinstance(tensors, torch.nn.Module):
+        # The parameters themselves, so that they are the same objects each time.
+        state: Mapping[str, Any] = tensors.state_dict(keep_vars=True)
+        return state
+    raise TypeError(
+        f"tensors must map names to arrays, as a state dict does, or be a torch.nn.Module: got a "
+        f"{type(tensors).__name__}"
+    )
+
+
 class Binding:
     """The arrays that a mapping had at one moment. No method but `describe` runs Python for each array."""
 
     def __init__(self, context: _core.Context, tensors: Mapping[str, Any]) -> None:
-        if not isinstance(tensors, Mapping):
-            raise TypeError(
-                f"tensors must map names to arrays, as a state dict does: got a {type(tensors).__name__}"
-            )
-        self._tensors, self._names, self._values = tensors, list(tensors), list(tensors.values())
+        self._names, self._values = list(tensors), list(tensors.values())
         self._streams = Streams(context, outlive_call=True)
         self._dtensors = list(filter(is_dtensor, self._values))
         torch = sys.modules.get("torch")
-        arrays = (value.array if isinstance(value, Shard) else value for value in self._values)
-        self._torch_tensors = [
-            array for array in arrays if torch and isinstance(array, torch.Tensor) and not is_dtensor(array)
-        ]
+        arrays = {name: value.array if isinstance(value, Shard) else value for name, value in tensors.items()}
+        self._torch_tensors = {
+            name: array
+            for name, array in arrays.items()
+            if torch and isinstance(array, torch.Tensor) and not is_dtensor(array)
+        }
         self._layouts: list[list[Any]] = []
+        # Raises if a tensor is an alias of a parameter that has moved since `describe`.
+        self.refuse_stale_aliases: Callable[[], None] = lambda: None
 
     def describe(self, writes: bool) -> list[ArrayFields]:
         """Checks the arrays. Their buffers hold the memory for as long as the extension keeps them."""
@@ -49,6 +68,10 @@ class Binding:
         arrays = [value.array if isinstance(value, Shard) else value for value in entries.values()]
         views = views_of(self._streams, list(entries), arrays, writes, strided=True, strided_on_gpu=True)
         self._layouts = self._current_layouts()
+        if self._torch_tensors:
+            from ._stale import StaleAliases
+
+            self.refuse_stale_aliases = StaleAliases(self._torch_tensors).refuse
         fields: list[ArrayFields] = []
         for (name, value), (buffer, (dtype, shape), strides) in zip(entries.items(), views, strict=True):
             whole, offset = (
@@ -58,7 +81,7 @@ class Binding:
         return fields
 
     def _current_layouts(self) -> list[list[Any]]:
-        tensors = self._torch_tensors + local_tensors(self._dtensors)
+        tensors = [*self._torch_tensors.values(), *local_tensors(self._dtensors)]
         if not tensors:
             return []
         kind = sys.modules["torch"].Tensor
@@ -66,11 +89,11 @@ class Binding:
             list(map(get, tensors)) for get in (kind.data_ptr, kind.stride, kind.size, kind.dtype.__get__)
         ]
 
-    def is_current(self) -> bool:
+    def is_current(self, tensors: Mapping[str, Any]) -> bool:
         """False if an entry has been replaced, or a torch tensor has other memory or another layout."""
         return (
-            list(self._tensors) == self._names
-            and all(map(operator.is_, self._tensors.values(), self._values))
+            list(tensors) == self._names
+            and all(map(operator.is_, tensors.values(), self._values))
             and self._current_layouts() == self._layouts
         )
 

@@ -12,7 +12,7 @@ from .. import _core
 from .._context import Context
 from .._errors import InvalidArgument
 from . import _native
-from ._binding import ArrayFields, Binding
+from ._binding import ArrayFields, Binding, Model, mapping_of
 
 _Native = TypeVar("_Native", _native.Publisher, _native.Subscriber)
 _Self = TypeVar("_Self", bound="Endpoint[Any]")
@@ -32,7 +32,7 @@ def _close(native: _native.Publisher | _native.Subscriber, context: Context) -> 
 class Endpoint(Generic[_Native]):
     def __init__(
         self,
-        tensors: Mapping[str, Any],
+        tensors: Mapping[str, Any] | Model,
         writes: bool,
         config: dict[str, Any],
         make: Callable[[_core.Context, list[ArrayFields]], _Native],
@@ -40,8 +40,15 @@ class Endpoint(Generic[_Native]):
         self._tensors, self._writes = tensors, writes
         self._context = Context(**config)
         try:
-            self._binding = Binding(self._context._native, tensors)
-            self._native: _Native = make(self._context._native, self._binding.describe(writes))
+            self._binding = Binding(self._context._native, mapping_of(tensors))
+            arrays = self._binding.describe(writes)
+            is_model = not isinstance(tensors, Mapping)
+            if writes and is_model and not self._binding.is_current(mapping_of(tensors)):
+                raise InvalidArgument(
+                    "this model's state_dict() makes new tensors, so an update might not reach the model; "
+                    "pass a mapping of its own tensors"
+                )
+            self._native: _Native = make(self._context._native, arrays)
         except BaseException:
             self._context.close()
             raise
@@ -53,8 +60,12 @@ class Endpoint(Generic[_Native]):
     def _current_binding(self) -> Binding:
         """Follows the mapping if its arrays have been replaced, since the old ones would be stale."""
         with self._rebinding:
-            if self._finalizer.alive and not self._binding.is_current():
-                binding = Binding(self._context._native, self._tensors)
+            if not self._finalizer.alive:
+                return self._binding
+            if self._binding.is_current(tensors := mapping_of(self._tensors)):
+                self._binding.refuse_stale_aliases()
+            else:
+                binding = Binding(self._context._native, tensors)
                 self._native.set_arrays(binding.describe(self._writes))
                 self._binding = binding
             return self._binding

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from . import _native
+from ._binding import Model
 from ._endpoint import Endpoint, checked_integer
 
 
@@ -14,6 +15,7 @@ class Publisher(Endpoint[_native.Publisher]):
 
     Args:
         tensors: Maps names to the arrays, `DTensor`s or `Shard`s that this rank holds, as a state dict does.
+            Or a `torch.nn.Module`, whose state dict is then taken anew for each version.
         url: Where rank 0 listens, such as "tcp://trainer0:29700". Pass the same one on all ranks. On rank 0,
             port 0 or None picks a free port.
         rank: This process's rank in the trainer.
@@ -26,7 +28,7 @@ class Publisher(Endpoint[_native.Publisher]):
 
     def __init__(
         self,
-        tensors: Mapping[str, Any],
+        tensors: Mapping[str, Any] | Model,
         url: str | None = None,
         *,
         rank: int = 0,

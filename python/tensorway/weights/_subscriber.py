@@ -10,6 +10,7 @@ from typing import Any
 
 from .._futures import Future, ThreadFuture
 from . import _native
+from ._binding import Model
 from ._endpoint import Endpoint, checked_integer
 
 
@@ -23,14 +24,15 @@ class Subscriber(Endpoint[_native.Subscriber]):
     Args:
         url: The `url` of the trainer's publisher.
         tensors: Maps some or all of the trainer's names to the arrays, `DTensor`s or `Shard`s to write. They
-            may be strided views, and may have another floating-point type than the trainer's.
+            may be strided views, and may have another floating-point type than the trainer's. Or a
+            `torch.nn.Module`, whose state dict is then taken anew for each update.
         in_place: Writes straight into the tensors, which saves the memory of a staging copy. An update that
             fails may then leave them partly written, and if so sets `version` to 0.
         **config: Any configuration key, such as `secret`.
     """
 
     def __init__(
-        self, url: str, tensors: Mapping[str, Any], *, in_place: bool = False, **config: Any
+        self, url: str, tensors: Mapping[str, Any] | Model, *, in_place: bool = False, **config: Any
     ) -> None:
         super().__init__(
             tensors,
