@@ -31,7 +31,7 @@ def require(part: Part) -> None:
     if (failure := _failures.get(part)) is not None:
         raise ImportError(
             f"tensorway ({part}) cannot use torch {torch.__version__}, which lacks a private name that it "
-            f"needs: {failure}. Install the release of torch that tensorway was built with"
+            f"needs: {failure}. Install a release that tensorway's docs/install.md lists"
         ) from failure
 
 

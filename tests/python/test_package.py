@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+from importlib.metadata import version
 from pathlib import Path
 
 import pytest
@@ -19,9 +20,8 @@ def test_package_imports_without_torch():
         assert len(os.listdir("/proc/self/task")) == 1
         import tensorway.rpc
     """)
-    assert (
-        run.stderr.splitlines()[-1] == "ModuleNotFoundError: tensorway.rpc needs PyTorch: pip install torch"
-    )
+    advice = f"pip install torch=={version('torch').partition('+')[0]}"
+    assert run.stderr.splitlines()[-1] == f"ModuleNotFoundError: tensorway.rpc needs PyTorch: {advice}"
 
 
 @pytest.mark.parametrize("first", ["torch", "tensorway.rpc"])

@@ -23,8 +23,8 @@ Buffer hold_tensor(std::uintptr_t address, std::size_t size, Gpu gpu, std::uintp
   detail::StoragePointer& pointer = *pointer_at<detail::StoragePointer>(impl + kDataPtrOffset);
   if (pointer.data != pointer_at(data)) {
     throw InvalidArgument(
-        "its memory cannot be held, because this release of torch lays out a storage in an unknown way; use "
-        "the release that tensorway was built with");
+        "its memory cannot be held, because this release of torch lays out a storage in an unknown way; "
+        "install a release that tensorway's docs/install.md lists");
   }
   const auto hold = shared ? detail::watch_storage : detail::hold_storage;
   return {pointer_at(address),

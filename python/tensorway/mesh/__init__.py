@@ -1,10 +1,12 @@
 """Lets one program, the controller, compute with tensors on many workers as if they were local."""
 
+# First, because it says what is wrong if torch is missing or is another version.
+from ..rpc._native import NDSlice  # isort: skip
+
 from .. import _torch_compat
 
 _torch_compat.require("mesh")
 
-from ..rpc._native import NDSlice
 from ._controller.active import Stream, active_mesh, active_stream, get_active_stream
 from ._controller.collectives import average_gradients
 from ._controller.context import Context, Host, world_mesh

@@ -1,17 +1,12 @@
 """Runs functions on other workers, with the names and signatures of `torch.distributed.rpc`."""
 
-try:
-    # First, because the extension finds torch's libraries by their being loaded.
-    import torch
-except ModuleNotFoundError as error:
-    if error.name != "torch":
-        raise
-    raise ModuleNotFoundError("tensorway.rpc needs PyTorch: pip install torch", name="torch") from None
+from ._torch_version import load_torch
+
+# First, because the extension finds torch's libraries by their being loaded.
+load_torch()
 
 from .. import _torch_compat
-from ._torch_version import check_torch
 
-check_torch(torch.__version__)
 _torch_compat.require("rpc")
 
 from . import functions
