@@ -22,7 +22,8 @@ install(TARGETS tensorway_command RUNTIME_DEPENDENCY_SET libraries RUNTIME DESTI
 
 install(TARGETS tensorway EXPORT tensorway-targets RUNTIME_DEPENDENCY_SET libraries
   LIBRARY DESTINATION ${lib_dir} INCLUDES DESTINATION ${include_dir})
-if(SKBUILD)
+option(TENSORWAY_BUNDLE_LIBRARIES "Copy libraries into a wheel; off if auditwheel is to do that" ON)
+if(SKBUILD AND TENSORWAY_BUNDLE_LIBRARIES)
   # A wheel brings the libraries that a plain system lacks; NOTICE names them. OpenSSL stays the system's, so
   # that it gets the system's security updates.
   set_property(TARGET tensorway APPEND PROPERTY INSTALL_RPATH "$ORIGIN")

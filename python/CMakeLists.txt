@@ -10,13 +10,22 @@ endforeach()
 
 find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
 
-# add_extension(TARGET NAME FOLDER SOURCE...): the module NAME in FOLDER of the package, which is "." for its top.
-# It must call `import_interpreter()` of src/interpreter.h first, unless it is `_core`.
-function(add_extension target name folder)
-  Python_add_library(${target} MODULE WITH_SOABI ${ARGN})
+set(TENSORWAY_OTHER_PYTHONS "" CACHE STRING "Further interpreters that get the extensions without torch")
+
+# add_extension(TARGET PYTHON NAME FOLDER SOURCE...): the module NAME for the interpreter PYTHON, in FOLDER of the
+# package, which is "." for its top. It must call `import_interpreter()` of src/interpreter.h first, unless it is
+# `_core`.
+function(add_extension target python name folder)
+  # FindPython can find only one interpreter.
+  execute_process(
+    COMMAND ${python} -c "import sysconfig as s; print(s.get_path('include'), s.get_config_var('EXT_SUFFIX'), sep=';')"
+    OUTPUT_VARIABLE settings OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
+  list(POP_FRONT settings headers suffix)
+  add_library(${target} MODULE ${ARGN})
+  target_include_directories(${target} SYSTEM PRIVATE ${headers})
   file(RELATIVE_PATH libraries ${package}/${folder} ${package}/lib)
   set_target_properties(${target} PROPERTIES
-    OUTPUT_NAME ${name}
+    OUTPUT_NAME ${name} PREFIX "" SUFFIX ${suffix}
     LIBRARY_OUTPUT_DIRECTORY ${package}/${folder}
     CXX_VISIBILITY_PRESET hidden
     INSTALL_RPATH "$ORIGIN/${libraries}")
@@ -38,20 +47,27 @@ if(NOT TENSORWAY_PYBIND11_INCLUDE OR NOT TENSORWAY_DLPACK_INCLUDE)
                       "${Python_EXECUTABLE} -m pip install pybind11 apache-tvm-ffi")
 endif()
 
-# The same arguments, for an extension that needs no torch. It sees the classes of `_core`.
-function(tensorway_add_extension target name folder)
-  add_extension(${ARGV})
-  target_include_directories(${target} SYSTEM PRIVATE ${TENSORWAY_PYBIND11_INCLUDE} ${TENSORWAY_DLPACK_INCLUDE})
-  target_link_libraries(${target} PRIVATE tensorway::tensorway)
+# The extensions that need no torch, as the targets PREFIX_core and PREFIX_weights.
+function(add_torchless_extensions prefix python)
+  add_extension(${prefix}_core ${python} _core .
+    src/interpreter_state.cc
+    src/pipes/memory.cc src/pipes/module.cc src/pipes/streams.cc src/pipes/torch_storage.cc)
+  target_compile_definitions(${prefix}_core PRIVATE TENSORWAY_VERSION="${PROJECT_VERSION}")
+
+  add_extension(${prefix}_weights ${python} _native weights src/weights.cc)
+  target_link_libraries(${prefix}_weights PRIVATE tensorway_weights)
+
+  foreach(target ${prefix}_core ${prefix}_weights)
+    target_include_directories(${target} SYSTEM PRIVATE ${TENSORWAY_PYBIND11_INCLUDE} ${TENSORWAY_DLPACK_INCLUDE})
+    target_link_libraries(${target} PRIVATE tensorway::tensorway)
+  endforeach()
 endfunction()
 
-tensorway_add_extension(tensorway_python_core _core .
-  src/interpreter_state.cc
-  src/pipes/memory.cc src/pipes/module.cc src/pipes/streams.cc src/pipes/torch_storage.cc)
-target_compile_definitions(tensorway_python_core PRIVATE TENSORWAY_VERSION="${PROJECT_VERSION}")
-
-tensorway_add_extension(tensorway_python_weights _native weights src/weights.cc)
-target_link_libraries(tensorway_python_weights PRIVATE tensorway_weights)
+add_torchless_extensions(tensorway_python ${Python_EXECUTABLE})
+foreach(python IN LISTS TENSORWAY_OTHER_PYTHONS)
+  string(MD5 id ${python})
+  add_torchless_extensions(tensorway_python_${id} ${python})
+endforeach()
 
 if(NOT TENSORWAY_BUILD_TORCH)
   tensorway_leave_out("tensorway.rpc and tensorway.mesh" "TENSORWAY_BUILD_TORCH is off")
@@ -61,7 +77,7 @@ endif()
 # pybind11 comes from torch's include folder: with any other version the module would not see torch's types. The
 # package imports torch first, so its libraries are loaded already, wherever they are.
 get_target_property(torch_dir tensorway::libtorch TORCH_DIR)
-add_extension(tensorway_python _native rpc
+add_extension(tensorway_python ${Python_EXECUTABLE} _native rpc
   src/autograd.cc src/backend.cc src/calls.cc src/future.cc src/module.cc src/operators.cc
   src/pickling.cc src/profiling.cc src/rref.cc src/serving.cc src/cycle_tracer.cc src/values.cc src/worker.cc
   src/host_buffers.cc src/main_module.cc

@@ -13,6 +13,7 @@ from runs import built, environment
 
 ROOT = Path(__file__).parents[2]
 OFFLINE = ["--no-index", "--no-cache-dir", "--disable-pip-version-check"]
+REBUILD = "bin/python -m pip install --force-reinstall --no-deps --no-cache-dir"
 
 # Compiles the copy's sources, but under the relative names that ./run's build has given to ccache.
 LAUNCHER = f"""#!/bin/bash
@@ -27,6 +28,23 @@ from tensorway import rpc
 rpc.init_rpc("worker" + os.environ["RANK"])
 assert rpc.rpc_sync("worker1", torch.neg, (torch.ones(1 << 20),)).sum() == -(1 << 20)
 rpc.shutdown()
+"""
+
+WITHOUT_LIBTORCH = """
+import torch
+from tensorway import weights
+target = torch.zeros(3)
+publisher = weights.Publisher({"w": torch.ones(3)})
+assert publisher.publish() == weights.Subscriber(publisher.url, {"w": target}).update() and target.sum() == 3
+"""
+
+UNDER_ANOTHER_TORCH = """
+import torch
+torch.__version__ = "1.2.3"
+try:
+    import tensorway.mesh
+except ImportError as error:
+    print(error)
 """
 
 
@@ -59,7 +77,11 @@ def repository(tmp_path, monkeypatch):
     launcher.write_text(LAUNCHER)
     launcher.chmod(0o755)
     monkeypatch.setenv("CMAKE_CXX_COMPILER_LAUNCHER", str(launcher))
-    monkeypatch.setenv("CXX", os.environ.get("CXX", "c++"))
+    # ccache serves only the same compiler and flags, in a folder that is as deep as that of ./run's build.
+    cache = Path(built("CMakeCache.txt")).read_text()
+    same = re.findall(r"^(?:CMAKE_CXX_COMPILER|TENSORWAY_WERROR):.*", cache, re.MULTILINE)
+    monkeypatch.setenv("CMAKE_ARGS", " ".join([os.environ.get("CMAKE_ARGS", ""), *(f"-D{s}" for s in same)]))
+    monkeypatch.setenv("SKBUILD_BUILD_DIR", "build/wheel")
     return copy
 
 
@@ -71,8 +93,8 @@ def venv(tmp_path):
     return tmp_path / "venv"
 
 
-def pip(venv, *arguments):
-    return run(venv / "bin/python", "-m", "pip", *arguments, *OFFLINE)
+def pip(venv, *arguments, **variables):
+    return run(venv / "bin/python", "-m", "pip", *arguments, *OFFLINE, **variables)
 
 
 def check_installed(venv):
@@ -91,15 +113,22 @@ def check_installed(venv):
 
 
 @pytest.mark.timeout(1500)
-def test_a_wheel_works_without_its_sources_or_their_libraries(repository, venv, tmp_path):
-    pip(venv, "wheel", "--no-build-isolation", "--no-deps", "--wheel-dir", tmp_path, repository)
+def test_wheels_with_and_without_torch_need_no_sources_or_their_libraries(repository, venv, tmp_path):
+    build = "wheel", "--no-build-isolation", "--no-deps", repository, "--wheel-dir"
+    pip(venv, *build, tmp_path / "whole")
+    pip(venv, *build, tmp_path / "torchless", TENSORWAY_BUILD_TORCH="OFF")
     shutil.rmtree(repository)
-    pip(venv, "install", *tmp_path.glob("*.whl"))
-    assert not {"tcp", "shm", "basic"} & check_installed(venv).keys()
 
+    pip(venv, "install", *tmp_path.glob("torchless/*.whl"))
     (package,) = venv.glob("lib/*/site-packages/tensorway")
-    assert all((package / name).exists() for name in ["py.typed", "_core.pyi", "rpc/_native.pyi"])
     (metadata,) = package.parent.glob("tensorway-*.dist-info/METADATA")
+    assert "Requires-Dist: torch" not in metadata.read_text() and not any(package.glob("rpc/*.so"))
+    error = run(venv / "bin/python", "-c", WITHOUT_LIBTORCH + UNDER_ANOTHER_TORCH)
+    assert "built without torch" in error and error.endswith(f"of tensorway:\n    {venv}/{REBUILD} .\n")
+
+    pip(venv, "install", "--force-reinstall", "--no-deps", *tmp_path.glob("whole/*.whl"))
+    assert not {"tcp", "shm", "basic"} & check_installed(venv).keys()
+    assert all((package / name).exists() for name in ["py.typed", "_core.pyi", "rpc/_native.pyi"])
     assert (
         f"Requires-Dist: torch=={(package / 'rpc/torch_version.txt').read_text().split('+')[0]}"
         in metadata.read_text()
@@ -118,6 +147,12 @@ def test_a_git_url_installs_without_ucx_and_cuda(repository, venv):
     assert "left out: ucx (no UCX" in log and "left out: cuda, cuda_ipc, nccl (no CUDA" in log
     unusable = check_installed(venv)
     assert unusable.keys() >= {"ucx", "cuda_ipc", "nccl"} and not {"tcp", "shm", "basic"} & unusable.keys()
+
+    error = run(venv / "bin/python", "-c", UNDER_ANOTHER_TORCH)
+    source = f"git+file://{repository}@{run('git', 'rev-parse', 'HEAD', cwd=repository)}"
+    assert "but torch 1.2.3 is installed" in error and error.endswith(
+        f"run this:\n    {venv}/{REBUILD} {source}"
+    )
 
 
 def test_the_library_exports_its_interface_and_nothing_else():

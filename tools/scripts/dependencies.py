@@ -1,9 +1,16 @@
-"""The package's dependencies, for scikit-build-core: a wheel needs the torch that it was built with."""
+"""The package's dependencies, for scikit-build-core: a wheel needs the torch it links, if any."""
 
+import os
 import subprocess
 import sys
 
 SUPPORTED_TORCH = "torch>=2.11,<2.17"
+
+
+def _links_torch() -> bool:
+    """Reads the variable as CMake's `if` does."""
+    value = os.environ.get("TENSORWAY_BUILD_TORCH", "ON")
+    return value.upper() not in ("", "0", "OFF", "NO", "FALSE", "N")
 
 
 def _torch_version() -> str | None:
@@ -17,7 +24,7 @@ def _torch_version() -> str | None:
 
 
 def get_requires_for_dynamic_metadata(settings: object) -> list[str]:
-    return [] if _torch_version() else [SUPPORTED_TORCH]
+    return [SUPPORTED_TORCH] if _links_torch() and not _torch_version() else []
 
 
 def dynamic_wheel(settings: object) -> dict[str, bool]:
@@ -25,5 +32,9 @@ def dynamic_wheel(settings: object) -> dict[str, bool]:
 
 
 def dynamic_metadata(settings: object, project: object) -> dict[str, list[str]]:
-    version = _torch_version()
-    return {"dependencies": ["cloudpickle>=2.2", f"torch=={version}" if version else SUPPORTED_TORCH]}
+    # Also without torch, so that building the rest later takes no further package.
+    dependencies = ["cloudpickle>=2.2"]
+    if _links_torch():
+        version = _torch_version()
+        dependencies.append(f"torch=={version}" if version else SUPPORTED_TORCH)
+    return {"dependencies": dependencies}

@@ -16,5 +16,9 @@ target_include_directories(tensorway_plugin_nccl SYSTEM PRIVATE ${TENSORWAY_NCCL
 target_link_libraries(tensorway_plugin_nccl PRIVATE tensorway::libcuda ${TENSORWAY_LIBNCCL})
 # A copy that the process has loaded already, such as torch's, or one in LD_LIBRARY_PATH, still comes first.
 set_target_properties(tensorway_plugin_nccl PROPERTIES INSTALL_RPATH_USE_LINK_PATH ON)
+if(SKBUILD)
+  # Where NVIDIA's Python package has it.
+  set_property(TARGET tensorway_plugin_nccl APPEND PROPERTY INSTALL_RPATH "$ORIGIN/../../../nvidia/nccl/lib")
+endif()
 # Some toolchains would write the older kind of path, which comes before that variable.
 target_link_options(tensorway_plugin_nccl PRIVATE LINKER:--enable-new-dtags)
