@@ -1,6 +1,8 @@
-"""Two workers: one sends a model's weights to the other, runs the model there and checks the answer.
+"""Remote calls and a weight sync, between two processes on this machine.
 
-The same code then runs on torch.distributed.rpc, for comparison. All traffic stays on loopback.
+The client sends a model to the server, runs it there and checks the answer. The same calls then run on
+torch.distributed.rpc, for comparison. In between, the client publishes new versions of the weights, and the
+server subscribes to them. All traffic stays on loopback.
 """
 
 from __future__ import annotations
@@ -23,7 +25,7 @@ import torch.multiprocessing
 from torch import nn
 
 import tensorway
-from tensorway import rpc
+from tensorway import rpc, weights
 
 WORKERS = ("client", "server")
 
@@ -35,8 +37,8 @@ def model() -> nn.Module:
     return nn.Sequential(*layers).requires_grad_(False)
 
 
-def load_weights(weights: dict[str, torch.Tensor]) -> None:
-    model().load_state_dict(weights, assign=True)
+def load_weights(state: dict[str, torch.Tensor]) -> None:
+    model().load_state_dict(state, assign=True)
 
 
 def predict(batch: torch.Tensor) -> Any:
@@ -61,19 +63,49 @@ def use_server(call: Callable[..., Any]) -> dict[str, float]:
     """`call` is the `rpc_sync` of either library."""
     for parameter in model().parameters():
         parameter.normal_(std=0.03)
-    weights, batch = model().state_dict(), torch.randn(1, 784)
+    state, batch = model().state_dict(), torch.randn(1, 784)
 
-    call("server", load_weights, args=(weights,))
+    call("server", load_weights, args=(state,))
     torch.testing.assert_close(call("server", predict, args=(batch,)), predict(batch))
 
-    mib = sum(tensor.nbytes for tensor in weights.values()) / 2**20
+    mib = sum(tensor.nbytes for tensor in state.values()) / 2**20
     steps = {
         "empty call": lambda: call("server", ping),
         "torch.add": lambda: call("server", torch.add, args=(batch, 1)),
-        f"send {mib:.1f} MiB of weights": lambda: call("server", load_weights, args=(weights,)),
+        f"send {mib:.1f} MiB of weights": lambda: call("server", load_weights, args=(state,)),
         "run the model": lambda: call("server", predict, args=(batch,)),
     }
     return {name: median_seconds(step) for name, step in steps.items()}
+
+
+def subscribe(url: str) -> weights.Subscriber:
+    # Without shared memory, so that the weights travel as they would to another host.
+    return weights.Subscriber(url, model().state_dict(), transports=["tls"], channels=["basic"])
+
+
+def sync_weights() -> None:
+    """The calls only tell the server when to update. The weights go from publisher to subscriber."""
+    state, batch = model().state_dict(), torch.randn(1, 784)
+    print(f"\n{'Weight sync over TLS':26}{'sent':>12}{'trainer waits':>17}{'server waits':>17}")
+    with weights.Publisher(state, transports=["tls"], channels=["basic"], interface="lo") as publisher:
+        subscriber = rpc.remote("server", subscribe, args=(publisher.url,)).rpc_sync()
+        for share in 1, 1, 0.02:
+            for tensor in state.values():
+                tensor += 0.01 * torch.randn_like(tensor) * (torch.rand_like(tensor) < share)
+            before = subscriber.metrics()["bytes_received"]
+            began = time.perf_counter()
+            version = publisher.publish()
+            published = time.perf_counter()
+            subscriber.update(version)
+            updated = time.perf_counter()
+            mib = (subscriber.metrics()["bytes_received"] - before) / 2**20
+            torch.testing.assert_close(rpc.rpc_sync("server", predict, args=(batch,)), predict(batch))
+            print(
+                f"{f'version {version}, {share:.0%} changed':26}{mib:8.1f} MiB"
+                f"{(published - began) * 1e3:14.1f} ms{(updated - published) * 1e3:14.1f} ms"
+            )
+        subscriber.close()
+    print("After each version, the server's answer matches the client's.")
 
 
 def print_route(route: rpc.Route | None) -> None:
@@ -98,6 +130,7 @@ def worker(rank: int, config_file: Path, folder: str) -> None:
         ours = use_server(rpc.rpc_sync)
         print("The server's answer with the client's weights matches the client's own.")
         print_route(rpc.get_route("server"))
+        sync_weights()
     rpc.shutdown()
 
     os.environ.update(TP_SOCKET_IFNAME="lo", GLOO_SOCKET_IFNAME="lo")

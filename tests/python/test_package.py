@@ -66,7 +66,7 @@ def test_demo_takes_the_route_from_its_file(tmp_path):
     config.write_text('transports = ["tcp"]\nchannels = ["basic"]\ninterface = "lo"\n')
     output = output_of("examples/demo.py", "--config", config)
     assert "matches" in output and "messages over tcp, large tensors over basic" in output
-    assert "run the model" in output
+    assert "run the model" in output and "version 3, 2% changed" in output
 
 
 def test_benchmark_measures_each_library(tmp_path):
