@@ -1,15 +1,21 @@
 """The manual's code runs, its links lead somewhere, and its messages exist."""
 
+import importlib
 import re
 import subprocess
 import sys
 from pathlib import Path
+from types import FunctionType
 
 import pytest
-from harness import PATIENCE, run_script
+from harness import run_script
 
 ROOT = Path(__file__).parents[2]
-PAGES = {page.stem: page for page in [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]}
+PAGES = {
+    str(page.relative_to(ROOT).with_suffix("")).removeprefix("docs/"): page
+    for page in [*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")]
+}
+GUIDES = ["README", *sorted(page for page in PAGES if page.startswith("guides/"))]
 
 ONE_WORKER = """
 import torch
@@ -18,10 +24,11 @@ rpc.init_rpc("worker1", None, 0, 1, rpc.BackendOptions(init_method="file://STORE
 """
 # What comes before and after the blocks of each page, which together are one program.
 SETTINGS = {
+    "README": ("", ""),
     "configuration": ("", "assert options.settings['transports'] == ['tls']"),
     "failures": ("from tensorway import rpc", ""),
     "mesh": ("", ""),
-    "mesh-training": ("", ""),
+    "metrics": (ONE_WORKER, "assert 'tensorway_route_info' in text"),
     "migration": ("import os\nos.environ.update(MASTER_ADDR='127.0.0.1', MASTER_PORT='0')", "rpc.shutdown()"),
     "profiling": (ONE_WORKER + "update, gradients = torch.neg, torch.ones(2)", "open('trace.json')"),
     "python": (ONE_WORKER, "assert options.device_maps"),
@@ -33,7 +40,7 @@ inputs, weight = torch.ones(2, 2), torch.ones(2, 2, requires_grad=True)
 parameters, batches = [rpc.RRef(weight)], [inputs] * 2
 loss_of = lambda batch: rpc.rpc_sync("worker1", torch.matmul, (batch, weight)).sum()
 """,
-        "assert weight.max() < 1 and torch.load('optimizer.pt')['state']",
+        "assert gradient.sum() == 8 and weight.max() < 1 and torch.load('optimizer.pt')['state']",
     ),
     "transfers": ("", ""),
     "weights": ("", ""),
@@ -49,19 +56,24 @@ def check_prints(source, output):
     assert not promised or output.splitlines() == promised
 
 
-def test_the_readmes_program_runs_under_torchrun(tmp_path):
-    (source,) = blocks("README", "python")
-    (tmp_path / "job.py").write_text(source)
-    command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--standalone"]
-    command += ["--local-addr=127.0.0.1", tmp_path / "job.py"]
-    check_prints(source, subprocess.check_output(command, text=True, timeout=PATIENCE))
+def snippets(page):
+    """The Python blocks that are not files of a guide."""
+    return [block for block in blocks(page, "python") if not re.match(r"# \w+\.py", block)]
 
 
-@pytest.mark.parametrize("page", sorted(page for page in PAGES.keys() - {"README"} if blocks(page, "python")))
+@pytest.mark.parametrize("page", GUIDES)
+def test_a_guide_prints_what_it_says(page, tmp_path):
+    command = [sys.executable, ROOT / "tests/failure/guide_hosts.py", PAGES[page]]
+    output = subprocess.check_output(command, cwd=tmp_path, text=True)
+    if output.startswith("skipped"):
+        pytest.skip(output)
+
+
+@pytest.mark.parametrize("page", sorted(filter(snippets, PAGES)))
 def test_the_python_of_a_page_runs(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     before, after = SETTINGS[page]
-    source = "\n".join([before, *blocks(page, "python"), after])
+    source = "\n".join([before, *snippets(page), after])
     store = str(tmp_path / "store")
     run = run_script(source.replace("STORE", store).replace("/shared/group", store), TENSORWAY_INTERFACE="lo")
     assert run.returncode == 0, run.stderr
@@ -98,6 +110,31 @@ def test_links_lead_to_files_and_headings():
                 headings = re.findall(r"^#+ (.*)", target.read_text().lower(), re.MULTILINE)
                 anchors = [re.sub(r"[^\w -]", "", heading).replace(" ", "-") for heading in headings]
                 assert anchor in anchors, f"{page.name}: {path}#{anchor}"
+
+
+def test_the_site_and_the_readme_list_every_page():
+    navigation, readme = (ROOT / "mkdocs.yml").read_text(), PAGES["README"].read_text()
+    for name, page in PAGES.items():
+        path = str(page.relative_to(ROOT))
+        assert f" {path}\n" in navigation
+        assert name.startswith(("api/", "README")) or f"({path})" in readme
+
+
+@pytest.mark.parametrize("name", ["", ".autograd", ".mesh", ".optim", ".rpc", ".torch_backend", ".weights"])
+def test_public_names_have_docstrings_and_a_page(name):
+    module = importlib.import_module(f"tensorway{name}")
+    assert any(f"::: {module.__name__}\n" in page.read_text() for page in PAGES.values())
+    public = {name: getattr(module, name) for name in module.__all__}
+    for name, kind in list(public.items()):
+        for base in getattr(kind, "__mro__", ()):
+            # The reference takes an extension's docstrings from its stub.
+            if base.__module__.startswith("tensorway") and not base.__module__.endswith("._native"):
+                public |= {
+                    f"{name}.{key}": getattr(kind, key)
+                    for key, member in vars(base).items()
+                    if not key.startswith("_") and isinstance(member, property | FunctionType)
+                }
+    assert [name for name, value in public.items() if not value.__doc__] == []
 
 
 def test_the_messages_of_the_troubleshooting_page_exist():

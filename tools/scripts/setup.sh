@@ -4,6 +4,7 @@
 
 : "${root:?the top of the source tree}"
 venv=$root/.venv
+docs_venv=$root/build/docs-venv
 torch_requirement='torch==2.11.*'
 
 fail() {
@@ -110,15 +111,21 @@ can_build_extensions() {
     has_module "$1" ensurepip
 }
 
-make_venv() {
+# new_venv FOLDER
+new_venv() {
   local python=${PYTHON:-python3} version
   [[ -n ${PYTHON:-} ]] || need_commands python3:python3
   version=$("$python" -c 'import sys; print("%d.%d" % sys.version_info[:2])') || fail "cannot run $python"
   ((${version%.*} == 3 && ${version#*.} >= 10)) ||
     fail "$python is version $version; set PYTHON to an interpreter of version 3.10 or later"
   can_build_extensions "$python" || install_packages "python$version-dev" "python$version-venv"
-  echo "run: making $venv from $python"
-  "$python" -m venv "$venv"
+  echo "run: making $1 from $python"
+  "$python" -m venv "$1"
+}
+
+make_venv() {
+  local python=${PYTHON:-python3}
+  new_venv "$venv"
   if has_module "$python" torch; then "$python" "$root/tools/scripts/share_torch.py" "$venv"; fi
 }
 
@@ -159,6 +166,16 @@ need_venv() {
   # These build trees remember where Python and torch were.
   rm -f "$root"/build/{release,asan,lint,files,fuzz}/.configured
   echo "$wanted" >"$venv/.installed"
+}
+
+# The site is made from the source's text, so it needs neither torch nor a build.
+need_docs_tools() {
+  local python=$docs_venv/bin/python requirements=$root/tools/docs/requirements.txt wanted
+  wanted=$(<"$requirements")
+  if [[ -x $python ]] && is_recorded "$docs_venv/.installed" "$wanted"; then return; fi
+  new_venv "$docs_venv"
+  "$python" -m pip --disable-pip-version-check install --quiet -r "$requirements"
+  echo "$wanted" >"$docs_venv/.installed"
 }
 
 # need_for PRESET

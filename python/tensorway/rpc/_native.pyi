@@ -108,6 +108,8 @@ class CallRecorder:
 
 @final
 class NDSlice:
+    """A mesh's ranks, as a sequence. The rank at some coordinates is `offset + sum(coordinate * stride)`."""
+
     def __init__(self, offset: int, sizes: Sequence[int], strides: Sequence[int]) -> None: ...
     @property
     def offset(self) -> int: ...
