@@ -80,10 +80,10 @@ get_target_property(torch_dir tensorway::libtorch TORCH_DIR)
 add_extension(tensorway_python ${Python_EXECUTABLE} _native rpc
   src/autograd.cc src/backend.cc src/calls.cc src/future.cc src/module.cc src/operators.cc
   src/pickling.cc src/profiling.cc src/rref.cc src/serving.cc src/cycle_tracer.cc src/values.cc src/worker.cc
-  src/host_buffers.cc src/main_module.cc
+  src/host_buffers.cc src/main_module.cc src/resumable.cc src/stream.cc
   src/mesh.cc src/mesh_controller.cc src/mesh_fast_path.cc)
 # Two units, since this is the last and slowest target of the build.
-set_target_properties(tensorway_python PROPERTIES UNITY_BUILD_BATCH_SIZE 10)
+set_target_properties(tensorway_python PROPERTIES UNITY_BUILD_BATCH_SIZE 11)
 target_link_libraries(tensorway_python PRIVATE tensorway_mesh ${torch_dir}/lib/libtorch_python.so)
 target_compile_definitions(tensorway_python PRIVATE AT_PER_OPERATOR_HEADERS)
 add_dependencies(tensorway_python tensorway_python_core)

@@ -5,6 +5,7 @@ find_package(pugixml REQUIRED)
 
 add_executable(tensorway_command
   src/bench.cc src/doctor.cc src/echo.cc src/main.cc src/echo_process.cc src/settings.cc src/mirrored_buffer.cc
+  src/status.cc
   src/conformance/command.cc src/conformance/local_end.cc src/conformance/junit.cc src/conformance/matrix.cc
   src/conformance/plan.cc src/conformance/remote.cc src/conformance/repeat.cc src/conformance/report.cc
   src/conformance/runner.cc src/conformance/worker.cc src/conformance/worker_process.cc)

@@ -4,7 +4,8 @@
 #include "rref.h"
 #include "tensorway/torch/detail/thread_state.h"
 
-// A PYTHON_CALL holds the pickled (function, args, kwargs). A PYTHON_RET holds `kReturned` and the pickled
+// A PYTHON_CALL holds the pickled (function, args, kwargs). A string in place of the function names a method
+// of the value of the message's last reference. A PYTHON_RET holds `kReturned` and the pickled
 // result, or `kRaised` and the arguments for `unpack_error`.
 
 namespace tensorway::python {
@@ -55,21 +56,43 @@ UnencodedMessage python_call(py::handle callable, const py::tuple& positional, c
   return request;
 }
 
+/// The text of `name`, which is quick to get, or else `profile_label(function)`.
+std::string name_or_label(py::handle name, py::handle function) {
+  Py_ssize_t size = 0;
+  if (const char* text = PyUnicode_AsUTF8AndSize(name.ptr(), &size))
+    return {text, static_cast<std::size_t>(size)};
+  PyErr_Clear();
+  return profile_label(function);
+}
+
 }  // namespace
 
 Request make_request(py::handle function, py::handle args, py::handle kwargs, std::size_t max_nesting,
-                     bool for_rref) {
+                     Runs runs) {
   const py::tuple positional = positional_arguments(args);
   const py::object keywords = keyword_arguments(kwargs);
   const ResultStyle plain{.max_nesting = max_nesting};
-  if (PyFunction_Check(function.ptr()) || is_rref_method(function))
-    return {python_call(function, positional, keywords), plain};
+  if (PyFunction_Check(function.ptr())) {
+    return {python_call(function, positional, keywords), plain,
+            name_or_label(reinterpret_cast<PyFunctionObject*>(function.ptr())->func_qualname, function)};
+  }
+  if (is_rref_method(function)) {
+    const py::handle name = PyTuple_GET_ITEM(function.ptr(), 1);
+    Request request{python_call(py::str(name), positional, keywords), plain, name_or_label(name, function),
+                    /*is_method=*/true};
+    request.unencoded.references.push_back(
+        rpc::detail::RRefAccess::reference(*as_rref(PyTuple_GET_ITEM(function.ptr(), 0))));
+    return request;
+  }
 
   auto callable = py::reinterpret_borrow<py::object>(function);
   if (const py::object target = call(call_hooks.find_operator, {function}); !target.is_none()) {
     OperatorRequest request = operator_request(target, positional, keywords, max_nesting);
-    if (request.unencoded && !(for_rref && request.style.changes_result()))
-      return {std::move(*request.unencoded), request.style};
+    if (request.unencoded && runs != Runs::kInPython &&
+        !(runs == Runs::kForRRef && request.style.changes_result())) {
+      return {std::move(*request.unencoded), request.style,
+              name_or_label(PyTuple_GET_ITEM(target.ptr(), 0), function)};
+    }
     callable = call(call_hooks.python_fallback, {function, py::bool_(request.mismatch)});
   } else if (PyCallable_Check(function.ptr()) == 0) {
     wrong_type("func must be callable or name an operator", function);
@@ -79,7 +102,12 @@ Request make_request(py::handle function, py::handle args, py::handle kwargs, st
     const py::object resolving = call(call_hooks.with_values, {function, callable});
     if (!resolving.is(callable)) request = python_call(resolving, positional, keywords);
   }
-  return {std::move(request), plain};
+  return {std::move(request), plain, profile_label(function)};
+}
+
+rpc::detail::CallDetails Request::details() const {
+  return is_method ? rpc::detail::details_of_call_to(unencoded.references.back(), function)
+                   : rpc::detail::CallDetails{function};
 }
 
 std::string profile_label(py::handle function) {

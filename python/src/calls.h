@@ -13,12 +13,27 @@ namespace tensorway::python {
 struct Request {
   rpc::detail::UnencodedMessage unencoded;
   ResultStyle style{};
+  /// For the status.
+  std::string function{};
+  /// Whether it calls a method of its last reference's value.
+  bool is_method = false;
+
+  /// They point into this request, and do not depend on `unencoded` once they are made.
+  [[nodiscard]] rpc::detail::CallDetails details() const;
+};
+
+/// How the callee runs a function.
+enum class Runs : std::uint8_t {
+  /// An operator goes by name, and runs in C++.
+  kAnywhere,
+  /// The same for `remote`. Its result stays on the callee, so no `ResultStyle` can be applied to it.
+  kForRRef,
+  kInPython,
 };
 
 /// Takes the arguments of `rpc_sync`. `function` may also be an `RRef` and a name, for a method of its value.
-/// `for_rref` is for `remote`. Its result stays on the callee, so no `ResultStyle` can be applied to it.
 Request make_request(py::handle function, py::handle args, py::handle kwargs, std::size_t max_nesting,
-                     bool for_rref = false);
+                     Runs runs = Runs::kAnywhere);
 
 /// The name of a function in a profile. Takes the GIL itself.
 std::string profile_label(py::handle function);

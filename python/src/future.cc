@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "tensorway/rpc/detail/locking_promise.h"
+#include "tensorway/rpc/detail/waiting.h"
 #include "tensorway/torch/detail/server.h"
 #include "tensorway/torch/detail/torch_future.h"
 #include "values.h"
@@ -17,7 +18,11 @@ namespace {
 
 using detail::FutureAccess;
 using rpc::Streams;
+using rpc::detail::Waiting;
 using TorchFuture = c10::ivalue::Future;
+
+/// A Python function that the package installs on import. It is never freed.
+py::handle await_call;
 
 /// The error of a torch future whose call raised. Each wait makes a new Python exception of it: a stored one
 /// would refer to its future through the traceback, in a cycle that the collector cannot see.
@@ -149,8 +154,11 @@ class CallFuture : public torch::jit::PythonFutureWrapper, public std::enable_sh
 
   [[nodiscard]] bool is_done() const { return value_ ? operation_.result.done() : fut->completed(); }
 
+  [[nodiscard]] Waiting waiting(Waiting::How how) const { return {*agent_, call_.id, how}; }
+
   py::object wait_for_value(std::optional<double> seconds) {
-    if (!is_done() &&
+    if (is_done()) return get_value();
+    if (const Waiting mark = waiting(Waiting::How::kBlocking);
         !(value_ ? wait_without_gil(operation_.result, seconds) : wait_without_gil(finished_, seconds))) {
       py::set_error(py::module_::import("tensorway").attr("NotReady"),
                     py::str("the call has not ended within {:g} s").format(seconds.value_or(0)));
@@ -160,7 +168,7 @@ class CallFuture : public torch::jit::PythonFutureWrapper, public std::enable_sh
   }
 
   bool cancel(bool waits) {
-    if (!agent_) return false;
+    if (!value_) return false;
     const Future<bool> answer = agent_->cancel(call_);
     return waits && wait_without_gil(answer, {}) && answer.get() && wait_without_gil(operation_.result, {});
   }
@@ -172,6 +180,8 @@ class CallFuture : public torch::jit::PythonFutureWrapper, public std::enable_sh
 
   std::shared_ptr<CallFuture> chain(py::function callback) {
     auto child = CallFuture::make(operation_, streams_);
+    child->agent_.emplace(agent_->borrow());
+    child->call_.id = call_.id;
     auto finished = std::make_shared<rpc::detail::LockingPromise<void>>(operation_.released);
     child->finished_ = finished->future();
     child->fut->addCallback([finished](TorchFuture& /*done*/) { finished->succeed(); });
@@ -260,9 +270,10 @@ class CallFuture : public torch::jit::PythonFutureWrapper, public std::enable_sh
 
   Operation<rpc::Message> operation_;
   std::shared_ptr<Streams> streams_;
-  // These three are set only in a call's own future.
+  /// Null in a chained future.
   c10::intrusive_ptr<LazyValue> value_;
   std::optional<rpc::Agent> agent_;
+  /// A chained future has only its id.
   rpc::PendingCall call_;
   /// What a wait for a chained future blocks on. Torch's own wait cannot be interrupted, and would not tell
   /// the thread pool that a handler is blocked.
@@ -292,6 +303,7 @@ void bind_future(py::module_& module) {
     }
   });
 
+  module.def("install_awaiting", [](py::function await) { await_call = await.release(); });
   py::class_<CallFuture, torch::jit::PythonFutureWrapper, std::shared_ptr<CallFuture>>(module, "Future")
       .def("done", &CallFuture::is_done)
       .def("wait", &CallFuture::wait_for_value, py::arg("timeout") = py::none())
@@ -299,8 +311,10 @@ void bind_future(py::module_& module) {
       .def("__await__",
            [](const std::shared_ptr<CallFuture>& self) {
              const py::cpp_function abandon([self] { self->cancel(/*waits=*/false); });
-             return py::module_::import("tensorway._futures").attr("in_event_loop")(self, abandon);
+             const py::object future = py::cast(self);
+             return call(await_call, {future, abandon, future.attr("_waiting")});
            })
+      .def("_waiting", &CallFuture::waiting)
       .def("value", &CallFuture::get_value)
       .def("then", &CallFuture::chain, py::arg("callback"))
       .def(

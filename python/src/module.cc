@@ -16,9 +16,13 @@
 #include "mesh.h"
 #include "pickling.h"
 #include "profiling.h"
+#include "resumable.h"
 #include "rref.h"
 #include "serving.h"
+#include "stream.h"
 #include "tensorway/detail/user_key.h"
+#include "tensorway/rpc/detail/actors.h"
+#include "tensorway/rpc/status.h"
 #include "tensorway/tensorway.h"
 #include "tensorway/torch/devices.h"
 #include "values.h"
@@ -80,11 +84,23 @@ py::object route(Worker& worker, rpc::WorkerId to) {
   return py::make_tuple(info->transport, channels);
 }
 
+py::object find_named_actor(Worker& worker, std::string_view name) {
+  std::optional<rpc::Reference> actor = rpc::detail::find_actor(worker.agent(), name);
+  return actor ? rref_to_python(rpc::detail::RRefAccess::make(std::move(*actor))) : py::none();
+}
+
+std::string status(Worker& worker, double timeout) {
+  const Clock::duration limit = timeout_from_seconds(timeout).value();
+  const NoGil no_gil;
+  return rpc::group_status(worker.agent(), limit, signal_check());
+}
+
 void bind(py::module_& module) {
   import_interpreter();
   // Global, because these errors also come out of torch's functions. Translators run newest first, so this
   // one also sees what the translator of future.cc throws.
   py::register_exception_translator(translate_error);
+  bind_stream(module);
   bind_future(module);
   bind_pickling(module);
   bind_host_buffers(module);
@@ -92,6 +108,7 @@ void bind(py::module_& module) {
   bind_values(module);
   bind_calls(module);
   bind_serving(module);
+  bind_resumable(module);
   bind_rref(module);
   bind_autograd(module);
   bind_profiling(module);
@@ -99,7 +116,9 @@ void bind(py::module_& module) {
   py::class_<Config>(module, "Config")
       .def(py::init(&load_config))
       .def_readonly("interface", &Config::interface)
-      .def_readwrite("secret", &Config::secret);
+      .def_readwrite("secret", &Config::secret)
+      .def("accept_status_key",
+           [](Config& config) { config.status_secret = tensorway::detail::status_secret(); });
 
   py::class_<Worker>(module, "Worker")
       .def(py::init(&make_worker))
@@ -124,6 +143,14 @@ void bind(py::module_& module) {
            py::arg("out") = py::none())
       .def("context", [](Worker& worker) { return context_to_capsule(worker.agent().context()); })
       .def("remote", &Worker::remote)
+      .def("stream", &Worker::stream)
+      .def("actor", &Worker::actor)
+      .def("find_actor", find_named_actor)
+      .def("release_actor",
+           [](Worker& worker, std::string_view name) {
+             return rpc::detail::release_actor(worker.agent(), name);
+           })
+      .def("status", status)
       .def("own", &Worker::own)
       .def("collect_cycles", &Worker::collect_cycles)
       .def("autograd", &Worker::autograd)
@@ -140,6 +167,7 @@ void bind(py::module_& module) {
     const NoGil no_gil;
     return listen_url(config, address_towards(host));
   });
+  module.def("format_status", rpc::format_status);
   module.def("user_key", [] {
     const NoGil no_gil;
     const tensorway::detail::UserKey key = tensorway::detail::load_user_key();

@@ -43,6 +43,7 @@ class PythonFailure final : public rpc::detail::RRefValue {
     return response_;
   }
   [[nodiscard]] c10::IValue to_ivalue() const override { throw RemoteError(text_); }
+  [[nodiscard]] bool is_error() const override { return true; }
 
  private:
   const rpc::detail::UnencodedMessage response_;

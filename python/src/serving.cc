@@ -8,6 +8,7 @@
 #include "calls.h"
 #include "host_buffers.h"
 #include "pickling.h"
+#include "resumable.h"
 #include "rref.h"
 #include "values.h"
 
@@ -23,11 +24,32 @@ struct ServingHooks {
   py::handle call_by_name;
 } serving_hooks;
 
+bool has_async_mark(py::handle function) {
+  // A bound method would raise an `AttributeError` just to say no, which is slow.
+  PyObject* const plain =
+      PyMethod_Check(function.ptr()) ? PyMethod_GET_FUNCTION(function.ptr()) : function.ptr();
+  return PyObject_HasAttr(plain, serving_hooks.async_mark.ptr()) != 0;
+}
+
+/// What a caller would get of `value` now. A value that cannot be sent stays as it is. The copies of tensors
+/// pass their gradients on to the originals.
+py::object copy_as_if_sent(py::object value) {
+  rpc::detail::UnencodedMessage message;
+  try {
+    dump(value, message, Arrays::kInPickle, /*honour_borrowed=*/false);
+  } catch (const py::error_already_set& error) {
+    if (!error.matches(PyExc_Exception)) throw;
+    return value;
+  }
+  const c10::AutoGradMode with_gradients(true);
+  for (at::Tensor& tensor : message.tensors) tensor = tensor.clone();
+  return load(message.as_decoded());
+}
+
 /// One call of a Python function, on the callee. Owned by the thread that runs it. The answer is made under
 /// the GIL; call `deliver` after releasing the GIL where possible.
 class Invocation {
  public:
-  /// `by_name` says that the caller may be C++, so the answer must be no pickle.
   Invocation(Reply& reply, bool by_name) : reply_(reply), by_name_(by_name) {}
 
   /// Makes the answer from what `body` returns or raises. A null result means that the answer comes later.
@@ -45,7 +67,9 @@ class Invocation {
     stage_ = "load";
     const auto invocation = py::tuple(load(request));
     stage_ = "call";
-    return run(invocation);
+    if (!PyUnicode_CheckExact(invocation[0].ptr())) return run(invocation[0], invocation);
+    if (request.references.empty()) throw InvalidMessage("malformed message: a reference is missing");
+    return run_method(rpc::detail::RRefAccess::make(request.references.back()), invocation);
   }
 
   /// Looks a function up by name, and runs it. For use in `answer_with`.
@@ -56,7 +80,8 @@ class Invocation {
       py::object value = argument_to_python(argument);
       argument.keyword.empty() ? args.append(value) : void(kwargs[py::str(argument.keyword)] = value);
     }
-    return run(py::make_tuple(call(serving_hooks.call_by_name, {py::str(named.name)}), args, kwargs));
+    const py::object function = call(serving_hooks.call_by_name, {py::str(named.name)});
+    return run(function, py::make_tuple(function, args, kwargs));
   }
 
   void deliver() {
@@ -65,48 +90,45 @@ class Invocation {
   }
 
  private:
-  // NOLINTNEXTLINE(misc-no-recursion): once, on another thread
-  py::object run(const py::tuple& invocation) {
-    py::object function = invocation[0];
-    if (PyTuple_CheckExact(function.ptr()) && py::len(function) == 2 &&
-        as_rref(function[py::int_(0)]) != nullptr) {
-      const rpc::RRef rref = *as_rref(function[py::int_(0)]);
-      if (const auto value = rpc::detail::RRefAccess::reference(rref).value(); !value.done()) {
-        resume_when_created(value, invocation);
-        return {};
-      }
-      function = py::getattr(local_value(rref), function[py::int_(1)]);
-    }
+  /// Calls `function` with the arguments of `invocation`.
+  py::object run(py::handle function, const py::tuple& invocation) {
     const py::object kwargs = invocation[2];
     py::object result =
         call(function, py::tuple(invocation[1]), kwargs.is_none() ? py::object() : py::dict(kwargs));
-    if (PyObject_HasAttr(function.ptr(), serving_hooks.async_mark.ptr()) == 0) return result;
-    answer_when_done(result);
+    if (reply_.streams()) {
+      serve_stream(reply_, result);
+    } else if (is_coroutine(result)) {
+      serve_coroutine(reply_, result, by_name_);
+    } else if (has_async_mark(function)) {
+      answer_when_done(result);
+    } else {
+      return result;
+    }
     return {};
   }
 
-  void resume_when_created(const Future<rpc::SharedValue>& value, const py::tuple& invocation) {
+  // NOLINTNEXTLINE(misc-no-recursion): once, on another thread
+  py::object run_method(const rpc::RRef& target, const py::tuple& invocation) {
+    const rpc::Reference& reference = rpc::detail::RRefAccess::reference(target);
+    if (reference.value().done()) return run(py::getattr(local_value(target), invocation[0]), invocation);
     const rpc::Streams::Handover handover = make_handover(reply_.agent().streams(), invocation);
-    reply_.resume(value, [held = std::make_shared<GilSafeObject>(invocation), handover](Reply& reply) {
-      handover.take();
-      Invocation resumed(reply, /*by_name=*/false);
-      run_user_code(
-          [&] { resumed.answer_with([&] { return resumed.run(std::exchange(held->get(), {})); }); });
-      resumed.deliver();
-    });
+    reply_.resume_when_created(
+        reference, [target, held = std::make_shared<GilSafeObject>(invocation), handover](Reply& reply) {
+          handover.take();
+          Invocation resumed(reply, /*by_name=*/false);
+          run_user_code([&] {
+            resumed.answer_with([&] { return resumed.run_method(target, std::exchange(held->get(), {})); });
+          });
+          resumed.deliver();
+        });
+    return {};
   }
 
   /// The callback runs on whichever thread completes the future, whose streams are then those of its value.
   void answer_when_done(py::handle future) {
     const auto moved_reply = std::make_shared<Reply>(std::move(reply_));
     const py::cpp_function on_done([moved_reply, by_name = by_name_](py::handle get_value) {
-      Invocation continuation(*moved_reply, by_name);
-      try {
-        continuation.answer_with([&] { return call(get_value); });
-        continuation.deliver();
-      } catch (const std::exception& error) {
-        moved_reply->fail(error.what());
-      }
+      answer(std::move(*moved_reply), by_name, [&] { return call(get_value); });
     });
     try {
       call(serving_hooks.follow_future, {future, on_done});
@@ -118,8 +140,14 @@ class Invocation {
 
   void succeed(py::object result) {
     if (reply_.creates_rref()) {
+      // The actor's next methods must not change it.
+      if (reply_.is_method()) result = copy_as_if_sent(std::move(result));
       outcome_ = std::make_shared<PythonRRefValue>(std::move(result), reply_.agent().streams());
       return;
+    }
+    if (PyGen_Check(result.ptr()) || PyAsyncGen_CheckExact(result.ptr())) {
+      py::set_error(PyExc_TypeError, "cannot pickle a generator; to get its items, call it with rpc_stream");
+      throw py::error_already_set();
     }
     rpc::detail::UnencodedMessage response =
         by_name_ ? rpc::detail::write_result(require_ivalue(result), reply_.agent().config().max_nesting)
@@ -190,6 +218,16 @@ void run_backward_code(const Callback<void()>& body) {
 }
 
 }  // namespace
+
+void answer(Reply&& reply, bool by_name, c10::function_ref<py::object()> get_result) {
+  Invocation invocation(reply, by_name);
+  try {
+    invocation.answer_with(get_result);
+    invocation.deliver();
+  } catch (const std::exception& error) {
+    reply.fail(error.what());
+  }
+}
 
 std::shared_ptr<rpc::detail::Server> serve_calls(rpc::Agent& agent, Timeout timeout) {
   const auto python_call = [](rpc::detail::DecodedMessage request, Reply& reply) {

@@ -9,6 +9,8 @@
 #include "future.h"
 #include "rref.h"
 #include "serving.h"
+#include "stream.h"
+#include "tensorway/rpc/detail/actors.h"
 #include "tensorway/tensorway.h"
 #include "tensorway/torch/detail/seconds.h"
 #include "values.h"
@@ -52,11 +54,13 @@ py::object Worker::call_sync(rpc::WorkerId to, py::handle function, py::handle a
   request.unencoded.skip_snapshot = true;
   // Keeps the tensors until the GIL is back, since freeing one that wraps NumPy's memory needs it.
   const std::vector<at::Tensor> sent = request.unencoded.tensors;
+  rpc::Delivery delivery{.details = request.details()};
   rpc::PendingCall call;
   {
     const NoGil no_gil;
-    call = rpc::detail::call(*agent_, to, std::move(request.unencoded), options,
-                             [&] { return "rpc_sync#" + profile_label(function); });
+    call = rpc::detail::call(
+        *agent_, to, std::move(request.unencoded), options,
+        [&] { return "rpc_sync#" + profile_label(function); }, std::move(delivery));
     rpc::detail::wait_or_reclaim(*agent_, call, signal_check());
   }
   return response_value(rpc::detail::decode_response(call.result.get()), request.style);
@@ -69,16 +73,51 @@ py::object Worker::call_async(rpc::WorkerId to, py::handle function, py::handle 
   Request request = make_request(function, args, kwargs, server_->max_nesting());
   request.unencoded.out = targets_from_python(out);
   const auto label = [&] { return "rpc_async#" + profile_label(function); };
-  return make_future(rpc::detail::call(*agent_, to, std::move(request.unencoded), options, label),
-                     request.style, agent_->borrow());
+  rpc::Delivery delivery{.details = request.details()};
+  return make_future(
+      rpc::detail::call(*agent_, to, std::move(request.unencoded), options, label, std::move(delivery)),
+      request.style, agent_->borrow());
 }
 
 py::object Worker::remote(rpc::WorkerId to, py::handle function, py::handle args, py::handle kwargs,
                           double timeout) {
   const SendOptions options{.timeout = to_timeout(timeout), .wait_for_room = wait_for_room_without_gil};
-  Request request = make_request(function, args, kwargs, server_->max_nesting(), /*for_rref=*/true);
+  Request request = make_request(function, args, kwargs, server_->max_nesting(), Runs::kForRRef);
   const auto label = [&] { return "remote#" + profile_label(function); };
-  return rref_to_python(rpc::detail::remote(*agent_, to, std::move(request.unencoded), options, label));
+  const rpc::detail::CallDetails details = request.details();
+  return rref_to_python(
+      rpc::detail::remote(*agent_, to, std::move(request.unencoded), options, label, details));
+}
+
+py::object Worker::stream(rpc::WorkerId to, py::handle function, py::handle args, py::handle kwargs,
+                          double timeout) {
+  const SendOptions options{.timeout = to_timeout(timeout), .wait_for_room = wait_for_room_without_gil};
+  Request request = make_request(function, args, kwargs, server_->max_nesting(), Runs::kInPython);
+  const auto label = [&] { return "rpc_stream#" + profile_label(function); };
+  rpc::Delivery delivery{.details = request.details()};
+  delivery.details.streams = true;
+  return make_stream(
+      rpc::detail::call(*agent_, to, std::move(request.unencoded), options, label, std::move(delivery)),
+      agent_->borrow());
+}
+
+py::object Worker::actor(rpc::WorkerId to, py::handle function, py::handle args, py::handle kwargs,
+                         const std::string& name, double timeout) {
+  const Timeout limit = to_timeout(timeout);
+  if (PyCallable_Check(function.ptr()) == 0)
+    throw py::type_error(std::string("cls must be a class, not ") + Py_TYPE(function.ptr())->tp_name);
+  Request request = make_request(function, args, kwargs, server_->max_nesting(), Runs::kInPython);
+  const auto label = [&] { return "actor#" + request.function; };
+  const rpc::detail::CallDetails details{
+      .function = request.function, .role = rpc::detail::CallDetails::Role::kConstructor, .actor_name = name};
+  rpc::RRef rref = rpc::detail::remote(*agent_, to, std::move(request.unencoded),
+                                       {.wait_for_room = wait_for_room_without_gil}, label, details);
+  if (!name.empty()) {
+    const NoGil no_gil;
+    rpc::detail::RRefAccess::check(rref);
+    rpc::detail::confirm_actor_name(rpc::detail::RRefAccess::reference(rref), name, limit, signal_check());
+  }
+  return rref_to_python(std::move(rref));
 }
 
 rpc::RRef Worker::own(py::object value) {

@@ -32,6 +32,11 @@ class Worker {
                         double timeout, py::handle out);
   py::object remote(rpc::WorkerId to, py::handle function, py::handle args, py::handle kwargs,
                     double timeout);
+  py::object stream(rpc::WorkerId to, py::handle function, py::handle args, py::handle kwargs,
+                    double timeout);
+  /// `name` may be empty. The time-out is only for the callee to confirm it.
+  py::object actor(rpc::WorkerId to, py::handle function, py::handle args, py::handle kwargs,
+                   const std::string& name, double timeout);
 
   rpc::RRef own(py::object value);
   std::size_t collect_cycles(double timeout);

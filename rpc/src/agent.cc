@@ -1,7 +1,5 @@
 #include "tensorway/rpc/agent.h"
 
-#include <fmt/format.h>
-
 #include "agent_core.h"
 #include "barrier.h"
 #include "tensorway/detail/handle.h"
@@ -10,30 +8,6 @@ namespace tensorway::rpc {
 namespace {
 
 using tensorway::detail::alive;
-
-detail::OutgoingMessage pack_response(const detail::IncomingRequest& request, Message response) {
-  const MessageType type = request.header.type;
-  const auto outgoing = [&](Message message) {
-    message.id = request.header.id;
-    request.link->agent().check_references(message);
-    std::shared_ptr<detail::StreamEvents> stream_events = request.link->agent().placement().assign_targets(
-        message.tensors, request.response_map, request.link->peer(),
-        detail::DevicePlacement::Direction::kResponse);
-    return detail::OutgoingMessage(std::move(message), kNoLane, detail::Traffic::kReply,
-                                   std::move(stream_events));
-  };
-  try {
-    const MessageType expected = response_type(type);
-    if (response.type != expected && response.type != MessageType::EXCEPTION) {
-      throw InvalidMessage(
-          fmt::format("its type is {} instead of {}", to_string(response.type), to_string(expected)));
-    }
-    return outgoing(std::move(response));
-  } catch (const Error& error) {
-    return outgoing(
-        Message::exception(fmt::format("cannot send the response to {}: {}", to_string(type), error.what())));
-  }
-}
 
 Failure pass_barrier(detail::AgentCore& core, bool joining, Timeout timeout, InterruptCheck check) {
   if (core.engine().on_own_thread()) {
@@ -50,32 +24,6 @@ Failure pass_barrier(detail::AgentCore& core, bool joining, Timeout timeout, Int
 }
 
 }  // namespace
-
-Responder::Responder(std::shared_ptr<detail::IncomingRequest> request) : request_(std::move(request)) {}
-
-Responder::Responder(Responder&& other) noexcept = default;
-
-Responder& Responder::operator=(Responder&& other) noexcept {
-  Responder taken(std::move(other));
-  std::swap(request_, taken.request_);
-  return *this;
-}
-
-Responder::~Responder() {
-  if (request_ && !request_->link->engine().inherited())
-    respond(Message::exception("the handler dropped the request without an answer"));
-}
-
-const WorkerInfo& Responder::caller() const { return alive(request_).link->peer(); }
-
-bool Responder::expired() const { return alive(request_).expired; }
-
-Future<void> Responder::respond(Message response) {
-  detail::OutgoingMessage outgoing = pack_response(alive(request_), std::move(response));
-  const std::shared_ptr<detail::IncomingRequest> request = std::move(request_);
-  const Engine::Lock lock(request->link->engine());
-  return request->link->respond_from_handler(request->header.id, outgoing);
-}
 
 Agent::Agent(std::string name, Registry registry, Config config, const AgentOptions& options)
     : core_(detail::AgentCore::create(std::move(name), std::move(registry), std::move(config), options)) {}
@@ -156,7 +104,7 @@ Operation<void> Agent::post(WorkerId to, Message message, const SendOptions& opt
 }
 
 Reference Agent::own(std::shared_ptr<Value> value) { return alive(core_).own(std::move(value)); }
-Reference Agent::reserve(WorkerId owner) { return alive(core_).reserve(owner); }
+Reference Agent::reserve(WorkerId owner) { return alive(core_).reserve(owner, /*actor=*/false); }
 void Agent::set_tracer(Tracer tracer) { alive(core_).set_tracer(std::move(tracer)); }
 
 std::size_t Agent::collect_cycles(Timeout timeout, InterruptCheck check) {

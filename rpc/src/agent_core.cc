@@ -5,6 +5,8 @@
 #include <algorithm>
 
 #include "tensorway/backend/process.h"
+#include "tensorway/detail/user_key.h"
+#include "tensorway/rpc/detail/resumable_call.h"
 
 namespace tensorway::rpc::detail {
 namespace {
@@ -25,6 +27,7 @@ std::shared_ptr<AgentCore> AgentCore::create(std::string name, Registry registry
                                              const AgentOptions& options) {
   check_worker_name(name);
   if (options.handler_threads == 0) throw InvalidArgument("an agent needs at least one handler thread");
+  if (config.secret.empty()) config.status_secret = tensorway::detail::status_secret();
   DevicePlacement placement(name, registry, options);
   auto self = std::make_shared<AgentCore>(
       ContextCore::create(std::move(name), std::move(registry), std::move(config)), std::move(placement));
@@ -124,10 +127,10 @@ Reference AgentCore::own(std::shared_ptr<Value> value) {
   return references_.own(std::move(value));
 }
 
-Reference AgentCore::reserve(WorkerId owner) {
+Reference AgentCore::reserve(WorkerId owner, bool actor) {
   static_cast<void>(worker_table().at(owner));
   const Engine::Lock lock(engine());
-  return references_.reserve(owner);
+  return references_.reserve(owner, actor);
 }
 
 void AgentCore::set_tracer(Tracer tracer) {
@@ -148,6 +151,31 @@ void AgentCore::check_references(const Message& message) const {
   }
 }
 
+Epoch AgentCore::current_epoch() const {
+  // A stream, or a task that outlasts its call, may never end, and must not hold up a barrier for ever.
+  const RequestPtr& request = CallScope::current(*this);
+  const bool detached = !request || request->streams || (request->resumable && request->finished);
+  return detached ? work_counter_.current_epoch : request->header.epoch;
+}
+
+Future<void> AgentCore::room_in_budget(Link& link, const OutgoingMessage& message, Timeout timeout) {
+  const std::string& peer = link.peer().name;
+  if (!message.is_method()) return link.budget().room(message, timeout, peer);
+  // Only the actor's next methods make room. They cannot run while this thread has its turn, or blocks the
+  // event loop.
+  const RequestPtr& current = CallScope::current(*this);
+  const bool in_the_way = current && &link.peer() == &worker_table().self().info &&
+                          (current->on_event_loop || current->actor_id == message.lane().second);
+  if (in_the_way) timeout = Clock::duration();
+  Future<void> room = link.budget().room_for_method(message.lane().second, timeout, peer);
+  if (!room.valid()) room = link.budget().room(message, timeout, peer);
+  if (!room.valid() || !in_the_way) return room;
+  return Promise<void>::failed(
+      engine(),
+      Overloaded("the actor's queue is full (max_queued_messages, max_queued_bytes), and waiting here "
+                 "would keep the actor from emptying it; try again later"));
+}
+
 template <typename T, typename How>
 Operation<T> AgentCore::send(WorkerId to, Message message, SendOptions options, const Delivery& delivery,
                              How how) {
@@ -160,9 +188,10 @@ Operation<T> AgentCore::send(WorkerId to, Message message, SendOptions options, 
       placement_.assign_targets(message.tensors, map, worker, DevicePlacement::Direction::kRequest);
   OutgoingMessage outgoing(std::move(message), options.lane,
                            delivery.urgent ? Traffic::kReply : Traffic::kOrdinary, std::move(stream_events));
-  if (is_request(outgoing.header.type)) outgoing.attach(map);
+  if (is_request(outgoing.header.type)) outgoing.attach(delivery.details, map);
   outgoing.envelope().check_limits(context_->config());
-  if (is_request(outgoing.header.type) && engine().on_own_thread()) outgoing.header.flags |= kNested;
+  if (is_request(outgoing.header.type) && (engine().on_own_thread() || CallScope::current(*this)))
+    outgoing.header.flags |= kNested;
   Operation<T> operation;
   bool within_budget = true;
   const auto try_sending = [&]() -> Future<void> {
@@ -171,12 +200,13 @@ Operation<T> AgentCore::send(WorkerId to, Message message, SendOptions options, 
     Link& link = membership_.link_to(peer);
     if (!delivery.urgent) {
       if (Future<void> room = link.pipe().room(options.timeout); room.valid()) return room;
-      if (Future<void> room = within_budget ? link.room_for(outgoing, options.timeout) : Future<void>();
+      if (Future<void> room =
+              within_budget ? room_in_budget(link, outgoing, options.timeout) : Future<void>();
           room.valid())
         return room;
     }
     outgoing.header.id = ++last_id_;
-    outgoing.header.epoch = RequestDispatcher::running_epoch(*this).value_or(work_counter_.current_epoch);
+    outgoing.header.epoch = current_epoch();
     operation = how(link, outgoing, options.timeout);
     return {};
   };
@@ -189,6 +219,7 @@ Operation<T> AgentCore::send(WorkerId to, Message message, SendOptions options, 
     refused = tensorway::detail::with_room(engine(), options, try_sending);
   }
   if (!refused) return operation;
+  if (refused->kind() == ErrorKind::kTimedOut) refused = TimedOut(refused->what() + status_hint(worker));
   const Engine::Lock lock(engine());
   references().refused(to, outgoing.references, *refused);
   return {Promise<T>::failed(engine(), *refused), context_->ready()};
@@ -203,12 +234,14 @@ PendingCall AgentCore::call(WorkerId to, Message request, const SendOptions& opt
   std::shared_ptr<const ReceiveTargets> given_targets;
   if (!delivery.targets.empty()) given_targets = placement_.receive_targets(delivery);
   MessageId id = 0;
-  Operation<Message> operation = send<Message>(to, std::move(request), options, delivery,
-                                               [&](Link& link, OutgoingMessage& outgoing, Timeout timeout) {
-                                                 id = outgoing.header.id;
-                                                 return link.call(outgoing, timeout, delivery, given_targets);
-                                               });
-  return {std::move(operation), id};
+  ItemStream items;
+  Operation<Message> operation = send<Message>(
+      to, std::move(request), options, delivery, [&](Link& link, OutgoingMessage& outgoing, Timeout timeout) {
+        id = outgoing.header.id;
+        if (delivery.details.streams) return link.open_stream(outgoing, timeout, delivery, items);
+        return link.call(outgoing, timeout, delivery, given_targets);
+      });
+  return {std::move(operation), id, std::move(items)};
 }
 
 Future<bool> AgentCore::cancel(const PendingCall& call) {
@@ -278,6 +311,16 @@ Future<Message> AgentCore::call_control(Peer& to, MessageType type, std::uint8_t
   }
 }
 
+Future<Message> AgentCore::ask(Peer& to, MessageType type, Bytes metadata, Timeout timeout) {
+  OutgoingMessage request({.type = type, .id = ++last_id_}, kNoLane, Traffic::kReply);
+  request.append_metadata(metadata);
+  try {
+    return membership_.link_to(to).call(request, timeout).result;
+  } catch (const Error& error) {
+    return Promise<Message>::failed(engine(), error);
+  }
+}
+
 std::vector<Future<Message>> AgentCore::flush_links() {
   std::vector<Future<Message>> flushes;
   for (const auto& link : membership_.links()) {
@@ -306,6 +349,9 @@ void AgentCore::close() {
   open_group_.close();
   membership_.close();
   references_.close();
+  actor_names_.close();
+  slow_handlers_.close();
+  waits_.close();
 }
 
 void AgentCore::shutdown() {

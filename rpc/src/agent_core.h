@@ -3,6 +3,7 @@
 #include <atomic>
 #include <map>
 
+#include "actor_names.h"
 #include "barrier.h"
 #include "barrier_coordinator.h"
 #include "cycle_collector.h"
@@ -11,6 +12,8 @@
 #include "receive_budget.h"
 #include "reference_manager.h"
 #include "send_budget.h"
+#include "slow_handlers.h"
+#include "wait_graph.h"
 #include "work_counter.h"
 
 namespace tensorway::rpc::detail {
@@ -31,6 +34,7 @@ class AgentCore final : public tensorway::detail::ListenerEnd::Sink,
   static std::shared_ptr<AgentCore> create(std::string name, Registry registry, Config config,
                                            const AgentOptions& options);
   AgentCore(std::shared_ptr<ContextCore> context, DevicePlacement placement);
+  static AgentCore& of(const Agent& agent) { return tensorway::detail::alive(agent.core_); }
 
   // Safe without the lock.
 
@@ -59,7 +63,7 @@ class AgentCore final : public tensorway::detail::ListenerEnd::Sink,
   void announce_failure(std::string_view cause, Clock::duration timeout);
   Operation<void> post(WorkerId to, Message message, const SendOptions& options);
   Reference own(std::shared_ptr<Value> value);
-  Reference reserve(WorkerId owner);
+  Reference reserve(WorkerId owner, bool actor);
   void set_tracer(Tracer tracer);
   std::optional<PipeInfo> pipe_info(WorkerId to);
   /// The part of `shutdown` that does not wait.
@@ -78,11 +82,20 @@ class AgentCore final : public tensorway::detail::ListenerEnd::Sink,
   ReceiveBudget& receive_budget() { return receive_budget_; }
   ResponseBudget& response_budget() { return response_budget_; }
   Barrier::State& barrier() { return barrier_; }
+  ActorNames& actor_names() { return actor_names_; }
+  SlowHandlers& slow_handlers() { return slow_handlers_; }
+  WaitGraph& waits() { return waits_; }
+  /// The front end's event loop, as a turn that each step of a coroutine has.
+  Turn& event_loop() { return event_loop_; }
+  /// The epoch of what this thread sends.
+  [[nodiscard]] Epoch current_epoch() const;
 
   /// Sends a control request, which the peer's agent answers without a handler: see protocol.h.
   Future<Message> call_control(Link& link, MessageType type, std::uint8_t flags = 0, Epoch epoch = 0);
   /// The same, and dials if there is no link.
   Future<Message> call_control(Peer& to, MessageType type, std::uint8_t flags, Epoch epoch);
+  /// The same, with metadata and a time-out.
+  Future<Message> ask(Peer& to, MessageType type, Bytes metadata, Timeout timeout);
   /// Sends `kFlush` on each link that has carried one-way messages. Each future succeeds once the peer has
   /// counted those as work.
   std::vector<Future<Message>> flush_links();
@@ -92,6 +105,8 @@ class AgentCore final : public tensorway::detail::ListenerEnd::Sink,
   template <typename T, typename How>
   Operation<T> send(WorkerId to, Message message, SendOptions options, const Delivery& delivery, How how);
 
+  /// The part of `PipeEnd::room` that is the agent's own: the bounds of `RequestBudget`.
+  Future<void> room_in_budget(Link& link, const OutgoingMessage& message, Timeout timeout);
   void require_unstarted(const char* message_if_started) const;
 
   std::shared_ptr<PipeEnd::Sink> on_pipe(std::shared_ptr<PipeEnd> pipe) override {
@@ -116,6 +131,11 @@ class AgentCore final : public tensorway::detail::ListenerEnd::Sink,
 
   ReferenceManager references_{*this};
   CycleCollector cycles_{*this};
+
+  ActorNames actor_names_{*this};
+  SlowHandlers slow_handlers_{*this};
+  WaitGraph waits_{*this};
+  Turn event_loop_{engine(), 0, /*taken=*/false};
 
   WorkCounter work_counter_;
   Barrier::State barrier_;

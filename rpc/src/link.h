@@ -8,10 +8,55 @@
 
 namespace tensorway::rpc::detail {
 
+class ItemQueue;
+
+/// The end of a time-out's message, which says how to look at the job through `worker`.
+std::string status_hint(const WorkerInfo& worker);
+
 /// The agent's state for one pipe: the calls that this worker has made on it, and the requests that come in
 /// on it. A response goes back on the pipe of its request. Owned by the progress lock.
 class Link final : public PipeEnd::Sink, public std::enable_shared_from_this<Link> {
  public:
+  /// A request of this worker's that has no result yet.
+  struct Call {
+    Promise<Message> result;
+    MessageType type = MessageType::EXCEPTION;
+    Epoch epoch = 0;
+    Engine::TimerId deadline{};
+    tensorway::detail::BlockedTask caller{};
+    ManifestId manifest_id{};
+    Clock::time_point began{};
+    std::shared_ptr<const ReceiveTargets> given_targets{};
+    Promise<bool> cancelled{};
+    /// The response's descriptor has arrived. From here on, the receipt of the response decides the result.
+    bool answered = false;
+    /// The request's send, if that may still read the caller's tensors.
+    Future<void> sending{};
+    /// The response, while it may be writing the caller's targets.
+    std::shared_ptr<Incoming> writing{};
+    /// The time-out error, held back until those writes have stopped.
+    Failure expired{};
+    /// Its time-out, from when that has passed and the callee is asked how far it has got.
+    Timeout passed{};
+    FunctionName function{};
+    /// For an actor's method: the actor, and the bytes that the call counts for in the `RequestBudget`.
+    std::optional<std::pair<ReferenceId, std::size_t>> method{};
+    /// Null unless it streams.
+    std::shared_ptr<ItemQueue> items{};
+
+    /// It is not escaped.
+    [[nodiscard]] std::string name() const {
+      return function.empty() ? to_string(type) : std::string(text_of(function));
+    }
+  };
+
+  /// A response that was given to the pipe.
+  struct SentResponse {
+    Future<void> released;
+    /// It was over either end's size limits, and an `EXCEPTION` has gone in its place.
+    bool replaced = false;
+  };
+
   /// `member` is the worker being dialled. It is null for an accepted pipe, or if only a URL is known.
   Link(std::shared_ptr<AgentCore> agent, Peer* member);
   void attach(std::shared_ptr<PipeEnd> pipe) { pipe_ = std::move(pipe); }
@@ -43,24 +88,38 @@ class Link final : public PipeEnd::Sink, public std::enable_shared_from_this<Lin
   void begin_work(Epoch epoch);
   void end_work(Epoch epoch);
 
-  /// As `RequestBudget::room`.
-  Future<void> room_for(const OutgoingMessage& message, Timeout timeout);
+  RequestBudget& budget() { return *budget_; }
+  [[nodiscard]] const Map<MessageId, Call>& calls() const { return calls_; }
+  /// Null unless the call is open and streams.
+  [[nodiscard]] const ItemQueue* items_of(MessageId id) const;
+
   Operation<Message> call(OutgoingMessage& request, Timeout timeout, const Delivery& delivery = {},
-                          const std::shared_ptr<const ReceiveTargets>& given_targets = nullptr);
+                          const std::shared_ptr<const ReceiveTargets>& given_targets = nullptr,
+                          std::shared_ptr<ItemQueue> items = nullptr);
+  /// As `call`, for one that streams. It sets `items`, to which the time-out applies.
+  Operation<Message> open_stream(OutgoingMessage& request, Timeout timeout, const Delivery& delivery,
+                                 ItemStream& items);
+  /// Gives the call up, asks the callee how far it has got, and soon fails it with the answer. Returns false
+  /// if the call has ended.
+  bool time_out(MessageId id, Clock::duration limit);
+  /// Stops reading and writing the caller's tensors, tells the callee, and fails the call.
+  void give_up(MessageId id, const Error& reason);
+  /// The error of a call whose callee is in `state`.
+  [[nodiscard]] Error timed_out(Clock::duration limit, std::string_view state) const;
+  [[nodiscard]] Error lost_response(const Error& error) const;
   /// Returns an invalid future if the call is not open on this link.
   Future<bool> cancel(MessageId id);
   /// Implements `Agent::reclaim`. Returns true if the call is this link's and is about to end.
   bool reclaim(MessageId id);
   Operation<void> post(OutgoingMessage& message, Timeout timeout);
-  /// Sends a response. One that is over either end's size limits is replaced by an `EXCEPTION`.
-  Future<void> respond(OutgoingMessage& response);
+  SentResponse respond(OutgoingMessage& response);
   /// The same for a handler's response, which also counts against the agent's `ResponseBudget`.
-  Future<void> respond_from_handler(MessageId id, OutgoingMessage& response);
+  SentResponse respond_from_handler(OutgoingMessage& response);
   /// Answers a request with `error`. For a one-way message, logs the error instead.
   void fail_request(const Header& header, const Error& error);
   /// These send a one-way control message, with its contents as the payload or in the metadata.
   void send_control(MessageType type, Bytes payload = {}, MessageId id = 0);
-  void send_control_in_metadata(MessageType type, Bytes contents, std::uint8_t flags = 0);
+  void send_control_in_metadata(MessageType type, Bytes contents, std::uint8_t flags = 0, MessageId id = 0);
   /// Answers a control request.
   void acknowledge(MessageId id, Bytes payload = {}) { send_control(kControlResponse, payload, id); }
 
@@ -72,27 +131,6 @@ class Link final : public PipeEnd::Sink, public std::enable_shared_from_this<Lin
   std::uint64_t number = 0;
 
  private:
-  /// A request of this worker's that has no result yet.
-  struct Call {
-    Promise<Message> result;
-    MessageType type = MessageType::EXCEPTION;
-    Epoch epoch = 0;
-    Engine::TimerId deadline{};
-    tensorway::detail::BlockedTask caller{};
-    ManifestId manifest_id{};
-    Clock::time_point began{};
-    std::shared_ptr<const ReceiveTargets> given_targets{};
-    Promise<bool> cancelled{};
-    /// The response's descriptor has arrived. From here on, the receipt of the response decides the result.
-    bool answered = false;
-    /// The request's send, if that may still read the caller's tensors.
-    Future<void> sending{};
-    /// The response, while it may be writing the caller's targets.
-    std::shared_ptr<Incoming> writing{};
-    /// The time-out error, held back until those writes have stopped.
-    Failure expired{};
-  };
-
   void on_open(PipeEnd& /*pipe*/) override { open_ = true; }
   void on_message(PipeEnd& pipe, std::shared_ptr<Incoming> incoming) override;
   void on_closed(PipeEnd& pipe, const Error& reason) override;
@@ -114,13 +152,14 @@ class Link final : public PipeEnd::Sink, public std::enable_shared_from_this<Lin
   /// Called once a response has been received or lost. Returns whether its call still waits for it.
   bool stop_writing(MessageId id);
   void finish_call(const Header& header, MessageType request_type, Message* message, const Failure& failure);
-  /// Stops reading and writing the caller's tensors, tells the callee, and fails the call.
-  void expire(MessageId id, const Error& reason);
+  /// The part of `give_up` before the call fails. It can end the pipe, and the call with it.
+  void withdraw(MessageId id);
+  /// Fails a call whose time-out has `passed`. Does nothing for any other.
+  void end_timed_out(MessageId id, std::string_view state);
   /// Ends the call, unless it is over already, and gives its promise.
   Promise<Message> end_call(MessageId id, bool succeeded = false);
   /// Rewords the reason for which the pipe closed, for the calls that fail with it.
   [[nodiscard]] Error reason_for_caller(const Error& error) const;
-  [[nodiscard]] Error lost_response(const Error& error) const;
 
   const std::shared_ptr<AgentCore> agent_;
   tensorway::detail::EngineCore& engine_;

@@ -69,6 +69,15 @@ Link& Membership::link_to(const std::string& url) {
   return dial(url, nullptr);
 }
 
+std::vector<std::shared_ptr<Link>> Membership::links_with_requests() {
+  std::vector<std::shared_ptr<Link>> all(links_.begin(), links_.end());
+  for (const std::weak_ptr<Link>& closed : closed_with_requests_) {
+    if (std::shared_ptr<Link> link = closed.lock())
+      agent_.engine().dispose(all.emplace_back(std::move(link)));
+  }
+  return all;
+}
+
 Link& Membership::dial(const std::string& url, Peer* peer) {
   auto link = std::make_shared<Link>(agent_.shared_from_this(), peer);
   link->attach(agent_.context()->connect(url, peer != nullptr ? peer->info.name : "", link));
@@ -281,6 +290,8 @@ void Membership::on_pong(const Peer& peer) {
 void Membership::on_link_closed(Link& link, const Error& reason, bool orderly) {
   links_.erase(link.shared_from_this());
   claimants_.erase(&link);
+  std::erase_if(closed_with_requests_, std::mem_fn(&std::weak_ptr<Link>::expired));
+  if (!link.dispatcher().requests().empty()) closed_with_requests_.push_back(link.weak_from_this());
   redialler_.on_link_closed(link);
   if (link.member() == nullptr) {
     if (link.has_early_messages() && !agent_.started() && !agent_.closed())

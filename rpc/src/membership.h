@@ -40,6 +40,8 @@ class Membership {
   std::shared_ptr<Link> accept(std::shared_ptr<PipeEnd> pipe);
 
   [[nodiscard]] const std::set<std::shared_ptr<Link>>& links() const { return links_; }
+  /// Those, and the closed links whose handlers are still running.
+  std::vector<std::shared_ptr<Link>> links_with_requests();
 
   Redialler& redialler() { return redialler_; }
 
@@ -85,6 +87,7 @@ class Membership {
   /// Set while peers may have been told that this worker leaves.
   bool leaving_ = false;
   std::set<std::shared_ptr<Link>> links_;
+  std::vector<std::weak_ptr<Link>> closed_with_requests_;
   /// Pipes that ended before the start, with messages still to be handled.
   std::vector<std::shared_ptr<Link>> closed_before_start_;
   /// Links whose hello claims a name or id that a present worker has, each with that worker.

@@ -2,12 +2,42 @@
 
 #include <fmt/format.h>
 
+#include <algorithm>
 #include <cstring>
 
 #include "agent_core.h"
 #include "tensorway/backend/offload.h"
 
 namespace tensorway::rpc::detail {
+namespace {
+
+/// Room for a header, details and one reference.
+constexpr std::size_t kUsualMetadataBytes = 256;
+
+/// `CallDetails` on the wire. The two texts follow.
+struct DetailsHeader {
+  ReferenceId actor;
+  CallDetails::Role role;
+  std::uint8_t streams;
+  std::uint8_t function_bytes;
+  std::uint8_t name_bytes;
+  std::uint32_t reserved = 0;
+};
+
+CallDetails read_details(WireReader& metadata) {
+  if ((metadata.get<Header>().flags & kDetails) == 0) return {};
+  const auto fields = metadata.get<DetailsHeader>();
+  if (fields.role > CallDetails::Role::kConstructor) throw InvalidMessage("a call has malformed details");
+  return {chars_of(metadata.take(fields.function_bytes)), fields.role, fields.actor,
+          chars_of(metadata.take(fields.name_bytes)), fields.streams != 0};
+}
+
+}  // namespace
+
+std::string printable(std::string_view text) {
+  const std::string quoted = fmt::format("{:?}", text);
+  return quoted.substr(1, quoted.size() - 2);
+}
 
 OutgoingMessage::OutgoingMessage(Message message, Lane lane, Traffic traffic,
                                  std::shared_ptr<StreamEvents> stream_events)
@@ -15,7 +45,7 @@ OutgoingMessage::OutgoingMessage(Message message, Lane lane, Traffic traffic,
              message.error},
       references(std::move(message.references)),
       private_bytes(message.private_bytes),
-      lane_(lane),
+      lane_(lane, {}),
       traffic_(traffic),
       stream_events_(std::move(stream_events)) {
   buffers_.reserve(1 + message.tensors.size());
@@ -25,19 +55,35 @@ OutgoingMessage::OutgoingMessage(Message message, Lane lane, Traffic traffic,
   envelope().check();
 }
 
-void OutgoingMessage::attach(const DeviceMap& map) {
+void OutgoingMessage::attach(const CallDetails& details, const DeviceMap& map) {
+  if (details.actor_name.size() > CallDetails::kMaxTextBytes) {
+    throw InvalidArgument(fmt::format("an actor's name may have {} bytes, but this one has {}",
+                                      CallDetails::kMaxTextBytes, details.actor_name.size()));
+  }
+  if (!details.function.empty() || details.role != CallDetails::Role::kFunction || details.streams) {
+    const std::string_view function = details.function.substr(0, CallDetails::kMaxTextBytes);
+    header.flags |= kDetails;
+    long_metadata_.reserve(kUsualMetadataBytes);
+    append_metadata(bytes_of(DetailsHeader{details.actor, details.role, details.streams,
+                                           static_cast<std::uint8_t>(function.size()),
+                                           static_cast<std::uint8_t>(details.actor_name.size())}));
+    append_metadata(std::as_bytes(std::span(function)));
+    append_metadata(std::as_bytes(std::span(details.actor_name)));
+  }
+  if (details.role == CallDetails::Role::kMethod) lane_ = {kNoLane, details.actor};
   for (const auto& [source, target] : map) append_metadata(WireWriter().put(source).put(target).bytes());
 }
 
 void OutgoingMessage::append_metadata(Bytes more) {
   if (long_metadata_.empty()) long_metadata_.resize(sizeof header);
-  long_metadata_.insert(long_metadata_.end(), more.begin(), more.end());
+  long_metadata_.resize(long_metadata_.size() + more.size());
+  std::ranges::copy(more, long_metadata_.end() - static_cast<std::ptrdiff_t>(more.size()));
 }
 
 tensorway::detail::Envelope OutgoingMessage::envelope() {
-  if (long_metadata_.empty()) return {bytes_of(header), buffers_, lane_, traffic_, stream_events_};
+  if (long_metadata_.empty()) return {bytes_of(header), buffers_, lane_.first, traffic_, stream_events_};
   std::memcpy(long_metadata_.data(), &header, sizeof header);
-  return {long_metadata_, buffers_, lane_, traffic_, stream_events_};
+  return {long_metadata_, buffers_, lane_.first, traffic_, stream_events_};
 }
 
 Header header_of(const Incoming& incoming) {
@@ -62,12 +108,18 @@ Bytes manifest_of(const Incoming& incoming) {
   throw InvalidMessage("a message's list of references is cut short");
 }
 
+CallDetails details_in(const Incoming& incoming) {
+  WireReader metadata(incoming.metadata);
+  return read_details(metadata);
+}
+
 DeviceMap response_map_of(const Incoming& incoming) {
-  Bytes map = incoming.metadata.subspan(sizeof(Header));
+  Bytes metadata = incoming.metadata;
   if ((header_of(incoming).flags & kReferences) != 0)
-    map = map.first(map.size() - sizeof(std::uint32_t) - manifest_of(incoming).size());
+    metadata = metadata.first(metadata.size() - sizeof(std::uint32_t) - manifest_of(incoming).size());
   DeviceMap inverse;
-  for (WireReader entries(map); !entries.rest().empty();) {
+  WireReader entries(metadata);
+  for (read_details(entries); !entries.rest().empty();) {
     const auto source = entries.get<Device>();
     inverse[entries.get<Device>()] = source;
   }

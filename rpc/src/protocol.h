@@ -2,6 +2,7 @@
 
 #include "device_placement.h"
 #include "tensorway/detail/context_core.h"
+#include "tensorway/rpc/detail/call_details.h"
 #include "tensorway/rpc/message.h"
 
 namespace tensorway::rpc::detail {
@@ -20,10 +21,10 @@ using tensorway::detail::Traffic;
 using tensorway::detail::Vector;
 
 // On a pipe, a message is a `Header` as metadata, the payload as the first buffer, and then the tensors. So a
-// large payload leaves the control connection just as a large tensor does. After a request's header come the
-// entries of its device map, so that the callee can place the response without knowing its callers' options.
-// With `kReferences`, the metadata ends with a manifest and its size. That way the receiver learns of them
-// even if it never takes the message.
+// large payload leaves the control connection just as a large tensor does. After a request's header come its
+// `CallDetails`, if it has `kDetails`, and the entries of its device map, so that the callee can place the
+// response without knowing its callers' options. With `kReferences`, the metadata ends with a manifest and
+// its size. That way the receiver learns of them even if it never takes the message.
 
 /// Counts a worker's calls of `sync`. Each message carries one: see `WorkCounter`.
 using Epoch = std::uint32_t;
@@ -42,6 +43,10 @@ inline constexpr std::uint8_t kNested = 1;
 inline constexpr std::uint8_t kHadWork = 2;
 inline constexpr std::uint8_t kFirstReport = 4;
 inline constexpr std::uint8_t kWithdrawn = 8;
+/// In a request that is no control message: its `CallDetails` follow the header.
+inline constexpr std::uint8_t kDetails = 2;
+/// In a response: it is an item of a stream, and the call goes on.
+inline constexpr std::uint8_t kItem = 4;
 /// The metadata ends with a manifest of the message's references.
 inline constexpr std::uint8_t kReferences = 16;
 /// The manifest began in the `kManifestPart` before this message.
@@ -93,8 +98,23 @@ inline constexpr auto kPong = static_cast<MessageType>(0x0f);
 /// has started.
 inline constexpr auto kCancel = static_cast<MessageType>(0xeb);
 inline constexpr auto kCancelRefused = static_cast<MessageType>(0xef);
-/// Carries the id of a call that has timed out. The values that it was to create fail with `TimedOut`.
+/// Carries the id of a call that its caller has given up. The values that it was to create fail with
+/// `TimedOut`. Unless the callee has answered that call, it sends `kCallState`, with a few words in the
+/// metadata.
 inline constexpr auto kExpired = static_cast<MessageType>(0xdb);
+inline constexpr auto kCallState = static_cast<MessageType>(0x113);
+/// Carries the id of a call that streams, and in the metadata the `StreamCredit` for what has been read.
+inline constexpr auto kStreamCredit = static_cast<MessageType>(0x117);
+/// A probe of the `WaitGraph`. The first goes to the callee of the call with its id, and the second to the
+/// caller.
+inline constexpr auto kProbe = static_cast<MessageType>(0x11b);
+inline constexpr auto kReaderProbe = static_cast<MessageType>(0x11f);
+/// Answered with the `ReferenceId` of the actor whose name is the metadata, or with nothing.
+inline constexpr auto kFindActor = static_cast<MessageType>(0x119);
+/// Answered with the receiver's status. The second may come from outside the group, in place of a hello, and
+/// is answered with that of all workers. Its metadata is the time-out in milliseconds.
+inline constexpr auto kStatus = static_cast<MessageType>(0x111);
+inline constexpr auto kGroupStatus = static_cast<MessageType>(0x115);
 // The next two carry their contents in the metadata, which never waits for credit.
 /// A frame of a `ReliableNoteQueue`.
 inline constexpr auto kNotes = static_cast<MessageType>(0xe3);
@@ -104,7 +124,31 @@ inline constexpr std::size_t kManifestPartBytes = kMaxMetadataBytes / 2;
 
 constexpr bool is_control(MessageType type) {
   const unsigned family = static_cast<unsigned>(type) >> 4;
-  return family == 0x0 || family == 0xe || type == kExpired || type == kLeader;
+  return family == 0x0 || family == 0xe || family == 0x11 || type == kExpired || type == kLeader;
+}
+
+/// An amount of a stream's items.
+struct StreamCredit {
+  std::uint64_t items = 0;
+  std::uint64_t bytes = 0;
+};
+
+/// A lane that its sender has numbered, or else that of its calls to one actor.
+using LaneId = std::pair<Lane, ReferenceId>;
+
+/// A copy of `CallDetails::function` that takes no memory from the heap.
+using FunctionName = Vector<char>;
+inline std::string_view text_of(const FunctionName& name) { return {name.data(), name.size()}; }
+
+/// A user's text with its control characters and quotes escaped, for a message that a terminal may show.
+std::string printable(std::string_view text);
+
+inline double seconds_of(Clock::duration duration) { return std::chrono::duration<double>(duration).count(); }
+
+std::size_t total_size(const auto& buffers) {
+  std::size_t bytes = 0;
+  for (const auto& buffer : buffers) bytes += buffer.size;
+  return bytes;
 }
 
 /// Call this under the lock. Once `future` is done, `action` runs under the lock, and is destroyed outside
@@ -127,10 +171,12 @@ class OutgoingMessage {
   OutgoingMessage(Message message, Lane lane, Traffic traffic,
                   std::shared_ptr<StreamEvents> stream_events = nullptr);
 
-  void attach(const DeviceMap& map);
+  /// For a request. Throws `InvalidArgument` if an actor's name is too long.
+  void attach(const CallDetails& details, const DeviceMap& map);
   void append_metadata(Bytes more);
   [[nodiscard]] tensorway::detail::Envelope envelope();
-  [[nodiscard]] Lane lane() const { return lane_; }
+  [[nodiscard]] const LaneId& lane() const { return lane_; }
+  [[nodiscard]] bool is_method() const { return lane_.second.is_actor(); }
 
   Header header;
   std::vector<Reference> references;
@@ -139,7 +185,7 @@ class OutgoingMessage {
 
  private:
   Vector<Buffer> buffers_;
-  Lane lane_;
+  LaneId lane_;
   Traffic traffic_;
   std::shared_ptr<StreamEvents> stream_events_;
   /// Room for the header, followed by the appended metadata. Empty if nothing was appended.
@@ -151,6 +197,9 @@ Header header_of(const Incoming& incoming);
 
 /// The part of the manifest that is in the message's own metadata. Throws `InvalidMessage`.
 Bytes manifest_of(const Incoming& incoming);
+
+/// They point into the request. Throws `InvalidMessage`.
+CallDetails details_in(const Incoming& incoming);
 
 /// The inverse of the map that came with a request. Throws `InvalidMessage`.
 DeviceMap response_map_of(const Incoming& incoming);

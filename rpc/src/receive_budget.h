@@ -7,8 +7,9 @@
 
 namespace tensorway::rpc::detail {
 
-/// Bounds the bulk bytes that an agent has received ahead of its handlers, over all of its pipes. Each kind
-/// of request has a bound of its own, so that none waits for another kind. Owned by the progress lock.
+/// Bounds the bulk bytes that are received ahead of their handlers, over all pipes: for one actor, or for the
+/// agent's other requests. Each kind of request has a bound of its own, so that none waits for another kind.
+/// Owned by the progress lock.
 class ReceiveBudget {
  public:
   enum class Kind : std::uint8_t {
@@ -20,11 +21,11 @@ class ReceiveBudget {
     kQueuedInLane,
   };
 
-  /// A pipe that has requests to receive.
+  /// A window that has requests to receive.
   class Waiter {
    public:
     /// The budget has room again. The waiter may call `take` once.
-    virtual void on_turn(Kind kind) = 0;
+    virtual void on_room() = 0;
 
    protected:
     ~Waiter() = default;
@@ -32,7 +33,7 @@ class ReceiveBudget {
 
   explicit ReceiveBudget(std::size_t window) : window_(window) {}
 
-  /// Whether the message may be fetched now. If not, `waiter` gets a turn later, and must last until then.
+  /// Whether the message may be fetched now. If not, `waiter` is told later, and must last until then.
   bool take(Kind kind, std::size_t bytes, Waiter& waiter) {
     Pool& pool = pools_[static_cast<std::size_t>(kind)];
     if ((pool.waiters.empty() || pool.granted_to == &waiter) && has_room(pool)) {
@@ -51,7 +52,7 @@ class ReceiveBudget {
       Waiter* const next = pool.waiters.front();
       pool.granted_to = next;
       pool.waiters.pop_front();
-      next->on_turn(kind);
+      next->on_room();
       pool.granted_to = nullptr;
     }
   }
@@ -67,7 +68,7 @@ class ReceiveBudget {
 
   struct Pool {
     std::size_t bytes = 0;
-    Deque<Waiter*> waiters;
+    List<Waiter*> waiters;
     const Waiter* granted_to = nullptr;
   };
 

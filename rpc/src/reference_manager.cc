@@ -13,6 +13,20 @@ constexpr Clock::duration kRetryInterval = std::chrono::milliseconds(500);
 
 }  // namespace
 
+OnMessage with_references(std::shared_ptr<ReceivedReferences> received, OnMessage done) {
+  if (!received) return done;
+  return [received = std::move(received), done = std::move(done)](Message* message,
+                                                                  const Failure& failure) mutable {
+    if (message == nullptr) return done(nullptr, failure);
+    if (received->failure) return done(nullptr, received->failure);
+    message->references = std::move(received->references);
+    if (received->settled()) return done(message, failure);
+    received->manifest->on_settled = [done = std::move(done), kept = std::move(*message)]() mutable {
+      done(&kept, std::nullopt);
+    };
+  };
+}
+
 ReferenceHandle::ReferenceHandle(Agent borrowed, AgentCore& core, RecordPtr held, bool creating)
     : agent(std::move(borrowed)),
       core(core),
@@ -41,7 +55,23 @@ Reference ReferenceManager::own(std::shared_ptr<Value> value) {
   return make_reference(std::move(record));
 }
 
-Reference ReferenceManager::reserve(WorkerId owner) { return make_reference(ledger_->reserve(owner)); }
+Reference ReferenceManager::reserve(WorkerId owner, bool actor) {
+  return make_reference(ledger_->reserve(owner, actor));
+}
+
+Reference ReferenceManager::hold(const RecordPtr& record) {
+  ++record->holds;
+  return make_reference(record);
+}
+
+const std::shared_ptr<Turn>& ReferenceManager::turn_of(const RecordPtr& actor) {
+  OwnedValue& owned = owned_value_of(actor);
+  if (owned.turn) return owned.turn;
+  const bool unmade = !owned.value.done();
+  owned.turn = std::make_shared<Turn>(agent_.engine(), agent_.context()->config().receive_window, unmade);
+  if (unmade) when_done(agent_.engine(), owned.value, [turn = owned.turn] { turn->pass(); });
+  return owned.turn;
+}
 
 OwnedValue& ReferenceManager::owned_value_of(const RecordPtr& record) {
   ledger_->bump_version(*record);

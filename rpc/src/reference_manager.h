@@ -7,6 +7,7 @@
 
 namespace tensorway::rpc::detail {
 
+class Turn;
 struct IncomingRequest;
 
 /// A value that this worker owns, or will own once a request has created it. Owned by the progress lock.
@@ -15,6 +16,8 @@ struct OwnedValue {
   Future<SharedValue> value;
   /// The request that is to create it.
   std::weak_ptr<IncomingRequest> creation;
+  /// An actor's, from its first use.
+  std::shared_ptr<Turn> turn;
 };
 
 /// One hold on a record, shared by the copies of a `Reference`. Must not be dropped under the lock.
@@ -45,6 +48,12 @@ struct ReceivedReferences {
   [[nodiscard]] bool settled() const { return !manifest || manifest->unsettled == 0; }
 };
 
+using OnMessage = Callback<void(Message*, const Failure&)>;
+
+/// Wraps the `done` of `receive_message`, so that it gets the message with the references of `received`, once
+/// those are settled.
+OnMessage with_references(std::shared_ptr<ReceivedReferences> received, OnMessage done);
+
 /// Runs an agent's `Ledger`: gives it pipes, timers and threads. Owned by the progress lock, so the protocol
 /// needs no handler thread.
 class ReferenceManager {
@@ -62,7 +71,8 @@ class ReferenceManager {
 
   // The caller must not drop what these give under the lock.
   Reference own(std::shared_ptr<Value> value);
-  Reference reserve(WorkerId owner);
+  Reference reserve(WorkerId owner, bool actor);
+  Reference hold(const RecordPtr& record);
   /// Throws `InvalidMessage`.
   std::shared_ptr<ReceivedReferences> receive(WorkerId from, Bytes manifest);
 
@@ -79,6 +89,8 @@ class ReferenceManager {
 
   /// For an owned or lost record. Counts as a use of the value, so the cycle collector spares it.
   OwnedValue& owned_value_of(const RecordPtr& record);
+  /// Likewise, for an actor. The turn is taken until the value has been made, or has failed.
+  const std::shared_ptr<Turn>& turn_of(const RecordPtr& actor);
   /// Sends the notes that were held back to be batched.
   void flush();
 

@@ -3,17 +3,13 @@
 #include <fmt/format.h>
 
 #include "agent_core.h"
+#include "tensorway/rpc/detail/resumable_call.h"
 
 namespace tensorway::rpc::detail {
 namespace {
 
+using Bulk = IncomingRequest::Bulk;
 using Kind = ReceiveBudget::Kind;
-
-struct RunningHandler {
-  const AgentCore* agent;
-  Epoch epoch;
-};
-thread_local RunningHandler running{};
 
 /// The error that a caller gets for a request that never reached its handler.
 Error error_for_caller(const Error& error) {
@@ -25,13 +21,14 @@ Error error_for_caller(const Error& error) {
 
 }  // namespace
 
-std::optional<Epoch> RequestDispatcher::running_epoch(const AgentCore& agent) {
-  return running.agent == &agent ? std::optional(running.epoch) : std::nullopt;
-}
+void Window::on_room() { dispatcher->fetch_waiting(*this); }
 
 void RequestDispatcher::add(std::shared_ptr<Incoming> incoming, const Header& header,
                             std::shared_ptr<ReceivedReferences> received) {
   AgentCore& agent = link_.agent();
+  const CallDetails details = is_request(header.type) ? details_in(*incoming) : CallDetails();
+  if (is_request(header.type) && requests_.contains(header.id))
+    throw InvalidMessage("it repeats a call's id");
   auto request = make_pooled<IncomingRequest>();
   request->handler = agent.handler_for(header.type);
   if (!request->handler) {
@@ -41,89 +38,97 @@ void RequestDispatcher::add(std::shared_ptr<Incoming> incoming, const Header& he
   }
   request->link = link_.shared_from_this();
   request->incoming = std::move(incoming);
+  request->received = std::move(received);
   request->header = header;
-  request->awaited = (header.flags & kNested) != 0;
+  request->function.assign(details.function.begin(), details.function.end());
+  request->streams = details.streams;
+  request->arrived_at = Clock::now();
+  request->stream_lane = request->incoming->lane;
+  if (request->incoming->lane != kNoLane) request->lane.emplace(request->incoming->lane, ReferenceId());
   link_.begin_work(header.epoch);
-  if (is_request(header.type)) unstarted_.emplace_hint(unstarted_.end(), header.id, request);
-  if (received && !received->settled()) {
-    ++request->parts_missing;
-    received->manifest->on_settled = [this, request] { on_part_ready(request); };
-  }
-  if (received && received->manifest) {
-    for (const IncomingManifest::Item& item : received->manifest->items) {
+  if (is_request(header.type)) requests_.emplace_hint(requests_.end(), header.id, request);
+  if (const std::shared_ptr<ReceivedReferences>& references = request->received;
+      references && references->manifest) {
+    if (!references->settled()) {
+      ++request->parts_missing;
+      references->manifest->on_settled = [this, request] { on_part_ready(request); };
+    }
+    for (const IncomingManifest::Item& item : references->manifest->items) {
       if (!item.creates || !item.record->owned) continue;
       agent.references().owned_value_of(item.record).creation = request;
       if (is_request(header.type)) creating_[header.id].push_back(item.record);
     }
   }
-  request->received = std::move(received);
+  const RecordPtr actor = join_actor(request, details);
+  if ((header.flags & kNested) != 0) mark_awaited(request);
+  await_arguments(request);
+  if (actor && !details.actor_name.empty() && !agent.actor_names().claim(details.actor_name, actor))
+    abandon(request, name_taken(details.actor_name, agent.context()->name()));
+}
 
-  const Incoming& message = *request->incoming;
-  if (message.lane != kNoLane) lanes_[message.lane].requests.push_back(request);
-  if (message.bulk_bytes == 0) return on_part_ready(request);
+RecordPtr RequestDispatcher::join_actor(const RequestPtr& request, const CallDetails& details) {
+  // Without its references the request fails before its handler, and so needs no turn.
+  if (details.role == CallDetails::Role::kFunction || !request->received || !request->received->manifest)
+    return nullptr;
+  const Vector<IncomingManifest::Item>& items = request->received->manifest->items;
+  const auto item = std::ranges::find(items, details.actor, [](const auto& each) { return each.record->id; });
+  if (item == items.end() || !item->record->owned) return nullptr;
+  request->role = details.role;
+  request->actor_id = details.actor;
+  request->actor = link_.agent().references().turn_of(item->record);
+  ++request->actor->calls;
+  // All of an actor's device work goes on the same streams, whoever calls, and so keeps its order.
+  request->stream_lane = static_cast<Lane>(details.actor.number + details.actor.creator) | 1U << 31;
+  if (request->is_method()) {
+    request->lane.emplace(kNoLane, details.actor);
+    link_.pipe().return_credit(*request->incoming);
+  } else {
+    request->actor->hold_for(request);
+  }
+  return item->record;
+}
+
+void RequestDispatcher::await_arguments(const RequestPtr& request) {
+  if (request->lane) {
+    LaneQueue& queue = lanes_[*request->lane];
+    if (!queue.actor && request->is_method()) queue.actor = request->actor;
+    request->place_in_lane = queue.requests.insert(queue.requests.end(), request);
+  }
+  if (request->incoming->bulk_bytes == 0) return on_part_ready(request);
   // The sender may wait for a GPU stream for any length of time, so the request enters a window only once its
   // transfers have started. In a lane it enters at once, to keep the order.
-  request->bulk = IncomingRequest::Bulk::kAnnounced;
-  if (message.lane != kNoLane) enter_window(request);
+  request->bulk = Bulk::kAnnounced;
+  if (request->lane) enter_window(request);
   link_.pipe().when_started(request->incoming, [this, request] {
     request->sender_ready = true;
-    if (request->bulk == IncomingRequest::Bulk::kAnnounced) enter_window(request);
-    if (request->bulk == IncomingRequest::Bulk::kWaiting) fetch_waiting(*request->window);
+    if (request->bulk == Bulk::kAnnounced) enter_window(request);
+    if (request->bulk == Bulk::kWaiting) fetch_waiting(*request->window);
   });
 }
 
-bool RequestDispatcher::cancel(MessageId id) {
-  const auto found = unstarted_.find(id);
-  const std::shared_ptr<IncomingRequest> request = found == unstarted_.end() ? nullptr : found->second.lock();
-  if (request) drop_unstarted(request, Cancelled("the call was cancelled before it started"));
-  return request != nullptr;
-}
-
-void RequestDispatcher::expire(MessageId id) {
-  const TimedOut late("RPC ran for more than its time-out, and its caller has given it up");
-  fail_creations(id, late);
-  const auto found = unstarted_.find(id);
-  const std::shared_ptr<IncomingRequest> request = found == unstarted_.end() ? nullptr : found->second.lock();
-  if (!request) return;
+RequestPtr RequestDispatcher::find(MessageId id) {
+  const auto found = requests_.find(id);
+  RequestPtr request = found == requests_.end() ? nullptr : found->second.lock();
   link_.engine().dispose(request);
-  request->expired = true;
-  if ((request->header.flags & kRunsLate) == 0) drop_unstarted(request, late);
+  return request;
 }
 
-void RequestDispatcher::drop_unstarted(const std::shared_ptr<IncomingRequest>& request, const Error& reason) {
-  link_.engine().dispose(request);
-  unstarted_.erase(request->header.id);
-  request->cancelled = true;
-  fail_creations(request->header.id, reason);
-  const bool unfetched =
-      request->bulk == IncomingRequest::Bulk::kAnnounced || request->bulk == IncomingRequest::Bulk::kWaiting;
-  if (unfetched) {
-    leave_window(*request);
-    link_.pipe().discard(request->incoming);
-    on_part_ready(request);
-  } else if (request->bulk == IncomingRequest::Bulk::kFetched) {
-    link_.pipe().stop_receiving(request->incoming, reason);
-  }
-  link_.fail_request(request->header, reason);
+void RequestDispatcher::finish(IncomingRequest& request) {
+  if (std::exchange(request.finished, true) || !is_request(request.header.type)) return;
+  requests_.erase(request.header.id);
+  creating_.erase(request.header.id);
+  if (request.actor) --request.actor->calls;
+  if (!request.resumable) return;
+  if (request.on_event_loop) --link_.agent().event_loop().calls;
+  end_wait_for_room(request);
+  link_.engine().defer([unused = std::move(request.on_abandoned)] {});
 }
 
-void RequestDispatcher::fail_creations(MessageId id, const Error& reason) {
-  const auto node = creating_.extract(id);
-  if (node.empty()) return;
-  for (const RecordPtr& record : node.mapped()) {
-    if (!record->owned_value) continue;
-    link_.agent().references().owned_value_of(record).promise.fail(
-        Error(reason.kind(), std::string("RRef creation failed: ") + reason.what()));
-  }
-}
-
-void RequestDispatcher::on_answered(MessageId id) { creating_.erase(id); }
-
-void RequestDispatcher::prioritize(const std::shared_ptr<IncomingRequest>& request) {
+void RequestDispatcher::prioritize(const RequestPtr& request) {
   if (request->started || request->awaited) return;
-  if (const Lane lane = request->incoming->lane; lane != kNoLane && !request->dispatched) {
-    const LaneQueue& queue = lanes_.at(lane);
-    if (const std::shared_ptr<IncomingRequest> head = queue.head.lock()) {
+  if (request->place_in_lane) {
+    const LaneQueue& queue = lanes_.at(*request->lane);
+    if (const RequestPtr head = queue.head.lock()) {
       link_.engine().dispose(head);
       mark_awaited(head);
     }
@@ -132,12 +137,17 @@ void RequestDispatcher::prioritize(const std::shared_ptr<IncomingRequest>& reque
   mark_awaited(request);
 }
 
-void RequestDispatcher::mark_awaited(const std::shared_ptr<IncomingRequest>& request) {
+// NOLINTNEXTLINE(misc-no-recursion): once, for the holder of the turn
+void RequestDispatcher::mark_awaited(const RequestPtr& request) {
   if (request->started || std::exchange(request->awaited, true)) return;
+  if (request->actor) {
+    ++request->actor->awaited;
+    if (const RequestPtr& holder = request->actor->holder()) holder->link->dispatcher().mark_awaited(holder);
+  }
   // Queue a second, awaited task. Whichever of the two starts first runs the handler.
   if (request->dispatched) return dispatch(request);
-  if (request->bulk != IncomingRequest::Bulk::kWaiting) return;
-  if (request->incoming->lane == kNoLane) {
+  if (request->bulk != Bulk::kWaiting) return;
+  if (!request->lane) {
     leave_window(*request);
     enter_window(request);
   }
@@ -145,54 +155,53 @@ void RequestDispatcher::mark_awaited(const std::shared_ptr<IncomingRequest>& req
 }
 
 Kind RequestDispatcher::kind_of(const IncomingRequest& request) const {
-  const Incoming& incoming = *request.incoming;
-  if (incoming.lane != kNoLane) {
-    const LaneQueue& queue = lanes_.at(incoming.lane);
+  if (request.lane) {
+    const LaneQueue& queue = lanes_.at(*request.lane);
     if (queue.running || queue.requests.front().get() != &request) return Kind::kQueuedInLane;
   }
   if (request.awaited) return Kind::kNested;
-  return incoming.bulk_bytes <= kSmallMessage ? Kind::kSmall : Kind::kLarge;
+  return request.incoming->bulk_bytes <= kSmallMessage ? Kind::kSmall : Kind::kLarge;
 }
 
-void RequestDispatcher::enter_window(const std::shared_ptr<IncomingRequest>& request) {
-  const Lane lane = request->incoming->lane;
+void RequestDispatcher::enter_window(const RequestPtr& request) {
+  LaneQueue* const queue = request->lane ? &lanes_.at(*request->lane) : nullptr;
   Window& window =
-      lane != kNoLane ? lanes_.at(lane).window : windows_.at(static_cast<std::size_t>(kind_of(*request)));
-  request->bulk = IncomingRequest::Bulk::kWaiting;
+      queue != nullptr ? queue->window : windows_.at(static_cast<std::size_t>(kind_of(*request)));
+  window.dispatcher = this;
+  window.budget = queue != nullptr && queue->actor ? &queue->actor->budget : &link_.agent().receive_budget();
+  request->bulk = Bulk::kWaiting;
   request->window = &window;
   request->position = window.waiting.insert(window.waiting.end(), request);
-  ++waiting_;
 }
 
 void RequestDispatcher::leave_window(IncomingRequest& request) {
-  const IncomingRequest::Bulk was = std::exchange(request.bulk, IncomingRequest::Bulk::kNone);
-  ReceiveBudget& budget = link_.agent().receive_budget();
-  if (was == IncomingRequest::Bulk::kWaiting) {
-    request.window->waiting.erase(request.position);
-    if (--waiting_ == 0) budget.leave(*this);
-  } else if (was == IncomingRequest::Bulk::kFetched) {
-    request.window->bytes -= request.incoming->bulk_bytes;
-    budget.release(request.kind, request.incoming->bulk_bytes);
+  const Bulk was = std::exchange(request.bulk, Bulk::kNone);
+  if (was != Bulk::kWaiting && was != Bulk::kFetched) return;
+  Window& window = *request.window;
+  if (was == Bulk::kWaiting) {
+    window.waiting.erase(request.position);
+    if (window.waiting.empty()) window.budget->leave(window);
   } else {
-    return;
+    window.bytes -= request.incoming->bulk_bytes;
+    window.budget->release(request.kind, request.incoming->bulk_bytes);
   }
-  fetch_waiting(*request.window);
+  fetch_waiting(window);
 }
 
 // Strictly in order, so that no message of a lane holds the window while an earlier one waits for it.
 void RequestDispatcher::fetch_waiting(Window& window) {
   AgentCore& agent = link_.agent();
   while (!window.waiting.empty()) {
-    const std::shared_ptr<IncomingRequest> request = window.waiting.front();
+    const RequestPtr request = window.waiting.front();
     const std::size_t size = request->incoming->bulk_bytes;
     if (!request->sender_ready) return;
     if (window.bytes > 0 && window.bytes + size > agent.context()->config().receive_window) return;
     request->kind = kind_of(*request);
-    if (!agent.receive_budget().take(request->kind, size, *this)) return;
+    if (!window.budget->take(request->kind, size, window)) return;
     window.waiting.pop_front();
-    if (--waiting_ == 0) agent.receive_budget().leave(*this);
+    if (window.waiting.empty()) window.budget->leave(window);
     window.bytes += size;
-    request->bulk = IncomingRequest::Bulk::kFetched;
+    request->bulk = Bulk::kFetched;
     receive_message(agent, link_.shared_pipe(), request->incoming, request->header,
                     [this, request](Message* message, const Failure& failure) {
                       if (message != nullptr) request->message = std::move(*message);
@@ -202,80 +211,83 @@ void RequestDispatcher::fetch_waiting(Window& window) {
   }
 }
 
-void RequestDispatcher::on_turn(Kind kind) {
-  if (kind != Kind::kQueuedInLane) fetch_waiting(windows_.at(static_cast<std::size_t>(kind)));
-  for (auto& [lane, queue] : lanes_) fetch_waiting(queue.window);
-}
-
-void RequestDispatcher::on_part_ready(const std::shared_ptr<IncomingRequest>& request) {
+void RequestDispatcher::on_part_ready(const RequestPtr& request) {
   if (--request->parts_missing > 0) return;
-  const Lane lane = request->incoming->lane;
-  lane == kNoLane ? dispatch(request) : advance_lane(lane);
+  request->lane ? advance_lane(*request->lane) : dispatch(request);
 }
 
-void RequestDispatcher::advance_lane(Lane lane) {
-  LaneQueue& queue = lanes_.at(lane);
+void RequestDispatcher::advance_lane(const LaneId& lane) {
+  const auto entry = lanes_.find(lane);
+  LaneQueue& queue = entry->second;
   if (queue.running) return;
   if (queue.requests.empty()) {
-    if (!queue.broken) lanes_.erase(lane);
+    if (!queue.broken) lanes_.erase(entry);
   } else if (queue.requests.front()->parts_missing == 0) {
-    queue.running = true;
-    queue.head = queue.requests.front();
-    if (queue.broken) queue.requests.front()->failure = queue.broken;
-    dispatch(std::move(queue.requests.front()));
+    RequestPtr next = std::move(queue.requests.front());
     queue.requests.pop_front();
+    next->place_in_lane.reset();
+    queue.running = true;
+    queue.head = next;
+    if (queue.broken) next->failure = queue.broken;
+    if (!next->is_method() || next->actor->take(next, [this, next] { dispatch(next); }))
+      dispatch(std::move(next));
   } else {
     // The first request no longer counts as `kQueuedInLane`, so the budget may have room for it now.
     fetch_waiting(queue.window);
   }
 }
 
-void RequestDispatcher::dispatch(std::shared_ptr<IncomingRequest> request) {
+void RequestDispatcher::dispatch(RequestPtr request) {
   request->dispatched = true;
-  const bool awaited = request->awaited;
+  const bool awaited = request->awaited || (request->actor && request->actor->awaited > 0);
+  // No credit bounds an actor's abandoned calls, so they must go however busy the handlers are.
+  const bool only_to_drop = request->abandoned && request->is_method();
   link_.engine().post(
-      Engine::Queue::kHandlers, [this, request = std::move(request)] { run(request); }, awaited);
+      only_to_drop ? Engine::Queue::kContinuations : Engine::Queue::kHandlers,
+      [this, request = std::move(request)] { run(request); }, awaited);
 }
 
-void RequestDispatcher::run(const std::shared_ptr<IncomingRequest>& request) {
+void RequestDispatcher::run(const RequestPtr& request) {
   AgentCore& agent = link_.agent();
-  Lane lane = kNoLane;
   bool wanted = false;
+  SlowHandlers::Ticket ticket = 0;
   Failure lost;
   {
     const Engine::Lock lock(link_.engine());
     if (std::exchange(request->started, true)) return;
-    lane = request->incoming->lane;
-    link_.pipe().return_credit(*request->incoming);
+    if (!request->is_method()) link_.pipe().return_credit(*request->incoming);
     leave_window(*request);
-    unstarted_.erase(request->header.id);
-    wanted = !agent.closed() && !request->cancelled;
+    wanted = !agent.closed() && !request->abandoned;
+    if (request->actor) {
+      ticket = agent.slow_handlers().enter();
+      if (request->awaited) --request->actor->awaited;
+    }
     if (link_.superseded()) request->failure = PeerLost("its sender has been lost, and has come back, since");
     if (request->failure) fail_creations(request->header.id, error_for_caller(*request->failure));
   }
   {
     // A responder that is kept for later must not keep the handler, or its captures, alive.
     const std::shared_ptr<const AnyHandler> handler = std::move(request->handler);
-    running = {&agent, request->header.epoch};
+    const CallScope scope(request);
     if (wanted) lost = invoke(request, *handler);
-    running = {};
   }
   if (link_.engine().inherited()) return;
   const Engine::Lock lock(link_.engine());
   link_.end_work(request->header.epoch);
-  if (lost || !wanted) on_answered(request->header.id);
-  if (lost) link_.fail_request(request->header, error_for_caller(*lost));
-  if (lane == kNoLane) return;
-  LaneQueue& queue = lanes_.at(lane);
+  if (ticket != 0) agent.slow_handlers().leave(ticket);
+  if (lost || !wanted) finish(*request);
+  if (lost && !request->abandoned) link_.fail_request(request->header, error_for_caller(*lost));
+  if (request->is_method() && !request->resumable) request->actor->leave(*request);
+  if (!request->lane) return;
+  LaneQueue& queue = lanes_.at(*request->lane);
   queue.running = false;
   if (lost && !queue.broken && (is_one_way(request->header.type) || link_.closed())) {
     queue.broken = RemoteError(std::string("an earlier message of its lane was lost: ") + lost->what());
   }
-  advance_lane(lane);
+  advance_lane(*request->lane);
 }
 
-Failure RequestDispatcher::invoke(const std::shared_ptr<IncomingRequest>& request,
-                                  const AnyHandler& handler) {
+Failure RequestDispatcher::invoke(const RequestPtr& request, const AnyHandler& handler) {
   const std::shared_ptr<ReceivedReferences> received = std::move(request->received);
   if (request->failure) return request->failure;
   if (received && received->failure) return received->failure;
@@ -288,7 +300,9 @@ Failure RequestDispatcher::invoke(const std::shared_ptr<IncomingRequest>& reques
                                    : unpack(link_.agent(), incoming, request->header);
         if (received) message.references = std::move(received->references);
         request->response_map = response_map_of(incoming);
-        streams.emplace(*placement.streams(), incoming.lane);
+        if (request->stream_lane == kNoLane && !placement.streams()->empty())
+          request->stream_lane = placement.streams()->next_lane();
+        streams.emplace(*placement.streams(), request->stream_lane);
         placement.use_on_current_streams(message.tensors);
       })) {
     return failure;

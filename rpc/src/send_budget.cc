@@ -30,6 +30,35 @@ void RequestBudget::charge(const OutgoingMessage& message, const Future<void>& r
   });
 }
 
+Future<void> RequestBudget::room_for_method(const ReferenceId& actor, Timeout timeout,
+                                            const std::string& peer) {
+  const auto account = actors_.find(actor);
+  if (account == actors_.end() || (account->second.calls < call_limit_ && account->second.bytes < limit_))
+    return {};
+  return account->second.waiters.join(timeout, [peer] {
+    return fmt::format(
+        "RPC ran for more than its time-out: an actor on worker \"{}\" has not answered earlier calls "
+        "(max_queued_messages, max_queued_bytes); nothing was sent",
+        peer);
+  });
+}
+
+void RequestBudget::begin_method(const ReferenceId& actor, std::size_t bytes) {
+  Account& account = actors_.try_emplace(actor, engine_).first->second;
+  ++account.calls;
+  account.bytes += bytes;
+}
+
+void RequestBudget::end_method(const ReferenceId& actor, std::size_t bytes) {
+  const auto entry = actors_.find(actor);
+  Account& account = entry->second;
+  --account.calls;
+  account.bytes -= bytes;
+  while (account.calls < call_limit_ && account.bytes < limit_ && !account.waiters.empty())
+    account.waiters.take_first().succeed();
+  if (account.calls == 0) actors_.erase(entry);
+}
+
 void ResponseBudget::charge(std::size_t bytes, const Future<void>& released, std::shared_ptr<void> agent) {
   if (bytes == 0 || released.done()) return;
   const bool over = bytes_ >= limit_;
@@ -41,9 +70,15 @@ void ResponseBudget::charge(std::size_t bytes, const Future<void>& released, std
   });
 }
 
+void ResponseBudget::set_extra_handlers(std::size_t count) {
+  extra_handlers_ = count;
+  update_handlers();
+}
+
 void ResponseBudget::update_handlers() {
+  const std::size_t handlers = handler_threads_ + extra_handlers_;
   tensorway::detail::EngineCore::of(engine_).set_limit(Engine::Queue::kHandlers,
-                                                       handler_threads_ - std::min(over_, handler_threads_));
+                                                       handlers - std::min(over_, handlers));
 }
 
 }  // namespace tensorway::rpc::detail

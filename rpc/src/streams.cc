@@ -65,11 +65,11 @@ void Streams::Scope::enter(Streams& streams, Lane lane) try {
   runtime_ = &streams.runtime_();
   // A handler or callback runs when it is due, whatever another thread is capturing.
   outer_mode_ = runtime_->exchange_capture_mode(CaptureMode::kRelaxed);
-  const std::size_t turn = lane != kNoLane ? lane : streams.scopes_.fetch_add(1, std::memory_order_relaxed);
+  if (lane == kNoLane) lane = streams.next_lane();
   for (const auto& [device, own] : streams.devices_) {
     const auto& work = own->get(*runtime_, device).work;
     outer_.emplace_back(device, runtime_->current_stream(device));
-    runtime_->set_current_stream(device, work[turn % work.size()]);
+    runtime_->set_current_stream(device, work[lane % work.size()]);
   }
 } catch (...) {
   leave();

@@ -170,7 +170,13 @@ def test_the_library_exports_its_interface_and_nothing_else():
         r"|watch_storage|note_write|storage_has_moved)|\w+( name)? for tensorway::Error"
     )
     # The fuzzer waits for the engine's queues to drain.
-    for_inline_code += r"|tensorway::detail::EngineCore::(when_)?idle\("
+    for_inline_code += (
+        r"|tensorway::detail::EngineCore::(when_)?idle\(|typeinfo for tensorway::detail::EngineCore"
+    )
+    # The Python package serves actors, generators and coroutines through these.
+    for_inline_code += (
+        r"|tensorway::rpc::detail::(CallScope::|ItemStream::|ResumableCall::|Waiting::|details_of|\w+_actor)"
+    )
     assert {name for name in defined if re.match(interface, name)} <= exported
     assert {name for name in exported if not re.match(f"{interface}|{for_inline_code}", name)} == set()
 

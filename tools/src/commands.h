@@ -16,6 +16,16 @@ struct DoctorOptions {
 
 void doctor(const DoctorOptions& options);
 
+struct StatusOptions {
+  std::string url;
+  std::optional<std::string> config_file;
+  /// Seconds for each worker to answer.
+  double timeout = 2;
+  bool json = false;
+};
+
+void status(const StatusOptions& options);
+
 struct BenchOptions {
   std::optional<std::string> transport;
   std::optional<std::string> channel;

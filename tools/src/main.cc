@@ -18,6 +18,14 @@ const CLI::Validator not_negative(
     [](const std::string& text) { return text.find('-') == std::string::npos ? "" : text + " is negative"; },
     "");
 
+// CLI11's own range check would let NaN through.
+const CLI::Validator seconds(
+    [](const std::string& text) {
+      const double value = std::strtod(text.c_str(), nullptr);
+      return value >= 0.001 && value <= 86'400 ? "" : text + " is not a number from 0.001 to 86400";
+    },
+    "");
+
 void add_doctor(CLI::App& app, DoctorOptions& options) {
   CLI::App& command =
       *app.add_subcommand("doctor", "Show the settings in force and which backends work here");
@@ -26,6 +34,22 @@ void add_doctor(CLI::App& app, DoctorOptions& options) {
       ->check(not_empty);
   command.add_flag("--json", options.json, "Print JSON");
   command.callback([&options] { doctor(options); });
+}
+
+void add_status(CLI::App& app, StatusOptions& options) {
+  CLI::App& command = *app.add_subcommand("status", "Show what each worker of a running job is doing");
+  command.add_option("url", options.url, "Any worker's URL, from rpc.status() or the message of a time-out")
+      ->type_name("URL")
+      ->required();
+  command.add_option("--config", options.config_file, "TOML file to read in place of TENSORWAY_CONFIG")
+      ->type_name("FILE")
+      ->check(not_empty);
+  command
+      .add_option("--timeout", options.timeout, "A worker that takes longer is listed as silent; default 2")
+      ->type_name("SECONDS")
+      ->check(seconds);
+  command.add_flag("--json", options.json, "Print JSON");
+  command.callback([&options] { status(options); });
 }
 
 void add_bench(CLI::App& app, BenchOptions& options) {
@@ -66,13 +90,6 @@ void add_choices(CLI::App& command, ConformanceOptions& options, CLI::Option* li
   const auto add = [&](const char* name, auto& value, const char* type, const char* help) {
     return command.add_option(name, value, help)->type_name(type)->check(not_empty)->excludes(listen);
   };
-  // CLI11's own range check would let NaN through.
-  const CLI::Validator seconds(
-      [](const std::string& text) {
-        const double value = std::strtod(text.c_str(), nullptr);
-        return value >= 0.001 && value <= 86'400 ? "" : text + " is not a number from 0.001 to 86400";
-      },
-      "");
 
   add("--transport", options.transports, "NAME,...", "Only these transports")->delimiter(',');
   add("--channel", options.channels, "NAME,...", "Only these channels")->delimiter(',');
@@ -119,6 +136,8 @@ int run(int argc, char** argv) {
   app.require_subcommand(0, 1);
   DoctorOptions doctor_options;
   add_doctor(app, doctor_options);
+  StatusOptions status_options;
+  add_status(app, status_options);
   BenchOptions bench_options;
   add_bench(app, bench_options);
   ConformanceOptions conformance_options;

@@ -30,7 +30,7 @@ std::string server_url(const Config& config, const Publisher::Options& options) 
 
 }  // namespace
 
-Publisher::Publisher(Context& context, std::vector<Array> sources, Options options)
+Publisher::Publisher(Context& context, std::vector<Array> sources, const Options& options)
     : context_(context),
       sources_(std::move(sources)),
       catalog_(checked_catalog(sources_)),

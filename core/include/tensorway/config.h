@@ -50,6 +50,9 @@ class Config {
   std::string interface;
   /// Both ends must prove that they know it. Empty: a context takes the user's key (docs/security.md).
   std::string secret;
+  /// A second secret that listeners accept, or empty. An agent whose secret comes from the user's key sets
+  /// it, so that `tensorway status` needs only that key. No file or variable sets it.
+  std::string status_secret;
   /// Optional PEM files for `tls`: this end's certificate, its key, and the authorities that it trusts.
   std::string tls_certificate;
   std::string tls_key;

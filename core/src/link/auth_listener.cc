@@ -91,7 +91,7 @@ void AuthListener::start_handshake(std::unique_ptr<Connection> connection) {
   handshake->io = std::make_shared<HandshakeIo>(engine_, std::move(connection), config_.connect_timeout,
                                                 std::move(on_failure));
   accept_handshake(
-      *handshake->io, config_.secret, [this](const Token& token) { return check(token); },
+      *handshake->io, config_, [this](const Token& token) { return check(token); },
       [this, handshake](const Token& token) { hand_on(handshake, token); });
 }
 

@@ -111,14 +111,16 @@ void dial_handshake(HandshakeIo& io, std::string_view secret, const Token& token
   });
 }
 
-void accept_handshake(HandshakeIo& io, std::string_view secret, std::function<AuthStatus(const Token&)> check,
+void accept_handshake(HandshakeIo& io, const Config& config, std::function<AuthStatus(const Token&)> check,
                       Callback<void(const Token&)> on_success) {
-  auto on_request = [&io, secret, check = std::move(check),
+  auto on_request = [&io, &config, check = std::move(check),
                      on_success = std::move(on_success)](Bytes bytes) mutable {
     const auto request = WireReader(bytes).get<AuthRequest>();
     AuthReply reply{AuthStatus::kWrongSecret, {}};
-    if (same_digest(request.proof, prove_secret(io, secret, "dial", request.token)))
-      reply = {check(request.token), prove_secret(io, secret, "accept", request.token)};
+    for (const std::string_view secret : {std::string_view(config.secret), {config.status_secret}}) {
+      if (!secret.empty() && same_digest(request.proof, prove_secret(io, secret, "dial", request.token)))
+        reply = {check(request.token), prove_secret(io, secret, "accept", request.token)};
+    }
     io.write(bytes_of(reply));
     io.expect(0, [status = reply.status, token = request.token, on_success = std::move(on_success)](Bytes) {
       throw_unless_accepted(status);

@@ -18,8 +18,9 @@ enum class AuthStatus : std::uint32_t { kAccepted = 1, kWrongSecret = 2, kNotExp
 
 /// `secret` must outlive `io`. Failures go to the handler of `io`.
 void dial_handshake(HandshakeIo& io, std::string_view secret, const Token& token, Task on_success);
-/// Likewise. `check` decides about the dialler's token, once the dialler has proved the secret.
-void accept_handshake(HandshakeIo& io, std::string_view secret, std::function<AuthStatus(const Token&)> check,
+/// Likewise, for either of the secrets in `config`. `check` decides about the dialler's token, once the
+/// dialler has proved one.
+void accept_handshake(HandshakeIo& io, const Config& config, std::function<AuthStatus(const Token&)> check,
                       Callback<void(const Token&)> on_success);
 
 /// An HMAC that shows knowledge of `key`, and is valid only on this connection and for this `purpose`.

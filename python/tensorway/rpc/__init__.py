@@ -10,6 +10,7 @@ from .. import _torch_compat
 _torch_compat.require("rpc")
 
 from . import functions
+from ._actors import actor, get_actor, release_actor
 from ._borrowing import borrowed
 from ._calls import (
     Route,
@@ -24,6 +25,8 @@ from ._calls import (
 from ._group import init_rpc, join_rpc, shutdown, sync_rpc
 from ._options import BackendOptions, BackendType, MemberEvent, WorkerInfo
 from ._rref import RRef, collect_cycles, remote
+from ._status import Status, status
+from ._streams import Stream, rpc_stream
 
 __all__ = [
     "BackendOptions",
@@ -32,11 +35,15 @@ __all__ = [
     "PyRRef",
     "RRef",
     "Route",
+    "Status",
+    "Stream",
     "TensorPipeRpcBackendOptions",
     "WorkerInfo",
+    "actor",
     "borrowed",
     "collect_cycles",
     "functions",
+    "get_actor",
     "get_context",
     "get_route",
     "get_rpc_timeout",
@@ -45,10 +52,13 @@ __all__ = [
     "init_rpc",
     "is_available",
     "join_rpc",
+    "release_actor",
     "remote",
     "rpc_async",
+    "rpc_stream",
     "rpc_sync",
     "shutdown",
+    "status",
     "sync_rpc",
 ]
 

@@ -12,15 +12,17 @@ import torch.distributed as dist
 from torch.distributed import FileStore
 
 from .. import Error, InvalidArgument, TimedOut, _torch_compat
-from . import _devices, _exceptions, _native, _operators, _pickling, _session, functions
+from . import _devices, _event_loop, _exceptions, _native, _operators, _pickling, _session, functions
 from ._directory import Directory
 from ._joining import WorkerSetup
 from ._options import BackendOptions, BackendType, WorkerInfo
 from ._rendezvous import Rendezvous, clear_fixed_group_key, open_store, rank_and_size
 from ._rref import RRef
 from ._session import Ranks, Session
+from ._status import patch_wait_all
 
 _devices.install()
+_event_loop.install()
 _exceptions.install()
 _operators.install()
 _pickling.install()
@@ -62,6 +64,7 @@ def init_rpc(
     if _session.active is not None or not lock.acquire(blocking=False):
         raise RuntimeError("RPC is already initialized. Call tensorway.rpc.shutdown before joining again.")
     try:
+        patch_wait_all()
         _join(setup, own_rank, size)
     finally:
         lock.release()

@@ -125,6 +125,8 @@ class WorkerSetup:
     ) -> _native.Worker:
         config, options = self.config, self.options
         config.secret = secret
+        if self.key.file:
+            config.accept_status_key()
         if isinstance(store_or_host, str):
             url = "" if config.interface else _native.url_towards(config, store_or_host)
         else:

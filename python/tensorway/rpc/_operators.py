@@ -119,6 +119,8 @@ def _with_values(func: Any, fallback: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _describe(func: Any) -> bytes:
+    while isinstance(func, partial):
+        func = func.func
     if isinstance(func, tuple):
         name = func[1]
     elif (operator := _find(func)) is not None:

@@ -12,6 +12,7 @@ from . import _native
 from ._calls import DEFAULT_TIMEOUT, rpc_async, rpc_sync
 from ._options import WorkerInfo
 from ._session import current
+from ._streams import rpc_stream
 
 _T = TypeVar("_T", covariant=True)
 
@@ -88,6 +89,10 @@ class RRef(Generic[_T]):
         """
         return _Proxy(self, remote, timeout)
 
+    def rpc_stream(self, timeout: float | None = DEFAULT_TIMEOUT) -> Any:
+        """The same through `rpc_stream`, for methods that yield."""
+        return _Proxy(self, rpc_stream, timeout)
+
     def backward(self, dist_autograd_ctx_id: int = -1, retain_graph: bool = False) -> None:
         """Runs a backward pass from the value, which must be a scalar tensor.
 
@@ -151,7 +156,7 @@ class _Proxy:
             if missing is not None:
                 if call is remote and missing[0] == name:
                     raise AttributeError(missing[1])
-                if call is not rpc_async:
+                if call in (rpc_sync, remote):
                     del rref._missing_method
             try:
                 return call(handle.owner()[1], (rref, name), args, kwargs, timeout)

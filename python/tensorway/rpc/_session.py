@@ -13,7 +13,7 @@ from functools import cached_property
 
 from .. import Error, InvalidArgument
 from .._context import close_all_at_exit
-from . import _exit_cause, _main_module, _native, _profiling
+from . import _event_loop, _exit_cause, _main_module, _native, _profiling
 from ._directory import Directory
 from ._options import WorkerInfo
 
@@ -102,9 +102,12 @@ def stop(worker: _native.Worker, wait: bool = True) -> None:
     # A handler would be waiting for itself.
     if wait and not _native.in_handler():
         worker.wait_stopped(0)
+        _event_loop.stop(worker.url(), None)
         running.discard(worker)
         # No other worker holds a value now, so what is left of cycles lies here.
         worker.collect_cycles(0)
+    else:
+        _event_loop.stop(worker.url(), 0)
 
 
 def _stop_at_exit() -> None:
@@ -112,8 +115,12 @@ def _stop_at_exit() -> None:
     global active
     active = None
 
+    def has_stopped(worker: _native.Worker) -> bool:
+        handlers_ended = worker.wait_stopped(_EXIT_GRACE_SECONDS)
+        return _event_loop.stop(worker.url(), _EXIT_GRACE_SECONDS) and handlers_ended
+
     def all_stopped() -> bool:
-        return all([worker.wait_stopped(_EXIT_GRACE_SECONDS) for worker in list(running)])  # noqa: C419
+        return all([has_stopped(worker) for worker in list(running)])  # noqa: C419
 
     stopped = False
     try:

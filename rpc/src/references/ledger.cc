@@ -70,8 +70,9 @@ RecordPtr Ledger::own() {
   return record;
 }
 
-RecordPtr Ledger::reserve(WorkerId owner) {
-  const ReferenceId id{self_, static_cast<std::uint32_t>(nonce_ >> 32), next_number_++};
+RecordPtr Ledger::reserve(WorkerId owner, bool actor) {
+  const ReferenceId id{self_, static_cast<std::uint32_t>(nonce_ >> 32) << 1 | (actor ? 1U : 0U),
+                       next_number_++};
   RecordPtr record = add(id, owner, State::kReserved);
   record->holds = 1;
   return record;

@@ -103,7 +103,7 @@ class Ledger {
   // These give a record with one hold.
   RecordPtr own();
   /// The first message that carries it must go to `owner`, and creates the value.
-  RecordPtr reserve(WorkerId owner);
+  RecordPtr reserve(WorkerId owner, bool actor = false);
 
   void drop(const RecordPtr& record);
   void bump_version(Record& record) { record.version = ++last_version_; }

@@ -3,6 +3,8 @@
 #include "autograd/forward.h"
 #include "in_place.h"
 #include "profiling.h"
+#include "tensorway/rpc/detail/actors.h"
+#include "tensorway/rpc/detail/waiting.h"
 #include "tensorway/torch/tensors.h"
 
 namespace tensorway::rpc::detail {
@@ -52,6 +54,7 @@ PendingCall call(Agent& agent, WorkerId to, UnencodedMessage request, const Send
 
 void wait_or_reclaim(Agent& agent, const PendingCall& call, InterruptCheck check) {
   try {
+    const Waiting waiting(agent, call.id);
     call.result.wait(check);
   } catch (...) {
     agent.reclaim(call);
@@ -59,11 +62,21 @@ void wait_or_reclaim(Agent& agent, const PendingCall& call, InterruptCheck check
   }
 }
 
-RRef remote(Agent& agent, WorkerId to, UnencodedMessage request, const SendOptions& options, Label label) {
+RRef remote(Agent& agent, WorkerId to, UnencodedMessage request, const SendOptions& options, Label label,
+            CallDetails details) {
   const bool python = request.type == MessageType::PYTHON_CALL;
   request.type = python ? MessageType::PYTHON_REMOTE_CALL : MessageType::SCRIPT_REMOTE_CALL;
-  Reference target = request.references.emplace_back(agent.reserve(to));
-  return RRefAccess::make(std::move(target), call(agent, to, std::move(request), options, label).result);
+  const bool makes_actor = details.role == CallDetails::Role::kConstructor;
+  Reference target =
+      request.references.emplace_back(makes_actor ? reserve_actor(agent, to) : agent.reserve(to));
+  if (makes_actor) details.actor = target.id();
+  return RRefAccess::make(std::move(target),
+                          call(agent, to, std::move(request), options, label, {.details = details}).result);
+}
+
+CallDetails details_of_call_to(const Reference& target, std::string_view function) {
+  return target.id().is_actor() ? CallDetails{function, CallDetails::Role::kMethod, target.id()}
+                                : CallDetails{function};
 }
 
 DecodedMessage decode_response(const Message& response) {

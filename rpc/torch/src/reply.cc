@@ -3,6 +3,7 @@
 #include "autograd/forward.h"
 #include "in_place.h"
 #include "profiling.h"
+#include "tensorway/rpc/detail/waiting.h"
 
 namespace tensorway::rpc::detail {
 
@@ -71,7 +72,16 @@ void Reply::run_or_fail(c10::function_ref<void()> work) {
 void Reply::post(std::function<void(Reply&)> work) {
   const std::shared_ptr<const Agent> agent = agent_;
   agent->post([reply = std::move(*this), work = std::move(work)]() mutable {
+    const CallScope scope(reply.responder());
     reply.run_or_fail([&] { work(reply); });
+  });
+}
+
+void Reply::resume_when_created(const Reference& value, std::function<void(Reply&)> work) {
+  auto waiting = std::make_shared<Waiting>(value, Waiting::How::kSuspended);
+  resume(value.value(), [waiting = std::move(waiting), work = std::move(work)](Reply& reply) mutable {
+    waiting.reset();
+    work(reply);
   });
 }
 

@@ -3,6 +3,7 @@
 
 #include "codec/values.h"
 #include "profiling.h"
+#include "tensorway/rpc/detail/waiting.h"
 #include "tensorway/torch/detail/borrowing.h"
 #include "tensorway/torch/detail/calls.h"
 #include "tensorway/torch/detail/operators.h"
@@ -88,8 +89,8 @@ PendingCall RRefAccess::fetch(const RRef& rref, bool for_python, const SendOptio
       .type = for_python ? MessageType::PYTHON_RREF_FETCH_CALL : MessageType::SCRIPT_RREF_FETCH_CALL,
       .references = {rref.reference_},
       .out = out};
-  return call(rref.reference_.agent(), rref.owner().id, std::move(request), options,
-              [] { return "to_here"; });
+  return call(rref.reference_.agent(), rref.owner().id, std::move(request), options, [] { return "to_here"; },
+              {.details = details_of_call_to(rref.reference_, "to_here")});
 }
 
 Future<Message> RRefAccess::fetch_now(const RRef& rref, bool for_python, const SendOptions& options,
@@ -109,12 +110,15 @@ Future<Message> RRefAccess::fetch_now(const RRef& rref, bool for_python, const S
 std::shared_ptr<detail::RRefValue> RRefAccess::outcome(const RRef& rref, Timeout timeout,
                                                        InterruptCheck check) {
   const Future<SharedValue> value = rref.reference_.value();
-  // A call that was refused outright has told nobody.
-  if (!value.done()) RRefAccess::check(rref);
-  if (!timeout) {
-    value.wait(check);
-  } else if (!value.wait_for(*timeout, check)) {
-    throw TimedOut("RPC ran for more than its time-out: the RRef's value has not been made yet");
+  if (!value.done()) {
+    // A call that was refused outright has told nobody.
+    RRefAccess::check(rref);
+    const Waiting waiting(rref.reference_);
+    if (!timeout) {
+      value.wait(check);
+    } else if (!value.wait_for(*timeout, check)) {
+      throw TimedOut("RPC ran for more than its time-out: the RRef's value has not been made yet");
+    }
   }
   if (value.failure()) RRefAccess::check(rref);
   auto outcome = std::dynamic_pointer_cast<RRefValue>(value.get());

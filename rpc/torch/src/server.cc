@@ -20,6 +20,7 @@ class TorchFailure final : public RRefValue {
   [[nodiscard]] UnencodedMessage encode(bool /*for_python*/, std::size_t /*max_nesting*/) const override {
     return response_;
   }
+  [[nodiscard]] bool is_error() const override { return true; }
   [[nodiscard]] c10::IValue to_ivalue() const override { return read_result(response_.as_decoded(), 0); }
 
  private:
@@ -220,11 +221,11 @@ void Server::run(const Definition& definition, NamedCall& call, Reply& reply) co
 }
 
 void Server::serve_fetch(const RRef& rref, bool for_python, Reply& reply) {
-  const Future<SharedValue> value = RRefAccess::reference(rref).value();
+  const Reference& value = RRefAccess::reference(rref);
   const auto send = [rref, for_python](Reply& to) {
     to.send(RRefAccess::outcome(rref, {}, nullptr)->make_response(to, for_python));
   };
-  value.done() ? send(reply) : reply.resume(value, send);
+  value.value().done() ? send(reply) : reply.resume_when_created(value, send);
 }
 
 }  // namespace tensorway::rpc::detail

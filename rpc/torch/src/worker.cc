@@ -47,7 +47,8 @@ ValueFuture Worker::start(WorkerId to, const detail::NamedCall& call, Timeout ti
   request.out = std::move(out);
   request.skip_snapshot = blocks;
   const auto label = [&] { return "rpc_async#" + call.name; };
-  return {detail::call(server_->agent(), to, std::move(request), {.timeout = timeout}, label),
+  return {detail::call(server_->agent(), to, std::move(request), {.timeout = timeout}, label,
+                       {.details = {call.name}}),
           {server_->autograd().shared_from_this(), &server_->agent()}};
 }
 
@@ -64,7 +65,7 @@ c10::IValue Worker::rpc_sync(WorkerId to, std::string name, std::vector<Argument
 RRef Worker::remote(WorkerId to, std::string name, std::vector<Argument> arguments, Timeout timeout) {
   const detail::NamedCall call{std::move(name), std::move(arguments)};
   return detail::remote(server_->agent(), to, detail::write_call(call, server_->max_nesting()),
-                        {.timeout = timeout}, [&] { return "remote#" + call.name; });
+                        {.timeout = timeout}, [&] { return "remote#" + call.name; }, {call.name});
 }
 
 RRef Worker::own(c10::IValue value) {

@@ -18,4 +18,7 @@ struct UserKey {
 /// the processes of a job. Throws `InvalidArgument`.
 UserKey load_user_key(const std::vector<std::filesystem::path>& shared_folders = {"/tmp", "/dev/shm"});
 
+/// The value of `Config::status_secret`. It differs from the key, so that a worker of another job is refused.
+inline std::string status_secret() { return "status " + load_user_key().text; }
+
 }  // namespace tensorway::detail

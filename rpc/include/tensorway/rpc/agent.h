@@ -10,6 +10,8 @@
 #include <vector>
 
 #include "tensorway/context.h"
+#include "tensorway/rpc/detail/call_details.h"
+#include "tensorway/rpc/detail/item_stream.h"
 #include "tensorway/rpc/message.h"
 #include "tensorway/rpc/streams.h"
 
@@ -90,11 +92,14 @@ struct Delivery {
   /// A time-out does not take the request's tensors back, so the callee gets it whole. Nobody may write them
   /// before the release.
   bool arrives_late = false;
+  /// Set by tensorway's own front ends.
+  detail::CallDetails details{};
 };
 
 /// A call under way, with the id that `Agent::cancel` and `Agent::reclaim` need.
 struct PendingCall : Operation<Message> {
   MessageId id = 0;
+  detail::ItemStream items{};
 };
 
 /// The right to answer one request, from any thread and at any later time. Dropping it unused answers
@@ -189,7 +194,7 @@ class Agent {
   /// with `RemoteError`. Throws and waits for room as `Pipe::send` does. The handlers of one sender's lane
   /// run one at a time, in order, for as long as the pipe between the two lasts.
   /// A request whose time-out passes before its handler has started is dropped, once the callee hears of
-  /// that.
+  /// that. The error says whether it had started, for which the caller waits up to 0.2 s longer.
   PendingCall call(WorkerId to, Message request, const SendOptions& options = {},
                    const Delivery& delivery = {});
 

@@ -24,9 +24,11 @@ using WorkerId = std::uint32_t;
 /// Names one value in the whole group, across restarts too.
 struct ReferenceId {
   WorkerId creator = 0;
-  /// Drawn at random by the creator's agent.
+  /// Drawn at random by the creator's agent, except for the lowest bit, which marks an actor.
   std::uint32_t incarnation = 0;
   std::uint64_t number = 0;
+
+  [[nodiscard]] bool is_actor() const { return (incarnation & 1U) != 0; }
 
   auto operator<=>(const ReferenceId&) const = default;  // NOLINT(modernize-use-nullptr): the implicit 0
 };
@@ -35,6 +37,8 @@ struct ReferenceId {
 class Value {
  public:
   virtual ~Value() = default;
+  /// Whether it only stands for an exception. It is called under the progress lock.
+  [[nodiscard]] virtual bool is_error() const { return false; }
 };
 
 using SharedValue = std::shared_ptr<Value>;

@@ -70,6 +70,9 @@ class Streams {
   /// Whether the agent has no device but the CPU.
   [[nodiscard]] bool empty() const { return devices_.empty(); }
 
+  /// A lane for a `Scope` that has to be entered again with the same streams. They take turns.
+  Lane next_lane() { return static_cast<Lane>(scopes_.fetch_add(1, std::memory_order_relaxed)) | 1U << 31; }
+
   /// Lets this thread's current streams work on `tensors`, which may then be dropped before that work is
   /// done. Those on a device are from the runtime's `allocate`, as a response's are.
   void use(std::span<const Buffer> tensors);

@@ -17,7 +17,7 @@ class Publisher {
   };
 
   /// The context is the publisher's alone, which closes it. Throws `InvalidArgument`.
-  Publisher(Context& context, std::vector<Array> sources, Options options);
+  Publisher(Context& context, std::vector<Array> sources, const Options& options);
   Publisher(const Publisher&) = delete;
   Publisher& operator=(const Publisher&) = delete;
   ~Publisher();

@@ -22,8 +22,13 @@ PendingCall call(Agent& agent, WorkerId to, UnencodedMessage request, const Send
 /// and targets.
 void wait_or_reclaim(Agent& agent, const PendingCall& call, InterruptCheck check);
 
-/// For a `SCRIPT_CALL` or `PYTHON_CALL` whose result is to stay on the callee.
-RRef remote(Agent& agent, WorkerId to, UnencodedMessage request, const SendOptions& options, Label label);
+/// For a `SCRIPT_CALL` or `PYTHON_CALL` whose result is to stay on the callee. With the role `kConstructor`
+/// that result is an actor.
+RRef remote(Agent& agent, WorkerId to, UnencodedMessage request, const SendOptions& options, Label label,
+            CallDetails details);
+
+/// The details of a call to the value of `target`: those of a method if that is an actor.
+CallDetails details_of_call_to(const Reference& target, std::string_view function);
 
 /// Removes a response's wrappers and decodes its tensors. Those that were sent in an autograd context get
 /// their receive nodes. Throws `InvalidMessage`.

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "tensorway/detail/promise.h"
+#include "tensorway/rpc/detail/resumable_call.h"
 #include "tensorway/torch/detail/autograd.h"
 #include "tensorway/torch/detail/calls.h"
 
@@ -40,6 +41,10 @@ class Reply {
   [[nodiscard]] const CallContext& call_context() const { return call_context_; }
 
   [[nodiscard]] const Agent& agent() const { return *agent_; }
+  /// These three only before the answer.
+  [[nodiscard]] const Responder& responder() const { return *responder_; }
+  [[nodiscard]] bool streams() const { return details_of(*responder_).streams; }
+  [[nodiscard]] bool is_method() const { return details_of(*responder_).role == CallDetails::Role::kMethod; }
 
   /// Encodes a result as the response, with a snapshot of the tensors that others could write. For an
   /// `EXCEPTION`, only the payload is used. Throws `InvalidArgument` if a tensor cannot be sent.
@@ -60,6 +65,8 @@ class Reply {
           reply.post(std::move(work));
         });
   }
+  /// The same for a value of this worker's, so that the agent knows what the call waits for.
+  void resume_when_created(const Reference& value, std::function<void(Reply&)> work);
 
  private:
   friend class Server;
