@@ -1,6 +1,7 @@
 #include "resumable.h"
 
 #include <ATen/ThreadLocalState.h>
+#include <ATen/autocast_mode.h>
 #include <c10/util/ScopeExit.h>
 
 #include "calls.h"
@@ -16,6 +17,16 @@ using rpc::detail::ResumableCall;
 
 /// A Python function that the package installs on import. It is never freed.
 py::handle start_on_event_loop;
+
+/// Sets how many `torch.autocast` blocks this thread is in, which `at::ThreadLocalState` leaves out. Returns
+/// the number before.
+int exchange_autocast_depth(int depth) {
+  int now = at::autocast::increment_nesting();
+  const int before = now - 1;
+  while (now != depth)
+    now = now < depth ? at::autocast::increment_nesting() : at::autocast::decrement_nesting();
+  return before;
+}
 
 /// A call between its steps. Each step finds torch's thread-local state, such as the grad mode, as the one
 /// before left it, whichever thread it runs on and whatever has run there since. Used under the GIL.
@@ -33,7 +44,11 @@ class SuspendedCall {
     const rpc::detail::CallScope::Step step(resumable);
     const rpc::detail::CallContext::Scope context({.context = autograd_, .profile = call_context_.profile});
     const at::ThreadLocalStateGuard torch_state(torch_state_);
-    const auto save = c10::make_scope_exit([this] {
+    const int outer_autocasts = exchange_autocast_depth(autocasts_);
+    const auto save = c10::make_scope_exit([this, outer_autocasts] {
+      autocasts_ = exchange_autocast_depth(outer_autocasts);
+      // The weights may change before the next step, so their casts must not stay cached.
+      if (autocasts_ > 0) at::autocast::clear_cache();
       torch_state_ = at::ThreadLocalState();
       autograd_ = rpc::detail::AutogradScope::current();
       if (reply_) return;
@@ -68,6 +83,7 @@ class SuspendedCall {
   rpc::detail::CallContext call_context_;
   rpc::detail::AutogradContextPtr autograd_;
   at::ThreadLocalState torch_state_;
+  int autocasts_ = 0;
   const bool by_name_;
   std::optional<rpc::detail::Reply> reply_;
 };

@@ -27,7 +27,12 @@ class StreamReader {
       Future<void> ready;
       if (py::object item = poll(end, ready)) return item;
       const Waiting waiting(agent_, call_.id);
-      wait_without_gil(ready, {});
+      try {
+        wait_without_gil(ready, {});
+      } catch (const std::exception&) {
+        stop_waiting();
+        throw;
+      }
     }
   }
 
@@ -39,6 +44,8 @@ class StreamReader {
   }
 
   [[nodiscard]] Waiting waiting(Waiting::How how) const { return {agent_, call_.id, how}; }
+
+  void stop_waiting() const { call_.items.stop_waiting(); }
 
   void close() {
     closed_ = true;
@@ -107,6 +114,7 @@ void bind_stream(py::module_& module) {
       .def("next", &StreamReader::next)
       .def("try_next", &StreamReader::try_next)
       .def("waiting", &StreamReader::waiting)
+      .def("stop_waiting", &StreamReader::stop_waiting)
       .def("close", &StreamReader::close);
 }
 

@@ -161,11 +161,9 @@ Epoch AgentCore::current_epoch() const {
 Future<void> AgentCore::room_in_budget(Link& link, const OutgoingMessage& message, Timeout timeout) {
   const std::string& peer = link.peer().name;
   if (!message.is_method()) return link.budget().room(message, timeout, peer);
-  // Only the actor's next methods make room. They cannot run while this thread has its turn, or blocks the
-  // event loop.
+  // Only the actor's next methods make room, and they cannot run while this thread has its turn.
   const RequestPtr& current = CallScope::current(*this);
-  const bool in_the_way = current && &link.peer() == &worker_table().self().info &&
-                          (current->on_event_loop || current->actor_id == message.lane().second);
+  const bool in_the_way = current && current->actor_id == message.lane().second;
   if (in_the_way) timeout = Clock::duration();
   Future<void> room = link.budget().room_for_method(message.lane().second, timeout, peer);
   if (!room.valid()) room = link.budget().room(message, timeout, peer);
@@ -194,6 +192,7 @@ Operation<T> AgentCore::send(WorkerId to, Message message, SendOptions options, 
     outgoing.header.flags |= kNested;
   Operation<T> operation;
   bool within_budget = true;
+  std::optional<Waiting> waiting;
   const auto try_sending = [&]() -> Future<void> {
     if (closed_) return Promise<void>::failed(engine(), closed_error());
     if (peer.left) return Promise<void>::failed(engine(), left_error(peer));
@@ -202,8 +201,13 @@ Operation<T> AgentCore::send(WorkerId to, Message message, SendOptions options, 
       if (Future<void> room = link.pipe().room(options.timeout); room.valid()) return room;
       if (Future<void> room =
               within_budget ? room_in_budget(link, outgoing, options.timeout) : Future<void>();
-          room.valid())
+          room.valid()) {
+        // The lock is released between this and the wait.
+        engine().defer([this, &waiting, ahead = link.budget().last_method(outgoing.lane().second)] {
+          waiting.emplace(borrow(), ahead, Waiting::How::kForRoom);
+        });
         return room;
+      }
     }
     outgoing.header.id = ++last_id_;
     outgoing.header.epoch = current_epoch();
@@ -348,6 +352,8 @@ void AgentCore::close() {
   if (listener_) listener_->close();
   open_group_.close();
   membership_.close();
+  // Calls of callers that were lost earlier may still wait for their actors.
+  for (const std::shared_ptr<Link>& link : membership_.links_with_requests()) link->dispatcher().on_closed();
   references_.close();
   actor_names_.close();
   slow_handlers_.close();

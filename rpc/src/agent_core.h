@@ -105,7 +105,7 @@ class AgentCore final : public tensorway::detail::ListenerEnd::Sink,
   template <typename T, typename How>
   Operation<T> send(WorkerId to, Message message, SendOptions options, const Delivery& delivery, How how);
 
-  /// The part of `PipeEnd::room` that is the agent's own: the bounds of `RequestBudget`.
+  /// As `PipeEnd::room`, for the bounds of `RequestBudget`.
   Future<void> room_in_budget(Link& link, const OutgoingMessage& message, Timeout timeout);
   void require_unstarted(const char* message_if_started) const;
 
@@ -135,7 +135,7 @@ class AgentCore final : public tensorway::detail::ListenerEnd::Sink,
   ActorNames actor_names_{*this};
   SlowHandlers slow_handlers_{*this};
   WaitGraph waits_{*this};
-  Turn event_loop_{engine(), 0, /*taken=*/false};
+  Turn event_loop_{engine(), 0, /*unmade=*/false};
 
   WorkCounter work_counter_;
   Barrier::State barrier_;

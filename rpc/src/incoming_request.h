@@ -90,6 +90,8 @@ struct IncomingRequest {
   bool expired = false;
   /// Its caller timed out after it had started.
   bool overdue = false;
+  /// Its caller cancelled it after it had started, but before it turned out to be resumable.
+  bool cancel_refused = false;
   /// What its handler waits for now.
   List<Wait*> waits;
 
@@ -97,6 +99,8 @@ struct IncomingRequest {
   bool resumable = false;
   bool on_event_loop = false;
   Task on_abandoned;
+  /// Owned by the step that is running.
+  Streams::Current current_streams;
   /// The items that the reader has yet to take, and the wait for it while those fill the window.
   StreamCredit unread;
   Promise<void> room;

@@ -16,6 +16,10 @@ constexpr std::chrono::seconds kReaderPatience{2};
 
 ItemStream::Next ItemStream::next() const { return queue_ ? queue_->next() : Next(); }
 
+void ItemStream::stop_waiting() const {
+  if (queue_) queue_->stop_waiting();
+}
+
 void ItemStream::close() const {
   if (queue_) queue_->close();
 }
@@ -51,6 +55,11 @@ std::shared_ptr<ItemQueue::Slot> ItemQueue::pop() {
     link_->send_control_in_metadata(kStreamCredit, bytes_of(std::exchange(owed_, {})), 0, call_);
   }
   return slot;
+}
+
+void ItemQueue::stop_waiting() {
+  const Engine::Lock lock(link_->engine());
+  end_wait();
 }
 
 void ItemQueue::close() {

@@ -13,6 +13,7 @@ class ItemQueue : public std::enable_shared_from_this<ItemQueue> {
 
   // These take the lock.
   ItemStream::Next next();
+  void stop_waiting();
   void close();
 
   /// Throws `InvalidMessage` if the callee ignores the window.
@@ -21,6 +22,7 @@ class ItemQueue : public std::enable_shared_from_this<ItemQueue> {
   /// The call has its result, so no more items are announced.
   void on_call_ended();
 
+  [[nodiscard]] bool empty() const { return slots_.empty(); }
   /// Whoever last asked for an item, if that was long ago and it does not wait for one now. Else null.
   [[nodiscard]] const Waiter* stalled_reader() const;
 

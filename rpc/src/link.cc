@@ -213,6 +213,8 @@ void Link::handle_control(const Header& header, Bytes metadata) {
     dispatcher_.expire(header.id);
   } else if (header.type == kCallState) {
     end_timed_out(header.id, chars_of(metadata));
+  } else if (header.type == kMethodStarted) {
+    if (const auto found = calls_.find(header.id); found != calls_.end()) end_queueing(found->second);
   } else if (header.type == kStreamCredit) {
     dispatcher_.on_stream_credit(header.id, WireReader(metadata).get<StreamCredit>());
   } else if (header.type == kProbe || header.type == kReaderProbe) {

@@ -154,6 +154,8 @@ class Link final : public PipeEnd::Sink, public std::enable_shared_from_this<Lin
   void finish_call(const Header& header, MessageType request_type, Message* message, const Failure& failure);
   /// The part of `give_up` before the call fails. It can end the pipe, and the call with it.
   void withdraw(MessageId id);
+  /// Takes a call to an actor out of the `RequestBudget`, if it is still in there.
+  void end_queueing(Call& call);
   /// Fails a call whose time-out has `passed`. Does nothing for any other.
   void end_timed_out(MessageId id, std::string_view state);
   /// Ends the call, unless it is over already, and gives its promise.

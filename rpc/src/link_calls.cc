@@ -59,7 +59,7 @@ Operation<Message> Link::call(OutgoingMessage& request, Timeout timeout, const D
   if (request.is_method()) {
     call.method.emplace(request.lane().second,
                         std::min(total_size(request.envelope().buffers), kMaxInlineBytes));
-    budget_->begin_method(call.method->first, call.method->second);
+    budget_->begin_method(call.method->first, call.method->second, id);
   }
   if (PeerMetrics* meter = pipe_->meter(); meter != nullptr && !is_control(call.type))
     ++meter->calls_in_flight;
@@ -109,6 +109,7 @@ bool Link::time_out(MessageId id, Clock::duration limit) {
   const auto found = calls_.find(id);
   if (found == calls_.end()) return false;
   Call& call = found->second;
+  if (call.passed) return true;
   if (call.answered || !admitted_ || is_control(call.type)) {
     give_up(id, timed_out(limit, call.answered ? "had started the call, and its response is still on its way"
                                                : kNoAnswer));
@@ -169,6 +170,11 @@ Future<bool> Link::cancel(MessageId id) {
   return answer;
 }
 
+void Link::end_queueing(Call& call) {
+  if (const auto method = std::exchange(call.method, std::nullopt))
+    budget_->end_method(method->first, method->second);
+}
+
 Promise<Message> Link::end_call(MessageId id, bool succeeded) {
   const auto node = calls_.extract(id);
   if (node.empty()) return {};
@@ -181,7 +187,7 @@ Promise<Message> Link::end_call(MessageId id, bool succeeded) {
     --meter->calls_in_flight;
     succeeded ? meter->call_latency.add(Clock::now() - call.began) : void(++meter->call_errors);
   }
-  if (call.method) budget_->end_method(call.method->first, call.method->second);
+  end_queueing(call);
   if (call.items) {
     --agent_->waits().open_streams;
     call.items->on_call_ended();

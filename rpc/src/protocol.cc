@@ -36,7 +36,13 @@ CallDetails read_details(WireReader& metadata) {
 
 std::string printable(std::string_view text) {
   const std::string quoted = fmt::format("{:?}", text);
-  return quoted.substr(1, quoted.size() - 2);
+  // Quotes and backslashes stay as they were, so that escaping twice changes nothing.
+  std::string shown;
+  for (std::size_t index = 1; index + 1 < quoted.size(); ++index) {
+    if (quoted[index] == '\\' && (quoted[index + 1] == '"' || quoted[index + 1] == '\\')) ++index;
+    shown += quoted[index];
+  }
+  return shown;
 }
 
 OutgoingMessage::OutgoingMessage(Message message, Lane lane, Traffic traffic,

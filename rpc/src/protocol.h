@@ -103,6 +103,8 @@ inline constexpr auto kCancelRefused = static_cast<MessageType>(0xef);
 /// metadata.
 inline constexpr auto kExpired = static_cast<MessageType>(0xdb);
 inline constexpr auto kCallState = static_cast<MessageType>(0x113);
+/// Carries the id of a call to an actor that has left the actor's queue, but will be answered later.
+inline constexpr auto kMethodStarted = static_cast<MessageType>(0x123);
 /// Carries the id of a call that streams, and in the metadata the `StreamCredit` for what has been read.
 inline constexpr auto kStreamCredit = static_cast<MessageType>(0x117);
 /// A probe of the `WaitGraph`. The first goes to the callee of the call with its id, and the second to the
@@ -124,7 +126,8 @@ inline constexpr std::size_t kManifestPartBytes = kMaxMetadataBytes / 2;
 
 constexpr bool is_control(MessageType type) {
   const unsigned family = static_cast<unsigned>(type) >> 4;
-  return family == 0x0 || family == 0xe || family == 0x11 || type == kExpired || type == kLeader;
+  return family == 0x0 || family == 0xe || family == 0x11 || family == 0x12 || type == kExpired ||
+         type == kLeader;
 }
 
 /// An amount of a stream's items.
@@ -140,7 +143,7 @@ using LaneId = std::pair<Lane, ReferenceId>;
 using FunctionName = Vector<char>;
 inline std::string_view text_of(const FunctionName& name) { return {name.data(), name.size()}; }
 
-/// A user's text with its control characters and quotes escaped, for a message that a terminal may show.
+/// A user's text with its control characters escaped, for a message that a terminal may show.
 std::string printable(std::string_view text);
 
 inline double seconds_of(Clock::duration duration) { return std::chrono::duration<double>(duration).count(); }

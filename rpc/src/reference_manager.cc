@@ -69,7 +69,7 @@ const std::shared_ptr<Turn>& ReferenceManager::turn_of(const RecordPtr& actor) {
   if (owned.turn) return owned.turn;
   const bool unmade = !owned.value.done();
   owned.turn = std::make_shared<Turn>(agent_.engine(), agent_.context()->config().receive_window, unmade);
-  if (unmade) when_done(agent_.engine(), owned.value, [turn = owned.turn] { turn->pass(); });
+  if (unmade) when_done(agent_.engine(), owned.value, [turn = owned.turn] { turn->on_made(); });
   return owned.turn;
 }
 

@@ -45,7 +45,8 @@ void RequestDispatcher::add(std::shared_ptr<Incoming> incoming, const Header& he
   request->arrived_at = Clock::now();
   request->stream_lane = request->incoming->lane;
   if (request->incoming->lane != kNoLane) request->lane.emplace(request->incoming->lane, ReferenceId());
-  link_.begin_work(header.epoch);
+  // A stream may wait for its actor until another stream is read, which no barrier can bring about.
+  if (!request->streams) link_.begin_work(header.epoch);
   if (is_request(header.type)) requests_.emplace_hint(requests_.end(), header.id, request);
   if (const std::shared_ptr<ReceivedReferences>& references = request->received;
       references && references->manifest) {
@@ -62,6 +63,7 @@ void RequestDispatcher::add(std::shared_ptr<Incoming> incoming, const Header& he
   const RecordPtr actor = join_actor(request, details);
   if ((header.flags & kNested) != 0) mark_awaited(request);
   await_arguments(request);
+  if (request->is_method()) link_.pipe().return_credit(*request->incoming);
   if (actor && !details.actor_name.empty() && !agent.actor_names().claim(details.actor_name, actor))
     abandon(request, name_taken(details.actor_name, agent.context()->name()));
 }
@@ -81,9 +83,8 @@ RecordPtr RequestDispatcher::join_actor(const RequestPtr& request, const CallDet
   request->stream_lane = static_cast<Lane>(details.actor.number + details.actor.creator) | 1U << 31;
   if (request->is_method()) {
     request->lane.emplace(kNoLane, details.actor);
-    link_.pipe().return_credit(*request->incoming);
   } else {
-    request->actor->hold_for(request);
+    request->actor->on_constructor_arrived(request);
   }
   return item->record;
 }
@@ -126,7 +127,8 @@ void RequestDispatcher::finish(IncomingRequest& request) {
 
 void RequestDispatcher::prioritize(const RequestPtr& request) {
   if (request->started || request->awaited) return;
-  if (request->place_in_lane) {
+  // Whatever is ahead of an actor's call counts as awaited through `Turn::awaited`.
+  if (request->place_in_lane && !request->is_method()) {
     const LaneQueue& queue = lanes_.at(*request->lane);
     if (const RequestPtr head = queue.head.lock()) {
       link_.engine().dispose(head);
@@ -256,6 +258,7 @@ void RequestDispatcher::run(const RequestPtr& request) {
     const Engine::Lock lock(link_.engine());
     if (std::exchange(request->started, true)) return;
     if (!request->is_method()) link_.pipe().return_credit(*request->incoming);
+    if (request->streams) link_.begin_work(request->header.epoch);
     leave_window(*request);
     wanted = !agent.closed() && !request->abandoned;
     if (request->actor) {
@@ -278,6 +281,7 @@ void RequestDispatcher::run(const RequestPtr& request) {
   if (lost || !wanted) finish(*request);
   if (lost && !request->abandoned) link_.fail_request(request->header, error_for_caller(*lost));
   if (request->is_method() && !request->resumable) request->actor->leave(*request);
+  if (request->is_method() && !request->finished) link_.send_control(kMethodStarted, {}, request->header.id);
   if (!request->lane) return;
   LaneQueue& queue = lanes_.at(*request->lane);
   queue.running = false;

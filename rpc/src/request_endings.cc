@@ -19,7 +19,9 @@ bool fills_window(const StreamCredit& unread) {
 
 bool RequestDispatcher::cancel(MessageId id) {
   const RequestPtr request = find(id);
-  if (!request || request->abandoned || !can_be_abandoned(*request)) return false;
+  if (!request || request->abandoned) return false;
+  request->cancel_refused = !can_be_abandoned(*request);
+  if (request->cancel_refused) return false;
   abandon(request, Cancelled(request->started ? "the call was cancelled, and with it its task"
                                               : "the call was cancelled before it started"));
   return true;
@@ -56,7 +58,9 @@ void RequestDispatcher::on_closed() {
 void RequestDispatcher::on_caller_lost(const RequestPtr& request) {
   // A call that creates a value goes on, since other workers may hold its reference.
   const bool needed = creating_.contains(request->header.id);
-  if (request->streams || (request->resumable && (!needed || link_.agent().closed())))
+  const bool shut_down = link_.agent().closed();
+  if (request->streams || (request->resumable && (!needed || shut_down)) ||
+      (shut_down && request->is_method() && !request->started))
     abandon(request, PeerLost("peer lost: the caller is gone"));
 }
 
@@ -66,7 +70,7 @@ void RequestDispatcher::abandon(const RequestPtr& request, const Error& reason) 
   mark_abandoned(*request);
   fail_creations(request->header.id, reason);
   if (!request->started) drop_unstarted(request, reason);
-  link_.fail_request(request->header, reason);
+  if (!link_.closed()) link_.fail_request(request->header, reason);
 }
 
 void RequestDispatcher::mark_abandoned(IncomingRequest& request) {

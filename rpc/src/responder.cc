@@ -14,7 +14,8 @@ using tensorway::detail::alive;
 
 thread_local const detail::CallScope* innermost_scope = nullptr;
 
-detail::OutgoingMessage pack_response(const detail::IncomingRequest& request, Message response) {
+detail::OutgoingMessage pack_response(const detail::IncomingRequest& request, Message response,
+                                      bool is_item) {
   const MessageType type = request.header.type;
   const auto outgoing = [&](Message message) {
     message.id = request.header.id;
@@ -27,7 +28,8 @@ detail::OutgoingMessage pack_response(const detail::IncomingRequest& request, Me
   };
   try {
     const MessageType expected = response_type(type);
-    if (response.type != expected && response.type != MessageType::EXCEPTION) {
+    // An item lacks the wrappers that only the end of a call has.
+    if (!is_item && response.type != expected && response.type != MessageType::EXCEPTION) {
       throw InvalidMessage(
           fmt::format("its type is {} instead of {}", to_string(response.type), to_string(expected)));
     }
@@ -60,7 +62,7 @@ const WorkerInfo& Responder::caller() const { return alive(request_).link->peer(
 bool Responder::expired() const { return alive(request_).expired; }
 
 Future<void> Responder::respond(Message response) {
-  detail::OutgoingMessage outgoing = pack_response(alive(request_), std::move(response));
+  detail::OutgoingMessage outgoing = pack_response(alive(request_), std::move(response), /*is_item=*/false);
   const std::shared_ptr<detail::IncomingRequest> request = std::move(request_);
   detail::Link& link = *request->link;
   const Engine::Lock lock(link.engine());
@@ -83,6 +85,7 @@ ResumableCall::ResumableCall(const Responder& responder, On on)
   request_->on_event_loop = on == On::kEventLoop;
   if (request_->on_event_loop) ++link.agent().event_loop().calls;
   if (request_->overdue) link.dispatcher().expire(request_->header.id);
+  if (request_->cancel_refused) link.dispatcher().cancel(request_->header.id);
   if (link.closed()) link.dispatcher().on_caller_lost(request_);
 }
 
@@ -97,11 +100,11 @@ void ResumableCall::on_abandoned(Callback<void()> action) {
   Engine& engine = request_->link->engine();
   const Engine::Lock lock(engine);
   if (request_->abandoned) return engine.post(Engine::Queue::kContinuations, std::move(action));
-  request_->on_abandoned = std::move(action);
+  if (!request_->finished) request_->on_abandoned = std::move(action);
 }
 
 Future<void> ResumableCall::take_turn() {
-  if (!request_->is_method()) return {};
+  if (!request_->actor) return {};
   const Engine::Lock lock(request_->link->engine());
   Promise<void> granted(request_->link->engine());
   const Future<void> turn = granted.future();
@@ -111,13 +114,13 @@ Future<void> ResumableCall::take_turn() {
 }
 
 void ResumableCall::end_turn() {
-  if (!request_->is_method() || request_->link->engine().inherited()) return;
+  if (!request_->actor || request_->link->engine().inherited()) return;
   const Engine::Lock lock(request_->link->engine());
   request_->actor->leave(*request_);
 }
 
 Future<void> ResumableCall::send_item(Message item) {
-  OutgoingMessage outgoing = pack_response(*request_, std::move(item));
+  OutgoingMessage outgoing = pack_response(*request_, std::move(item), /*is_item=*/true);
   // An item that cannot be sent has become an error, which ends the call.
   const bool sendable = outgoing.header.type != MessageType::EXCEPTION;
   if (sendable) outgoing.header.flags |= kItem;
@@ -148,6 +151,7 @@ CallScope::Step::Step(const ResumableCall& call)
     : scope_(call.request_),
       streams_(*call.request_->link->agent().placement().streams(), call.request_->stream_lane) {
   AgentCore& agent = call.request_->link->agent();
+  agent.placement().streams()->make_current(call.request_->current_streams);
   const Engine::Lock lock(agent.engine());
   if (call.request_->on_event_loop) {
     // The loop has one thread, so its turn is always free here.
@@ -160,6 +164,9 @@ CallScope::Step::Step(const ResumableCall& call)
 CallScope::Step::~Step() {
   AgentCore& agent = scope_.request_->link->agent();
   if (agent.engine().inherited()) return;
+  // Only a failed device throws here, and its next use reports that.
+  attempt(ErrorKind::kInvalidArgument,
+          [&] { scope_.request_->current_streams = agent.placement().streams()->current(); });
   const Engine::Lock lock(agent.engine());
   slow_handler_ticket_ != 0 ? agent.slow_handlers().leave(slow_handler_ticket_)
                             : agent.event_loop().leave(*scope_.request_);

@@ -37,16 +37,22 @@ Future<void> RequestBudget::room_for_method(const ReferenceId& actor, Timeout ti
     return {};
   return account->second.waiters.join(timeout, [peer] {
     return fmt::format(
-        "RPC ran for more than its time-out: an actor on worker \"{}\" has not answered earlier calls "
+        "RPC ran for more than its time-out: an actor on worker \"{}\" has not started earlier calls "
         "(max_queued_messages, max_queued_bytes); nothing was sent",
         peer);
   });
 }
 
-void RequestBudget::begin_method(const ReferenceId& actor, std::size_t bytes) {
+void RequestBudget::begin_method(const ReferenceId& actor, std::size_t bytes, MessageId call) {
   Account& account = actors_.try_emplace(actor, engine_).first->second;
   ++account.calls;
+  account.last_call = call;
   account.bytes += bytes;
+}
+
+MessageId RequestBudget::last_method(const ReferenceId& actor) const {
+  const auto account = actors_.find(actor);
+  return account != actors_.end() ? account->second.last_call : 0;
 }
 
 void RequestBudget::end_method(const ReferenceId& actor, std::size_t bytes) {

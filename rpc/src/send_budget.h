@@ -10,7 +10,7 @@ namespace tensorway::rpc::detail {
 /// Bounds the `Message::private_bytes` of one pipe's unsent requests. There is a separate bound for each of
 /// the receiver's windows, so that a message waits only for those that it would wait for there too.
 ///
-/// It also bounds the open calls to each actor, by the limits of a pipe's queue. Those calls return the
+/// It also bounds the queued calls to each actor, by the limits of a pipe's queue. Those calls return the
 /// pipe's credit when they arrive, so that a slow actor holds up no other call. Owned by the progress lock.
 class RequestBudget : public std::enable_shared_from_this<RequestBudget> {
  public:
@@ -24,8 +24,10 @@ class RequestBudget : public std::enable_shared_from_this<RequestBudget> {
   /// As `room`, for one more call to `actor`.
   Future<void> room_for_method(const ReferenceId& actor, Timeout timeout, const std::string& peer);
   /// Call these with the bytes that the request may take up in the callee's queue.
-  void begin_method(const ReferenceId& actor, std::size_t bytes);
+  void begin_method(const ReferenceId& actor, std::size_t bytes, MessageId call);
   void end_method(const ReferenceId& actor, std::size_t bytes);
+  /// The newest call to `actor`, if any is in its queue. Else zero.
+  [[nodiscard]] MessageId last_method(const ReferenceId& actor) const;
 
  private:
   struct Account {
@@ -34,6 +36,7 @@ class RequestBudget : public std::enable_shared_from_this<RequestBudget> {
     std::size_t bytes = 0;
     /// Only for an actor.
     std::size_t calls = 0;
+    MessageId last_call = 0;
     tensorway::detail::WaiterQueue<void> waiters;
   };
 

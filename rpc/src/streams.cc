@@ -48,6 +48,16 @@ Streams::Streams(std::span<const Device> devices, std::function<DeviceRuntime&()
 
 Streams::~Streams() = default;
 
+Streams::Current Streams::current() const {
+  Current streams;
+  for (const auto& [device, own] : devices_) streams.emplace_back(device, runtime_().current_stream(device));
+  return streams;
+}
+
+void Streams::make_current(const Current& streams) const {
+  for (const auto& [device, stream] : streams) runtime_().set_current_stream(device, stream);
+}
+
 void Streams::use(std::span<const Buffer> tensors) {
   for (const Buffer& tensor : tensors) {
     if (tensor.device.is_cpu() || tensor.size == 0) continue;

@@ -8,9 +8,9 @@ namespace tensorway::rpc::detail {
 /// in the order in which they ask, and no thread waits for it. Owned by the progress lock.
 class Turn {
  public:
-  /// A turn that starts `taken` has no holder until `hold_for` names one.
-  Turn(Engine& engine, std::size_t receive_window, bool taken)
-      : budget(receive_window), engine_(engine), taken_(taken) {}
+  /// While an actor is `unmade`, only its constructor may have the turn, and never passes it on.
+  Turn(Engine& engine, std::size_t receive_window, bool unmade)
+      : budget(receive_window), engine_(engine), unmade_(unmade) {}
 
   /// Null if nobody has the turn.
   [[nodiscard]] const RequestPtr& holder() const { return holder_; }
@@ -21,12 +21,11 @@ class Turn {
 
   /// Returns true if `request` has the turn now. Otherwise calls `on_granted` under the lock once it has.
   bool take(const RequestPtr& request, Task on_granted);
-  /// Gives the turn to the next in line.
-  void pass();
   /// Passes the turn on if `request` has it, and else takes `request` out of the line.
   void leave(const IncomingRequest& request);
-  /// Names the constructor as the holder of a turn that started taken.
-  void hold_for(RequestPtr constructor);
+  void on_constructor_arrived(RequestPtr constructor);
+  /// The actor's value has been made, or has failed.
+  void on_made();
 
   /// The constructor's name, which stands for the actor in messages.
   FunctionName label;
@@ -42,8 +41,11 @@ class Turn {
     Task on_granted;
   };
 
+  /// Gives the turn to the next in line.
+  void pass();
+
   Engine& engine_;
-  bool taken_;
+  bool unmade_;
   RequestPtr holder_;
   List<Entry> line_;
   Map<const IncomingRequest*, List<Entry>::iterator> places_;

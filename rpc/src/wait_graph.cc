@@ -22,7 +22,7 @@ bool waits_for_reader(const Wait& wait) { return !wait.value && wait.call == 0; 
 
 /// Whether the wait stops a thread, or a generator that keeps its actor's turn while it waits for its reader.
 bool is_blocking(const Wait& wait) {
-  return wait.how == How::kBlocking ||
+  return wait.how == How::kBlocking || wait.how == How::kForRoom ||
          (waits_for_reader(wait) && wait.request->is_method() && !wait.request->on_event_loop);
 }
 
@@ -70,8 +70,8 @@ Waiter Waiter::current(const AgentCore& agent) {
 Waiting::Waiting(const Agent& agent, MessageId call, How how) {
   AgentCore& core = AgentCore::of(agent);
   const RequestPtr& request = CallScope::current(core);
-  const bool may_hold_up_a_stream =
-      how == How::kBlocking && core.waits().open_streams.load(std::memory_order_relaxed) > 0;
+  const bool may_hold_up_a_stream = (how == How::kBlocking || how == How::kForRoom) &&
+                                    core.waits().open_streams.load(std::memory_order_relaxed) > 0;
   if (call == 0 || (!request && !may_hold_up_a_stream)) return;
   const Engine::Lock lock(core.engine());
   agent_ = core.shared_from_this();
@@ -98,6 +98,9 @@ Waiting::~Waiting() {
 void WaitGraph::add(Wait& wait) {
   const std::chrono::nanoseconds now = std::chrono::system_clock::now().time_since_epoch();
   wait.id = last_id_ = std::max<std::uint64_t>(last_id_ + 1, now.count());
+  // This wait's probe must be the one that closes a cycle. Otherwise a queued call that nobody waits for yet
+  // would fail.
+  if (wait.how == How::kForRoom) wait.id |= std::uint64_t{1} << 63;
   wait.thread = std::this_thread::get_id();
   if (wait.request) wait.place_in_request = wait.request->waits.insert(wait.request->waits.end(), &wait);
   if (!is_blocking(wait)) return;
@@ -159,6 +162,8 @@ void WaitGraph::follow(Wait& wait, const Probe& probe) {
   if (waits_for_reader(wait)) {
     wait.request->link->send_control_in_metadata(kReaderProbe, metadata.bytes(), 0, wait.request->header.id);
   } else if (Link* link = link_of(wait.call)) {
+    // A reader whose next item is on its way no longer depends on the generator.
+    if (const ItemQueue* items = link->items_of(wait.call); items != nullptr && !items->empty()) return;
     link->send_control_in_metadata(kProbe, metadata.bytes(), 0, wait.call);
   }
 }

@@ -92,15 +92,21 @@ def until(condition):
         time.sleep(0.005)
 
 
-@contextmanager
-def frozen(pid):
+def freeze(pid):
+    """Returns once all threads have stopped, which is some time after the signal."""
+
     def all_stopped():
         tasks = Path(f"/proc/{pid}/task").iterdir()
         return all((task / "stat").read_text().rpartition(") ")[2][0] == "T" for task in tasks)
 
     os.kill(pid, signal.SIGSTOP)
+    until(all_stopped)
+
+
+@contextmanager
+def frozen(pid):
     try:
-        until(all_stopped)
+        freeze(pid)
         yield
     finally:
         os.kill(pid, signal.SIGCONT)

@@ -137,7 +137,7 @@ def test_a_result_that_cannot_be_sent_can_still_stay_on_the_owner():
 def test_calls_that_fail_time_out_or_are_cancelled_hold_up_no_other(tmp_path, size):
     log = rpc.actor("w1", Log)
     busy = blocked(log, tmp_path / "gate")
-    ballast = torch.empty(size)
+    ballast = rpc.borrowed(torch.empty(size))
     late = [log.rpc_async(timeout=0.2).add("late", ballast) for _ in range(2)]
     failing = log.rpc_async().fail()
     cancelled = [log.rpc_async().add("cancelled", ballast) for _ in range(2)]
@@ -350,6 +350,18 @@ def test_an_actor_that_fills_its_own_queue_is_refused():
         log.rpc_sync().run(flood_and_wait, log)
 
 
+def test_an_actor_that_waits_for_room_in_a_queue_that_waits_for_it_gets_the_chain():
+    def call_back_then_flood(own, other):
+        called_back = other.rpc_async().run(wait_here, "sync", own)
+        flood(other)
+        return called_back.wait()
+
+    logs = rpc.actor("w1", Log), rpc.actor("w2", Log)
+    with pytest.raises(tensorway.InvalidArgument, match="deadlock"):
+        logs[0].rpc_sync().run(call_back_then_flood, *logs)
+    assert rpc.rpc_sync("w1", wait_here, ("sync", logs[1])) == QUEUE + 2
+
+
 def count_threads():
     return len(os.listdir("/proc/self/task"))
 
@@ -405,5 +417,5 @@ def test_the_profiler_follows_methods():
     layer = rpc.actor("w1", Layer, (3, 2))
     with torch.profiler.profile() as profile:
         layer.rpc_sync().forward(torch.ones(4, 3))
-    names = [event.name for event in profile.events()]
-    assert any("rpc_sync#forward(w0 -> w1)" in name and "aten::addmm" in name for name in names)
+    events = {(getattr(event, "worker", None), event.name) for event in profile.events()}
+    assert {("w0", "rpc_sync#forward(w0 -> w1)"), ("w1", "aten::addmm")} <= events

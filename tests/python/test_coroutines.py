@@ -58,7 +58,15 @@ class Engine:
     def read(self):
         return self.order
 
-    async def wait(self):
+    async def spin(self):
+        async def subtask():
+            while not self.event.is_set():
+                self.exclusive(None)
+                await asyncio.sleep(0)
+
+        await asyncio.gather(subtask(), subtask())
+
+    async def wait(self, *ballast):
         await self.event.wait()
         return "woken"
 
@@ -94,14 +102,16 @@ def test_every_kind_of_call_awaits():
 
 async def make_engine():
     await asyncio.sleep(0.01)
-    return Engine()
+    engine = Engine()
+    engine.task = asyncio.create_task(engine.spin())
+    return engine
 
 
-def test_an_actor_may_come_from_a_coroutine():
+def test_an_actor_may_come_from_a_coroutine_whose_busy_tasks_take_turns_with_its_methods():
     engine = rpc.actor("w1", make_engine)
-    for n in range(10):
-        engine.rpc_async().exclusive(n)
-    assert engine.rpc_sync().read() == list(range(10))
+    torch.futures.wait_all([engine.rpc_async().exclusive(n) for n in range(200)])
+    engine.rpc_sync().wake()
+    assert [entry for entry in engine.rpc_sync().read() if entry is not None] == list(range(200))
 
 
 async def end_the_loop():
@@ -175,11 +185,11 @@ def test_a_result_is_taken_before_any_other_step():
     assert sorted(future.wait().unique().tolist() for future in futures) == [[n] for n in range(1, 9)]
 
 
-def test_a_plain_method_can_wake_a_coroutine():
+def test_a_plain_method_can_wake_more_coroutines_than_fit_into_the_queue():
     engine = rpc.actor("w1", Engine)
-    waiting = engine.rpc_async().wait()
+    waiting = [engine.rpc_async().wait(bytes(100_000)) for _ in range(800)]
     engine.rpc_sync().wake()
-    assert waiting.wait() == "woken"
+    assert set(torch.futures.wait_all(waiting)) == {"woken"}
 
 
 async def forever(key):
@@ -281,10 +291,7 @@ def test_autograd_and_the_profiler_follow_coroutines():
     for thread in threads:
         thread.join()
     assert found == {factor: factor for factor in range(2, 8)}
-    assert (
-        sum("rpc_sync#scale" in event.name and event.name.endswith("aten::mul") for event in profile.events())
-        == 1
-    )
+    assert sum(event.name == "aten::mul" and event.is_remote for event in profile.events()) == 1
 
 
 @pytest.mark.parametrize("ending", ["rpc.shutdown()", "pass"])

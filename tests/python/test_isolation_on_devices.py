@@ -8,7 +8,7 @@ import pytest
 import torch
 from device_calls import COUNT, full, slowly_filled, values
 from devices import capturing, has_context, stalled
-from harness import echo
+from harness import echo, freeze
 
 import tensorway
 from tensorway import autograd, rpc
@@ -24,7 +24,7 @@ def check_killed_peer(gpus):
     rpc.rpc_sync("w1", echo, (tensor,))
     futures = [rpc.rpc_async("w1", echo, (tensor,)) for _ in range(8)]
     futures[0].wait()
-    os.kill(pid, signal.SIGSTOP)
+    freeze(pid)
     last = rpc.rpc_async("w1", echo, (tensor,))
     os.kill(pid, signal.SIGKILL)
     with pytest.raises(tensorway.PeerLost, match="w1"):

@@ -4,11 +4,10 @@ import os
 import queue
 import signal
 import threading
-from pathlib import Path
 
 import pytest
 import torch
-from harness import PATIENCE, echo, join, run_script, run_workers, until
+from harness import PATIENCE, echo, freeze, join, run_script, run_workers, until
 
 import tensorway
 from tensorway import rpc
@@ -284,8 +283,7 @@ def write_after_timeout(rank, folder, channel):
         weights = torch.ones(1 << 21)
         pid = rpc.rpc_sync("w1", os.getpid)
         rpc.rpc_sync("w1", record_values, (weights,))
-        os.kill(pid, signal.SIGSTOP)
-        until(lambda: all(") T " in task.read_text() for task in Path(f"/proc/{pid}/task").glob("*/stat")))
+        freeze(pid)
         with pytest.raises(tensorway.TimedOut):
             rpc.rpc_sync("w1", record_values, (weights,), timeout=0.05)
         weights[:1000] = 7

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from harness import PATIENCE, until
+from harness import PATIENCE, freeze, until
 from meshes import (
     block_where,
     fail_where,
@@ -175,7 +175,9 @@ def test_a_new_mesh_goes_on_from_a_survivors_shards(loss):
         with mesh.active_mesh(old):
             weight, summer = torch.ones(2).reduce("gpu"), old.spawn(Summer, old)
             assert summer.total().result(PATIENCE) == [2, 2]
-            os.kill(fetch_all(process_id())[1], loss)
+            pid = fetch_all(process_id())[1]
+            freeze(pid)
+            os.kill(pid, loss)
             weight *= 3
             waiting = summer.total()
             unfinished = weight.clone().reduce_("gpu")

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 
 import pytest
 import torch
-from harness import PATIENCE, until
+from harness import PATIENCE, freeze, until
 from meshes import fail_where, fetch_all, is_real, numbers, process_id, remote, wait_for_file
 
 from tensorway import Context, mesh
@@ -158,7 +158,7 @@ def test_survivors_run_each_command_once_and_in_order(tmp_path, caplog, victim, 
         wait_for_file(number == 1, tmp_path / "go")
         issue(range(5))
         until(lambda: logged(tmp_path, 0) == logged(tmp_path, 2) == list(range(5)))
-        os.kill(process, signal.SIGSTOP)
+        freeze(process)
         issue(range(5, 10))
         everyone = mesh.fetch_shard(number + 1, {"host": 1, "gpu": 0})
         os.kill(process, loss)

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 
 import pytest
 import torch
-from harness import PATIENCE, join, run_workers, until
+from harness import PATIENCE, freeze, join, run_workers, until
 
 import tensorway
 from tensorway import Piece, rpc
@@ -172,8 +172,7 @@ def lose_the_owner(rank, folder):
     if rank == 0:
         pid, local = rpc.rpc_sync("w1", os.getpid), blank()
         get = rpc.get_context().prepare_get(rpc.rpc_sync("w1", expose, (False,)), local).wait(PATIENCE)
-        os.kill(pid, signal.SIGSTOP)
-        until(lambda: all(is_stopped(f"{pid}/task/{thread}") for thread in os.listdir(f"/proc/{pid}/task")))
+        freeze(pid)
         with pytest.raises(tensorway.TimedOut):
             get.post(b"never landed", timeout=0.05).wait(PATIENCE)
         os.kill(pid, signal.SIGCONT)

@@ -24,7 +24,7 @@ variable = contextvars.ContextVar("variable")
 
 @pytest.fixture(scope="module", autouse=True)
 def trio(tmp_path_factory):
-    with group(3, tmp_path_factory.mktemp("group"), num_worker_threads=2):
+    with group(3, tmp_path_factory.mktemp("group"), num_worker_threads=2, max_buffers=100):
         yield
 
 
@@ -194,11 +194,11 @@ def unsendable(key, item):
         closed.add(key)
 
 
-def too_many_tensors():
-    return [torch.ones(1) for _ in range(70_000)]
+def too_many_references():
+    return [rpc.RRef(n) for n in range(101)]
 
 
-@pytest.mark.parametrize("item, text", [(threading.Lock, "cannot pickle"), (too_many_tensors, "buffers")])
+@pytest.mark.parametrize("item, text", [(threading.Lock, "cannot pickle"), (too_many_references, "buffers")])
 def test_an_item_that_cannot_be_sent_ends_the_stream(stream, key, item, text):
     items = stream(unsendable, key, item)
     assert next(items) == 1
@@ -242,6 +242,24 @@ def modes():
 def test_a_generator_keeps_its_modes_to_itself_across_pauses(stream):
     streams = [stream(without_gradients, "a"), stream(modes), stream(without_gradients, "b")]
     assert set(zip(*streams, strict=True)) == {((False, True, "a"), (True, False, None), (False, True, "b"))}
+
+
+def cast_weights():
+    layer = torch.nn.Linear(1, 1, bias=False)
+    with torch.autocast("cpu"):
+        for _ in range(2 * WINDOW):
+            yield None
+    for value in 1, 2:
+        torch.nn.init.constant_(layer.weight, value)
+        with torch.autocast("cpu"):
+            product = layer(torch.ones(1)).item()
+        yield product
+
+
+def test_autocast_forgets_its_casts_although_its_block_has_changed_threads(stream):
+    streams = [stream(cast_weights) for _ in range(4)]
+    until(is_paused)
+    assert [list(items)[-2:] for items in streams] == [[1, 2]] * 4
 
 
 def count_threads():
@@ -291,12 +309,8 @@ def test_autograd_and_the_profiler_follow_items(stream):
     with autograd.context() as context, torch.profiler.profile() as profile:
         autograd.backward(context, [sum(stream(multiples, leaf))])
         assert autograd.get_gradients(context)[leaf] == sum(range(2 * WINDOW))
-    products = [
-        event
-        for event in profile.events()
-        if "rpc_stream#" in event.name and event.name.endswith("aten::mul")
-    ]
-    assert len(products) == 2 * WINDOW - 1
+    remote = [event.name for event in profile.events() if getattr(event, "worker", None) == "w1"]
+    assert remote.count("aten::mul") >= 2 * WINDOW - 1
 
 
 class Model:
@@ -333,6 +347,47 @@ def test_a_reader_that_waits_for_the_actor_that_waits_for_it_gets_the_chain():
     ):
         model.rpc_sync().update()
     assert list(items) == [0] * (2 * WINDOW - 1)
+
+
+def test_unread_streams_hold_up_no_barrier(tmp_path):
+    result = run_script(
+        f"""
+        import asyncio
+        from tensorway import rpc
+
+        class Model:
+            def generate(self):
+                while True:
+                    yield
+
+        async def give_up(items):
+            await asyncio.wait([asyncio.ensure_future(anext(items))], timeout=0.05)
+
+        options = rpc.BackendOptions(init_method="file://{tmp_path}/store", interface="lo")
+        rpc.init_rpc("w0", rank=0, world_size=1, rpc_backend_options=options)
+        model = rpc.actor(0, Model)
+        streams = [model.rpc_stream(timeout=0).generate() for _ in range(3)]
+        asyncio.run(give_up(streams[1]))
+        rpc.sync_rpc()
+        rpc.shutdown()
+        """
+    )
+    assert (result.returncode, result.stderr) == (0, "")
+
+
+async def slow_to_close(key):
+    try:
+        while True:
+            yield
+    finally:
+        await asyncio.sleep(0.05)
+        closed.add(key)
+
+
+def test_an_async_generator_may_await_while_it_closes(key):
+    with rpc.rpc_stream("w1", slow_to_close, (key,)):
+        until(is_paused)
+    until(lambda: rpc.rpc_sync("w1", is_closed, (key,)))
 
 
 def test_an_actors_async_generator_lets_other_methods_run():

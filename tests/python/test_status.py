@@ -63,7 +63,8 @@ def gate_for(tmp_path):
 
 class TestOneGroup:
     @pytest.fixture(scope="class", autouse=True)
-    def trio(self, tmp_path_factory):
+    @classmethod
+    def trio(cls, tmp_path_factory):
         with group(3, tmp_path_factory.mktemp("group"), num_worker_threads=1):
             yield
 
@@ -178,7 +179,7 @@ def test_the_command_needs_the_jobs_secret(tmp_path, secret):
 
 def test_the_command_explains_a_url_that_is_no_workers(context):
     with context.listen() as listener:
-        assert "did not answer" in command(listener.url, "--timeout", "0.01").stderr
+        assert "different secrets" in command(listener.url).stderr
     assert "refused" in command(listener.url).stderr
     assert command("nonsense").returncode == 1 and command().returncode == 2
 

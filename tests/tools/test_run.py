@@ -42,7 +42,7 @@ def test_exec_gives_the_package_and_the_command_to_several_callers_at_once(tmp_p
         for command in commands
     ]
     report, imported = (caller.communicate()[0] for caller in callers)
-    assert set(json.loads(report)) == {"settings", "key_file", "backends"}
+    assert set(json.loads(report)) == {"settings", "key_file", "encrypted", "backends"}
     assert imported == "imported\n"
 
 

@@ -46,7 +46,7 @@ class _Loop(asyncio.SelectorEventLoop):
             target=_native.run_as_handler, args=(self._serve,), name="tensorway event loop", daemon=True
         )
         # The loop itself holds tasks only weakly.
-        self.calls: set[asyncio.Task[None]] = set()
+        self.calls: dict[asyncio.Task[Any], _Call] = {}
         self.stopping = False
         self._stop_requested = self.create_future()
         self.thread.start()
@@ -89,9 +89,11 @@ class _Loop(asyncio.SelectorEventLoop):
             with suppress(asyncio.CancelledError):
                 await asyncio.shield(self._stop_requested)
         while tasks := asyncio.all_tasks(self) - {asyncio.current_task()}:
-            for task in tasks:
-                task.cancel()
-            await asyncio.wait(tasks)
+            # The calls first, since they may be waiting for their own subtasks to clean up.
+            ending = set(self.calls) or tasks
+            for task in ending:
+                self.calls.get(task, task).cancel()
+            await asyncio.wait(ending)
         await self.shutdown_asyncgens()
 
 
@@ -114,17 +116,21 @@ class _Call:
     def __init__(self, loop: _Loop, native: _native.SuspendedCall) -> None:
         self.loop, self.native = loop, native
         self.task: asyncio.Task[None] | None = None
+        self._cancelled = self._ending = False
         # Callbacks that are due, and wait for the actor's turn.
         self._parked: deque[_Step] = deque()
 
     def start(self, work: Any, streams: bool) -> None:
         _current_call.set(self)
         task = self.loop.create_task(self._answer(work, streams))
-        self.loop.calls.add(task)
-        task.add_done_callback(self.loop.calls.discard, context=Context())
+        self.loop.calls[task] = self
+        task.add_done_callback(self.loop.calls.pop, context=Context())
 
     def cancel(self) -> None:
-        if self.task is not None:
+        self._cancelled = True
+        # Only once, and not while a generator is being closed: that would cut a `finally` block short.
+        if self.task is not None and not self._ending:
+            self._ending = True
             self.task.cancel()
 
     def run(self, step: _Step) -> None:
@@ -147,22 +153,28 @@ class _Call:
             if handle is None or not handle.cancelled():
                 step.context.run(self.native.step, step.callback, step.args)
         finally:
-            self._on_turn() if self._parked else self.native.end_turn()
+            self.native.end_turn()
+            if self._parked and self.native.take_turn(self._on_turn):
+                self._on_turn()
 
     async def _answer(self, work: Any, streams: bool) -> None:
         """Answers in the step in which the function returns, so before the actor's next method."""
         self.task = asyncio.current_task()
         try:
-            if self.native.abandoned():
+            if self._cancelled or self.native.abandoned():
+                self._ending = True
                 await _close(work) if streams else work.close()
                 raise asyncio.CancelledError
             # In a list, so that the answer can take the only reference, and then need not copy the result.
             result = [await (self._send_items(work) if streams else work)]
         except BaseException as error:
-            stopped = isinstance(error, asyncio.CancelledError) and self.native.abandoned()
-            self.native.drop_reply() if stopped or isinstance(error, GeneratorExit) else self.native.fail(
-                error
+            stopped = isinstance(error, asyncio.CancelledError) and (
+                self._cancelled or self.native.abandoned()
             )
+            if stopped or isinstance(error, GeneratorExit):
+                self.native.drop_reply()
+            else:
+                self.native.fail(error)
         else:
             self.native.succeed(result.pop)
         finally:
@@ -178,6 +190,7 @@ class _Call:
                 # A generator that never awaits must not keep the loop to itself.
                 await (asyncio.sleep(0) if room is None else await_signal(room))
         finally:
+            self._ending = True
             await _close(items)
 
 
@@ -203,9 +216,11 @@ def await_call(
 
 @coroutine
 def await_signal(
-    signal: _native.Signal, waiting: Callable[[_native.How], _native.Waiting] | None = None
+    signal: _native.Signal,
+    abandon: Callable[[], object] = lambda: None,
+    waiting: Callable[[_native.How], _native.Waiting] | None = None,
 ) -> Generator[Any, None, None]:
-    yield from await_call(signal, lambda: None, waiting)
+    yield from await_call(signal, abandon, waiting)
 
 
 # By the worker's URL. A worker has none until its first coroutine.

@@ -48,7 +48,7 @@ class Stream(Generic[_T]):
 
     async def __anext__(self) -> _T:
         while not (found := self._reader.try_next(_END))[0]:
-            await await_signal(found[1], self._reader.waiting)
+            await await_signal(found[1], self._reader.stop_waiting, self._reader.waiting)
         item: _T = found[1]
         if item is _END:
             raise StopAsyncIteration

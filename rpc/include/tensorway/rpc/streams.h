@@ -70,6 +70,11 @@ class Streams {
   /// Whether the agent has no device but the CPU.
   [[nodiscard]] bool empty() const { return devices_.empty(); }
 
+  /// This thread's current stream on each device, for work that goes on later.
+  using Current = tensorway::detail::Vector<std::pair<Device, Stream>>;
+  [[nodiscard]] Current current() const;
+  void make_current(const Current& streams) const;
+
   /// A lane for a `Scope` that has to be entered again with the same streams. They take turns.
   Lane next_lane() { return static_cast<Lane>(scopes_.fetch_add(1, std::memory_order_relaxed)) | 1U << 31; }
 

@@ -32,6 +32,8 @@ class ItemStream {
 
   /// Never blocks. Throws if the next item cannot be received.
   [[nodiscard]] Next next() const;
+  /// For a reader that gives up before `ready`: stops the time-out, and no longer holds up a barrier.
+  void stop_waiting() const;
   /// Drops the unread items, and tells the callee to stop. The call fails with `Cancelled`. Repeatable.
   void close() const;
 

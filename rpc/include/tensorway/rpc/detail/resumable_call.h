@@ -59,7 +59,7 @@ class CallScope {
   /// The request of this thread's innermost scope, if that is one of `agent`'s. Else null.
   static const std::shared_ptr<IncomingRequest>& current(const AgentCore& agent);
 
-  /// One step of a resumable call. It also makes the call's device streams current.
+  /// One step of a resumable call. It also makes those device streams current that the last step left.
   class Step;
 
  private:

@@ -19,6 +19,8 @@ class Waiting {
     kSuspended,
     /// As `kSuspended`, but in a task that the call may not depend on.
     kInSubtask,
+    /// This thread is blocked until an actor's queue has room, so it waits for the calls in that queue.
+    kForRoom,
   };
 
   Waiting() = default;
