@@ -1,19 +1,19 @@
-"""A server keeps the weights, and several trainers compute the loss on data that only they have.
+"""An actor keeps the weights, and several trainers compute gradients on data that only they have.
 
-In each round the trainers fetch the weights. The backward pass takes their gradients to the server, which
-adds them up, clips them and takes one step. All traffic stays on loopback.
+The server takes a step once every trainer has pushed its gradients, and answers each with the new weights.
+It needs no locks, because an actor's methods interleave only where they await. All traffic stays on loopback.
 """
 
 from __future__ import annotations
 
+import asyncio
 import tempfile
 
 import torch
 from torch import Tensor, nn
-from torch.func import functional_call
 from torch.multiprocessing.spawn import start_processes
 
-from tensorway import autograd, optim, rpc
+from tensorway import rpc
 
 TRAINERS = 3
 ROUNDS = 30
@@ -29,35 +29,47 @@ def make_data(trainer: int) -> tuple[Tensor, Tensor]:
     return inputs, inputs.sin().sum(dim=1, keepdim=True)
 
 
-class Trainer:
-    def __init__(self, index: int, weights: dict[str, rpc.RRef[Tensor]]) -> None:
-        self.weights = weights
-        self.model = make_model().to("meta")  # Only its shape: the weights are the server's.
-        self.inputs, self.targets = make_data(index)
+class ParameterServer:
+    def __init__(self) -> None:
+        self.model = make_model()
+        self.optimizer = torch.optim.Adam(self.model.parameters(), lr=0.05)
+        self.scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(self.optimizer, ROUNDS)
+        self.pushed: dict[int, tuple[float, list[Tensor]]] = {}
+        self.stepped = asyncio.Event()
 
-    def loss(self) -> Tensor:
-        weights = {name: reference.to_here() for name, reference in self.weights.items()}
-        return nn.functional.mse_loss(functional_call(self.model, weights, self.inputs), self.targets)
+    def weights(self) -> dict[str, Tensor]:
+        return self.model.state_dict()
+
+    async def push(self, trainer: int, loss: float, gradients: list[Tensor]) -> dict[str, Tensor]:
+        """Returns the weights after the step that uses these gradients."""
+        self.pushed[trainer] = loss, gradients
+        if len(self.pushed) < TRAINERS:
+            await self.stepped.wait()
+        else:
+            self.step()
+            self.stepped.set()
+            self.stepped = asyncio.Event()
+        return self.weights()
+
+    def step(self) -> None:
+        # In the trainers' order, so that the sums do not depend on who came first.
+        losses, gradients = zip(*map(self.pushed.pop, range(TRAINERS)), strict=True)
+        for parameter, *parts in zip(self.model.parameters(), *gradients, strict=True):
+            parameter.grad = torch.stack(parts).mean(dim=0)
+        nn.utils.clip_grad_norm_(self.model.parameters(), max_norm=1.0)
+        print(f"round {self.scheduler.last_epoch:2}: loss {sum(losses) / TRAINERS:.6f}", flush=True)
+        self.optimizer.step()
+        self.scheduler.step()
 
 
-def serve(model: nn.Module) -> list[float]:
-    """Trains `model` with the workers "trainer0", "trainer1" and so on, and returns each round's loss."""
-    weights: dict[str, rpc.RRef[Tensor]] = {name: rpc.RRef(p) for name, p in model.named_parameters()}
-    trainers = [rpc.remote(f"trainer{index}", Trainer, (index, weights)) for index in range(TRAINERS)]
-    optimizer = optim.DistributedOptimizer(torch.optim.Adam, weights.values(), lr=0.05)
-    scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, ROUNDS)
-
-    losses = []
+def train(index: int, server: rpc.RRef[ParameterServer]) -> None:
+    model = make_model()
+    inputs, targets = make_data(index)
+    model.load_state_dict(server.rpc_sync().weights())
     for _ in range(ROUNDS):
-        with autograd.context() as context:
-            pending = [trainer.rpc_async().loss() for trainer in trainers]
-            loss = torch.stack([future.wait() for future in pending]).mean()
-            autograd.backward(context, [loss])
-            optim.clip_grad_norm_(context, weights.values(), max_norm=1.0)
-            optimizer.step(context)
-        scheduler.step()
-        losses.append(loss.item())
-    return losses
+        loss = nn.functional.mse_loss(model(inputs), targets)
+        gradients = torch.autograd.grad(loss, list(model.parameters()))
+        model.load_state_dict(server.rpc_sync().push(index, loss.item(), gradients))
 
 
 def worker(rank: int, folder: str) -> None:
@@ -66,8 +78,9 @@ def worker(rank: int, folder: str) -> None:
     name = f"trainer{rank - 1}" if rank else "server"
     rpc.init_rpc(name, rank=rank, world_size=1 + TRAINERS, rpc_backend_options=options)
     if name == "server":
-        for index, loss in enumerate(serve(make_model())):
-            print(f"round {index:2}: loss {loss:.6f}")
+        server = rpc.actor("server", ParameterServer)
+        trainers = [rpc.rpc_async(f"trainer{index}", train, (index, server)) for index in range(TRAINERS)]
+        torch.futures.wait_all(trainers)
     rpc.shutdown()
 
 

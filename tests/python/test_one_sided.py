@@ -162,11 +162,6 @@ def test_the_owner_needs_no_gil(workers, tmp_path):
     torch.testing.assert_close(back, ones)
 
 
-def is_stopped(pid):
-    with open(f"/proc/{pid}/stat") as stat:
-        return stat.read().rpartition(")")[2].split()[0] == "T"
-
-
 def lose_the_owner(rank, folder):
     join(rank, 2, folder)
     if rank == 0:

@@ -52,6 +52,13 @@ def test_servers_have_the_logits_of_an_fsdp_trainer_at_each_version(tmp_path):
     assert all(float(share) > 0 for share in re.findall(r"([\d.]+)% of", output))
 
 
+def test_streamed_tokens_are_those_of_local_generation_at_each_version(tmp_path):
+    save_small_model(tmp_path)
+    output = output_of("serve_tokens.py", "--model", tmp_path, "--tokens", "20")
+    assert re.findall(r"version (\d)", output) == list("123") and output.count("(hung up)") == 3
+    assert output.endswith("every text equals local generation\n")
+
+
 def test_prefill_and_decode_give_the_tokens_of_one_process(tmp_path):
     model = save_small_model(tmp_path)
     tokens = [3, 1, 4, 1, 5]
