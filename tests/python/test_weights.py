@@ -561,11 +561,12 @@ def test_closing_ends_waits_and_frees_everything(options):
 
 def test_it_needs_no_torch_and_survives_a_fork_and_an_exit_without_closing():
     run = run_script("""
-        import os, sys
+        import os, sys, warnings
         import numpy as np
         import tensorway
         from tensorway import weights
 
+        warnings.filterwarnings("ignore", "This process .* is multi-threaded")
         source, target = {"w": np.arange(3.0)}, {"w": np.zeros(3)}
         publisher = weights.Publisher(source)
         subscriber = weights.Subscriber(publisher.url, target)
