@@ -396,12 +396,17 @@ def test_concurrent_trainers_lose_no_step(workers, sharing):
         assert parameter.to_here().unique().tolist() == [-5 * sum(slopes)]
 
 
-def test_state_dict_is_a_copy_from_between_two_steps(twins):
+@pytest.mark.parametrize("sent", [False, True])
+def test_state_dict_is_a_copy_from_between_two_steps(twins, sent):
     optimizer = DistributedOptimizer(Adam, twins.remote)
     descend(optimizer, twins.remote, 1, 1)
     snapshots = [optimizer.state_dict()]
     with ThreadPoolExecutor() as pool:
-        trainers = [pool.submit(descend, optimizer, twins.remote, 1, 10) for _ in range(2)]
+        arguments = optimizer, twins.remote, 1, 10
+        trainers = [
+            pool.submit(rpc.rpc_sync, name, descend, arguments) if sent else pool.submit(descend, *arguments)
+            for name in ("w1", "w2")
+        ]
         while not all(trainer.done() for trainer in trainers):
             snapshots.append(optimizer.state_dict())
         for trainer in trainers:

@@ -15,7 +15,7 @@ from torch.optim import Optimizer
 from .. import InvalidArgument, _torch_compat, autograd, rpc
 from . import _shard
 from ._groups import PER_PARAMETER, Group, Options, apply, changes, comparable, on_cpu, options_of
-from ._owners import on_owners, owner_of
+from ._owners import Sequencer, on_owners, owner_of
 
 
 @dataclass
@@ -61,6 +61,8 @@ class DistributedOptimizer(Optimizer):
         self._parts: dict[rpc.WorkerInfo, _Part] = {}
         # For each group, the options that every owner is known to have.
         self._delivered: list[Options] = []
+        # Used once there are copies, which `_lock` does not cover.
+        self._sequencer, self._has_copies = rpc.actor(owners[0], Sequencer), False
         # The base's constructor would insist on tensors.
         self.__setstate__(
             {"defaults": reports[owners[0]].defaults, "state": defaultdict(dict), "param_groups": []}
@@ -69,8 +71,10 @@ class DistributedOptimizer(Optimizer):
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy that is sent to another worker drives the same optimizers on the owners."""
-        own = {"_recipe": self._recipe, "_parts": self._parts, "_delivered": self._delivered}
-        return super().__getstate__() | own
+        with self._lock:
+            self._has_copies = True
+        own = "_recipe", "_parts", "_delivered", "_sequencer", "_has_copies"
+        return super().__getstate__() | {name: getattr(self, name) for name in own}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
@@ -107,7 +111,7 @@ class DistributedOptimizer(Optimizer):
                 arguments = {
                     owner: (s, self._recipe, _groups_for_owner(groups, owner)) for owner, s in shards.items()
                 }
-                self._append_groups([group], on_owners(_shard.extend, arguments))
+                self._append_groups([group], self._on_owners(_shard.extend, arguments))
             except Exception:
                 with suppress(Exception):
                     self._on_parts(_shard.truncate, len(self.param_groups))
@@ -137,7 +141,7 @@ class DistributedOptimizer(Optimizer):
             arguments = {
                 owner: (part.shard, _owner_state_dict(whole, part)) for owner, part in self._parts.items()
             }
-            answers = on_owners(_shard.load, arguments)
+            answers = self._on_owners(_shard.load, arguments)
             for index, (group, saved) in enumerate(
                 zip(self.param_groups, whole["param_groups"], strict=True)
             ):
@@ -151,8 +155,14 @@ class DistributedOptimizer(Optimizer):
         for after in _torch_compat.load_state_dict_post_hooks(self).values():
             after(self)
 
+    def _on_owners(
+        self, function: Callable[..., Any], arguments: dict[rpc.WorkerInfo, Any]
+    ) -> dict[rpc.WorkerInfo, Any]:
+        run = self._sequencer.rpc_sync().on_owners if self._has_copies else on_owners
+        return run(function, arguments)
+
     def _on_parts(self, function: Callable[..., Any], *args: Any) -> dict[rpc.WorkerInfo, Any]:
-        return on_owners(function, {owner: (part.shard, *args) for owner, part in self._parts.items()})
+        return self._on_owners(function, {owner: (part.shard, *args) for owner, part in self._parts.items()})
 
     def _changes(self) -> list[Options]:
         return [changes(group, old) for group, old in zip(self.param_groups, self._delivered, strict=True)]

@@ -43,6 +43,15 @@ def on_owners(
         raise
 
 
+class Sequencer:
+    """An actor. What goes through it reaches all owners in the same order, whichever worker it comes from."""
+
+    def on_owners(
+        self, function: Callable[..., T], arguments: Mapping[rpc.WorkerInfo, tuple[Any, ...]]
+    ) -> dict[rpc.WorkerInfo, T]:
+        return on_owners(function, arguments)
+
+
 def wait_for_devices(tensors: Iterable[Tensor]) -> None:
     """Waits for the current streams, since the next call to touch these tensors runs on other ones."""
     for device in {tensor.device for tensor in tensors}:
