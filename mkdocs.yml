@@ -68,6 +68,7 @@ nav:
       - Calls:
           - docs/python.md
           - docs/references.md
+          - docs/actors.md
           - docs/training.md
           - docs/migration.md
       - Other APIs:
@@ -83,6 +84,7 @@ nav:
           - docs/performance.md
       - Finding a problem:
           - docs/troubleshooting.md
+          - docs/status.md
           - docs/failures.md
           - docs/metrics.md
           - docs/profiling.md

@@ -25,6 +25,7 @@ rpc.init_rpc("worker1", None, 0, 1, rpc.BackendOptions(init_method="file://STORE
 # What comes before and after the blocks of each page, which together are one program.
 SETTINGS = {
     "README": ("", ""),
+    "actors": (ONE_WORKER, "rpc.shutdown()"),
     "configuration": ("", "assert options.settings['transports'] == ['tls']"),
     "failures": ("from tensorway import rpc", ""),
     "mesh": ("", ""),
