@@ -4,6 +4,9 @@ A Python block that starts with `# NAME.py` is (part of) that file. A `text` blo
 the shell blocks before it in its section, which run at the same time, as in separate terminals; `...` in it
 stands for any text. A shell block runs on node0 unless it starts with `# On node1`. One that is introduced by
 "Once it" waits until the block before it has printed something.
+
+Usage, in an empty folder: guide_hosts.py PAGE [--quick]
+With --quick it leaves out the section "Run ... on one host", whose program the next section runs on two.
 """
 
 import os
@@ -90,6 +93,8 @@ def main():
     shell("mount --bind hosts /etc/hosts")
     page = Path(sys.argv[1]).read_text()
     write_files(page)
+    if sys.argv[2:] == ["--quick"]:
+        page = re.sub(r"^## Run \w+ on one host.*?(?=^## )", "", page, flags=re.MULTILINE | re.DOTALL)
     steps = list(steps_of(page))
     assert steps
     for commands, expected in steps:

@@ -64,7 +64,7 @@ def snippets(page):
 
 @pytest.mark.parametrize("page", GUIDES)
 def test_a_guide_prints_what_it_says(page, tmp_path):
-    command = [sys.executable, ROOT / "tests/failure/guide_hosts.py", PAGES[page]]
+    command = [sys.executable, ROOT / "tests/failure/guide_hosts.py", PAGES[page], "--quick"]
     output = subprocess.check_output(command, cwd=tmp_path, text=True)
     if output.startswith("skipped"):
         pytest.skip(output)
