@@ -76,6 +76,7 @@ nav:
           - docs/transfers.md
           - docs/mesh.md
           - docs/cpp.md
+      - docs/integrations.md
       - Running a job:
           - docs/configuration.md
           - docs/cli.md

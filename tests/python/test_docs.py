@@ -70,7 +70,8 @@ def test_a_guide_prints_what_it_says(page, tmp_path):
         pytest.skip(output)
 
 
-@pytest.mark.parametrize("page", sorted(filter(snippets, PAGES)))
+# tests/integrations runs the page that needs other frameworks.
+@pytest.mark.parametrize("page", sorted(filter(snippets, PAGES.keys() - {"integrations"})))
 def test_the_python_of_a_page_runs(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     before, after = SETTINGS[page]

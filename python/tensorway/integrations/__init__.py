@@ -1,0 +1,1 @@
+"""Lets other frameworks select tensorway. Each module imports its own framework; see docs/integrations.md."""
