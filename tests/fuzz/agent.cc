@@ -1,5 +1,5 @@
 // A live agent against a peer that says anything: hellos, headers, device maps, lanes, pings, lists of
-// members, leaders, barrier reports and their results.
+// members, leaders, barrier reports and their results, calls to actors, stream credit, probes and the status.
 
 #include "tensorway/rpc/agent.h"
 
@@ -118,7 +118,23 @@ std::vector<std::string> agent_seeds() {
       stamp + u64(1) + value(1) + u32(0) + u32(1) + value(2) + u32(1) + u32(0) + value(3) + u32(0) + u32(2);
   const std::string notes = stamp + u64(0) + u64(0) + u64(3) + value(3) + u64(0) + u64(0x6d) + value(1) +
                             u64(5) + u64(0x65) + value(1) + u64(0) + u64(4) + value(0) + u64(2);
+  enum Calls { kExpired = 0xdb, kCancel = 0xeb, kStatus = 0x111, kCallState = 0x113, kGroupStatus = 0x115 };
+  enum Actors { kStreamCredit = 0x117, kFindActor = 0x119, kProbe = 0x11b, kReaderProbe = 0x11f };
+  // Request 1 makes a named actor, and the later ones call it.
+  const auto to_actor = [&](std::uint64_t id, bool streams = false) {
+    const std::string actor = u32(1) + u32(5) + u64(1);
+    const std::string manifest = stamp + u64(id) + actor + u32(0) + u32(id == 1 ? 1 : 2);
+    return header(id, rpc::user_request(0), 18) + actor + u8(id == 1 ? 2 : 1) + u8(streams ? 1 : 0) + u8(1) +
+           u8(id == 1 ? 1 : 0) + u32(0) + (id == 1 ? "fn" : "f") + manifest + u32(manifest.size());
+  };
+  const std::string probe = u64(7) + u64(1) + u32(1) + u32(0) + text("f");
   return {
+      u8(kPeerDials) + fixed + open_channel(kBasic) + small(to_actor(1)) + message(to_actor(2), bulk) +
+          small(to_actor(3, true)) + small(to_actor(4)) + small(header(4, kProbe) + probe) +
+          small(header(5, kStatus)) + small(header(3, kStreamCredit) + u64(0) + u64(0)) +
+          small(header(4, kCancel)) + small(header(2, kExpired)) + small(header(6, kFindActor) + "n") +
+          user(kCall) + small(header(1, kReaderProbe) + probe) + small(header(1, kCallState) + "had") +
+          small(header(7, kGroupStatus) + u32(1)),
       u8(kPeerDials) + fixed + small(header(0, 0xe7) + references.substr(0, 40)) +
           small(header(1, rpc::user_request(0), 48) + references.substr(40) + u32(references.size() - 40)) +
           small(header(0, 0xe3) + notes) + small(header(2, rpc::MessageType::COLLECT_CYCLES_REQ), u8(1)),

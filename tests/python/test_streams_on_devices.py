@@ -1,5 +1,7 @@
 """Calls with tensors on a device: each use follows the stream that wrote it, and no host thread waits."""
 
+import asyncio
+
 import pytest
 import torch
 from device_calls import COUNT, describe, full, slowly_filled, values
@@ -47,6 +49,45 @@ def check_no_waiting(gpus):
                 rpc.rpc_sync("w1", describe, (tensor,), timeout=0.1)
             assert not future.done()
     assert future.wait()[1] == [2]
+
+
+class Accumulator:
+    def __init__(self, gpus):
+        self.gpus, self.total = gpus, slowly_filled(gpus, gpus[1], 0)
+
+    def add(self):
+        self.gpus.slow_kernel(self.gpus[1])
+        self.total.copy_(self.total + 1)
+
+    async def add_on_a_stream_of_its_own(self):
+        own, usual = torch.Stream(self.gpus[1]), torch.accelerator.current_stream(self.gpus[1])
+        own.wait_stream(usual)
+        with own:
+            self.add()
+            await asyncio.sleep(0)
+            assert torch.accelerator.current_stream(self.gpus[1]) == own
+        usual.wait_stream(own)
+
+    def totals(self):
+        for _ in range(3):
+            yield self.total
+            self.add()
+
+
+def test_an_actors_device_work_keeps_its_order_whoever_calls(on_pair):
+    on_pair(check_actor)
+
+
+def add_through(actor):
+    actor.rpc_sync().add()
+
+
+def check_actor(gpus):
+    actor = rpc.actor("w1", Accumulator, (gpus,))
+    actor.rpc_async().add()
+    rpc.rpc_sync("w1", add_through, (actor,))
+    actor.rpc_sync().add_on_a_stream_of_its_own()
+    assert list(map(values, actor.rpc_stream().totals())) == [[3], [4], [5]]
 
 
 def test_callbacks_have_streams_that_their_waiters_follow(on_pair):
