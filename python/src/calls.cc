@@ -45,9 +45,10 @@ py::object keyword_arguments(py::handle kwargs) {
   return py::dict(py::reinterpret_borrow<py::object>(kwargs));
 }
 
-bool is_rref_method(py::handle function) {
-  return PyTuple_CheckExact(function.ptr()) && PyTuple_GET_SIZE(function.ptr()) == 2 &&
-         as_rref(PyTuple_GET_ITEM(function.ptr(), 0)) != nullptr;
+/// The `RRef` of an (`RRef`, method name) pair. Null for any other object.
+const rpc::RRef* target_of_method(py::handle function) {
+  const bool is_pair = PyTuple_CheckExact(function.ptr()) && PyTuple_GET_SIZE(function.ptr()) == 2;
+  return is_pair ? as_rref(PyTuple_GET_ITEM(function.ptr(), 0)) : nullptr;
 }
 
 UnencodedMessage python_call(py::handle callable, const py::tuple& positional, const py::object& keywords) {
@@ -76,12 +77,11 @@ Request make_request(py::handle function, py::handle args, py::handle kwargs, st
     return {python_call(function, positional, keywords), plain,
             name_or_label(reinterpret_cast<PyFunctionObject*>(function.ptr())->func_qualname, function)};
   }
-  if (is_rref_method(function)) {
+  if (const rpc::RRef* target = target_of_method(function)) {
     const py::handle name = PyTuple_GET_ITEM(function.ptr(), 1);
     Request request{python_call(py::str(name), positional, keywords), plain, name_or_label(name, function),
                     /*is_method=*/true};
-    request.unencoded.references.push_back(
-        rpc::detail::RRefAccess::reference(*as_rref(PyTuple_GET_ITEM(function.ptr(), 0))));
+    request.unencoded.references.push_back(rpc::detail::RRefAccess::reference(*target));
     return request;
   }
 

@@ -17,6 +17,7 @@ struct RRefTypes {
   PyTypeObject* rref = nullptr;
   PyTypeObject* handle = nullptr;
   py::handle slot_name;
+  py::handle missing_method_slot;
 } rref_types;
 
 py::object to_here(const rpc::RRef& rref, double seconds, py::handle out) {
@@ -46,6 +47,7 @@ const rpc::RRef* as_rref(py::handle object) {
 py::object rref_to_python(rpc::RRef rref) {
   py::object object = checked(rref_types.rref->tp_alloc(rref_types.rref, 0));
   py::setattr(object, rref_types.slot_name, py::cast(std::move(rref)));
+  py::setattr(object, rref_types.missing_method_slot, py::none());
   return object;
 }
 
@@ -105,7 +107,11 @@ void bind_rref(py::module_& module) {
           .def("local_value", [](const rpc::RRef& rref) { return local_value(rref); })
           .def("is_owner", &rpc::RRef::is_owner)
           .def("confirmed", &rpc::RRef::confirmed_by_owner)
-          .def("check", &RRefAccess::check)
+          .def("checked_owner",
+               [](const rpc::RRef& rref) {
+                 RRefAccess::check(rref);
+                 return rref.owner().id;
+               })
           .def("owner",
                [](const rpc::RRef& rref) { return py::make_tuple(rref.owner().name, rref.owner().id); })
           .def("holder",
@@ -119,6 +125,7 @@ void bind_rref(py::module_& module) {
           });
   rref_types.handle = reinterpret_cast<PyTypeObject*>(handle.inc_ref().ptr());
   rref_types.slot_name = checked(PyUnicode_InternFromString("_handle")).release();
+  rref_types.missing_method_slot = checked(PyUnicode_InternFromString("_missing_method")).release();
   module.def("install_rref",
              [](py::type type) { rref_types.rref = reinterpret_cast<PyTypeObject*>(type.release().ptr()); });
 }

@@ -14,21 +14,21 @@ namespace {
 /// Room for a header, details and one reference.
 constexpr std::size_t kUsualMetadataBytes = 256;
 
-/// `CallDetails` on the wire. The two texts follow.
+/// `CallDetails` on the wire. The actor's id follows, if there is one, and then the two texts.
 struct DetailsHeader {
-  ReferenceId actor;
   CallDetails::Role role;
   std::uint8_t streams;
   std::uint8_t function_bytes;
   std::uint8_t name_bytes;
-  std::uint32_t reserved = 0;
 };
 
 CallDetails read_details(WireReader& metadata) {
   if ((metadata.get<Header>().flags & kDetails) == 0) return {};
   const auto fields = metadata.get<DetailsHeader>();
   if (fields.role > CallDetails::Role::kConstructor) throw InvalidMessage("a call has malformed details");
-  return {chars_of(metadata.take(fields.function_bytes)), fields.role, fields.actor,
+  const auto actor =
+      fields.role != CallDetails::Role::kFunction ? metadata.get<ReferenceId>() : ReferenceId();
+  return {chars_of(metadata.take(fields.function_bytes)), fields.role, actor,
           chars_of(metadata.take(fields.name_bytes)), fields.streams != 0};
 }
 
@@ -70,9 +70,10 @@ void OutgoingMessage::attach(const CallDetails& details, const DeviceMap& map) {
     const std::string_view function = details.function.substr(0, CallDetails::kMaxTextBytes);
     header.flags |= kDetails;
     long_metadata_.reserve(kUsualMetadataBytes);
-    append_metadata(bytes_of(DetailsHeader{details.actor, details.role, details.streams,
-                                           static_cast<std::uint8_t>(function.size()),
-                                           static_cast<std::uint8_t>(details.actor_name.size())}));
+    append_metadata(
+        bytes_of(DetailsHeader{details.role, details.streams, static_cast<std::uint8_t>(function.size()),
+                               static_cast<std::uint8_t>(details.actor_name.size())}));
+    if (details.role != CallDetails::Role::kFunction) append_metadata(bytes_of(details.actor));
     append_metadata(std::as_bytes(std::span(function)));
     append_metadata(std::as_bytes(std::span(details.actor_name)));
   }

@@ -124,8 +124,8 @@ std::vector<std::string> agent_seeds() {
   const auto to_actor = [&](std::uint64_t id, bool streams = false) {
     const std::string actor = u32(1) + u32(5) + u64(1);
     const std::string manifest = stamp + u64(id) + actor + u32(0) + u32(id == 1 ? 1 : 2);
-    return header(id, rpc::user_request(0), 18) + actor + u8(id == 1 ? 2 : 1) + u8(streams ? 1 : 0) + u8(1) +
-           u8(id == 1 ? 1 : 0) + u32(0) + (id == 1 ? "fn" : "f") + manifest + u32(manifest.size());
+    return header(id, rpc::user_request(0), 18) + u8(id == 1 ? 2 : 1) + u8(streams ? 1 : 0) + u8(1) +
+           u8(id == 1 ? 1 : 0) + actor + (id == 1 ? "fn" : "f") + manifest + u32(manifest.size());
   };
   const std::string probe = u64(7) + u64(1) + u32(1) + u32(0) + text("f");
   return {

@@ -224,7 +224,7 @@ def test_what_does_not_yield_is_refused():
 
 def test_any_iterator_and_any_reference_can_stream():
     assert list(itertools.islice(rpc.rpc_stream("w1", itertools.count), 1000)) == list(range(1000))
-    assert list(rpc.remote("w1", list, ("abc",)).rpc_stream().__getattr__("__iter__")()) == list("abc")
+    assert list(rpc.remote("w1", list, ("abc",)).rpc_stream().__iter__()) == list("abc")
 
 
 def without_gradients(mark):

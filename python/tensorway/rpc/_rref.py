@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any, Generic, NoReturn, TypeVar
 
 import torch
@@ -27,10 +28,11 @@ class RRef(Generic[_T]):
     __slots__ = ("__weakref__", "_handle", "_missing_method")
     _handle: _native.Handle
     # The name of a method that the value was last found to lack, and the text of that error.
-    _missing_method: tuple[str, str]
+    _missing_method: tuple[str, str] | None
 
     def __init__(self, value: _T, type_hint: object = None) -> None:
         self._handle = current().worker.own(value)
+        self._missing_method = None
 
     def to_here(self, timeout: float | None = DEFAULT_TIMEOUT, *, out: Any = None) -> _T:
         """Waits for the value and returns a copy of it. On the owner it returns the value itself.
@@ -140,32 +142,37 @@ def _id(creator: int, number: int) -> str:
 
 
 class _Proxy:
+    __slots__ = ("_proxy_target",)
+
     def __init__(self, rref: RRef[Any], call: Callable[..., Any], timeout: float | None) -> None:
-        self.__target = rref, call, timeout
+        self._proxy_target = rref, call, timeout
 
-    def __getattr__(self, name: str) -> Callable[..., Any]:
-        # Special methods and those of `copy` are looked up before there is a target.
-        if name == "_Proxy__target":
-            raise AttributeError(name)
-        rref, call, timeout = self.__target
+    # `__getattr__` would be called only after an `AttributeError`, which takes a twentieth of a small call.
+    def __getattribute__(self, name: str) -> Any:
+        if name in _PROXY_ATTRIBUTES:
+            return object.__getattribute__(self, name)
+        return partial(_call_method, object.__getattribute__(self, "_proxy_target"), name)
 
-        def method(*args: Any, **kwargs: Any) -> Any:
-            handle = rref._handle
-            handle.check()
-            missing = getattr(rref, "_missing_method", None)
-            if missing is not None:
-                if call is remote and missing[0] == name:
-                    raise AttributeError(missing[1])
-                if call in (rpc_sync, remote):
-                    del rref._missing_method
-            try:
-                return call(handle.owner()[1], (rref, name), args, kwargs, timeout)
-            except AttributeError as error:
-                if f"has no attribute {name!r}" in str(error):
-                    rref._missing_method = name, str(error)
-                raise
 
-        return method
+_PROXY_ATTRIBUTES = frozenset([*dir(_Proxy), "__deepcopy__", "__setstate__"])
+
+
+def _call_method(
+    target: tuple[RRef[Any], Callable[..., Any], float | None], name: str, /, *args: Any, **kwargs: Any
+) -> Any:
+    rref, call, timeout = target
+    owner = rref._handle.checked_owner()
+    if (missing := rref._missing_method) is not None:
+        if call is remote and missing[0] == name:
+            raise AttributeError(missing[1])
+        if call in (rpc_sync, remote):
+            rref._missing_method = None
+    try:
+        return call(owner, (rref, name), args, kwargs or None, timeout)
+    except AttributeError as error:
+        if f"has no attribute {name!r}" in str(error):
+            rref._missing_method = name, str(error)
+        raise
 
 
 def remote(
