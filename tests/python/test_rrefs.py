@@ -237,8 +237,9 @@ def churn(count):
 
 
 def test_memory_stays_flat(tidy):
-    before = churn(20_000)
-    assert all(now - then < 2 << 20 for now, then in zip(churn(60_000), before, strict=True))
+    # A leak shows in every round. The threads' pools of blocks also grow at first, but by fits and starts.
+    rounds = torch.tensor([churn(20_000) for _ in range(5)])
+    assert (rounds.diff(dim=0).amin(dim=0) < 20_000 * 24).all(), rounds
 
 
 def link(box, *targets):
