@@ -76,7 +76,7 @@ nav:
           - docs/transfers.md
           - docs/mesh.md
           - docs/cpp.md
-      - docs/integrations.md
+          - docs/integrations.md
       - Running a job:
           - docs/configuration.md
           - docs/cli.md
@@ -98,6 +98,7 @@ nav:
       - docs/api/optim.md
       - docs/api/mesh.md
       - docs/api/torch_backend.md
+      - docs/api/integrations.md
   - Development:
       - CONTRIBUTING.md
       - docs/architecture.md
