@@ -21,8 +21,9 @@ using rpc::Streams;
 using rpc::detail::Waiting;
 using TorchFuture = c10::ivalue::Future;
 
-/// A Python function that the package installs on import. It is never freed.
+/// Python functions that the package installs on import. They are never freed.
 py::handle await_call;
+py::handle check_callback;
 
 /// The error of a torch future whose call raised. Each wait makes a new Python exception of it: a stored one
 /// would refer to its future through the traceback, in a cycle that the collector cannot see.
@@ -303,7 +304,11 @@ void bind_future(py::module_& module) {
     }
   });
 
-  module.def("install_awaiting", [](py::function await) { await_call = await.release(); });
+  module.def("install_awaiting", [](py::function await, py::function check) {
+    await_call = await.release();
+    check_callback = check.release();
+  });
+  module.def("waiting_for", [](const CallFuture& future, Waiting::How how) { return future.waiting(how); });
   py::class_<CallFuture, torch::jit::PythonFutureWrapper, std::shared_ptr<CallFuture>>(module, "Future")
       .def("done", &CallFuture::is_done)
       .def("wait", &CallFuture::wait_for_value, py::arg("timeout") = py::none())
@@ -311,15 +316,17 @@ void bind_future(py::module_& module) {
       .def("__await__",
            [](const std::shared_ptr<CallFuture>& self) {
              const py::cpp_function abandon([self] { self->cancel(/*waits=*/false); });
-             const py::object future = py::cast(self);
-             return call(await_call, {future, abandon, future.attr("_waiting")});
+             const py::cpp_function waiting([self](Waiting::How how) { return self->waiting(how); });
+             return call(await_call, {py::cast(self), abandon, waiting});
            })
-      .def("_waiting", &CallFuture::waiting)
       .def("value", &CallFuture::get_value)
       .def("then", &CallFuture::chain, py::arg("callback"))
       .def(
           "add_done_callback",
-          [](CallFuture& self, py::function callback) { self.add_callback(std::move(callback), {}); },
+          [](CallFuture& self, py::function callback) {
+            call(check_callback, {callback});
+            self.add_callback(std::move(callback), {});
+          },
           py::arg("callback"))
       .def("set_result", [](const CallFuture& /*self*/, py::handle /*result*/) {
         throw std::runtime_error("a Future can only be marked completed once, and this one is by its call");

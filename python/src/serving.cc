@@ -16,12 +16,14 @@ namespace tensorway::python {
 namespace {
 
 using rpc::detail::Reply;
+using Role = rpc::detail::CallDetails::Role;
 
 /// Python objects that the package installs on import. They are never freed.
 struct ServingHooks {
   py::handle async_mark;
   py::handle follow_future;
   py::handle call_by_name;
+  py::handle constructor_of;
 } serving_hooks;
 
 bool has_async_mark(py::handle function) {
@@ -67,6 +69,8 @@ class Invocation {
     stage_ = "load";
     const auto invocation = py::tuple(load(request));
     stage_ = "call";
+    if (reply_.role() == Role::kConstructor)
+      return run(call(serving_hooks.constructor_of, {invocation[0]}), invocation);
     if (!PyUnicode_CheckExact(invocation[0].ptr())) return run(invocation[0], invocation);
     if (request.references.empty()) throw InvalidMessage("malformed message: a reference is missing");
     return run_method(rpc::detail::RRefAccess::make(request.references.back()), invocation);
@@ -141,7 +145,7 @@ class Invocation {
   void succeed(py::object result) {
     if (reply_.creates_rref()) {
       // The actor's next methods must not change it.
-      if (reply_.is_method()) result = copy_as_if_sent(std::move(result));
+      if (reply_.role() == Role::kMethod) result = copy_as_if_sent(std::move(result));
       outcome_ = std::make_shared<PythonRRefValue>(std::move(result), reply_.agent().streams());
       return;
     }
@@ -251,10 +255,12 @@ std::shared_ptr<rpc::detail::Server> serve_calls(rpc::Agent& agent, Timeout time
 void bind_serving(py::module_& module) {
   // The name that `torch.distributed.rpc` gives it, so that its decorator works too.
   serving_hooks.async_mark = checked(PyUnicode_InternFromString("_wrapped_async_rpc_function")).release();
-  module.def("install_serving", [](py::function follow_future, py::function call_by_name) {
-    serving_hooks.follow_future = follow_future.release();
-    serving_hooks.call_by_name = call_by_name.release();
-  });
+  module.def("install_serving",
+             [](py::function follow_future, py::function call_by_name, py::function constructor_of) {
+               serving_hooks.follow_future = follow_future.release();
+               serving_hooks.call_by_name = call_by_name.release();
+               serving_hooks.constructor_of = constructor_of.release();
+             });
 }
 
 }  // namespace tensorway::python

@@ -55,6 +55,7 @@ class StreamReader {
  private:
   /// Null if there is nothing yet, and then sets `ready`. An error ends the stream, as it ends a generator.
   py::object poll(const py::object& end, Future<void>& ready) {
+    if (broken_) broken_->raise();
     if (closed_) return end;
     try {
       rpc::detail::ItemStream::Next next = call_.items.next();
@@ -65,6 +66,10 @@ class StreamReader {
       wait_without_gil(call_.result, {});
       if (!std::exchange(closed_, true)) value_of(call_.result.get());
       return end;
+    } catch (const Error& error) {
+      broken_ = error;
+      close();
+      throw;
     } catch (const std::exception&) {
       close();
       throw;
@@ -79,6 +84,8 @@ class StreamReader {
   const rpc::PendingCall call_;
   const rpc::Agent agent_;
   bool closed_ = false;
+  /// Raised by every later read, so that a retry cannot take a stream that was cut short for a whole one.
+  Failure broken_;
 };
 
 }  // namespace

@@ -120,7 +120,14 @@ py::object Worker::actor(rpc::WorkerId to, py::handle function, py::handle args,
   return rref_to_python(std::move(rref));
 }
 
-rpc::RRef Worker::own(py::object value) {
+rpc::RRef Worker::own(py::object value, bool unmade) {
+  if (std::optional<rpc::Reference> actor = rpc::detail::current_actor(*agent_)) {
+    const Future<rpc::SharedValue> made = actor->value();
+    const auto* held =
+        made.done() && !made.failure() ? dynamic_cast<const PythonRRefValue*>(made.get().get()) : nullptr;
+    if (held != nullptr ? held->value().is(value) : unmade)
+      return rpc::detail::RRefAccess::make(std::move(*actor));
+  }
   return rpc::detail::RRefAccess::make(
       agent_->own(std::make_shared<PythonRRefValue>(std::move(value), agent_->streams())));
 }

@@ -38,7 +38,9 @@ class Worker {
   py::object actor(rpc::WorkerId to, py::handle function, py::handle args, py::handle kwargs,
                    const std::string& name, double timeout);
 
-  rpc::RRef own(py::object value);
+  /// Inside an actor, the actor's own object gives the actor's reference. `unmade` is that object while its
+  /// constructor runs.
+  rpc::RRef own(py::object value, bool unmade);
   std::size_t collect_cycles(double timeout);
   [[nodiscard]] std::shared_ptr<rpc::detail::Autograd> autograd() const {
     return server_->autograd().shared_from_this();

@@ -41,6 +41,12 @@ def in_event_loop(future: Any, abandon: Callable[[], object]) -> Generator[Any, 
     return future.wait()
 
 
+def refuse_asyncio_wait(callback: object) -> None:
+    """`asyncio.wait` takes any object for one of its own futures, and would then never be woken."""
+    if getattr(callback, "__module__", None) == "asyncio.tasks":
+        raise TypeError("asyncio.wait needs asyncio's own futures: wrap each in asyncio.ensure_future")
+
+
 def _run_callback(callback: Callable[[_Self], object], future: _Self) -> None:
     try:
         callback(future)
@@ -81,6 +87,7 @@ class Future(ABC, Generic[_T]):
 
         The callback may run on any thread. An exception that it raises is logged.
         """
+        refuse_asyncio_wait(callback)
         self._call_when_done(partial(_run_callback, callback, self))
 
     def __await__(self) -> Generator[Any, None, _T]:

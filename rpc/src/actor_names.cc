@@ -4,6 +4,7 @@
 
 #include "agent_core.h"
 #include "tensorway/rpc/detail/actors.h"
+#include "tensorway/rpc/detail/resumable_call.h"
 
 namespace tensorway::rpc::detail {
 
@@ -44,6 +45,17 @@ Error name_taken(std::string_view name, std::string_view worker) {
 
 Reference reserve_actor(Agent& agent, WorkerId owner) {
   return AgentCore::of(agent).reserve(owner, /*actor=*/true);
+}
+
+std::optional<Reference> current_actor(Agent& agent) {
+  AgentCore& core = AgentCore::of(agent);
+  const RequestPtr& request = CallScope::current(core);
+  if (!request || !request->actor) return std::nullopt;
+  const Engine::Lock lock(core.engine());
+  const RecordPtr record = request->actor_record.lock();
+  core.engine().dispose(record);
+  if (!record || (record->holds == 0 && record->users.empty())) return std::nullopt;
+  return core.references().hold(record);
 }
 
 std::optional<Reference> find_actor(Agent& agent, std::string_view name) {

@@ -159,19 +159,21 @@ Epoch AgentCore::current_epoch() const {
 }
 
 Future<void> AgentCore::room_in_budget(Link& link, const OutgoingMessage& message, Timeout timeout) {
+  RequestBudget& budget = link.budget();
   const std::string& peer = link.peer().name;
-  if (!message.is_method()) return link.budget().room(message, timeout, peer);
-  // Only the actor's next methods make room, and they cannot run while this thread has its turn.
+  const ReferenceId& actor = message.lane().second;
   const RequestPtr& current = CallScope::current(*this);
-  const bool in_the_way = current && current->actor_id == message.lane().second;
-  if (in_the_way) timeout = Clock::duration();
-  Future<void> room = link.budget().room_for_method(message.lane().second, timeout, peer);
-  if (!room.valid()) room = link.budget().room(message, timeout, peer);
-  if (!room.valid() || !in_the_way) return room;
-  return Promise<void>::failed(
-      engine(),
-      Overloaded("the actor's queue is full (max_queued_messages, max_queued_bytes), and waiting here "
-                 "would keep the actor from emptying it; try again later"));
+  const bool on_event_loop = current && current->on_event_loop;
+  // A wait would stop every coroutine, or keep the actor from the very methods that make room. So only the
+  // number of calls is limited here.
+  if (on_event_loop || (message.is_method() && current && current->actor_id == actor)) {
+    if (budget.queued_calls(actor) < context_->config().max_queued_messages) return {};
+    return Promise<void>::failed(
+        engine(), Overloaded("the actor's queue is full (max_queued_messages), and neither a coroutine "
+                             "nor the actor itself can wait for room; try again later"));
+  }
+  Future<void> room = message.is_method() ? budget.room_for_method(actor, timeout, peer) : Future<void>();
+  return room.valid() ? room : budget.room(message, timeout, peer);
 }
 
 template <typename T, typename How>
@@ -223,7 +225,7 @@ Operation<T> AgentCore::send(WorkerId to, Message message, SendOptions options, 
     refused = tensorway::detail::with_room(engine(), options, try_sending);
   }
   if (!refused) return operation;
-  if (refused->kind() == ErrorKind::kTimedOut) refused = TimedOut(refused->what() + status_hint(worker));
+  if (refused->kind() == ErrorKind::kTimedOut) refused = TimedOut(refused->what() + status_hint(worker.url));
   const Engine::Lock lock(engine());
   references().refused(to, outgoing.references, *refused);
   return {Promise<T>::failed(engine(), *refused), context_->ready()};

@@ -92,6 +92,8 @@ bool Barrier::enter() {
       Promise<void>& in_use = shared.in_use;
       if (!in_use.pending()) {
         in_use = Promise<void>(agent_.engine());
+        shared.thread = std::this_thread::get_id();
+        shared.joining = joining_;
         entered_ = true;
         Future<Message> unread_reply = std::move(shared.unread_reply);
         if (shared.unread_is_join == joining_) reply_ = std::move(unread_reply);

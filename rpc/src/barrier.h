@@ -1,5 +1,7 @@
 #pragma once
 
+#include <thread>
+
 #include "work_counter.h"
 
 namespace tensorway::rpc::detail {
@@ -26,6 +28,9 @@ class Barrier {
   struct State {
     /// Pending while a thread is in a barrier. Other threads wait for it before they enter.
     Promise<void> in_use;
+    /// While it is in use: by which thread, and whether for a `join`.
+    std::thread::id thread;
+    bool joining = false;
     /// The coordinator's reply to the last barrier, if that stopped waiting for it. It may be the reply that
     /// let all other workers through.
     Future<Message> unread_reply;

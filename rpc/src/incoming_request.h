@@ -12,6 +12,7 @@ class Link;
 class RequestDispatcher;
 class Turn;
 struct ReceivedReferences;
+struct Record;
 struct Wait;
 
 using AnyHandler = std::variant<Handler, AsyncHandler, OneWayHandler>;
@@ -56,6 +57,7 @@ struct IncomingRequest {
   bool streams = false;
   /// The actor that it runs on or makes, and that actor's turn.
   ReferenceId actor_id;
+  std::weak_ptr<Record> actor_record;
   std::shared_ptr<Turn> actor;
 
   /// Empty if it runs in no order, or has been dropped from an actor's lane.

@@ -10,8 +10,8 @@ namespace tensorway::rpc::detail {
 
 class ItemQueue;
 
-/// The end of a time-out's message, which says how to look at the job through `worker`.
-std::string status_hint(const WorkerInfo& worker);
+/// The end of a time-out's message, which says how to look at the job through the worker at `url`.
+std::string status_hint(const std::string& url);
 
 /// The agent's state for one pipe: the calls that this worker has made on it, and the requests that come in
 /// on it. A response goes back on the pipe of its request. Owned by the progress lock.

@@ -14,8 +14,8 @@ constexpr std::string_view kNoAnswer = "has not answered, and may have started t
 
 }  // namespace
 
-std::string status_hint(const WorkerInfo& worker) {
-  return ". To see what each worker is doing, run: tensorway status " + worker.url;
+std::string status_hint(const std::string& url) {
+  return ". To see what each worker is doing, run: tensorway status " + url;
 }
 
 Error Link::reason_for_caller(const Error& error) const {
@@ -99,10 +99,12 @@ const ItemQueue* Link::items_of(MessageId id) const {
 
 Error Link::timed_out(Clock::duration limit, std::string_view state) const {
   // A link that was dialled by URL has no member yet.
-  const WorkerInfo unknown{.name = pipe_->peer_label(), .url = "URL"};
-  const WorkerInfo& callee = member_ != nullptr ? peer() : unknown;
-  return TimedOut(fmt::format("RPC ran for more than its time-out of {:g} s: worker \"{}\" {}{}",
-                              seconds_of(limit), callee.name, state, status_hint(callee)));
+  const std::string callee =
+      member_ != nullptr ? fmt::format("worker \"{}\" at {}", peer().name, peer().url) : pipe_->info().peer;
+  // A callee that is silent cannot give the status either.
+  const std::string& url = state == kNoAnswer || member_ == nullptr ? agent_->url() : peer().url;
+  return TimedOut(fmt::format("RPC ran for more than its time-out of {:g} s: {} {}{}", seconds_of(limit),
+                              callee, state, status_hint(url)));
 }
 
 bool Link::time_out(MessageId id, Clock::duration limit) {

@@ -77,6 +77,7 @@ RecordPtr RequestDispatcher::join_actor(const RequestPtr& request, const CallDet
   if (item == items.end() || !item->record->owned) return nullptr;
   request->role = details.role;
   request->actor_id = details.actor;
+  request->actor_record = item->record;
   request->actor = link_.agent().references().turn_of(item->record);
   ++request->actor->calls;
   // All of an actor's device work goes on the same streams, whoever calls, and so keeps its order.

@@ -50,6 +50,11 @@ void RequestBudget::begin_method(const ReferenceId& actor, std::size_t bytes, Me
   account.bytes += bytes;
 }
 
+std::size_t RequestBudget::queued_calls(const ReferenceId& actor) const {
+  const auto account = actors_.find(actor);
+  return account != actors_.end() ? account->second.calls : 0;
+}
+
 MessageId RequestBudget::last_method(const ReferenceId& actor) const {
   const auto account = actors_.find(actor);
   return account != actors_.end() ? account->second.last_call : 0;

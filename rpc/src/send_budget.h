@@ -26,6 +26,7 @@ class RequestBudget : public std::enable_shared_from_this<RequestBudget> {
   /// Call these with the bytes that the request may take up in the callee's queue.
   void begin_method(const ReferenceId& actor, std::size_t bytes, MessageId call);
   void end_method(const ReferenceId& actor, std::size_t bytes);
+  [[nodiscard]] std::size_t queued_calls(const ReferenceId& actor) const;
   /// The newest call to `actor`, if any is in its queue. Else zero.
   [[nodiscard]] MessageId last_method(const ReferenceId& actor) const;
 

@@ -100,6 +100,8 @@ std::string own_status(AgentCore& agent) {
     for (const auto& [name, actor] : agent.actor_names().table()) {
       if (report["actors"].size() < kMaxListed) report["actors"].push_back(name);
     }
+    const Barrier::State& barrier = agent.barrier();
+    report["barrier"] = barrier.in_use.pending() ? Json(barrier.joining ? "shutdown" : "sync_rpc") : Json();
     add_incoming_calls(report, agent);
     add_outgoing_calls(report, agent);
   }

@@ -71,6 +71,8 @@ std::string format_status(std::string_view json) {
     }
     text += fmt::format(": process {}, {} running, {} waiting\n", worker.at("pid").get<int>(),
                         worker.at("running").get<std::size_t>(), worker.at("waiting").get<std::size_t>());
+    if (const nlohmann::json& barrier = worker.at("barrier"); !barrier.is_null())
+      text += fmt::format("  has reached {}\n", shown(barrier));
     add_lines(text, worker.at("calls"), incoming_line);
     add_lines(text, worker.at("outgoing"), outgoing_line);
     add_lines(text, worker.at("actors"),

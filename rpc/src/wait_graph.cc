@@ -223,7 +223,16 @@ void WaitGraph::on_probe(Link& link, const Header& header, Bytes metadata) {
   if (header.type == kProbe) {
     if (const RequestPtr request = link.dispatcher().find(header.id)) visit(request, std::move(probe));
   } else if (const ItemQueue* items = link.items_of(header.id)) {
-    if (const Waiter* stalled = items->stalled_reader()) visit_reader(*stalled, std::move(probe));
+    const Waiter* stalled = items->stalled_reader();
+    if (stalled == nullptr) return;
+    const Barrier::State& barrier = agent_.barrier();
+    if (!barrier.in_use.pending() || barrier.thread != stalled->thread)
+      return visit_reader(*stalled, std::move(probe));
+    // The barrier waits for the calls behind the generator, and those matter more than an unread stream.
+    link.give_up(header.id, InvalidArgument(fmt::format(
+                                "deadlock: {} waits for its reader, which waits at a barrier for the "
+                                "actor's other calls. Read the stream to its end or close it first",
+                                probe.chain)));
   }
 }
 
@@ -265,6 +274,8 @@ std::vector<std::string> WaitGraph::describe(const IncomingRequest& request) {
   for (const Wait* wait : request.waits) {
     if (std::string target = describe_target(*wait); !target.empty()) reasons.push_back(std::move(target));
   }
+  if (request.on_event_loop && reasons.empty() && !agent_.event_loop().is_held_by(request))
+    reasons.emplace_back("something that it awaits");
   if (!request.started && reasons.empty()) {
     reasons.emplace_back(request.dispatched          ? "a free handler thread"
                          : request.parts_missing > 0 ? "its arguments"

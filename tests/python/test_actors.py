@@ -313,6 +313,22 @@ def test_of_actors_that_call_each_other_at_once_exactly_one_fails(tmp_path):
     assert len(errors) == 1 and all(f'Log.run on "w{rank}"' in errors[0] for rank in range(3))
 
 
+class KnowsItself:
+    def __init__(self):
+        self.references = [rpc.RRef(self), rpc.RRef([])]
+
+    def hand_out(self):
+        references, self.references = self.references, None
+        return [*references, rpc.RRef(self)]
+
+
+def test_a_reference_to_self_is_the_actor():
+    actor = rpc.actor("w1", KnowsItself)
+    assert [reference == actor for reference in actor.rpc_sync().hand_out()] == [True, False, True]
+    with pytest.raises(AttributeError, match=r"write \.rpc_sync\(\)\.hand_out\(\)"):
+        actor.hand_out()
+
+
 class CallsItself:
     def __init__(self):
         rpc.get_actor("w1", "itself").rpc_sync().anything()

@@ -235,6 +235,26 @@ def test_an_actor_may_await_itself():
     assert engine.rpc_sync().await_self(engine) == (2, [])
 
 
+async def fan_out(engine):
+    ballast = torch.empty(2 << 20)
+    return await asyncio.gather(*[engine.rpc_async().steps(n, ballast) for n in range(30)])
+
+
+def test_back_pressure_never_blocks_the_event_loop():
+    assert rpc.rpc_sync("w1", fan_out, (rpc.actor("w1", Engine),)) == [None] * 30
+
+
+def test_asyncio_wait_says_what_it_needs():
+    async def main(wrap):
+        done, _ = await asyncio.wait([wrap(rpc.rpc_async("w1", double, (1,)))])
+        return done.pop().result()
+
+    assert asyncio.run(main(asyncio.ensure_future)) == 2
+    if sys.version_info >= (3, 11):
+        with pytest.raises(TypeError, match="ensure_future"):
+            asyncio.run(main(echo))
+
+
 async def await_method(engine):
     return await engine.rpc_async().read()
 

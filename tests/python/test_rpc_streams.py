@@ -172,8 +172,9 @@ def stalling(key, gate):
 def test_a_time_out_between_items_closes_the_generator(stream, key, tmp_path):
     items = stream(stalling, key, tmp_path / "gate", timeout=1)
     assert next(items) == 1
-    with pytest.raises(tensorway.TimedOut, match="time-out of 1 s"):
-        next(items)
+    for _ in range(2):
+        with pytest.raises(tensorway.TimedOut, match="time-out of 1 s"):
+            next(items)
     (tmp_path / "gate").touch()
     until(lambda: rpc.rpc_sync("w1", is_closed, (key,)))
 
@@ -356,6 +357,9 @@ def test_unread_streams_hold_up_no_barrier(tmp_path):
         from tensorway import rpc
 
         class Model:
+            def hello(self):
+                return "hello"
+
             def generate(self):
                 while True:
                     yield
@@ -369,7 +373,11 @@ def test_unread_streams_hold_up_no_barrier(tmp_path):
         streams = [model.rpc_stream(timeout=0).generate() for _ in range(3)]
         asyncio.run(give_up(streams[1]))
         rpc.sync_rpc()
+        streams[1].close()
+        streams[2].close()
+        behind = model.rpc_async(timeout=0).hello()
         rpc.shutdown()
+        assert behind.wait() == "hello"
         """
     )
     assert (result.returncode, result.stderr) == (0, "")

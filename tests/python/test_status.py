@@ -84,6 +84,7 @@ class TestOneGroup:
                 [("block", "w1", "running", []), ("aten::add", "w0", "waiting", ["a free handler thread"])],
             ]
             until(lambda: [calls_of(rpc.status(), rank) for rank in range(3)] == expected)
+            until(lambda: str(rpc.status()).count("has reached shutdown") == 2)
 
             status = rpc.status()
             own = status["workers"][0]
@@ -94,6 +95,7 @@ class TestOneGroup:
                 ["server"],
             )
             assert (own["running"], own["waiting"], len(own["outgoing"])) == (1, 1, 4)
+            assert [worker["barrier"] for worker in status["workers"]] == [None, "shutdown", "shutdown"]
             assert 0 <= own["calls"][1]["age_s"] <= own["calls"][0]["age_s"] < PATIENCE
             assert all(peer["transport"] == "shm" and peer["bytes_sent"] > 0 for peer in own["peers"])
             as_json, as_text = command(own["url"], "--json"), command(status["workers"][2]["url"])
@@ -152,7 +154,7 @@ class TestOneGroup:
         hint = f"tensorway status {re.escape(rpc.status()['workers'][1]['url'])}$"
         with gate_for(tmp_path) as gate:
             with pytest.raises(
-                tensorway.TimedOut, match=f'"w1" had started block, and lets it run on.*{hint}'
+                tensorway.TimedOut, match=f'"w1" at .* had started block, and lets it run on.*{hint}'
             ):
                 rpc.rpc_sync("w1", block, (gate,), timeout=1)
             with pytest.raises(

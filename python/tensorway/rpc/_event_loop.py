@@ -18,7 +18,7 @@ from functools import partial
 from types import coroutine
 from typing import Any
 
-from .._futures import in_event_loop
+from .._futures import in_event_loop, refuse_asyncio_wait
 from . import _native
 
 _current_call: ContextVar[_Call | None] = ContextVar("tensorway call", default=None)
@@ -69,8 +69,9 @@ class _Loop(asyncio.SelectorEventLoop):
             super().call_soon_threadsafe(callback, context=Context())
 
     def request_stop(self) -> None:
-        self.stopping = True
-        self.post(lambda: self._stop_requested.done() or self._stop_requested.set_result(None))
+        if not self.stopping:
+            self.stopping = True
+            self.post(partial(self._stop_requested.set_result, None))
 
     def _serve(self) -> None:
         asyncio.set_event_loop(self)
@@ -168,9 +169,8 @@ class _Call:
             # In a list, so that the answer can take the only reference, and then need not copy the result.
             result = [await (self._send_items(work) if streams else work)]
         except BaseException as error:
-            stopped = isinstance(error, asyncio.CancelledError) and (
-                self._cancelled or self.native.abandoned()
-            )
+            unwanted = self._cancelled or self.native.abandoned()
+            stopped = unwanted and isinstance(error, asyncio.CancelledError)
             if stopped or isinstance(error, GeneratorExit):
                 self.native.drop_reply()
             else:
@@ -272,4 +272,4 @@ os.register_at_fork(after_in_child=_forget_in_child)
 
 def install() -> None:
     _native.install_event_loop(_start)
-    _native.install_awaiting(await_call)
+    _native.install_awaiting(await_call, refuse_asyncio_wait)

@@ -17,7 +17,7 @@ from ._directory import Directory
 from ._joining import WorkerSetup
 from ._options import BackendOptions, BackendType, WorkerInfo
 from ._rendezvous import Rendezvous, clear_fixed_group_key, open_store, rank_and_size
-from ._rref import RRef
+from ._rref import RRef, constructor_of
 from ._session import Ranks, Session
 from ._status import patch_wait_all
 
@@ -27,7 +27,7 @@ _exceptions.install()
 _operators.install()
 _pickling.install()
 _native.install_rref(RRef)
-_native.install_serving(functions._follow, _operators.function_named)
+_native.install_serving(functions._follow, _operators.function_named, constructor_of)
 
 
 def init_rpc(

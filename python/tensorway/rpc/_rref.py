@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
+from contextvars import ContextVar
 from functools import partial
-from typing import Any, Generic, NoReturn, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, NoReturn, TypeVar
 
 import torch
 
@@ -16,6 +17,8 @@ from ._session import current
 from ._streams import rpc_stream
 
 _T = TypeVar("_T", covariant=True)
+# The object whose `__init__` is running as an actor's constructor.
+_unmade_actor: ContextVar[object] = ContextVar("unmade actor")
 
 
 class RRef(Generic[_T]):
@@ -31,7 +34,7 @@ class RRef(Generic[_T]):
     _missing_method: tuple[str, str] | None
 
     def __init__(self, value: _T, type_hint: object = None) -> None:
-        self._handle = current().worker.own(value)
+        self._handle = current().worker.own(value, value is _unmade_actor.get(_unmade_actor))
         self._missing_method = None
 
     def to_here(self, timeout: float | None = DEFAULT_TIMEOUT, *, out: Any = None) -> _T:
@@ -115,6 +118,12 @@ class RRef(Generic[_T]):
         else:
             current().autograd.backward(dist_autograd_ctx_id, [root], retain_graph)
 
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> NoReturn:
+            hint = f"to call its value's method, write .rpc_sync().{name}()"
+            raise AttributeError(f"'RRef' object has no attribute {name!r}; {hint}")
+
     def __eq__(self, other: object) -> bool:
         return self._handle.id() == other._handle.id() if isinstance(other, RRef) else NotImplemented
 
@@ -135,6 +144,21 @@ class RRef(Generic[_T]):
 
     def __deepcopy__(self, memo: object) -> RRef[_T]:
         return self
+
+
+def constructor_of(cls: Any) -> Any:
+    """What to call in place of an actor's class, so that `RRef(self)` in its `__init__` gives the actor."""
+    if type(cls).__call__ is not type.__call__:
+        return cls
+
+    def construct(*args: Any, **kwargs: Any) -> Any:
+        made = cls.__new__(cls, *args, **kwargs)
+        if isinstance(made, cls):
+            _unmade_actor.set(made)
+            made.__init__(*args, **kwargs)
+        return made
+
+    return construct
 
 
 def _id(creator: int, number: int) -> str:

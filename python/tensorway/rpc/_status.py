@@ -42,7 +42,9 @@ def patch_wait_all() -> None:
     @wraps(original)
     def wait_all(futures: Iterable[Any]) -> list[Any]:
         futures = list(futures)
-        marks = [f._waiting(_native.How.BLOCKING) for f in futures if isinstance(f, _native.Future)]
+        marks = [
+            _native.waiting_for(f, _native.How.BLOCKING) for f in futures if isinstance(f, _native.Future)
+        ]
         try:
             return original(futures)
         finally:

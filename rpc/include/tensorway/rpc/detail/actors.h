@@ -12,6 +12,9 @@ namespace tensorway::rpc::detail {
 /// As `Agent::reserve`, for an actor. The call that creates it has the role `kConstructor`.
 Reference reserve_actor(Agent& agent, WorkerId owner);
 
+/// The actor whose method or constructor this thread is running, if any reference to it is left.
+std::optional<Reference> current_actor(Agent& agent);
+
 /// The actor that this worker keeps under `name`, if any.
 std::optional<Reference> find_actor(Agent& agent, std::string_view name);
 /// Stops keeping it, and returns whether there was one.

@@ -44,7 +44,7 @@ class Reply {
   /// These three only before the answer.
   [[nodiscard]] const Responder& responder() const { return *responder_; }
   [[nodiscard]] bool streams() const { return details_of(*responder_).streams; }
-  [[nodiscard]] bool is_method() const { return details_of(*responder_).role == CallDetails::Role::kMethod; }
+  [[nodiscard]] CallDetails::Role role() const { return details_of(*responder_).role; }
 
   /// Encodes a result as the response, with a snapshot of the tensors that others could write. For an
   /// `EXCEPTION`, only the payload is used. Throws `InvalidArgument` if a tensor cannot be sent.
