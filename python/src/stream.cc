@@ -40,7 +40,8 @@ class StreamReader {
   py::tuple try_next(const py::object& end) {
     Future<void> ready;
     const py::object item = poll(end, ready);
-    return item ? py::make_tuple(true, item) : py::make_tuple(false, to_signal(std::move(ready)));
+    if (item) return py::make_tuple(true, item);
+    return py::make_tuple(false, to_signal(std::move(ready)));
   }
 
   [[nodiscard]] Waiting waiting(Waiting::How how) const { return {agent_, call_.id, how}; }
