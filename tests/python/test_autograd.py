@@ -6,6 +6,7 @@ import weakref
 import pytest
 import torch
 from harness import echo, until
+from torch.testing._internal.two_tensor import TwoTensor
 from torch.utils.checkpoint import checkpoint
 
 import tensorway
@@ -147,6 +148,70 @@ def twice_later(x):
 )
 def test_gradients_follow_every_way_that_a_tensor_goes(compute):
     assert gradient_of(compute, torch.ones(2, requires_grad=True)).tolist() == [4, 4]
+
+
+class Recurrent(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.lstm = torch.nn.LSTM(2, 2)
+
+    def forward(self, x):
+        return self.lstm(x[None])[0]
+
+
+def tied_layers():
+    first, second = torch.nn.Linear(2, 2), torch.nn.Linear(2, 2)
+    second.weight = first.weight
+    second.bias.requires_grad_(False)
+    return torch.nn.Sequential(first, second)
+
+
+@pytest.mark.parametrize("make", [tied_layers, Recurrent])
+def test_a_script_module_gets_its_gradients(make):
+    torch.manual_seed(0)
+    module, x = torch.jit.script(make()), torch.randn(3, 2)
+    trained = [parameter for parameter in module.parameters() if parameter.requires_grad]
+    expected = torch.autograd.grad(module(x).sum(), trained)
+    with autograd.context() as context:
+        returned = rpc.rpc_sync("w2", echo, (module,))
+        autograd.backward(context, [rpc.rpc_sync("w1", lambda module, x: module(x), (returned, x)).sum()])
+        gradients = autograd.get_gradients(context)
+    assert len(gradients) == len(trained)
+    torch.testing.assert_close([gradients[parameter] for parameter in trained], list(expected))
+    with torch.inference_mode():
+        copy = rpc.rpc_sync("w1", echo, (module,))
+    assert all(parameter.is_leaf for parameter in copy.parameters())
+    assert all(parameter.is_leaf for parameter in rpc.rpc_sync("w1", echo, (module,)).parameters())
+
+
+class KeepsItsGraph(torch.Tensor):
+    def __reduce_ex__(self, protocol):
+        return torch.Tensor.as_subclass, (self.as_subclass(torch.Tensor), KeepsItsGraph)
+
+
+def test_a_subclass_whose_reducer_keeps_the_graph_gets_its_gradient():
+    def compute(x):
+        return rpc.rpc_sync("w1", lambda x: x.as_subclass(torch.Tensor) * 4, (x.as_subclass(KeepsItsGraph),))
+
+    assert gradient_of(compute, torch.ones(2, requires_grad=True)).tolist() == [4, 4]
+
+
+class Reduced(torch.Tensor):
+    def __reduce_ex__(self, protocol):
+        return super().__reduce_ex__(protocol)
+
+
+@pytest.mark.parametrize("make", [lambda x: TwoTensor(x, -x), lambda x: x.as_subclass(Reduced)])
+def test_a_gradient_that_cannot_return_to_a_subclass_is_refused(make):
+    subclass, plain = make(torch.ones(2)).requires_grad_(), torch.ones(2, requires_grad=True)
+    with autograd.context() as context:
+        returned, doubled = rpc.rpc_sync("w1", lambda a, b: (a, b * 2), (subclass, plain))
+        autograd.backward(context, [doubled.sum()])
+        assert list(autograd.get_gradients(context)) == [plain]
+        with pytest.raises(tensorway.RemoteError, match=f"gradient of a {type(subclass).__name__} cannot"):
+            autograd.backward(context, [returned.sum()])
+    copy = rpc.rpc_sync("w1", echo, (subclass,))
+    assert torch.autograd.grad(copy.sum(), copy)[0].shape == (2,)
 
 
 def bad_hook(x):

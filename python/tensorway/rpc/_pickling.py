@@ -23,6 +23,8 @@ _PROTOCOL = 5
 _DEFINITION_CODE = int.from_bytes(b"TWY\0", "big")
 _MESSAGE = SimpleNamespace(write=_native.write)
 _STANDARD_REDUCERS = (torch.Tensor.__reduce_ex__, torch.nn.Parameter.__reduce_ex__)
+# It arrives with a `grad_fn` if its message is part of an autograd graph.
+_GRAPH_MARKER = torch.empty(0, device="cpu", requires_grad=True)
 
 # The classes that this process has sent by value, or has received so.
 _classes_by_value: weakref.WeakSet[type] = weakref.WeakSet()
@@ -82,11 +84,48 @@ def _reduce_script_module(module: torch.jit.ScriptModule) -> Any:
     saved = io.BytesIO()
     torch.jit.save(module, saved)
     # The device map takes this tensor to where the module belongs.
-    return _script_module, (saved.getvalue(), torch.empty(0, device=devices.pop() if devices else "cpu"))
+    device_marker = torch.empty(0, device=devices.pop() if devices else "cpu")
+    # The saved bytes have no place in the autograd graph. So each parameter's gradient returns through a
+    # tensor of its shape that has a single element of memory.
+    with torch.enable_grad():
+        edges = {
+            name: _PassGradient.apply(  # type: ignore[no-untyped-call]
+                torch.zeros((), dtype=tensor.dtype, device=tensor.device).expand(tensor.shape).detach(),
+                tensor,
+            )
+            for name, tensor in _named_tensors(module).items()
+            if tensor.requires_grad
+        }
+    return _script_module, (saved.getvalue(), device_marker, edges)
 
 
-def _script_module(saved: bytes, device_marker: torch.Tensor) -> Any:
-    return torch.jit.load(io.BytesIO(saved), map_location=device_marker.device)  # type: ignore[no-untyped-call]
+def _script_module(saved: bytes, device_marker: torch.Tensor, edges: dict[str, torch.Tensor]) -> Any:
+    module = torch.jit.load(io.BytesIO(saved), map_location=device_marker.device)  # type: ignore[no-untyped-call]
+    tensors = _named_tensors(module)
+    with torch.enable_grad():
+        for name, edge in edges.items():
+            # In place, since the module may have other references to a parameter, as an LSTM does.
+            if edge.grad_fn is not None:
+                _PassGradient.apply(tensors[name].requires_grad_(False), edge)  # type: ignore[no-untyped-call]
+    return module
+
+
+def _named_tensors(module: torch.nn.Module) -> dict[str, torch.Tensor]:
+    return dict((*module.named_parameters(), *module.named_buffers()))
+
+
+class _PassGradient(torch.autograd.Function):
+    """Has the gradient of `tensor` go to `source`, and leaves its values alone."""
+
+    @staticmethod
+    def forward(context: Any, tensor: torch.Tensor, source: torch.Tensor) -> torch.Tensor:
+        context.mark_dirty(tensor)
+        context.set_materialize_grads(False)
+        return tensor
+
+    @staticmethod
+    def backward(context: Any, *gradients: torch.Tensor) -> tuple[None, torch.Tensor]:
+        return None, gradients[0]
 
 
 def _reduce_tensor(tensor: torch.Tensor) -> Any:
@@ -98,12 +137,54 @@ def _reduce_tensor(tensor: torch.Tensor) -> Any:
         or kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
     ):
         # Its own reducer ends in plain tensors and storages, which come back here.
-        return NotImplemented
+        if not tensor.requires_grad:
+            return NotImplemented
+        return _guard_gradient, (_ByOwnReducer(tensor), _GRAPH_MARKER)
     with _torch_compat.DisableTorchFunctionSubclass():
         # Unlike `detach`, this leaves it in its graph.
         arguments = kind, torch.Tensor.as_subclass(tensor, torch.Tensor), tensor.requires_grad
     state = _torch_compat.get_object_state(tensor)
     return _subclass, arguments, state or None, None, None, _set_state
+
+
+class _ByOwnReducer:
+    """Is pickled as `tensor` would be without this module."""
+
+    def __init__(self, tensor: torch.Tensor) -> None:
+        self._tensor = tensor
+
+    def __reduce__(self) -> Any:
+        registered = copyreg.dispatch_table.get(type(self._tensor))
+        reduced: Any = registered(self._tensor) if registered else self._tensor.__reduce_ex__(_PROTOCOL)  # type: ignore[no-untyped-call]
+        # pickle would take `copyreg.__newobj__` to be about this object's class.
+        return partial(reduced[0]), *reduced[1:]
+
+
+def _guard_gradient(tensor: Any, graph_marker: torch.Tensor) -> Any:
+    """Fails a backward pass that reaches a tensor which its own reducer has cut from the sender's graph."""
+    received = graph_marker.grad_fn
+    if (
+        received
+        and getattr(tensor, "requires_grad", False)
+        and not _leads_to(tensor.grad_fn, received.name())
+    ):
+        kind = type(tensor).__name__
+
+        def refuse(gradient: torch.Tensor | None) -> None:
+            if gradient is not None:
+                raise InvalidArgument(
+                    f"the gradient of a {kind} cannot go back to the worker that sent it; send the plain "
+                    "tensors inside it, such as its to_local(), or detach it"
+                )
+
+        tensor.register_hook(torch.utils.hooks.unserializable_hook(refuse))  # type: ignore[no-untyped-call]
+    return tensor
+
+
+def _leads_to(node: torch.autograd.graph.Node | None, name: str) -> bool:
+    return node is not None and (
+        node.name() == name or any(_leads_to(earlier, name) for earlier, _ in node.next_functions)
+    )
 
 
 def _subclass(kind: type[torch.Tensor], plain: torch.Tensor, requires_grad: bool) -> torch.Tensor:
