@@ -168,6 +168,18 @@ def test_replicas_share_the_load(stack):
     assert [rank.metrics()["bytes_sent"] for rank in ranks] == [2 * MIB] * 2
 
 
+def test_statistics_that_differ_between_replicas_all_come_from_the_lowest_rank(stack, options):
+    replicas = [torch.nn.BatchNorm1d(4096) for _ in range(3)]
+    for rank, replica in enumerate(replicas):
+        replica(torch.arange(2.0 * 4096).view(2, 4096) * (rank + 1))
+    ranks = publish_all(stack, *replicas)
+    for names in replicas[0].state_dict(), ["weight", "running_var"]:
+        expected = {name: replicas[0].state_dict()[name] for name in names}
+        got = {name: torch.zeros_like(tensor) for name, tensor in expected.items()}
+        fetch(ranks[0].url, got, **options)
+        torch.testing.assert_close(got, expected, rtol=0, atol=0)
+
+
 def test_a_model_of_100_000_tensors(stack):
     source, target = np.arange(300_000, dtype=np.float32).reshape(-1, 3), np.zeros((100_000, 3), np.float32)
     (publisher,) = publish_all(stack, {f"expert.{index}": row for index, row in enumerate(source)})

@@ -139,9 +139,10 @@ TEST(WeightsPlanner, GivesEqualSelectionsWhateverTheOrderAndStridesOfTheTargets)
 }
 
 TEST(WeightsPlanner, PrefersAReplicaOnTheSameHost) {
-  const Box all{{0}, {9}};
-  const std::vector targets{int_array("w", {9}, all), int_array("other", {3}, {{0}, {3}})};
-  const std::vector<Selection> plan = plan_fetch(Trainer({9}, {all, all, all}).catalog, targets, "host1");
+  const Dims whole{kMaxLowestRankBytes / 4 + 1};
+  const Box all{{0}, whole};
+  const std::vector targets{int_array("w", whole, all)};
+  const std::vector<Selection> plan = plan_fetch(Trainer(whole, {all, all, all}).catalog, targets, "host1");
   EXPECT_TRUE(plan[0].empty() && !plan[1].empty() && plan[2].empty());
 }
 

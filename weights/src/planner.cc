@@ -136,7 +136,7 @@ class Cover {
       rest.clear();
       for (Box& box : missing) {
         if (const std::optional<Box> part = intersect(box, held)) {
-          add_part(demand, best_of(replicas), *part);
+          add_part(demand, best_of(replicas, demand.tensor->spec.type), *part);
           subtract(std::move(box), *part, rest);
         } else {
           rest.push_back(std::move(box));
@@ -158,7 +158,8 @@ class Cover {
   }
 
  private:
-  [[nodiscard]] const Shard& best_of(std::span<const Shard> replicas) const {
+  [[nodiscard]] const Shard& best_of(std::span<const Shard> replicas, ElementType stored) const {
+    if (element_count(replicas[0].box.shape) * stored.width <= kMaxLowestRankBytes) return replicas[0];
     return *std::ranges::min_element(replicas, {}, [&](const Shard& shard) {
       return std::pair<bool, std::int64_t>(remote_[shard.rank], builders_[shard.rank].bytes());
     });
