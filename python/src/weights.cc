@@ -144,6 +144,10 @@ void bind_publisher(py::module_& module) {
            [](Self& self) {
              return self.run([](Publisher& publisher, const StopCheck&) { return publisher.url(); });
            })
+      .def("finish",
+           [](Self& self) {
+             self.run([](Publisher& publisher, const StopCheck& check) { publisher.finish(check); });
+           })
       .def("publish", [](Self& self, std::optional<Version> version) {
         return self.run(
             [&](Publisher& publisher, const StopCheck& check) { return publisher.publish(version, check); });

@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 
 import pytest
-from harness import PATIENCE, frozen, peak_growth, until
+from harness import PATIENCE, frozen, peak_growth, run_script, until
 from weights_peers import MIB, TCP, Copy, Trainer, free_url, remote, values_in
 
 import tensorway
@@ -125,13 +125,13 @@ def test_frozen_subscribers_hold_up_nobody_and_the_publishers_memory_stays_bound
 
 
 def test_a_pinned_version_stays_whole_whatever_the_publisher_does():
-    trainer = Trainer(None)
-    copies = [Copy(trainer.publisher.url) for _ in range(4)]
-    for copy in copies:
-        assert trainer.step() == copy.prefetch()
-    for _ in range(4):
-        trainer.step()
-    trainer.publisher.close()
+    url = free_url()
+    with remote(Trainer, url) as trainer:
+        copies = [Copy(url) for _ in range(4)]
+        for copy in copies:
+            assert trainer.call("step") == copy.prefetch()
+        for _ in range(4):
+            trainer.call("step")
     assert [copy.update() for copy in copies] == [(version, {version}) for version in (1, 2, 3, 4)]
 
 
@@ -212,8 +212,10 @@ def test_an_update_that_ends_halfway(stack, fail, in_place):
 
 def test_an_update_in_place_fails_if_the_trainer_goes_halfway(stack):
     url = free_url()
-    ranks = [Trainer(url, rank=rank, world_size=2, **PATIENT) for rank in range(2)]
-    assert [rank.step() for rank in ranks] == [1, 1]
+    ranks = [
+        stack.enter_context(remote(Trainer, url, rank=rank, world_size=2, **PATIENT)) for rank in range(2)
+    ]
+    assert [rank.call("step") for rank in ranks] == [1, 1]
     relay = stack.enter_context(remote(Copy, url, rank=1, world_size=2, **TCP, **PATIENT))
     relay.call("update")
     copy = Copy(url, in_place=True, **TCP, peer_timeout_s=20 * PATIENCE)
@@ -221,7 +223,7 @@ def test_an_update_in_place_fails_if_the_trainer_goes_halfway(stack):
         updating = stack.enter_context(ThreadPoolExecutor()).submit(copy.update)
         until(lambda: copy.metrics()["bytes_received"] > 0)
         for rank in ranks:
-            rank.publisher.close()
+            rank.kill()
         os.kill(relay.pid, signal.SIGKILL)
     with pytest.raises(tensorway.PeerLost, match="during an update in place"):
         updating.result()
@@ -237,6 +239,64 @@ def test_a_frozen_trainer_keeps_nobody_from_the_version_at_hand(link):
             assert [copy.subscriber.update(timeout=2) for _ in range(3)] == [1] * 3
         assert values_in(copy.tensors) == {1}
         assert copy.update(trainer.call("step")) == (2, {2})
+
+
+@pytest.mark.parametrize("first", [0, 1])
+def test_idle_subscribers_get_the_last_version_of_ranks_that_close_at_once(stack, link, first):
+    url = free_url()
+    ranks = [Trainer(url, rank=rank, world_size=2, **PATIENT) for rank in range(2)]
+    copies = [Copy(url, **link) for _ in range(3)]
+    assert [rank.step() for rank in ranks] == [1, 1] and copies[0].update() == (1, {1})
+    until(lambda: ranks[0].metrics()["subscribers"] == 3)
+    ranks[first].step()
+    closing = stack.enter_context(ThreadPoolExecutor()).submit(ranks[first].publisher.close)
+    ranks[1 - first].step()
+    ranks[1 - first].publisher.close()
+    closing.result(PATIENCE)
+    assert values_in(copies[0].tensors) == {1}, "only an update writes"
+    assert [copy.update() for copy in copies] == [(2, {2})] * 3
+
+
+@pytest.mark.parametrize("in_place", [False, True])
+def test_a_waiting_subscriber_gets_the_version_with_which_its_trainer_exits(stack, in_place):
+    url = free_url()
+    copy = Copy(url, 64, in_place=in_place, **TCP)
+    updating = stack.enter_context(ThreadPoolExecutor()).submit(copy.update)
+    run = run_script(f"""
+        import time
+        import numpy as np
+        from tensorway import weights
+
+        model = {{f"layer{{index}}": np.full({4 * MIB}, 7, np.int32) for index in range(4)}}
+        publisher = weights.Publisher(model, "{url}")
+        while publisher.metrics()["subscribers"] == 0:
+            time.sleep(0.01)
+        publisher.publish()
+    """)
+    assert (run.returncode, run.stderr) == (0, "")
+    assert updating.result() == (1, {7})
+
+
+def test_closing_waits_for_no_subscriber_that_cannot_fetch():
+    trainer = Trainer(None, **PATIENT)
+    url = trainer.publisher.url
+    copies = Copy(url, in_place=True, **TCP), Copy(url, mib=8)
+    until(lambda: trainer.metrics()["subscribers"] == len(copies))
+    trainer.step()
+    closing = threading.Thread(target=trainer.publisher.close, daemon=True)
+    closing.start()
+    closing.join(PATIENCE)
+    assert not closing.is_alive()
+
+
+def test_closing_gives_a_frozen_subscriber_up(stack):
+    trainer = Trainer(None, peer_timeout_s=1)
+    copy = stack.enter_context(remote(Copy, trainer.publisher.url))
+    assert copy.call("update", trainer.step()) == (1, {1})
+    with frozen(copy.pid):
+        trainer.step()
+        trainer.publisher.close()
+    assert copy.call("update") == (1, {1})
 
 
 def test_a_rank_that_was_given_up_joins_again(stack):

@@ -1,6 +1,7 @@
 #include "tensorway/weights/directory.h"
 
 #include <algorithm>
+#include <limits>
 
 namespace tensorway::weights {
 namespace {
@@ -25,9 +26,9 @@ Directory::~Directory() {
   announcer_.join();
 }
 
-Status Directory::report(Report report) {
+Status Directory::report(const std::function<void(Report&)>& change) {
   const std::lock_guard lock(mutex_);
-  ranks_[0].report = std::move(report);
+  change(ranks_[0].report);
   update_status();
   return status_;
 }
@@ -58,6 +59,12 @@ bool Directory::handle(const Peer& peer, const Message& message) {
     client.serial = report.serial;
     if (!client.rank) {
       client.version = report.run == status_.run ? std::max<Version>(last_of(report), 0) : 0;
+      client.finished = report.finished_run == status_.run;
+      if (std::exchange(client.received, report.received) != report.received) {
+        ++status_.progress;
+        unannounced_to_ranks_ = true;
+      }
+      update_awaited();
     } else if (RankState& rank = ranks_[*client.rank]; rank.peer == peer) {
       rank.report = std::move(report);
       update_status();
@@ -77,7 +84,8 @@ bool Directory::handle(const Peer& peer, const Message& message) {
 void Directory::forget(const Peer& peer) {
   const std::lock_guard lock(mutex_);
   const auto client = clients_.extract(peer);
-  if (client.empty() || !client.mapped().rank) return;
+  if (client.empty()) return;
+  if (!client.mapped().rank) return update_awaited();
   RankState& rank = ranks_[*client.mapped().rank];
   if (rank.peer != peer) return;
   rank.peer.reset();
@@ -141,6 +149,36 @@ void Directory::check_versions_agree() {
   unannounced_ = true;
 }
 
+void Directory::update_last_version() {
+  constexpr Version kNoLimit = std::numeric_limits<Version>::max();
+  Version limit = kNoLimit;
+  Version slowest = kNoLimit;
+  bool closing = false;
+  bool broken = !status_.conflict.empty();
+  for (const RankState& rank : ranks_) {
+    slowest = std::min(slowest, last_of(rank.report));
+    broken |= &rank != ranks_.data() && rank.id != 0 && !rank.peer;
+    if (rank.report.closing == 0) continue;
+    closing = true;
+    limit = std::min(limit, last_of(rank.report));
+  }
+  // Other ranks may still be publishing the version with which the closing ones have ended.
+  const bool settled = slowest >= limit;
+  last_version_ = !closing || broken ? 0 : settled ? status_.newest : limit;
+  const std::uint8_t is_last = settled && last_version_ > 0 ? 1 : 0;
+  if (std::exchange(status_.is_last, is_last) != is_last) unannounced_ = true;
+}
+
+void Directory::update_awaited() {
+  const auto lacks_it = [&](const auto& entry) {
+    const Client& client = entry.second;
+    return !client.rank && !client.finished && client.version < last_version_;
+  };
+  const std::uint8_t awaits = last_version_ > 0 && std::ranges::any_of(clients_, lacks_it) ? 1 : 0;
+  if (std::exchange(status_.awaits_subscribers, awaits) != awaits) unannounced_to_ranks_ = true;
+  if (unannounced_ || unannounced_to_ranks_) changed_.notify_one();
+}
+
 void Directory::update_status() {
   check_versions_agree();
   Version newest = 0;
@@ -151,7 +189,8 @@ void Directory::update_status() {
     if (status_.has_catalog != 0 && std::ranges::all_of(ranks_, holds)) newest = std::max(newest, version);
   }
   if (std::exchange(status_.newest, newest) != newest) unannounced_ = true;
-  if (unannounced_) changed_.notify_one();
+  update_last_version();
+  update_awaited();
 
   // How far a rank has come: -2 before it joins, -1 while it is lost, and else its last version.
   const auto progress = [&](const RankState& rank) -> Version {
@@ -176,10 +215,12 @@ void Directory::send_status(const Peer& peer, const Client& client) const {
 void Directory::announce_changes() {
   std::unique_lock lock(mutex_);
   for (;;) {
-    changed_.wait(lock, [&] { return unannounced_ || closed_; });
+    changed_.wait(lock, [&] { return unannounced_ || unannounced_to_ranks_ || closed_; });
     if (closed_) return;
-    unannounced_ = false;
-    for (const auto& [peer, client] : clients_) send_status(peer, client);
+    for (const auto& [peer, client] : clients_) {
+      if (unannounced_ || client.rank) send_status(peer, client);
+    }
+    unannounced_ = unannounced_to_ranks_ = false;
   }
 }
 

@@ -26,10 +26,9 @@ DirectoryClient::~DirectoryClient() {
   thread_.join();
 }
 
-void DirectoryClient::report(Report report) {
+void DirectoryClient::report(const std::function<void(Report&)>& change) {
   const std::lock_guard lock(mutex_);
-  report.serial = report_.serial;
-  report_ = std::move(report);
+  change(report_);
   send_report();
 }
 
@@ -101,15 +100,16 @@ void DirectoryClient::follow(const std::shared_ptr<Connection>& connection) {
   for (;;) {
     const std::optional<Message> message = connection->poll(std::chrono::hours(1));
     if (!message) continue;
-    auto status = message->as<Status>();
+    const auto status = message->as<Status>();
     {
       const std::lock_guard lock(mutex_);
       settled_ = std::max(settled_, status.serial);
       silent_ = false;
       last_run_ = status.run;
-      state_ = {std::move(status), {}, state_.generation + 1};
+      state_ = {status, {}, state_.generation + 1};
     }
     changed_.notify_all();
+    if (status.is_last != 0 && hooks_.on_last_version) hooks_.on_last_version(status.run);
   }
 }
 

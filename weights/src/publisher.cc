@@ -98,24 +98,44 @@ Version Publisher::publish(std::optional<Version> version, const StopCheck& chec
   return *version;
 }
 
-void Publisher::report(const StopCheck& check) {
-  const Report held{.versions = store_.versions(), .previous = previous_};
-  DirectoryClient::State state;
-  if (directory_) {
-    state.status = directory_->report(held);
-  } else {
-    directory_client_->report(held);
-    directory_client_->synchronize(context_.config().peer_timeout, check);
-    state = directory_client_->state();
+void Publisher::finish(const StopCheck& check) {
+  if (published_ == 0) return;
+  Status seen = tell_directory([](Report& report) { report.closing = 1; }, check).status;
+  Clock::time_point progressed = Clock::now();
+  while (seen.awaits_subscribers != 0 && Clock::now() - progressed < context_.config().peer_timeout) {
+    std::this_thread::sleep_for(kCheckInterval);
+    check();
+    const Status before = std::exchange(seen, status());
+    if (seen.progress != before.progress || seen.newest != before.newest) progressed = Clock::now();
   }
+}
+
+DirectoryClient::State Publisher::tell_directory(const std::function<void(Report&)>& change,
+                                                 const StopCheck& check) {
+  if (directory_) return {directory_->report(change), {}};
+  directory_client_->report(change);
+  directory_client_->synchronize(context_.config().peer_timeout, check);
+  return directory_client_->state();
+}
+
+Status Publisher::status() const {
+  return directory_ ? directory_->status() : directory_client_->state().status;
+}
+
+void Publisher::report(const StopCheck& check) {
+  const std::vector<Version> versions = store_.versions();
+  const auto set_held = [&](Report& report) {
+    report.versions = versions;
+    report.previous = previous_;
+  };
+  const DirectoryClient::State state = tell_directory(set_held, check);
   state.raise_if_refused();
   complete_ = std::max(complete_, state.status.newest);
 }
 
 std::map<std::string, std::int64_t> Publisher::metrics() const {
-  const Version newest = (directory_ ? directory_->status() : directory_client_->state().status).newest;
   std::map<std::string, std::int64_t> metrics{{"version", published_},
-                                              {"newest_version", newest},
+                                              {"newest_version", status().newest},
                                               {"snapshot_bytes", store_.bytes()},
                                               {"bytes_sent", snapshot_server_.bytes_sent},
                                               {"bytes_saved", snapshot_server_.bytes_saved}};

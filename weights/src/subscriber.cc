@@ -36,9 +36,18 @@ Subscriber::Subscriber(Context& context, std::string url, std::vector<Array> tar
       url_(std::move(url)),
       in_place_(in_place),
       targets_(checked_targets(std::move(targets))),
-      directory_(context, url_, {.on_lost = [this] { unmap_snapshots(); }}) {}
+      directory_(context, url_,
+                 {.on_lost = [this] { unmap_snapshots(); },
+                  .on_last_version = [this](std::uint64_t run) { on_last_version(run); }}) {}
 
-Subscriber::~Subscriber() { context_.close(); }
+Subscriber::~Subscriber() {
+  closed_ = true;
+  {
+    const std::lock_guard lock(last_fetch_mutex_);
+    if (last_fetch_.valid()) last_fetch_.wait();
+  }
+  context_.close();
+}
 
 void Subscriber::set_targets(std::vector<Array> targets, const StopCheck& check) {
   ChunkStore::Targets checked = checked_targets(std::move(targets));
@@ -49,6 +58,11 @@ void Subscriber::set_targets(std::vector<Array> targets, const StopCheck& check)
 }
 
 Version Subscriber::update(Version wanted, Timeout timeout, const StopCheck& check) {
+  struct Counted {
+    std::atomic<int>& count;
+    ~Counted() { --count; }
+  } const counted{updates_};
+  ++updates_;
   return advance(wanted, /*commits=*/true, timeout, check);
 }
 
@@ -219,7 +233,36 @@ void Subscriber::note_writes() const {
 void Subscriber::set_version(std::uint64_t run, Version version) {
   run_ = run;
   version_ = version;
-  directory_.report({.versions = {version}, .run = run});
+  directory_.report([&](Report& report) {
+    report.versions = {version};
+    report.run = run;
+  });
+}
+
+void Subscriber::on_last_version(std::uint64_t run) {
+  const std::lock_guard lock(last_fetch_mutex_);
+  if (closed_ || std::exchange(last_fetch_run_, run) == run) return;
+  last_fetch_ = std::async(std::launch::async, [this, run] { fetch_last_version(run); });
+}
+
+void Subscriber::fetch_last_version(std::uint64_t run) {
+  constexpr std::chrono::milliseconds kProgressInterval{200};
+  Clock::time_point reported = Clock::now();
+  const StopCheck check = [&] {
+    const Status status = directory_.state().status;
+    if (closed_ || status.run != run || status.is_last == 0) throw Closed("the trainer has closed");
+    if (Clock::now() - reported < kProgressInterval) return;
+    reported = Clock::now();
+    directory_.report([&](Report& report) { report.received = traffic_.bytes_received; });
+  };
+  try {
+    // In place, only an `update` may write.
+    for (; in_place_ && updates_ > 0; check()) std::this_thread::sleep_for(kCheckInterval);
+    if (!in_place_) prefetch(directory_.state().status.newest, check);
+  } catch (const std::exception&) {
+    // The trainer must not wait for a subscriber that cannot fetch.
+  }
+  directory_.report([&](Report& report) { report.finished_run = run; });
 }
 
 Select Subscriber::describe_relay() {

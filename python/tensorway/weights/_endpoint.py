@@ -6,11 +6,12 @@ import operator
 import threading
 import weakref
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from typing import Any, Generic, TypeVar
 
 from .. import _core
 from .._context import Context
-from .._errors import InvalidArgument
+from .._errors import Closed, InvalidArgument
 from . import _native
 from ._binding import ArrayFields, Binding, Model, mapping_of
 
@@ -26,7 +27,13 @@ def checked_integer(name: str, value: int, least: int, bits: int) -> int:
 
 def _close(native: _native.Publisher | _native.Subscriber, context: Context) -> None:
     # `context` is only kept alive. The extension closes it, after the calls that are under way have ended.
-    native.close()
+    try:
+        if isinstance(native, _native.Publisher):
+            # In a forked child it counts as closed.
+            with suppress(Closed):
+                native.finish()
+    finally:
+        native.close()
 
 
 class Endpoint(Generic[_Native]):

@@ -60,3 +60,10 @@ class Publisher(Endpoint[_native.Publisher]):
             version = checked_integer("version", version, 1, 63)
         self._current_binding().follow_current_streams()
         return self._native.publish(version)
+
+    def close(self) -> None:
+        """Lets the connected subscribers fetch the last version, and then frees its memory and connections.
+
+        It stops waiting for them after `peer_timeout_s` without progress. Later calls raise `Closed`.
+        """
+        super().close()

@@ -28,8 +28,8 @@ class Directory {
   Directory& operator=(const Directory&) = delete;
   ~Directory();
 
-  /// Rank 0's own `Report`.
-  Status report(Report report);
+  /// Changes rank 0's own `Report`.
+  Status report(const std::function<void(Report&)>& change);
   [[nodiscard]] Status status() const;
   [[nodiscard]] Audience audience() const;
 
@@ -51,12 +51,16 @@ class Directory {
     std::optional<std::uint32_t> rank;
     std::uint64_t serial = 0;
     Version version = 0;
+    std::int64_t received = 0;
+    bool finished = false;
   };
 
   void join(const Peer& peer, const Join& join, Catalog own);
   void add_catalog(std::uint32_t rank, Catalog own);
   void update_status();
   void check_versions_agree();
+  void update_last_version();
+  void update_awaited();
   void send_status(const Peer& peer, const Client& client) const;
   /// The body of `announcer_`. With a thread of its own, `publish` takes no longer for more subscribers.
   void announce_changes();
@@ -69,7 +73,11 @@ class Directory {
   Buffer catalog_;
   Status status_;
   std::map<Peer, Client> clients_;
+  /// The version that subscribers are to have before the ranks close, or 0.
+  Version last_version_ = 0;
   bool unannounced_ = false;
+  /// The same for a change that does not concern subscribers.
+  bool unannounced_to_ranks_ = false;
   bool closed_ = false;
   std::thread announcer_;
 };

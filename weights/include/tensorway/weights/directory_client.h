@@ -17,6 +17,8 @@ class DirectoryClient {
     std::function<void(Connection&, std::uint64_t run)> on_connect{};
     /// Called when a connection has ended or could not be made.
     std::function<void()> on_lost{};
+    /// Called after each change of the state to a status whose version is the last of `run`.
+    std::function<void(std::uint64_t run)> on_last_version{};
   };
 
   struct State {
@@ -37,8 +39,8 @@ class DirectoryClient {
   DirectoryClient& operator=(const DirectoryClient&) = delete;
   ~DirectoryClient();
 
-  /// Tells the directory which versions this process holds, now and on later connections. Does not wait.
-  void report(Report report);
+  /// Changes what the directory is told of this process, now and on later connections. Does not wait.
+  void report(const std::function<void(Report&)>& change);
   /// Returns when the directory has answered, and so has all earlier reports, or a new attempt to reach it
   /// has failed. With `patience` it also returns after that long, and then at once until the directory has
   /// been heard from again, so that a frozen rank 0 does not delay every call.

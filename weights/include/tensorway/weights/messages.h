@@ -16,11 +16,14 @@
 //                            Ping                                   <- Pong
 //
 // Any request may get a Refusal. A subscriber that gives up on a request closes the pipe.
+//
+// A rank that closes says so in a Report. Status then names the last version, each subscriber fetches that
+// unasked, and the rank goes once Status awaits no subscriber.
 
 namespace tensorway::weights {
 
 /// The first four bytes of every message. The last changes with the protocol.
-inline constexpr std::uint32_t kProtocol = 0x01'57'57'54;
+inline constexpr std::uint32_t kProtocol = 0x02'57'57'54;
 
 enum class Kind : std::uint8_t {
   kRefusal,
@@ -80,7 +83,16 @@ struct Report {
   Version previous = 0;
   /// Of a subscriber: the run that its version is of.
   std::uint64_t run = 0;
-  static auto fields(auto& self) { return std::tie(self.serial, self.versions, self.previous, self.run); }
+  /// Of a rank: whether it will publish no more.
+  std::uint8_t closing = 0;
+  /// Of a subscriber that fetches the last version: the bytes that it has received, which show progress.
+  std::int64_t received = 0;
+  /// Of a subscriber: the run from which it needs nothing more.
+  std::uint64_t finished_run = 0;
+  static auto fields(auto& self) {
+    return std::tie(self.serial, self.versions, self.previous, self.run, self.closing, self.received,
+                    self.finished_run);
+  }
 };
 
 struct Status {
@@ -97,8 +109,15 @@ struct Status {
   std::string conflict;
   /// Which rank is furthest behind, for the message of a time-out.
   std::string laggard;
+  /// Whether `newest` is the run's last version, because a rank is closing.
+  std::uint8_t is_last = 0;
+  /// For a rank that is closing: whether a subscriber has yet to fetch the last version, and a count that
+  /// rises while one does.
+  std::uint8_t awaits_subscribers = 0;
+  std::uint64_t progress = 0;
   static auto fields(auto& self) {
-    return std::tie(self.serial, self.run, self.newest, self.has_catalog, self.conflict, self.laggard);
+    return std::tie(self.serial, self.run, self.newest, self.has_catalog, self.conflict, self.laggard,
+                    self.is_last, self.awaits_subscribers, self.progress);
   }
 };
 

@@ -31,11 +31,18 @@ class Publisher {
   /// Copies the sources as `version`, by default the last one plus 1, and returns that.
   Version publish(std::optional<Version> version, const StopCheck& check);
 
+  /// Call this before destroying it, and publish no more. Waits until the subscribers have fetched the last
+  /// version, or none of them has made progress for `peer_timeout`.
+  void finish(const StopCheck& check);
+
   [[nodiscard]] std::map<std::string, std::int64_t> metrics() const;
 
  private:
   /// Tells the directory which versions are here, and learns which is complete.
   void report(const StopCheck& check);
+  /// Changes this rank's report, and returns the directory's answer.
+  DirectoryClient::State tell_directory(const std::function<void(Report&)>& change, const StopCheck& check);
+  [[nodiscard]] Status status() const;
 
   Context& context_;
   std::string url_;

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <future>
+
 #include "tensorway/weights/directory_client.h"
 #include "tensorway/weights/rank_fetcher.h"
 
@@ -60,6 +62,11 @@ class Subscriber {
   /// Starts the relay's server at first use.
   Select describe_relay();
 
+  /// Starts `fetch_last_version` on a thread of its own, once for each run.
+  void on_last_version(std::uint64_t run);
+  /// Prefetches for a trainer that is closing, and tells it when it may go.
+  void fetch_last_version(std::uint64_t run);
+
   void warn(const std::string& warning);
   void relay(const Peer& peer, const Message& message);
   void unmap_snapshots();
@@ -74,6 +81,9 @@ class Subscriber {
   std::atomic<Version> staged_ = 0;
   /// How often writing to the targets has begun.
   std::atomic<std::uint64_t> writes_begun_ = 0;
+  /// How many calls of `update` are under way.
+  std::atomic<int> updates_ = 0;
+  std::atomic<bool> closed_ = false;
   Traffic traffic_;
 
   /// Guards the next four. It is held while a version is fetched and committed, but not while one is awaited.
@@ -88,6 +98,11 @@ class Subscriber {
   std::shared_ptr<ChunkStore> relayed_store_;
   std::string warning_;
   bool warned_ = false;
+
+  /// Guards the next two.
+  std::mutex last_fetch_mutex_;
+  std::future<void> last_fetch_;
+  std::uint64_t last_fetch_run_ = 0;
 
   DirectoryClient directory_;
 };
