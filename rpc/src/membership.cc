@@ -58,15 +58,15 @@ void Membership::close() {
 Link& Membership::link_to(Peer& peer) {
   if (agent_.closed()) agent_.closed_error().raise();
   if (peer.left) left_error(peer).raise();
-  return peer.links.empty() ? dial(peer.info.url, &peer) : *peer.links.front();
+  return peer.links.empty() ? dial(peer.info.url, peer.info.name, &peer) : *peer.links.front();
 }
 
-Link& Membership::link_to(const std::string& url) {
+Link& Membership::link_to(const std::string& url, const std::string& name) {
   if (agent_.closed()) agent_.closed_error().raise();
   for (const auto& link : links_) {
     if (link->admitted() && link->hello()->url == url) return *link;
   }
-  return dial(url, nullptr);
+  return dial(url, name, nullptr);
 }
 
 std::vector<std::shared_ptr<Link>> Membership::links_with_requests() {
@@ -78,9 +78,9 @@ std::vector<std::shared_ptr<Link>> Membership::links_with_requests() {
   return all;
 }
 
-Link& Membership::dial(const std::string& url, Peer* peer) {
+Link& Membership::dial(const std::string& url, const std::string& name, Peer* peer) {
   auto link = std::make_shared<Link>(agent_.shared_from_this(), peer);
-  link->attach(agent_.context()->connect(url, peer != nullptr ? peer->info.name : "", link));
+  link->attach(agent_.context()->connect(url, name, link));
   links_.insert(link);
   if (peer != nullptr) peer->links.push_back(link.get());
   send_hello(*link, peer != nullptr ? peer : agent_.worker_table().latest_at(url));
@@ -315,7 +315,7 @@ void Membership::on_link_closed(Link& link, const Error& reason, bool orderly) {
     peer.said_goodbye = orderly;
     if (in_open_group(peer)) {
       peer.left |= orderly;
-      if (!peer.left) redialler_.redial(peer.info.url);
+      if (!peer.left) redialler_.redial(peer.info.url, peer.info.name);
     }
     mark_absent(peer, orderly ? "" : reason.what());
   }

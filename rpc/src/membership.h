@@ -36,7 +36,8 @@ class Membership {
   /// Dials if need be. These throw `Closed`, `InvalidArgument` for a malformed URL, or `PeerLost` if the peer
   /// has left an open group.
   Link& link_to(Peer& peer);
-  Link& link_to(const std::string& url);
+  /// A new pipe fails unless it reaches a worker called `name`, if that is given.
+  Link& link_to(const std::string& url, const std::string& name = {});
   std::shared_ptr<Link> accept(std::shared_ptr<PipeEnd> pipe);
 
   [[nodiscard]] const std::set<std::shared_ptr<Link>>& links() const { return links_; }
@@ -65,7 +66,7 @@ class Membership {
   void on_link_closed(Link& link, const Error& reason, bool orderly);
 
  private:
-  Link& dial(const std::string& url, Peer* peer);
+  Link& dial(const std::string& url, const std::string& name, Peer* peer);
   void send_hello(Link& link, const Peer* peer);
   /// Checks the name and id in the link's hello. Returns false if the link was rejected, or must wait for the
   /// answer to a ping of their current holder.

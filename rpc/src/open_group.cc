@@ -107,7 +107,7 @@ void OpenGroup::redial_lost() {
   for (const Peer& peer : agent_.worker_table().peers()) {
     if (!peer.present && !peer.left && !peer.loss_reason.empty() &&
         (now - peer.absent_since) / timeout < Redialler::kMaxAttempts)
-      agent_.membership().redialler().redial(peer.info.url);
+      agent_.membership().redialler().redial(peer.info.url, peer.info.name);
   }
 }
 
@@ -171,7 +171,7 @@ void OpenGroup::add(const MemberRecord& record) {
     if (holder == nullptr) continue;
     if (holder == &table.self()) return;
     // The pipe to the holder may be about to time out. Dialling the newcomer settles which one is alive.
-    if (holder->connected) return membership.redialler().redial(record.info.url);
+    if (holder->connected) return membership.redialler().redial(record.info.url, record.info.name);
     if (!holder->present) continue;
     membership.mark_absent(*holder,
                            fmt::format("peer lost: worker \"{}\" has been replaced", holder->info.name));
@@ -193,18 +193,20 @@ void OpenGroup::on_link_closed(Link& link) {
 
 void OpenGroup::send_leader(Link& link) const {
   const Peer& peer = leader_or_self();
-  link.send_control_in_metadata(kLeader, WireWriter().put(peer.seniority()).put_text(peer.info.url).bytes());
+  link.send_control_in_metadata(
+      kLeader, WireWriter().put(peer.seniority()).put_text(peer.info.url).put_text(peer.info.name).bytes());
 }
 
 void OpenGroup::on_leader(Link& link, WireReader metadata) {
   const auto theirs = metadata.get<Seniority>();
   const std::string url = metadata.get_text();
+  const std::string name = metadata.get_text();
   const Seniority ours = leader_or_self().seniority();
   if (ours < theirs) return send_leader(link);
   // The sender may not have heard yet that its leader has left.
   const Peer* known = agent_.worker_table().latest_at(url);
   if (theirs < ours && !(known != nullptr && known->left && known->seniority() == theirs))
-    agent_.membership().redialler().redial(url);
+    agent_.membership().redialler().redial(url, name);
 }
 
 bool OpenGroup::handle(Link& link, const Header& header, Bytes metadata) {
@@ -313,7 +315,7 @@ void OpenGroup::introduce(const std::vector<std::string>& urls, Timeout timeout,
         continue;
       }
       // It may only be cut off, and then knows nothing of this worker.
-      if (failure->kind() == ErrorKind::kPeerLost) agent_.membership().redialler().redial(url);
+      if (failure->kind() == ErrorKind::kPeerLost) agent_.membership().redialler().redial(url, /*name=*/{});
       // A wrong secret says more than a dead address does.
       if (!best_error || best_error->kind() == ErrorKind::kPeerLost) best_error = failure;
     }

@@ -12,9 +12,11 @@ constexpr int kFirstPausesPerTimeout = 10;
 
 }  // namespace
 
-void Redialler::redial(const std::string& url) {
+void Redialler::redial(const std::string& url, const std::string& name) {
   if (agent_.closed() || url == agent_.url()) return;
-  if (const auto [target, added] = targets_.try_emplace(url); added) schedule(url, target->second);
+  const auto [target, added] = targets_.try_emplace(url);
+  target->second.name = name;
+  if (added) schedule(url, target->second);
 }
 
 void Redialler::schedule(const std::string& url, Target& target) {
@@ -25,7 +27,9 @@ void Redialler::schedule(const std::string& url, Target& target) {
   target.timer = agent_.engine().start_timer(timeout / kFirstPausesPerTimeout * doubled, [this, url] {
     targets_.at(url).timer = {};
     const Link* link = nullptr;
-    if (attempt(ErrorKind::kPeerLost, [&] { link = &agent_.membership().link_to(url); }) || link->admitted())
+    if (attempt(ErrorKind::kPeerLost,
+                [&] { link = &agent_.membership().link_to(url, targets_.at(url).name); }) ||
+        link->admitted())
       return stop(url);
     targets_.at(url).link = link;
   });

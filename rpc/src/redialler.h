@@ -13,8 +13,10 @@ class Redialler {
 
   explicit Redialler(AgentCore& agent) : agent_(agent) {}
 
-  /// Tries with growing pauses until a pipe to `url` is admitted. Changes nothing if it is trying already.
-  void redial(const std::string& url);
+  /// Tries with growing pauses until a pipe to `url` is admitted. Only a worker called `name` is accepted,
+  /// or any if that is empty, since the port may have passed to another job. If it is trying already, only
+  /// the name changes.
+  void redial(const std::string& url, const std::string& name);
   [[nodiscard]] bool is_redialling(const std::string& url) const { return targets_.contains(url); }
   void stop(const std::string& url);
   void on_link_closed(const Link& link);
@@ -22,6 +24,7 @@ class Redialler {
 
  private:
   struct Target {
+    std::string name{};
     int attempts = 0;
     /// Either the timer runs until the next attempt, or `link` is being dialled.
     Engine::TimerId timer{};

@@ -167,7 +167,7 @@ std::vector<std::string> agent_seeds() {
           small(header(1, kAnswer), member("third", 8, 9, 0) + member("fourth", 9, 9, 0)) +
           small(header(2, kAnswer),
                 member("third", 8, 9, 1) + member("fourth", 9, 9, 2) + member("fifth", 9, 2, 0)) +
-          small(header(0, kLeader) + u64(1) + u64(1) + text("fake://nowhere")) +
+          small(header(0, kLeader) + u64(1) + u64(1) + text("fake://nowhere") + text("far")) +
           small(header(1, kWatchMembers)) + small(header(2, kSyncMembers)) + small(header(3, kWatchMembers)) +
           small(header(4, kWatchMembers, 8)),
       u8(kPeerDials | kOpenGroup) + hello(true) + user(kJoin) + small(request) + small(header(1, kAnswer)),

@@ -4,12 +4,13 @@
 #include <spawn.h>
 #include <sys/wait.h>
 
-#include "rpc/group.h"
+#include "rpc/news.h"
 
 namespace tensorway::rpc::test {
 namespace {
 
 using ::testing::AllOf;
+using ::testing::ElementsAre;
 using ::testing::HasSubstr;
 using ::testing::StartsWith;
 
@@ -17,6 +18,37 @@ struct Backends {
   std::string transport;
   std::string channel;
 };
+
+/// Has a worker join the open group of `leader` from `url`, and kills it.
+void lose_member(const Agent& leader, News& news, std::string name, std::string url) {
+  std::string program = WORKER_PROGRAM;
+  std::string contact = leader.url();
+  std::string transport = "shm";
+  const std::array<char*, 6> arguments{program.data(), contact.data(), transport.data(),
+                                       name.data(),    url.data(),     nullptr};
+  pid_t worker = 0;
+  ASSERT_EQ(posix_spawn(&worker, program.c_str(), nullptr, nullptr, arguments.data(), environ), 0);
+  EXPECT_EQ(news.next(), name + " joined 1");
+  kill(worker, SIGKILL);
+  waitpid(worker, nullptr, 0);
+  EXPECT_EQ(news.next(), name + " lost 1");
+}
+
+TEST(RedialTest, AWorkerOfAnotherJobAtALostMembersAddressIsNotDrawnIn) {
+  const std::string prefix = "shm://redial-" + std::to_string(getpid());
+  News news;
+  const Agent leader = open_agent("w0", 0, [&](Agent& agent) { news.follow(agent); });
+  lose_member(leader, news, "first", prefix + "-first");
+  Agent stranger("stranger", builtin_registry(), Config::defaults(), {.url = prefix + "-first"});
+  stranger.start_open(7);
+  // This one's address is redialled after the first one's.
+  lose_member(leader, news, "second", prefix + "-second");
+  Agent restarted("second", builtin_registry(), Config::defaults(), {.url = prefix + "-second"});
+  restarted.start_open(1);
+  EXPECT_EQ(news.next(), "second restarted 2");
+  EXPECT_THAT(names_in(leader), ElementsAre("w0", "second"));
+  EXPECT_THAT(names_in(stranger), ElementsAre("stranger"));
+}
 
 class ProcessTest : public ::testing::TestWithParam<Backends> {
  protected:
