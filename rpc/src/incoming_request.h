@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <optional>
 #include <variant>
 
@@ -90,8 +91,8 @@ struct IncomingRequest {
   bool abandoned = false;
   /// Its caller timed out before it started. It still runs if it has `kRunsLate`.
   bool expired = false;
-  /// Its caller timed out after it had started.
-  bool overdue = false;
+  /// Its caller timed out after it had started. The handler reads this without the lock.
+  std::atomic<bool> overdue = false;
   /// Its caller cancelled it after it had started, but before it turned out to be resumable.
   bool cancel_refused = false;
   /// What its handler waits for now.

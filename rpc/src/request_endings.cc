@@ -34,7 +34,11 @@ void RequestDispatcher::expire(MessageId id) {
   const std::string state = state_of(*request);
   link_.send_control_in_metadata(kCallState, std::as_bytes(std::span(state)), 0, id);
   fail_creations(id, late);
-  (request->started ? request->overdue : request->expired) = true;
+  if (request->started) {
+    request->overdue = true;
+  } else {
+    request->expired = true;
+  }
   if (can_be_abandoned(*request) && (request->header.flags & kRunsLate) == 0) abandon(request, late);
 }
 

@@ -59,7 +59,7 @@ Responder::~Responder() {
 
 const WorkerInfo& Responder::caller() const { return alive(request_).link->peer(); }
 
-bool Responder::expired() const { return alive(request_).expired; }
+bool Responder::expired() const { return alive(request_).expired || request_->overdue; }
 
 Future<void> Responder::respond(Message response) {
   detail::OutgoingMessage outgoing = pack_response(alive(request_), std::move(response), /*is_item=*/false);

@@ -6,6 +6,7 @@ import sys
 import threading
 import time
 import weakref
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -221,6 +222,40 @@ def test_an_owner_frees_a_value_whose_reference_was_dropped_before_it_was_made()
     until(lambda: metric("client_active_calls") == 0)
     rpc.rpc_sync("w2", set_gate, (True,))
     until(lambda: rpc.rpc_sync("w2", count_once_made) == 0)
+
+
+def late_reference(owner):
+    reference = rpc.remote(owner, Value) if owner else rpc.RRef(Value())
+    wait_at_gate()
+    return reference
+
+
+@pytest.mark.parametrize("owner", [None, "w1"], ids=["callee", "third"])
+@pytest.mark.parametrize("scope", [nullcontext, autograd.context, torch.autograd.profiler_legacy.profile])
+def test_an_owner_frees_a_value_whose_reference_was_in_a_late_result(owner, scope):
+    def count():
+        return rpc.rpc_sync(owner or "w2", count_alive)
+
+    until(lambda: count() == 0)
+    rpc.rpc_sync("w2", set_gate, (False,))
+    with scope():
+        call = rpc.rpc_async("w2", late_reference, (owner,), timeout=0.3)
+        with pytest.raises(tensorway.TimedOut):
+            call.wait()
+        rpc.rpc_sync("w2", set_gate, (True,))
+        until(lambda: count() == 0)
+
+
+def test_an_owner_frees_a_value_whose_reference_was_in_a_late_fetch():
+    rpc.rpc_sync("w2", set_gate, (False,))
+    outer = rpc.remote("w2", late_reference, (None,))
+    until(lambda: rpc.rpc_sync("w2", count_alive) == 1)
+    with pytest.raises(RuntimeError, match="RPC ran for more than"):
+        outer.to_here(timeout=0.1)
+    rpc.rpc_sync("w2", set_gate, (True,))
+    assert use(outer.to_here()) == 8
+    del outer
+    until(lambda: rpc.rpc_sync("w2", count_alive) == 0)
 
 
 def test_remote_modules_train_like_local_ones():

@@ -111,7 +111,7 @@ class Responder {
   ~Responder();
 
   [[nodiscard]] const WorkerInfo& caller() const;
-  /// Whether the caller had timed out before the handler started, which needs `Delivery::runs_late`.
+  /// Whether the caller is known to have timed out, so that it will discard the response.
   [[nodiscard]] bool expired() const;
 
   /// Never blocks. `response` has the request's response type or is an `EXCEPTION`; if it has not, or cannot

@@ -146,6 +146,10 @@ struct ServedRequest {
     } catch (const std::exception& error) {
       response = wrap(MessageType::TORCH_RET, *torch_rpc::createExceptionResponse(error, -1));
     }
+    respond(std::move(response));
+  }
+
+  void respond(Message response) {
     active.end();
     deferred.reset();
     responder.respond(std::move(response));
@@ -362,6 +366,7 @@ void TorchAgent::serve(Message request, Responder& responder) {
     late.raise();
   }
   if (type == TorchType::RREF_USER_DELETE) shared_->early_deletes.note(inner);
+  const std::int64_t reference_id = detail::next_reference_id();
   const c10::intrusive_ptr<JitFuture> result = (*cb_)(*inner, std::move(streams));
   // An argument that is returned needs no copy, if nothing else has it.
   inner.reset();
@@ -369,8 +374,16 @@ void TorchAgent::serve(Message request, Responder& responder) {
   auto served = std::make_shared<ServedRequest>(
       ServedRequest{shared_, agent_->borrow(), std::move(responder), std::move(active)});
   if (!result->completed()) served->deferred.emplace(shared_->deferred_calls);
-  result->addCallback([shared = shared_, served = std::move(served), type](JitFuture& done) {
-    served->answer(done);
+  result->addCallback([shared = shared_, served = std::move(served), type, reference_id](JitFuture& done) {
+    if (served->responder.expired() && detail::next_reference_id() != reference_id && done.hasValue()) {
+      // On a thread of its own, since this one may hold the GIL. A shutdown waits for the answer.
+      served->agent.post([shared, served, late = done.value().toCustomClass<torch_rpc::Message>()] {
+        shared->options.run_task([&] { detail::drop_late_result(*late, shared->options); });
+        served->respond(Message::exception("its caller has timed out"));
+      });
+    } else {
+      served->answer(done);
+    }
     if (may_make_reference(type)) shared->repeat_early_deletes();
   });
 }

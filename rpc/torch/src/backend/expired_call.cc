@@ -2,9 +2,12 @@
 
 #include <torch/csrc/distributed/autograd/rpc_messages/rpc_with_autograd.h>
 #include <torch/csrc/distributed/autograd/rpc_messages/rpc_with_profiling_req.h>
+#include <torch/csrc/distributed/autograd/rpc_messages/rpc_with_profiling_resp.h>
 #include <torch/csrc/distributed/rpc/python_call.h>
 #include <torch/csrc/distributed/rpc/python_remote_call.h>
+#include <torch/csrc/distributed/rpc/python_resp.h>
 #include <torch/csrc/distributed/rpc/rref_context.h>
+#include <torch/csrc/distributed/rpc/rref_proto.h>
 #include <torch/csrc/distributed/rpc/script_remote_call.h>
 #include <torch/csrc/distributed/rpc/utils.h>
 
@@ -46,6 +49,30 @@ void drop_expired(const torch_rpc::Message& request, const TorchAgentOptions& op
                   torch_rpc::ForkId::fromIValue(remote->retForkId()), c10::PyObjectType::get(), reason);
     options.unpickle(remote->serializedPyObj());
   }
+}
+
+void drop_late_result(const torch_rpc::Message& response, const TorchAgentOptions& options) {
+  namespace wrappers = ::torch::distributed::autograd;
+  // Reading a response attaches its tensors to a graph, and these are the function's own.
+  std::vector<at::Tensor> tensors;
+  for (const at::Tensor& tensor : response.tensors()) tensors.push_back(tensor.detach());
+  const auto copy = c10::make_intrusive<torch_rpc::Message>(std::vector(response.payload()),
+                                                            std::move(tensors), response.type());
+  torch_rpc::MessageType wrapped_type = response.type();
+  // This reads the references in a result of TorchScript.
+  std::unique_ptr<torch_rpc::RpcCommandBase> command;
+  if (response.type() == torch_rpc::MessageType::FORWARD_AUTOGRAD_RESP) {
+    command = std::move(*wrappers::RpcWithAutograd::fromMessage(*copy)).moveWrappedRpc();
+  } else if (response.type() == torch_rpc::MessageType::RUN_WITH_PROFILING_RESP) {
+    command = std::move(*wrappers::RpcWithProfilingResp::fromMessage(*copy)).moveWrappedRpc();
+  } else if (response.type() != torch_rpc::MessageType::EXCEPTION) {
+    command = torch_rpc::deserializeResponse(*copy, wrapped_type);
+  }
+  if (options.unpickle == nullptr) return;
+  if (const auto* result = dynamic_cast<const torch_rpc::PythonResp*>(command.get()))
+    options.unpickle(result->serializedPyObj());
+  if (auto* fetched = dynamic_cast<torch_rpc::PythonRRefFetchRet*>(command.get()))
+    options.unpickle(torch_rpc::SerializedPyObj::fromIValues(fetched->values()));
 }
 
 }  // namespace tensorway::rpc::detail

@@ -9,4 +9,8 @@ namespace tensorway::rpc::detail {
 /// `reason` as its error.
 void drop_expired(const torch_rpc::Message& request, const TorchAgentOptions& options, const Error& reason);
 
+/// Reads and drops the references in a response that its caller will discard. Torch has counted them as sent,
+/// and would keep their values for ever.
+void drop_late_result(const torch_rpc::Message& response, const TorchAgentOptions& options);
+
 }  // namespace tensorway::rpc::detail
