@@ -1,5 +1,6 @@
 #include "tensorway/weights/publisher.h"
 
+#include <algorithm>
 #include <limits>
 
 #include "tensorway/network.h"
