@@ -90,7 +90,9 @@ def main():
     network = Network(2)
     names = [f"{network.address(host)} node{host}\n" for host in range(2)]
     Path("hosts").write_text("127.0.0.1 localhost\n" + "".join(names))
-    shell("mount --bind hosts /etc/hosts")
+    # There is no name server here, and torch would wait 5 s for one at each connection.
+    Path("nsswitch.conf").write_text("hosts: files\n")
+    shell("for file in hosts nsswitch.conf; do mount --bind $file /etc/$file; done")
     page = Path(sys.argv[1]).read_text()
     write_files(page)
     if sys.argv[2:] == ["--quick"]:
