@@ -89,7 +89,7 @@ def bench_ray(rounds: int) -> Figures:
         time.sleep(5)
         return steps[name]()
 
-    # By then tensorway has given its spare buffers back to the system.
+    # As between the steps of a job. By then, memory that was freed is slow to get again.
     figures["256 MiB after 5 s"] = {
         name: 1e3 * statistics.median(after_idling(name) for _ in range(3)) for name in steps
     }

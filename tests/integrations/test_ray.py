@@ -3,6 +3,7 @@
 import gc
 import os
 import signal
+import time
 
 import pytest
 import ray
@@ -12,6 +13,7 @@ from ray.experimental.rdt.util import get_tensor_transport_manager
 
 import tensorway
 import tensorway.integrations.ray
+from tensorway.integrations._spare_buffers import SpareBuffers
 
 PATIENCE = 60
 LARGE = 3 << 20
@@ -127,6 +129,27 @@ def test_an_object_is_freed_with_its_last_reference(actors, transport):
     del reference
     get(source.run.remote(lambda state: wait_tensor_freed(state["kept"], PATIENCE)))
     assert get(source.run.remote(exposures, transport)) == 0
+
+
+def test_memory_is_reused_only_once_no_view_of_it_is_left(actors):
+    def filled(value):
+        return get(actors[0].make.remote(lambda _: torch.full([LARGE], value)))
+
+    view = filled(1.0)[5:].numpy()
+    address = filled(2.0).data_ptr()
+    again = filled(3.0)
+    assert again.data_ptr() == address
+    assert (view == 1).all() and (again == 3).all()
+
+
+def test_spare_buffers_are_bounded_and_expire():
+    with tensorway.Context() as context:
+        bounded, brief = SpareBuffers(context._native, 25, PATIENCE), SpareBuffers(context._native, 25, 0.2)
+        for buffers in bounded, brief:
+            [buffers.take(10) for _ in range(3)]
+        assert len(bounded._spare) == 2
+        while brief._spare:
+            time.sleep(0.01)
 
 
 def keep_sparse(state):

@@ -29,12 +29,14 @@ from .._context import Context
 from .._errors import Error, InvalidArgument, TimedOut
 from .._futures import Future
 from .._one_sided import Exposure, Handle, Transfer
+from ._spare_buffers import SpareBuffers
 
 __all__ = ["BorrowingTransport", "Transport"]
 
 _DEVICE_TYPES = ["cpu", "cuda"]
 # From this size on, torch maps new memory for each tensor, and faulting that in takes longer than the copy.
 _MIN_CACHED_BYTES = 1 << 20
+_MAX_SPARE_BYTES, _SPARE_SECONDS = 1 << 30, 60
 
 
 @dataclass
@@ -75,6 +77,7 @@ class Transport(TensorTransportManager):
         url = f"tcp://[{address}]:0" if ":" in address else f"tcp://{address}:0"
         self._listener = self._context.listen("" if os.environ.get("TENSORWAY_INTERFACE") else url)
         self._exposures: dict[str, Exposure] = {}
+        self._buffers = SpareBuffers(self._context._native, _MAX_SPARE_BYTES, _SPARE_SECONDS)
 
     def tensor_transport_backend(self) -> str:
         return "TENSORWAY"
@@ -103,8 +106,7 @@ class Transport(TensorTransportManager):
         size = math.prod(shape) * dtype.itemsize
         if device.type != "cpu" or size < _MIN_CACHED_BYTES:
             return torch.empty(shape, dtype=dtype, device=device)
-        memory = memoryview(self._context._native.allocate(size, None))
-        return torch.frombuffer(memory, dtype=dtype).view(shape).detach()
+        return torch.frombuffer(self._buffers.take(size), dtype=dtype).view(shape).detach()
 
     def _to_expose(self, tensor: torch.Tensor) -> torch.Tensor:
         return self._empty(tensor.shape, tensor.dtype, tensor.device).copy_(tensor)
