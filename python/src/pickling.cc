@@ -14,9 +14,6 @@
 namespace tensorway::python {
 namespace {
 
-/// A pickler's memo never shrinks and is wiped after each use, so one that has done a big job is not reused.
-constexpr std::size_t kMaxBytesForReuse = 1024;
-
 /// Python objects that the package installs on import. They are never freed.
 struct PicklingHooks {
   py::handle new_pickler;
@@ -31,12 +28,15 @@ struct PicklingHooks {
   py::handle tensor;
   py::handle parameter;
   py::handle rref;
+  py::handle memo_name;
+  py::handle first_memo;
+  std::string_view memo_prefix;
 } pickling_hooks;
 
-/// A pickler's bound methods.
+/// A pickler that is not in use, and its bound method.
 struct Pickler {
+  py::handle pickler;
   py::handle dump;
-  py::handle clear_memo;
 };
 
 Pickler spare_pickler;
@@ -184,18 +184,21 @@ PyObject* restore_rref(PyObject* number) {
   return rref_to_python(rpc::detail::RRefAccess::make(input->references[index])).release().ptr();
 }
 
+// Pickle imports a function's module at both ends of each message, which would take a quarter of a call with
+// one tensor. So a pickler starts with `tensor` in its memo, and a prefix puts it into the unpickler's.
 void dump_by_reference(py::handle value, const PickleOutput& output) {
-  py::object dump = py::reinterpret_steal<py::object>(std::exchange(spare_pickler.dump, {}));
-  py::object clear_memo = py::reinterpret_steal<py::object>(std::exchange(spare_pickler.clear_memo, {}));
-  if (!dump) {
-    const py::object pickler = call(pickling_hooks.new_pickler);
+  auto pickler = py::reinterpret_steal<py::object>(std::exchange(spare_pickler.pickler, {}));
+  auto dump = py::reinterpret_steal<py::object>(std::exchange(spare_pickler.dump, {}));
+  const auto reset_memo = [&] { py::setattr(pickler, pickling_hooks.memo_name, pickling_hooks.first_memo); };
+  if (!pickler) {
+    pickler = call(pickling_hooks.new_pickler);
     dump = pickler.attr("dump");
-    clear_memo = pickler.attr("clear_memo");
+    reset_memo();
   }
+  output.unencoded.payload += pickling_hooks.memo_prefix;
   call(dump, {value});
-  if (output.unencoded.payload.size() > kMaxBytesForReuse) return;
-  call(clear_memo);
-  if (!spare_pickler.dump) spare_pickler = {dump.release(), clear_memo.release()};
+  reset_memo();
+  if (!spare_pickler.dump) spare_pickler = {pickler.release(), dump.release()};
 }
 
 }  // namespace
@@ -257,6 +260,13 @@ void bind_pickling(py::module_& module) {
                pickling_hooks.special_types = special_types.release();
                pickling_hooks.reduce_special = reduce_special.release();
              });
+  module.def("install_memo", [](py::object first_memo, py::bytes prefix) {
+    pickling_hooks.memo_name = checked(PyUnicode_InternFromString("memo")).release();
+    pickling_hooks.first_memo = first_memo.release();
+    pickling_hooks.memo_prefix = prefix;
+    prefix.release();
+  });
+  module.attr("first_tensor") = pickling_hooks.tensor;
   const py::class_<EndOfBorrowed> end_of_borrowed(module, "EndOfBorrowed");
   module.def("borrowed_alias", rpc::detail::borrow);
   module.def("install_borrowing", [](py::type borrowed, py::function first, py::function without) {

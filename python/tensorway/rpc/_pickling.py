@@ -21,6 +21,7 @@ from . import _borrowing, _main_module, _native, _numpy_arrays, _operators
 
 _PROTOCOL = 5
 _DEFINITION_CODE = int.from_bytes(b"TWY\0", "big")
+_TENSOR_CODE = _DEFINITION_CODE + 1
 _MESSAGE = SimpleNamespace(write=_native.write)
 _STANDARD_REDUCERS = (torch.Tensor.__reduce_ex__, torch.nn.Parameter.__reduce_ex__)
 # It arrives with a `grad_fn` if its message is part of an autograd graph.
@@ -208,9 +209,14 @@ def _storage(whole: torch.Tensor, dtype: torch.dtype | None) -> Any:
 
 
 def install() -> None:
-    # An extension code spares unpickling an import in each call. `tensor` gets none: pickle does not memoize
-    # codes, which would slow a message that has many tensors.
+    # An extension code spares unpickling an import in each call.
     copyreg.add_extension(_native.__name__, "definition", _DEFINITION_CODE)
+    # Not under its own name: pickle does not memoize codes, which would slow a message that has many tensors.
+    copyreg.add_extension(_native.__name__, "first_tensor", _TENSOR_CODE)
+    seeded = pickle.Pickler(io.BytesIO(), _PROTOCOL)
+    seeded.memo = {id(_native.first_tensor): (0, _native.first_tensor)}  # type: ignore[assignment]
+    prefix = pickle.EXT4 + _TENSOR_CODE.to_bytes(4, "little") + pickle.MEMOIZE + pickle.POP
+    _native.install_memo(seeded.memo, prefix)
     _borrowing.install()
     _main_module.install()
     _native.install_arrays(_numpy_arrays.target_of)
