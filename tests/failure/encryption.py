@@ -296,11 +296,11 @@ def check_mesh(dialler, listener, network):
 
 def check_ucx(dialler, listener, network):
     listener.submit(listen, channels=["ucx"]).result(TIMEOUT)
-    listener.submit(echo_all)
+    echoed = listener.submit(echo_all)
     error, addresses = dialler.submit(send, URL, 1, channels=["ucx"]).result(TIMEOUT)
     if error is not None and "this tensorway lacks" in error:
         return print(f"skipped: {error}")
-    assert error is None, error
+    assert error is None, (error, echoed.result(TIMEOUT))
     assert [set(each) for each in addresses] == [{network.address(0)}, {ADDRESS}]
 
 

@@ -67,6 +67,9 @@ class Network:
                 ip -n host{host} link set lo up
                 ip -n host{host} route add default via 10.77.{host}.1
             """)
+        # The kernel reports a carrier up to a second later, and until then UCX passes the interface over.
+        for host in range(hosts):
+            shell(f"until ip -n host{host} link show eth0 | grep -q 'state UP'; do sleep 0.01; done")
 
     def address(self, host):
         return f"10.77.{host}.2"

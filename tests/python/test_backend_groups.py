@@ -124,6 +124,8 @@ def lose_one(rank, folder, how):
     join(rank, 3, folder, peer_timeout_s=2, rpc_timeout=0)
     if rank == 0:
         pid, rref = rpc.rpc_sync("w1", os.getpid), rpc.remote("w1", echo, (1,))
+        # The value may overtake the answer to `remote`. If that is lost, torch will not send the reference.
+        until(rref.confirmed_by_owner)
         assert rref.to_here() == 1
         pending = rpc.rpc_async("w1", time.sleep, (PATIENCE,))
         unmade = rpc.remote("w1", time.sleep, (PATIENCE,))

@@ -293,9 +293,12 @@ def test_an_interrupted_wait_loses_no_item(stream, tmp_path):
     items = stream(stalling, "interrupted", tmp_path / "gate")
     assert next(items) == 1
     asyncio.run(give_up(items))
-    threading.Timer(0.05, os.kill, (os.getpid(), signal.SIGINT)).start()
+    # A shell's background job ignores this signal.
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
     with pytest.raises(KeyboardInterrupt):
+        threading.Timer(0.05, os.kill, (os.getpid(), signal.SIGINT)).start()
         next(items)
+    signal.signal(signal.SIGINT, before)
     (tmp_path / "gate").touch()
     assert next(items) == 2
 

@@ -41,6 +41,9 @@ def hosts() -> Iterator[Hosts]:
         for launcher, address in zip(launchers, ADDRESSES, strict=True):
             for step in [f"address add {address}/24 dev eth0", "link set eth0 up", "link set lo up"]:
                 set_up(*launcher, "ip", *step.split())
+        # The kernel reports a carrier up to a second later, and until then UCX passes the interface over.
+        for launcher in launchers:
+            set_up(*launcher, "sh", "-c", "until ip link show eth0 | grep -q 'state UP'; do sleep 0.01; done")
         yield launchers
 
 
