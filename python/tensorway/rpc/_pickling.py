@@ -214,7 +214,7 @@ def install() -> None:
     # Not under its own name: pickle does not memoize codes, which would slow a message that has many tensors.
     copyreg.add_extension(_native.__name__, "first_tensor", _TENSOR_CODE)
     seeded = pickle.Pickler(io.BytesIO(), _PROTOCOL)
-    seeded.memo = {id(_native.first_tensor): (0, _native.first_tensor)}  # type: ignore[assignment]
+    seeded.memo = {id(_native.first_tensor): (0, _native.first_tensor)}
     prefix = pickle.EXT4 + _TENSOR_CODE.to_bytes(4, "little") + pickle.MEMOIZE + pickle.POP
     _native.install_memo(seeded.memo, prefix)
     _borrowing.install()
