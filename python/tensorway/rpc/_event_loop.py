@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import asyncio
 import logging
-import os
 import threading
 from collections import deque
 from collections.abc import AsyncIterator, Callable, Coroutine, Generator
@@ -258,16 +257,11 @@ def stop(url: str, timeout: float | None) -> bool:
     return True
 
 
-def _forget_in_child() -> None:
+def take_inherited_loops() -> list[_Loop]:
+    """For a forked child, which must never drop them: that would run their tasks' `finally` blocks."""
     global _lock
     _lock = threading.Lock()
-    # Dropping a loop would run its tasks' `finally` blocks, and change the parent's epoll set.
-    _inherited.extend(_loops.values())
-    _loops.clear()
-
-
-_inherited: list[_Loop] = []
-os.register_at_fork(after_in_child=_forget_in_child)
+    return [_loops.pop(url) for url in list(_loops)]
 
 
 def install() -> None:

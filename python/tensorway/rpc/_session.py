@@ -156,6 +156,7 @@ def _forget_in_child() -> None:
         leak(active)
     active = None
     init_lock = threading.Lock()
+    leak(_event_loop.take_inherited_loops())
     _leak_running()
 
 
