@@ -121,6 +121,10 @@ def memory(field):
     return int(Path("/proc/self/status").read_text().partition(f"{field}:")[2].split()[0]) / 1024
 
 
+def count_threads():
+    return len(os.listdir("/proc/self/task"))
+
+
 def peak_growth():
     """The peak above what the process has now, from here on."""
     Path("/proc/self/clear_refs").write_text("5")

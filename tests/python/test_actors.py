@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy
 import pytest
 import torch
-from harness import echo, frozen, group, memory, until
+from harness import count_threads, echo, frozen, group, memory, until
 
 import tensorway
 from tensorway import autograd, rpc
@@ -376,10 +376,6 @@ def test_an_actor_that_waits_for_room_in_a_queue_that_waits_for_it_gets_the_chai
     with pytest.raises(tensorway.InvalidArgument, match="deadlock"):
         logs[0].rpc_sync().run(call_back_then_flood, *logs)
     assert rpc.rpc_sync("w1", wait_here, ("sync", logs[1])) == QUEUE + 2
-
-
-def count_threads():
-    return len(os.listdir("/proc/self/task"))
 
 
 def test_ten_thousand_actors_hold_no_threads():

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from harness import PATIENCE, PROCESSES, echo, join, options, run_workers, started, until
+from harness import PATIENCE, PROCESSES, echo, freeze, join, options, run_workers, started, until
 
 import tensorway
 from tensorway import rpc
@@ -31,8 +31,16 @@ def names():
     return [info.name for info in rpc.get_worker_infos()]
 
 
+entered = []
+
+
+def has_entered():
+    return bool(entered)
+
+
 def member(rank, folder, dismissed):
     enter(f"w{rank}", rank, folder, **IMPATIENT)
+    entered.append(rank)
     until(lambda: dismissed.value)
     rpc.shutdown()
 
@@ -90,11 +98,9 @@ def test_killed_worker_restarts_under_its_name(tmp_path, news, dismissed):
         dismissed.value = True
 
 
-def freeze(name):
+def freeze_worker(name):
     pid = rpc.rpc_sync(name, os.getpid)
-    os.kill(pid, signal.SIGSTOP)
-    tasks = list(Path(f"/proc/{pid}/task").iterdir())
-    until(lambda: all("(stopped)" in (task / "status").read_text() for task in tasks))
+    freeze(pid)
     return pid
 
 
@@ -103,7 +109,7 @@ def test_frozen_worker_returns_in_a_new_epoch_and_meets_newcomers(tmp_path, news
         assert news.next() == "w1 joined 1"
         first = news.last.incarnation
         rpc.rpc_sync("w1", remember, ("before",))
-        pid = freeze("w1")
+        pid = freeze_worker("w1")
         with pytest.raises(tensorway.PeerLost, match=r'peer lost.*"w1"'):
             rpc.rpc_sync("w1", echo, (torch.ones(1 << 20),), timeout=0)
         assert news.next() == "w1 lost 1"
@@ -127,9 +133,11 @@ def directory():
 def test_frozen_worker_is_replaced(tmp_path, news, dismissed):
     with started(member, [1], tmp_path, dismissed, may_fail=[1]):
         assert news.next() == "w1 joined 1"
-        pid = freeze("w1")
+        pid = freeze_worker("w1")
         with started(member, [1], tmp_path, dismissed):
             assert [news.next(), news.next()] == ["w1 lost 1", "w1 restarted 2"]
+            # Until then the newcomer also dials the old address, where a living namesake would refuse it.
+            until(lambda: rpc.rpc_sync("w1", has_entered))
             os.kill(pid, signal.SIGCONT)
             assert rpc.rpc_sync("w1", os.getpid) != pid
             os.kill(pid, signal.SIGKILL)
@@ -170,7 +178,7 @@ def test_peer_that_holds_the_gil_is_not_given_up(tmp_path):
 def with_one_frozen(rank, folder, victim):
     join(rank, 3, folder, **IMPATIENT)
     witness, other = sorted({0, 1, 2} - {victim})
-    pid = freeze(victim) if rank == witness else None
+    pid = freeze_worker(victim) if rank == witness else None
     try:
         if rank == witness:
             stuck = rpc.rpc_async(victim, echo, (1,))

@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy
 import pytest
 import torch
-from harness import echo, group, run_script, until
+from harness import count_threads, echo, group, run_script, until
 
 import tensorway
 from tensorway import autograd, rpc
@@ -261,10 +261,6 @@ def test_autocast_forgets_its_casts_although_its_block_has_changed_threads(strea
     streams = [stream(cast_weights) for _ in range(4)]
     until(is_paused)
     assert [list(items)[-2:] for items in streams] == [[1, 2]] * 4
-
-
-def count_threads():
-    return len(os.listdir("/proc/self/task"))
 
 
 def test_paused_generators_hold_no_threads(stream, key):
