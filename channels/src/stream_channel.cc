@@ -80,7 +80,12 @@ std::optional<std::size_t> StreamChannel::undelivered() const {
 // The receiver.
 
 void StreamChannel::recv(TransferId id, Ranges target, Completion done) {
-  receives_.add(id, target, std::move(done))->cursor = Cursor(target);
+  // The sender may close the pipe at "done", which would fail a receive whose copies are still under way.
+  const auto transfer = receives_.add(id, target, [this, id, done = std::move(done)](const Failure& outcome) {
+    if (!receives_.aborted()) tell(id, Word::kDone);
+    done(outcome);
+  });
+  transfer->cursor = Cursor(target);
   tell(id, Word::kGo);
   // Most likely nothing has arrived yet, so wait for readiness instead of trying to read.
   in_.blocked |= in_.idle();
@@ -88,18 +93,14 @@ void StreamChannel::recv(TransferId id, Ranges target, Completion done) {
 }
 
 void StreamChannel::discard(TransferId id) {
-  end_receive(*receives_.find_or_add(id), std::nullopt);
+  if (receives_.find_or_add(id)->live()) tell(id, Word::kDone);
+  receives_.end(id, std::nullopt);
   advance(attempt(ErrorKind::kPeerLost, [&] { deliver_early(id); }));
 }
 
 bool StreamChannel::stop_receiving(TransferId id) {
-  if (const std::shared_ptr<Entry> transfer = receives_.find(id)) end_receive(*transfer, receive_stopped());
+  receives_.end(id, receive_stopped());
   return true;
-}
-
-void StreamChannel::end_receive(Entry& transfer, const Failure& outcome) {
-  if (transfer.live()) tell(transfer.id(), Word::kDone);
-  transfer.end(outcome);
 }
 
 void StreamChannel::read_header() {
@@ -120,8 +121,7 @@ detail::Vector<iovec> StreamChannel::accept(Entry& transfer, const SegmentHeader
   const bool live = transfer.live();
   detail::Vector<iovec> pieces;
   if (kind == Kind::kRevoked || (kind == Kind::kComplete && (!live || transfer.cursor.remaining() == 0))) {
-    end_receive(transfer, kind == Kind::kRevoked ? revoked() : Failure());
-    receives_.remove(id);
+    receives_.remove(id, kind == Kind::kRevoked ? revoked() : Failure());
     return pieces;
   }
   if (kind != Kind::kData || size == 0 || size > kStepBytes || (live && size > transfer.cursor.remaining()))
@@ -141,7 +141,7 @@ void StreamChannel::deliver_early(TransferId id) {
     run_step(
         engine_,
         [bytes = std::move(segment.bytes), pieces = std::move(pieces)] { scatter(bytes.get(), pieces); },
-        [transfer](const Failure& failure) { transfer->end_copy(failure); });
+        [self = shared_from_this(), transfer](const Failure& failure) { transfer->end_copy(failure); });
   }
 }
 

@@ -44,7 +44,6 @@ class StreamChannel final : public Channel,
   };
 
   void tell(TransferId id, Word word) { host_.send_control(WireWriter().put(id).put(word).bytes()); }
-  void end_receive(Entry& transfer, const Failure& outcome);
   void write_next();
   void write_segment(const std::shared_ptr<Entry>& transfer, std::size_t most_bytes);
   void read_header();

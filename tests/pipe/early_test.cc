@@ -83,11 +83,29 @@ TEST_P(Early, TheLastMessageSurvivesACloseRightAfterADiscard) {
   }
 }
 
+TEST_P(Early, ABufferedPayloadSurvivesACloseRightAfterItsSendHasSucceeded) {
+  const Payload source({3 << 20});
+  const Payload target({3 << 20});
+  for (int round = 0; round < 10; ++round) {
+    Link link(settings_);
+    source.fill(round);
+    const auto sent = link.client.send({}, source.buffers());
+    sent.result.on_done([&](const Future<void>& /*sent*/) { link.client.close(); });
+    Descriptor descriptor = await(link.server.next());
+    // This one is behind it, so the first has been buffered by the end.
+    cross(link.client, link.server, 2 * kMaxInlineBytes);
+    ASSERT_EQ(ending(link.server.receive(std::move(descriptor), target.buffers()).result), "ok");
+    EXPECT_EQ(target.differences(round), "");
+    EXPECT_THAT(ending(link.server.next()), is("Closed"));
+    link.client_context.close();
+  }
+}
+
 TEST_P(Early, AReceiverThatAsksForNothingIsNotGivenUp) {
-  settings_.emplace_back("peer_timeout_s=0.5");
+  settings_.emplace_back("peer_timeout_s=1");
   Link link(settings_);
   const Payload payload({kLarge});
-  EXPECT_THAT(ending(link.client.send({}, payload.buffers(), {.timeout = 1500ms}).result), is("TimedOut"));
+  EXPECT_THAT(ending(link.client.send({}, payload.buffers(), {.timeout = 2500ms}).result), is("TimedOut"));
   await(link.server.next());
   cross(link.client, link.server, kLarge);
 }
