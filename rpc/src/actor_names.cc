@@ -79,7 +79,7 @@ void confirm_actor_name(const Reference& actor, std::string_view name, Timeout t
   Future<Message> answer;
   {
     const Engine::Lock lock(core.engine());
-    answer = core.ask(peer, kFindActor, std::as_bytes(std::span(name)), timeout);
+    answer = core.call_control(peer, {.type = kFindActor}, std::as_bytes(std::span(name)), timeout);
   }
   answer.wait(check);
   const std::string& holder = answer.get().payload;

@@ -301,27 +301,18 @@ Operation<void> AgentCore::post(WorkerId to, Message message, const SendOptions&
   return send<void>(to, std::move(message), options, {}, std::mem_fn(&Link::post));
 }
 
-Future<Message> AgentCore::call_control(Link& link, MessageType type, std::uint8_t flags, Epoch epoch) {
+Future<Message> AgentCore::call_control(Link& link, Header header, Bytes metadata, Timeout timeout) {
   // `kReply` traffic is sent even if the pipe's queue is full.
-  OutgoingMessage request({.type = type, .id = ++last_id_}, kNoLane, Traffic::kReply);
-  request.header.flags = flags;
-  request.header.epoch = epoch;
-  return link.call(request, {}).result;
-}
-
-Future<Message> AgentCore::call_control(Peer& to, MessageType type, std::uint8_t flags, Epoch epoch) {
-  try {
-    return call_control(membership_.link_to(to), type, flags, epoch);
-  } catch (const Error& error) {
-    return Promise<Message>::failed(engine(), error);
-  }
-}
-
-Future<Message> AgentCore::ask(Peer& to, MessageType type, Bytes metadata, Timeout timeout) {
-  OutgoingMessage request({.type = type, .id = ++last_id_}, kNoLane, Traffic::kReply);
+  OutgoingMessage request({.type = header.type, .id = ++last_id_}, kNoLane, Traffic::kReply);
+  request.header.flags = header.flags;
+  request.header.epoch = header.epoch;
   request.append_metadata(metadata);
+  return link.call(request, timeout).result;
+}
+
+Future<Message> AgentCore::call_control(Peer& to, Header header, Bytes metadata, Timeout timeout) {
   try {
-    return membership_.link_to(to).call(request, timeout).result;
+    return call_control(membership_.link_to(to), header, metadata, timeout);
   } catch (const Error& error) {
     return Promise<Message>::failed(engine(), error);
   }
@@ -330,7 +321,7 @@ Future<Message> AgentCore::ask(Peer& to, MessageType type, Bytes metadata, Timeo
 std::vector<Future<Message>> AgentCore::flush_links() {
   std::vector<Future<Message>> flushes;
   for (const auto& link : membership_.links()) {
-    if (link->take_unflushed()) link->last_flush = call_control(*link, kFlush);
+    if (link->take_unflushed()) link->last_flush = call_control(*link, {.type = kFlush});
     // This includes a flush that an earlier barrier started before it timed out.
     if (link->last_flush.valid() && !link->last_flush.done()) flushes.push_back(link->last_flush);
   }

@@ -90,12 +90,11 @@ class AgentCore final : public tensorway::detail::ListenerEnd::Sink,
   /// The epoch of what this thread sends.
   [[nodiscard]] Epoch current_epoch() const;
 
-  /// Sends a control request, which the peer's agent answers without a handler: see protocol.h.
-  Future<Message> call_control(Link& link, MessageType type, std::uint8_t flags = 0, Epoch epoch = 0);
+  /// Sends a control request, which the peer's agent answers without a handler: see protocol.h. `header`
+  /// gives its type, flags and epoch.
+  Future<Message> call_control(Link& link, Header header, Bytes metadata = {}, Timeout timeout = {});
   /// The same, and dials if there is no link.
-  Future<Message> call_control(Peer& to, MessageType type, std::uint8_t flags, Epoch epoch);
-  /// The same, with metadata and a time-out.
-  Future<Message> ask(Peer& to, MessageType type, Bytes metadata, Timeout timeout);
+  Future<Message> call_control(Peer& to, Header header, Bytes metadata = {}, Timeout timeout = {});
   /// Sends `kFlush` on each link that has carried one-way messages. Each future succeeds once the peer has
   /// counted those as work.
   std::vector<Future<Message>> flush_links();

@@ -18,7 +18,7 @@ Barrier::~Barrier() {
   if (reply_.valid()) {
     // Withdraw the report. The coordinator replies to it in any case, perhaps with a result that it had
     // reached already.
-    agent_.call_control(coordinator(), kBarrier, kWithdrawn, 0);
+    agent_.call_control(coordinator(), {.type = kBarrier, .flags = kWithdrawn});
     shared.unread_reply = std::move(reply_);
     shared.unread_is_join = joining_;
   }
@@ -144,7 +144,8 @@ void Barrier::report() {
   for (; &coordinator() != &agent_.worker_table().self() && Clock::now() < coordinator().assumed_dead_until;
        ++coordinator_)
     redialled_ = false;
-  reply_ = agent_.call_control(coordinator(), kBarrier, std::exchange(flags_, 0), cutoff_);
+  reply_ = agent_.call_control(coordinator(),
+                               {.type = kBarrier, .flags = std::exchange(flags_, 0), .epoch = cutoff_});
 }
 
 bool Barrier::take_reply(bool& again) {

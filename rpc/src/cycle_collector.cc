@@ -90,7 +90,7 @@ void CycleCollector::flush() {
     const Engine::Lock lock(agent_.engine());
     agent_.references().flush();
     for (const auto& link : std::set(agent_.membership().links())) {
-      if (link->admitted()) flushes.push_back(agent_.call_control(*link, kFlush));
+      if (link->admitted()) flushes.push_back(agent_.call_control(*link, {.type = kFlush}));
     }
   }
   for (const Future<Message>& flush : flushes) flush.wait();

@@ -20,6 +20,7 @@ void MemberPublisher::publish(const Peer& peer) {
   MemberRecord::write(held_, peer);
   ++version_;
   release();
+  start_syncs_if_all_follow();
 }
 
 void MemberPublisher::release() {
@@ -50,7 +51,8 @@ void MemberPublisher::on_watch(Link& link, const Header& header) {
     // It is one version behind until it acknowledges the list.
     Follower& follower =
         followers_[&link] = {acknowledged_.insert(released_ - 1), 0, header.id, list_members()};
-    return answer_poll(link, follower);
+    answer_poll(link, follower);
+    return start_syncs_if_all_follow();
   }
   Follower& follower = found->second;
   acknowledged_.erase(std::exchange(follower.acknowledged, acknowledged_.insert(follower.sent)));
@@ -60,10 +62,44 @@ void MemberPublisher::on_watch(Link& link, const Header& header) {
 }
 
 void MemberPublisher::on_link_closed(Link& link) {
+  // If it has only stopped watching, it asks its new leader once it has these answers.
+  while (const auto sync = syncs_.extract(&link)) answer_when_acknowledged(link, sync.mapped());
   const auto follower = followers_.extract(&link);
   if (follower.empty()) return;
   acknowledged_.erase(follower.mapped().acknowledged);
   run_acknowledged();
+}
+
+void MemberPublisher::on_sync(Link& link, MessageId id) {
+  if (syncs_.empty()) {
+    agent_.engine().cancel_timer(syncs_timer_);
+    syncs_timer_ = agent_.engine().start_timer(agent_.context()->config().peer_timeout, [this] {
+      syncs_timer_ = {};
+      start_syncs();
+    });
+  }
+  syncs_.emplace(&link, id);
+  start_syncs_if_all_follow();
+}
+
+void MemberPublisher::start_syncs_if_all_follow() {
+  if (followers_.size() >= agent_.open_group().present().size()) start_syncs();
+}
+
+void MemberPublisher::start_syncs() {
+  agent_.engine().cancel_timer(syncs_timer_);
+  while (!syncs_.empty()) {
+    const auto sync = syncs_.extract(syncs_.begin());
+    answer_when_acknowledged(*sync.key(), sync.mapped());
+  }
+}
+
+void MemberPublisher::answer_when_acknowledged(Link& link, MessageId id) {
+  when_acknowledged([this, weak = link.weak_from_this(), id] {
+    const std::shared_ptr<Link> asker = weak.lock();
+    if (asker && !asker->closed()) asker->acknowledge(id);
+    agent_.engine().dispose(asker);
+  });
 }
 
 void MemberPublisher::when_acknowledged(Callback<void()> action) {
@@ -96,6 +132,8 @@ void MemberPublisher::resume() {
 void MemberPublisher::close() {
   followers_.clear();
   acknowledged_.clear();
+  syncs_.clear();
+  agent_.engine().cancel_timer(syncs_timer_);
   pause_.succeed();
   // Running them would tell peers of acknowledgements that never came.
   agent_.engine().defer([actions = std::exchange(actions_, {})] {});

@@ -26,8 +26,10 @@ class MemberPublisher {
   void on_watch(Link& link, const Header& header);
   void on_link_closed(Link& link);
 
-  /// Runs `action`, under the lock, once every follower has acknowledged all changes up to now.
-  void when_acknowledged(Callback<void()> action);
+  /// Answers `kSyncMembers` once every member has acknowledged all changes up to now. A new leader first
+  /// waits for the members to follow it, since it might shut down before they have asked for its list. That
+  /// wait ends after `peer_timeout`, because in a split group some follow another leader.
+  void on_sync(Link& link, MessageId id);
 
   /// Holds back later changes until `resume`. A leader does this just before it shuts down, so that each
   /// change reaches either all followers or none. The future succeeds once all have the earlier ones.
@@ -52,7 +54,12 @@ class MemberPublisher {
   /// Gives all followers the changes that are in `held_`, unless paused.
   void release();
   void answer_poll(Link& link, Follower& follower) const;
+  /// Runs `action`, under the lock, once every follower has acknowledged all changes up to now.
+  void when_acknowledged(Callback<void()> action);
   void run_acknowledged();
+  void answer_when_acknowledged(Link& link, MessageId id);
+  void start_syncs();
+  void start_syncs_if_all_follow();
 
   AgentCore& agent_;
   Version version_ = 1;
@@ -65,6 +72,9 @@ class MemberPublisher {
   /// For each follower, the version that it has acknowledged.
   std::multiset<Version> acknowledged_;
   std::deque<std::pair<Version, Callback<void()>>> actions_;
+  /// The `kSyncMembers` requests that wait for members to follow, and the timer that ends their wait.
+  std::multimap<Link*, MessageId> syncs_;
+  Engine::TimerId syncs_timer_;
 };
 
 }  // namespace tensorway::rpc::detail

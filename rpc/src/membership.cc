@@ -159,7 +159,8 @@ std::vector<Future<Message>> Membership::announce_leaving(bool leaving) {
   for (const auto& link : links_) {
     // A link without a hello from this end yet gets the news in that.
     if (link->number == 0 || link->member() == &agent_.worker_table().self()) continue;
-    Future<Message> answer = agent_.call_control(*link, kLeave, leaving ? 0 : kWithdrawn);
+    Future<Message> answer =
+        agent_.call_control(*link, {.type = kLeave, .flags = leaving ? std::uint8_t{0} : kWithdrawn});
     // An attempt to redial a lost worker is not worth waiting for.
     if (link->member() != nullptr) answers.push_back(std::move(answer));
   }

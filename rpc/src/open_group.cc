@@ -62,7 +62,8 @@ void OpenGroup::follow_leader() {
   const Peer* const peer = leader();
   Link* const link = peer != nullptr ? peer->links.front() : nullptr;
   if (link == leader_link_.get()) return;
-  if (leader_link_ && !leader_link_->closed()) agent_.call_control(*leader_link_, kWatchMembers, kWithdrawn);
+  if (leader_link_ && !leader_link_->closed())
+    agent_.call_control(*leader_link_, {.type = kWatchMembers, .flags = kWithdrawn});
   agent_.engine().dispose(std::exchange(leader_link_, link != nullptr ? link->shared_from_this() : nullptr));
   ++generation_;
   agent_.engine().cancel_timer(unconfirmed_timer_);
@@ -79,7 +80,7 @@ void OpenGroup::follow_leader() {
 }
 
 void OpenGroup::watch(bool first) {
-  const Future<Message> answer = agent_.call_control(*leader_link_, kWatchMembers);
+  const Future<Message> answer = agent_.call_control(*leader_link_, {.type = kWatchMembers});
   when_done(agent_.engine(), answer,
             [this, agent = agent_.shared_from_this(), link = leader_link_, generation = generation_, answer,
              first] {
@@ -147,7 +148,7 @@ void OpenGroup::apply(const MemberRecord& record) {
   }
   unconfirmed_.erase(peer);
   if (record.state == State::kLeaving && peer->present && !peer->links.empty())
-    flushes_.push_back(agent_.call_control(*peer->links.front(), kFlush));
+    flushes_.push_back(agent_.call_control(*peer->links.front(), {.type = kFlush}));
   if (peer->connected || peer == &agent_.worker_table().self()) return;
   if (record.state == State::kAlive) {
     if (!peer->said_goodbye && !membership.redialler().is_redialling(peer->info.url))
@@ -215,11 +216,7 @@ bool OpenGroup::handle(Link& link, const Header& header, Bytes metadata) {
   } else if (header.type == kWatchMembers) {
     publisher_.on_watch(link, header);
   } else if (header.type == kSyncMembers) {
-    publisher_.when_acknowledged([this, weak = link.weak_from_this(), id = header.id] {
-      const std::shared_ptr<Link> asker = weak.lock();
-      if (asker && !asker->closed()) asker->acknowledge(id);
-      agent_.engine().dispose(asker);
-    });
+    publisher_.on_sync(link, header.id);
   } else if (header.type == kLeader) {
     on_leader(link, WireReader(metadata));
   } else {
@@ -245,11 +242,11 @@ bool OpenGroup::sync_with_leader(const std::function<bool(const Future<Message>&
       if (agent_.closed()) return true;
       generation = generation_;
       if (leader_link_) {
-        answers.push_back(agent_.call_control(*leader_link_, kSyncMembers));
+        answers.push_back(agent_.call_control(*leader_link_, {.type = kSyncMembers}));
       } else {
         // As the leader, this worker has dialled every member, and each learns of it from its hello.
         for (const auto& [seniority, peer] : present_) {
-          if (!peer->connected) answers.push_back(agent_.call_control(*peer, kFlush, 0, 0));
+          if (!peer->connected) answers.push_back(agent_.call_control(*peer, {.type = kFlush}));
         }
       }
     }
@@ -303,7 +300,8 @@ void OpenGroup::introduce(const std::vector<std::string>& urls, Timeout timeout,
     for (; next != urls.end() && answers.size() < at_once; ++next) {
       if (!known.insert(*next).second) continue;
       const Engine::Lock lock(agent_.engine());
-      answers.emplace_back(*next, agent_.call_control(agent_.membership().link_to(*next), kMembers));
+      answers.emplace_back(*next,
+                           agent_.call_control(agent_.membership().link_to(*next), {.type = kMembers}));
     }
     for (const auto& [url, answer] : answers) {
       await(answer);

@@ -75,7 +75,7 @@ inline constexpr auto kBarrier = static_cast<MessageType>(0x05);
 inline constexpr auto kMembers = static_cast<MessageType>(0x09);
 /// A long poll for changes among those: see `MemberPublisher`. With `kWithdrawn`, the sender stops watching.
 inline constexpr auto kWatchMembers = static_cast<MessageType>(0xe5);
-/// Answered once all who watch the receiver have acknowledged every change up to now.
+/// Answered once all members have acknowledged every change up to now: see `MemberPublisher::on_sync`.
 inline constexpr auto kSyncMembers = static_cast<MessageType>(0xe9);
 /// The metadata holds the `Seniority` and the URL of the sender's leader.
 inline constexpr auto kLeader = static_cast<MessageType>(0xd7);

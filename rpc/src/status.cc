@@ -23,9 +23,8 @@ constexpr std::chrono::seconds kRelayAllowance{2};
 /// Users' names need not be UTF-8.
 std::string dump(const Json& json) { return json.dump(-1, ' ', true, Json::error_handler_t::replace); }
 
-double age_of(Clock::time_point began) {
-  return std::chrono::duration<double>(std::chrono::round<std::chrono::milliseconds>(Clock::now() - began))
-      .count();
+double in_seconds(Clock::duration age) {
+  return std::chrono::duration<double>(std::chrono::round<std::chrono::milliseconds>(age)).count();
 }
 
 /// Sorts the first `kMaxListed` entries by `key`, and drops the rest.
@@ -51,11 +50,12 @@ void add_incoming_calls(Json& report, AgentCore& agent) {
   report["waiting"] = requests.size() - running;
   keep_first(requests, [](const auto* request) { return std::pair(!request->started, request->arrived_at); });
   Json& calls = report["calls"] = Json::array();
+  const Clock::time_point now = Clock::now();
   for (const IncomingRequest* request : requests) {
     calls.push_back({{"function", function_of(*request)},
                      {"caller", request->link->peer().name},
                      {"state", request->started ? "running" : "waiting"},
-                     {"age_s", age_of(request->arrived_at)},
+                     {"age_s", in_seconds(now - request->arrived_at)},
                      {"waits_for", agent.waits().describe(*request)}});
   }
 }
@@ -69,9 +69,11 @@ void add_outgoing_calls(Json& report, AgentCore& agent) {
   }
   keep_first(open, [](const auto& entry) { return entry.second->began; });
   Json& calls = report["outgoing"] = Json::array();
+  const Clock::time_point now = Clock::now();
   for (const auto& [link, call] : open)
-    calls.push_back(
-        {{"function", call->name()}, {"callee", link->peer().name}, {"age_s", age_of(call->began)}});
+    calls.push_back({{"function", call->name()},
+                     {"callee", link->peer().name},
+                     {"age_s", in_seconds(now - call->began)}});
 }
 
 Json traffic_with(const PeerMetrics& peer) {
@@ -132,7 +134,7 @@ std::string ask_group(AgentCore& agent, Clock::duration timeout, InterruptCheck 
       if (gone && peer.left) continue;
       answers.emplace_back(&peer.info,
                            gone ? Promise<Message>::failed(agent.engine(), PeerLost(peer.loss_reason))
-                                : agent.ask(peer, kStatus, {}, timeout));
+                                : agent.call_control(peer, {.type = kStatus}, {}, timeout));
     }
   }
   std::ranges::sort(answers, {}, [](const auto& answer) { return answer.first->id; });

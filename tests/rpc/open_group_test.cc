@@ -11,6 +11,7 @@ namespace tensorway::rpc::test {
 namespace {
 
 using ::testing::AllOf;
+using ::testing::Contains;
 using ::testing::ElementsAre;
 using ::testing::HasSubstr;
 using ::testing::StartsWith;
@@ -101,6 +102,19 @@ TEST_F(OpenGroupTest, TheNextInSeniorityTakesOverFromTheLeader) {
   EXPECT_THAT(names_in(newcomer), ElementsAre("w1", "w2", "w3", "new"));
   EXPECT_EQ(news_.next(), "new joined 1");
   EXPECT_FALSE(agents_[3].pipe_info(2));
+}
+
+TEST_F(OpenGroupTest, AllKnowANewcomerThatJoinsRightAfterTheLeaderHasGone) {
+  constexpr WorkerId kSize = 24;
+  gather(kSize, kSize - 1);
+  for (WorkerId leader = 0; leader < 8; ++leader) {
+    const std::string name = "new" + std::to_string(leader);
+    Agent newcomer = open_agent(name, kSize + leader);
+    agents_[leader].shutdown();
+    newcomer.introduce({agents_[leader + 1].url()});
+    for (WorkerId id = leader + 1; id < kSize; ++id) ASSERT_THAT(names_in(agents_[id]), Contains(name)) << id;
+    agents_.push_back(std::move(newcomer));
+  }
 }
 
 TEST_F(OpenGroupTest, MembersThatLeaveWithTheirLeaderAreReportedAsLeftOnce) {
