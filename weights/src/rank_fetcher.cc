@@ -20,11 +20,14 @@ void RankFetcher::request(Version version) {
     selected_ = false;
   }
   connection_->send(Acquire{rank_.id, version});
-  leased_ = true;
+  leased_ = busy_ = true;
 }
 
 void RankFetcher::acquire(const StopCheck& check, std::string& warning) {
-  const auto lease = receive_from_rank(check).as<Acquired>();
+  const Message answer = connection_->receive(check);
+  busy_ = false;
+  if (answer.kind == Kind::kGone) throw version_gone(version_);
+  const auto lease = answer.as<Acquired>();
   if (!may_share_memory()) return;
   try {
     pin(lease);
@@ -53,6 +56,7 @@ void RankFetcher::pin(const Acquired& lease) {
 
 void RankFetcher::fetch(const Select& self, std::size_t window, const StopCheck& check) {
   window_ = window;
+  busy_ = true;
   if (!std::exchange(selected_, true)) connection_->send(self, body_of(encode(store_.selection(index_))));
   // Before the rank learns of it, and sends others here.
   store_.expect(index_, version_);
@@ -64,6 +68,8 @@ void RankFetcher::fetch(const Select& self, std::size_t window, const StopCheck&
           *connection_, 0, [&] { return receive_from_rank(check); }, check);
       break;
     }
+    // The rank has yet to forget this subscriber's last connection. Asking again rules that one out.
+    if (source.url == self.relay.url) continue;
     try {
       fetch_from_relay(source, check);
       break;
@@ -150,6 +156,7 @@ void RankFetcher::unpin() {
 void RankFetcher::abandon() {
   unpin();
   if (!std::exchange(leased_, false)) return;
+  if (!busy_) return connection_->send(Release{});
   store_.expect(index_, 0);
   connection_.reset();
   relay_.reset();

@@ -178,10 +178,17 @@ void Subscriber::stage(Version version, const StopCheck& check) {
   try {
     for (RankFetcher& fetcher : plan_->fetchers) fetcher.request(version);
     std::string warning;
+    Failure gone;
     for (RankFetcher& fetcher : plan_->fetchers) {
-      fetcher.acquire(check, warning);
+      try {
+        fetcher.acquire(check, warning);
+      } catch (const Cancelled& error) {
+        // The other ranks' answers are read too, so that their connections can be kept.
+        gone = error;
+      }
       if (!fetcher.pinned()) remote.push_back(&fetcher);
     }
+    if (gone) gone->raise();
     warn(warning);
     const Select self = remote.empty() ? Select{} : describe_relay();
     if (in_place_ && !remote.empty()) {

@@ -32,7 +32,8 @@ class RankFetcher {
   void commit(std::uint32_t chunk, std::span<const Array> targets) const;
 
   void unpin();
-  /// Also ends the lease and the requests under way. The chunks that have arrived stay.
+  /// Also ends the lease and the requests under way. The chunks that have arrived stay, and so does a
+  /// connection with no request under way: while a new one is dialled, a fast trainer drops the next version.
   void abandon();
   /// Unmaps the snapshots that are not pinned.
   void unmap() { mapped_.clear(); }
@@ -57,6 +58,8 @@ class RankFetcher {
   Version base_ = 0;
   std::size_t window_ = 0;
   bool leased_ = false;
+  /// Whether `connection_` may still bring answers, so that it cannot serve another version.
+  bool busy_ = false;
   std::optional<Connection> connection_;
   /// Whether `connection_` has had the selection.
   bool selected_ = false;
