@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cache, wraps
 from typing import Any
 
+import torch
 from torch.futures import Future
 
 from .. import Context
+from . import _native
 from ._options import WorkerInfo
 from ._session import current
 
@@ -119,3 +122,23 @@ def get_route(to: str | int | WorkerInfo) -> Route | None:
         unusable={name: reason for name, _, _, reason, _ in channels if reason},
         unlinked={name: pairs for name, _, _, _, pairs in channels if pairs},
     )
+
+
+@cache
+def patch_wait_all() -> None:
+    """Lets the agent see what `torch.futures.wait_all` waits for, since that blocks inside torch."""
+    original = torch.futures.wait_all
+
+    @wraps(original)
+    def wait_all(futures: Iterable[Any]) -> list[Any]:
+        futures = list(futures)
+        marks = [
+            _native.waiting_for(f, _native.How.BLOCKING) for f in futures if isinstance(f, _native.Future)
+        ]
+        try:
+            return original(futures)
+        finally:
+            # A traceback may keep this frame.
+            del marks
+
+    torch.futures.wait_all = wait_all

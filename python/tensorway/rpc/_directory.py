@@ -24,7 +24,7 @@ class Directory:
     """The signed URLs of an open group's members, oldest first, as the lines of one key.
 
     The list need be neither complete nor current: a newcomer needs only one living member, who tells it of
-    the others. It takes no lock, so a worker that dies while joining holds nobody up.
+    the others. No lock is held between store operations, so a worker that dies there holds nobody up.
     """
 
     def __init__(self, store: Store) -> None:

@@ -13,13 +13,13 @@ from torch.distributed import FileStore
 
 from .. import Error, InvalidArgument, TimedOut, _torch_compat
 from . import _devices, _event_loop, _exceptions, _native, _operators, _pickling, _session, functions
+from ._calls import patch_wait_all
 from ._directory import Directory
 from ._joining import WorkerSetup
 from ._options import BackendOptions, BackendType, WorkerInfo
 from ._rendezvous import Rendezvous, clear_fixed_group_key, open_store, rank_and_size
 from ._rref import RRef, constructor_of
 from ._session import Ranks, Session
-from ._status import patch_wait_all
 
 _devices.install()
 _event_loop.install()

@@ -3,11 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterable
-from functools import cache, wraps
 from typing import Any
-
-import torch
 
 from .. import InvalidArgument
 from . import _native
@@ -32,23 +28,3 @@ def status(timeout: float = 2.0) -> Status:
     if not 0 < timeout <= _LONGEST_TIMEOUT:
         raise InvalidArgument(f"timeout must be over 0 and at most {_LONGEST_TIMEOUT} seconds, not {timeout}")
     return Status(json.loads(current().worker.status(timeout)))
-
-
-@cache
-def patch_wait_all() -> None:
-    """Lets the agent see what `torch.futures.wait_all` waits for, since that blocks inside torch."""
-    original = torch.futures.wait_all
-
-    @wraps(original)
-    def wait_all(futures: Iterable[Any]) -> list[Any]:
-        futures = list(futures)
-        marks = [
-            _native.waiting_for(f, _native.How.BLOCKING) for f in futures if isinstance(f, _native.Future)
-        ]
-        try:
-            return original(futures)
-        finally:
-            # A traceback may keep this frame.
-            del marks
-
-    torch.futures.wait_all = wait_all
