@@ -25,6 +25,10 @@ class FrozenPeer : public OnEveryBackend {};
 
 TEST_P(FrozenPeer, IsGivenUpForGoodAndItsBuffersAreReleased) {
   const Peer peer({}, settings_);
+  // A process's first TLS handshake makes its key, which under a sanitizer can outlast the short time-out.
+  Context patient = make_context(settings_);
+  await(patient.connect(peer.url()).connected());
+  patient.close();
   Context context = make_context(with(settings_, kImpatient));
   Pipe pipe = context.connect(peer.url());
   echo(pipe, kLarge);

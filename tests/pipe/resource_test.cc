@@ -57,6 +57,8 @@ TEST_P(Resources, AllGoWithTheContext) {
 }
 
 TEST_P(Resources, AnIdleContextSleeps) {
+  // Further stripes would still be opening after the echo.
+  settings_.emplace_back("stripes=1");
   Context context = make_context(settings_);
   Pipe pipe = context.connect(peer_.url());
   echo(pipe, 200'000);
@@ -68,6 +70,8 @@ TEST_P(Resources, AnIdleContextSleeps) {
 }
 
 TEST_P(Resources, AForkedChildFindsThemClosedAndLeavesTheParentsAlone) {
+  // A further stripe could still be in its handshake, and the child would inherit OpenSSL's locks as held.
+  settings_.emplace_back("stripes=1");
   const auto foreign = open_descriptors();
   std::optional context = make_context(settings_);
   std::optional listener = context->listen();

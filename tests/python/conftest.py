@@ -1,4 +1,5 @@
 import os
+from contextlib import ExitStack
 
 import pytest
 import torch
@@ -36,6 +37,12 @@ def pair():
     """The two ends of a pipe."""
     with tensorway.Context() as here, tensorway.Context() as there, here.listen() as listener:
         yield there.connect(listener.url), listener.accept().wait(PATIENCE)
+
+
+@pytest.fixture
+def stack():
+    with ExitStack() as stack:
+        yield stack
 
 
 @pytest.fixture

@@ -95,12 +95,14 @@ def until(condition):
 def freeze(pid):
     """Returns once all threads have stopped, which is some time after the signal."""
 
-    def all_stopped():
-        tasks = Path(f"/proc/{pid}/task").iterdir()
-        return all((task / "stat").read_text().rpartition(") ")[2][0] == "T" for task in tasks)
+    def has_stopped_or_ended(thread):
+        try:
+            return (thread / "stat").read_text().rpartition(") ")[2][0] == "T"
+        except (FileNotFoundError, ProcessLookupError):
+            return True
 
     os.kill(pid, signal.SIGSTOP)
-    until(all_stopped)
+    until(lambda: all(map(has_stopped_or_ended, Path(f"/proc/{pid}/task").iterdir())))
 
 
 @contextmanager

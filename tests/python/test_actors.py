@@ -354,6 +354,9 @@ def test_an_actor_may_call_itself_if_it_does_not_wait():
 def flood(log):
     for n in range(QUEUE + 1):
         log.rpc_async().add(n)
+        if n % (QUEUE // 4) == 0:
+            # The pipe's credit comes back ahead of this answer, so only the actor's queue fills.
+            rpc.rpc_sync(log.owner(), int)
 
 
 def test_an_actor_that_fills_its_own_queue_is_refused():

@@ -38,6 +38,11 @@ def has_entered():
     return bool(entered)
 
 
+def wait_until_entered(name):
+    """The news of a join comes before the newcomer has written the store's file, which it locks for that."""
+    until(lambda: rpc.rpc_sync(name, has_entered))
+
+
 def member(rank, folder, dismissed):
     enter(f"w{rank}", rank, folder, **IMPATIENT)
     entered.append(rank)
@@ -87,6 +92,7 @@ def test_killed_worker_restarts_under_its_name(tmp_path, news, dismissed):
         assert news.next() == "w1 joined 1"
         first = news.last.incarnation
         assert rpc.rpc_sync("w1", remember, ("old",)) == ["old"]
+        wait_until_entered("w1")
         with pytest.raises(tensorway.PeerLost, match=r'peer lost.*"w1"'):
             rpc.rpc_sync("w1", signal.raise_signal, (signal.SIGKILL,))
     assert news.next() == "w1 lost 1"
@@ -99,6 +105,7 @@ def test_killed_worker_restarts_under_its_name(tmp_path, news, dismissed):
 
 
 def freeze_worker(name):
+    wait_until_entered(name)
     pid = rpc.rpc_sync(name, os.getpid)
     freeze(pid)
     return pid
@@ -116,8 +123,8 @@ def test_frozen_worker_returns_in_a_new_epoch_and_meets_newcomers(tmp_path, news
 
         with started(member, [2], tmp_path, dismissed):
             assert news.next() == "w2 joined 1"
-            # It has given up on w1 once it has struck its address out.
-            until(lambda: rpc.rpc_sync("w2", directory).count(b"://") == 2)
+            wait_until_entered("w2")
+            assert rpc.rpc_sync("w2", directory).count(b"://") == 2, "it has struck w1's address out"
             os.kill(pid, signal.SIGCONT)
             assert news.next() == "w1 returned 2"
             assert news.last.incarnation == first
@@ -137,7 +144,7 @@ def test_frozen_worker_is_replaced(tmp_path, news, dismissed):
         with started(member, [1], tmp_path, dismissed):
             assert [news.next(), news.next()] == ["w1 lost 1", "w1 restarted 2"]
             # Until then the newcomer also dials the old address, where a living namesake would refuse it.
-            until(lambda: rpc.rpc_sync("w1", has_entered))
+            wait_until_entered("w1")
             os.kill(pid, signal.SIGCONT)
             assert rpc.rpc_sync("w1", os.getpid) != pid
             os.kill(pid, signal.SIGKILL)

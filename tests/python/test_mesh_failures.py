@@ -262,7 +262,8 @@ STUCK_CONTROLLER = textwrap.dedent("""
     with context, mesh.active_mesh(world := mesh.world_mesh(context, context.request_hosts(1), 2)):
         pipe = mesh.create_pipe(helper)
         processes = *fetch_all(process_id()), *fetch_all(pipe.pop([], dtype=torch.int64))
-        stuck = block_where(torch.tensor(True))
+        # Plans `~` now: inference runs weakref callbacks, in which Python would drop a KeyboardInterrupt.
+        stuck = ~block_where(torch.tensor(True))
         with mesh.active_stream(mesh.Stream("side")):
             sleeping = world.spawn(Sleeper).sleep()
         try:

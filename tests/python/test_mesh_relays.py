@@ -85,7 +85,9 @@ def test_the_controller_talks_to_one_rank_of_each_host():
         assert probe.peers().result(PATIENCE) == expected
 
         # A relay hands each rank only its part.
-        assert fetch_all(mesh.scatter(parts, "gpu")[0]) == [0, MIB, 2 * MIB] * 2
+        firsts = mesh.scatter(parts, "gpu")[0]
+        assert fetch_all(firsts) == [0, MIB, 2 * MIB] * 2
+        # `firsts` stays: dropping it is a command for both hosts, and could share a batch with the upload.
         with mesh.active_mesh(ranks(host=1)):
             before = traffic(ranks, "bytes_sent")
             assert mesh.replicate(local).sum().item() == MIB

@@ -188,6 +188,7 @@ def test_the_command_explains_a_url_that_is_no_workers(context):
 
 def serve_until_killed(rank, size, folder):
     join(rank, size, folder)
+    (folder / "joined").touch()
     signal.pause()
 
 
@@ -196,7 +197,7 @@ def test_a_dead_worker_is_listed_as_lost(tmp_path, size):
     with started(serve_until_killed, [1], size, tmp_path, may_fail=[1]):
         join(0, size, tmp_path)
         try:
-            until(lambda: len(rpc.get_worker_infos()) == 2)
+            until((tmp_path / "joined").exists)
             os.kill(rpc.status(PATIENCE)["workers"][1]["pid"], signal.SIGKILL)
             until(lambda: rpc.status()["workers"][1]["state"] == "lost")
             assert re.search(r'w1 \(rank 1\) at \S+ is lost: .*"w1"', str(rpc.status()))

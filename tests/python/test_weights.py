@@ -1,4 +1,4 @@
-"""What arrives: shards, views, casts, ties, deltas, versions and refusals. Both ends are in this process."""
+"""What arrives: shards, views, casts, ties, deltas and versions. Both ends are in this process."""
 
 import asyncio
 import gc
@@ -9,13 +9,12 @@ import subprocess
 import sys
 import textwrap
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
 
 import numpy as np
 import pytest
 import torch
 from harness import PATIENCE, run_script, until
-from weights_peers import MIB, TCP, fill, free_url, model, values_in
+from weights_peers import MIB, TCP, fetch, fill, free_url, model, publish_all, values_in
 
 import tensorway
 from tensorway.weights import Publisher, Shard, Subscriber
@@ -29,28 +28,6 @@ INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 def options(request):
     """A subscriber's."""
     return request.param
-
-
-@pytest.fixture
-def stack():
-    with ExitStack() as stack:
-        yield stack
-
-
-def publish_all(stack, *by_rank):
-    """Publishes version 1 from a rank for each mapping, and returns the publishers."""
-    ranks = []
-    for rank, tensors in enumerate(by_rank):
-        url = ranks[0].url if ranks else None
-        ranks.append(stack.enter_context(Publisher(tensors, url, rank=rank, world_size=len(by_rank))))
-        ranks[-1].publish()
-    return ranks
-
-
-def fetch(url, tensors, **options):
-    with Subscriber(url, tensors, **options) as subscriber:
-        subscriber.update(timeout=PATIENCE)
-        return subscriber.metrics()
 
 
 def run_unshared(namespaces, script):
@@ -396,16 +373,6 @@ def test_a_tensor_that_changes_its_layout_in_the_same_memory_is_followed(stack):
         assert torch.equal(source, target)
 
 
-def test_ranks_that_disagree_on_the_version(stack):
-    first, second = publish_all(stack, {}, {})
-    first.publish(10)
-    for call in lambda: second.publish(11), lambda: fetch(first.url, {}):
-        with pytest.raises(
-            tensorway.InvalidArgument, match="rank 0 has published 10, and rank 1 has gone from 1 to 11"
-        ):
-            call()
-
-
 def test_autograd_learns_of_an_update(stack):
     weight = torch.ones(3, requires_grad=True)
     with Subscriber(publish_all(stack, {"w": torch.zeros(3)})[0].url, {"w": weight}) as subscriber:
@@ -413,60 +380,6 @@ def test_autograd_learns_of_an_update(stack):
         subscriber.update()
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         loss.backward()
-
-
-SAME = np.zeros(4)
-
-
-@pytest.mark.parametrize(
-    "wrong, message",
-    [
-        ({"nope": np.zeros(4)}, 'publishes no tensor "nope"'),
-        ({"a": np.zeros(5)}, r'tensor "a" is float64\[4\] at the trainer, and float64\[5\] here'),
-        ({"a": np.zeros(4, np.int64)}, 'tensor "a" .* only floating-point types are cast'),
-        ({"half": np.zeros(4)}, r'part of tensor "half" of shape \[2\] at offset \[2\]'),
-        ({"a": SAME, "b": SAME}, 'tensor "a" and tensor "b" are tied, but their sources are not'),
-        ({"a": SAME, "b": SAME[::-1]}, 'tensor "." and tensor "." overlap'),
-        ({"a": torch.zeros(1).expand(4)}, 'target of tensor "a" overlap'),
-        ({"a": Shard(np.zeros(2), [3], [4])}, 'shard of tensor "a", .* does not lie within'),
-        ({"a": np.broadcast_to(0.0, 4)}, "'a'.*read-only"),
-    ],
-)
-def test_a_wrong_target_is_named_before_anything_is_written(stack, wrong, message):
-    source = {name: np.ones(4) for name in ("good", "a", "b")} | {"half": Shard(np.ones(2), [0], [4])}
-    good = np.zeros(4)
-    with pytest.raises(tensorway.InvalidArgument, match=message):
-        fetch(publish_all(stack, source)[0].url, {"good": good} | wrong, in_place=True)
-    assert not good.any()
-
-
-@pytest.mark.parametrize("other", [np.ones(5), np.ones(4, np.float32)])
-def test_ranks_that_disagree_on_a_tensor(stack, other):
-    first = stack.enter_context(Publisher({"w": np.ones(4)}, world_size=2))
-    second = stack.enter_context(Publisher({"w": other}, first.url, rank=1, world_size=2))
-    for call in second.publish, first.publish, lambda: fetch(first.url, {}):
-        with pytest.raises(
-            tensorway.InvalidArgument, match=r'disagree on tensor "w": it is float64\[4\] on rank 0'
-        ):
-            call()
-
-
-def test_ranks_that_do_not_belong(stack):
-    url = publish_all(stack, {}, {})[0].url
-    for arguments, message in [
-        ({"rank": 1, "world_size": 3}, "disagree on world_size"),
-        ({"rank": 1, "world_size": 2}, "has joined as rank 1 already"),
-        ({"rank": 2, "world_size": 2}, "rank must be below world_size"),
-    ]:
-        with (
-            pytest.raises(tensorway.InvalidArgument, match=message),
-            Publisher({}, url, **arguments) as other,
-        ):
-            other.publish()
-    with pytest.raises(tensorway.InvalidArgument, match="needs the URL"):
-        Publisher({}, rank=1, world_size=2)
-    with pytest.raises(tensorway.InvalidArgument, match="not a URL"):
-        Subscriber("trainer0", {})
 
 
 def test_ranks_that_listen_on_a_wildcard_are_reached_where_rank_0_is():
@@ -512,28 +425,12 @@ def test_a_signal_handler_may_close_the_subscriber_that_it_interrupts():
     assert "Closed: the publisher or subscriber is closed" in run.stderr
 
 
-def test_the_secret_applies(stack):
-    publisher = stack.enter_context(Publisher(model(1), secret="the trainer's secret"))
-    publisher.publish()
-    with pytest.raises(tensorway.InvalidArgument, match="secret"):
-        fetch(publisher.url, model(), secret="somebody else's secret")
-    fetch(publisher.url, model(), secret="the trainer's secret")
-
-
 @pytest.mark.parametrize("channel", ["basic", "striped"])
 def test_over_tls(stack, channel):
     config, target = {"transports": ["tls"], "channels": [channel]}, model()
     publisher = stack.enter_context(Publisher(model(1), **config))
     publisher.publish()
     assert fetch(publisher.url, target, **config)["bytes_received"] == 4 * MIB and values_in(target) == {1}
-
-
-def test_a_stranger_is_refused_and_the_publisher_goes_on(stack, context):
-    (publisher,) = publish_all(stack, model(1))
-    pipe = context.connect(publisher.url)
-    pipe.send([], metadata=b"hello")
-    assert b"does not speak" in pipe.receive(timeout=PATIENCE).metadata
-    fetch(publisher.url, model())
 
 
 def test_metrics_show_the_path_the_versions_and_the_lag(stack, options):

@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 
 import pytest
-from harness import PATIENCE, frozen, peak_growth, run_script, until
+from harness import PATIENCE, freeze, frozen, peak_growth, run_script, until
 from weights_peers import MIB, TCP, Copy, Trainer, free_url, remote, values_in
 
 import tensorway
@@ -22,12 +22,6 @@ PATIENT = {"peer_timeout_s": 2 * PATIENCE}
 @pytest.fixture(params=[{}, TCP], ids=["shm", "tcp"])
 def link(request):
     return request.param
-
-
-@pytest.fixture
-def stack():
-    with ExitStack() as stack:
-        yield stack
 
 
 def on_host(index, **more):
@@ -219,12 +213,11 @@ def test_an_update_in_place_fails_if_the_trainer_goes_halfway(stack):
     relay = stack.enter_context(remote(Copy, url, rank=1, world_size=2, **TCP, **PATIENT))
     relay.call("update")
     copy = Copy(url, in_place=True, **TCP, peer_timeout_s=20 * PATIENCE)
-    with frozen(relay.pid):
-        updating = stack.enter_context(ThreadPoolExecutor()).submit(copy.update)
-        until(lambda: copy.metrics()["bytes_received"] > 0)
-        for rank in ranks:
-            rank.kill()
-        os.kill(relay.pid, signal.SIGKILL)
+    freeze(relay.pid)
+    updating = stack.enter_context(ThreadPoolExecutor()).submit(copy.update)
+    until(lambda: copy.metrics()["bytes_received"] > 0)
+    for process in *ranks, relay:
+        process.kill()
     with pytest.raises(tensorway.PeerLost, match="during an update in place"):
         updating.result()
     assert copy.subscriber.version == 0

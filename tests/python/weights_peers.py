@@ -14,9 +14,15 @@ MIB = 1 << 20
 TCP = {"transports": ["tls"], "channels": ["basic"]}
 
 
+_reserved = []
+
+
 def free_url():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return f"tcp://127.0.0.1:{probe.getsockname()[1]}"
+    """The port stays bound, without listening, so that the kernel gives it to nobody who asks for any."""
+    _reserved.append(holder := socket.socket())
+    holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    holder.bind(("127.0.0.1", 0))
+    return f"tcp://127.0.0.1:{holder.getsockname()[1]}"
 
 
 def model(value=0, mib=4):
@@ -40,6 +46,22 @@ def fill(tensors, value):
 
 def values_in(tensors):
     return {int(extreme) for array in tensors.values() for extreme in (array.min(), array.max())}
+
+
+def publish_all(stack, *by_rank):
+    """Publishes version 1 from a rank for each mapping, and returns the publishers."""
+    ranks = []
+    for rank, tensors in enumerate(by_rank):
+        url = ranks[0].url if ranks else None
+        ranks.append(stack.enter_context(weights.Publisher(tensors, url, rank=rank, world_size=len(by_rank))))
+        ranks[-1].publish()
+    return ranks
+
+
+def fetch(url, tensors, **options):
+    with weights.Subscriber(url, tensors, **options) as subscriber:
+        subscriber.update(timeout=PATIENCE)
+        return subscriber.metrics()
 
 
 class Trainer:

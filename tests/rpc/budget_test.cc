@@ -2,6 +2,8 @@
 
 #include <gmock/gmock.h>
 
+#include <thread>
+
 #include "rpc/group.h"
 
 namespace tensorway::rpc::test {
@@ -34,7 +36,7 @@ class BudgetTest : public testing::Test {
       return answer(request);
     });
     group_.start();
-    // With the channels open, a request is complete for the server once its descriptor is.
+    // Opens the channels, so that no fetch has to wait for one.
     for (WorkerId client = 1; client <= kClients; ++client)
       group_[client].call(0, {kEcho, "", {tensor_}}).result.get();
     before_ = fetched_by(group_[0]);
@@ -42,10 +44,14 @@ class BudgetTest : public testing::Test {
     entered_.await();
   }
 
-  /// In tensors, once the server has heard of every call so far.
-  std::uint64_t fetched() {
+  /// In tensors, once the server has begun `expected` fetches and has heard of every call so far.
+  std::uint64_t fetched(std::uint64_t expected) {
+    const auto count = [this] { return (fetched_by(group_[0]) - before_) / tensor_.size; };
+    // A fetch counts once its memory has been allocated, which later messages do not wait for.
+    for (const auto end = Clock::now() + 60s; count() < expected && Clock::now() < end;)
+      std::this_thread::yield();
     for (WorkerId client = 1; client <= kClients; ++client) group_[0].call(client, {kEcho}).result.get();
-    return (fetched_by(group_[0]) - before_) / tensor_.size;
+    return count();
   }
 
   void finish() {
@@ -65,7 +71,7 @@ TEST_F(BudgetTest, ManyClientsShareFourWindows) {
   for (WorkerId client = 1; client <= kClients; ++client) {
     for (int i = 0; i < 2; ++i) calls_.push_back(group_[client].call(0, {kAsk, "", {tensor_}}));
   }
-  EXPECT_EQ(fetched(), 4U);
+  EXPECT_EQ(fetched(4), 4U);
   finish();
 }
 
@@ -78,7 +84,7 @@ TEST_F(BudgetTest, SoDoManyLanesAndNoneIsLeftOut) {
     }
   }
   // Four that are behind others of their lanes, and four that are not.
-  EXPECT_EQ(fetched(), 8U);
+  EXPECT_EQ(fetched(8), 8U);
   finish();
 }
 
@@ -91,7 +97,7 @@ TEST_F(BudgetTest, ACancelledRequestIsNotFetched) {
     unwanted.released.wait();
   }
   finish();
-  EXPECT_EQ(fetched(), 2U);
+  EXPECT_EQ(fetched(2), 2U);
 }
 
 }  // namespace

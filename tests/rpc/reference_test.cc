@@ -123,7 +123,9 @@ TEST_F(ReferencesTest, AnotherAgentsCannotBeSent) {
 
 TEST_F(ReferencesTest, ALostUserHoldsNothingAndALostOwnersAreLost) {
   group_.start();
-  const Reference of_the_lost = make(0, 1);
+  const Reference of_the_lost = group_[0].reserve(1);
+  // Awaited, since a shutdown drops a handler that has not started.
+  group_[0].call(1, carrying(kMake, {of_the_lost})).result.get();
   const Reference by_the_lost = make(1, 0);
   group_[0].call(1, carrying(kEcho, {of_the_lost})).result.get();
   group_[1].call(0, carrying(kEcho, {by_the_lost})).result.get();

@@ -259,7 +259,9 @@ TEST_P(Stripes, OneThatFailsToConnectIsDialledAgain) {
 }
 
 TEST_P(Stripes, OfAThreadThatIsHeldUpAreNotTakenForStalledByEitherEnd) {
-  connect({"peer_timeout_s=1"}, {"peer_timeout_s=1"});
+  // Made first, since stripes that idle for half of the time-out are replaced, along with their threads.
+  const Payload payload({kLarge});
+  connect({"peer_timeout_s=2"}, {"peer_timeout_s=2"});
   open_stripes();
   const std::vector<pid_t> threads = io_threads_of(peer_->pid());
   ASSERT_FALSE(threads.empty());
@@ -268,9 +270,8 @@ TEST_P(Stripes, OfAThreadThatIsHeldUpAreNotTakenForStalledByEitherEnd) {
     ptrace(PTRACE_INTERRUPT, thread, nullptr, nullptr);
     waitpid(thread, nullptr, __WALL);
   }
-  const Payload payload({kLarge});
   const auto sent = pipe_->send({}, payload.buffers());
-  EXPECT_FALSE(sent.result.wait_for(2s));
+  EXPECT_FALSE(sent.result.wait_for(4s));
   for (const pid_t thread : threads) ptrace(PTRACE_DETACH, thread, nullptr, nullptr);
   EXPECT_EQ(ending(sent.result), "ok");
 }
@@ -284,7 +285,8 @@ TEST(Segments, OneThatWasNotAskedForEndsThePipe) {
   const Descriptors before = open_descriptors();
   cross(link.client, link.server, kLarge);
   const StripeHeader header{4711, 0};
-  for (const int socket : sockets_since(before)) send(socket, &header, sizeof header, MSG_NOSIGNAL);
+  // From one end only, since the other end's socket is closed as soon as this arrives.
+  ASSERT_EQ(send(sockets_since(before).at(0), &header, sizeof header, MSG_NOSIGNAL), ssize_t{sizeof header});
   EXPECT_THAT((std::array{ending(link.client.next()), ending(link.server.next())}),
               testing::Contains(AllOf(is("InvalidMessage"), HasSubstr("not asked for"))));
 }
