@@ -130,8 +130,10 @@ class NcclChannel final : public RendezvousChannel<NcclTransfer> {
 
   void on_go(NcclTransfer& transfer) override {
     tell(own_message().put(Word::kCommit).put(transfer.id()));
+    // Holds the result back until this end's kernel is seen to have ended, since the receiver may then close.
+    transfer.needs_peer = true;
     Job job{transfer.id(), transfer.link, Operation::kSend, cut_into_chunks(transfer.ranges(), SIZE_MAX),
-            begin_copy(transfer)};
+            begin_copy(transfer, [this, &transfer] { succeed(transfer); })};
     leads_ ? enqueue(std::move(job)) : unordered_.push_back(std::move(job));
   }
 
