@@ -63,7 +63,7 @@ TEST_F(RankFetcherTest, KeepsItsConnectionWhenAVersionIsGone) {
 
 TEST_F(RankFetcherTest, DoesNotDialItselfWhenTheRankStillKnowsItsLastConnection) {
   // Nothing can be dialled there, so a try would count as a retry.
-  const Select self{{"nowhere://self", 1}, "host", RelayTree::Reach::kAnyHost};
+  const Select self{{"nowhere://self"}, "host", RelayTree::Reach::kAnyHost};
   ChunkStore last_store = make_store();
   RankFetcher last(context_, 0, catalog_.ranks[0], last_store, traffic_);
   acquire(last, 1);
@@ -75,6 +75,19 @@ TEST_F(RankFetcherTest, DoesNotDialItselfWhenTheRankStillKnowsItsLastConnection)
   fetcher.fetch(self, 1, never_);
   EXPECT_EQ(store.version_of(0, 0), 1);
   EXPECT_EQ(traffic_.retries, 0);
+}
+
+TEST_F(RankFetcherTest, ThoseThatWereSentToAnAbandonedTryDoNotWaitForTheNext) {
+  Listener listener = context_.listen();
+  Connection follower(trainer_, listener.url());
+  const auto peer = std::make_shared<Connection>(context_, std::move(listener.accept().get()));
+  ChunkStore store = make_store();
+  store.expect(0, 1);
+  const Fetch request{store.id(0), 0, 0, 1, 0};
+  store.abandon(0);
+  store.expect(0, 1);
+  store.serve(peer, request);
+  EXPECT_EQ(follower.receive(never_).kind, Kind::kGone);
 }
 
 }  // namespace

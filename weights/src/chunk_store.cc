@@ -27,6 +27,11 @@ ChunkStore::ChunkStore(Context& context, Targets targets, std::vector<Selection>
   max_cached_bytes_ = can_relay_ ? std::max(min_cache_bytes, staging_bytes / 16) : 0;
 }
 
+std::uint64_t ChunkStore::id(std::uint32_t rank) const {
+  const std::lock_guard lock(mutex_);
+  return ranks_[rank].id;
+}
+
 Version ChunkStore::version_of(std::uint32_t rank, std::uint32_t chunk) const {
   const std::lock_guard lock(mutex_);
   return ranks_[rank].entries[chunk].version;
@@ -36,6 +41,12 @@ void ChunkStore::expect(std::uint32_t rank, Version version) {
   const std::lock_guard lock(mutex_);
   ranks_[rank].expected = version;
   for (const auto& [chunk, request] : std::exchange(ranks_[rank].waiting, {})) request.first->send(Gone{});
+}
+
+void ChunkStore::abandon(std::uint32_t rank) {
+  expect(rank, 0);
+  const std::lock_guard lock(mutex_);
+  ranks_[rank].id = random_id();
 }
 
 Buffer ChunkStore::writable_base(const Chunk& chunk, Buffer packed) const {
@@ -112,14 +123,14 @@ void ChunkStore::commit(std::uint32_t rank, std::uint32_t chunk) const {
 }
 
 void ChunkStore::serve(const Peer& peer, const Fetch& request) {
-  if (!can_relay_ || request.rank >= ranks_.size() || request.chunk >= ranks_[request.rank].entries.size() ||
-      request.version <= 0) {
-    throw InvalidMessage("a subscriber asks for a chunk that its relay never has");
-  }
+  if (request.rank >= ranks_.size()) return peer->send(Gone{});
   RankChunks& chunks = ranks_[request.rank];
   Entry entry;
   {
     const std::lock_guard lock(mutex_);
+    if (request.store != chunks.id) return peer->send(Gone{});
+    if (!can_relay_ || request.chunk >= chunks.entries.size() || request.version <= 0)
+      throw InvalidMessage("a subscriber asks for a chunk that its relay never has");
     entry = chunks.entries[request.chunk];
     if (entry.version != request.version) {
       if (chunks.expected != request.version) return peer->send(Gone{});

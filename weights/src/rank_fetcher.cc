@@ -54,9 +54,10 @@ void RankFetcher::pin(const Acquired& lease) {
   pinned_ = mapped_[id];
 }
 
-void RankFetcher::fetch(const Select& self, std::size_t window, const StopCheck& check) {
+void RankFetcher::fetch(Select self, std::size_t window, const StopCheck& check) {
   window_ = window;
   busy_ = true;
+  self.relay.store = store_.id(index_);
   if (!std::exchange(selected_, true)) connection_->send(self, body_of(encode(store_.selection(index_))));
   // Before the rank learns of it, and sends others here.
   store_.expect(index_, version_);
@@ -157,7 +158,7 @@ void RankFetcher::abandon() {
   unpin();
   if (!std::exchange(leased_, false)) return;
   if (!busy_) return connection_->send(Release{});
-  store_.expect(index_, 0);
+  store_.abandon(index_);
   connection_.reset();
   relay_.reset();
 }

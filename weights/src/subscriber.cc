@@ -155,7 +155,7 @@ void Subscriber::make_plan(std::uint64_t run, const StopCheck& check) {
       traffic_);
   plan_ = std::make_unique<Plan>(Plan{run, store});
   // Each subscriber starts at another rank, so that all ranks send from the start.
-  for (std::size_t step = 0, first = store->id() / 2; step < catalog.ranks.size(); ++step) {
+  for (std::size_t step = 0, first = random_id() / 2; step < catalog.ranks.size(); ++step) {
     const std::uint32_t rank = (first + step) % catalog.ranks.size();
     if (!store->selection(rank).empty())
       plan_->fetchers.emplace_back(context_, rank, catalog.ranks[rank], *store, traffic_);
@@ -283,11 +283,7 @@ Select Subscriber::describe_relay() {
   using enum RelayTree::Reach;
   const std::string address = host_in(server_->url());
   const bool on_loopback = address.starts_with("127.") || address == "::1";
-  return {{server_->url(), plan_->store->id()},
-          host_,
-          !plan_->store->can_relay() ? kNobody
-          : on_loopback              ? kLoopback
-                                     : kAnyHost};
+  return {{server_->url()}, host_, !plan_->store->can_relay() ? kNobody : on_loopback ? kLoopback : kAnyHost};
 }
 
 void Subscriber::relay(const Peer& peer, const Message& message) {
@@ -295,7 +291,7 @@ void Subscriber::relay(const Peer& peer, const Message& message) {
   std::unique_lock lock(shared_mutex_);
   const std::shared_ptr<ChunkStore> store = relayed_store_;
   lock.unlock();
-  store && store->id() == request.store ? store->serve(peer, request) : peer->send(Gone{});
+  store ? store->serve(peer, request) : peer->send(Gone{});
 }
 
 void Subscriber::unmap_snapshots() {

@@ -28,14 +28,18 @@ class ChunkStore {
   ChunkStore(Context& context, Targets targets, std::vector<Selection> by_rank, bool in_place,
              Traffic& traffic);
 
-  [[nodiscard]] std::uint64_t id() const { return id_; }
+  /// What a `Fetch` of this rank's chunks must name.
+  [[nodiscard]] std::uint64_t id(std::uint32_t rank) const;
   [[nodiscard]] const Selection& selection(std::uint32_t rank) const { return ranks_[rank].selection; }
   [[nodiscard]] Version version_of(std::uint32_t rank, std::uint32_t chunk) const;
   /// Staging buffers and CPU targets can be read at any time, but a GPU is not used between updates.
   [[nodiscard]] bool can_relay() const { return can_relay_; }
 
-  /// Says which version of a rank's chunks is on its way, or 0. Requests for that one wait for it.
+  /// Says which version of a rank's chunks is on its way. Requests for that one wait for it.
   void expect(std::uint32_t rank, Version version);
+  /// Turns away all who were sent here for this rank's chunks so far, by changing the id. Otherwise the next
+  /// try could be sent to one of them, and each would wait for the other.
+  void abandon(std::uint32_t rank);
 
   /// Takes a chunk of the expected version. Returns false if a delta has not led to the right checksum, as
   /// after the user has written to a target: the chunk then has no version. Throws `InvalidMessage`.
@@ -61,6 +65,7 @@ class ChunkStore {
   struct RankChunks {
     Selection selection;
     std::vector<Entry> entries;
+    std::uint64_t id = random_id();
     Version expected = 0;
     /// By chunk.
     std::multimap<std::uint32_t, std::pair<Peer, Fetch>> waiting{};
@@ -82,7 +87,6 @@ class ChunkStore {
   const Targets targets_;
   const bool in_place_;
   const bool can_relay_;
-  const std::uint64_t id_ = random_id();
   Traffic& traffic_;
 
   mutable std::mutex mutex_;

@@ -144,7 +144,7 @@ struct Source {
   static constexpr Kind kKind = Kind::kSource;
   /// Of a relay. Empty for the rank itself.
   std::string url;
-  /// The id of the relay's `ChunkStore`.
+  /// The relay's `ChunkStore::id` for this rank.
   std::uint64_t store = 0;
   static auto fields(auto& self) { return std::tie(self.url, self.store); }
 };

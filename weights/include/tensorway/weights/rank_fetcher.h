@@ -25,7 +25,7 @@ class RankFetcher {
   [[nodiscard]] bool pinned() const { return pinned_ != nullptr; }
 
   /// `self` says how this subscriber relays, and `window` for how many chunks it may wait at once.
-  void fetch(const Select& self, std::size_t window, const StopCheck& check);
+  void fetch(Select self, std::size_t window, const StopCheck& check);
 
   [[nodiscard]] std::size_t chunk_count() const { return store_.selection(index_).size(); }
   /// Copies a chunk from the pinned snapshot or from staging to the targets. Any thread may call it.
