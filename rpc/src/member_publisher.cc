@@ -1,5 +1,7 @@
 #include "member_publisher.h"
 
+#include <algorithm>
+
 #include "agent_core.h"
 #include "member_record.h"
 
@@ -83,7 +85,13 @@ void MemberPublisher::on_sync(Link& link, MessageId id) {
 }
 
 void MemberPublisher::start_syncs_if_all_follow() {
-  if (followers_.size() >= agent_.open_group().present().size()) start_syncs();
+  const std::map<Seniority, Peer*>& present = agent_.open_group().present();
+  if (syncs_.empty() || followers_.size() < present.size()) return;
+  const auto follows = [this](const auto& member) {
+    return std::ranges::any_of(member.second->links,
+                               [this](Link* link) { return followers_.contains(link); });
+  };
+  if (std::ranges::all_of(present, follows)) start_syncs();
 }
 
 void MemberPublisher::start_syncs() {

@@ -58,7 +58,7 @@ void Membership::close() {
 Link& Membership::link_to(Peer& peer) {
   if (agent_.closed()) agent_.closed_error().raise();
   if (peer.left) left_error(peer).raise();
-  return peer.links.empty() ? dial(peer.info.url, peer.info.name, &peer) : *peer.links.front();
+  return peer.links.empty() ? dial(peer) : *peer.links.front();
 }
 
 Link& Membership::link_to(const std::string& url, const std::string& name) {

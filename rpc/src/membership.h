@@ -36,6 +36,8 @@ class Membership {
   /// Dials if need be. These throw `Closed`, `InvalidArgument` for a malformed URL, or `PeerLost` if the peer
   /// has left an open group.
   Link& link_to(Peer& peer);
+  /// Also dials a peer that is leaving.
+  Link& dial(Peer& peer) { return dial(peer.info.url, peer.info.name, &peer); }
   /// A new pipe fails unless it reaches a worker called `name`, if that is given.
   Link& link_to(const std::string& url, const std::string& name = {});
   std::shared_ptr<Link> accept(std::shared_ptr<PipeEnd> pipe);

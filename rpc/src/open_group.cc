@@ -53,7 +53,8 @@ void OpenGroup::follow_leader() {
   for (std::size_t count = pipes_wanted(); count > 0; --count) {
     Peer& peer = *next++->second;
     if (!peer.links.empty()) continue;
-    if (const Failure failure = attempt(ErrorKind::kPeerLost, [&] { membership.link_to(peer); })) {
+    // Even one that is leaving, which may take long: those that have a pipe to it take it as their leader.
+    if (const Failure failure = attempt(ErrorKind::kPeerLost, [&] { membership.dial(peer); })) {
       membership.mark_absent(peer, failure->what());
       return follow_leader();
     }

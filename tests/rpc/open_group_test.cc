@@ -4,6 +4,7 @@
 
 #include <future>
 #include <set>
+#include <thread>
 
 #include "rpc/news.h"
 
@@ -21,9 +22,15 @@ class OpenGroupTest : public testing::Test {
  protected:
   void make(WorkerId size, WorkerId observer = 0) {
     for (WorkerId id = 0; id < size; ++id) {
-      agents_.push_back(open_agent("w" + std::to_string(id), id, [&](Agent& agent) {
+      const auto prepare = [&](Agent& agent) {
         if (id == observer) news_.follow(agent);
-      }));
+        agent.handle(kAsk, [this](const Message& request, const WorkerInfo& /*caller*/) {
+          asked_.add();
+          may_answer_.await();
+          return answer(request);
+        });
+      };
+      agents_.push_back(open_agent("w" + std::to_string(id), id, prepare, config_));
     }
   }
 
@@ -49,6 +56,9 @@ class OpenGroupTest : public testing::Test {
     return count / 2;
   }
 
+  Config config_ = Config::defaults();
+  Tally asked_;
+  Tally may_answer_;
   News news_;
   std::vector<Agent> agents_;
 };
@@ -115,6 +125,21 @@ TEST_F(OpenGroupTest, AllKnowANewcomerThatJoinsRightAfterTheLeaderHasGone) {
     for (WorkerId id = leader + 1; id < kSize; ++id) ASSERT_THAT(names_in(agents_[id]), Contains(name)) << id;
     agents_.push_back(std::move(newcomer));
   }
+}
+
+TEST_F(OpenGroupTest, ASuccessorThatIsSlowToLeaveLeadsAllAndHoldsUpNobody) {
+  config_.peer_timeout = 1h;
+  gather(4, 3);
+  const PendingCall slow = agents_[2].call(1, {kAsk});
+  asked_.await();
+  auto leaving = std::async(std::launch::async, [&] { agents_[1].join(); });
+  while (agents_[3].workers().size() == 4) std::this_thread::yield();
+  agents_[0].shutdown();
+  EXPECT_EQ(news_.next(), "w0 left 1");
+  EXPECT_EQ(outcome([&] { agents_[3].join(60s); }), "ok");
+  may_answer_.add();
+  EXPECT_EQ(outcome(slow), "ok");
+  leaving.get();
 }
 
 TEST_F(OpenGroupTest, MembersThatLeaveWithTheirLeaderAreReportedAsLeftOnce) {
