@@ -64,8 +64,20 @@ class LinkingChannel : public Channel, public std::enable_shared_from_this<Linki
   void set_up(Link& link, Task work, Task then) {
     run_blocking(engine_, std::move(work),
                  [this, self = keep_alive(), &link, then = std::move(then)](const Failure& failure) {
-                   failure || link.failure ? report_link(link, failure) : then();
+                   if (failure) return after_polling([this, &link, failure] { report_link(link, failure); });
+                   if (!link.failure) then();
                  });
+  }
+
+  /// Runs `action` once what the peer has sent is read, unless the pipe has ended by then. A library fails
+  /// when the peer closes, and the peer's goodbye is then the better explanation.
+  void after_polling(Task action) {
+    engine_.start_timer({}, [this, weak = this->weak_from_this(), action = std::move(action)] {
+      const auto self = weak.lock();
+      if (!self) return;
+      engine_.dispose(self);
+      if (!aborted_) action();
+    });
   }
 
   void send_address(Link& link, Bytes address) {

@@ -103,7 +103,8 @@ class NcclChannel final : public RendezvousChannel<NcclTransfer> {
       engine_.watch([communicator = link.communicator] { return communicator->poll(); },
                     [this, self = keep_alive(), &link](const Failure& failure) {
                       engine_.cancel_timer(link.deadline);
-                      report_link(link, failure);
+                      if (!failure) return report_link(link, std::nullopt);
+                      after_polling([this, &link, failure] { report_link(link, failure); });
                     });
     });
   }
@@ -185,7 +186,7 @@ class NcclChannel final : public RendezvousChannel<NcclTransfer> {
     engine_.watch(start_then_watch(std::move(start)),
                   [this, self = keep_alive(), &link](const Failure& failure) {
                     if (link.failure) return;
-                    if (failure) return host_.fail(*failure);
+                    if (failure) return after_polling([this, failure] { host_.fail(*failure); });
                     engine_.cancel_timer(link.deadline);
                     link.jobs.front().done(std::nullopt);
                     link.jobs.pop_front();
