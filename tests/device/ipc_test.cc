@@ -35,7 +35,10 @@ class Ipc : public OnGpus {
       driver().copy(pieces[i].data, contents.buffers()[i].data, sizes[i], gpu(0), pieces[i].stream);
     }
     await(pipe_.send({}, pieces).released);
-    await(pipe_.receive(await(pipe_.next()), target.buffers()).result);
+    const Operation<void> received = pipe_.receive(await(pipe_.next()), target.buffers());
+    await(received.result);
+    // Or one of the context's threads might be the one to free the target, which calls the driver.
+    await(received.released);
     EXPECT_EQ(target.differences(key_), "");
   }
 
@@ -61,7 +64,9 @@ class Ipc : public OnGpus {
     return whole;
   }
 
-  const Settings settings_{"channels=cuda_ipc,shm"};
+  /// ThreadSanitizer takes many seconds to fill the default.
+  static constexpr std::size_t kOutbox = (kThreadSanitizer ? 8 : 64) * kMiB;
+  const Settings settings_{"channels=cuda_ipc,shm", "cuda_ipc_outbox=" + std::to_string(kOutbox)};
   Peer peer_{{}, settings_};
   Context context_ = make_context(settings_);
   Pipe pipe_ = context_.connect(peer_.url());
@@ -77,7 +82,7 @@ TEST_F(Ipc, LetsTheOwnerFreeWhatItHasSent) {
 
 TEST_F(Ipc, SendsAnyMemoryThroughTheOutbox) {
   // More than the outbox holds.
-  const Buffer pooled = allocate(70 * kMiB + 1, false);
+  const Buffer pooled = allocate(kOutbox + kOutbox / 8 + 1, false);
   const Buffer plain = allocate(4 * kMiB);
   expect_echo({part_of(plain, 3, 100), pooled, part_of(plain, kMiB + 1, 3 * kMiB - 1)});
   EXPECT_EQ(use_of(pipe_, "cuda_ipc").bytes_staged, 0);
@@ -116,7 +121,7 @@ TEST_F(IpcBesideABlockedStream, ClosesItsContext) {
 }
 
 TEST_F(Ipc, AFrozenPeerHoldsUpNoOther) {
-  const Buffer large = allocate(80 * kMiB);
+  const Buffer large = allocate(kOutbox + kOutbox / 4);
   expect_echo({part_of(large, 0, 8)});
   Peer other({}, settings_);
   Pipe stuck = context_.connect(other.url());
@@ -141,7 +146,7 @@ TEST_F(Ipc, EnqueuesManySmallBuffersInAFewCalls) {
 }
 
 TEST_F(Ipc, ReleasesATransferWheneverItTimesOut) {
-  const Buffer large = allocate(70 * kMiB);
+  const Buffer large = allocate(kOutbox + kOutbox / 8);
   for (int round = 0; round < 6; ++round) {
     const Operation<void> sent = pipe_.send({}, {&large, 1}, {.timeout = round * round * 4ms});
     EXPECT_THAT(ending(sent.result), testing::AnyOf("ok", is("TimedOut")));

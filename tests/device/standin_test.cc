@@ -86,6 +86,8 @@ TEST_F(Standin, AnInterprocessEventOrdersTwoProcesses) {
   constexpr const char* kHandle = "STANDIN_TEST_EVENT";
   // The child of a death test runs this from the top, with the parent's environment.
   const char* const inherited = std::getenv(kHandle);
+  // Adding a variable moves the environment, so it is added before a stream's thread reads that.
+  setenv(kHandle, "", 0);
   const auto query_in_child = [&] {
     for (std::size_t i = 0; i < sizeof handle; ++i)
       handle.reserved[i] = static_cast<char>(std::stoi(std::string(inherited + 2 * i, 2), nullptr, 16));
@@ -103,7 +105,7 @@ TEST_F(Standin, AnInterprocessEventOrdersTwoProcesses) {
   std::string text;
   for (const char byte : handle.reserved)
     text += {"0123456789abcdef"[(byte >> 4) & 15], "0123456789abcdef"[byte & 15]};
-  setenv(kHandle, text.c_str(), 0);
+  if (inherited == nullptr) setenv(kHandle, text.c_str(), 1);
   EXPECT_EXIT(query_in_child(), testing::ExitedWithCode(1), "");
   slow.reset();
   finish_work(gpu(0), stream);

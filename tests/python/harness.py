@@ -130,7 +130,7 @@ def count_threads():
 def peak_growth():
     """The peak above what the process has now, from here on."""
     Path("/proc/self/clear_refs").write_text("5")
-    before = memory("VmRSS")
+    before = memory("VmHWM")
     return lambda: memory("VmHWM") - before
 
 

@@ -1,6 +1,7 @@
 """What programs do with torch.distributed.rpc, in one group on the tensorway backend."""
 
 import contextvars
+import gc
 import resource
 import sys
 import threading
@@ -128,22 +129,25 @@ def test_nested_calls_outnumber_the_threads(through_future):
 
 
 def test_callbacks_that_hold_every_thread_do_not_hold_up_what_they_wait_for():
-    rpc.rpc_sync("w1", set_gate, (False,))
+    callees = "w1", "w2"
+    for to in callees:
+        rpc.rpc_sync(to, set_gate, (False,))
     last = torch.futures.Future()
     waiting = threading.Semaphore(0)
 
-    def wait_for_last(_):
+    def wait_for_last(done):
         waiting.release()
+        done.wait()
         return last.wait()
 
-    futures = [rpc.rpc_async("w1", wait_at_gate).then(wait_for_last) for _ in range(15)]
-    futures += [rpc.rpc_async("w2", rpc.rpc_sync, ("w1", wait_at_gate)).then(wait_for_last) for _ in range(3)]
-    rpc.rpc_sync("w2", echo, (0,))
-    futures.append(rpc.rpc_async("w1", set_gate, (True,)))
-    for _ in range(18):
+    # Nine each, so that a handler is left to open the gate.
+    futures = [rpc.rpc_async(to, wait_at_gate).then(wait_for_last) for to in callees for _ in range(9)]
+    for to in callees:
+        rpc.rpc_sync(to, set_gate, (True,))
+    for _ in futures:
         assert waiting.acquire(timeout=PATIENCE)
     last.set_result(rpc.rpc_async("w2", echo, (7,)).wait())
-    assert torch.futures.wait_all(futures[:-1]) == [7] * 18
+    assert torch.futures.wait_all(futures) == [7] * 18
 
 
 def peak_mib():
@@ -200,28 +204,20 @@ def test_an_owner_frees_values_whose_references_were_passed_on_and_dropped():
     assert use(kept) == 8
 
 
-made = threading.Event()
-
-
 def slow_value():
     wait_at_gate()
-    value = Value()
-    made.set()
-    return value
-
-
-def count_once_made():
-    assert made.wait(PATIENCE)
-    return count_alive()
+    return Value()
 
 
 def test_an_owner_frees_a_value_whose_reference_was_dropped_before_it_was_made():
     rpc.rpc_sync("w2", set_gate, (False,))
     with pytest.raises(tensorway.TimedOut):
-        rpc.remote("w2", slow_value, timeout=0.01)._get_future().wait()
+        rpc.remote("w2", slow_value, timeout=0.2)._get_future().wait()
     until(lambda: metric("client_active_calls") == 0)
     rpc.rpc_sync("w2", set_gate, (True,))
-    until(lambda: rpc.rpc_sync("w2", count_once_made) == 0)
+    # Once only this query is left, the call has ended, or had not started at its time-out and never will.
+    until(lambda: rpc.rpc_sync("w2", metric, ("server_active_calls",)) == 1)
+    until(lambda: rpc.rpc_sync("w2", count_alive) == 0)
 
 
 def late_reference(owner):
@@ -306,6 +302,9 @@ def answer_later():
 
 
 def test_metrics_count_calls():
+    # The references in earlier tests' garbage are deleted by calls.
+    gc.collect()
+    until(lambda: metric("client_active_calls") == 0)
     assert metric("thread_pool_size") == 16
     rpc.rpc_sync("w2", set_gate, (False,))
     future = rpc.rpc_async("w1", answer_later)

@@ -39,7 +39,7 @@ def has_entered():
 
 
 def wait_until_entered(name):
-    """The news of a join comes before the newcomer has written the store's file, which it locks for that."""
+    """A worker answers calls before it has finished with the store's file, which it locks meanwhile."""
     until(lambda: rpc.rpc_sync(name, has_entered))
 
 
@@ -184,6 +184,7 @@ def test_peer_that_holds_the_gil_is_not_given_up(tmp_path):
 
 def with_one_frozen(rank, folder, victim):
     join(rank, 3, folder, **IMPATIENT)
+    entered.append(rank)
     witness, other = sorted({0, 1, 2} - {victim})
     pid = freeze_worker(victim) if rank == witness else None
     try:

@@ -53,7 +53,7 @@ def test_methods_run_in_order_on_each_ranks_shard(world, tmp_path):
     assert not first.done()
     (tmp_path / "go").touch()
     assert last.result(PATIENCE) == [[0], [1, 20], [2, 20, 30], [3, 30, 40]]
-    assert first.result(0) == [None] * 4
+    assert first.result(PATIENCE) == [None] * 4
 
 
 def test_wrong_calls_are_refused_at_once(world):

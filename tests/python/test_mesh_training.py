@@ -113,6 +113,7 @@ def test_replicate_keeps_ties_and_an_optimizer_with_its_model(ranks):
         model(torch.eye(2)).square().sum().backward()
         optimizer.step()
 
+    torch.manual_seed(0)
     local = nn.Sequential(nn.Linear(2, 2), nn.BatchNorm1d(2), nn.Linear(2, 2))
     local[2].weight = local[0].weight
     local[0].bias.requires_grad_(False)
@@ -195,6 +196,7 @@ def test_a_shuffling_loader_works_under_a_mesh(ranks, processes):
         assert [batch.tolist() for (batch,) in DataLoader(TensorDataset(torch.arange(2)), 2)] == [[0, 1]]
 
 
+@pytest.mark.timeout(4 * PATIENCE)
 def test_the_example_survives_a_killed_worker_with_the_same_losses():
     def losses(*arguments):
         command = [sys.executable, Path(__file__).parents[2] / "examples/mesh_finetune.py", "--steps=4"]

@@ -25,12 +25,16 @@ def test_two_processes_without_torch():
         sys.modules["torch"] = None
         import numpy as np, tensorway
 
-        context = tensorway.Context()
-        listener = context.listen()
+        # Before any thread starts, since AddressSanitizer's locks do not survive a fork.
+        readable, writable = os.pipe()
         if os.fork() == 0:
-            pipe = tensorway.Context().connect(listener.url)
+            os.close(writable)
+            pipe = tensorway.Context().connect(os.read(readable, 4096).decode())
             pipe.send(np.from_dlpack(pipe.receive().arrays) * 2, b"doubled").wait()
             sys.exit()
+        context = tensorway.Context()
+        listener = context.listen()
+        os.write(writable, listener.url.encode())
         pipe = listener.accept().wait()
         numbers = np.arange(1 << 20)
         pipe.send(numbers).wait()

@@ -1,7 +1,7 @@
 import gzip
 import json
 import threading
-from collections import Counter, defaultdict
+from collections import Counter
 from itertools import pairwise
 from operator import attrgetter
 
@@ -21,7 +21,7 @@ pytestmark = [
 MOST_EVENTS = 65_536
 # In microseconds. The trace's times are large, and doubles.
 ROUNDING = 0.01
-GATES = defaultdict(threading.Event)
+GATES = {name: threading.Event() for name in ("late", "timed out")}
 MEETING = threading.Barrier(3)
 
 

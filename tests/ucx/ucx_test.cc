@@ -88,9 +88,11 @@ class Untouched {
   Untouched(const Untouched&) = delete;
   ~Untouched() { munmap(buffer.data, buffer.size); }
 
-  void await_reader() const {
+  void await_reader(const Future<void>& sent = {}) const {
     const Clock::time_point until = Clock::now() + kPatience;
     for (unsigned char resident = 0; (resident & 1U) == 0; std::this_thread::yield()) {
+      // No reader comes after a time-out.
+      if (sent.valid() && sent.done()) return;
       ASSERT_LT(Clock::now(), until);
       ASSERT_EQ(mincore(buffer.bytes().data() + 16 * kMiB, 1, &resident), 0);
     }
@@ -175,7 +177,7 @@ TEST_P(UcxPipe, ClosesWithoutAFrozenPeerWhoThenSurvivesTheLossOfTheMemory) {
 
 TEST_P(UcxPipe, GetsItsMemoryBackFromAFrozenPeerAfterATimeOut) {
   const Operation<void> sent = pipe_.send({}, {&endless_.buffer, 1}, {.timeout = 500ms});
-  endless_.await_reader();
+  endless_.await_reader(sent.result);
   peer_.freeze();
   EXPECT_THROW(succeeded(sent.result), TimedOut);
   succeeded(sent.released);
