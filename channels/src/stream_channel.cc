@@ -171,9 +171,7 @@ void StreamChannel::advance(const Failure& failure) {
   side_->close();
   // A peer that has closed the pipe may still be delivering its last messages on the control connection. So
   // the failure ends the pipe only when a transfer needs this one.
-  const auto live = [](const auto& entry) { return entry.second->live(); };
-  if (std::ranges::any_of(sends_.entries(), live) || std::ranges::any_of(receives_.entries(), live))
-    host_.fail(*closed_);
+  if (sends_.any_live() || receives_.any_live()) host_.fail(*closed_);
 }
 
 void StreamChannel::post_step(SegmentMover& mover) {

@@ -206,6 +206,18 @@ TEST_P(Stripes, OneThatDiesFailsThePipe) {
   EXPECT_THAT(failure_of_traffic(), AllOf(is("PeerLost"), HasSubstr(pipe_->info().peer)));
 }
 
+TEST_P(Stripes, OneThatEndsBeforeTheGoodbyeLosesNoMessage) {
+  Link link(settings({"stripes=1"}));
+  const Descriptors before = open_descriptors();
+  cross(link.client, link.server, kLarge);
+  shutdown(sockets_since(before).at(0), SHUT_RDWR);
+  EXPECT_THAT(ending(link.server.next(300ms)), is("TimedOut"));
+  EXPECT_EQ(ending(link.client.send({}).result), "ok");
+  link.client.close();
+  EXPECT_EQ(ending(link.server.next()), "ok");
+  EXPECT_THAT(ending(link.server.next()), is("Closed"));
+}
+
 TEST_P(Stripes, OneThatStallsFailsThePipeThoughTheOthersWork) {
   connect({"peer_timeout_s=1"});
   open_stripes();

@@ -20,12 +20,14 @@ class StripedChannel final : public Channel {
   void open() override { stripes_.open(); }
   void send(TransferId id, Ranges source, Completion done) override {
     sends_.add(id, source, std::move(done));
+    fail_if_needed();
   }
   void discard(TransferId id) override { StripedMessage{Kind::kDone, id}.send(host_); }
 
   void recv(TransferId id, Ranges target, Completion done) override {
     jobs_->add_receive(start_job(*receives_.add(id, target, std::move(done))));
     StripedMessage{Kind::kGo, id}.send(host_);
+    fail_if_needed();
   }
 
   void revoke(TransferId id) override {
@@ -122,7 +124,15 @@ class StripedChannel final : public Channel {
       advance_send(id);
       advance_receive(id);
     }
-    if (report.failure) host_.fail(*report.failure);
+    if (report.failure && report.failure->kind() != ErrorKind::kPeerLost) return host_.fail(*report.failure);
+    if (!broken_) broken_ = report.failure;
+    fail_if_needed();
+  }
+
+  /// A peer that has closed the pipe may still be delivering its last messages on the control connection. So
+  /// a broken stripe ends the pipe only when a transfer needs the stripes.
+  void fail_if_needed() {
+    if (broken_ && (sends_.any_live() || receives_.any_live())) host_.fail(*broken_);
   }
 
   void advance_send(TransferId id) {
@@ -148,6 +158,8 @@ class StripedChannel final : public Channel {
   StripeSet stripes_;
   TransferTable<Transfer> sends_;
   TransferTable<Transfer> receives_;
+  /// Why the first stripe broke.
+  Failure broken_;
 };
 
 /// Each context has one of its own, sized from its settings and the cores.

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <memory>
 #include <stdexcept>
 #include <utility>
@@ -114,6 +115,9 @@ class TransferTable {
   }
 
   [[nodiscard]] bool aborted() const { return aborted_.has_value(); }
+  [[nodiscard]] bool any_live() const {
+    return std::ranges::any_of(entries_, [](const auto& entry) { return entry.second->live(); });
+  }
   [[nodiscard]] const auto& entries() const { return entries_; }
 
  private:
