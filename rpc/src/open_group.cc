@@ -238,25 +238,30 @@ bool OpenGroup::sync_with_leader(const std::function<bool(const Future<Message>&
   for (;;) {
     std::vector<Future<Message>> answers;
     std::uint64_t generation = 0;
+    Seniority asked;
     {
       const Engine::Lock lock(agent_.engine());
       if (agent_.closed()) return true;
       generation = generation_;
+      asked = leader_or_self().seniority();
       if (leader_link_) {
         answers.push_back(agent_.call_control(*leader_link_, {.type = kSyncMembers}));
       } else {
         // As the leader, this worker has dialled every member, and each learns of it from its hello.
         for (const auto& [seniority, peer] : present_) {
-          if (!peer->connected) answers.push_back(agent_.call_control(*peer, {.type = kFlush}));
+          if (!peer->connected && !peer->links.empty())
+            answers.push_back(agent_.call_control(*peer->links.front(), {.type = kFlush}));
         }
       }
     }
     if (!std::ranges::all_of(answers, await)) return false;
     const Engine::Lock lock(agent_.engine());
     if (generation == generation_) return true;
-    // A worker that leaves needs no list from the next leader, once all have heard from the last.
+    // A worker that leaves needs no list from the next leader, once all have heard from the last. But if a
+    // senior one has turned up, the answer may have come before all had heard.
     const auto failed = [](const Future<Message>& answer) { return answer.failure().has_value(); };
-    if (agent_.membership().leaving() && !answers.empty() && std::ranges::none_of(answers, failed))
+    if (agent_.membership().leaving() && asked < leader_or_self().seniority() && !answers.empty() &&
+        std::ranges::none_of(answers, failed))
       return true;
   }
 }
@@ -264,11 +269,16 @@ bool OpenGroup::sync_with_leader(const std::function<bool(const Future<Message>&
 void OpenGroup::take_members(std::string_view records, std::set<std::string>& known) {
   std::vector<MemberRecord> members = MemberRecord::read_all(records);
   std::ranges::sort(members, {}, &MemberRecord::seniority);
+  // A leader's own list is more current than the contact's, but the leader may go before it has sent one.
+  const bool listed = leader_link_ && !leaderless_since_;
   for (const MemberRecord& member : members) {
+    const bool senior = member.seniority < leader_or_self().seniority();
+    // It leads until it has gone.
+    if (member.state == MemberRecord::State::kLeaving && senior)
+      agent_.membership().link_to(member.info.url, member.info.name);
     if (member.state != MemberRecord::State::kAlive) continue;
     known.insert(member.info.url);
-    // The leader's own list brings the others, and keeps them current.
-    if (leader() == nullptr || member.seniority < leader()->seniority()) apply(member);
+    if (!listed || senior) apply(member);
   }
   follow_leader();
 }

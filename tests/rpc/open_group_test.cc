@@ -142,6 +142,36 @@ TEST_F(OpenGroupTest, ASuccessorThatIsSlowToLeaveLeadsAllAndHoldsUpNobody) {
   leaving.get();
 }
 
+TEST_F(OpenGroupTest, ALeaderThatIsSlowToLeaveHoldsUpNoNewcomer) {
+  config_.peer_timeout = 1h;
+  gather(3, 2);
+  const PendingCall slow = agents_[1].call(0, {kAsk});
+  asked_.await();
+  auto leaving = std::async(std::launch::async, [&] { agents_[0].join(); });
+  while (agents_[2].workers().size() == 3) std::this_thread::yield();
+  Agent newcomer = open_agent("new", 9, {}, config_);
+  EXPECT_EQ(outcome([&] { newcomer.introduce({agents_[2].url()}, 60s); }), "ok");
+  EXPECT_THAT(names_in(agents_[1]), Contains("new"));
+  may_answer_.add();
+  EXPECT_EQ(outcome(slow), "ok");
+  leaving.get();
+}
+
+TEST_F(OpenGroupTest, ANewcomerFindsTheGroupThoughItsContactLeavesMeanwhile) {
+  constexpr WorkerId kSize = 24;
+  gather(kSize, kSize - 1);
+  for (WorkerId leader = 0; leader + 1 < kSize; ++leader) {
+    Agent newcomer = open_agent("new" + std::to_string(leader), kSize + leader);
+    const std::string contact = agents_[leader].url();
+    auto leaving = std::async(std::launch::async, [&] { agents_[leader].join(); });
+    // It may be too late, but must then say so.
+    if (outcome([&] { newcomer.introduce({contact}); }) == "ok") {
+      EXPECT_THAT(names_in(newcomer), Contains("w" + std::to_string(kSize - 1)));
+    }
+    leaving.get();
+  }
+}
+
 TEST_F(OpenGroupTest, MembersThatLeaveWithTheirLeaderAreReportedAsLeftOnce) {
   constexpr WorkerId kLeaving = 16;
   gather(kLeaving + 1, kLeaving);
