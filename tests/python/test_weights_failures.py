@@ -226,12 +226,26 @@ def test_an_update_in_place_fails_if_the_trainer_goes_halfway(stack):
 def test_a_frozen_trainer_keeps_nobody_from_the_version_at_hand(link):
     url = free_url()
     with remote(Trainer, url) as trainer:
-        copy = Copy(url, **link, peer_timeout_s=3)
-        assert trainer.call("step") == copy.prefetch() == 1
+        # The second has less time for an update than it would otherwise wait for an answer.
+        copies = Copy(url, **link, peer_timeout_s=3), Copy(url, **link, **PATIENT)
+        assert trainer.call("step") == copies[0].prefetch() == copies[1].prefetch() == 1
         with frozen(trainer.pid):
-            assert [copy.subscriber.update(timeout=2) for _ in range(3)] == [1] * 3
-        assert values_in(copy.tensors) == {1}
-        assert copy.update(trainer.call("step")) == (2, {2})
+            assert [copy.subscriber.update(timeout=2) for copy in copies * 3] == [1] * 6
+        assert [values_in(copy.tensors) for copy in copies] == [{1}] * 2
+        assert trainer.call("step") == 2
+        assert [copy.update(2) for copy in copies] == [(2, {2})] * 2
+
+
+def test_a_prefetched_version_outlasts_a_newer_one_that_cannot_be_had(link):
+    url = free_url()
+    with remote(Trainer, url) as trainer:
+        copy = Copy(url, **link, peer_timeout_s=2)
+        assert trainer.call("step") == copy.prefetch() == 1
+        trainer.call("step")
+        until(lambda: copy.metrics()["newest_version"] == 2)
+        with frozen(trainer.pid):
+            assert copy.update(1) == (1, {1})
+        assert copy.update(2) == (2, {2})
 
 
 @pytest.mark.parametrize("first", [0, 1])

@@ -20,6 +20,22 @@ def test_ranks_that_disagree_on_the_version(stack):
             call()
 
 
+def test_a_rank_whose_publish_has_failed_must_say_which_version_is_next(stack):
+    models = {"a": np.ones(1)}, {"b": np.ones(1)}
+    first, second = publish_all(stack, *models)
+    models[1]["b"] = np.ones(2)
+    with pytest.raises(tensorway.InvalidArgument, match="no longer"):
+        second.publish()
+    assert first.publish() == 2
+    models[0]["a"], models[1]["b"] = np.full(1, 3.0), np.full(1, 3.0)
+    with pytest.raises(tensorway.InvalidArgument, match=r"pass the version.*no longer"):
+        second.publish()
+    assert first.publish() == second.publish(3) == 3
+    fetch(first.url, target := {"a": np.zeros(1), "b": np.zeros(1)})
+    assert target == {"a": 3, "b": 3}
+    assert first.publish() == second.publish() == 4
+
+
 SAME = np.zeros(4)
 
 

@@ -13,7 +13,6 @@ Cancelled version_gone(Version version) {
 }  // namespace
 
 void RankFetcher::request(Version version) {
-  unpin();
   version_ = version;
   if (!connection_ || connection_->lost()) {
     connection_.emplace(context_, rank_.url);
@@ -51,7 +50,12 @@ void RankFetcher::pin(const Acquired& lease) {
   if (!mapped_.contains(id))
     mapped_.emplace(id, std::make_shared<SharedMemory>(lease.memory, rank_.snapshot_bytes));
   if (!mapped_[id]->try_pin(version_)) throw version_gone(version_);
-  pinned_ = mapped_[id];
+  next_pinned_ = mapped_[id];
+}
+
+void RankFetcher::replace_pin() {
+  unpin();
+  pinned_ = std::exchange(next_pinned_, nullptr);
 }
 
 void RankFetcher::fetch(Select self, std::size_t window, const StopCheck& check) {
@@ -155,7 +159,7 @@ void RankFetcher::unpin() {
 }
 
 void RankFetcher::abandon() {
-  unpin();
+  if (next_pinned_) std::exchange(next_pinned_, nullptr)->unpin();
   if (!std::exchange(leased_, false)) return;
   if (!busy_) return connection_->send(Release{});
   store_.abandon(index_);

@@ -90,7 +90,8 @@ Version Subscriber::advance(Version wanted, bool commits, Timeout timeout, const
   };
   // With a version at hand, a trainer that is frozen or cut off is not waited for.
   const bool can_answer = staged_ >= std::max<Version>(wanted, 1) || (wanted == 0 && version_ != 0);
-  const Clock::duration patience = context_.config().peer_timeout / 10;
+  Clock::duration patience = context_.config().peer_timeout / 10;
+  if (timeout) patience = std::min<Clock::duration>(patience, *timeout / 2);
   directory_.synchronize(can_answer ? Timeout(patience) : Timeout(), check);
   const std::uint64_t writes_before = writes_begun_;
   for (;; check()) {
@@ -172,7 +173,6 @@ void Subscriber::drop_plan() {
 }
 
 void Subscriber::stage(Version version, const StopCheck& check) {
-  staged_ = 0;
   std::vector<RankFetcher*> remote;
   bool writes = false;
   try {
@@ -186,9 +186,14 @@ void Subscriber::stage(Version version, const StopCheck& check) {
         // The other ranks' answers are read too, so that their connections can be kept.
         gone = error;
       }
-      if (!fetcher.pinned()) remote.push_back(&fetcher);
     }
     if (gone) gone->raise();
+    // Only now, so that a prefetched version can still be written if a rank does not answer.
+    staged_ = 0;
+    for (RankFetcher& fetcher : plan_->fetchers) {
+      fetcher.replace_pin();
+      if (!fetcher.pinned()) remote.push_back(&fetcher);
+    }
     warn(warning);
     const Select self = remote.empty() ? Select{} : describe_relay();
     if (in_place_ && !remote.empty()) {
@@ -202,7 +207,10 @@ void Subscriber::stage(Version version, const StopCheck& check) {
     parallel_for(remote.size(), threads, check,
                  [&](std::size_t index, const StopCheck& stop) { remote[index]->fetch(self, window, stop); });
   } catch (...) {
-    for (RankFetcher& fetcher : plan_->fetchers) fetcher.abandon();
+    for (RankFetcher& fetcher : plan_->fetchers) {
+      fetcher.abandon();
+      if (staged_ == 0) fetcher.unpin();
+    }
     if (writes) note_writes();
     throw;
   }

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
+from .. import Closed, InvalidArgument
 from . import _native
 from ._binding import Model
 from ._endpoint import Endpoint, checked_integer
@@ -46,6 +47,9 @@ class Publisher(Endpoint[_native.Publisher]):
             lambda context, sources: _native.Publisher(context, sources, url or "", rank, world_size),
         )
         self.url = self._native.url()
+        self._has_other_ranks = world_size > 1
+        # Why the last `publish` failed, if other ranks may have counted that version.
+        self._failure: str | None = None
 
     def publish(self, version: int | None = None) -> int:
         """Copies this rank's tensors as a new version, and returns the version's number.
@@ -55,11 +59,25 @@ class Publisher(Endpoint[_native.Publisher]):
 
         Args:
             version: A number above the last one, and the same on all ranks. By default it counts from 1.
+                A rank of several must pass it after a call that has raised.
         """
         if version is not None:
             version = checked_integer("version", version, 1, 63)
-        self._current_binding().follow_current_streams()
-        return self._native.publish(version)
+        elif self._failure is not None:
+            # Whether this repeats that step or follows it, a wrong guess would mix steps in every version.
+            raise InvalidArgument(
+                "pass the version: this rank's count may differ from the others', since its last publish "
+                f"failed with {self._failure}"
+            )
+        try:
+            self._current_binding().follow_current_streams()
+            published = self._native.publish(version)
+        except BaseException as error:
+            if self._has_other_ranks and not isinstance(error, Closed):
+                self._failure = f"{type(error).__name__}: {error}"
+            raise
+        self._failure = None
+        return published
 
     def close(self) -> None:
         """Lets the connected subscribers fetch the last version, and then frees its memory and connections.

@@ -9,8 +9,8 @@ namespace tensorway::weights {
 inline constexpr std::size_t kMaxFetchThreads = 8;
 
 /// Gets a subscriber's selection from one rank: by pinning its shared memory, or chunk by chunk from the rank
-/// or a relay. One thread at a time may use it. For each version: `request`, `acquire`, `fetch` unless that
-/// has pinned it, `commit`, and `unpin`; after any failure, `abandon`.
+/// or a relay. One thread at a time may use it. For each version: `request`, `acquire`, `replace_pin`,
+/// `fetch` unless it is pinned, `commit`, and `unpin`; after any failure, `abandon`.
 ///
 /// It throws `PeerLost` if the rank cannot be reached, and `Cancelled` if the rank has dropped the version.
 class RankFetcher {
@@ -22,6 +22,8 @@ class RankFetcher {
   void request(Version version);
   /// Waits for the lease. If the rank is on this host, it pins the snapshot, or says in `warning` why not.
   void acquire(const StopCheck& check, std::string& warning);
+  /// Lets go of the last version's snapshot, and takes the one that `acquire` has pinned, if any.
+  void replace_pin();
   [[nodiscard]] bool pinned() const { return pinned_ != nullptr; }
 
   /// `self` says how this subscriber relays, and `window` for how many chunks it may wait at once.
@@ -32,7 +34,7 @@ class RankFetcher {
   void commit(std::uint32_t chunk, std::span<const Array> targets) const;
 
   void unpin();
-  /// Also ends the lease and the requests under way. The chunks that have arrived stay, and so does a
+  /// Undoes `acquire`, and ends the requests under way. The chunks that have arrived stay, and so does a
   /// connection with no request under way: while a new one is dialled, a fast trainer drops the next version.
   void abandon();
   /// Unmaps the snapshots that are not pinned.
@@ -68,6 +70,8 @@ class RankFetcher {
   /// By id. They stay mapped between versions, since mapping costs more than the copy.
   std::map<std::uint64_t, std::shared_ptr<SharedMemory>> mapped_;
   std::shared_ptr<SharedMemory> pinned_;
+  /// From `acquire` until `replace_pin`.
+  std::shared_ptr<SharedMemory> next_pinned_;
 };
 
 }  // namespace tensorway::weights
