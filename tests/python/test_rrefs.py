@@ -1,9 +1,11 @@
 """Remote references: their use, their lifetime, and cycles of them."""
 
 import copy
+import ctypes
 import gc
 import os
 import random
+import sys
 import threading
 import weakref
 
@@ -225,15 +227,23 @@ def test_a_creation_that_times_out_raises_at_each_use_and_leaks_nothing(tidy):
     rpc.rpc_sync("w1", finish_late_calls)
 
 
-def resident_bytes():
-    with open("/proc/self/statm") as statm:
-        return int(statm.read().split()[1]) * os.sysconf("SC_PAGE_SIZE")
+class MallocInfo(ctypes.Structure):
+    NAMES = "arena ordblks smblks hblks hblkhd usmblks fsmblks uordblks fordblks keepcost"
+    _fields_ = tuple((name, ctypes.c_size_t) for name in NAMES.split())
+
+
+def allocated_bytes():
+    """Not the resident size, which grows for long as each thread's arena reaches its own peak."""
+    mallinfo = ctypes.CDLL(None).mallinfo2
+    mallinfo.restype = MallocInfo
+    heap, smallest_object = mallinfo(), 32
+    return heap.uordblks + heap.hblkhd + smallest_object * sys.getallocatedblocks()
 
 
 def churn(count):
     for _ in range(count // 100):
         rpc.rpc_sync("w2", len, ([rpc.remote("w1", int) for _ in range(100)],))
-    return [rpc.rpc_sync(rank, resident_bytes) for rank in range(3)]
+    return [rpc.rpc_sync(rank, allocated_bytes) for rank in range(3)]
 
 
 def test_memory_stays_flat(tidy):

@@ -80,7 +80,7 @@ TEST_F(RankFetcherTest, DoesNotDialItselfWhenTheRankStillKnowsItsLastConnection)
 TEST_F(RankFetcherTest, ThoseThatWereSentToAnAbandonedTryDoNotWaitForTheNext) {
   Listener listener = context_.listen();
   Connection follower(trainer_, listener.url());
-  const auto peer = std::make_shared<Connection>(context_, std::move(listener.accept().get()));
+  const auto peer = std::make_shared<Connection>(context_, listener.accept().get());
   ChunkStore store = make_store();
   store.expect(0, 1);
   const Fetch request{store.id(0), 0, 0, 1, 0};

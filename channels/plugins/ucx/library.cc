@@ -185,23 +185,31 @@ std::shared_ptr<ucp_context> context_towards(const std::string& peer_address, co
   const std::shared_ptr<void> until_return(nullptr, [](void* /*nothing*/) { --users; });
   const Route route = route_towards(peer_address, config);
 
+  // Counted under the mutex, because UCX cannot start one context while another ends. Not a `weak_ptr`, whose
+  // last release ThreadSanitizer can take for a race.
+  struct Shared {
+    ucp_context_h context = nullptr;
+    std::size_t holders = 0;
+  };
   // Never destroyed: threads may still open pipes while the process exits.
   static auto& mutex = *new std::mutex;
-  static auto& contexts = *new std::map<Route, std::weak_ptr<ucp_context>>;
-  // Both hold the mutex, because UCX cannot start one context while another ends.
-  const auto end_context = [](ucp_context_h context) {
-    const std::lock_guard ending(mutex);
-    const LogCapture log;
-    ucp_cleanup(context);
-    --users;
-  };
-  const std::lock_guard lock(mutex);
-  if (std::shared_ptr<ucp_context> known = contexts[route].lock()) return known;
-  if (!config.cma_allow_ptrace) disable_cma_under_yama();
-  std::shared_ptr<ucp_context> context(start_context(route), end_context);
-  ++users;
-  contexts[route] = context;
-  return context;
+  static auto& contexts = *new std::map<Route, Shared>;
+  std::unique_lock lock(mutex);
+  Shared& shared = contexts[route];
+  if (shared.holders == 0) {
+    if (!config.cma_allow_ptrace) disable_cma_under_yama();
+    shared.context = start_context(route);
+    ++users;
+  }
+  ++shared.holders;
+  lock.unlock();
+  return {shared.context, [&shared](ucp_context_h context) {
+            const std::lock_guard ending(mutex);
+            if (--shared.holders > 0) return;
+            const LogCapture log;
+            ucp_cleanup(context);
+            --users;
+          }};
 }
 
 }  // namespace tensorway::ucx
