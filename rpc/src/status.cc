@@ -24,7 +24,7 @@ constexpr std::chrono::seconds kRelayAllowance{2};
 std::string dump(const Json& json) { return json.dump(-1, ' ', true, Json::error_handler_t::replace); }
 
 double in_seconds(Clock::duration age) {
-  return std::chrono::duration<double>(std::chrono::round<std::chrono::milliseconds>(age)).count();
+  return seconds_of(std::chrono::round<std::chrono::milliseconds>(age));
 }
 
 /// Sorts the first `kMaxListed` entries by `key`, and drops the rest.
