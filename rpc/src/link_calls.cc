@@ -20,10 +20,15 @@ std::string status_hint(const std::string& url) {
 
 Error Link::reason_for_caller(const Error& error) const {
   if (agent_->closed()) return agent_->closed_error();
-  const Error reported =
-      error.kind() == ErrorKind::kClosed
-          ? PeerLost(fmt::format("peer lost: worker \"{}\" has shut down", pipe_->peer_name()))
-          : error;
+  constexpr std::string_view kLost = "peer lost: ";
+  Error reported = error;
+  if (error.kind() == ErrorKind::kClosed) {
+    reported = PeerLost(fmt::format("{}worker \"{}\" has shut down", kLost, pipe_->peer_name()));
+  } else if (error.kind() == ErrorKind::kPeerLost && member_ != nullptr && member_->epoch > 0 &&
+             !std::string_view(error.what()).starts_with(kLost)) {
+    // A call to a dead worker takes the old pipe or dials a new one, whichever comes first. Both say "lost".
+    reported = PeerLost(fmt::format("{}{}", kLost, error.what()));
+  }
   return member_ != nullptr ? with_cause(reported, *member_) : reported;
 }
 

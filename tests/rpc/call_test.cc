@@ -183,6 +183,16 @@ TEST(CallTest, ShutdownFailsCallsOnBothSides) {
   EXPECT_EQ(outcome(group[2].call(2, {kEcho})), "ok");
 }
 
+TEST(CallTest, AWorkerThatWasKnownIsCalledLostWhenItCannotBeDialledAgain) {
+  Group group(2);
+  group.start();
+  ASSERT_EQ(outcome(group[0].call(1, {kEcho})), "ok");
+  group[1].shutdown();
+  // The first call may still take the old pipe. Later ones have to dial.
+  for (int call = 0; call < 3; ++call)
+    EXPECT_THAT(outcome(group[0].call(1, {kEcho})), is("PeerLost: peer lost: ", "w1"));
+}
+
 TEST(CallTest, AnswerSentJustBeforeShutdownArrives) {
   for (int round = 0; round < 20; ++round) {
     Group group(2);

@@ -85,6 +85,6 @@ class WorkerGroup:
         if change in ("left", "lost") and rank not in self._lost:
             self._lost.add(rank)
             # It may have no call of its own to this rank, if a relay serves that.
-            self.controller.on_rank_lost(rank, reason or f'worker "{name}" has shut down'.encode())
+            self.controller.on_rank_lost(rank, reason or f'peer lost: worker "{name}" has shut down'.encode())
             for other in self.living():
                 self._start_call(other, "main.on_rank_lost", rank)
