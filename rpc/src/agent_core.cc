@@ -205,8 +205,8 @@ Operation<T> AgentCore::send(WorkerId to, Message message, SendOptions options, 
               within_budget ? room_in_budget(link, outgoing, options.timeout) : Future<void>();
           room.valid()) {
         // The lock is released between this and the wait.
-        engine().defer([this, &waiting, ahead = link.budget().last_method(outgoing.lane().second)] {
-          waiting.emplace(borrow(), ahead, Waiting::How::kForRoom);
+        engine().defer([this, &waiting, room, ahead = link.budget().last_method(outgoing.lane().second)] {
+          waiting.emplace(borrow(), ahead, Waiting::How::kForRoom, room);
         });
         return room;
       }

@@ -20,6 +20,8 @@ constexpr std::size_t kMaxChainBytes = 4096;
 
 bool waits_for_reader(const Wait& wait) { return !wait.value && wait.call == 0; }
 
+bool is_over(const Wait& wait) { return wait.room.valid() && wait.room.done(); }
+
 /// Whether the wait stops a thread, or a generator that keeps its actor's turn while it waits for its reader.
 bool is_blocking(const Wait& wait) {
   return wait.how == How::kBlocking || wait.how == How::kForRoom ||
@@ -67,7 +69,7 @@ Waiter Waiter::current(const AgentCore& agent) {
   return agent.engine().on_own_thread() ? Waiter() : Waiter{.thread = std::this_thread::get_id()};
 }
 
-Waiting::Waiting(const Agent& agent, MessageId call, How how) {
+Waiting::Waiting(const Agent& agent, MessageId call, How how, Future<void> room) {
   AgentCore& core = AgentCore::of(agent);
   const RequestPtr& request = CallScope::current(core);
   const bool may_hold_up_a_stream = (how == How::kBlocking || how == How::kForRoom) &&
@@ -75,7 +77,7 @@ Waiting::Waiting(const Agent& agent, MessageId call, How how) {
   if (call == 0 || (!request && !may_hold_up_a_stream)) return;
   const Engine::Lock lock(core.engine());
   agent_ = core.shared_from_this();
-  wait_ = make_pooled<Wait>(Wait{.request = request, .how = how, .call = call});
+  wait_ = make_pooled<Wait>(Wait{.request = request, .how = how, .call = call, .room = std::move(room)});
   core.waits().add(*wait_);
 }
 
@@ -152,7 +154,7 @@ void WaitGraph::on_tick() {
 
 void WaitGraph::follow(Wait& wait, const Probe& probe) {
   const std::pair mark(probe.fields.origin, probe.fields.round);
-  if (wait.how == How::kInSubtask || std::exchange(wait.last_probe, mark) == mark) return;
+  if (wait.how == How::kInSubtask || is_over(wait) || std::exchange(wait.last_probe, mark) == mark) return;
   if (wait.value) {
     if (const RequestPtr creation = creation_of(wait.value)) visit(creation, probe);
     return;
@@ -190,7 +192,7 @@ void WaitGraph::visit_holder(const RequestPtr& victim, const IncomingRequest& ne
   onward.extend(", which", "");
   const std::pair origin(probe.fields.origin, probe.fields.worker);
   for (Wait* wait : List<Wait*>(holder->waits)) {
-    if (!is_blocking(*wait)) continue;
+    if (!is_blocking(*wait) || is_over(*wait)) continue;
     const std::pair own(wait->id, agent_.worker_table().self().info.id);
     if (own < origin) follow(*wait, onward);
     if (own != origin) continue;

@@ -27,6 +27,8 @@ struct Wait {
   /// own stream.
   RecordPtr value{};
   MessageId call = 0;
+  /// With `How::kForRoom`: the wait is over when this is done, which is before its thread has run again.
+  Future<void> room{};
 
   // `WaitGraph` sets the rest.
   std::thread::id thread{};

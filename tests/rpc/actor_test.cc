@@ -21,6 +21,7 @@ constexpr MessageType kConstruct = user_request(10);
 constexpr MessageType kAppend = user_request(11);
 constexpr MessageType kCallSelf = user_request(12);
 constexpr MessageType kNumbers = user_request(13);
+constexpr MessageType kFillOwnQueue = user_request(14);
 
 /// It has no lock, so a missing turn is a data race.
 struct ActorLog final : Value {
@@ -29,13 +30,29 @@ struct ActorLog final : Value {
 
 ActorLog& log_of(const Reference& actor) { return dynamic_cast<ActorLog&>(*actor.value().get()); }
 
-PendingCall call_method(const Reference& actor, Message request, Timeout timeout = {}, bool streams = false) {
+PendingCall call_method(const Reference& actor, Message request, const SendOptions& options = {},
+                        bool streams = false) {
   request.references = {actor};
-  return actor.agent().call(actor.owner().id, std::move(request), {.timeout = timeout},
+  return actor.agent().call(actor.owner().id, std::move(request), options,
                             {.details = {.function = "method",
                                          .role = CallDetails::Role::kMethod,
                                          .actor = actor.id(),
                                          .streams = streams}});
+}
+
+/// Calls its own actor until that is refused. The refused thread then stalls, as on a busy machine.
+Message fill_own_queue(const Message& request, const WorkerInfo& /*caller*/) {
+  const Reference& actor = request.references.back();
+  const SendOptions stalling{.wait_for_room = [](const Future<void>& room) {
+    std::this_thread::sleep_for(350ms);
+    room.wait();
+  }};
+  for (int number = 0;; ++number) {
+    const PendingCall call = call_method(actor, {kAppend, std::to_string(number)}, stalling);
+    if (call.result.done()) return answer(request, outcome(call));
+    // The pipe's credit comes back ahead of this answer, so only the actor's queue fills.
+    actor.agent().call(actor.owner().id, {kEcho}).result.wait();
+  }
 }
 
 /// Streams the numbers below a limit, every tenth with a tensor that needs a channel.
@@ -82,7 +99,7 @@ std::optional<Message> next_item(const PendingCall& stream) {
 
 class ActorsTest : public testing::Test {
  protected:
-  ActorsTest() {
+  explicit ActorsTest(const Config& config = Config::defaults()) : group_(3, config) {
     for (Agent& agent : group_) {
       agent.handle(kConstruct, [](const Message& request, const WorkerInfo& /*caller*/) {
         request.references.back().set_value(std::make_shared<ActorLog>());
@@ -97,6 +114,7 @@ class ActorsTest : public testing::Test {
         const detail::Waiting waiting(request.references.back().agent(), inner.id);
         return answer(request, outcome(inner));
       });
+      agent.handle(kFillOwnQueue, fill_own_queue);
       agent.handle_async(kNumbers, [](const Message& request, Responder& responder) {
         std::make_shared<Counter>(request, responder)->resume();
       });
@@ -116,7 +134,7 @@ class ActorsTest : public testing::Test {
     return group_[worker].call(1, {kAsk, "log"}).result.get().references.at(0);
   }
 
-  Group group_{3};
+  Group group_;
 };
 
 TEST_F(ActorsTest, CallsKeepTheirOrderThroughTimeOutsAndCancellations) {
@@ -131,7 +149,7 @@ TEST_F(ActorsTest, CallsKeepTheirOrderThroughTimeOutsAndCancellations) {
           random() % 8 == 0 ? Timeout(std::chrono::microseconds(random() % 3000)) : Timeout();
       calls.push_back(call_method(
           actor, {kAppend, std::to_string(number), {tensor_of(noise(random() % 4 == 0 ? kMiB / 4 : 8, 1))}},
-          timeout));
+          {.timeout = timeout}));
       if (random() % 8 == 0) group_[worker].cancel(calls[random() % calls.size()]);
       if (random() % 64 == 0) group_status(group_[worker], 60s);
     }
@@ -172,6 +190,27 @@ TEST_F(ActorsTest, AStreamKeepsItsOrderAndTheTurnUntilItEndsOrIsClosed) {
 TEST_F(ActorsTest, AMethodThatWaitsForItsActorGetsTheChain) {
   EXPECT_THAT(call_method(actor_on(2), {kCallSelf}).result.get().payload,
               HasSubstr(R"(deadlock: Log.method on "w1" waits for Log.method on "w1", whose actor is busy)"));
+}
+
+class ActorsWithShortQueuesTest : public ActorsTest {
+ protected:
+  static constexpr std::size_t kQueue = 64;
+
+  ActorsWithShortQueuesTest() : ActorsTest(with_short_queues()) {}
+
+  static Config with_short_queues() {
+    Config config = Config::defaults();
+    config.max_queued_messages = kQueue;
+    return config;
+  }
+};
+
+TEST_F(ActorsWithShortQueuesTest, ARefusedCallIsNotTakenForAWaitThatDeadlocks) {
+  EXPECT_THAT(call_method(actor_on(0), {kFillOwnQueue}).result.get().payload,
+              HasSubstr("actor's queue is full"));
+  const Reference own = actor_on(1);
+  ASSERT_EQ(outcome(call_method(own, {kAppend, "-1"})), "ok");
+  EXPECT_EQ(log_of(own).entries.size(), kQueue + 1);
 }
 
 TEST_F(ActorsTest, TheStatusShowsQueuedCallsToOutsidersAndAShutdownEndsThem) {

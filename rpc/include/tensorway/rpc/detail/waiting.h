@@ -24,8 +24,9 @@ class Waiting {
   };
 
   Waiting() = default;
-  /// For the response to `call`, or its next item.
-  Waiting(const Agent& agent, MessageId call, How how = How::kBlocking);
+  /// For the response to `call`, or its next item. With `kForRoom`, for `room` in the queue that ends with
+  /// `call`.
+  Waiting(const Agent& agent, MessageId call, How how = How::kBlocking, Future<void> room = {});
   /// For a value of this worker's to be made.
   explicit Waiting(const Reference& value, How how = How::kBlocking);
   Waiting(Waiting&& other) noexcept = default;
