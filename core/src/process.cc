@@ -11,6 +11,7 @@
 #include <system_error>
 #include <vector>
 
+#include "tensorway/backend/openssl_scope.h"
 #include "tensorway/error.h"
 
 namespace tensorway {
@@ -26,7 +27,40 @@ struct OpenDescriptors {
 OpenDescriptors& descriptors = *new OpenDescriptors;
 std::atomic<std::uint32_t> generation = 0;
 
-void close_in_child() {
+/// Shared by the `OpenSslScope`s. It prefers a fork, which constant traffic would otherwise hold up for ever.
+constexpr pthread_rwlock_t kFreeLock = PTHREAD_RWLOCK_WRITER_NONRECURSIVE_INITIALIZER_NP;
+pthread_rwlock_t first_openssl_lock = kFreeLock;
+/// A child gets a new one, since its copy counts waiting threads that it does not have.
+pthread_rwlock_t* openssl_lock = &first_openssl_lock;
+thread_local int openssl_scopes = 0;
+
+/// OpenSSL would free a thread's state as the thread exits, under its locks and outside any scope.
+struct OpenSslThread {
+  // Its clean-up at exit would free state that the threads of an open context still use.
+  OpenSslThread() {
+    run([] { OPENSSL_init_crypto(OPENSSL_INIT_NO_ATEXIT, nullptr); });
+  }
+  ~OpenSslThread() { run(OPENSSL_thread_stop); }
+
+  static void run(void (*call)()) {
+    pthread_rwlock_rdlock(openssl_lock);
+    call();
+    pthread_rwlock_unlock(openssl_lock);
+  }
+};
+
+void before_fork() {
+  descriptors.mutex.lock();
+  pthread_rwlock_wrlock(openssl_lock);
+}
+
+void after_fork_in_parent() {
+  pthread_rwlock_unlock(openssl_lock);
+  descriptors.mutex.unlock();
+}
+
+void after_fork_in_child() {
+  openssl_lock = new pthread_rwlock_t(kFreeLock);
   ++generation;
   for (std::size_t fd = 0; fd < descriptors.open.size(); ++fd) {
     if (descriptors.open[fd]) ::close(static_cast<int>(fd));
@@ -36,7 +70,7 @@ void close_in_child() {
 }
 
 [[maybe_unused]] const int kForkHooks =
-    pthread_atfork([] { descriptors.mutex.lock(); }, [] { descriptors.mutex.unlock(); }, close_in_child);
+    pthread_atfork(before_fork, after_fork_in_parent, after_fork_in_child);
 
 }  // namespace
 
@@ -71,9 +105,17 @@ Fd::~Fd() {
 
 std::string describe_errno(int code) { return std::system_category().message(code); }
 
+OpenSslScope::OpenSslScope() noexcept {
+  thread_local const OpenSslThread thread;
+  if (openssl_scopes++ == 0) pthread_rwlock_rdlock(openssl_lock);
+}
+
+OpenSslScope::~OpenSslScope() {
+  if (--openssl_scopes == 0) pthread_rwlock_unlock(openssl_lock);
+}
+
 Nonce random_nonce() {
-  // OpenSSL's clean-up at exit would free state that the threads of an open context still use.
-  OPENSSL_init_crypto(OPENSSL_INIT_NO_ATEXIT, nullptr);
+  const OpenSslScope scope;
   Nonce nonce;
   if (RAND_bytes(reinterpret_cast<unsigned char*>(nonce.data()), sizeof nonce) != 1) {
     throw Overloaded("OpenSSL has no random bytes to give");

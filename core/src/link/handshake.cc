@@ -3,6 +3,8 @@
 #include <fmt/format.h>
 #include <openssl/hmac.h>
 
+#include "tensorway/backend/openssl_scope.h"
+
 namespace tensorway::detail {
 namespace {
 
@@ -86,6 +88,7 @@ Digest prove(const HandshakeIo& io, Bytes key, std::string_view purpose) {
   WireWriter text;
   text.put_text(purpose).append(io.transcript.bytes());
   Digest digest{};
+  const OpenSslScope scope;
   if (HMAC(EVP_sha256(), key.data(), static_cast<int>(key.size()),
            reinterpret_cast<const unsigned char*>(text.bytes().data()), text.bytes().size(),
            reinterpret_cast<unsigned char*>(digest.data()), nullptr) == nullptr) {

@@ -86,6 +86,7 @@ std::string take_openssl_error() {
 }
 
 TlsContext load_credentials(const Config& config) {
+  const OpenSslScope scope;
   check_readable("tls_certificate", config.tls_certificate);
   check_readable("tls_key", config.tls_key);
   check_readable("tls_ca", config.tls_ca);
@@ -100,6 +101,7 @@ TlsContext load_credentials(const Config& config) {
 }
 
 TlsContext generate_credentials() {
+  const OpenSslScope scope;
   TlsContext context = new_context();
   SSL_CTX_set_cert_verify_callback(
       context.get(), [](X509_STORE_CTX* /*chain*/, void* /*unused*/) { return 1; }, nullptr);

@@ -5,6 +5,7 @@
 #include <memory>
 #include <string>
 
+#include "tensorway/backend/openssl_scope.h"
 #include "tensorway/config.h"
 
 namespace tensorway::transports {
@@ -12,7 +13,10 @@ namespace tensorway::transports {
 /// Makes a `std::unique_ptr` release what OpenSSL has made.
 template <auto Free>
 struct FreeWith {
-  void operator()(auto* object) const { Free(object); }
+  void operator()(auto* object) const {
+    const OpenSslScope scope;
+    Free(object);
+  }
 };
 
 using TlsSession = std::unique_ptr<SSL, FreeWith<SSL_free>>;

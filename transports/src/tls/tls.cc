@@ -29,11 +29,16 @@ class TlsTransport final : public TcpTransport {
  private:
   [[nodiscard]] std::unique_ptr<Connection> wrap(Engine& engine, std::unique_ptr<Connection> socket,
                                                  bool dialling) const override {
+    return std::make_unique<TlsConnection>(engine, new_session(), std::move(socket), dialling);
+  }
+
+  [[nodiscard]] TlsSession new_session() const {
     const std::lock_guard lock(mutex_);
+    const OpenSslScope scope;
     if (!context_) context_ = generate_credentials();
     TlsSession session(SSL_new(context_.get()));
     if (!session) throw Overloaded("cannot start TLS: " + take_openssl_error());
-    return std::make_unique<TlsConnection>(engine, std::move(session), std::move(socket), dialling);
+    return session;
   }
 
   /// Without certificates, `context_` is made for the first connection. A job on one host never has one.

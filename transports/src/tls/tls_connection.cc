@@ -71,7 +71,11 @@ TlsConnection::TlsConnection(Engine& engine, TlsSession session, std::unique_ptr
                              bool dialling)
     : engine_(engine), socket_(std::move(socket)), dialling_(dialling), session_(std::move(session)) {
   BIO* bio = nullptr;
-  if (attempt(ErrorKind::kPeerLost, [&] { bio = BIO_new(bio_method()); }) || bio == nullptr) {
+  attempt(ErrorKind::kPeerLost, [&] {
+    const OpenSslScope scope;
+    bio = BIO_new(bio_method());
+  });
+  if (bio == nullptr) {
     socket_->close();
     throw Overloaded("cannot start TLS: out of memory");
   }
@@ -126,6 +130,7 @@ void TlsConnection::update_polling() {
 // Needs no mutex: until the connection is open, only this function uses the session.
 void TlsConnection::advance_handshake() {
   std::array<std::byte, 1> confirmation{};
+  const OpenSslScope scope;
   ERR_clear_error();
   if (stage_ == Stage::kNegotiating && succeeded(SSL_do_handshake(session_.get()))) {
     constexpr std::string_view kLabel = "EXPORTER-Channel-Binding";
@@ -199,6 +204,7 @@ std::size_t TlsConnection::decrypt_record(std::span<std::byte> into) {
 
 std::size_t TlsConnection::read(std::span<const iovec> into) {
   if (!is_open()) return 0;
+  const OpenSslScope scope;
   ERR_clear_error();
   std::size_t total = 0;
   // After a failure `has_input_` is set, so the next call comes to report it.
@@ -244,6 +250,7 @@ bool TlsConnection::flush() {
 
 std::size_t TlsConnection::write(std::span<const iovec> from) {
   if (!is_open() || (unsent_bytes_ > 0 && !flush())) return 0;
+  const OpenSslScope scope;
   ERR_clear_error();
   std::size_t taken = 0;
   std::size_t batch = 0;
