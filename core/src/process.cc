@@ -40,7 +40,11 @@ struct OpenSslThread {
   OpenSslThread() {
     run([] { OPENSSL_init_crypto(OPENSSL_INIT_NO_ATEXIT, nullptr); });
   }
-  ~OpenSslThread() { run(OPENSSL_thread_stop); }
+  ~OpenSslThread() {
+    // The main thread ends with the process, which in a child must not depend on OpenSSL's locks: other
+    // libraries use those outside any scope.
+    if (gettid() != getpid()) run(OPENSSL_thread_stop);
+  }
 
   static void run(void (*call)()) {
     pthread_rwlock_rdlock(openssl_lock);

@@ -50,4 +50,4 @@ def test_a_child_that_is_forked_during_handshakes_can_make_its_own():
         finally:
             done.set()
     """)
-    assert run.returncode == 0, run.stderr
+    assert run.returncode == 0 and "Traceback" not in run.stderr, run.stderr
