@@ -64,7 +64,7 @@ void after_fork_in_parent() {
 }
 
 void after_fork_in_child() {
-  openssl_lock = new pthread_rwlock_t(kFreeLock);
+  pthread_rwlock_unlock(std::exchange(openssl_lock, new pthread_rwlock_t(kFreeLock)));
   ++generation;
   for (std::size_t fd = 0; fd < descriptors.open.size(); ++fd) {
     if (descriptors.open[fd]) ::close(static_cast<int>(fd));
